@@ -1,0 +1,50 @@
+"""What is wrong with a config, and where."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    file: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+def describe(place: Place, key: str, message: str) -> str:
+    return f"{place}: {key}: {message}." if key else f"{place}: {message}."
+
+
+class ConfigError(Exception):
+    def __init__(self, *errors: str) -> None:
+        super().__init__("\n".join(errors))
+        self.errors = errors
+
+    @classmethod
+    def at(cls, place: Place, key: str, message: str) -> "ConfigError":
+        return cls(describe(place, key, message))
+
+
+@dataclass
+class Report:
+    """Collects every problem, so that one run shows them all."""
+
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    places: dict[str, Place] = field(default_factory=dict)  # by dotted key
+
+    def place_of(self, key: str) -> Place:
+        while key and key not in self.places:
+            key = key.rpartition(".")[0]
+        return self.places.get(key, Place("config"))
+
+    def error(self, key: str, message: str) -> None:
+        self.errors.append(describe(self.place_of(key), key, message))
+
+    def warn(self, key: str, message: str) -> None:
+        self.warnings.append(describe(self.place_of(key), key, message))
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            raise ConfigError(*self.errors)

@@ -1,0 +1,93 @@
+"""From files to a Config: parse, expand macros, decode, then settle what keys mean together."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from swapper.config import document
+from swapper.config.checks import check_references
+from swapper.config.decoding import decode, keys_of
+from swapper.config.document import Entries
+from swapper.config.macros import PORT, Expander, fill_environment
+from swapper.config.problems import ConfigError, Place, Report
+from swapper.config.types import Config, Model, Snapshots
+from swapper.config.units import MIB, parse_size
+
+DEFAULT_MAX_SIZE = 16 * MIB
+MIN_HEALTH_CHECK_TIMEOUT = 15  # as in llama-swap
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    report: Report
+
+
+def load(path: Path, environ: Mapping[str, str] = os.environ) -> Loaded:
+    """Raises ConfigError, with every error that could be found."""
+    max_size = _max_size(environ)
+    return _interpret(_read(path, max_size), environ, max_size)
+
+
+def _max_size(environ: Mapping[str, str]) -> int:
+    try:
+        return parse_size(environ.get("SWAPPER_MAX_CONFIG_SIZE", str(DEFAULT_MAX_SIZE)))
+    except ValueError as error:
+        raise ConfigError(f"SWAPPER_MAX_CONFIG_SIZE: {error}.") from None
+
+
+def _read(path: Path, max_size: int) -> Entries:
+    place = Place(str(path))
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_size + 1)
+    except OSError as error:
+        message = f"can't read this file ({error.strerror}). Check the path given to --config"
+        raise ConfigError.at(place, "", message) from None
+    if len(data) > max_size:
+        raise ConfigError.at(place, "", document.too_large(max_size, "text"))
+    return document.parse(data, str(path), max_size)
+
+
+def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Loaded:
+    report = Report(places={"": root.place})
+    root, _ = fill_environment(root, environ)
+    try:
+        root = Expander(report, frozenset(keys_of(Config)), max_size).document(root)
+    except RecursionError:
+        message = "macros use each other too many levels deep. Write some of them out"
+        raise ConfigError.at(root.place, "macros", message) from None
+    report.raise_errors()
+    config = decode(root, Config, "", report)
+    report.raise_errors()
+    config = settle(config)
+    check_references(config, report)
+    report.raise_errors()
+    return Loaded(config, report)
+
+
+def settle(config: Config) -> Config:
+    """Fill in what one key inherits from another, so that no reader of the config has to."""
+    needing_ports = sorted(
+        (name for name, model in config.models.items() if any(PORT in word for word in model.cmd)),
+        key=str.encode,
+    )
+    ports = {name: config.start_port + index for index, name in enumerate(needing_ports)}
+
+    def settle_model(name: str, model: Model) -> Model:
+        return replace(
+            model,
+            id=name,
+            port=ports.get(name, 0),
+            macros={},
+            ttl=config.global_ttl if model.ttl is None else model.ttl,
+            unload_timeout=model.unload_timeout or config.unload_timeout or Config.unload_timeout,
+        )
+
+    return replace(
+        config,
+        models={name: settle_model(name, model) for name, model in config.models.items()},
+        health_check_timeout=max(config.health_check_timeout, MIN_HEALTH_CHECK_TIMEOUT),
+        snapshots=Snapshots() if config.snapshots is True else config.snapshots,
+    )

@@ -1,0 +1,83 @@
+"""The kinds of scalar that config keys take, each with its check."""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from swapper.config.command import split_command
+from swapper.config.decoding import PLAIN_TYPES, Parsed, parse_int
+from swapper.config.macros import PORT
+from swapper.config.units import parse_duration, parse_size
+
+
+def _at_least(lowest: int) -> Parsed:
+    def parse(text: str) -> int:
+        if (number := parse_int(text)) < lowest:
+            raise ValueError(f"{number} is too small. Write {lowest} or more")
+        return number
+
+    return Parsed(parse, ("integer",))
+
+
+def _ttl(text: str) -> float | None:
+    return None if text.strip() == "-1" else parse_duration(text)
+
+
+def parse_budget(text: str) -> int | Literal["auto"]:
+    return "auto" if text.strip().lower() == "auto" else parse_size(text)
+
+
+def _url(text: str) -> str:
+    text = text.strip()
+    try:
+        url = urlsplit(text.replace(PORT, "1"))
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"\s", text):
+        raise ValueError("this is not an http address. Write it like http://127.0.0.1:9000")
+    return text.rstrip("/")
+
+
+def _origin(text: str) -> str:
+    if text.strip() == "*":
+        return "*"
+    url = urlsplit(text.strip().lower())
+    if not url.scheme or not url.netloc or url.path.strip("/"):
+        raise ValueError(f'"{text}" is not an origin. Write it like https://chat.example.org')
+    default_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+    return f"{url.scheme}://{url.netloc.removesuffix(default_port)}"
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals or "\0" in text:
+        raise ValueError("this doesn't set a variable. Write it as NAME=value")
+    return name, value
+
+
+def _secret(text: str) -> str:
+    if not re.fullmatch(r"\S+", text):
+        raise ValueError("a key can't be empty or hold spaces. Check its value")
+    return text
+
+
+def _command(text: str) -> tuple[str, ...]:
+    if "\0" in text:
+        raise ValueError("a command can't hold a NUL character. Remove it")
+    return split_command(text)
+
+
+_NUMBER_OR_TEXT = ("number", "string")
+
+Size = Annotated[int, Parsed(parse_size, _NUMBER_OR_TEXT)]
+BudgetSize = Annotated[int | Literal["auto"], Parsed(parse_budget, _NUMBER_OR_TEXT)]
+Seconds = Annotated[float, Parsed(parse_duration, _NUMBER_OR_TEXT)]
+InheritedSeconds = Annotated[float | None, Parsed(_ttl, _NUMBER_OR_TEXT)]
+Count = Annotated[int, _at_least(0)]
+Positive = Annotated[int, _at_least(1)]
+Url = Annotated[str, Parsed(_url)]
+Origin = Annotated[str, Parsed(_origin)]
+Variable = Annotated[tuple[str, str], Parsed(_variable)]
+Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]
+Command = Annotated[tuple[str, ...], Parsed(_command)]

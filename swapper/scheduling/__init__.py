@@ -1,0 +1,1 @@
+"""Pure decisions about models: queues, turns, eviction and what may run together."""

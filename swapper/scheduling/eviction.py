@@ -1,0 +1,118 @@
+"""What may run together, and who must leave so that a model can start."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+Memory = Mapping[str, int]  # bytes by device
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    swap: bool = True  # its members run one at a time
+    exclusive: bool = True  # a member sends other groups away
+    persistent: bool = False  # exclusive groups don't send it away
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that the scheduler knows of a model."""
+
+    id: str
+    need: Memory | None = None  # None: unknown
+    resident: bool = False
+    address: str | None = None
+    group: Group | None = None
+    evict_cost: int = 1
+    priority: int = 0
+    ttl: float = 0
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget: Memory | None = None
+    combinations: Sequence[frozenset[str]] | None = field(default=None, repr=False)
+
+
+def usage(models: Iterable[Spec]) -> dict[str, int]:
+    used: dict[str, int] = {}
+    for model in models:
+        for device, size in (model.need or {}).items():
+            used[device] = used.get(device, 0) + size
+    return used
+
+
+def overfull(models: Iterable[Spec], budget: Memory | None) -> set[str]:
+    """The devices on which these models exceed the budget. One that it doesn't name has none."""
+    limits = budget or {}
+    return {device for device, size in usage(models).items() if size > limits.get(device, size)}
+
+
+def sends_away(model: Spec, other: Spec) -> bool:
+    """Whether the groups make `other` leave when `model` is asked for. It isn't symmetric."""
+    if model.group is None or model.resident or other.resident:
+        return False
+    if model.group == other.group:
+        return model.group.swap
+    return model.group.exclusive and not (other.group and other.group.persistent)
+
+
+def _clashes(model: Spec, other: Spec, limits: Limits) -> bool:
+    if model.address is not None and model.address == other.address:
+        return True
+    unknown_size = limits.budget is not None and (model.need is None or other.need is None)
+    return (unknown_size and not other.resident) or sends_away(model, other)
+
+
+def _combinations_with(model: Spec, others: Sequence[Spec], limits: Limits) -> list[set[str]]:
+    """The sets of `others` that the matrix lets stay. A model in no combination runs alone."""
+    names = {other.id for other in others}
+    if limits.combinations is None or model.resident:
+        return [names]
+    residents = {other.id for other in others if other.resident}
+    fitting = dict.fromkeys(c & names for c in limits.combinations if model.id in c)
+    return [residents | combination for combination in fitting] or [residents]
+
+
+def fits_beside(model: Spec, others: Sequence[Spec], limits: Limits) -> bool:
+    return choose_victims(model, others, [], limits) is not None
+
+
+def choose_victims(
+    model: Spec,
+    staying: Sequence[Spec],
+    candidates: Sequence[Spec],
+    limits: Limits,
+    leaving: frozenset[str] = frozenset(),
+) -> list[Spec] | None:
+    """Just enough candidates to make room, or None if `staying` alone is in the way.
+
+    Candidates come in the order in which they are worth keeping. Those that are `leaving` already
+    cost nothing, so a choice once made is not undone by an equal one.
+    """
+
+    def has_room(others: Sequence[Spec]) -> bool:
+        return not overfull([model, *others], limits.budget).intersection(model.need or ())
+
+    if any(_clashes(model, other, limits) for other in staying) or not has_room(staying):
+        return None
+    options = []
+    for allowed in _combinations_with(model, [*staying, *candidates], limits):
+        if any(other.id not in allowed for other in staying):
+            continue
+        kept, victims = list(staying), []
+        for other in candidates:
+            may_stay = other.id in allowed and not _clashes(model, other, limits)
+            (kept if may_stay and has_room([*kept, other]) else victims).append(other)
+        options.append(victims)
+    return min(
+        options,
+        key=lambda victims: sum(v.evict_cost for v in victims if v.id not in leaving),
+        default=None,
+    )
+
+
+def independent(model: Spec, other: Spec, limits: Limits, contended: set[str]) -> bool:
+    """Whether one can never be in the other's way. `contended` devices can't hold every model."""
+    shared = contended.intersection(model.need or (), other.need or ())
+    return not shared and fits_beside(model, [other], limits) and fits_beside(other, [model], limits)

@@ -17,10 +17,7 @@ _ENV_USE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")
 _RESERVED = ("PORT", "MODEL_ID", "PID")
 
 
-def fill_environment(root: Entries, environ: Mapping[str, str]) -> tuple[Entries, frozenset[str]]:
-    """The tree with `${env.NAME}` filled in, and the names that it used."""
-    used: set[str] = set()
-
+def fill_environment(root: Entries, environ: Mapping[str, str]) -> Entries:
     def fill(scalar: Scalar, key: str) -> Scalar:
         def value_of(match: re.Match[str]) -> str:
             name = match[1]
@@ -30,14 +27,13 @@ def fill_environment(root: Entries, environ: Mapping[str, str]) -> tuple[Entries
             if "\n" in environ[name]:
                 message = f"the variable {name} holds a line break. Remove it from the value"
                 raise ConfigError.at(scalar.place, key, message)
-            used.add(name)
             return environ[name]
 
         return replace(scalar, text=_ENV_USE.sub(value_of, scalar.text))
 
     filled = map_scalars(root, "", fill, lambda key: True)
     assert isinstance(filled, Entries)
-    return filled, frozenset(used)
+    return filled
 
 
 def as_text(scalar: Scalar) -> str:

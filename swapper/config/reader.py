@@ -11,6 +11,7 @@ from swapper.config.decoding import decode, keys_of
 from swapper.config.document import Entries
 from swapper.config.macros import PORT, Expander, fill_environment
 from swapper.config.problems import ConfigError, Place, Report
+from swapper.config.secrets import find_secrets
 from swapper.config.types import Config, Model, Snapshots
 from swapper.config.units import MIB, parse_size
 
@@ -52,7 +53,7 @@ def _read(path: Path, max_size: int) -> Entries:
 
 def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Loaded:
     report = Report(places={"": root.place})
-    root, _ = fill_environment(root, environ)
+    root = fill_environment(root, environ)
     try:
         root = Expander(report, frozenset(keys_of(Config)), max_size).document(root)
     except RecursionError:
@@ -61,7 +62,7 @@ def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Load
     report.raise_errors()
     config = decode(root, Config, "", report)
     report.raise_errors()
-    config = settle(config)
+    config = replace(settle(config), secrets=find_secrets(config, environ))
     check_references(config, report)
     report.raise_errors()
     return Loaded(config, report)

@@ -42,6 +42,7 @@ class Model:
     port: int = field(default=0, compare=False)  # the first choice for ${PORT}; 0 without it
 
     cmd: Command = key((), "The command that starts the server. No shell is involved.")
+    cmd_stop: Command = key((), "Run in place of SIGTERM. ${PID} is the process's id.")
     proxy: Url = key(f"http://localhost:{PORT}", "Where that server listens.")
     env: tuple[Variable, ...] = key((), "NAME=value entries added to its environment.")
     check_endpoint: str = key("/health", "The path that answers 200 once it is ready, or none.")
@@ -75,6 +76,8 @@ class Snapshots:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)
+
     models: dict[str, Model] = key({}, "The models, by the id that clients ask for.")
     macros: dict[str, Any] = key({}, "Values that ${name} stands for.")
     start_port: Positive = key(5800, "The first value of ${PORT}.")
@@ -89,6 +92,7 @@ class Config:
     default_model: str = key("", "The model for requests that name none.")
     session_cookie: bool = key(False, "Hand out the cookie swapper_session.")
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
+    stall_timeout: Seconds = key(600, "End a stream that has stopped moving for this long.")
     shutdown_timeout: Seconds = key(300, "How long a shutdown waits for running replies.")
     allowed_origins: tuple[Origin, ...] = key((), "Web origins that may call swapper with no key.")
     allowed_hosts: tuple[str, ...] = key((), "Host names by which browsers may reach it.")
@@ -101,6 +105,11 @@ class Config:
     def alias_patterns(self) -> list[str]:
         """Longest first, so that `claude-haiku-*` wins over `claude-*`."""
         return sorted((a for a in self.aliases if is_pattern(a)), key=len, reverse=True)
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "[secret]")
+        return text
 
     def find(self, name: str) -> Model | None:
         """The model with this id, else this alias, else a pattern that matches."""

@@ -100,7 +100,8 @@ def choose_victims(
     for allowed in _combinations_with(model, [*staying, *candidates], limits):
         if any(other.id not in allowed for other in staying):
             continue
-        kept, victims = list(staying), []
+        kept = list(staying)
+        victims: list[Spec] = []
         for other in candidates:
             may_stay = other.id in allowed and not _clashes(model, other, limits)
             (kept if may_stay and has_room([*kept, other]) else victims).append(other)
@@ -115,4 +116,6 @@ def choose_victims(
 def independent(model: Spec, other: Spec, limits: Limits, contended: set[str]) -> bool:
     """Whether one can never be in the other's way. `contended` devices can't hold every model."""
     shared = contended.intersection(model.need or (), other.need or ())
-    return not shared and fits_beside(model, [other], limits) and fits_beside(other, [model], limits)
+    return (
+        not shared and fits_beside(model, [other], limits) and fits_beside(other, [model], limits)
+    )

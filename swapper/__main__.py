@@ -1,0 +1,3 @@
+from swapper.cli.main import main
+
+main()

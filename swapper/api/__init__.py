@@ -1,0 +1,1 @@
+"""The Starlette app: the inference relay, admin routes and access control."""

@@ -1,0 +1,68 @@
+"""swapper's own routes: its state, sessions and slots."""
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from swapper.api.body import read_json
+from swapper.api.context import find_model, owner_of, runtime_of
+from swapper.api.dialects import json_response
+from swapper.runtime import conversations, status
+from swapper.runtime.errors import Refusal, quote, shutting_down
+from swapper.runtime.tags import tags_of_slot
+
+
+async def health(request: Request) -> Response:
+    if runtime_of(request).scheduler.closing:
+        raise shutting_down()
+    return PlainTextResponse("OK")
+
+
+async def get_status(request: Request) -> Response:
+    return json_response(status.describe(runtime_of(request)))
+
+
+async def list_sessions(request: Request) -> Response:
+    sessions = conversations.list_sessions(runtime_of(request), owner_of(request))
+    return json_response({"sessions": sessions})
+
+
+async def forget_sessions(request: Request) -> Response:
+    name = request.path_params.get("name")
+    count = await conversations.forget(runtime_of(request), owner_of(request), name)
+    if name is not None and not count:
+        message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
+        raise Refusal("not_found", message)
+    return json_response({"forgotten": count})
+
+
+async def set_slot_tags(request: Request) -> Response:
+    """PUT replaces a slot's tags until swapper restarts; DELETE goes back to the config's."""
+    runtime, slot = runtime_of(request), request.path_params["slot"]
+    model = find_model(runtime.config, request.path_params["name"])
+    history = runtime.histories[model.id]
+    if history.profile and slot >= history.profile.slots:
+        message = f'"{model.id}" has slots 0 to {history.profile.slots - 1}, and no slot {slot}.'
+        raise Refusal("not_found", message)
+    if request.method == "DELETE":
+        history.slot_tags.pop(slot, None)
+    else:
+        tags = (await read_json(request)).get("tags")
+        if not isinstance(tags, list) or not all(isinstance(tag, str) and tag for tag in tags):
+            raise Refusal("invalid_request", 'Send the tags like this: {"tags": ["batch"]}.')
+        history.slot_tags[slot] = frozenset(tags)
+    if (instance := runtime.instances.get(model.id)) and instance.pool:
+        instance.pool.retag()
+    return json_response({"id": slot, "tags": sorted(tags_of_slot(model, history, slot))})
+
+
+routes = [
+    Route("/health", health),
+    Route("/api/status", get_status),
+    Route("/api/sessions", list_sessions),
+    Route("/api/sessions", forget_sessions, methods=["DELETE"]),
+    Route("/api/sessions/{name:path}", forget_sessions, methods=["DELETE"]),
+    Route(
+        "/api/models/{name:path}/slots/{slot:int}/tags", set_slot_tags, methods=["PUT", "DELETE"]
+    ),
+]

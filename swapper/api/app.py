@@ -1,0 +1,39 @@
+"""The Starlette app."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from swapper.api import admin, inference, listing
+from swapper.api.access import Access
+from swapper.api.dialects import error_response
+from swapper.runtime.core import Runtime
+from swapper.runtime.errors import Refusal, quote
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, Refusal):
+        return error_response(path, error)
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        message = f"There is no route {quote(path)}. OpenAI clients need a base_url ending in /v1."
+        return error_response(path, Refusal("not_found", message))
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow", "another method")
+        response = error_response(path, Refusal("method_not_allowed", f"Use {allowed} here."))
+        response.headers.update(error.headers or {})
+        return response
+    cause = error.detail if isinstance(error, HTTPException) else "the client left"
+    return error_response(path, Refusal("invalid_request", f"Unreadable request: {cause}."))
+
+
+def create_app(runtime: Runtime) -> Starlette:
+    app = Starlette(
+        routes=[*inference.routes, *listing.routes, *admin.routes],
+        middleware=[Middleware(Access, config=lambda: runtime.config)],
+        exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refuse),
+    )
+    app.state.runtime = runtime
+    return app

@@ -1,0 +1,90 @@
+"""From a model's config to the command that is really run."""
+
+import socket
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+
+from swapper.backends import flags
+from swapper.backends.flags import Flags
+from swapper.backends.process import Command
+from swapper.config.macros import PORT, SLOT_DIR
+from swapper.config.types import Model
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Command
+    url: str
+    health_path: str | None
+
+
+def uses_slot_dir(model: Model) -> bool:
+    return any(SLOT_DIR in text for text in (*model.cmd, *(value for _, value in model.env)))
+
+
+def snapshot_obstacle(model: Model) -> str | None:
+    """Why this command can't have snapshots, as far as that can be told before it runs."""
+    server = Flags.of(model)
+    if not server.generates:
+        return "an embedding or reranking model has no conversations"
+    if server.program is None and not uses_slot_dir(model):
+        return (
+            "the command doesn't run llama-server directly; "
+            f"to opt in, pass it --slot-save-path {SLOT_DIR}"
+        )
+    return None
+
+
+def plan_launch(
+    model: Model, port: int, slot_dir: Path | None, *, snapshots: bool, several_keys: bool
+) -> Launch:
+    def fill(text: str) -> str:
+        return text.replace(PORT, str(port)).replace(SLOT_DIR, str(slot_dir))
+
+    argv = [fill(word) for word in model.cmd]
+    env = {name: fill(value) for name, value in model.env}
+    if snapshots:
+        # By default each request empties the idle slots, which would leave nothing to save. The
+        # variable is used because older builds die of the flag.
+        env.setdefault("LLAMA_ARG_CACHE_IDLE_SLOTS", "0")
+        if several_keys:  # newer builds may fill a pinned slot from their own cache, anyone's
+            env.setdefault("LLAMA_ARG_CACHE_RAM", "0")
+        if Flags.of(model).program is not None:
+            argv += [flags.SLOT_SAVE_PATH.names[0], str(slot_dir)]  # the last one given wins
+    command = Command(argv, env, [fill(word) for word in model.cmd_stop], model.unload_timeout)
+    health = fill(model.check_endpoint).strip()
+    return Launch(
+        command, fill(model.proxy), None if health == "none" else "/" + health.lstrip("/")
+    )
+
+
+def is_listening(port: int) -> bool:
+    for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+        try:
+            with socket.socket(family) as probe:
+                probe.settimeout(0.2)
+                if probe.connect_ex((host, port)) == 0:
+                    return True
+        except OSError:  # no IPv6 here
+            continue
+    return False
+
+
+def _can_bind(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def choose_port(preferred: int, taken: Container[int], reserved: Container[int]) -> int:
+    """The model's own port if it is free, else the next that no other model counts on."""
+    for port in range(preferred, 65536):
+        wanted_elsewhere = port in taken or (port != preferred and port in reserved)
+        if not wanted_elsewhere and _can_bind(port) and not is_listening(port):
+            return port
+    return preferred

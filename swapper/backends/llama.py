@@ -1,0 +1,118 @@
+"""llama-server's own routes: slots, snapshots and tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import msgspec
+
+from swapper.backends.transport import fetch
+
+Lora = tuple[float, ...]  # a scale for each loaded adapter
+Fields = Mapping[str, Any]  # of a JSON request
+
+
+class LlamaError(Exception):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status  # 0 if it did not answer at all
+
+
+@dataclass(frozen=True)
+class Saved:
+    tokens: int
+    size: int
+
+
+def lora_field(lora: Lora) -> list[dict[str, float]]:
+    return [{"id": index, "scale": scale} for index, scale in enumerate(lora)]
+
+
+class LlamaServer:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = url
+        self.auth = {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+    async def call(self, path: str, body: Fields | None = None, shape: Any = Any) -> Any:
+        request = httpx.Request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            headers={**self.auth, "content-type": "application/json"},
+            content=None if body is None else msgspec.json.encode(body),
+        )
+        try:
+            response = await fetch(request)
+        except httpx.HTTPError as error:
+            raise LlamaError(f"no answer to {path}: {error!r}") from None
+        try:
+            if response.status_code == 200:
+                return msgspec.json.decode(response.content, type=shape)
+        except msgspec.DecodeError:
+            pass
+        raise LlamaError(f"{path} gave {response.status_code}", response.status_code)
+
+    async def _act(self, slot: int, action: str, filename: str = "") -> "_SlotAnswer":
+        path = f"/slots/{slot}?action={action}"
+        answer: _SlotAnswer = await self.call(path, {"filename": filename}, _SlotAnswer)
+        return answer
+
+    async def save(self, slot: int, filename: str) -> Saved:
+        """A failed save answers 200 too, so the caller must compare the result with the file."""
+        answer = await self._act(slot, "save", filename)
+        return Saved(answer.n_saved, answer.n_written)
+
+    async def restore(self, slot: int, filename: str) -> None:
+        await self._act(slot, "restore", filename)
+
+    async def erase(self, slot: int) -> int:
+        return (await self._act(slot, "erase")).n_erased
+
+    async def evaluate(self, slot: int, tokens: list[int], lora: Lora, **options: Any) -> Any:
+        """Leave exactly these tokens in the slot."""
+        body = {"prompt": tokens, "n_predict": 1, "id_slot": slot, "lora": lora_field(lora)}
+        return await self.call("/completion", body | options)
+
+    async def reset(self, slot: int, lora: Lora) -> None:
+        """Set the slot's adapter scales and clear its checkpoints, which `erase` leaves."""
+        await self.evaluate(slot, [0], lora, cache_prompt=False)
+
+    async def busy_slots(self) -> set[int]:
+        slots: list[_Slot] = await self.call("/slots", shape=list[_Slot])
+        return {slot.id for slot in slots if slot.is_processing}
+
+    async def tokens(self, request: Fields) -> list[int]:
+        """The prompt of a chat or completion request, as the server would evaluate it."""
+        if "messages" in request:
+            request = await self.call("/apply-template", request, dict[str, Any])
+        body = {"content": request.get("prompt"), "add_special": True}
+        answer: _Tokens = await self.call("/tokenize", body, _Tokens)
+        return answer.tokens
+
+    async def lasting_tokens(self, request: Fields) -> tuple[list[int], int]:
+        """A prompt's tokens, and how many of them its next turn will start with.
+
+        Templates that open a reply with `<think>` leave that out once the reply is history.
+        """
+        tokens = later = await self.tokens(request)
+        if "messages" in request:
+            turn = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+            messages = msgspec.json.decode(msgspec.json.encode(request["messages"]))
+            later = await self.tokens({**request, "messages": messages + turn})
+        pairs = enumerate(zip(tokens, later, strict=False))
+        return tokens, next((at for at, (a, b) in pairs if a != b), len(tokens))
+
+
+class _SlotAnswer(msgspec.Struct):
+    n_saved: int = 0
+    n_written: int = 0
+    n_erased: int = 0
+
+
+class _Slot(msgspec.Struct):
+    id: int
+    is_processing: bool
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]

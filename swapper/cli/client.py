@@ -1,0 +1,62 @@
+"""Asking a running swapper. It uses http.client, as httpx would triple a command's start-up."""
+
+import http.client
+import json
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+from swapper.cli.errors import CommandError
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+
+
+class NotRunning(CommandError):
+    pass
+
+
+class Client:
+    def __init__(self, url: str | None) -> None:
+        url = url or os.environ.get("SWAPPER_URL") or DEFAULT_URL
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.key = os.environ.get("SWAPPER_API_KEY", "").strip()
+
+    def open(
+        self, method: str, path: str, body: Any = None, timeout: float | None = 10
+    ) -> http.client.HTTPResponse:
+        headers = {"Authorization": f"Bearer {self.key}".encode()} if self.key else {}
+        try:
+            url = urlsplit(self.url)
+            secure = url.scheme == "https"
+            connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+            connection = connect(url.hostname or "", url.port, timeout=timeout)
+            data = None if body is None else json.dumps(body)
+            connection.request(method, url.path + path, data, headers)
+            response = connection.getresponse()
+        except (ValueError, http.client.InvalidURL):
+            raise CommandError(
+                f'"{self.url}" is no address. Write it like {DEFAULT_URL}.'
+            ) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise NotRunning(
+                f"No swapper answers at {self.url} ({error}). Start one with `swapper serve`, "
+                "or give its address with --url or SWAPPER_URL."
+            ) from None
+        if response.status == 401:
+            raise CommandError(f"{self.url} needs a valid API key. Put one in SWAPPER_API_KEY.")
+        if response.status >= 400:
+            refusal = self._decode(response)
+            raise CommandError(refusal["error"]["message"])
+        return response
+
+    def ask(self, method: str, path: str, body: Any = None, timeout: float | None = 10) -> Any:
+        return self._decode(self.open(method, path, body, timeout))
+
+    def _decode(self, response: http.client.HTTPResponse) -> Any:
+        try:
+            answer = json.load(response)
+            if response.status < 400 or isinstance(answer["error"]["code"], str):
+                return answer
+        except (ValueError, LookupError, TypeError, OSError, http.client.HTTPException):
+            pass
+        raise NotRunning(f"What answers at {self.url} is not swapper. Check --url or SWAPPER_URL.")

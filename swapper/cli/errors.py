@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """Ends a command with a message that names the cause and the fix."""

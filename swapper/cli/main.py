@@ -1,0 +1,87 @@
+"""The command line. Each command's module is imported only when it runs, to start quickly."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from swapper import __version__
+from swapper.cli.errors import CommandError
+
+
+def _command(parent: Any, name: str, summary: str, runs: str, *options: str) -> Any:
+    parser = parent.add_parser(
+        name, help=summary, description=summary[0].upper() + summary[1:] + "."
+    )
+    parser.set_defaults(runs=runs)
+    if "url" in options:
+        where = "the running swapper (default: $SWAPPER_URL, else http://127.0.0.1:8080)"
+        parser.add_argument("--url", help=f"{where}; its key is read from $SWAPPER_API_KEY")
+    if "config" in options:
+        parser.add_argument(
+            "--config",
+            "-config",
+            type=Path,
+            metavar="FILE",
+            help="default: $SWAPPER_CONFIG, ./swapper.yaml, ./config.yaml, "
+            "~/.config/swapper/config.yaml or /etc/swapper/config.yaml",
+        )
+    if "json" in options:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _group(parent: Any, name: str, summary: str) -> Any:
+    parser = parent.add_parser(name, help=summary)
+    parser.set_defaults(runs=None, help_of=parser)
+    return parser.add_subparsers(metavar="COMMAND")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="swapper",
+        description="Serve several local LLMs at one address: swap them within a memory budget, "
+        "cut no reply, and keep every conversation's cache.",
+    )
+    parser.add_argument("--version", "-version", action="version", version=f"swapper {__version__}")
+    parser.set_defaults(runs=None, help_of=parser)
+    commands = parser.add_subparsers(metavar="COMMAND")
+
+    serve = _command(commands, "serve", "run the proxy", "serve:run", "config")
+    serve.add_argument(
+        "--listen", default="127.0.0.1:8080", metavar="HOST:PORT", help="default: %(default)s"
+    )
+    serve.add_argument("--budget", metavar="SIZE", help="such as 22GiB; overrides the config's")
+
+    models = _group(commands, "models", "list the models")
+    summary = "show each model's state, memory, slots and queue"
+    _command(models, "list", summary, "models:list_models", "url", "config", "json")
+
+    sessions = _group(commands, "sessions", "list or forget cached conversations")
+    _command(
+        sessions, "list", "show the cached conversations", "sessions:list_sessions", "url", "json"
+    )
+    summary = "erase conversations from slots and from disk"
+    forget = _command(sessions, "forget", summary, "sessions:forget_sessions", "url")
+    forget.add_argument("ids", nargs="*", metavar="ID", help="an id or a session's name")
+    forget.add_argument("--all", action="store_true", help="forget every conversation")
+    return parser
+
+
+def main() -> None:
+    args = build_parser().parse_args()
+    if args.runs is None:
+        args.help_of.print_help(sys.stderr)
+        sys.exit(2)
+    module, _, function = args.runs.partition(":")
+    try:
+        getattr(importlib.import_module(f"swapper.cli.{module}"), function)(args)
+        sys.stdout.flush()
+    except CommandError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,37 @@
+"""Tables and JSON for the terminal."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+_COLOURS = {"ready": 32, "starting": 33, "draining": 33, "stopping": 33, "failed": 31}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def printable(text: str) -> str:
+    """Names come from files and clients, and must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _paint(text: str, code: int | None) -> str:
+    plain = code is None or os.environ.get("NO_COLOR") or not sys.stdout.isatty()
+    return text if plain else f"\x1b[{code}m{text}\x1b[0m"
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [list(heads), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+
+    def line(row: list[str]) -> str:
+        return "  ".join(
+            _paint(cell, _COLOURS.get(cell) if head == "STATE" else None)
+            + " " * (width - len(cell))
+            for cell, width, head in zip(row, widths, heads, strict=True)
+        ).rstrip()
+
+    return "\n".join([_paint(line(cells[0]), 1), *map(line, cells[1:])])

@@ -1,0 +1,41 @@
+"""swapper sessions ..."""
+
+import time
+from argparse import Namespace
+from urllib.parse import quote
+
+from swapper.cli.client import Client
+from swapper.cli.errors import CommandError
+from swapper.cli.output import print_json, table
+from swapper.config.units import format_duration, format_size
+
+
+def list_sessions(args: Namespace) -> None:
+    sessions = Client(args.url).ask("GET", "/api/sessions")["sessions"]
+    if args.json:
+        print_json(sessions)
+        return
+    if not sessions:
+        print("No conversation is cached.")
+        return
+    rows = [
+        (
+            session["id"],
+            session["session"] or "-",
+            session["model"] or "(an earlier command)",
+            session["tokens"],
+            "-" if session["slot"] is None else session["slot"],
+            format_size(session["bytes"]) if session["snapshots"] else "-",
+            f"{format_duration(max(1, time.time() - session['last_used']))} ago",
+        )
+        for session in sessions
+    ]
+    print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "ON DISK", "LAST USED"), rows))
+
+
+def forget_sessions(args: Namespace) -> None:
+    if bool(args.ids) == args.all:
+        raise CommandError("Name the sessions to forget, or give --all.")
+    paths = [f"/api/sessions/{quote(name, safe='')}" for name in args.ids] or ["/api/sessions"]
+    count = sum(Client(args.url).ask("DELETE", path, timeout=None)["forgotten"] for path in paths)
+    print(f"Forgot {count} session{'' if count == 1 else 's'}.")

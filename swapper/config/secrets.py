@@ -1,0 +1,24 @@
+"""The values that must never be shown in a log, an error or a status."""
+
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+
+from swapper.config.types import Config
+
+_SECRET_NAME = re.compile(r"(KEYS?|TOKEN|SECRET|PASS(WORD|WD)?|CREDENTIALS?|AUTH)(_|$)", re.I)
+_SECRET_FLAG = re.compile(r"--api[-_]key|--hf[-_]token|-hft|--token|--password")
+SHORTEST = 4  # hiding every "x" would make output unreadable, and protect nothing
+
+
+def find_secrets(config: Config, environ: Mapping[str, str]) -> frozenset[str]:
+    secrets = set(config.api_keys)
+    variables = list(environ.items())
+    for model in config.models.values():
+        variables += model.env
+        words = [part for word in model.cmd for part in re.split(r"[\s=]+", word)]
+        for name, value in pairwise(words):
+            if _SECRET_FLAG.fullmatch(name) or (name.isupper() and _SECRET_NAME.search(name)):
+                secrets.update(value.strip("'\"").split(","))
+    secrets.update(value for name, value in variables if _SECRET_NAME.search(name))
+    return frozenset(secret for secret in secrets if len(secret) >= SHORTEST)

@@ -1,0 +1,1 @@
+"""Devices, and what a model needs on each."""

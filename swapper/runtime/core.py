@@ -1,0 +1,259 @@
+"""The owner of scheduling state: feeds events to the scheduler and starts what it asks for.
+
+`dispatch` never waits, so on one event loop it needs neither a lock nor a mailbox. Slow work runs
+in tasks of its own and comes back as another event.
+"""
+
+import contextlib
+import itertools
+import math
+import socket
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+
+import anyio
+from anyio.abc import TaskGroup
+
+from swapper.backends import identity, launch
+from swapper.backends.process import Watchdog
+from swapper.config.types import Config, Snapshots
+from swapper.memory.accountant import budget_of, declared_need
+from swapper.runtime import explain
+from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.errors import Refusal, shutting_down, unknown
+from swapper.runtime.events import Events
+from swapper.runtime.history import History
+from swapper.runtime.instance import Instance, Services
+from swapper.runtime.slots import Grant, ServerGone
+from swapper.runtime.specs import spec_of
+from swapper.runtime.tags import known_tags
+from swapper.scheduling import messages
+from swapper.scheduling.eviction import Limits
+from swapper.scheduling.scheduler import Scheduler
+from swapper.sessions.store import Store
+
+HOUSEKEEPING_INTERVAL = 5
+
+
+@dataclass
+class Lease:
+    instance: Instance
+    grant: Grant | None
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+@dataclass
+class _Admission:
+    decided: anyio.Event = field(default_factory=anyio.Event)
+    result: Instance | Refusal | None = None
+
+
+class Runtime:
+    def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
+        self.events, self.tasks = events, tasks
+        self.node = socket.gethostname()
+        self.store = Store(_snapshot_settings(config), tasks, events.warn)
+        self.services = Services(config, events, self.store, guard, self.dispatch)
+        specs = [spec_of(m, config, declared_need(m).memory) for m in config.models.values()]
+        self.scheduler = Scheduler(specs, Limits(budget_of(config)))
+        self.instances: dict[str, Instance] = {}
+        self.histories: defaultdict[str, History] = defaultdict(History)
+        self.calls: dict[int, Call] = {}
+        self._numbers = itertools.count(1)
+        self._admissions: dict[int, _Admission] = {}
+        self._shown_states: dict[str, str] = {}  # of models that have a process
+        self._stop_reasons: dict[str, str] = {}
+        self._alarm = anyio.CancelScope()
+
+    @property
+    def config(self) -> Config:
+        return self.services.config
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def running(cls, config: Config, events: Events) -> AsyncIterator["Runtime"]:
+        with contextlib.closing(Watchdog()) as guard:
+            async with anyio.create_task_group() as tasks:
+                runtime = cls(config, events, tasks, guard)
+                if config.snapshots:
+                    await runtime.store.open(map(identity.command_key, config.models.values()))
+                tasks.start_soon(runtime._keep_time)
+                tasks.start_soon(runtime._keep_house)
+                yield runtime
+                await runtime.store.close()
+                tasks.cancel_scope.cancel()
+
+    # Requests
+
+    @contextlib.contextmanager
+    def tracking(self, call: Call) -> Iterator[None]:
+        """Give the call its place in line, and publish how it ended."""
+        call.number = next(self._numbers)
+        self.calls[call.number] = call
+        try:
+            yield
+        finally:
+            del self.calls[call.number]
+            self.events.publish("request", **call.describe())
+
+    @contextlib.asynccontextmanager
+    async def lease(self, call: Call) -> AsyncIterator[Lease]:
+        """The use of a running model, and of a slot if the call needs one. Raises Refusal."""
+        lease = None
+        try:
+            lease = await self._acquire(call)
+            call.phase, call.granted_at = "running", time.monotonic()
+            yield lease
+        finally:
+            if lease and lease.grant and lease.instance.pool:
+                lease.instance.pool.release(call, lease.grant, lease.outcome)
+            self._admissions.pop(call.number, None)
+            answered = lease is not None and lease.outcome.end == "answered"
+            self.dispatch(messages.Left(call.number, answered))
+
+    async def _acquire(self, call: Call) -> Lease:
+        self._check_tag(call)
+        while True:
+            call.phase, call.granted_at, queued_at = "queued", None, time.monotonic()
+            admission = self._admissions[call.number] = _Admission()
+            self.dispatch(messages.Arrived(call.number, call.model))
+            if not admission.decided.is_set():
+                await admission.decided.wait()
+            instance = admission.result
+            if not isinstance(instance, Instance):
+                raise instance or shutting_down()
+            loaded_at = instance.ready_at or 0
+            call.load_seconds += max(0.0, loaded_at - max(instance.started_at, queued_at))
+            if instance.pool is None or call.conversation is None:
+                return Lease(instance, None)
+            call.phase = "slot"
+            try:
+                return Lease(instance, await instance.pool.acquire(call, call.conversation))
+            except ServerGone:
+                self.dispatch(messages.Left(call.number))
+
+    def _check_tag(self, call: Call) -> None:
+        tag = call.conversation.tag if call.conversation else None
+        model = self.config.models.get(call.model)
+        if tag is not None and model:
+            known = known_tags(model, self.histories[model.id])
+            if tag not in known:
+                raise unknown("tag", tag, known)
+
+    # The scheduler
+
+    def dispatch(self, event: messages.Event) -> None:
+        now = time.monotonic()
+        for action in self.scheduler.handle(event, now):
+            self._perform(action, now)
+        self._publish_states()
+        self._set_alarm()
+
+    def _perform(self, action: messages.Action, now: float) -> None:
+        match action:
+            case messages.Admit(request, name):
+                self._decide(request, self.instances[name])
+            case messages.Reject(request, name, why):
+                failure = self.histories[name].failure
+                self._decide(request, explain.rejection(why, name, self.scheduler, failure, now))
+            case messages.Assess(name):
+                self.tasks.start_soon(self._assess, name)
+            case messages.Start(name):
+                self._start(name)
+            case messages.Stop(name, reason):
+                self._stop_reasons[name] = reason
+                self.instances[name].ask_to_stop()
+
+    def _decide(self, request: int, result: Instance | Refusal) -> None:
+        admission = self._admissions.pop(request)
+        admission.result = result
+        admission.decided.set()
+
+    async def _assess(self, name: str) -> None:
+        need = declared_need(self.config.models[name]).memory
+        self.dispatch(messages.Assessed(name, need, budget_of(self.config)))
+
+    def _start(self, name: str) -> None:
+        model = self.config.models[name]
+        taken = {instance.port for instance in self.instances.values()}
+        reserved = {other.port for other in self.config.models.values()}
+        port = model.port and launch.choose_port(model.port, taken, reserved)
+        self.instances[name] = Instance(model, port, self.histories[name], self.services)
+        self.tasks.start_soon(self._run, self.instances[name])
+
+    async def _run(self, instance: Instance) -> None:
+        name = instance.model.id
+        await instance.run()
+        del self.instances[name]
+        if instance.failure:
+            self._stop_reasons[name] = instance.failure
+        self.dispatch(messages.Exited(name, failed=instance.failure is not None))
+        instance.gone.set()
+
+    def _publish_states(self) -> None:
+        # Those that have ended come first, so that a swap reads in order.
+        for name in dict.fromkeys([*self._shown_states, *self.scheduler.turns]):
+            model = self.scheduler.models[name]
+            shown = self._shown_states.get(name)
+            if model.state == shown:
+                continue
+            reason = explain.state_reason(model, self._stop_reasons.get(name, ""))
+            loaded = shown == "starting" and model.state in ("ready", "draining")
+            seconds = model.load_seconds if loaded else None
+            self._shown_states[name] = model.state
+            if model.turn is None:
+                del self._shown_states[name]
+            if model.state in ("stopped", "failed", "starting"):
+                self._stop_reasons.pop(name, None)
+            self.events.publish(
+                "model", model=name, state=model.state, reason=reason, load_seconds=seconds
+            )
+
+    def _set_alarm(self) -> None:
+        due = self.scheduler.next_deadline()
+        if due != math.inf:  # the loop's clock is coarser than ours
+            due = anyio.current_time() + due - time.monotonic() + 0.002
+        if due < self._alarm.deadline:
+            self._alarm.deadline = due
+
+    async def _keep_time(self) -> None:
+        while True:
+            with self._alarm:
+                await anyio.sleep_forever()
+            self._alarm = anyio.CancelScope()
+            self.dispatch(messages.TimePassed())
+
+    async def _keep_house(self) -> None:
+        while True:
+            ttl = self.store.settings.ttl or math.inf
+            await anyio.sleep(min(HOUSEKEEPING_INTERVAL, max(ttl, 0.5)))
+            self.services.watchdog.revive()
+            await self.store.trim()
+
+    # Shutting down
+
+    async def shut_down(self) -> None:
+        """Turn away whoever waits, let running replies finish, save, and stop every model."""
+        self.dispatch(messages.ShutdownBegan())
+        for instance in self.instances.values():
+            if instance.pool:
+                instance.pool.close(shutting_down())
+        with anyio.move_on_after(self.config.shutdown_timeout):
+            await self._all_stopped()
+        self.interrupt_all()
+        await self._all_stopped()
+
+    def interrupt_all(self) -> None:
+        message = "swapper shut down before this reply was finished. See shutdownTimeout."
+        for call in list(self.calls.values()):
+            call.interrupt(Refusal("shutting_down", message))
+
+    async def _all_stopped(self) -> None:
+        for instance in list(self.instances.values()):
+            await instance.gone.wait()
+
+
+def _snapshot_settings(config: Config) -> Snapshots:
+    return config.snapshots if isinstance(config.snapshots, Snapshots) else Snapshots()

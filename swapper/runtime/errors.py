@@ -1,0 +1,39 @@
+"""swapper's own errors. Each code is part of the public interface."""
+
+STATUS = {
+    "invalid_request": 400,
+    "invalid_api_key": 401,
+    "origin_not_allowed": 403,
+    "host_not_allowed": 403,
+    "not_found": 404,
+    "model_not_found": 404,
+    "tag_not_found": 404,
+    "method_not_allowed": 405,
+    "request_too_large": 413,
+    "model_failed": 502,
+    "stream_stalled": 502,
+    "shutting_down": 503,
+    "model_never_fits": 507,
+}
+
+
+class Refusal(Exception):
+    def __init__(self, code: str, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.retry_after = code, message, retry_after
+        self.status = STATUS[code]
+
+
+def shutting_down() -> Refusal:
+    return Refusal("shutting_down", "swapper is shutting down. Try again shortly.", retry_after=5)
+
+
+def quote(name: str) -> str:
+    """A client's text, short and on one line, for a message."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name[:200])
+    return f'"{shown}…"' if len(name) > 200 else f'"{shown}"'
+
+
+def unknown(kind: str, name: str, known: list[str]) -> Refusal:
+    choices = f"Use one of: {', '.join(known)}." if known else f"There are no {kind}s."
+    return Refusal(f"{kind}_not_found", f"There is no {kind} {quote(name)}. {choices}")

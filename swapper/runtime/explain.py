@@ -1,0 +1,78 @@
+"""The scheduler's state and decisions, in words."""
+
+from swapper.config.units import format_size
+from swapper.runtime.calls import Call
+from swapper.runtime.errors import Refusal, shutting_down, unknown
+from swapper.scheduling import eviction
+from swapper.scheduling.messages import Rejection
+from swapper.scheduling.scheduler import Scheduler
+from swapper.scheduling.state import ModelState
+
+
+def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now: float) -> Refusal:
+    if why == "shutting_down":
+        return shutting_down()
+    if why == "removed":
+        return unknown("model", name, [n for n, m in scheduler.models.items() if not m.removed])
+    if why == "never_fits":
+        return Refusal("model_never_fits", _never_fits(name, scheduler))
+    model = scheduler.models[name]
+    if (pause := model.retry_at - now) <= 0:
+        return Refusal("model_failed", failure)
+    return Refusal(
+        "model_failed",
+        f"{failure} It has failed {model.failures} times in a row, "
+        f"so swapper will not start it again for {max(pause, 1):.0f} s.",
+        retry_after=pause,
+    )
+
+
+def _never_fits(name: str, scheduler: Scheduler) -> str:
+    spec, budget = scheduler.models[name].spec, scheduler.limits.budget or {}
+    residents = [turn.spec for turn in scheduler.turns.values() if turn.spec.resident]
+    held = eviction.usage(residents)
+    shortfalls = []
+    for device in sorted(eviction.overfull([spec, *residents], budget) & set(spec.need or ())):
+        need, limit = format_size((spec.need or {})[device]), format_size(budget[device])
+        text = f"it needs {need} on {device}, where the budget is {limit}"
+        if held.get(device):
+            names = _names([other.id for other in residents])
+            text += f" and the resident {names} holds {format_size(held[device])} of that"
+        shortfalls.append(text)
+    causes = "; ".join(shortfalls) or "a resident model is in its way"
+    return f'Model "{name}" can never fit: {causes}. Make the model smaller, or raise `budget`.'
+
+
+def state_reason(model: ModelState, stop_reason: str) -> str:
+    turn = model.turn
+    if model.state == "draining" and turn:
+        return turn.unload_reason or f'"{turn.claimed_by}" needs its place'
+    return stop_reason if model.state in ("stopping", "stopped", "failed") else ""
+
+
+def waiting_reason(call: Call, scheduler: Scheduler) -> str:
+    """What the call waits for. It completes the words "waiting for"."""
+    if call.phase == "slot":
+        return call.waits_for or "a free slot"
+    turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
+    if turn and turn.phase == "starting":
+        return "its model to load"
+    if turn and turn.claimed_by:
+        return f'its model\'s next turn, after "{turn.claimed_by}"'
+    if turn:
+        return "its model to stop and start again"
+    if wait is None or not wait.behind:
+        return "its model's memory to be worked out"
+    running = [scheduler.turns[name] for name in wait.behind if name in scheduler.turns]
+    if not running:
+        return f"{_names(list(wait.behind))} to have a turn first"
+    names = _names([turn.spec.id for turn in running])
+    if replies := sum(len(turn.admitted) for turn in running):
+        return f"{names} to finish {replies} {'reply' if replies == 1 else 'replies'}"
+    if any(turn.phase == "starting" for turn in running):
+        return f"{names} to load and have its turn"
+    return f"{names} to save and stop"
+
+
+def _names(names: list[str]) -> str:
+    return " and ".join(f'"{name}"' for name in names)

@@ -1,0 +1,38 @@
+"""What is remembered of a model from one of its processes to the next."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from swapper.backends.probe import Profile
+from swapper.sessions.payoff import Payoff
+
+KEPT_OUTPUT = 256 * 1024
+
+
+class Tail:
+    """The end of a stream of lines, in bounded memory."""
+
+    def __init__(self, limit: int = KEPT_OUTPUT) -> None:
+        self._limit, self._size = limit, 0
+        self._pieces: deque[str] = deque()
+
+    def add(self, lines: str) -> None:
+        self._pieces.append(lines)
+        self._size += len(lines)
+        while self._size > self._limit and len(self._pieces) > 1:
+            self._size -= len(self._pieces.popleft())
+
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+
+@dataclass
+class History:
+    payoff: Payoff = field(default_factory=Payoff)
+    output: Tail = field(default_factory=Tail)
+    profile: Profile | None = None
+    slot_tags: dict[int, frozenset[str]] = field(default_factory=dict)  # set at run time
+    failure: str = ""
+    loads: int = 0
+    cannot_save: str | None = None  # learned from the server; later starts don't try again
+    snapshot_obstacle: str | None = None  # of the latest start, whatever the cause

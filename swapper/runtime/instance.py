@@ -1,0 +1,231 @@
+"""One process of a model: started, probed, served, saved and stopped."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.to_thread import run_sync
+
+from swapper.backends import failures, identity, launch
+from swapper.backends.flags import Flags
+from swapper.backends.llama import LlamaServer
+from swapper.backends.probe import Profile, probe
+from swapper.backends.process import Child, Watchdog
+from swapper.config.types import Config, Model
+from swapper.runtime.events import Events
+from swapper.runtime.history import History, Tail
+from swapper.runtime.keeper import Keeper
+from swapper.runtime.readiness import Readiness, health
+from swapper.runtime.slots import ServerGone, SlotPool
+from swapper.scheduling import messages
+from swapper.sessions.store import Store
+
+LINGERING_GRACE = 0.2  # llama-server ignores SIGTERM for as long as it works for a client that left
+
+
+@dataclass
+class Services:
+    config: Config
+    events: Events
+    store: Store
+    watchdog: Watchdog
+    dispatch: Callable[[messages.Event], None]
+
+
+class _Failure(Exception):
+    pass
+
+
+class Instance:
+    def __init__(self, model: Model, port: int, history: History, services: Services) -> None:
+        self.model, self.port, self.history, self.services = model, port, history, services
+        self.started_at = time.monotonic()
+        self.ready_at: float | None = None
+        self.server = LlamaServer("", None)
+        self.profile: Profile | None = None
+        self.pool: SlotPool | None = None
+        self.failure: str | None = None
+        self.child: Child | None = None
+        self.failed = anyio.Event()  # set once `failure` says why
+        self.gone = anyio.Event()
+        self._health_path: str | None = None
+        self._output = Tail()
+        self._output_ended = anyio.Event()
+        self._readiness = Readiness()
+        self._stop_asked = anyio.Event()
+        self._life = anyio.CancelScope()
+
+    def ask_to_stop(self) -> None:
+        self._stop_asked.set()
+        if self.ready_at is None:
+            self._life.cancel()
+
+    def abort(self) -> None:
+        """Stop without saving."""
+        self._life.cancel()
+
+    async def has_failed(self) -> bool:
+        """After a broken connection: whether the server itself is at fault."""
+        path = self._health_path
+        if path and not self.failure and await health(self.server.url + path, timeout=2) == 200:
+            return False
+        with anyio.move_on_after(1):  # its sockets close a moment before its exit is reported
+            await self.failed.wait()
+        return self.failed.is_set()
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as background:
+                with self._life:
+                    await self._live(background)
+                await self._end()
+                background.cancel_scope.cancel()
+        finally:
+            if self.child:
+                await self.child.close()
+
+    async def _live(self, background: TaskGroup) -> None:
+        async with anyio.create_task_group() as tasks:
+            try:
+                await self._start(background, tasks)
+            except _Failure as failure:
+                self._fail(f"could not start: {failure}")
+                return
+            self.ready_at = time.monotonic()
+            self.history.loads += 1
+            self.services.dispatch(messages.Started(self.model.id))
+            await self._stop_asked.wait()
+            if self.pool:
+                await self.pool.save_all()
+            tasks.cancel_scope.cancel()
+
+    async def _start(self, background: TaskGroup, tasks: TaskGroup) -> None:
+        model, config = self.model, self.services.config
+        if not model.cmd:
+            raise _Failure("it has no `cmd` in the config. Add one.")
+        folder, obstacle = await self._snapshot_folder()
+        plan = launch.plan_launch(
+            model, self.port, folder, snapshots=not obstacle, several_keys=len(config.api_keys) > 1
+        )
+        files_before, command, key = await run_sync(self._inspect)
+        try:
+            self.child = await Child.spawn(plan.command, self.services.watchdog)
+        except OSError as error:
+            raise _Failure(failures.unusable_program(plan.command.argv, error)) from None
+        background.start_soon(self._read_output, self.child)
+        tasks.start_soon(self._notice_exit, self.child)
+
+        with anyio.move_on_after(config.health_check_timeout) as loading:
+            url = await self._readiness.wait(plan.url, plan.health_path)
+            self.server, self._health_path = LlamaServer(url, key), plan.health_path
+            slot_dir = None if obstacle else folder
+            self.profile = await probe(self.server, command, slot_dir, self._output.text())
+        if loading.cancelled_caught:
+            raise _Failure(
+                f"it was still not ready after {config.health_check_timeout:g} s, so swapper "
+                f"stopped it. {failures.explain(self._output.text())} If it is only slow, raise "
+                f"healthCheckTimeout; else check that it answers at {plan.url}{plan.health_path}."
+            )
+        if self.profile is None:
+            obstacle = obstacle or "the server does not answer like llama-server"
+        elif self.profile.snapshot_obstacle:
+            obstacle = self.history.cannot_save = self.profile.snapshot_obstacle
+        elif not obstacle and files_before != await run_sync(identity.launch_identity, model):
+            obstacle = "its files changed while it was loading"
+        self.history.profile, self.history.snapshot_obstacle = self.profile, obstacle
+        if self.profile and self.profile.generates:
+            self._open_pool(self.profile, None if obstacle else folder, files_before, tasks)
+
+    def _inspect(self) -> tuple[str, Flags, str | None]:
+        command = Flags.of(self.model)
+        return identity.launch_identity(self.model), command, command.api_key()
+
+    async def _snapshot_folder(self) -> tuple[Path | None, str | None]:
+        """The folder for this command, and why it gets no snapshots if it doesn't."""
+        store = self.services.store
+        obstacle = known_obstacle(self.model, self.history, self.services.config)
+        if obstacle and not launch.uses_slot_dir(self.model):
+            return None, obstacle
+        try:
+            folder = await store.folder(identity.command_key(self.model))
+        except OSError as error:
+            problem = f"{store.root} can't be written ({error.strerror}); set snapshots.dir"
+            if launch.uses_slot_dir(self.model):
+                raise _Failure(f"{problem}.") from None
+        else:
+            if obstacle or await store.make_room(0):
+                return folder, obstacle
+            problem = f"the disk of {store.root} is over nine tenths full, or maxSize is 0"
+            if launch.uses_slot_dir(self.model):
+                return folder, problem
+        if problem != self.history.snapshot_obstacle:
+            self.services.events.warn(f'"{self.model.id}" runs without snapshots: {problem}.')
+        return None, problem
+
+    def _open_pool(
+        self, profile: Profile, folder: Path | None, launch_identity: str, tasks: TaskGroup
+    ) -> None:
+        keeper = None
+        if folder:
+            keeper = Keeper(
+                self.model.id,
+                self.server,
+                profile,
+                self.services.store,
+                folder,
+                identity.digest(launch_identity, profile.identity),
+                self.history.payoff,
+                self.services.events,
+            )
+        self.pool = SlotPool(self.model, self.server, profile, keeper, self.history, tasks)
+        tasks.start_soon(self.pool.run)
+
+    async def _read_output(self, child: Child) -> None:
+        def on_lines(lines: str) -> None:
+            lines = self.services.config.redact(lines)
+            self._output.add(lines)
+            self.history.output.add(lines)
+            if self.ready_at is None:
+                self._readiness.heard(lines)
+            self.services.events.publish("output", model=self.model.id, text=lines)
+
+        await child.read_output(on_lines)
+        self._output_ended.set()
+
+    async def _notice_exit(self, child: Child) -> None:
+        code = await child.wait()
+        with anyio.move_on_after(0.2):  # a grandchild may keep the pipe open
+            await self._output_ended.wait()
+        when = "while loading" if self.ready_at is None else "while serving"
+        output = self._output.text()
+        cause = failures.explain(output if self.ready_at is None else output[-2000:])
+        self._fail(f"{failures.describe_exit(code)} {when}. {cause}")
+
+    def _fail(self, what: str) -> None:
+        if self.failure is None:
+            message = self.services.config.redact(f'Model "{self.model.id}" {what}')
+            self.failure = self.history.failure = message
+            self.services.dispatch(messages.Broke(self.model.id))
+            self.failed.set()
+        self._life.cancel()
+
+    async def _end(self) -> None:
+        if self.pool:
+            self.pool.close(ServerGone())
+        if self.child:
+            lingers = self.pool is not None and self.pool.lingers and not self.model.cmd_stop
+            await self.child.stop(LINGERING_GRACE if lingers else None)
+            with anyio.move_on_after(0.05):
+                await self._output_ended.wait()
+
+
+def known_obstacle(model: Model, history: History, config: Config) -> str | None:
+    """Why the model's next start will have no snapshots, if that is known already."""
+    if not config.snapshots:
+        return "snapshots are turned off in the config"
+    if history.payoff.never_helps:
+        return "restoring them never saved this model any work"
+    return history.cannot_save or launch.snapshot_obstacle(model)

@@ -1,0 +1,1 @@
+"""Prompt fingerprints, pure slot placement and the snapshot store."""

@@ -1,0 +1,56 @@
+# Everything that these targets install or make goes into .venv/ and .local/, which git ignores.
+PYTHON ?= $(or $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done),python3)
+LISTEN ?= 127.0.0.1:8080
+LLAMA_BUILD := 9222
+
+BIN := .venv/bin
+ENV := .venv/.ready
+MODELS := .local/models
+TINY := $(MODELS)/tiny-a.gguf
+SMALL := $(MODELS)/smollm2-135m.gguf
+LARGE := $(MODELS)/smollm2-360m.gguf
+PINNED_PATH := PATH="$(CURDIR)/.local/test-bin:$(CURDIR)/$(BIN):$$PATH"
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: run test lint test-setup clean
+.DELETE_ON_ERROR:
+
+run: $(ENV) $(SMALL) $(LARGE)
+	@$(BIN)/python -m tools.install_programs .local llama-server
+	@printf '\nWhen swapper says that it is listening, try this in another terminal. Then ask "editor".\n\n'
+	@printf '%s\n\n' "  curl http://$(LISTEN)/v1/chat/completions -d '{\"model\": \"architect\", \"messages\": [{\"role\": \"user\", \"content\": \"What is the capital of France?\"}]}'"
+	@PATH="$(CURDIR)/.local/bin:$$PATH" exec $(BIN)/swapper serve --config configs/demo.yaml --listen $(LISTEN)
+
+test: test-setup
+	$(PINNED_PATH) pytest -n 2 $(ARGS)
+
+test-setup: $(ENV) $(TINY) $(SMALL)
+	@$(BIN)/python -m tools.install_programs .local llama-server --build $(LLAMA_BUILD) --links test-bin
+
+lint: $(ENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv .local
+
+$(ENV): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'swapper needs Python 3.11 or later. Name one with: make PYTHON=/path/to/python'; exit 1; }
+	@$(PYTHON) -m venv .venv || { echo 'On Debian and Ubuntu, run: sudo apt install python3-venv'; exit 1; }
+	@echo 'Installing Python packages into .venv'
+	@$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	@touch $@
+
+$(TINY): tools/tiny_gguf.py | $(ENV)
+	$(BIN)/python -m tools.tiny_gguf $(MODELS)
+
+$(SMALL): | $(ENV)
+	@$(BIN)/python -m tools.smollm2_to_gguf HuggingFaceTB/SmolLM2-135M-Instruct $@
+
+$(LARGE): | $(ENV)
+	@$(BIN)/python -m tools.smollm2_to_gguf HuggingFaceTB/SmolLM2-360M-Instruct $@

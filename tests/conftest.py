@@ -1,0 +1,61 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+
+from tests.support.servers import MODELS, Bare, Swapper, llama_command
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", max_examples=20_000, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_sessionstart(session):
+    if not shutil.which("llama-server") or not (MODELS / "tiny-a.gguf").exists():
+        pytest.exit("llama-server or the test models are missing. Run `make test`.", returncode=1)
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts swapper. A traceback in its log fails the test."""
+    started = []
+
+    def start(models=None, *, folder=None, args=None, env=None, key=None, prefix=(), **config):
+        folder = folder or tmp_path / f"swapper{len(started)}"
+        config = {"models": models or {}, **config}
+        started.append(Swapper(folder, config, args=args, env=env, key=key, prefix=prefix))
+        return started[-1]
+
+    yield start
+    for swapper in started:
+        swapper.close()
+        print(swapper.log[-6000:])
+    assert not any("Traceback" in swapper.log for swapper in started)
+
+
+@pytest.fixture
+def bare():
+    """Starts a llama-server that never swaps, as the reference."""
+    started = []
+
+    def start(name="tiny-a", flags="", command=None):
+        started.append(Bare(command or llama_command(name, flags)))
+        return started[-1].ready()
+
+    yield start
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(64)
+    yield pool
+    pool.shutdown(wait=False, cancel_futures=True)
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A fake server's reply waits until this file is touched."""
+    return tmp_path / "gate"

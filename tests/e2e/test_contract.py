@@ -1,0 +1,39 @@
+"""What the fake server imitates, asked of both it and the real one."""
+
+import pytest
+
+from tests.support.servers import fake, llama_command, streamed_text
+
+COMMANDS = {"real": llama_command("tiny-a", "-np 2 -c 8192"), "fake": fake("--slots 2")["cmd"]}
+
+
+@pytest.fixture(params=COMMANDS)
+def server(request, bare):
+    return bare(command=COMMANDS[request.param])
+
+
+def test_health_and_properties(server):
+    assert server.http.get("/health").json() == {"status": "ok"}
+    props = server.http.get("/props").json()
+    assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (2, 4096)
+
+
+def test_a_whole_reply(server):
+    reply = server.chat("any", max_tokens=5)
+    assert len(reply.text) == 5
+    assert reply.json["choices"][0]["finish_reason"] == "length"
+    assert reply.headers["content-type"] == "application/json; charset=utf-8"
+
+
+def test_a_stream(server):
+    with server.stream("any", max_tokens=5) as stream:
+        events = stream.rest()
+    assert stream.headers["content-type"] == "text/event-stream"
+    assert len(streamed_text(events)) == 5
+    assert (events[-2]["choices"][0]["finish_reason"], events[-1]) == ("length", "[DONE]")
+
+
+def test_a_pinned_slot_shows_as_busy(server, gate):
+    with server.stream("any", max_tokens=4000, id_slot=1, gate=str(gate)):
+        slots = server.http.get("/slots").json()
+    assert [(slot["id"], slot["is_processing"]) for slot in slots] == [(0, False), (1, True)]

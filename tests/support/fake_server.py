@@ -1,0 +1,162 @@
+"""A stand-in for a model's server, for faults and exact timing. tests/e2e/test_contract.py holds
+it to the real one.
+
+A request steers it through its body: `gate` names a file that must exist before the reply goes
+past its first token, and `fault` says what goes wrong.
+"""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--port", type=int, required=True)
+parser.add_argument("--slots", type=int, default=0, help="answer like llama-server")
+parser.add_argument("--load-gate", type=Path, help="be loading until this file exists")
+parser.add_argument("--fail-while", type=Path, help="exit at once while this file exists")
+parser.add_argument("--say", default="")
+parser.add_argument("--ignore-sigterm", action="store_true")
+parser.add_argument("--flood", action="store_true")
+parser.add_argument("--hold", type=int, default=0, help="MiB to allocate")
+parser.add_argument("--record", type=Path, help="append a line here at each start and request")
+options, _ = parser.parse_known_args()
+busy = set()
+ballast = [b"x" * (options.hold << 20)]
+
+
+def record(line):
+    if options.record:
+        with options.record.open("a") as file:
+            file.write(line + "\n")
+
+
+def wait_for(path):
+    while path and not Path(path).exists():
+        time.sleep(0.005)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def answer(self, content, status=200):
+        data = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json; charset=utf-8")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def chunk(self, data):
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def event(self, **choice):
+        choice = {"index": 0, "finish_reason": None, "delta": {}, **choice}
+        piece = {"id": "fake", "object": "chat.completion.chunk", "choices": [choice]}
+        self.chunk(b"data: %s\n\n" % json.dumps(piece).encode())
+
+    def seen(self, body=None):
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        return {"path": self.path, "headers": headers, "body": body, "pid": os.getpid()}
+
+    def do_GET(self):
+        if options.load_gate and not options.load_gate.exists():
+            self.answer({"error": {"code": 503, "message": "Loading model"}}, 503)
+        elif self.path == "/health":
+            self.answer({"status": "ok"})
+        elif self.path == "/props" and options.slots:
+            settings = {"n_ctx": 4096}
+            self.answer({"total_slots": options.slots, "default_generation_settings": settings})
+        elif self.path == "/slots" and options.slots:
+            self.answer([{"id": n, "is_processing": n in busy} for n in range(options.slots)])
+        else:
+            self.answer({"seen": self.seen()})
+
+    def do_POST(self):
+        data = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if "json" not in self.headers.get("content-type", ""):
+            return self.answer(
+                {"seen": self.seen(data[:4096].decode("latin-1")), "size": len(data)}
+            )
+        body = json.loads(data)
+        if self.path in ("/tokenize", "/apply-template"):
+            return self.answer({"prompt": "", "tokens": [0] * 10})
+        record(f"request {body.get('label', '')}")
+        busy.add(body.get("id_slot"))
+        try:
+            self.generate(body)
+        finally:
+            busy.discard(body.get("id_slot"))
+        return None
+
+    def generate(self, body):
+        fault, tokens = body.get("fault"), body.get("max_tokens", 3)
+        if fault == "die first" and not Path(body["mark"]).exists():
+            Path(body["mark"]).touch()
+            fault = "die"
+        if fault == "die":
+            os._exit(3)
+        if fault == "overflow first" and not Path(body["mark"]).exists():
+            Path(body["mark"]).touch()
+            error = {"code": 500, "message": "Context size has been exceeded."}
+            return self.answer({"error": error | {"type": "server_error"}}, 500)
+        ballast.append(b"x" * (body.get("grow", 0) << 20))
+        wait_for(body.get("prompt_gate"))
+        if not body.get("stream"):
+            wait_for(body.get("gate"))
+            if fault == "half a body":
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{")
+                os._exit(3)
+            message = {"role": "assistant", "content": "x" * tokens}
+            choice = {"index": 0, "finish_reason": "length", "message": message}
+            return self.answer({"choices": [choice], "seen": self.seen(body)})
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for index in range(tokens):
+            self.event(delta={"content": "x" * body.get("width", 1)})
+            if index == 0:
+                wait_for(body.get("gate"))
+            if fault == "die in mid-event":
+                self.chunk(b'data: {"choices": [{"del')
+                os._exit(3)
+            if fault == "end early":
+                return self.chunk(b"")
+        self.event(finish_reason="length")
+        self.chunk(b"data: [DONE]\n\n")
+        return self.chunk(b"")
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 4096
+
+    def handle_error(self, *args):
+        pass
+
+
+def flood():
+    while True:
+        os.write(1, b"noise without end " * 4096)
+
+
+record("start")
+print(options.say, flush=True)
+if options.fail_while and options.fail_while.exists():
+    sys.exit(1)
+if options.ignore_sigterm:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if options.flood:
+    threading.Thread(target=flood, daemon=True).start()
+server = Server(("127.0.0.1", options.port), Handler)
+print("listening", flush=True)
+server.serve_forever()

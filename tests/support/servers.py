@@ -1,0 +1,286 @@
+"""Running the real `swapper` command and bare llama-servers, for tests and benchmarks."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+ROOT = Path(__file__).parents[2]
+MODELS = ROOT / ".local/models"
+FAKE = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_server.py"))])
+PATIENCE = 60
+
+# Each test worker has its own ports, below those that the kernel hands out.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_blocks = itertools.cycle(range(12000 + _worker * 2000, 14000 + _worker * 2000, 20))
+
+
+def free_port():
+    """The first of a block of 20."""
+    for port in _blocks:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError
+
+
+def wait_until(condition, what="the condition"):
+    """For changes that show only in another process's state."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def model_file(name):
+    return name if isinstance(name, Path) else MODELS / f"{name}.gguf"
+
+
+def llama_command(name, flags=""):
+    context = "" if re.search(r"(^| )-c ", flags) else "-c 2048"
+    threads = "" if "smollm2" in str(name) else "-t 1"
+    path = shlex.quote(str(model_file(name)))
+    return f"llama-server --port ${{PORT}} -m {path} {threads} {context} {flags}"
+
+
+def llama(name="tiny-a", flags="", **keys):
+    return {"cmd": llama_command(name, flags), **keys}
+
+
+def fake(flags="", **keys):
+    return {"cmd": f"{FAKE} --port ${{PORT}} {flags}", **keys}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def stream_events(lines):
+    data = (line[6:] for line in lines if line.startswith("data: "))
+    return ["[DONE]" if item == "[DONE]" else json.loads(item) for item in data]
+
+
+def streamed_text(events):
+    choices = (event["choices"] for event in events if event != "[DONE]" and "choices" in event)
+    return "".join(found[0]["delta"].get("content") or "" for found in choices if found)
+
+
+class Reply:
+    def __init__(self, response):
+        assert response.status_code == 200, response.text
+        self.headers, self.json = response.headers, response.json()
+        self.cache = response.headers.get("x-swapper-cache")
+        self.slot = response.headers.get("x-swapper-slot")
+        self.text = self.json["choices"][0]["message"]["content"]
+        timings = self.json.get("timings", {})
+        self.evaluated, self.reused = timings.get("prompt_n"), timings.get("cache_n")
+
+
+class Server:
+    """Anything that answers chat requests."""
+
+    def connect(self, url, **options):
+        self.url = url
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        options = {"verify": False, "trust_env": False, "timeout": PATIENCE, **options}
+        self.http = httpx.Client(base_url=url, limits=limits, **options)
+
+    @staticmethod
+    def body(model, messages="Hello", **fields):
+        messages = [user(messages)] if isinstance(messages, str) else messages
+        return {"model": model, "messages": messages, "max_tokens": 8, "temperature": 0, **fields}
+
+    def post(self, model, messages="Hello", headers=None, **fields):
+        body = self.body(model, messages, **fields)
+        return self.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    def chat(self, model, messages="Hello", headers=None, **fields):
+        return Reply(self.post(model, messages, headers, **fields))
+
+    @contextlib.contextmanager
+    def stream(self, model, messages="Hello", headers=None, **fields):
+        """Yields once the reply has begun. `rest()` reads it to its end and gives all events."""
+        body = self.body(model, messages, stream=True, **fields)
+        with self.http.stream("POST", "/v1/chat/completions", json=body, headers=headers) as reply:
+            assert reply.status_code == 200, reply.read()
+            lines = reply.iter_lines()
+            first = next(lines)
+            reply.rest = lambda: stream_events([first, *lines])
+            yield reply
+
+    def send_only(self, model, messages="Hello", headers=None, **fields):
+        """A socket that has sent a request and reads nothing. Closing it is a client leaving."""
+        body = json.dumps(self.body(model, messages, **fields))
+        head = {"host": "localhost", "content-length": len(body), **(headers or {})}
+        lines = ["POST /v1/chat/completions HTTP/1.1", *(f"{k}: {v}" for k, v in head.items())]
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
+        connection.sendall("\r\n".join([*lines, "", body]).encode())
+        return connection
+
+
+class Bare(Server):
+    def __init__(self, command, env=None):
+        port = free_port()
+        self.process = subprocess.Popen(
+            shlex.split(command.replace("${PORT}", str(port))),
+            env={**os.environ, **(env or {})},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self.connect(f"http://127.0.0.1:{port}")
+
+    def health(self):
+        assert self.process.poll() is None, "the server has exited"
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code
+
+    def ready(self):
+        wait_until(lambda: self.health() == 200, "the server to load")
+        return self
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self.http.close()
+
+
+class Swapper(Server):
+    def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=()):
+        self.folder, self.key, self.prefix = folder, key, prefix
+        folder.mkdir(parents=True, exist_ok=True)
+        self.config_path, self.start_port = folder / "swapper.yaml", free_port()
+        self.snapshot_dir = folder / "cache/swapper/snapshots"
+        self.env = {
+            **os.environ,
+            "XDG_CACHE_HOME": str(folder / "cache"),
+            "XDG_STATE_HOME": str(folder / "state"),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            **(env or {}),
+        }
+        self.write_config(config)
+        self.args = args or ["serve", "--config", self.config_path, "--listen", "127.0.0.1:0"]
+        self.start()
+
+    def write_config(self, config):
+        self.config = config
+        text = yaml.safe_dump({"startPort": self.start_port, **config}, sort_keys=False)
+        self.config_path.write_text(text)
+
+    def start(self):
+        self.lines, self._heard = [], threading.Condition()
+        self.process = subprocess.Popen(
+            [*self.prefix, sys.executable, "-m", "swapper", *map(str, self.args)],
+            env=self.env,
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        url = self.wait_for_log(r"is listening on (https?://[\d.:]+)")[1]
+        self.connect(url, headers={"authorization": f"Bearer {self.key}"} if self.key else {})
+
+    def _read(self):
+        with self.process.stdout as output:
+            for line in itertools.chain(output, [None]):
+                with self._heard:
+                    self.lines.append(line)
+                    self._heard.notify_all()
+
+    @property
+    def log(self):
+        return "".join(filter(None, self.lines))
+
+    def wait_for_log(self, pattern):
+        with self._heard:
+            self._heard.wait_for(
+                lambda: re.search(pattern, self.log) or None in self.lines, PATIENCE
+            )
+        found = re.search(pattern, self.log)
+        assert found, f"{pattern} is not in the log:\n{self.log}"
+        return found
+
+    def cli(self, *args, **env):
+        env = self.env | {"SWAPPER_URL": self.url, "SWAPPER_API_KEY": self.key or ""} | env
+        return run_cli(*args, env=env, cwd=self.folder)
+
+    def status(self):
+        return self.http.get("/api/status").raise_for_status().json()
+
+    def model(self, name):
+        return next(model for model in self.status()["models"] if model["id"] == name)
+
+    def states(self):
+        return {model["id"]: model["state"] for model in self.status()["models"]}
+
+    def loads(self):
+        return sum(model["loads"] for model in self.status()["models"])
+
+    def wait_for(self, name, **fields):
+        wait_until(lambda: fields.items() <= self.model(name).items(), f"{name} to have {fields}")
+
+    def snapshots(self):
+        """The files of the snapshots that have been committed."""
+        return [path.with_suffix(".kv") for path in self.snapshot_dir.glob("*/*.json")]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def model_processes(self):
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if "--port" in process.cmdline():
+                    found.append(process)
+        return found
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        code = self.process.wait(PATIENCE)
+        self._reader.join(PATIENCE)
+        return code
+
+    def restart(self, number=signal.SIGTERM):
+        children = self.descendants()
+        self.stop(number)
+        wait_until(lambda: not any(map(is_running, children)), "the models to end")
+        self.start()
+
+    def close(self):
+        self.stop(signal.SIGKILL)
+        self.http.close()
+
+
+def run_cli(*args, **options):
+    command = [sys.executable, "-m", "swapper", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)

@@ -1,0 +1,16 @@
+import random
+
+WORDS = (  # noqa: SIM905
+    "river stone garden window paper yellow market winter engine letter forest silver "
+    "bridge candle harbor meadow pencil rocket summer theory valley wonder basket copper"
+).split()
+
+
+def prose(seed, length):
+    """Exactly `length` characters, which the tiny models read as that many tokens."""
+    rng = random.Random(seed)
+    words = " ".join(rng.choice(WORDS) for _ in range(length // 5))
+    return (
+        f"{rng.choice('ABCDEFGHIJKLMNOPQRSTUVWXYZ')}{rng.randrange(1000)} {words}"[: length - 1]
+        + "."
+    )

@@ -22,6 +22,8 @@ def _flag(names: str, variable: str = "") -> Flag:
 
 MODEL = _flag("-m --model", "MODEL")
 PROJECTOR = _flag("-mm --mmproj", "MMPROJ")
+HUB_REPO = _flag("-hf -hfr --hf-repo", "HF_REPO")
+NO_PROJECTOR = _flag("--no-mmproj --no-mmproj-auto")
 CONTEXT = _flag("-c --ctx-size", "CTX_SIZE")
 PARALLEL = _flag("-np --parallel", "N_PARALLEL")
 PREDICT = _flag("-n --predict --n-predict", "N_PREDICT")
@@ -32,7 +34,7 @@ EMBEDDINGS = _flag("--embedding --embeddings", "EMBEDDINGS")
 RERANKING = _flag("--rerank --reranking", "RERANKING")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
-CACHE_IDLE_SLOTS = _flag("--cache-idle-slots")
+CACHE_IDLE_SLOTS = _flag("--cache-idle-slots", "CACHE_IDLE_SLOTS")
 API_KEY = Flag(("--api-key",), "LLAMA_API_KEY")
 API_KEY_FILE = _flag("--api-key-file")
 
@@ -95,6 +97,11 @@ class Flags:
     @property
     def generates(self) -> bool:
         return not (self.has(EMBEDDINGS) or self.has(RERANKING))
+
+    @property
+    def may_have_projector(self) -> bool:
+        """-hf fetches one unasked, if the repository has it."""
+        return bool(self.value(PROJECTOR) or (self.value(HUB_REPO) and not self.has(NO_PROJECTOR)))
 
     def api_key(self) -> str | None:
         if keys := self.value(API_KEY):

@@ -37,7 +37,13 @@ def snapshot_obstacle(model: Model) -> str | None:
 
 
 def plan_launch(
-    model: Model, port: int, slot_dir: Path | None, *, snapshots: bool, several_keys: bool
+    model: Model,
+    port: int,
+    slot_dir: Path | None,
+    *,
+    snapshots: bool,
+    saved_before: bool,
+    several_keys: bool,
 ) -> Launch:
     def fill(text: str) -> str:
         return text.replace(PORT, str(port)).replace(SLOT_DIR, str(slot_dir))
@@ -45,9 +51,11 @@ def plan_launch(
     argv = [fill(word) for word in model.cmd]
     env = {name: fill(value) for name, value in model.env}
     if snapshots:
-        # By default each request empties the idle slots, which would leave nothing to save. The
-        # variable is used because older builds die of the flag.
-        env.setdefault("LLAMA_ARG_CACHE_IDLE_SLOTS", "0")
+        # By default each request empties the idle slots, which leaves little to save. Without
+        # snapshots that default reuses more, so it stays until a doubtful server has saved once.
+        # It is turned off by its variable because older builds die of the flag.
+        if saved_before or not Flags.of(model).may_have_projector:
+            env.setdefault(flags.CACHE_IDLE_SLOTS.variable, "0")
         if several_keys:  # newer builds may fill a pinned slot from their own cache, anyone's
             env.setdefault("LLAMA_ARG_CACHE_RAM", "0")
         if Flags.of(model).program is not None:

@@ -90,8 +90,8 @@ async def _probe_snapshots(
 ) -> Profile:
     await server.erase(0)
     behaviour, clears_idle_slots = None, False
-    if command.program is None or command.has(flags.CACHE_IDLE_SLOTS):
-        # A wrapper may hide its flags and files, so ask the model something instead.
+    if command.program is None or command.has(flags.CACHE_IDLE_SLOTS) or command.may_have_projector:
+        # The command doesn't tell all, as a wrapper hides flags and files. So try the server out.
         options = {"n_probs": 5, "temperature": 0, "cache_prompt": False}
         answer = await server.evaluate(0, [1, 2, 3, 4], profile.default_lora, **options)
         behaviour = _likeliest_tokens(answer)

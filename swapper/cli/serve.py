@@ -66,7 +66,7 @@ def run(args: Namespace) -> None:
     shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if ":" in host else host
 
     events = Events()
-    events.listen(journal.write_line)
+    events.listen(lambda event: journal.write_line(event, config.log_level))
     for warning in loaded.report.warnings:
         events.warn(warning)
     if not address.is_loopback and not config.api_keys:

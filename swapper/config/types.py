@@ -14,6 +14,7 @@ from swapper.config.values import (
     Command,
     Count,
     InheritedSeconds,
+    LogLevel,
     Origin,
     Positive,
     Seconds,
@@ -84,6 +85,7 @@ class Config:
     health_check_timeout: Seconds = key(120, "How long a model may take to load; 15 s at least.")
     global_ttl: Seconds = key(0, "The ttl of models that give none.", name="globalTTL")
     unload_timeout: Seconds = key(10, "Time from SIGTERM to SIGKILL when a model is stopped.")
+    log_level: LogLevel = key("info", "The least that is logged: debug, info, warn or error.")
     api_keys: tuple[Secret, ...] = key((), "Keys that clients must present.")
 
     budget: BudgetSize | dict[str, BudgetSize] | None = key(

@@ -68,6 +68,12 @@ def _command(text: str) -> tuple[str, ...]:
     return split_command(text)
 
 
+def _log_level(text: str) -> str:
+    level = text.strip().lower().removesuffix("ing")
+    return level if level in LOG_LEVELS else "info"  # as in llama-swap
+
+
+LOG_LEVELS = ("debug", "info", "warn", "error")
 _NUMBER_OR_TEXT = ("number", "string")
 
 Size = Annotated[int, Parsed(parse_size, _NUMBER_OR_TEXT)]
@@ -76,6 +82,7 @@ Seconds = Annotated[float, Parsed(parse_duration, _NUMBER_OR_TEXT)]
 InheritedSeconds = Annotated[float | None, Parsed(_ttl, _NUMBER_OR_TEXT)]
 Count = Annotated[int, _at_least(0)]
 Positive = Annotated[int, _at_least(1)]
+LogLevel = Annotated[str, Parsed(_log_level)]
 Url = Annotated[str, Parsed(_url)]
 Origin = Annotated[str, Parsed(_origin)]
 Variable = Annotated[tuple[str, str], Parsed(_variable)]

@@ -108,7 +108,12 @@ class Instance:
             raise _Failure("it has no `cmd` in the config. Add one.")
         folder, obstacle = await self._snapshot_folder()
         plan = launch.plan_launch(
-            model, self.port, folder, snapshots=not obstacle, several_keys=len(config.api_keys) > 1
+            model,
+            self.port,
+            folder,
+            snapshots=not obstacle,
+            saved_before=self.history.payoff.saves > 0,
+            several_keys=len(config.api_keys) > 1,
         )
         files_before, command, key = await run_sync(self._inspect)
         try:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from swapper.config.units import format_duration, format_size
+from swapper.config.values import LOG_LEVELS
 from swapper.runtime.events import Event
 
 
@@ -53,7 +54,7 @@ def _request(data: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def write_line(event: Event) -> None:
-    if (line := sentence(event)) and line[0] != "debug":
+def write_line(event: Event, least: str) -> None:
+    if (line := sentence(event)) and LOG_LEVELS.index(line[0]) >= LOG_LEVELS.index(least):
         clock = time.strftime("%H:%M:%S", time.localtime(event.at))
         print(clock, line[0].upper().ljust(5), line[1], file=sys.stderr, flush=True)

@@ -167,6 +167,20 @@ class Bare(Server):
         wait_until(lambda: self.health() == 200, "the server to load")
         return self
 
+    def agrees(self, model, messages, text, **fields):
+        """Whether greedy `text` is this server's answer, up to a numerical tie where they part.
+
+        Batches of another size round differently, and random weights make close calls common.
+        """
+        fields |= {"max_tokens": len(text), "logprobs": True, "top_logprobs": 4}
+        reply = self.chat(model, messages, **fields)
+        steps = reply.json["choices"][0]["logprobs"]["content"]
+        for ours, step in zip(text, steps, strict=True):
+            if ours != step["token"]:
+                close = (c for c in step["top_logprobs"] if step["logprob"] - c["logprob"] < 0.05)
+                return ours in (candidate["token"] for candidate in close)
+        return True
+
     def close(self):
         self.process.kill()
         self.process.wait()

@@ -1,0 +1,1 @@
+"""Measurements against the real llama-server. `make bench` runs them."""

@@ -1,0 +1,94 @@
+"""swapper sends /v1/messages by way of the chat route. It must come out as the server's own."""
+
+import anthropic
+import pytest
+
+from tests.e2e.test_routes import comparable
+from tests.support.servers import llama, user
+
+# It prints every field, so that any difference in the prompt changes the greedy answer.
+TEMPLATE = (
+    "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.tool_call_id or '' }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content or '' }}"
+    '{% for c in m.tool_calls or [] %}<tool_call>\n{"name": "{{ c.function.name }}", '
+    '"arguments": {{ c.function.arguments | tojson }}}\n</tool_call>{% endfor %}<|im_end|>\n'
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TOOL = {
+    "name": "weather",
+    "description": "Today's",
+    "input_schema": {"type": "object", "properties": {"city": {"type": "string"}}},
+}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+REQUESTS = {
+    "system blocks": {
+        "system": [text("x-anthropic-billing-header: v=2; cch=a5145;"), text("Be brief.")],
+        "messages": [
+            user([text("One."), text("Two é.") | {"cache_control": {"type": "ephemeral"}}])
+        ],
+    },
+    "a tool loop": {
+        "tools": [TOOL],
+        "messages": [
+            user("Weather?"),
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm.", "signature": ""},
+                    text("Looking."),
+                    {"type": "tool_use", "id": "t1", "name": "weather", "input": {"city": "Oslo"}},
+                ],
+            },
+            user(
+                [
+                    {"type": "tool_result", "tool_use_id": "t1", "content": [text("Cold")]},
+                    text("So?"),
+                ]
+            ),
+        ],
+    },
+    "a prefilled reply": {"messages": [user("Hi"), {"role": "assistant", "content": "Well,"}]},
+}
+
+
+@pytest.mark.parametrize("fields", REQUESTS.values(), ids=REQUESTS)
+def test_the_prompt_and_the_reply_are_the_servers_own(serve, bare, tmp_path, fields):
+    (tmp_path / "template").write_text(TEMPLATE)
+    flags = f"--chat-template-file {tmp_path / 'template'}"
+    servers = serve({"a": llama(flags=flags)}), bare(flags=flags)
+    body = {"model": "a", "max_tokens": 12, "temperature": 0, **fields}
+    ours, theirs = (server.http.post("/v1/messages", json=body) for server in servers)
+    assert (ours.status_code, "x-swapper-slot" in ours.headers) == (200, True)
+    assert comparable(ours.json()) == comparable(theirs.json())
+
+
+def test_the_anthropic_sdk_reads_a_streamed_tool_call(serve, bare, tmp_path):
+    (tmp_path / "template").write_text(TEMPLATE)
+    flags = f"--chat-template-file {tmp_path / 'template'} --temp 0"
+    example = [
+        user("Weather in Rome?"),
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "tool_use", "id": "t", "name": "weather", "input": {"city": "Rome"}}
+            ],
+        },
+        user("Weather in Oslo?"),
+    ]
+    messages = []
+    for server in (serve({"a": llama("smollm2-135m", flags)}), bare("smollm2-135m", flags)):
+        client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+        ask = {"model": "a", "max_tokens": 60, "tools": [TOOL], "tool_choice": {"type": "any"}}
+        with client.messages.stream(messages=example, **ask) as stream:
+            messages.append(stream.get_final_message())
+    ours, theirs = ([(b.type, b.name, b.input) for b in m.content] for m in messages)
+    assert ours == theirs == [("tool_use", "weather", {"city": "Oslo"})]
+    assert messages[0].stop_reason == messages[1].stop_reason
+    assert messages[0].usage == messages[1].usage

@@ -1,0 +1,118 @@
+"""Models and commands that make snapshots hard: each gets the most reuse that it can."""
+
+import pytest
+
+from tests.support.servers import MODELS, assistant, llama, llama_command, system, user, wait_until
+from tests.support.texts import prose
+
+OTHER = {"other": llama("tiny-b")}
+THINKING_TEMPLATE = (
+    "{% for m in messages %}[{{ m['role'] }}]{{ m['content'] }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant](thinking...){% endif %}"
+)
+
+
+def converse(swapper, reference, seeds=(1,), retell=lambda text: text, between=None):
+    """Three rounds with a swap after each. Gives the tokens evaluated after the first."""
+    chats, evaluated = [[system(prose(seed, 600))] for seed in seeds], []
+    for turn in range(3):
+        for chat in chats:
+            chat.append(user(f"Turn {turn}."))
+            reply = swapper.chat("a", chat)
+            assert reference.agrees("a", chat, reply.text)
+            evaluated += [reply.evaluated] * (turn > 0)
+            chat.append(assistant(retell(reply.text)))
+        between() if between else swapper.chat("other")
+    return evaluated
+
+
+@pytest.mark.parametrize("name", ["tiny-hybrid", "tiny-windowed"])
+@pytest.mark.parametrize(
+    ("retell", "most"), [(str, 27), (lambda text: "Retold.", 38)], ids=["as it was", "retold"]
+)
+def test_caches_that_cannot_be_rewound(serve, bare, name, retell, most):
+    swapper = serve({"a": llama(name, "-np 1"), **OTHER})
+    assert max(converse(swapper, bare(name), seeds=(1, 2), retell=retell)) <= most
+
+
+def test_a_hybrid_whose_template_drops_the_opening_of_a_reply(serve, bare, tmp_path):
+    (tmp_path / "template").write_text(THINKING_TEMPLATE)
+    flags = f"--chat-template-file {tmp_path / 'template'}"
+    swapper = serve({"a": llama("tiny-hybrid", flags), **OTHER})
+    assert max(converse(swapper, bare("tiny-hybrid", flags))) < 60
+
+
+def test_regenerating_on_a_hybrid(serve):
+    # The bare server aborts when its slot holds exactly the prompt, as after a 1-token reply.
+    swapper = serve({"a": llama("tiny-hybrid"), **OTHER})
+    replies = [swapper.chat("a", prose(1, 600), max_tokens=1) for _ in range(3)]
+    assert swapper.loads() == 1
+    swapper.chat("other")
+    replies.append(swapper.chat("a", prose(1, 600), max_tokens=1))
+    assert [(r.text, r.evaluated) for r in replies[1:]] == [(replies[0].text, 3)] * 3
+
+
+COMMANDS = {
+    "own api key": llama_command("tiny-a", "--api-key inner-key"),
+    "own save path": llama_command("tiny-a", "--slot-save-path ."),
+    "idle clearing forced": llama_command("tiny-a", "--cache-idle-slots"),
+    "behind nice and env": "nice env A=b " + llama_command("tiny-a"),
+    "a shell that opts in": f"sh -c '{llama_command('tiny-a', '--slot-save-path ${SLOT_DIR}')}'",
+    "no environment, as in a container": "sh -c 'unset LLAMA_ARG_CACHE_IDLE_SLOTS; "
+    + llama_command("tiny-a", "--slot-save-path ${SLOT_DIR}'"),
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_commands_that_keep_their_snapshots(serve, bare, command):
+    swapper = serve({"a": {"cmd": command}, **OTHER}, key="inner-key")
+    assert max(converse(swapper, bare(), seeds=(1, 2))) <= 27
+    assert swapper.model("a")["snapshots"] == {"enabled": True, "reason": ""}
+
+
+WITHOUT = {
+    "a shell": (f"sh -c '{llama_command('tiny-a')}'", "${SLOT_DIR}"),
+    "a projector": (llama_command("tiny-a", f"--mmproj {MODELS / 'tiny-mmproj.gguf'}"), "--mmproj"),
+    "another folder": (
+        f"sh -c '{llama_command('tiny-a', '--slot-save-path .')}' ${{SLOT_DIR}}",
+        "not the folder",
+    ),
+}
+
+
+@pytest.mark.parametrize(("command", "why"), WITHOUT.values(), ids=WITHOUT)
+def test_commands_without_snapshots_reuse_as_the_bare_server_does(serve, bare, command, why):
+    swapper = serve({"a": {"cmd": command}, **OTHER})
+    if why == "not the folder":  # that shows only at its first start
+        swapper.chat("a")
+        swapper.chat("other")
+    assert max(converse(swapper, bare(), seeds=range(6), between=lambda: None)) <= 27
+    assert why in swapper.cli("models", "list").stdout
+
+
+def test_a_wrapper_that_hides_a_change_of_settings_never_restores(serve, bare, tmp_path):
+    hidden = tmp_path / "flags"
+    hidden.write_text("")
+    command = llama_command("tiny-a", "--slot-save-path ${SLOT_DIR} $(cat ../fl*)")
+    swapper = serve({"a": {"cmd": f"sh -c '{command}'"}, **OTHER})
+    swapper.chat("a", prose(1, 600))
+    swapper.chat("other")
+    hidden.write_text("--rope-freq-base 50")
+    assert swapper.chat("a", prose(1, 600)).reused == 0
+
+
+def test_a_server_that_goes_to_sleep(serve):
+    swapper = serve({"a": llama("tiny-a", "--sleep-idle-seconds 1")})
+    answer = swapper.chat("a", prose(1, 600)).text
+    props = f"http://127.0.0.1:{swapper.start_port}/props"
+    wait_until(lambda: swapper.http.get(props).json()["is_sleeping"])
+    reply = swapper.chat("a", prose(1, 600))
+    assert (reply.text, reply.evaluated) == (answer, 1)
+
+
+def test_restores_that_never_help_are_given_up(serve):
+    swapper = serve({"a": llama("tiny-a", "--no-cache-prompt"), **OTHER})
+    for _ in range(5):
+        assert swapper.chat("a", prose(1, 300)).cache == "miss"
+        swapper.chat("other")
+    assert "never saved this model any work" in swapper.model("a")["snapshots"]["reason"]

@@ -1,0 +1,163 @@
+"""Snapshots that can be trusted: restarts, damage, other weights, limits and sharing."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.support.servers import MODELS, llama, wait_until
+from tests.support.texts import prose
+
+PROMPT = prose(1, 1000)
+MODELS_AB = {"a": llama("tiny-a"), "b": llama("tiny-b")}
+
+
+def saved(swapper, prompt=PROMPT):
+    """Swap model a out after one prompt. Gives its answer and its snapshot."""
+    answer = swapper.chat("a", prompt).text
+    swapper.chat("b")
+    return answer, wait_until(swapper.snapshots)[0]
+
+
+def test_a_snapshot_outlives_swapper_and_is_private(serve):
+    swapper = serve(MODELS_AB)
+    answer, snapshot = saved(swapper)
+    for path in (snapshot, snapshot.with_suffix(".json"), snapshot.parent, swapper.snapshot_dir):
+        assert path.stat().st_mode & 0o077 == 0
+    unfinished = snapshot.with_name("0123456789abcdef.kv")
+    unfinished.write_bytes(snapshot.read_bytes()[:1000])  # as a SIGKILL in mid-write leaves it
+    swapper.restart(signal.SIGKILL)
+    assert not unfinished.exists()
+    reply = swapper.chat("a", PROMPT)
+    assert (reply.text, reply.cache, reply.evaluated) == (answer, "restored", 1)
+
+
+def flip_the_middle(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0x40
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "cut by a byte": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "changed in the middle": flip_the_middle,
+    "deleted": lambda path: path.unlink(),
+    "folder deleted": lambda path: shutil.rmtree(path.parents[2]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_snapshot_means_evaluating_again(serve, damage):
+    swapper = serve(MODELS_AB)
+    answer, snapshot = saved(swapper)
+    damage(snapshot)
+    reply = swapper.chat("a", PROMPT)
+    assert (reply.text, reply.cache, reply.reused) == (answer, "miss", 0)
+    assert swapper.model("a")["loads"] == 2
+    swapper.chat("b")
+    assert swapper.chat("a", PROMPT).evaluated == 1
+
+
+def test_other_weights_under_the_same_name_never_restore(serve, bare, tmp_path):
+    weights = tmp_path / "model.gguf"
+    shutil.copy2(MODELS / "tiny-a.gguf", weights)
+    swapper = serve({"a": llama(weights), "b": llama("tiny-b")})
+    saved(swapper)
+    before = weights.stat()
+    weights.write_bytes((MODELS / "tiny-b.gguf").read_bytes())
+    shutil.copystat(MODELS / "tiny-a.gguf", weights)
+    assert (weights.stat().st_size, weights.stat().st_mtime_ns) == (
+        before.st_size,
+        before.st_mtime_ns,
+    )
+    reply = swapper.chat("a", PROMPT)
+    assert (reply.text, reply.reused) == (bare("tiny-b").chat("a", PROMPT).text, 0)
+
+
+@pytest.mark.parametrize(
+    "change", [{"flags": "--rope-freq-base 500"}, {"env": ["LLAMA_ARG_ROPE_FREQ_BASE=500"]}]
+)
+def test_a_changed_setting_never_restores(serve, change):
+    swapper = serve(MODELS_AB)
+    saved(swapper)
+    swapper.write_config({"models": {"a": llama("tiny-a", **change)}})
+    swapper.restart()
+    assert swapper.chat("a", PROMPT).reused == 0
+
+
+def test_max_size_holds_and_the_oldest_go_first(serve):
+    swapper = serve({"a": llama(flags="-np 1")}, snapshots={"maxSize": "1200KiB"})
+    prompts = [prose(number, 1000) for number in range(6)]  # 530 KiB each
+    for prompt in prompts:
+        swapper.chat("a", prompt)
+        assert swapper.status()["snapshots"]["bytes"] <= 1200 << 10
+    wait_until(lambda: len(list(swapper.snapshot_dir.glob("*/*.kv"))) == 2)
+    assert swapper.chat("a", prompts[4]).cache == "restored"
+    assert swapper.chat("a", prompts[0]).cache == "miss"
+
+
+def test_only_what_changed_is_written_and_superseded_snapshots_go(serve):
+    swapper = serve(MODELS_AB)
+    chat = [{"role": "user", "content": PROMPT}]
+    for _ in range(3):
+        chat += [
+            {"role": "assistant", "content": swapper.chat("a", chat).text},
+            chat[0] | {"content": "On."},
+        ]
+        swapper.chat("b")
+    before = swapper.status()["snapshots"]
+    assert before["count"] == 2
+    swapper.chat("a", chat[:-2])
+    swapper.chat("b")
+    assert swapper.status()["snapshots"] == before
+
+
+def test_ttl_deletes_unused_snapshots(serve):
+    swapper = serve(MODELS_AB, snapshots={"ttl": "300ms"})
+    swapper.chat("a", PROMPT)
+    swapper.chat("b")
+    assert swapper.status()["snapshots"]["bytes_written"] > 0
+    wait_until(lambda: not list(swapper.snapshot_dir.glob("*/*")))
+    assert swapper.chat("a", PROMPT).cache == "miss"
+
+
+def test_a_failed_write_fails_no_request(serve):
+    # A file-size limit makes llama-server's write fail as a full disk does.
+    command = llama("tiny-a", "--slot-save-path ${SLOT_DIR}")["cmd"]
+    swapper = serve(
+        MODELS_AB | {"a": {"cmd": f"sh -c 'trap \"\" XFSZ; ulimit -f 100; exec {command}'"}}
+    )
+    answer = swapper.chat("a", PROMPT).text
+    swapper.chat("b")
+    swapper.wait_for_log("was not kept")
+    assert swapper.chat("a", PROMPT).text == answer
+    wait_until(lambda: len(list(swapper.snapshot_dir.glob("*/*.kv"))) == 1)  # model b's
+
+
+def test_an_unwritable_folder_is_only_a_warning(serve, tmp_path):
+    (tmp_path / "file").touch()
+    swapper = serve(MODELS_AB, snapshots={"dir": str(tmp_path / "file/below")})
+    swapper.chat("a", PROMPT)
+    assert swapper.chat("a", PROMPT).evaluated == 1
+    assert "can't be written" in swapper.model("a")["snapshots"]["reason"]
+
+
+def test_turned_off_nothing_is_written(serve):
+    swapper = serve(MODELS_AB, snapshots=False)
+    swapper.chat("a", PROMPT)
+    swapper.chat("b")
+    assert swapper.stop() == 0
+    assert not swapper.snapshot_dir.exists()
+
+
+def test_two_swappers_do_not_harm_each_others_files(serve, tmp_path):
+    shared = {"dir": str(tmp_path / "shared")}
+    first = serve(MODELS_AB, snapshots=shared)
+    first.chat("a", PROMPT)
+    first.chat("b")
+    second = serve(MODELS_AB, snapshots=shared | {"maxSize": "600KiB"})
+    for number in range(3):
+        second.chat("a", prose(10 + number, 1000))
+        second.chat("b")
+    second.cli("sessions", "forget", "--all")
+    assert first.chat("a", PROMPT).evaluated == 1

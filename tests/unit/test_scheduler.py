@@ -1,0 +1,93 @@
+from swapper.scheduling import messages as m
+from swapper.scheduling.eviction import Spec
+from tests.support.scheduling import Bench
+
+
+def sized(budget, **needs):
+    return Bench(
+        *(Spec(name, {"gpu": need}) for name, need in needs.items()), budget={"gpu": budget}
+    )
+
+
+def test_a_turn_takes_what_came_during_its_load_and_nothing_later():
+    bench = sized(10, a=6, b=6)
+    assert [bench.ask(name) for name in "abab"] == [["start a"], [], [], []]
+    assert bench.loaded("a") == ["admit 1", "admit 3"]
+    assert bench.ask("a") == []
+    assert bench.done(1) + bench.done(3) == ["stop a"]
+    assert bench.exited("a") == ["start b"]
+    assert bench.loaded("b") == ["admit 2", "admit 4"]
+
+
+def test_the_oldest_request_goes_next():
+    bench = sized(10, a=6, b=6, c=6)
+    bench.run("a", busy=True)
+    assert bench.ask("c") + bench.ask("b") + bench.ask("a") + bench.done(1) == ["stop a"]
+    assert bench.exited("a") == ["start c"]
+
+
+def test_idle_goes_before_busy_and_only_as_many_as_needed():
+    bench = sized(10, a=3, b=3, c=3, d=4)
+    bench.run("a", busy=True)
+    bench.run("b")
+    bench.run("c")
+    assert bench.ask("d") == ["stop b"]
+
+
+def test_what_is_much_dearer_to_load_stays_even_if_older():
+    bench = sized(10, slow=4, quick=4, c=4)
+    bench.run("slow", load=60)
+    bench.run("quick", load=2)
+    assert bench.ask("c") == ["stop quick"]
+
+
+def test_a_claim_moves_to_a_model_that_falls_idle():
+    bench = sized(10, a=4, b=4, c=4)
+    bench.run("a", busy=True)
+    bench.run("b", busy=True)
+    assert bench.ask("c") + bench.ask("a") == []
+    assert sorted(bench.done(2)) == ["admit 4", "stop b"]
+
+
+def test_a_swap_on_one_device_does_not_delay_another():
+    specs = [Spec(name, {device: 6}) for name, device in (("a", "0"), ("b", "0"), ("c", "1"))]
+    bench = Bench(*specs, budget={"0": 10, "1": 10})
+    bench.run("a", busy=True)
+    assert bench.ask("b") + bench.ask("c") == ["start c"]
+
+
+def test_a_model_of_unknown_size_runs_alone_residents_aside():
+    specs = Spec("keep", {"gpu": 1}, resident=True), Spec("a", {"gpu": 1}), Spec("unknown")
+    bench = Bench(*specs, budget={"gpu": 10})
+    bench.run("keep")
+    bench.run("a")
+    assert bench.ask("unknown") + bench.exited("a") == ["stop a", "start unknown"]
+
+
+def test_what_cannot_fit_beside_a_resident_is_refused():
+    bench = Bench(
+        Spec("keep", {"gpu": 5}, resident=True), Spec("a", {"gpu": 6}), budget={"gpu": 10}
+    )
+    bench.run("keep")
+    assert bench.ask("a") == ["reject 2"]
+
+
+def test_a_load_that_nobody_wants_any_more_gives_way():
+    bench = sized(10, a=6, b=6)
+    assert bench.ask("a") + bench.ask("b") == ["start a"]
+    assert bench.tell(m.Left(1)) == ["stop a"]
+
+
+def test_failures_back_off_and_then_recover():
+    bench = sized(10, a=6)
+    for request in (1, 2, 3):
+        assert bench.ask("a") + bench.exited("a", failed=True) == ["start a", f"reject {request}"]
+    assert bench.ask("a") == ["reject 4"]
+    assert bench.after(1) + bench.ask("a") == ["start a"]
+
+
+def test_ttl_counts_from_the_last_reply():
+    bench = Bench(Spec("a", ttl=60))
+    bench.run("a")
+    assert bench.scheduler.next_deadline() == bench.now + 60
+    assert (bench.after(59), bench.after(1)) == ([], ["stop a"])

@@ -1,0 +1,110 @@
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swapper.backends.probe import Profile
+from swapper.config.units import GIB
+from swapper.sessions.payoff import Payoff, Rate
+from swapper.sessions.placement import Blocked, NeedsCount, Slot, Want, place
+from swapper.sessions.prompts import read_prompt, shared_length
+from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot
+from tests.support.servers import assistant, system, user
+from tests.support.texts import prose
+
+texts = st.text("ab", max_size=8).map(str.encode)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 9) | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(
+                ["role", "content", "text", "type", "tool_calls", "function", "arguments"]
+            ),
+            inner,
+        )
+    ),
+    max_leaves=10,
+)
+
+
+def chat(*messages, **fields):
+    return read_prompt("chat", {"messages": list(messages), **fields}.get)
+
+
+def record(text, tokens=100):
+    return Record(Scope(), text, len(text), tokens, "id")
+
+
+@given(texts, texts)
+def test_shared_length(a, b):
+    assert shared_length(a, b) == max(n for n in range(len(a) + 1) if b.startswith(a[:n]))
+
+
+@given(st.lists(texts, min_size=1), texts)
+def test_the_index_finds_the_longest_match_and_every_prefix(stored, text):
+    index = PrefixIndex()
+    for item in stored:
+        index.add(Snapshot(record(item), "", Path(), 0, 0))
+    best = max(shared_length(found.record.text, text) for found in index.near(text))
+    assert best == max(shared_length(item, text) for item in stored)
+    prefixes = sorted((item for item in stored if text.startswith(item)), reverse=True)
+    assert [found.record.text for found in index.prefixes_of(text)] == prefixes
+
+
+@given(st.sampled_from(["chat", "responses", "completion", "infill"]), json_values)
+def test_any_json_has_a_fingerprint(kind, value):
+    prompt = read_prompt(kind, lambda name: value)
+    assert 0 < prompt.content_start <= len(prompt.text)
+
+
+def test_a_change_is_named_by_its_message():
+    before = chat(system("s"), user("one"), assistant("two"), user("three"), tools=[1])
+
+    def change(after):
+        return after.describe_change(shared_length(before.text, after.text))
+
+    assert (
+        change(chat(system("s"), user("one"), assistant("2"), tools=[1]))
+        == "prompt changed in message 3"
+    )
+    assert change(chat(system("s"), user("one"), tools=[2])) == "the tool definitions changed"
+
+
+def placed(slots, prompt, **want):
+    wanted = Want(prompt, Scope(), frozenset(range(len(slots))), **want)
+    return place(wanted, slots, [], Profile(len(slots), 1000, 1000), Payoff(), can_save=True)
+
+
+def test_the_template_alone_is_a_miss():
+    slots = [Slot(0, record=record(chat(system("Alpha"), user("x")).text)), Slot(1)]
+    plan = placed(slots, chat(system("Beta"), user("x")), max_tokens=1)
+    assert (plan.cache, plan.slot.id, plan.save) == ("miss", 1, [])
+
+
+def test_the_pool_is_counted_exactly_before_anything_is_evicted_or_kept_waiting():
+    old, new = (Slot(n, record=record(prose(n, 50).encode(), 300), used_at=n) for n in (0, 1))
+    slots, prompt = [old, new, Slot(2, busy=True, reserved=200), Slot(3)], chat(user("x" * 900))
+    assert isinstance(placed(slots, prompt, max_tokens=50), NeedsCount)
+    assert placed(slots, prompt, max_tokens=50, exact_tokens=150).erase == []
+    plan = placed(slots, prompt, max_tokens=50, exact_tokens=151)
+    assert (plan.erase, plan.save, plan.reserved) == ([old], [old], 201)
+    assert placed(slots, prompt, max_tokens=50, exact_tokens=751) == Blocked(
+        "room in the shared KV pool", by_pool=True
+    )
+
+
+def test_a_huge_limit_reserves_only_a_generous_reply():
+    assert placed([Slot(0)], chat(user("x")), max_tokens=32000, exact_tokens=10).reserved == 260
+
+
+def test_a_large_save_must_pay_for_itself():
+    def payoff(**history):  # a 32B model: 16,000 tokens are 4 GiB and 32 s, and a save takes 4 s
+        rates = {"evaluating": Rate(500, 1), "saving": Rate(GIB, 1), "restoring": Rate(2 * GIB, 1)}
+        return Payoff(**rates, bytes_per_token=GIB / 4000, **history)
+
+    assert payoff().worth_saving(16000, at_stake=16000)
+    assert not payoff().worth_saving(16000, at_stake=200)  # an earlier snapshot has the rest
+    assert not payoff(saves=20, restores=0).worth_saving(16000, at_stake=16000)
+    assert payoff(saves=20, restores=0).worth_saving(200, at_stake=1)  # under 64 MiB
+    assert not payoff().worth_restoring(16000, gained=300)

@@ -1,15 +1,27 @@
 """swapper's own routes: its state, sessions and slots."""
 
+from dataclasses import fields, replace
+from typing import Annotated
+
+import msgspec
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from swapper.api.body import read_json
-from swapper.api.context import find_model, owner_of, runtime_of
+from swapper.api.context import find_model, owner_of, reloader_of, runtime_of
 from swapper.api.dialects import json_response
-from swapper.runtime import conversations, status
+from swapper.runtime import control, conversations, status
 from swapper.runtime.errors import Refusal, quote, shutting_down
+from swapper.runtime.sizing import Options
 from swapper.runtime.tags import tags_of_slot
+
+
+class _Resize(msgspec.Struct, forbid_unknown_fields=True):
+    slots: Annotated[int, msgspec.Meta(ge=1, le=256)] | None = None
+    context: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] | None = None
+    gpu_layers: Annotated[int, msgspec.Meta(ge=0, le=9999)] | None = None
+    reset: bool = False
 
 
 async def health(request: Request) -> Response:
@@ -19,7 +31,37 @@ async def health(request: Request) -> Response:
 
 
 async def get_status(request: Request) -> Response:
+    await reloader_of(request).look_for_models(max_age=2)
     return json_response(status.describe(runtime_of(request)))
+
+
+async def get_plan(request: Request) -> Response:
+    name = request.query_params.get("model")
+    only = (await find_model(request, name)).id if name else None
+    return json_response(await control.plan(runtime_of(request), only))
+
+
+async def load_model(request: Request) -> Response:
+    runtime, model = runtime_of(request), await find_model(request, request.path_params["name"])
+    data = await request.body()
+    if data.strip():
+        try:
+            asked = msgspec.json.decode(data, type=_Resize)
+        except ValueError as error:
+            raise Refusal("invalid_request", f"These options can't be used: {error}.") from None
+        kept = Options() if asked.reset else runtime.histories[model.id].sizing.asked
+        given = {f.name: getattr(asked, f.name) for f in fields(Options)}
+        options = replace(kept, **{name: n for name, n in given.items() if n is not None})
+        await control.resize(runtime, model, options)
+    else:
+        await control.load(runtime, model)
+    return json_response(next(m for m in status.describe_models(runtime) if m["id"] == model.id))
+
+
+async def unload_model(request: Request) -> Response:
+    model = await find_model(request, request.path_params["name"])
+    await control.unload(runtime_of(request), [model.id])
+    return PlainTextResponse("OK")
 
 
 async def list_sessions(request: Request) -> Response:
@@ -39,7 +81,7 @@ async def forget_sessions(request: Request) -> Response:
 async def set_slot_tags(request: Request) -> Response:
     """PUT replaces a slot's tags until swapper restarts; DELETE goes back to the config's."""
     runtime, slot = runtime_of(request), request.path_params["slot"]
-    model = find_model(runtime.config, request.path_params["name"])
+    model = await find_model(request, request.path_params["name"])
     history = runtime.histories[model.id]
     if history.profile and slot >= history.profile.slots:
         message = f'"{model.id}" has slots 0 to {history.profile.slots - 1}, and no slot {slot}.'
@@ -59,6 +101,9 @@ async def set_slot_tags(request: Request) -> Response:
 routes = [
     Route("/health", health),
     Route("/api/status", get_status),
+    Route("/api/plan", get_plan),
+    Route("/api/models/load/{name:path}", load_model, methods=["POST"]),
+    Route("/api/models/unload/{name:path}", unload_model, methods=["POST"]),
     Route("/api/sessions", list_sessions),
     Route("/api/sessions", forget_sessions, methods=["DELETE"]),
     Route("/api/sessions/{name:path}", forget_sessions, methods=["DELETE"]),

@@ -11,6 +11,7 @@ from swapper.api.access import Access
 from swapper.api.dialects import error_response
 from swapper.runtime.core import Runtime
 from swapper.runtime.errors import Refusal, quote
+from swapper.runtime.reloading import Reloader
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -18,7 +19,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
         return error_response(path, error)
     if isinstance(error, HTTPException) and error.status_code == 404:
-        message = f"There is no route {quote(path)}. OpenAI clients need a base_url ending in /v1."
+        hint = "" if path.startswith("/v1/") else " OpenAI clients need a base_url ending in /v1."
+        message = f"There is no route {quote(path)}.{hint}"
         return error_response(path, Refusal("not_found", message))
     if isinstance(error, HTTPException) and error.status_code == 405:
         allowed = (error.headers or {}).get("Allow", "another method")
@@ -29,11 +31,11 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(path, Refusal("invalid_request", f"Unreadable request: {cause}."))
 
 
-def create_app(runtime: Runtime) -> Starlette:
+def create_app(runtime: Runtime, reloader: Reloader) -> Starlette:
     app = Starlette(
         routes=[*inference.routes, *listing.routes, *admin.routes],
         middleware=[Middleware(Access, config=lambda: runtime.config)],
         exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refuse),
     )
-    app.state.runtime = runtime
+    app.state.runtime, app.state.reloader = runtime, reloader
     return app

@@ -31,7 +31,7 @@ async def infer(request: Request) -> Response:
     name = body.get("model")
     if not isinstance(name, str | None):
         raise Refusal("invalid_request", "`model` must be a string.")
-    model = find_model(runtime.config, name)
+    model = await find_model(request, name)
 
     scope = request.scope
     outbound = Outbound("POST", scope["path"], scope["query_string"], scope["headers"], body)

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from swapper.api.context import runtime_of
+from swapper.api.context import reloader_of, runtime_of
 from swapper.api.dialects import json_response
 from swapper.config.types import Model
 
@@ -27,6 +27,7 @@ def _entry(model: Model, loaded: bool) -> dict[str, Any]:
 
 
 async def list_models(request: Request) -> Response:
+    await reloader_of(request).look_for_models(max_age=0.5)
     runtime = runtime_of(request)
     entries = [
         _entry(model, runtime.scheduler.models[name].state in ("ready", "draining"))

@@ -12,6 +12,7 @@ import uvicorn
 from swapper.api import systemd
 from swapper.api.app import create_app
 from swapper.runtime.core import Runtime
+from swapper.runtime.reloading import Reloader
 
 
 class _Server(uvicorn.Server):
@@ -35,10 +36,12 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "ASGI callable returned without" not in record.getMessage()
 
 
-async def serve(runtime: Runtime, listener: socket.socket, greeting: str) -> None:
+async def serve(
+    runtime: Runtime, reloader: Reloader, listener: socket.socket, greeting: str
+) -> None:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     config = uvicorn.Config(
-        create_app(runtime),
+        create_app(runtime, reloader),
         lifespan="off",
         log_config=None,
         log_level="error",
@@ -56,7 +59,8 @@ async def serve(runtime: Runtime, listener: socket.socket, greeting: str) -> Non
         systemd.notify("STOPPING=1")
         if running := sum(call.phase == "running" for call in runtime.calls.values()):
             runtime.events.tell(
-                f"Shutting down after {running} running replies. Signal again to cut them short."
+                f"Shutting down once replies have finished ({running} running). "
+                "Signal again to cut them short."
             )
         await runtime.shut_down()
         server.should_exit = True

@@ -13,6 +13,7 @@ _OUT_OF_MEMORY = re.compile(
 _KNOWN = [
     (re.compile(pattern, re.IGNORECASE), advice)
     for pattern, advice in (
+        ("failed to open GGUF file '[~$]", "No shell expands ~ or $ here; write ${env.HOME}"),
         ("failed to open GGUF file", "Check the path after -m"),
         ("invalid magic characters", "That file is not a GGUF model"),
         ("not within the file bounds", "The model file is incomplete; download it again"),
@@ -28,6 +29,14 @@ _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]{8,} [A-Z] ")
 
 def ran_out_of_memory(output: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(output))
+
+
+def ran_out_on_host(output: str) -> bool | None:
+    """Whether it was RAM and not a GPU, if the output says."""
+    lines = " ".join(line for line in output.splitlines() if _OUT_OF_MEMORY.search(line))
+    if re.search(r"cuda(?!_Host)|rocm|hipMalloc|vulkan|OutOfDevice", lines, re.IGNORECASE):
+        return False
+    return True if "CPU" in lines else None
 
 
 def describe_exit(code: int) -> str:

@@ -26,9 +26,28 @@ HUB_REPO = _flag("-hf -hfr --hf-repo", "HF_REPO")
 NO_PROJECTOR = _flag("--no-mmproj --no-mmproj-auto")
 CONTEXT = _flag("-c --ctx-size", "CTX_SIZE")
 PARALLEL = _flag("-np --parallel", "N_PARALLEL")
+DRAFT_MODEL = _flag("-md --model-draft --spec-draft-model", "SPEC_DRAFT_MODEL")
+GPU_LAYERS = _flag("-ngl --gpu-layers --n-gpu-layers", "N_GPU_LAYERS")
+DRAFT_GPU_LAYERS = _flag(
+    "-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft", "N_GPU_LAYERS_DRAFT"
+)
+DEVICE = _flag("-dev --device", "DEVICE")
+SPLIT_MODE = _flag("-sm --split-mode", "SPLIT_MODE")
+MAIN_GPU = _flag("-mg --main-gpu", "MAIN_GPU")
+TENSOR_SPLIT = _flag("-ts --tensor-split", "TENSOR_SPLIT")
+OVERRIDE_TENSOR = _flag("-ot --override-tensor", "OVERRIDE_TENSOR")
+CPU_MOE = _flag("-cmoe --cpu-moe", "CPU_MOE")
+CPU_MOE_LAYERS = _flag("-ncmoe --n-cpu-moe", "N_CPU_MOE")
+CACHE_ON_CPU = _flag("-nkvo --no-kv-offload")
+PROJECTOR_ON_CPU = _flag("--no-mmproj-offload")
+KEY_TYPE = _flag("-ctk --cache-type-k", "CACHE_TYPE_K")
+VALUE_TYPE = _flag("-ctv --cache-type-v", "CACHE_TYPE_V")
+FLASH_ATTENTION = _flag("-fa --flash-attn", "FLASH_ATTN")
+BATCH = _flag("-b --batch-size", "BATCH")
+MICRO_BATCH = _flag("-ub --ubatch-size", "UBATCH")
+FIT = _flag("-fit --fit", "FIT")
 PREDICT = _flag("-n --predict --n-predict", "N_PREDICT")
 UNIFIED = _flag("-kvu --kv-unified", "KV_UNIFIED")
-SPLIT_POOL = _flag("-no-kvu --no-kv-unified")
 FULL_WINDOW = _flag("--swa-full", "SWA_FULL")
 EMBEDDINGS = _flag("--embedding --embeddings", "EMBEDDINGS")
 RERANKING = _flag("--rerank --reranking", "RERANKING")
@@ -44,6 +63,7 @@ _TRANSPARENT = frozenset(
     "nice ionice chrt taskset numactl env stdbuf nohup prlimit caffeinate prime-run".split()  # noqa: SIM905
 )
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh"})
+_CONTAINERS = frozenset({"docker", "podman", "ssh", "toolbox", "distrobox"})
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,7 @@ class Flags:
     words: tuple[str, ...]  # the server's own arguments, as far as they can be seen
     env: Mapping[str, str]
     program: str | None  # llama-server, if the command runs it directly
+    in_shell: bool = False  # it runs llama-server on this machine, by way of a shell
 
     @classmethod
     def of(cls, model: Model) -> "Flags":
@@ -62,7 +83,8 @@ class Flags:
             return cls(argv[at + 1 :], env | {name: value for name, _, value in assigned}, argv[at])
         if launcher in _SHELLS and len(argv) > 2 and re.fullmatch(r"-\w*c", argv[1]):
             argv = split_command(argv[2])
-            at = _server_at(argv)
+            if (at := _server_at(argv)) is not None and not _CONTAINERS.intersection(argv[:at]):
+                return cls(argv[at + 1 :], env, None, in_shell=True)
         return cls(argv[(at or 0) + 1 :], env, None)
 
     def _positions(self, flag: Flag) -> list[int]:
@@ -88,11 +110,20 @@ class Flags:
         return enabled or bool(self._positions(flag))
 
     @property
+    def slots(self) -> int:
+        return max(self.number(PARALLEL) or 0, 0) or 4
+
+    @property
     def shares_pool(self) -> bool:
         """No route tells this. When in doubt it is the default, and the cautious answer."""
         if self.has(UNIFIED):
             return True
         return (self.number(PARALLEL) or -1) < 0
+
+    @property
+    def runs_llama_here(self) -> bool:
+        """Whether the paths in its flags are this machine's."""
+        return self.program is not None or self.in_shell
 
     @property
     def generates(self) -> bool:

@@ -181,3 +181,20 @@ def group_members(group: int) -> list[psutil.Process]:
                 if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     members.append(process)
     return members
+
+
+def family_of(leader: int) -> list[psutil.Process]:
+    try:
+        process = psutil.Process(leader)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def is_listening_in(processes: Sequence[psutil.Process], port: int) -> bool:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            sockets = process.net_connections("tcp")
+            if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                return True
+    return False

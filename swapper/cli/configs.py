@@ -1,13 +1,16 @@
 """Finding and reading the config for a command."""
 
 import os
+from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from swapper.cli.errors import CommandError
 
 if TYPE_CHECKING:
-    from swapper.config.reader import Loaded
+    from swapper.config.types import Config
+    from swapper.memory.budget import Size
+    from swapper.runtime.sources import Source
 
 
 def usual_places() -> list[Path]:
@@ -26,14 +29,43 @@ def find_config(given: Path | None) -> Path:
     if found := next((path for path in usual_places() if path.is_file()), None):
         return found
     looked = ", ".join(map(str, usual_places()))
-    raise CommandError(f"There is no config in {looked}. Name one with --config FILE.")
+    raise CommandError(
+        f"There is no config in {looked}. Name one with --config FILE, "
+        "or serve a folder of models with `swapper serve FOLDER`."
+    )
 
 
-def read_config(path: Path) -> "Loaded":
-    from swapper.config.problems import ConfigError
-    from swapper.config.reader import load
+def folder_of(args: Namespace) -> Path | None:
+    folder: Path | None = getattr(args, "folder", None)
+    if folder and not folder.expanduser().is_dir():
+        hint = (
+            f"--config {folder}" if folder.suffix in (".yaml", ".yml") else "a folder of GGUF files"
+        )
+        raise CommandError(f"{folder} is not a folder. Give {hint}.")
+    return folder and folder.expanduser()
+
+
+def budget_of(args: Namespace) -> "Size | None":
+    from swapper.config.values import parse_budget
 
     try:
-        return load(path)
+        return parse_budget(args.budget) if getattr(args, "budget", None) else None
+    except ValueError as error:
+        raise CommandError(f"--budget: {error}.") from None
+
+
+def source_of(args: Namespace) -> "Source":
+    from swapper.runtime.sources import Source
+
+    folder = folder_of(args)
+    file = args.config if folder else find_config(args.config)
+    return Source(file, folder, budget_of(args))
+
+
+def read_source(source: "Source") -> tuple["Config", list[str]]:
+    from swapper.config.problems import ConfigError
+
+    try:
+        return source.read()
     except ConfigError as error:
         raise CommandError(str(error)) from None

@@ -28,6 +28,8 @@ def _command(parent: Any, name: str, summary: str, runs: str, *options: str) -> 
             help="default: $SWAPPER_CONFIG, ./swapper.yaml, ./config.yaml, "
             "~/.config/swapper/config.yaml or /etc/swapper/config.yaml",
         )
+    if "budget" in options:
+        parser.add_argument("--budget", metavar="SIZE", help="auto, or a size such as 22GiB")
     if "json" in options:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
@@ -49,15 +51,36 @@ def build_parser() -> argparse.ArgumentParser:
     parser.set_defaults(runs=None, help_of=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
 
-    serve = _command(commands, "serve", "run the proxy", "serve:run", "config")
+    serve = _command(commands, "serve", "run the proxy", "serve:run", "config", "budget")
+    serve.add_argument(
+        "folder", nargs="?", type=Path, metavar="FOLDER", help="serve the GGUF models under it"
+    )
     serve.add_argument(
         "--listen", default="127.0.0.1:8080", metavar="HOST:PORT", help="default: %(default)s"
     )
-    serve.add_argument("--budget", metavar="SIZE", help="such as 22GiB; overrides the config's")
 
-    models = _group(commands, "models", "list the models")
+    models = _group(commands, "models", "list, load, unload or plan the models")
     summary = "show each model's state, memory, slots and queue"
     _command(models, "list", summary, "models:list_models", "url", "config", "json")
+    summary = "load a model, or restart it at another size once its replies have finished"
+    load = _command(models, "load", summary, "models:load_model", "url", "json")
+    load.add_argument("name", metavar="NAME")
+    load.add_argument("--slots", type=int, metavar="N", help="the number of slots (-np)")
+    load.add_argument("--context", type=int, metavar="N", help="tokens for all slots together (-c)")
+    load.add_argument("--gpu-layers", type=int, metavar="N", help="layers on the GPU (-ngl)")
+    load.add_argument("--reset", action="store_true", help="go back to the config's size")
+    summary = "stop a model once its replies have finished"
+    unload = _command(models, "unload", summary, "models:unload_model", "url")
+    unload.add_argument("name", metavar="NAME")
+    summary = "show what the models need and what fits, without loading any"
+    plan = _command(models, "plan", summary, "plan:run", "url", "config", "budget", "json")
+    plan.add_argument("name", nargs="?", metavar="NAME")
+
+    config = _group(commands, "config", "write a config")
+    summary = "print a commented config for the GGUF models under a folder"
+    init = _command(config, "init", summary, "config_commands:init", "budget")
+    init.add_argument("folder", type=Path, metavar="FOLDER")
+    init.add_argument("--output", "-o", type=Path, metavar="FILE", help="write it to a new file")
 
     sessions = _group(commands, "sessions", "list or forget cached conversations")
     _command(

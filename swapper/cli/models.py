@@ -1,44 +1,60 @@
 """swapper models ..."""
 
+import importlib
 import sys
 from argparse import Namespace
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
-from swapper.cli.configs import find_config, read_config
+from swapper.cli.configs import find_config
 from swapper.cli.errors import CommandError
 from swapper.cli.output import print_json, printable, table
 from swapper.config.units import format_size
 
 
-def list_models(args: Namespace) -> None:
+def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str) -> Any:
+    """The server's answer, or with none running the function of `offline.py` by that name."""
     client = Client(args.url)
     try:
-        models = client.ask("GET", "/api/status")["models"]
+        answer = ask(client)
+        if args.config:
+            print(f"This is from the swapper at {client.url}, not from the file.", file=sys.stderr)
+        return answer
     except NotRunning as absent:
         try:
             path = find_config(args.config)
         except CommandError:
             raise absent from None
-        models = _from_config(path)
         print(f"No swapper answers at {client.url}, so this is from {path}.", file=sys.stderr)
+    return getattr(importlib.import_module("swapper.cli.offline"), offline)(args)
+
+
+def list_models(args: Namespace) -> None:
+    models = ask_or_work_out(args, lambda c: c.ask("GET", "/api/status")["models"], "list_models")
     if args.json:
         print_json(models)
     else:
         print(models_table(models))
 
 
-def _from_config(path: Path) -> list[dict[str, Any]]:
-    from swapper.memory.accountant import declared_need
-    from swapper.runtime.history import History
-    from swapper.runtime.status import describe_stopped
+def load_model(args: Namespace) -> None:
+    options = {name: getattr(args, name) for name in ("slots", "context", "gpu_layers")}
+    options = {name: value for name, value in options.items() if value is not None}
+    body = options | {"reset": args.reset} if options or args.reset else None
+    path = f"/api/models/load/{quote(args.name, safe='')}"
+    model = Client(args.url).ask("POST", path, body, timeout=None)
+    if args.json:
+        print_json(model)
+    else:
+        print(models_table([model]))
 
-    config = read_config(path).config
-    return [
-        describe_stopped(m, config, History(), declared_need(m)) for m in config.models.values()
-    ]
+
+def unload_model(args: Namespace) -> None:
+    Client(args.url).open("POST", f"/api/models/unload/{quote(args.name, safe='')}", timeout=None)
+    print(f"{printable(args.name)} is unloaded.")
 
 
 def models_table(models: list[dict[str, Any]]) -> str:
@@ -47,7 +63,7 @@ def models_table(models: list[dict[str, Any]]) -> str:
         (
             model["id"],
             model["state"],
-            _memory(model),
+            memory_text(model),
             _slots(model),
             model["context"] or "-",
             model["queued"],
@@ -60,11 +76,12 @@ def models_table(models: list[dict[str, Any]]) -> str:
         if not model["snapshots"]["enabled"]:
             without_snapshots[model["snapshots"]["reason"]].append(model["id"])
     notes = [f"No snapshots for {', '.join(ids)}: {why}." for why, ids in without_snapshots.items()]
+    notes += [f"{m['id']} runs degraded: {m['degraded']}." for m in models if m["degraded"]]
     notes += [model["reason"] for model in models if model["state"] == "failed"]
     return "\n".join([table(heads, rows), *[""] * bool(notes), *map(printable, notes)])
 
 
-def _memory(model: dict[str, Any]) -> str:
+def memory_text(model: dict[str, Any]) -> str:
     memory = model["memory"]
     if list(memory) == ["host"]:
         return f"{format_size(memory['host'])} {model['memory_source']}"

@@ -4,20 +4,21 @@ import contextlib
 import errno
 import ipaddress
 import resource
+import shutil
 import socket
 from argparse import Namespace
-from dataclasses import replace
 
 import anyio
 
 from swapper import __version__
 from swapper.api.server import serve
-from swapper.cli.configs import find_config, read_config
+from swapper.backends.failures import INSTALL_HINT
+from swapper.cli.configs import read_source, source_of
 from swapper.cli.errors import CommandError
-from swapper.config.values import parse_budget
 from swapper.runtime import journal
 from swapper.runtime.core import Runtime
 from swapper.runtime.events import Events
+from swapper.runtime.reloading import Reloader
 
 
 def listen(address: str) -> socket.socket:
@@ -52,13 +53,10 @@ def _allow_many_connections() -> None:
 
 
 def run(args: Namespace) -> None:
-    loaded = read_config(find_config(args.config))
-    config = loaded.config
-    if args.budget:
-        try:
-            config = replace(config, budget=parse_budget(args.budget))
-        except ValueError as error:
-            raise CommandError(f"--budget: {error}.") from None
+    source = source_of(args)
+    config, warnings = read_source(source)
+    if source.folder and not shutil.which("llama-server"):
+        raise CommandError(f"llama-server is not on PATH. {INSTALL_HINT}.")
     _allow_many_connections()
     listener = listen(args.listen)
     host, port = listener.getsockname()[:2]
@@ -67,7 +65,7 @@ def run(args: Namespace) -> None:
 
     events = Events()
     events.listen(lambda event: journal.write_line(event, config.log_level))
-    for warning in loaded.report.warnings:
+    for warning in warnings:
         events.warn(warning)
     if not address.is_loopback and not config.api_keys:
         events.warn(
@@ -75,9 +73,11 @@ def run(args: Namespace) -> None:
             "the models. Set apiKeys, or listen on 127.0.0.1."
         )
     greeting = f"swapper {__version__} is listening on http://{shown}:{port}"
+    if source.folder and config.models:
+        events.tell(f"Models: {', '.join(config.models)}")
 
     async def main() -> None:
         async with Runtime.running(config, events) as runtime:
-            await serve(runtime, listener, greeting)
+            await serve(runtime, Reloader(runtime, source), listener, greeting)
 
     anyio.run(main, backend_options={"use_uvloop": True})

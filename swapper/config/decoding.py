@@ -40,7 +40,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
     by_letters = {k.lower().replace("_", ""): k for k in known}
     letters = name.lower().replace("_", "").replace("-", "")
     close = difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.7)
-    return f'. Did you mean "{by_letters[close[0]]}"' if close else ""
+    return f'. Did you mean "{by_letters[close[0]]}"?' if close else ""
 
 
 def _parse_bool(text: str) -> bool:
@@ -87,6 +87,11 @@ def _shape(kind: Any) -> type[Node]:
     return Items if get_origin(kind) is tuple else Scalar
 
 
+def _describe_shape(kind: Any) -> str:
+    keys = f", with keys such as {', '.join(list(keys_of(kind))[:3])}" if is_dataclass(kind) else ""
+    return _SHAPE_NAMES[_shape(kind)] + keys
+
+
 def decode(node: Node, kind: Any, path: str, report: Report) -> Any:
     """The value, or MISSING after an error has been reported."""
     if kind is Any:
@@ -98,7 +103,7 @@ def decode(node: Node, kind: Any, path: str, report: Report) -> Any:
     options = alternatives(kind)
     kind = next((option for option in options if isinstance(node, _shape(option))), None)
     if kind is None:
-        wanted = " or ".join(_SHAPE_NAMES[_shape(option)] for option in options)
+        wanted = " or ".join(_describe_shape(option) for option in options)
         report.error(path, f"this has the wrong shape. Write {wanted}")
         return MISSING
     if isinstance(node, Scalar):

@@ -13,7 +13,8 @@ class Place:
 
 
 def describe(place: Place, key: str, message: str) -> str:
-    return f"{place}: {key}: {message}." if key else f"{place}: {message}."
+    sentence = message if message.endswith("?") else f"{message}."
+    return f"{place}: {key}: {sentence}" if key else f"{place}: {sentence}"
 
 
 class ConfigError(Exception):

@@ -56,7 +56,13 @@ class Model:
     unlisted: bool = key(False, "Leave it out of /v1/models.")
     vram: Size | dict[str, Size] | None = key(None, "The memory it needs, or a size per device.")
     resident: bool = key(False, "Never unload it to make room for another model.")
+    cpu_fallback: bool = key(False, "If it can't fit even alone, put fewer layers on the GPU.")
     slot_tags: dict[str, SlotTag] = key({}, "Slots reserved for requests that carry a tag.")
+
+    @property
+    def launch(self) -> tuple[object, ...]:
+        """What a running process can't take on without a restart."""
+        return self.cmd, self.cmd_stop, self.env, self.proxy, self.check_endpoint
 
     @property
     def fixed_address(self) -> str | None:

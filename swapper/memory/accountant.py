@@ -1,28 +1,162 @@
-"""What each model needs, and what the budget is."""
+"""The books: what each model needs, what the running ones hold, and what the budget is."""
 
-from dataclasses import dataclass
-from typing import Literal
+import time
+from collections.abc import Callable, Iterable
 
-from swapper.config.types import Config, Model
+import anyio
+from anyio.to_thread import run_sync
 
-HOST = "host"
-Source = Literal["declared", "measured", "estimated", "unknown"]
+from swapper.config.types import Model
+from swapper.memory import budget, learned, needs
+from swapper.memory.devices import HOST, Device, gpus_of
+from swapper.memory.learned import Learned
+from swapper.memory.meter import Meter, read_devices
+from swapper.memory.needs import Facts, Memory, Need
 
-
-@dataclass(frozen=True)
-class Need:
-    memory: dict[str, int] | None = None
-    source: Source = "unknown"
-
-
-def declared_need(model: Model) -> Need:
-    if model.vram is None:
-        return Need()
-    return Need(model.vram if isinstance(model.vram, dict) else {HOST: model.vram}, "declared")
+RELEASE_TIMEOUT = 20
+WORTH_WRITING = 1.01  # growth of a peak
 
 
-def budget_of(config: Config) -> dict[str, int] | None:
-    if config.budget is None:
-        return None
-    budget = config.budget if isinstance(config.budget, dict) else {HOST: config.budget}
-    return {device: size for device, size in budget.items() if isinstance(size, int)}
+class Accountant:
+    def __init__(self, setting: budget.Setting, warn: Callable[[str], None]) -> None:
+        self.setting, self._warn = setting, warn
+        self.devices = read_devices()
+        self.foreign = {device.name: device.used for device in self.devices}
+        self.facts: dict[str, Facts] = {}
+        self._meters: dict[str, tuple[Meter, Facts | None]] = {}
+        self._unwritten: dict[str, Learned] = {}
+        self._warned: set[str] = set()
+        self._reading = anyio.Lock()
+
+    @property
+    def budget(self) -> Memory | None:
+        return budget.resolve(self.setting, self.devices, self.foreign)
+
+    @property
+    def capacity(self) -> Memory:
+        """The budget if no other program held anything; every device's, where there is none."""
+        return budget.resolve(self.setting or "auto", self.devices, {}) or {}
+
+    def need(self, model: Model) -> Need:
+        return needs.need_of(model, self.facts.get(model.id), self.devices, self.budget or {})
+
+    def advice(self, model: Model, within: Memory) -> str:
+        facts = self.facts.get(model.id)
+        return facts.fitting.advice(within) if facts and facts.fitting else ""
+
+    async def examine(self, model: Model, *, precise: bool = False) -> Facts:
+        """What is known of the model, without entering it in the books."""
+        known = self.facts.get(model.id)
+        facts = await run_sync(lambda: needs.gather(model, self.devices, known, precise=precise))
+        self._warn_once(facts.warning)
+        return facts
+
+    async def assess(self, model: Model) -> None:
+        """Before a load, look again at the model's files and at what other programs hold."""
+        self.facts[model.id] = await self.examine(model, precise=self.setting is not None)
+        await self.refresh()
+
+    async def survey(self, models: Iterable[Model]) -> None:
+        """Quick figures for models that have not been asked for yet."""
+        for model in models:
+            if model.id not in self.facts:
+                self.facts.setdefault(model.id, await self.examine(model))
+
+    async def refresh(self) -> None:
+        is_fixed = isinstance(self.setting, int) or self.setting is None
+        if not is_fixed:
+            async with self._reading:
+                meters = [meter for meter, _ in self._meters.values()]
+                self.devices = await run_sync(self._read_devices, meters)
+                self.foreign = {
+                    device.name: self._foreign(device, meters) for device in self.devices
+                }
+
+    @staticmethod
+    def _read_devices(meters: list[Meter]) -> list[Device]:
+        for meter in meters:
+            meter.look()
+        return read_devices({pid for meter in meters for pid in meter.pids})
+
+    def _foreign(self, device: Device, meters: list[Meter]) -> int:
+        if device.name == HOST:
+            return max(0, device.used - sum(meter.private for meter in meters))
+        own = [(meter, device.held_by(meter.pids)) for meter in meters]
+        if any(size is None and not meter.held for meter, size in own):
+            return self.foreign.get(device.name, 0)  # a load is under way that can't be told apart
+        ours = sum(meter.held.get(device.name, 0) if size is None else size for meter, size in own)
+        return max(0, device.used - ours)
+
+    # One process
+
+    async def open(self, model: Model) -> Meter:
+        facts = self.facts.get(model.id)
+        has_gpus = bool(gpus_of(self.devices))
+        estimate = facts.estimate if facts else None
+        meter = await run_sync(Meter, estimate, True) if has_gpus else Meter(estimate, False)
+        for other, _ in self._meters.values():
+            other.is_disturbed = True
+            meter.is_disturbed |= not other.held
+        self._meters[model.id] = meter, facts
+        return meter
+
+    def must_measure_first(self, model: Model) -> bool:
+        """Before it serves: for its first figure, or before another load blurs a GPU's change."""
+        facts = self._meters[model.id][1]
+        return bool(gpus_of(self.devices)) or facts is None or facts.learned is None
+
+    async def measure(self, model: Model, port: int | None, load_seconds: float) -> Memory | None:
+        """What the running model counts for now."""
+        meter, facts = self._meters[model.id]
+        is_first = not meter.held
+        held = await run_sync(meter.sample, port)
+        if facts is None:
+            return None
+        before = facts.learned
+        peak = needs.larger(before.peak if before else {}, held)
+        if before is None and facts.estimate:  # RAM that the first long prompt will touch
+            peak[HOST] += facts.estimate.parts[HOST].growth
+        loaded = held if is_first or before is None else before.loaded
+        grew = before is None or any(
+            n > before.peak.get(d, 0) * WORTH_WRITING for d, n in peak.items()
+        )
+        if grew or is_first:
+            facts.learned = Learned(learned.VERSION, loaded, peak, load_seconds)
+            self._unwritten[facts.key] = facts.learned
+        return needs.need_of(model, facts, self.devices, self.budget or {}).memory
+
+    async def write(self) -> None:
+        while self._unwritten:
+            try:
+                await run_sync(learned.write, *self._unwritten.popitem())
+            except OSError as error:
+                self._warn_once(
+                    f"Measured figures can't be stored ({error.strerror}), so they will be "
+                    "measured again after a restart. Set XDG_STATE_HOME to a writable folder."
+                )
+
+    async def close(self, name: str) -> None:
+        """Wait until the memory of a process that has exited is really free.
+
+        Drivers report it late, and llama-server's --fit would quietly shrink the next model.
+        """
+        if name not in self._meters:
+            return
+        meter, began = self._meters[name][0], time.monotonic()
+        while gpus_of(self.devices) and (unreleased := await run_sync(meter.unreleased)):
+            waited = time.monotonic() - began
+            if waited > RELEASE_TIMEOUT:
+                self._warn(
+                    f'{RELEASE_TIMEOUT} s after "{name}" ended, {" and ".join(unreleased)} still '
+                    "shows its memory in use. Going on; if it is a container, give it a cmdStop."
+                )
+                break
+            await anyio.sleep(min(0.1, 0.005 + waited / 10))
+        del self._meters[name]
+        for other, _ in self._meters.values():
+            other.is_disturbed = True
+
+    def _warn_once(self, message: str) -> None:
+        if message and message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)

@@ -11,7 +11,7 @@ from swapper.sessions.records import Record, Snapshot
 
 def _snapshots(runtime: Runtime) -> Iterator[tuple[str | None, Snapshot]]:
     """Each snapshot, with its model unless it was made by a command that is no longer in use."""
-    models = runtime.config.models.values()
+    models = map(runtime.as_run, runtime.config.models)
     names = {runtime.store.folder_if_open(command_key(model)): model.id for model in models}
     return ((names.get(snapshot.path.parent), snapshot) for snapshot in runtime.store)
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 import anyio
 from anyio.abc import TaskGroup
 
-from swapper.backends import identity, launch
+from swapper.backends import failures, identity, launch
 from swapper.backends.process import Watchdog
-from swapper.config.types import Config, Snapshots
-from swapper.memory.accountant import budget_of, declared_need
-from swapper.runtime import explain
+from swapper.config.types import Config, Model, Snapshots
+from swapper.memory.accountant import Accountant
+from swapper.runtime import explain, sizing
 from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.runtime.events import Events
@@ -30,7 +30,7 @@ from swapper.runtime.slots import Grant, ServerGone
 from swapper.runtime.specs import spec_of
 from swapper.runtime.tags import known_tags
 from swapper.scheduling import messages
-from swapper.scheduling.eviction import Limits
+from swapper.scheduling.eviction import Limits, Spec, overfull, usage
 from swapper.scheduling.scheduler import Scheduler
 from swapper.sessions.store import Store
 
@@ -55,11 +55,11 @@ class Runtime:
         self.events, self.tasks = events, tasks
         self.node = socket.gethostname()
         self.store = Store(_snapshot_settings(config), tasks, events.warn)
-        self.services = Services(config, events, self.store, guard, self.dispatch)
-        specs = [spec_of(m, config, declared_need(m).memory) for m in config.models.values()]
-        self.scheduler = Scheduler(specs, Limits(budget_of(config)))
+        self.accountant = Accountant(config.budget, events.warn)
+        self.services = Services(config, events, self.store, self.accountant, guard, self.dispatch)
         self.instances: dict[str, Instance] = {}
         self.histories: defaultdict[str, History] = defaultdict(History)
+        self.scheduler = Scheduler(*self._for_scheduler())
         self.calls: dict[int, Call] = {}
         self._numbers = itertools.count(1)
         self._admissions: dict[int, _Admission] = {}
@@ -79,16 +79,51 @@ class Runtime:
                 runtime = cls(config, events, tasks, guard)
                 if config.snapshots:
                     await runtime.store.open(map(identity.command_key, config.models.values()))
+                await runtime.accountant.survey(config.models.values())
+                runtime._warn_of_misfits()
                 tasks.start_soon(runtime._keep_time)
                 tasks.start_soon(runtime._keep_house)
                 yield runtime
                 await runtime.store.close()
+                await runtime.accountant.write()
                 tasks.cancel_scope.cancel()
+
+    def as_run(self, name: str) -> Model:
+        """The model with the options that were set at run time."""
+        return self.histories[name].sizing.applied_to(self.config.models[name])
+
+    def reconfigure(self, config: Config) -> None:
+        """Unchanged models run on. Changed ones drain, and their waiters get the new command."""
+        before, self.services.config = self.config, config
+        self.accountant.setting = config.budget
+        self.store.settings = _snapshot_settings(config)
+        for name, model in before.models.items():
+            if name not in config.models or config.models[name].launch != model.launch:
+                self.histories[name] = self.histories[name].after_a_change()
+                self.accountant.facts.pop(name, None)
+                self.dispatch(messages.UnloadAsked(name, "its config changed", outdated=True))
+            elif instance := self.instances.get(name):
+                instance.update(self.as_run(name))
+        self.dispatch(messages.Reconfigured(*self._for_scheduler()))
+        self.tasks.start_soon(self.accountant.survey, list(config.models.values()))
+
+    def _for_scheduler(self) -> tuple[list[Spec], Limits]:
+        models = map(self.as_run, self.config.models)
+        specs = [spec_of(m, self.config, self.accountant.need(m).memory) for m in models]
+        return specs, Limits(self.accountant.budget)
+
+    def _warn_of_misfits(self) -> None:
+        budget = self.accountant.budget or {}
+        for model in self.config.models.values():
+            spec = spec_of(model, self.config, self.accountant.need(model).memory)
+            if overfull([spec], budget) and not model.cpu_fallback:
+                advice = self.accountant.advice(model, budget)
+                self.events.warn(explain.never_fits(spec, [], budget, advice).message)
 
     # Requests
 
     @contextlib.contextmanager
-    def tracking(self, call: Call) -> Iterator[None]:
+    def tracking(self, call: Call, *, publish: bool = True) -> Iterator[None]:
         """Give the call its place in line, and publish how it ended."""
         call.number = next(self._numbers)
         self.calls[call.number] = call
@@ -96,7 +131,8 @@ class Runtime:
             yield
         finally:
             del self.calls[call.number]
-            self.events.publish("request", **call.describe())
+            if publish:
+                self.events.publish("request", **call.describe())
 
     @contextlib.asynccontextmanager
     async def lease(self, call: Call) -> AsyncIterator[Lease]:
@@ -105,8 +141,11 @@ class Runtime:
         try:
             lease = await self._acquire(call)
             call.phase, call.granted_at = "running", time.monotonic()
+            lease.instance.count_lease(+1)
             yield lease
         finally:
+            if lease:
+                lease.instance.count_lease(-1)
             if lease and lease.grant and lease.instance.pool:
                 lease.instance.pool.release(call, lease.grant, lease.outcome)
             self._admissions.pop(call.number, None)
@@ -123,7 +162,7 @@ class Runtime:
                 await admission.decided.wait()
             instance = admission.result
             if not isinstance(instance, Instance):
-                raise instance or shutting_down()
+                raise (instance or shutting_down()).with_traceback(None)
             loaded_at = instance.ready_at or 0
             call.load_seconds += max(0.0, loaded_at - max(instance.started_at, queued_at))
             if instance.pool is None or call.conversation is None:
@@ -146,18 +185,20 @@ class Runtime:
 
     def dispatch(self, event: messages.Event) -> None:
         now = time.monotonic()
+        refusals: dict[str, Refusal] = {}
         for action in self.scheduler.handle(event, now):
-            self._perform(action, now)
+            self._perform(action, now, refusals)
         self._publish_states()
         self._set_alarm()
 
-    def _perform(self, action: messages.Action, now: float) -> None:
+    def _perform(self, action: messages.Action, now: float, refusals: dict[str, Refusal]) -> None:
         match action:
             case messages.Admit(request, name):
                 self._decide(request, self.instances[name])
             case messages.Reject(request, name, why):
-                failure = self.histories[name].failure
-                self._decide(request, explain.rejection(why, name, self.scheduler, failure, now))
+                if name not in refusals:
+                    refusals[name] = self._refusal(why, name, now)
+                self._decide(request, refusals[name])
             case messages.Assess(name):
                 self.tasks.start_soon(self._assess, name)
             case messages.Start(name):
@@ -171,12 +212,34 @@ class Runtime:
         admission.result = result
         admission.decided.set()
 
+    def _refusal(self, why: messages.Rejection, name: str, now: float) -> Refusal:
+        if why != "never_fits":
+            return explain.rejection(why, name, self.scheduler, self.histories[name].failure, now)
+        budget, foreign = self.scheduler.limits.budget or {}, self.accountant.foreign
+        residents = [turn.spec for turn in self.scheduler.turns.values() if turn.spec.resident]
+        held = usage(residents)
+        room = {device: size - held.get(device, 0) for device, size in budget.items()}
+        advice = self.accountant.advice(self.as_run(name), room)
+        capacity = self.accountant.capacity
+        taken = {d: foreign[d] for d, size in budget.items() if size < capacity.get(d, 0)}
+        return explain.never_fits(
+            self.scheduler.models[name].spec, residents, budget, advice, taken
+        )
+
     async def _assess(self, name: str) -> None:
-        need = declared_need(self.config.models[name]).memory
-        self.dispatch(messages.Assessed(name, need, budget_of(self.config)))
+        history, model = self.histories[name], self.config.models[name]
+        asked = history.sizing
+        await sizing.assess(model, asked, self.accountant)
+        if self.histories[name].sizing is asked:  # else a newer assessment is under way
+            need = self.accountant.need(asked.applied_to(model)).memory
+            learned = self.accountant.facts[name].learned
+            seconds = learned.load_seconds if learned else None
+            self.dispatch(messages.Assessed(name, need, self.accountant.budget, seconds))
 
     def _start(self, name: str) -> None:
-        model = self.config.models[name]
+        model = self.as_run(name)
+        if degraded := self.histories[name].sizing.degraded:
+            self.events.warn(f'"{name}" runs degraded: {degraded}.')
         taken = {instance.port for instance in self.instances.values()}
         reserved = {other.port for other in self.config.models.values()}
         port = model.port and launch.choose_port(model.port, taken, reserved)
@@ -184,13 +247,41 @@ class Runtime:
         self.tasks.start_soon(self._run, self.instances[name])
 
     async def _run(self, instance: Instance) -> None:
-        name = instance.model.id
+        name, beside = instance.model.id, self._evictable_beside(instance.model.id)
         await instance.run()
         del self.instances[name]
+        failed = instance.failure is not None
+        if failed and instance.ready_at is None and instance.history is self.histories[name]:
+            failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
         if instance.failure:
-            self._stop_reasons[name] = instance.failure
-        self.dispatch(messages.Exited(name, failed=instance.failure is not None))
+            self._stop_reasons[name] = instance.history.failure
+        self.dispatch(messages.Exited(name, failed))
         instance.gone.set()
+        await self.accountant.write()
+
+    def _evictable_beside(self, name: str) -> dict[str, Spec]:
+        turns = self.scheduler.turns.items()
+        return {other: t.spec for other, t in turns if other != name and not t.spec.resident}
+
+    def _try_otherwise(self, instance: Instance, beside: dict[str, Spec]) -> bool:
+        """After a failed load: whether its requests should wait for another try."""
+        name, history, output = instance.model.id, instance.history, instance.output.text()
+        code = instance.exit_code
+        model, held = self.config.models[name], usage(beside.values())
+        if change := sizing.shrink_or_evict(
+            model, history.sizing, self.accountant, held, output, code
+        ):
+            history.failure = "it ran out of memory"
+            self.events.warn(f'"{name}" ran out of memory while loading. Trying again {change}.')
+            return True
+        if failures.ran_out_of_memory(output):
+            shortage = sizing.shortage(instance.model, self.accountant)
+            history.failure = f"{history.failure} {shortage}".strip()
+        if history.previous_sizing:
+            history.sizing, history.previous_sizing = history.previous_sizing, None
+            history.resize_failure = history.failure
+            return True
+        return False
 
     def _publish_states(self) -> None:
         # Those that have ended come first, so that a swap reads in order.
@@ -231,6 +322,7 @@ class Runtime:
             await anyio.sleep(min(HOUSEKEEPING_INTERVAL, max(ttl, 0.5)))
             self.services.watchdog.revive()
             await self.store.trim()
+            await self.accountant.write()
 
     # Shutting down
 

@@ -4,6 +4,7 @@ from swapper.config.units import format_size
 from swapper.runtime.calls import Call
 from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.scheduling import eviction
+from swapper.scheduling.eviction import Memory, Spec
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler
 from swapper.scheduling.state import ModelState
@@ -14,8 +15,6 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
         return shutting_down()
     if why == "removed":
         return unknown("model", name, [n for n, m in scheduler.models.items() if not m.removed])
-    if why == "never_fits":
-        return Refusal("model_never_fits", _never_fits(name, scheduler))
     model = scheduler.models[name]
     if (pause := model.retry_at - now) <= 0:
         return Refusal("model_failed", failure)
@@ -27,20 +26,26 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
     )
 
 
-def _never_fits(name: str, scheduler: Scheduler) -> str:
-    spec, budget = scheduler.models[name].spec, scheduler.limits.budget or {}
-    residents = [turn.spec for turn in scheduler.turns.values() if turn.spec.resident]
+def never_fits(
+    spec: Spec, residents: list[Spec], budget: Memory, advice: str, foreign: Memory | None = None
+) -> Refusal:
     held = eviction.usage(residents)
     shortfalls = []
     for device in sorted(eviction.overfull([spec, *residents], budget) & set(spec.need or ())):
         need, limit = format_size((spec.need or {})[device]), format_size(budget[device])
         text = f"it needs {need} on {device}, where the budget is {limit}"
+        if foreign and device in foreign:
+            text += f" as other programs hold {format_size(foreign[device])}"
         if held.get(device):
             names = _names([other.id for other in residents])
-            text += f" and the resident {names} holds {format_size(held[device])} of that"
+            text += f", and the resident {names} holds {format_size(held[device])} of that"
         shortfalls.append(text)
     causes = "; ".join(shortfalls) or "a resident model is in its way"
-    return f'Model "{name}" can never fit: {causes}. Make the model smaller, or raise `budget`.'
+    fix = "Or raise `budget`, or correct the figure with `vram`."
+    if residents:
+        fix = "Or raise `budget`, or remove `resident` from the other model."
+    message = f'Model "{spec.id}" can never fit: {causes}. {advice or "Make it smaller."} {fix}'
+    return Refusal("model_never_fits", message)
 
 
 def state_reason(model: ModelState, stop_reason: str) -> str:

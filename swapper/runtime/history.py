@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from swapper.backends.probe import Profile
+from swapper.runtime.sizing import Sizing
 from swapper.sessions.payoff import Payoff
 
 KEPT_OUTPUT = 256 * 1024
@@ -32,7 +33,14 @@ class History:
     output: Tail = field(default_factory=Tail)
     profile: Profile | None = None
     slot_tags: dict[int, frozenset[str]] = field(default_factory=dict)  # set at run time
+    sizing: Sizing = field(default_factory=Sizing)
+    previous_sizing: Sizing | None = None  # to go back to, until the new one has loaded
+    resize_failure: str = ""
     failure: str = ""
     loads: int = 0
     cannot_save: str | None = None  # learned from the server; later starts don't try again
     snapshot_obstacle: str | None = None  # of the latest start, whatever the cause
+
+    def after_a_change(self) -> "History":
+        """What still holds for another command."""
+        return History(output=self.output, loads=self.loads, slot_tags=self.slot_tags)

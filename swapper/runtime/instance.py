@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+import httpx
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
@@ -15,6 +16,7 @@ from swapper.backends.llama import LlamaServer
 from swapper.backends.probe import Profile, probe
 from swapper.backends.process import Child, Watchdog
 from swapper.config.types import Config, Model
+from swapper.memory.accountant import Accountant
 from swapper.runtime.events import Events
 from swapper.runtime.history import History, Tail
 from swapper.runtime.keeper import Keeper
@@ -24,6 +26,7 @@ from swapper.scheduling import messages
 from swapper.sessions.store import Store
 
 LINGERING_GRACE = 0.2  # llama-server ignores SIGTERM for as long as it works for a client that left
+MEASURING_INTERVAL = 1.0
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Services:
     config: Config
     events: Events
     store: Store
+    accountant: Accountant
     watchdog: Watchdog
     dispatch: Callable[[messages.Event], None]
 
@@ -47,12 +51,17 @@ class Instance:
         self.server = LlamaServer("", None)
         self.profile: Profile | None = None
         self.pool: SlotPool | None = None
+        self.leases = 0
+        self.exit_code: int | None = None  # if it ended by itself
         self.failure: str | None = None
         self.child: Child | None = None
         self.failed = anyio.Event()  # set once `failure` says why
         self.gone = anyio.Event()
         self._health_path: str | None = None
-        self._output = Tail()
+        self.output = Tail()
+        self._used = anyio.Event()
+        self._load_seconds = 0.0
+        self._counted: dict[str, int] | None = None
         self._output_ended = anyio.Event()
         self._readiness = Readiness()
         self._stop_asked = anyio.Event()
@@ -63,9 +72,16 @@ class Instance:
         if self.ready_at is None:
             self._life.cancel()
 
-    def abort(self) -> None:
-        """Stop without saving."""
-        self._life.cancel()
+    def update(self, model: Model) -> None:
+        """Take on settings that need no restart."""
+        self.model = model
+        if self.pool:
+            self.pool.model = model
+            self.pool.retag()
+
+    def count_lease(self, change: int) -> None:
+        self.leases += change
+        self._used.set()
 
     async def has_failed(self) -> bool:
         """After a broken connection: whether the server itself is at fault."""
@@ -86,6 +102,7 @@ class Instance:
         finally:
             if self.child:
                 await self.child.close()
+        await self.services.accountant.close(self.model.id)
 
     async def _live(self, background: TaskGroup) -> None:
         async with anyio.create_task_group() as tasks:
@@ -94,12 +111,20 @@ class Instance:
             except _Failure as failure:
                 self._fail(f"could not start: {failure}")
                 return
-            self.ready_at = time.monotonic()
+            loaded_at = time.monotonic()
+            self._load_seconds = loaded_at - self.started_at
+            if self.services.accountant.must_measure_first(self.model):
+                await self._measure()
+            self.ready_at = loaded_at
             self.history.loads += 1
+            self.history.previous_sizing = None
             self.services.dispatch(messages.Started(self.model.id))
+            tasks.start_soon(self._keep_measuring)
             await self._stop_asked.wait()
-            if self.pool:
-                await self.pool.save_all()
+            async with anyio.create_task_group() as last_things:
+                last_things.start_soon(self._measure)
+                if self.pool:
+                    await self.pool.save_all()
             tasks.cancel_scope.cancel()
 
     async def _start(self, background: TaskGroup, tasks: TaskGroup) -> None:
@@ -116,8 +141,10 @@ class Instance:
             several_keys=len(config.api_keys) > 1,
         )
         files_before, command, key = await run_sync(self._inspect)
+        meter = await self.services.accountant.open(model)
         try:
             self.child = await Child.spawn(plan.command, self.services.watchdog)
+            meter.pid = self.child.pid
         except OSError as error:
             raise _Failure(failures.unusable_program(plan.command.argv, error)) from None
         background.start_soon(self._read_output, self.child)
@@ -127,11 +154,11 @@ class Instance:
             url = await self._readiness.wait(plan.url, plan.health_path)
             self.server, self._health_path = LlamaServer(url, key), plan.health_path
             slot_dir = None if obstacle else folder
-            self.profile = await probe(self.server, command, slot_dir, self._output.text())
+            self.profile = await probe(self.server, command, slot_dir, self.output.text())
         if loading.cancelled_caught:
             raise _Failure(
                 f"it was still not ready after {config.health_check_timeout:g} s, so swapper "
-                f"stopped it. {failures.explain(self._output.text())} If it is only slow, raise "
+                f"stopped it. {failures.explain(self.output.text())} If it is only slow, raise "
                 f"healthCheckTimeout; else check that it answers at {plan.url}{plan.health_path}."
             )
         if self.profile is None:
@@ -187,11 +214,34 @@ class Instance:
             )
         self.pool = SlotPool(self.model, self.server, profile, keeper, self.history, tasks)
         tasks.start_soon(self.pool.run)
+        for name, tag in self.model.slot_tags.items():
+            if self.history.loads == 0 and max(tag.slots or [0]) >= profile.slots:
+                self.services.events.warn(
+                    f'The tag "{name}" of "{self.model.id}" names slot {max(tag.slots or [0])}, '
+                    f"but its slots are 0 to {profile.slots - 1}. Change slotTags, or -np."
+                )
+
+    async def _measure(self) -> None:
+        accountant, is_here = self.services.accountant, Flags.of(self.model).runs_llama_here
+        port = None if is_here else httpx.URL(self.server.url).port
+        need = await accountant.measure(self.model, port, self._load_seconds)
+        if need is not None and need != self._counted:
+            self._counted = need
+            self.services.dispatch(messages.Measured(self.model.id, need, accountant.budget))
+
+    async def _keep_measuring(self) -> None:
+        """While it is used: llama.cpp reserves its buffers again when its graph changes."""
+        while True:
+            await anyio.sleep(MEASURING_INTERVAL)
+            self._used, is_busy = anyio.Event(), self.leases > 0
+            await self._measure()
+            if not is_busy:
+                await self._used.wait()
 
     async def _read_output(self, child: Child) -> None:
         def on_lines(lines: str) -> None:
             lines = self.services.config.redact(lines)
-            self._output.add(lines)
+            self.output.add(lines)
             self.history.output.add(lines)
             if self.ready_at is None:
                 self._readiness.heard(lines)
@@ -201,11 +251,11 @@ class Instance:
         self._output_ended.set()
 
     async def _notice_exit(self, child: Child) -> None:
-        code = await child.wait()
+        code = self.exit_code = await child.wait()
         with anyio.move_on_after(0.2):  # a grandchild may keep the pipe open
             await self._output_ended.wait()
         when = "while loading" if self.ready_at is None else "while serving"
-        output = self._output.text()
+        output = self.output.text()
         cause = failures.explain(output if self.ready_at is None else output[-2000:])
         self._fail(f"{failures.describe_exit(code)} {when}. {cause}")
 

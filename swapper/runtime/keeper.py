@@ -168,6 +168,12 @@ class Keeper:
             await self._server.erase(slot.id)
             slot.dirty = False
 
+    def announce_giving_up(self) -> None:
+        self._events.warn(
+            f'"{self._model}" made no use of several restored caches in a row, so it now runs '
+            "without snapshots. Its chat template may change from one request to the next."
+        )
+
     def _publish(self, action: str, record: Record, size: int, seconds: float) -> None:
         self._events.publish(
             "snapshot",

@@ -77,7 +77,9 @@ class SlotPool:
     ) -> None:
         self.model, self.profile, self.keeper = model, profile, keeper
         self._server, self._history, self._tasks = server, history, tasks
-        self.slots = [Slot(index, lora=profile.default_lora) for index in range(profile.slots)]
+        # A slot that has never run anything has no scales, which counts as different from any.
+        lora = None if profile.default_lora else ()
+        self.slots = [Slot(index, lora=lora) for index in range(profile.slots)]
         # A queue for each choice of slots, so that one tag's backlog doesn't hold up another's.
         self._queues: defaultdict[tuple[str | None, int | None], list[_Waiter]] = defaultdict(list)
         self._grants: set[Grant] = set()
@@ -133,7 +135,10 @@ class SlotPool:
         elif outcome.end != "unsent":
             self._note_contents(call, grant, outcome)
         if outcome.usage:
+            could_save = self.can_save
             judge(call, grant.placement, grant.pinned, outcome.usage, self._history.payoff)
+            if self.keeper and could_save and not self.can_save:
+                self.keeper.announce_giving_up()
         held = [slot, *placement.borrowed]
         if outcome.end == "abandoned":
             self._lingering.update(held)

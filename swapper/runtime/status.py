@@ -7,7 +7,7 @@ from typing import Any
 from swapper.backends import flags
 from swapper.backends.flags import Flags
 from swapper.config.types import Config, Model
-from swapper.memory.accountant import Need, declared_need
+from swapper.memory.needs import Need
 from swapper.runtime import explain
 from swapper.runtime.core import Runtime
 from swapper.runtime.history import History
@@ -28,7 +28,8 @@ def describe_stopped(model: Model, config: Config, history: History, need: Need)
         "loads": history.loads,
         "memory": need.memory or {},
         "memory_source": need.source,
-        "context": history.profile.context if history.profile else _context_in_flags(model),
+        "degraded": history.sizing.degraded,
+        "context": _context_in_flags(model) or (history.profile and history.profile.context),
         "slots": [],
         "snapshots": {"enabled": obstacle is None, "reason": obstacle or ""},
     }
@@ -36,21 +37,28 @@ def describe_stopped(model: Model, config: Config, history: History, need: Need)
 
 def _context_in_flags(model: Model) -> int | None:
     command = Flags.of(model)
-    context, slots = command.number(flags.CONTEXT), command.number(flags.PARALLEL) or 1
-    return (context // (1 if command.shares_pool else slots) or None) if context else None
+    context = command.number(flags.CONTEXT)
+    return (context // (1 if command.shares_pool else command.slots) or None) if context else None
 
 
 def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
     counts = Counter((call.model, call.phase == "running") for call in runtime.calls.values())
-    leaving = {name: instance.model for name, instance in runtime.instances.items()}
+    leaving = {
+        name: instance.model
+        for name, instance in runtime.instances.items()
+        if name not in runtime.config.models
+    }
     described = []
-    for name, model in {**runtime.config.models, **leaving, **runtime.config.models}.items():
+    for name, model in (runtime.config.models | leaving).items():
         history, state = runtime.histories[name], runtime.scheduler.models[name]
-        entry = describe_stopped(model, runtime.config, history, declared_need(model))
+        model = history.sizing.applied_to(model)
+        need = runtime.accountant.need(model)
+        entry = describe_stopped(model, runtime.config, history, need)
         pool = runtime.instances[name].pool if name in runtime.instances else None
         entry |= {
             "state": state.state,
             "reason": explain.state_reason(state, history.failure * (state.state == "failed")),
+            "context": pool.profile.context if pool else entry["context"],
             "queued": counts[name, False],
             "in_flight": counts[name, True],
             "slots": [
@@ -70,12 +78,18 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
 
 def describe(runtime: Runtime) -> dict[str, Any]:
     scheduler, store, now = runtime.scheduler, runtime.store, time.monotonic()
-    used = scheduler.used()
+    used, budget = scheduler.used(), runtime.accountant.budget or {}
+    totals = {device.name: device.total for device in runtime.accountant.devices}
     waiting = [call for call in runtime.calls.values() if call.phase != "running"]
     return {
         "memory": {
-            device: {"budget": budget, "used": used.get(device, 0)}
-            for device, budget in (scheduler.limits.budget or {}).items()
+            device: {
+                "budget": budget.get(device, totals.get(device)),
+                "used": used.get(device, 0),
+                "total": totals.get(device),
+                "limited": device in budget,
+            }
+            for device in totals | budget
         },
         "models": describe_models(runtime),
         "queue": [

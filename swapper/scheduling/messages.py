@@ -28,12 +28,14 @@ class Assessed:
     model: str
     need: Memory | None
     budget: Memory | None
+    load_seconds: float | None = None  # as remembered from an earlier run
 
 
 @dataclass(frozen=True, slots=True)
 class Measured:
     model: str
     need: Memory
+    budget: Memory | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,9 @@ class Exited:
 class UnloadAsked:
     model: str
     reason: str
+    outdated: bool = (
+        False  # its command has changed, so even those who wait for its load go on waiting
+    )
 
 
 @dataclass(frozen=True, slots=True)

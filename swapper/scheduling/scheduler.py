@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from swapper.scheduling import eviction
-from swapper.scheduling.eviction import Limits, Memory, Spec
+from swapper.scheduling.eviction import Limits, Spec
 from swapper.scheduling.messages import (
     Action,
     Admit,
@@ -70,25 +70,32 @@ class Scheduler:
                 yield from self._arrive(request, name, now)
             case Left(request, answered):
                 self._leave(request, answered, now)
-            case Assessed(name, need, budget):
+            case Assessed(name, need, budget, load_seconds):
                 self.limits = replace(self.limits, budget=budget)
                 self.models[name].spec = replace(self.models[name].spec, need=need)
-                if name in self.waits:
+                self.models[name].load_seconds = self.models[name].load_seconds or load_seconds
+                if name in self.waits and self.waits[name].assessment == "running":
                     self.waits[name].assessment = "done"
-            case Measured(name, need):
-                self._resize(name, need)
+            case Measured(name, need, budget):
+                self.limits = replace(self.limits, budget=budget)
+                self.turns[name].spec = replace(self.turns[name].spec, need=need)
             case Started(name) if self.turns[name].phase == "starting":
                 turn = self.turns[name]
                 turn.phase, turn.ready_at = "ready", now
                 self.models[name].load_seconds = now - turn.started_at
                 self.models[name].last_used = now
-                yield from self._admit(name)  # whoever came during the load, claimed or not
+                if not turn.outdated:
+                    yield from self._admit(name)  # whoever came during the load, claimed or not
             case Broke(name):
                 self.turns[name].phase = "stopping"
             case Exited(name, failed):
                 yield from self._exit(name, failed, now)
-            case UnloadAsked(name, reason) if name in self.turns:
-                self.turns[name].unload_reason = reason
+            case UnloadAsked(name, reason, outdated):
+                if name in self.turns:
+                    self.turns[name].unload_reason = reason
+                    self.turns[name].outdated |= outdated
+                if outdated and name in self.waits:
+                    self.waits[name].assessment = "due"
             case Reconfigured(specs, limits):
                 yield from self._reconfigure(specs, limits)
             case ShutdownBegan():
@@ -123,10 +130,6 @@ class Scheduler:
             wait.requests.discard(request)
             if not wait.requests:
                 del self.waits[name]
-
-    def _resize(self, name: str, need: Memory) -> None:
-        turn = self.turns[name]
-        turn.spec = replace(turn.spec, need=need)
 
     def _exit(self, name: str, failed: bool, now: float) -> Iterator[Action]:
         model, turn = self.models[name], self.turns.pop(name)
@@ -258,7 +261,8 @@ class Scheduler:
         return rank, _cost_class(model.load_seconds), model.last_used
 
     def _busy(self, turn: Turn) -> bool:
-        return bool(turn.admitted) or (turn.phase == "starting" and turn.spec.id in self.waits)
+        awaited = turn.phase == "starting" and turn.spec.id in self.waits and not turn.outdated
+        return bool(turn.admitted) or awaited
 
     @staticmethod
     def _gone(turn: Turn) -> bool:

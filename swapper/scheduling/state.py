@@ -23,6 +23,7 @@ class Turn:
     admitted: set[int] = field(default_factory=set)
     claimed_by: str | None = None  # the waiting model that needs it gone
     unload_reason: str | None = None  # set when it must go whoever waits
+    outdated: bool = False
 
     @property
     def leaving(self) -> bool:

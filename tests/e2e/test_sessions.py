@@ -102,6 +102,13 @@ def test_lora_tags_take_turns_in_one_slot(serve, bare):
     assert is_answer_of("half", reply["content"][0]["text"])
 
 
+def test_a_model_with_an_adapter_gets_its_cache_back_in_a_fresh_slot(serve):
+    swapper = serve({"a": llama(flags=LORA), "other": llama("tiny-b")})
+    swapper.chat("a", prose(1, 300))
+    swapper.chat("other")
+    assert swapper.chat("a", prose(1, 300)).evaluated == 1
+
+
 def test_the_control_vector_example_serves_each_mood_as_a_model(serve, bare):
     example = (ROOT / "configs/control-vectors.yaml").read_text()
     example = example.replace("/models/base.gguf", str(MODELS / "tiny-a.gguf"))

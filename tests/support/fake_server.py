@@ -24,6 +24,7 @@ parser.add_argument("--say", default="")
 parser.add_argument("--ignore-sigterm", action="store_true")
 parser.add_argument("--flood", action="store_true")
 parser.add_argument("--hold", type=int, default=0, help="MiB to allocate")
+parser.add_argument("--vram", default="", help="MiB to take on each fake GPU, as 4000,0")
 parser.add_argument("--record", type=Path, help="append a line here at each start and request")
 options, _ = parser.parse_known_args()
 busy = set()
@@ -153,6 +154,11 @@ record("start")
 print(options.say, flush=True)
 if options.fail_while and options.fail_while.exists():
     sys.exit(1)
+if options.vram:
+    from nvml.fake_gpus import allocate
+
+    if not allocate([int(size) for size in options.vram.split(",")], os.getpid()):
+        sys.exit("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory")
 if options.ignore_sigterm:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if options.flood:

@@ -1,5 +1,6 @@
 """What a release has stored must open in every later one. These samples are never edited."""
 
+from swapper.memory import learned
 from swapper.sessions import files
 
 SNAPSHOT_V1 = (
@@ -23,3 +24,13 @@ def test_a_later_version_is_left_alone_and_a_damaged_one_is_deleted(tmp_path):
         (tmp_path / f"{name}.json").write_text(description)
     assert files.scan(tmp_path) == []
     assert sorted(path.name for path in tmp_path.iterdir()) == ["later.json", "later.kv"]
+
+
+def test_learned_figures_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper/learned").mkdir(parents=True)
+    (tmp_path / "swapper/learned/key.json").write_text(
+        '{"version":1,"loaded":{"cuda0":5},"peak":{"cuda0":7},"load_seconds":1.5}'
+    )
+    figures = learned.read("key")
+    assert (figures.loaded, figures.peak, figures.load_seconds) == ({"cuda0": 5}, {"cuda0": 7}, 1.5)

@@ -1,0 +1,44 @@
+"""Answers worked out from the config, for when no swapper is running."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from swapper.cli.configs import read_source, source_of
+from swapper.cli.errors import CommandError
+from swapper.cli.output import printable
+from swapper.config.checks import unknown_model
+from swapper.config.types import Config
+from swapper.memory.accountant import Accountant
+from swapper.memory.needs import gather
+from swapper.memory.plan import describe_plan
+from swapper.runtime.history import History
+from swapper.runtime.status import describe_stopped
+
+
+def _books(args: Namespace) -> tuple[Config, Accountant]:
+    config, warnings = read_source(source_of(args))
+    for warning in warnings:
+        print(printable(warning), file=sys.stderr)
+    accountant = Accountant(config.budget, lambda warning: print(warning, file=sys.stderr))
+    for model in config.models.values():
+        accountant.facts[model.id] = gather(model, accountant.devices, None, precise=False)
+    return config, accountant
+
+
+def list_models(args: Namespace) -> list[dict[str, Any]]:
+    config, accountant = _books(args)
+    models = config.models.values()
+    return [describe_stopped(model, config, History(), accountant.need(model)) for model in models]
+
+
+def plan(args: Namespace) -> dict[str, Any]:
+    config, accountant = _books(args)
+    only = None
+    if args.name:
+        if (model := config.find(args.name)) is None:
+            raise CommandError(f"In this config {unknown_model(args.name, config)}")
+        only = model.id
+        gather(model, accountant.devices, accountant.facts[only], precise=True)
+    examined = [(model, accountant.facts[name]) for name, model in config.models.items()]
+    return describe_plan(accountant, examined, only)

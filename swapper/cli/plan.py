@@ -1,0 +1,50 @@
+"""swapper models plan"""
+
+from argparse import Namespace
+from typing import Any
+from urllib.parse import quote
+
+from swapper.cli.models import ask_or_work_out, memory_text
+from swapper.cli.output import print_json, printable, table
+from swapper.config.units import format_size
+
+
+def run(args: Namespace) -> None:
+    if (args.config or args.budget) and not args.url:  # a question about that file or figure
+        from swapper.cli import offline
+
+        plan = offline.plan(args)
+    else:
+        path = f"/api/plan?model={quote(args.name or '', safe='')}"
+        plan = ask_or_work_out(args, lambda client: client.ask("GET", path, timeout=None), "plan")
+    if args.json:
+        print_json(plan)
+        return
+    sizes = ", ".join(f"{device} {format_size(size)}" for device, size in plan["budget"].items())
+    print(f"Budget: {sizes}" if plan["budget_is_set"] else f"No budget is set. There is: {sizes}")
+    for model in plan["models"]:
+        print("", *_describe(model), sep="\n")
+    if plan["all_fit_together"] and not args.name:
+        print("\nAll of them fit together.")
+
+
+def _describe(model: dict[str, Any]) -> list[str]:
+    name = printable(model["id"])
+    if model["fits"] is None:
+        return [f"{name}: unknown until it has run once, which it will do alone."]
+    lines = [f"{name}: {memory_text(model)}"]
+    if model["estimate"]:
+        heads = ("DEVICE", "WEIGHTS", f"KV ({model['context']} TOKENS)", "BUFFERS", "ESTIMATE")
+        rows = [
+            (device, *map(format_size, (*parts.values(), sum(parts.values()))))
+            for device, parts in model["estimate"].items()
+        ]
+        lines += table(heads, rows).splitlines()
+    if model["fits"]:
+        beside = printable(", ".join(model["fits_beside"]))
+        lines.append(f"Fits beside each of: {beside}" if beside else "Fits beside no other model.")
+    else:
+        lines.append(f"Does not fit. {model['advice']}".strip())
+    if sizes := [f"{s['slots']} x {s['context']}" for s in model["slots"] if s["context"]]:
+        lines.append(f"Slots x context that fit alone: {', '.join(sizes)}")
+    return [lines[0], *(f"  {line}" for line in lines[1:])]

@@ -1,0 +1,1 @@
+"""A folder of GGUF files in, a config out."""

@@ -1,0 +1,36 @@
+"""From the config's `budget` and the devices to bytes per device. Pure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from swapper.config.units import GIB
+from swapper.memory.devices import HOST, Device, gpus_of
+
+Size = int | Literal["auto"]
+Setting = Size | Mapping[str, Size] | None
+
+
+def capacity(device: Device) -> int:
+    """Its memory less a reserve. On a GPU that is the margin that llama-server's --fit keeps."""
+    if device.name == HOST:
+        return device.total - min(max(GIB, device.total // 10), device.total // 4)
+    return device.total - min(GIB, device.total // 10)
+
+
+def resolve(
+    setting: Setting, devices: Sequence[Device], foreign: Mapping[str, int]
+) -> dict[str, int] | None:
+    """`foreign` is what other programs hold. A device that the result leaves out has no limit."""
+    if setting is None:
+        return None
+    auto = {d.name: max(0, capacity(d) - foreign.get(d.name, 0)) for d in devices}
+    if isinstance(setting, Mapping):
+        sizes = {name.lower(): size for name, size in setting.items()}
+        known = {name: size for name, size in sizes.items() if size != "auto" or name in auto}
+        return {name: auto[name] if size == "auto" else size for name, size in known.items()}
+    if setting == "auto":
+        return auto
+    gpus = gpus_of(devices)
+    if len(gpus) > 1:
+        return {gpu.name: min(setting, capacity(gpu)) for gpu in gpus}
+    return {gpus[0].name if gpus else HOST: setting}

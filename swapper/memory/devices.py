@@ -1,0 +1,29 @@
+"""The memory of this machine, device by device. Reading it blocks, so do that in a thread."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+HOST = "host"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str  # host, cuda0, rocm0
+    total: int
+    used: int
+    uuid: str = ""
+    # Bytes by process id. A process may be missing, or None, where the driver can't tell: on
+    # Windows and WSL, under MIG, and from inside a container.
+    processes: dict[int, int | None] = field(default_factory=dict)
+
+    def held_by(self, pids: Collection[int]) -> int | None:
+        sizes = [size for pid, size in self.processes.items() if pid in pids and size is not None]
+        return sum(sizes) if sizes else None
+
+    def not_held_by_others(self, pids: Collection[int]) -> int:
+        """What these processes hold, with all that is charged to nobody."""
+        return self.used - sum(size or 0 for pid, size in self.processes.items() if pid not in pids)
+
+
+def gpus_of(devices: Collection[Device]) -> list[Device]:
+    return [device for device in devices if device.name != HOST]

@@ -1,0 +1,49 @@
+"""Figures that outlive swapper: a small file for each command and set of files. It blocks."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import msgspec
+
+from swapper.backends.storage import state_home, write_atomically
+
+VERSION = 1
+KEPT_FOR = 365 * 86400
+
+
+class Learned(msgspec.Struct, frozen=True):
+    version: int
+    loaded: dict[str, int]  # bytes by device, just after the load
+    peak: dict[str, int]
+    load_seconds: float
+
+
+def _path(key: str) -> Path:
+    return state_home() / "learned" / f"{key}.json"
+
+
+def read(key: str) -> Learned | None:
+    """Raises ValueError, with the file's name, if it is damaged."""
+    try:
+        data = _path(key).read_bytes()
+    except OSError:
+        return None
+    try:
+        if msgspec.json.decode(data, type=dict).get("version") != VERSION:
+            return None
+        return msgspec.json.decode(data, type=Learned)
+    except ValueError:
+        raise ValueError(f"{_path(key)} is damaged") from None
+
+
+def write(key: str, learned: Learned) -> None:
+    """Raises OSError."""
+    path = _path(key)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    is_new = not path.exists()
+    write_atomically(path, msgspec.json.encode(learned))
+    for other in path.parent.iterdir() if is_new else ():  # each llama.cpp upgrade leaves some
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > KEPT_FOR:
+                other.unlink()

@@ -1,0 +1,120 @@
+"""What a model needs: declared, else measured, else estimated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from swapper.backends import flags, identity
+from swapper.backends.flags import Flags
+from swapper.config.types import Model
+from swapper.config.units import GIB
+from swapper.memory import estimate, fit_params, learned, offload
+from swapper.memory.devices import HOST, Device
+from swapper.memory.estimate import Estimate
+from swapper.memory.fitting import Fitting
+from swapper.memory.learned import Learned
+
+Source = Literal["declared", "measured", "estimated", "unknown"]
+Memory = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Need:
+    memory: Memory | None = None
+    source: Source = "unknown"
+
+
+@dataclass
+class Facts:
+    """All that is known of one command with one set of files."""
+
+    key: str
+    fitting: Fitting | None
+    estimate: Estimate | None
+    learned: Learned | None = None
+    is_precise: bool = False  # llama-fit-params has been tried
+    at_least: Memory | None = None  # shown by running out of memory
+    warning: str = ""
+
+
+def gather(model: Model, devices: Sequence[Device], known: Facts | None, *, precise: bool) -> Facts:
+    """Reads files and may run a program. `known` is kept if nothing has changed since."""
+    key = identity.digest(identity.launch_identity(model), [(d.name, d.uuid) for d in devices])
+    facts = known
+    if facts is None or facts.key != key:
+        command = Flags.of(model)
+        files = estimate.read_files(command) if command.runs_llama_here else None
+        fitting = Fitting(files, command, devices) if files else None
+        facts = Facts(key, fitting, fitting.estimate({}) if fitting else None)
+        try:
+            facts.learned = learned.read(key)
+        except ValueError as error:
+            facts.warning = f'{error}, so "{model.id}" will be measured again.'
+    if precise and facts.fitting and not (facts.is_precise or facts.learned or model.vram):
+        own = fit_params.ask(facts.fitting.files, facts.fitting.command, devices)
+        facts.estimate, facts.is_precise = own or facts.estimate, True
+    return facts
+
+
+def need_of(
+    model: Model, facts: Facts | None, devices: Sequence[Device], budget: Mapping[str, int]
+) -> Need:
+    need = Need()
+    if model.vram is not None:
+        need = Need(_declared(model, devices, budget), "declared")
+    elif facts and facts.learned:
+        need = Need(counted(facts.learned, budget), "measured")
+    elif facts and facts.estimate and facts.fitting:
+        need = Need(_after_fit(facts.estimate.memory, facts.fitting, budget), "estimated")
+    if facts and facts.at_least:
+        return Need(larger(need.memory or {}, facts.at_least), "measured")
+    return need
+
+
+def counted(figures: Learned, budget: Mapping[str, int]) -> Memory:
+    """The peak. But growth past the budget only makes a model run alone; it doesn't ban it."""
+    return {
+        device: min(peak, max(budget.get(device, peak), figures.loaded.get(device, 0)))
+        for device, peak in figures.peak.items()
+    }
+
+
+def larger(one: Mapping[str, int], other: Mapping[str, int]) -> Memory:
+    return {device: max(one.get(device, 0), other.get(device, 0)) for device in {**one, **other}}
+
+
+def _declared(model: Model, devices: Sequence[Device], budget: Mapping[str, int]) -> Memory:
+    assert model.vram is not None
+    if isinstance(model.vram, dict):
+        return {device.lower(): size for device, size in model.vram.items()}
+    if shares := offload.shares(Flags.of(model), devices):
+        return {device: int(model.vram * share) for device, share in shares.items()}
+    seen = {device.name for device in devices}
+    unseen = [device for device in budget if device not in seen]  # a GPU that only the user knows
+    return {unseen[0] if unseen else HOST: model.vram}
+
+
+def _after_fit(memory: Memory, fitting: Fitting, budget: Mapping[str, int]) -> Memory:
+    """Left free to, llama-server shrinks itself to the GPU. It then takes all of it."""
+    command = fitting.command
+    is_free = offload.gpu_layers(command) is None or not command.number(flags.CONTEXT)
+    if not is_free or command.value(flags.FIT) in ("off", "0", "false"):
+        return memory
+    free = {d.name: d.total - d.used for d in fitting.devices if d.name != HOST}
+    whole = {name for name in free if budget.get(name, 0) >= free[name] - 2 * GIB}
+    return {
+        name: min(size, budget[name]) if name in whole else size for name, size in memory.items()
+    }
+
+
+def after_running_out(
+    need: Mapping[str, int],
+    others: Mapping[str, int],
+    budget: Mapping[str, int],
+    on_host: bool | None,
+) -> Memory | None:
+    """A figure that would not have fitted beside `others`. None if they were not in its way."""
+    shared = [device for device in need if others.get(device) and device in budget]
+    suspects = [d for d in shared if on_host is None or (d == HOST) == on_host]
+    raised = {d: min(budget[d], max(need[d] * 5 // 4, budget[d] - others[d] + 1)) for d in suspects}
+    return raised if any(size > need[device] for device, size in raised.items()) else None

@@ -1,0 +1,63 @@
+"""What the models would need and what fits, without loading any."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from swapper.backends import flags
+from swapper.config.types import Model
+from swapper.memory.accountant import Accountant
+from swapper.memory.fitting import fits
+from swapper.memory.needs import Facts, Memory, Need, need_of
+
+SLOT_COUNTS = (1, 2, 4, 8)
+
+
+def describe_plan(
+    accountant: Accountant, examined: Sequence[tuple[Model, Facts]], only: str | None
+) -> dict[str, Any]:
+    budget = accountant.budget or accountant.capacity
+    needs = {m.id: need_of(m, facts, accountant.devices, budget) for m, facts in examined}
+    known = {name: need.memory for name, need in needs.items() if need.memory is not None}
+    residents = {model.id for model, _ in examined if model.resident}
+
+    def total(names: set[str]) -> Memory:
+        return {d: sum(known.get(name, {}).get(d, 0) for name in names) for d in budget}
+
+    def describe(model: Model, facts: Facts, need: Need) -> dict[str, Any]:
+        held = total(residents - {model.id})
+        room = {device: size - held[device] for device, size in budget.items()}
+        fitting, parts = facts.fitting, facts.estimate.parts if facts.estimate else {}
+        fits_alone = None if need.memory is None else fits(need.memory, room)
+        trained = fitting.files.model.number("context_length", 4096) if fitting else 0
+        return {
+            "id": model.id,
+            "memory": need.memory or {},
+            "memory_source": need.source,
+            "estimate": {
+                device: {"weights": part.weights, "kv": part.cache, "buffers": part.buffers}
+                for device, part in parts.items()
+            },
+            "context": fitting.command.number(flags.CONTEXT) or trained if fitting else None,
+            "fits": fits_alone,
+            "advice": fitting.advice(room) if fitting and fits_alone is False else "",
+            "fits_beside": [
+                other
+                for other in known
+                if other != model.id and model.id in known
+                if fits(total(residents | {model.id, other}), budget)
+            ],
+            "slots": [
+                {"slots": count, "context": fitting.largest_context(room, trained, count)}
+                for count in (SLOT_COUNTS if fitting else ())
+                if fitting
+            ],
+        }
+
+    return {
+        "budget": budget,
+        "budget_is_set": accountant.setting is not None,
+        "all_fit_together": len(known) == len(needs) and fits(total(set(known)), budget),
+        "models": [
+            describe(m, facts, needs[m.id]) for m, facts in examined if only in (None, m.id)
+        ],
+    }

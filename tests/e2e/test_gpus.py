@@ -1,0 +1,136 @@
+"""GPU memory, against a fake at NVML's own interface."""
+
+import json
+import os
+
+import pytest
+
+from tests.support.nvml import fake_gpus
+from tests.support.servers import MODELS, ROOT, fake, wait_until
+
+MIB = 1 << 20
+ATTRIBUTIONS = ["exact", "not available", "no permission", "host pids"]
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    def install(*totals, attribution="exact"):
+        (tmp_path / "gpus.json").write_text(
+            json.dumps({"totals": totals, "attribution": attribution})
+        )
+        monkeypatch.setenv("FAKE_GPUS", str(tmp_path))
+        return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
+
+    return install
+
+
+def ready(swapper):
+    return {name for name, state in swapper.states().items() if state == "ready"}
+
+
+@pytest.mark.parametrize("attribution", ATTRIBUTIONS)
+def test_models_on_different_gpus_do_not_evict_each_other(serve, gpus, attribution):
+    models = {"a": fake("--vram 6000,0"), "b": fake("--vram 0,6000"), "c": fake("--vram 5000,0")}
+    swapper = serve(models, budget="auto", env=gpus(10000, 10000, attribution=attribution))
+    for name in "abc":  # each runs alone once, and is measured
+        swapper.chat(name)
+        assert ready(swapper) == {name}
+    assert swapper.model("b")["memory"].keys() == {"cuda1", "host"}
+    assert swapper.model("b")["memory"]["cuda1"] == 6000 * MIB
+    swapper.chat("b")
+    assert ready(swapper) == {"b", "c"}
+    swapper.chat("a")
+    assert ready(swapper) == {"a", "b"}
+
+
+def test_a_declared_size_goes_to_the_visible_gpu(serve, gpus):
+    models = {
+        name: fake(vram="6GiB", env=[f"CUDA_VISIBLE_DEVICES={visible}"])
+        for name, visible in (("a", "0"), ("b", "GPU-1000"))
+    }
+    swapper = serve(models, budget="8GiB", env=gpus(10000, 10000))
+    swapper.chat("a")
+    swapper.chat("b")
+    assert (ready(swapper), swapper.model("b")["memory"]) == ({"a", "b"}, {"cuda1": 6 << 30})
+
+
+@pytest.mark.parametrize("attribution", ATTRIBUTIONS)
+def test_auto_leaves_what_another_program_holds(serve, gpus, attribution):
+    models = {
+        name: fake(f"--vram {size}", vram=f"{size}MiB")
+        for name, size in (("a", 3000), ("b", 3000), ("big", 7000))
+    }
+    swapper = serve(models, budget="auto", env=gpus(10000, attribution=attribution))
+    swapper.chat("a")
+    assert swapper.status()["memory"]["cuda0"]["budget"] == (10000 - 1000 - 100) * MIB
+    fake_gpus.allocate([4000], os.getpid())
+    swapper.chat("b")
+    assert ready(swapper) == {"b"}
+    refusal = swapper.post("big")
+    assert refusal.status_code == 507
+    assert "other programs hold 4100 MiB" in refusal.json()["error"]["message"]
+    fake_gpus.allocate([0], os.getpid())
+    swapper.chat("big")
+
+
+@pytest.mark.parametrize("attribution", ["exact", "not available"])
+def test_the_next_model_waits_for_memory_that_is_released_late(
+    serve, gpus, threads, tmp_path, attribution
+):
+    models = {name: fake("--vram 8000", vram="8000MiB") for name in "ab"}
+    swapper = serve(
+        models | {"clock": fake(vram="0", ttl="300ms")},
+        budget="auto",
+        env=gpus(10000, attribution=attribution),
+    )
+    swapper.chat("a")
+    (tmp_path / "late").touch()
+    waiting = threads.submit(swapper.chat, "b")
+    wait_until(lambda: not swapper.model_processes())
+    swapper.chat("clock")
+    swapper.wait_for("clock", state="stopped")
+    assert swapper.states() == {"a": "stopping", "b": "stopped", "clock": "stopped"}
+    assert swapper.status()["memory"]["cuda0"]["used"] == 8000 * MIB
+    (tmp_path / "late").unlink()
+    assert waiting.result().text
+
+
+def test_a_figure_that_was_too_low_is_corrected(serve, gpus):
+    models = {name: fake("--vram 6000", vram="2000MiB") for name in "ab"}
+    swapper = serve(models, budget="9000MiB", env=gpus(10000))
+    for name in "abab":
+        swapper.chat(name)
+        assert ready(swapper) == {name}
+    assert swapper.log.count("ran out of memory while loading") == 1
+
+
+def test_a_gpu_that_shares_the_hosts_memory_counts_as_host(serve, gpus):
+    swapper = serve(budget="auto", env=gpus(10000, attribution="unified"))
+    assert list(swapper.status()["memory"]) == ["host"]
+
+
+def llama_on_a_fake_gpu(folder):
+    """The real server, after taking 50 MiB of the fake GPU for each layer that it is asked to."""
+    program = folder / "llama-server"
+    program.write_text("""#!/bin/sh
+        layers=$(echo "-ngl 17 $*" | sed 's/.*-ngl \\([0-9]*\\).*/\\1/')
+        python -c "import fake_gpus; exit(not fake_gpus.allocate([$layers * 50 + $EXTRA], $$))" ||
+            { echo 'cudaMalloc failed: out of memory'; exit 1; }
+        exec llama-server "$@"
+    """)
+    program.chmod(0o755)
+    return f"{program} --port ${{PORT}} -m {MODELS / 'tiny-wide.gguf'} -c 3072 -t 1 -ngl 17"
+
+
+@pytest.mark.parametrize("extra", [400, 700], ids=["as estimated", "more than estimated"])
+def test_a_model_too_large_for_the_gpu(serve, gpus, tmp_path, extra):
+    model = {"cmd": llama_on_a_fake_gpu(tmp_path), "env": [f"EXTRA={extra}"]}
+    models = {"strict": model, "lenient": model | {"cpuFallback": True}}
+    swapper = serve(models, budget="auto", env=gpus(1200))
+    refusal = swapper.post("strict")
+    assert refusal.status_code == 507
+    assert "(-c 2048)" in refusal.text
+    assert "of its 17 layers on the GPU (-ngl 11)" in refusal.text
+    swapper.chat("lenient", max_tokens=1)
+    layers = 11 if extra == 400 else 8
+    assert f"lenient runs degraded: only {layers} of its 17" in swapper.cli("models", "list").stdout

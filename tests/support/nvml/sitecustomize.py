@@ -1,0 +1,73 @@
+"""With this folder on PYTHONPATH, the real pynvml calls these functions for libnvidia-ml's.
+
+They follow nvml.h: structures filled through pointers, return codes, a first call that only counts
+the processes, and NVML_VALUE_NOT_AVAILABLE where the driver can't attribute memory.
+"""
+
+import ctypes
+from ctypes import POINTER, c_uint, c_void_p
+from types import SimpleNamespace
+
+import fake_gpus
+import pynvml
+
+MIB = 1 << 20
+DRIVER_RESERVE = 100 * MIB
+NOT_AVAILABLE = 2**64 - 1
+library = pynvml.nvmlLib = SimpleNamespace()
+
+
+def exported(*parameters):
+    def export(function):
+        setattr(library, function.__name__, ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(function))
+
+    return export
+
+
+@exported(c_uint)
+def nvmlInitWithFlags(flags):
+    return pynvml.NVML_SUCCESS
+
+
+@exported(POINTER(c_uint))
+def nvmlDeviceGetCount_v2(count):
+    count[0] = len(fake_gpus.settings()["totals"])
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_uint, c_void_p)
+def nvmlDeviceGetHandleByIndex_v2(index, handle):
+    c_void_p.from_address(handle).value = index + 1
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, c_void_p, c_uint)
+def nvmlDeviceGetUUID(handle, text, length):
+    ctypes.memmove(text, b"GPU-%d0000000-fake\0" % (handle - 1), 18)
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, POINTER(pynvml.c_nvmlMemory_t))
+def nvmlDeviceGetMemoryInfo(handle, memory):
+    if fake_gpus.settings()["attribution"] == "unified":
+        return pynvml.NVML_ERROR_NOT_SUPPORTED
+    memory[0].total = fake_gpus.settings()["totals"][handle - 1] * MIB
+    memory[0].used = DRIVER_RESERVE + sum(fake_gpus.allocations(handle - 1).values()) * MIB
+    memory[0].free = max(0, memory[0].total - memory[0].used)
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, POINTER(c_uint), POINTER(pynvml.c_nvmlProcessInfo_v3_t))
+def nvmlDeviceGetComputeRunningProcesses_v3(handle, count, infos):
+    attribution = fake_gpus.settings()["attribution"]
+    if attribution == "no permission":
+        return pynvml.NVML_ERROR_NO_PERMISSION
+    allocations = fake_gpus.allocations(handle - 1).items()
+    living = [(pid, size) for pid, size in allocations if fake_gpus.is_alive(pid)]
+    room, count[0] = count[0], len(living)
+    if room < len(living):
+        return pynvml.NVML_ERROR_INSUFFICIENT_SIZE
+    for index, (pid, size) in enumerate(living):
+        infos[index].pid = pid + 5_000_000 * (attribution == "host pids")
+        infos[index].usedGpuMemory = NOT_AVAILABLE if attribution == "not available" else size * MIB
+    return pynvml.NVML_SUCCESS

@@ -14,7 +14,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/test-bin:$(CURDIR)/$(BIN):$$PATH"
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint test-setup clean
+.PHONY: run test test-clients lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(ENV) $(SMALL) $(LARGE)
@@ -25,6 +25,9 @@ run: $(ENV) $(SMALL) $(LARGE)
 
 test: test-setup
 	$(PINNED_PATH) pytest -n 2 $(ARGS)
+
+test-clients: test-setup $(LARGE) .local/aider/bin/aider
+	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
 	@$(BIN)/python -m tools.install_programs .local llama-server --build $(LLAMA_BUILD) --links test-bin
@@ -45,6 +48,11 @@ $(ENV): pyproject.toml requirements-dev.txt
 	@echo 'Installing Python packages into .venv'
 	@$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
 	@touch $@
+
+# Aider has an environment of its own, as its pins clash with everything else. It needs Python 3.12 or older.
+.local/aider/bin/aider:
+	$(PYTHON) -m venv .local/aider
+	.local/aider/bin/python -m pip install --quiet aider-chat==0.86.2
 
 $(TINY): tools/tiny_gguf.py | $(ENV)
 	$(BIN)/python -m tools.tiny_gguf $(MODELS)

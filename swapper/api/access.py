@@ -22,7 +22,7 @@ from swapper.api.dialects import error_response
 from swapper.config.types import Config
 from swapper.runtime.errors import Refusal, quote
 
-OPEN_PATHS = ("/health",)
+OPEN_PATHS = ("/health", "/wol-health")
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
 
 
@@ -31,7 +31,9 @@ def is_open(path: str) -> bool:
 
 
 def changes_state(method: str, path: str) -> bool:
-    return method not in ("GET", "HEAD", "OPTIONS")
+    """Some GETs do, as llama-swap made them."""
+    loads = path.startswith(("/upstream/", "/comfyui", "/v1/audio/", "/sdapi/"))
+    return method not in ("GET", "HEAD", "OPTIONS") or loads or path == "/unload"
 
 
 def presented_keys(headers: Headers) -> list[tuple[bytes, bool]]:

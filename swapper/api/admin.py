@@ -9,8 +9,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from swapper.api.body import read_json
-from swapper.api.context import find_model, owner_of, reloader_of, runtime_of
+from swapper.api.context import context_of, find_model, owner_of, runtime_of
 from swapper.api.dialects import json_response
+from swapper.config.problems import ConfigError
 from swapper.runtime import control, conversations, status
 from swapper.runtime.errors import Refusal, quote, shutting_down
 from swapper.runtime.sizing import Options
@@ -31,7 +32,7 @@ async def health(request: Request) -> Response:
 
 
 async def get_status(request: Request) -> Response:
-    await reloader_of(request).look_for_models(max_age=2)
+    await context_of(request).reloader.look_for_models(max_age=2)
     return json_response(status.describe(runtime_of(request)))
 
 
@@ -62,6 +63,14 @@ async def unload_model(request: Request) -> Response:
     model = await find_model(request, request.path_params["name"])
     await control.unload(runtime_of(request), [model.id])
     return PlainTextResponse("OK")
+
+
+async def reload(request: Request) -> Response:
+    try:
+        return json_response({"warnings": await context_of(request).reloader.reload()})
+    except ConfigError as error:
+        message = runtime_of(request).config.redact(f"The old config stays in force. {error}")
+        raise Refusal("invalid_config", message) from None
 
 
 async def list_sessions(request: Request) -> Response:
@@ -100,6 +109,8 @@ async def set_slot_tags(request: Request) -> Response:
 
 routes = [
     Route("/health", health),
+    Route("/wol-health", health),
+    Route("/api/reload", reload, methods=["POST"]),
     Route("/api/status", get_status),
     Route("/api/plan", get_plan),
     Route("/api/models/load/{name:path}", load_model, methods=["POST"]),

@@ -6,12 +6,11 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from swapper.api import admin, inference, listing
+from swapper.api import admin, compat, inference, listing, logs, passthrough
 from swapper.api.access import Access
+from swapper.api.context import Context
 from swapper.api.dialects import error_response
-from swapper.runtime.core import Runtime
 from swapper.runtime.errors import Refusal, quote
-from swapper.runtime.reloading import Reloader
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -31,11 +30,13 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(path, Refusal("invalid_request", f"Unreadable request: {cause}."))
 
 
-def create_app(runtime: Runtime, reloader: Reloader) -> Starlette:
+def create_app(context: Context) -> Starlette:
+    parts = (inference, listing, admin, compat, logs, passthrough)
     app = Starlette(
-        routes=[*inference.routes, *listing.routes, *admin.routes],
-        middleware=[Middleware(Access, config=lambda: runtime.config)],
+        routes=[route for part in parts for route in part.routes],
+        middleware=[Middleware(Access, config=lambda: context.runtime.config)],
         exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refuse),
     )
-    app.state.runtime, app.state.reloader = runtime, reloader
+    app.router.redirect_slashes = False  # its redirects would lose a reverse proxy's prefix
+    app.state.context = context
     return app

@@ -1,21 +1,31 @@
 """What every route needs to know about its request."""
 
+from dataclasses import dataclass
+
 from starlette.requests import HTTPConnection
 
 from swapper.config.types import Model
 from swapper.runtime.core import Runtime
-from swapper.runtime.errors import Refusal, unknown
+from swapper.runtime.logbook import LogBook
+from swapper.runtime.names import Names
 from swapper.runtime.reloading import Reloader
 
 
+@dataclass(frozen=True)
+class Context:
+    runtime: Runtime
+    names: Names
+    reloader: Reloader
+    logbook: LogBook
+
+
+def context_of(request: HTTPConnection) -> Context:
+    context: Context = request.app.state.context
+    return context
+
+
 def runtime_of(request: HTTPConnection) -> Runtime:
-    runtime: Runtime = request.app.state.runtime
-    return runtime
-
-
-def reloader_of(request: HTTPConnection) -> Reloader:
-    reloader: Reloader = request.app.state.reloader
-    return reloader
+    return context_of(request).runtime
 
 
 def owner_of(request: HTTPConnection) -> str:
@@ -23,18 +33,11 @@ def owner_of(request: HTTPConnection) -> str:
     return str(request.scope.get("swapper.owner", ""))
 
 
-async def find_model(request: HTTPConnection, name: str | None) -> Model:
-    runtime = runtime_of(request)
-    if name and not runtime.config.find(name):
-        await reloader_of(request).look_for_models()
-    config = runtime.config
-    if model := config.find(name or config.default_model):
+async def find_model(request: HTTPConnection, name: str) -> Model:
+    """One of this machine's own models, by id or alias."""
+    context = context_of(request)
+    if not context.runtime.config.find(name):
+        await context.reloader.look_for_models()
+    if model := context.runtime.config.find(name):
         return model
-    known = [model.id for model in config.models.values() if not model.unlisted]
-    if not (name or config.default_model):
-        raise Refusal(
-            "model_not_found",
-            f"The request names no model. Set `model` to one of: {', '.join(known)}. "
-            "Or set defaultModel in the config.",
-        )
-    raise unknown("model", name or "", known)
+    raise context.names.unknown(name)

@@ -14,10 +14,12 @@ Dialect = Literal["chat", "completions", "responses", "messages", "native", "inf
 GENERATING: dict[str, Dialect] = {
     "/v1/chat/completions": "chat",
     "/chat/completions": "chat",
+    "/api/chat": "chat",
     "/v1/completions": "completions",
     "/v1/responses": "responses",
     "/responses": "responses",
     "/v1/messages": "messages",
+    "/messages": "messages",
     "/completion": "native",
     "/completions": "native",
     "/infill": "infill",

@@ -7,35 +7,47 @@ import time
 from urllib.parse import quote
 
 import anyio
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from swapper.api.downstream import Downstream, Headers
+from swapper.api.keepalive import keep_alives, loading_state
 from swapper.api.upstream import Cut, Outbound, Overflowed, Passage, Target
-from swapper.runtime.calls import Call
-from swapper.runtime.core import Lease, Runtime
-from swapper.runtime.errors import Refusal
+from swapper.config.types import Model, PeerModel
+from swapper.runtime import explain
+from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.core import Runtime
+from swapper.runtime.errors import Refusal, not_loaded
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
+LONGEST_KEEP_ALIVE_GAP = 10
 
 
 def header_text(text: str) -> bytes:
     return quote(text, safe=" !#$&'()*+,/:;=?@[]").strip().encode()
 
 
-class Relay(Response):
-    def __init__(self, runtime: Runtime, call: Call, outbound: Outbound) -> None:
+class Relay:
+    def __init__(
+        self,
+        runtime: Runtime,
+        call: Call,
+        outbound: Outbound,
+        model: Model | PeerModel,
+        *,
+        is_poll: bool = False,
+    ) -> None:
         self._runtime, self._call, self._outbound = runtime, call, outbound
+        self._model, self._is_poll = model, is_poll
         self._refusal: Refusal | None = None
         self._work = anyio.CancelScope()
         call.interrupt = self._interrupt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        down = Downstream(send, self._call, self._outbound.path)
-        with self._runtime.tracking(self._call):
+        down = Downstream(send, self._call, self._outbound.path, self._outbound.reply_headers)
+        with self._runtime.tracking(self._call, publish=not self._is_poll):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._notice_disconnect, receive, down)
-                tasks.start_soon(self._notice_stall, down)
+                tasks.start_soon(self._keep_time, down)
                 with self._work:
                     try:
                         await self._answer(down)
@@ -57,7 +69,10 @@ class Relay(Response):
             self._call.error = "client_left"
             self._work.cancel()
 
-    async def _notice_stall(self, down: Downstream) -> None:
+    async def _keep_time(self, down: Downstream) -> None:
+        if self._outbound.wants_stream:
+            await self._show_loading(down)
+            await self._keep_alive(down)
         while limit := self._runtime.config.stall_timeout:
             still_for = time.monotonic() - down.moved_at if down.moved_at else 0
             if still_for >= limit:
@@ -66,31 +81,79 @@ class Relay(Response):
                 return
             await anyio.sleep(limit - still_for)
 
+    async def _show_loading(self, down: Downstream) -> None:
+        model, call, said = self._model, self._call, ""
+        if (
+            isinstance(model, Model)
+            and model.send_loading_state
+            and self._outbound.dialect == "chat"
+        ):
+            while call.phase == "queued" and not down.relaying:
+                reason = explain.waiting_reason(call, self._runtime.scheduler)
+                text = "." if reason == said else f"\nWaiting for {reason}."
+                await down.keep_alive(loading_state(model.id, text if said else text.lstrip()))
+                said = reason
+                await anyio.sleep(0.5)
+
+    async def _keep_alive(self, down: Downstream) -> None:
+        config = self._runtime.config
+        if not (patience := config.keep_alive_after):
+            return
+        # It must wake in time to start watching for a stall, too.
+        gap = min(patience, LONGEST_KEEP_ALIVE_GAP, config.stall_timeout or patience)
+        signs_of_life = keep_alives(self._outbound.dialect)
+        while not down.relaying:
+            left = patience - (time.monotonic() - self._call.arrived_at)
+            if left <= 0:
+                await down.keep_alive(next(signs_of_life))
+            await anyio.sleep(gap if left <= 0 else min(gap, left + 0.002))
+
     async def _answer(self, down: Downstream) -> None:
-        call, tried_before = self._call, False
+        runtime, model = self._runtime, self._model
+        if isinstance(model, PeerModel):
+            passage = await self._pass_unleased(Target.of_peer(model.peer), down)
+        elif not self._is_poll:
+            passage = await self._pass_leased(down)
+        elif instance := runtime.serving(model.id):
+            passage = await self._pass_unleased(Target.of_instance(instance, runtime.config), down)
+        else:
+            raise not_loaded(model.id)
+        await passage.finish()
+
+    async def _pass_unleased(self, target: Target, down: Downstream) -> Passage:
+        call = self._call
+        call.phase, call.granted_at, call.alone = "running", time.monotonic(), True
+        passage = Passage(self._outbound, target, call, Outcome(), down, self._report)
+        try:
+            await passage.run()
+        except Cut as cut:
+            raise self._broken(cut) from None
+        return passage
+
+    async def _pass_leased(self, down: Downstream) -> Passage:
+        runtime, call, tried_before = self._runtime, self._call, False
         while True:
-            async with self._runtime.lease(call) as lease:
-                target = self._target(lease)
+            async with runtime.lease(call) as lease:
+                fields = lease.grant.fields if lease.grant else {}
+                target = Target.of_instance(lease.instance, runtime.config, fields)
                 passage = Passage(self._outbound, target, call, lease.outcome, down, self._report)
                 try:
                     await passage.run()
-                    break
                 except Overflowed:
                     call.alone = True
                 except Cut as cut:
                     died = await lease.instance.has_failed()
-                    if passage.began or tried_before or (cut.reached and not died):
-                        cause = f'The connection to model "{call.model}" broke: {cut}.'
-                        raise Refusal("model_failed", lease.instance.failure or cause) from None
+                    if down.relaying or tried_before or (cut.reached and not died):
+                        raise self._broken(cut, lease.instance.failure) from None
                     tried_before = True
-        await passage.finish()
+                else:
+                    if self._outbound.path == "/lora-adapters" and lease.instance.pool:
+                        await lease.instance.pool.read_default_lora()
+                    return passage
 
-    def _target(self, lease: Lease) -> Target:
-        server = lease.instance.server
-        # Without keys of swapper's own, the server's key is what guards it.
-        auth = server.auth if self._runtime.config.api_keys else {}
-        fields = lease.grant.fields if lease.grant else {}
-        return Target(server.url, auth, fields, is_llama=lease.instance.profile is not None)
+    def _broken(self, cut: Cut, cause: str | None = None) -> Refusal:
+        message = cause or f'The connection to "{self._call.model}" broke: {cut}.'
+        return Refusal("model_failed", self._runtime.config.redact(message))
 
     def _report(self) -> Headers:
         call = self._call
@@ -101,7 +164,6 @@ class Relay(Response):
         }
         timing = ", ".join(f"{name};dur={seconds * 1000:.1f}" for name, seconds in timings.items())
         headers = [
-            *self._outbound.reply_headers,
             (b"x-swapper-model", header_text(call.model)),
             (b"x-swapper-node", header_text(self._runtime.node)),
             (b"server-timing", timing.encode()),

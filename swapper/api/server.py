@@ -5,14 +5,17 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 import uvicorn
 
+from swapper import __version__
 from swapper.api import systemd
 from swapper.api.app import create_app
-from swapper.runtime.core import Runtime
-from swapper.runtime.reloading import Reloader
+from swapper.api.context import Context
+from swapper.config.problems import ConfigError
 
 
 class _Server(uvicorn.Server):
@@ -36,12 +39,18 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "ASGI callable returned without" not in record.getMessage()
 
 
-async def serve(
-    runtime: Runtime, reloader: Reloader, listener: socket.socket, greeting: str
-) -> None:
+@dataclass(frozen=True)
+class Listening:
+    socket: socket.socket
+    url: str
+    certificate: Path | None = None
+    key: Path | None = None
+
+
+def _server(context: Context, listening: Listening) -> _Server:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     config = uvicorn.Config(
-        create_app(runtime, reloader),
+        create_app(context),
         lifespan="off",
         log_config=None,
         log_level="error",
@@ -51,12 +60,19 @@ async def serve(
         timeout_keep_alive=75,  # longer than clients keep a connection, so they close it first
         timeout_graceful_shutdown=2,
         backlog=4096,
-        ws="none",
+        ws="websockets-sansio",
+        ssl_certfile=listening.certificate,
+        ssl_keyfile=listening.key,
     )
-    server = _Server(config)
+    return _Server(config)
+
+
+async def serve(context: Context, listening: Listening, watch_from: object | None) -> None:
+    """`watch_from` is the state of the config's files when they were read, if they are watched."""
+    runtime, server = context.runtime, _server(context, listening)
 
     async def shut_down() -> None:
-        systemd.notify("STOPPING=1")
+        systemd.notify("STOPPING=1", "STATUS=Finishing replies and saving caches")
         if running := sum(call.phase == "running" for call in runtime.calls.values()):
             runtime.events.tell(
                 f"Shutting down once replies have finished ({running} running). "
@@ -65,21 +81,35 @@ async def serve(
         await runtime.shut_down()
         server.should_exit = True
 
+    async def reload() -> None:
+        with contextlib.suppress(ConfigError):  # it has been logged
+            await context.reloader.reload()
+
     async def handle_signals(signals: AsyncIterator[signal.Signals]) -> None:
-        async for _ in signals:
-            if runtime.scheduler.closing:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                tasks.start_soon(reload)
+            elif runtime.scheduler.closing:
                 runtime.interrupt_all()
             else:
                 tasks.start_soon(shut_down)
 
-    async def announce() -> None:
-        await server.listening.wait()
-        runtime.events.tell(greeting)
-        systemd.notify("READY=1")
+    async def watch(stamps: object) -> None:
+        while True:
+            stamps = await context.reloader.wait_for_change(stamps)
+            await reload()
 
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    async def begin() -> None:
+        await server.listening.wait()
+        runtime.events.tell(f"swapper {__version__} is listening on {listening.url}")
+        systemd.notify("READY=1")
+        await context.reloader.preload()
+
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(handle_signals, signals)
-            tasks.start_soon(announce)
-            await server.serve([listener])
+            tasks.start_soon(begin)
+            if watch_from is not None:
+                tasks.start_soon(watch, watch_from)
+            await server.serve([listening.socket])
             tasks.cancel_scope.cancel()

@@ -1,26 +1,35 @@
 """Passing one request to a server, and its reply back as the bytes come."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
 
 import anyio
 import httpx
+import msgspec
+from starlette.requests import Request
 
 from swapper.api import anthropic, sse
 from swapper.api.body import Body
 from swapper.api.dialects import Dialect, dialect_of, error_event
 from swapper.api.downstream import Downstream, Headers
+from swapper.api.payloads import Payload
 from swapper.api.replies import OVERFLOW, ReplyReader
 from swapper.backends import transport
+from swapper.config.sections import Peer
+from swapper.config.types import Config
 from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.instance import Instance
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization te trailer upgrade "
     b"transfer-encoding content-length".split()
 )
-_NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding"}
+_NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-type"}
 _NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
+_SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
 _LONGEST_READ_REPLY = 8 << 20
 
 
@@ -31,22 +40,57 @@ class Outbound:
     method: str
     path: str
     query: bytes
-    headers: list[tuple[bytes, bytes]]
-    body: Body
+    headers: Headers
+    body: Payload
     chat: Body | None = None  # a Messages request, as a chat request
     reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, request: Request, path: str, body: Payload) -> "Outbound":
+        scope = request.scope
+        return cls(request.method, path, scope["query_string"], scope["headers"], body)
+
     @property
     def dialect(self) -> Dialect:
-        return dialect_of(self.path)
+        return dialect_of(self.path) if isinstance(self.body, Body) else "other"
+
+    @property
+    def wants_stream(self) -> bool:
+        stream = self.body.fields.get("stream") if isinstance(self.body, Body) else None
+        return self.dialect != "other" and msgspec.json.encode(stream) == b"true"
 
 
 @dataclass(frozen=True)
 class Target:
     url: str
     auth: dict[str, str]  # replaces the client's credentials, if not empty
-    fields: dict[str, object]  # to set in the body
+    connect_timeout: float = 30
+    header_timeout: float = 0
+    fields: Mapping[str, object] = field(default_factory=dict)  # to set in the body
     is_llama: bool = False
+
+    @classmethod
+    def of_instance(
+        cls, instance: Instance, config: Config, fields: Mapping[str, object] | None = None
+    ) -> "Target":
+        timeouts, server = instance.model.timeouts, instance.server
+        # Without keys of swapper's own, the server's key is what guards it.
+        auth = server.auth if config.api_keys else {}
+        is_llama = instance.profile is not None
+        return cls(
+            server.url,
+            auth,
+            timeouts.connect,
+            timeouts.response_header or 0,
+            fields or {},
+            is_llama,
+        )
+
+    @classmethod
+    def of_peer(cls, peer: Peer) -> "Target":
+        key, wait = peer.api_key, peer.timeouts.response_header
+        auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
+        return cls(peer.proxy, auth, peer.timeouts.connect, 60 if wait is None else wait)
 
     @property
     def pinned(self) -> bool:
@@ -82,17 +126,16 @@ class Passage:
         self._translator = anthropic.StreamTranslator()
         self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
         self._last = b""
-        self.began = False  # whether any of the server's reply has gone to the client
 
     async def run(self) -> None:
         """Raises Cut or Overflowed. Leaves the last bytes to `finish`, after the slot is free."""
         self._outcome.end = "abandoned"
         response = None
         try:
-            response = await transport.send(self._request())
+            response = await self._send()
             await self._relay(response)
             self._outcome.usage = self._call.usage = self._reader.usage
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
             self._outcome.end = "broken"
             reached = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise Cut(str(error) or type(error).__name__, reached=reached) from None
@@ -103,24 +146,37 @@ class Passage:
                     await response.aclose()
 
     async def finish(self) -> None:
-        if self._whole is not None:
-            status, headers = self._whole
-            length = (b"content-length", str(len(self._last)).encode())
-            await self._down.start(status, [*headers, length, *self._own_headers()])
-        await self._down.end(self._last)
+        if self._whole is None:
+            await self._down.end(self._last)
+        else:
+            await self._down.whole(*self._whole, self._own_headers(), self._last)
+
+    async def _send(self) -> httpx.Response:
+        with anyio.move_on_after(self._target.header_timeout or None):
+            return await transport.send(self._request())
+        raise Cut(f"no reply began in {self._target.header_timeout:g} s (timeouts.responseHeader)")
 
     def _request(self) -> httpx.Request:
         outbound, target = self._outbound, self._target
+        body = self._chat or outbound.body
+        if isinstance(body, Body):
+            options: dict[str, Any] = {"content": body.encode(target.fields)}
+            own = {"content-type": "application/json"}
+        else:
+            options = body.options()
+            own = options.pop("headers", {})
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
-        headers += [(name.encode(), value.encode()) for name, value in target.auth.items()]
-        headers = [(name, value) for name, value in headers if name != b"content-type"]
-        headers.append((b"content-type", b"application/json"))
+        headers += [(name.encode(), value.encode()) for name, value in (own | target.auth).items()]
         path = "/v1/chat/completions" if self._chat else outbound.path
-        query = f"?{outbound.query.decode('latin-1')}" if outbound.query else ""
-        content = (self._chat or outbound.body).encode(target.fields)
+        query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
+        timeout = {"connect": target.connect_timeout or None}
         return httpx.Request(
-            outbound.method, target.url + path + query, headers=headers, content=content
+            outbound.method,
+            target.url + path + query,
+            headers=headers,
+            extensions={"timeout": timeout},
+            **options,
         )
 
     async def _relay(self, response: httpx.Response) -> None:
@@ -131,9 +187,10 @@ class Passage:
         ]
         length = response.headers.get("content-length")
         status = response.status_code
+        is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
         if response.headers.get("content-type", "").startswith("text/event-stream"):
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
-        elif self._chat or (length and self._target.is_llama and int(length) < _LONGEST_READ_REPLY):
+        elif self._chat or (is_short and (self._target.is_llama or self._down.started)):
             await self._read_whole(response, headers)  # llama-server writes it in one piece anyway
         else:
             if length:
@@ -145,8 +202,8 @@ class Passage:
         self._outcome.end = "refused" if 400 <= status < 500 else "broken" if failed else "answered"
 
     async def _begin(self, status: int, headers: Headers, *, is_stream: bool) -> None:
-        self.began, self._call.first_byte_at = True, time.monotonic()
-        await self._down.start(status, [*headers, *self._own_headers()], is_stream=is_stream)
+        self._call.first_byte_at = time.monotonic()
+        await self._down.begin(status, headers, self._own_headers(), is_stream=is_stream)
 
     async def _read_whole(
         self, response: httpx.Response, headers: list[tuple[bytes, bytes]]
@@ -163,7 +220,7 @@ class Passage:
         splitter = sse.Splitter()
         async for chunk in response.aiter_raw():
             if events := self._read_events(splitter.feed(chunk)):
-                if not self.began:
+                if not self._down.relaying:
                     self._check_overflow()
                     await self._begin(response.status_code, headers, is_stream=True)
                 await self._down.write(events)
@@ -172,7 +229,7 @@ class Passage:
         if not (reader.complete or reader.error or self._outbound.dialect == "other"):
             self._outcome.end = "broken"
             raise Cut("its stream ended without its last event")
-        if not self.began:
+        if not self._down.relaying:
             await self._begin(response.status_code, headers, is_stream=True)
 
     def _read_events(self, events: bytes) -> bytes:

@@ -77,6 +77,10 @@ class LlamaServer:
         """Set the slot's adapter scales and clear its checkpoints, which `erase` leaves."""
         await self.evaluate(slot, [0], lora, cache_prompt=False)
 
+    async def default_lora(self) -> Lora:
+        adapters: list[_Adapter] = await self.call("/lora-adapters", shape=list[_Adapter])
+        return tuple(adapter.scale for adapter in adapters)
+
     async def busy_slots(self) -> set[int]:
         slots: list[_Slot] = await self.call("/slots", shape=list[_Slot])
         return {slot.id for slot in slots if slot.is_processing}
@@ -107,6 +111,10 @@ class _SlotAnswer(msgspec.Struct):
     n_saved: int = 0
     n_written: int = 0
     n_erased: int = 0
+
+
+class _Adapter(msgspec.Struct):
+    scale: float
 
 
 class _Slot(msgspec.Struct):

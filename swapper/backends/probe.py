@@ -29,7 +29,7 @@ class Profile:
     sleeps_after: int | None = None
     longest_reply: int | None = None
     identity: str = ""  # what the running server adds to the identity of its command
-    model_path: str = ""
+    props: Any = None  # for those who poll /props while it is not running
     snapshot_obstacle: str | None = None
 
 
@@ -45,23 +45,20 @@ class _Props(msgspec.Struct):
     chat_template: str = ""
 
 
-class _Adapter(msgspec.Struct):
-    scale: float
-
-
 async def probe(
     server: LlamaServer, command: Flags, slot_dir: Path | None, output: str
 ) -> Profile | None:
     """None for a server that is not llama-server, which is then only relayed to."""
     props = None
-    with anyio.move_on_after(5), contextlib.suppress(LlamaError):
-        props = await server.call("/props", shape=_Props)
+    with anyio.move_on_after(5), contextlib.suppress(LlamaError, msgspec.ValidationError):
+        answer = await server.call("/props")
+        props = msgspec.convert(answer, _Props)
     if props is None or props.total_slots < 1:
         return None
-    adapters = []
+    default_lora: Lora = ()
     if command.program is None or any(word.startswith("--lora") for word in command.words):
         with contextlib.suppress(LlamaError):
-            adapters = await server.call("/lora-adapters", shape=list[_Adapter])
+            default_lora = await server.default_lora()
     context = props.default_generation_settings.n_ctx
     sleep, predict = command.number(flags.SLEEP) or 0, command.number(flags.PREDICT) or 0
     profile = Profile(
@@ -69,10 +66,10 @@ async def probe(
         context=context,
         pool=context if command.shares_pool and props.total_slots > 1 else None,
         generates=command.generates,
-        default_lora=tuple(adapter.scale for adapter in adapters),
+        default_lora=default_lora,
         sleeps_after=sleep if sleep > 0 else None,
         longest_reply=predict if predict > 0 else None,
-        model_path=props.model_path,
+        props=answer,
     )
     if slot_dir is None:
         return profile

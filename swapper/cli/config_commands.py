@@ -2,15 +2,67 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
-from swapper.cli.configs import budget_of, folder_of
+from swapper.cli.client import Client
+from swapper.cli.configs import budget_of, find_config, folder_of
 from swapper.cli.errors import CommandError
-from swapper.cli.output import printable
-from swapper.discovery.writing import as_yaml
-from swapper.runtime.sources import catalog_of
+from swapper.cli.output import print_json, printable
+
+
+def check(args: Namespace) -> None:
+    result = _check(args)
+    if args.json:
+        print_json(result)
+    else:
+        for kind in ("error", "warning"):
+            for message in result[f"{kind}s"]:
+                print(f"{kind}: {printable(message)}")
+        if result["valid"]:
+            count = len(result["models"])
+            print(f"The config is valid, with {count} model{'' if count == 1 else 's'}.")
+    sys.exit(0 if result["valid"] else 1)
+
+
+def _check(args: Namespace) -> dict[str, Any]:
+    from swapper.backends.diagnosis import diagnose
+    from swapper.config.problems import ConfigError
+    from swapper.config.reader import load
+
+    try:
+        path = args.config if args.config_dir else find_config(args.config)
+        loaded = load(path, folder=args.config_dir)
+    except (ConfigError, CommandError) as error:
+        errors = error.errors if isinstance(error, ConfigError) else [str(error)]
+        return {"valid": False, "errors": errors, "warnings": [], "models": {}}
+    diagnose(loaded.config, loaded.report)
+    models = {
+        name: {
+            "aliases": model.aliases,
+            "ttl": model.ttl if (model.ttl or 0) % 1 else int(model.ttl or 0),
+            "argv": model.cmd,
+        }
+        for name, model in loaded.config.models.items()
+    }
+    return {"valid": True, "errors": [], "warnings": loaded.report.warnings, "models": models}
+
+
+def schema(args: Namespace) -> None:
+    from swapper.config.schema import json_schema
+
+    print_json(json_schema())
+
+
+def reload(args: Namespace) -> None:
+    for warning in Client(args.url).ask("POST", "/api/reload", timeout=None)["warnings"]:
+        print(f"warning: {printable(warning)}")
+    print("The config was reloaded.")
 
 
 def init(args: Namespace) -> None:
+    from swapper.discovery.writing import as_yaml
+    from swapper.runtime.sources import catalog_of
+
     folder = folder_of(args)
     assert folder
     entries, notes = catalog_of(folder, budget_of(args)).read()

@@ -57,9 +57,11 @@ def budget_of(args: Namespace) -> "Size | None":
 def source_of(args: Namespace) -> "Source":
     from swapper.runtime.sources import Source
 
-    folder = folder_of(args)
-    file = args.config if folder else find_config(args.config)
-    return Source(file, folder, budget_of(args))
+    folder, config_dir = folder_of(args), getattr(args, "config_dir", None)
+    file = args.config if folder or config_dir else find_config(args.config)
+    given = {"budget": budget_of(args), "log_format": getattr(args, "log_format", None)}
+    overrides = {name: value for name, value in given.items() if value is not None}
+    return Source(file, folder, config_dir, overrides)
 
 
 def read_source(source: "Source") -> tuple["Config", list[str]]:

@@ -3,12 +3,16 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from swapper import __version__
 from swapper.cli.errors import CommandError
+
+CONFIG_DIR = "merge this folder's .yaml files, after --config"
+_GO_FLAG = re.compile(r"-(config|config-dir|listen|watch-config|tls-cert-file|tls-key-file)(=.*)?")
 
 
 def _command(parent: Any, name: str, summary: str, runs: str, *options: str) -> Any:
@@ -22,7 +26,6 @@ def _command(parent: Any, name: str, summary: str, runs: str, *options: str) -> 
     if "config" in options:
         parser.add_argument(
             "--config",
-            "-config",
             type=Path,
             metavar="FILE",
             help="default: $SWAPPER_CONFIG, ./swapper.yaml, ./config.yaml, "
@@ -47,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Serve several local LLMs at one address: swap them within a memory budget, "
         "cut no reply, and keep every conversation's cache.",
     )
-    parser.add_argument("--version", "-version", action="version", version=f"swapper {__version__}")
+    parser.add_argument("--version", action="version", version=f"swapper {__version__}")
     parser.set_defaults(runs=None, help_of=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
 
@@ -55,9 +58,13 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "folder", nargs="?", type=Path, metavar="FOLDER", help="serve the GGUF models under it"
     )
-    serve.add_argument(
-        "--listen", default="127.0.0.1:8080", metavar="HOST:PORT", help="default: %(default)s"
-    )
+    serve.set_defaults(as_llama_swap=False)
+    serve.add_argument("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:8080")
+    serve.add_argument("--config-dir", type=Path, metavar="DIR", help=CONFIG_DIR)
+    serve.add_argument("--watch-config", action="store_true", help="reload when the config changes")
+    serve.add_argument("--tls-cert-file", type=Path, metavar="FILE", help="serve HTTPS with this")
+    serve.add_argument("--tls-key-file", type=Path, metavar="FILE", help="the certificate's key")
+    serve.add_argument("--log-format", choices=("text", "json"), help="default: the config's")
 
     models = _group(commands, "models", "list, load, unload or plan the models")
     summary = "show each model's state, memory, slots and queue"
@@ -76,7 +83,14 @@ def build_parser() -> argparse.ArgumentParser:
     plan = _command(models, "plan", summary, "plan:run", "url", "config", "budget", "json")
     plan.add_argument("name", nargs="?", metavar="NAME")
 
-    config = _group(commands, "config", "write a config")
+    config = _group(commands, "config", "check, write or reload a config")
+    summary = "check a config, and warn of what will fail when its models start"
+    check = _command(config, "check", summary, "config_commands:check", "config", "json")
+    check.add_argument("--config-dir", type=Path, metavar="DIR", help=CONFIG_DIR)
+    _command(config, "schema", "print a JSON Schema for editors", "config_commands:schema")
+    _command(
+        config, "reload", "make the server read its config again", "config_commands:reload", "url"
+    )
     summary = "print a commented config for the GGUF models under a folder"
     init = _command(config, "init", summary, "config_commands:init", "budget")
     init.add_argument("folder", type=Path, metavar="FOLDER")
@@ -93,8 +107,23 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(words: list[str]) -> argparse.Namespace:
+    """llama-swap's flags work with one dash or two, and with no command they mean `serve`."""
+    words = [f"-{word}" if _GO_FLAG.fullmatch(word) else word for word in words]
+    words = [re.sub(r"^(--watch-config)=(true|1)$", r"\1", word) for word in words]
+    words = [word for word in words if word not in ("--watch-config=false", "--watch-config=0")]
+    if "-version" in words:
+        print(f"version: {__version__} (unknown), built at unknown")
+        sys.exit(0)
+    if not words or not words[0].startswith("-") or words[0] in ("-h", "--help", "--version"):
+        return build_parser().parse_args(words)
+    args = build_parser().parse_args(["serve", *words])
+    args.as_llama_swap = True
+    return args
+
+
 def main() -> None:
-    args = build_parser().parse_args()
+    args = parse(sys.argv[1:])
     if args.runs is None:
         args.help_of.print_help(sys.stderr)
         sys.exit(2)

@@ -6,18 +6,20 @@ import ipaddress
 import resource
 import shutil
 import socket
+import ssl
 from argparse import Namespace
 
 import anyio
 
-from swapper import __version__
-from swapper.api.server import serve
+from swapper.api.context import Context
+from swapper.api.server import Listening, serve
 from swapper.backends.failures import INSTALL_HINT
 from swapper.cli.configs import read_source, source_of
 from swapper.cli.errors import CommandError
-from swapper.runtime import journal
 from swapper.runtime.core import Runtime
 from swapper.runtime.events import Events
+from swapper.runtime.logbook import LogBook, Writer
+from swapper.runtime.names import Names
 from swapper.runtime.reloading import Reloader
 
 
@@ -52,32 +54,62 @@ def _allow_many_connections() -> None:
             return
 
 
+def _check_tls(args: Namespace) -> None:
+    if bool(args.tls_cert_file) != bool(args.tls_key_file):
+        raise CommandError("Give both --tls-cert-file and --tls-key-file, or neither.")
+    if args.tls_cert_file:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(args.tls_cert_file, args.tls_key_file)
+        except OSError as error:
+            raise CommandError(
+                f"Can't use {args.tls_cert_file} and {args.tls_key_file} for TLS: {error}. "
+                "They must be a PEM certificate and its key."
+            ) from None
+
+
+def _listening(args: Namespace, address: str) -> Listening:
+    listener = listen(address)
+    host, port = listener.getsockname()[:2]
+    is_any = ipaddress.ip_address(host).is_unspecified
+    shown = "127.0.0.1" if is_any else f"[{host}]" if ":" in host else host
+    url = f"{'https' if args.tls_cert_file else 'http'}://{shown}:{port}"
+    return Listening(listener, url, args.tls_cert_file, args.tls_key_file)
+
+
 def run(args: Namespace) -> None:
     source = source_of(args)
+    watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
     if source.folder and not shutil.which("llama-server"):
         raise CommandError(f"llama-server is not on PATH. {INSTALL_HINT}.")
+    _check_tls(args)
     _allow_many_connections()
-    listener = listen(args.listen)
-    host, port = listener.getsockname()[:2]
-    address = ipaddress.ip_address(host)
-    shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if ":" in host else host
-
-    events = Events()
-    events.listen(lambda event: journal.write_line(event, config.log_level))
-    for warning in warnings:
-        events.warn(warning)
-    if not address.is_loopback and not config.api_keys:
-        events.warn(
-            f"Listening on {args.listen} with no apiKeys: anyone who can reach this port can use "
+    address = args.listen or "127.0.0.1:8080"
+    if args.as_llama_swap and not args.listen:
+        address = ":8443" if args.tls_cert_file else ":8080"
+    listening = _listening(args, address)
+    if (
+        not ipaddress.ip_address(listening.socket.getsockname()[0]).is_loopback
+        and not config.api_keys
+    ):
+        warnings.append(
+            f"Listening on {address} with no apiKeys: anyone who can reach this port can use "
             "the models. Set apiKeys, or listen on 127.0.0.1."
         )
-    greeting = f"swapper {__version__} is listening on http://{shown}:{port}"
-    if source.folder and config.models:
-        events.tell(f"Models: {', '.join(config.models)}")
 
-    async def main() -> None:
+    async def main(writer: Writer) -> None:
+        events = Events()
+        logbook = LogBook(events, config, writer)
+        for warning in warnings:
+            events.warn(warning)
+        if source.folder and config.models:
+            events.tell(f"Models: {', '.join(config.models)}")
         async with Runtime.running(config, events) as runtime:
-            await serve(runtime, Reloader(runtime, source), listener, greeting)
+            logbook.config = lambda: runtime.config
+            names = Names(runtime)
+            context = Context(runtime, names, Reloader(runtime, source, names), logbook)
+            await serve(context, listening, watch_from)
 
-    anyio.run(main, backend_options={"use_uvloop": True})
+    with contextlib.closing(Writer()) as writer:
+        anyio.run(main, writer, backend_options={"use_uvloop": True})

@@ -7,14 +7,56 @@ from swapper.config.types import Config, Model
 
 
 def check_references(config: Config, report: Report) -> None:
-    if not config.models:
+    if not config.models and not config.peers:
         report.warn("models", "there are no models. Add one under `models`")
     for model in config.models.values():
         _check_command(model, report)
     _check_aliases(config, report)
     _check_shared_addresses(config, report)
-    if config.default_model and not config.find(config.default_model):
+    _check_selectors(config, report)
+    _check_profiles(config, report)
+    if config.default_model and not _is_callable(config.default_model, config):
         report.error("defaultModel", unknown_model(config.default_model, config))
+    for index, name in enumerate(config.hooks.on_startup.preload):
+        if not config.find(name):
+            report.warn(f"hooks.on_startup.preload.{index}", unknown_model(name, config))
+    for name, peer in config.peers.items():
+        if not peer.models:
+            report.error(f"peers.{name}.models", "this list is empty. Name the peer's models")
+
+
+def _is_callable(name: str, config: Config) -> bool:
+    return name in config.selectors or config.destination(name) is not None
+
+
+def _check_selectors(config: Config, report: Report) -> None:
+    for name, selector in config.selectors.items():
+        here = f"selectors.{name}"
+        if name in config.models or name in config.aliases:
+            report.error(here, "a model or an alias already has this name. Choose another")
+        if not selector.targets:
+            report.error(f"{here}.targets", "this list is empty. Name a model")
+        for index, target in enumerate(selector.targets):
+            found, key = config.destination(target), f"{here}.targets.{index}"
+            if target in config.selectors:
+                report.error(key, "a selector can't target a selector. Name a model")
+            elif found is None:
+                report.error(key, unknown_model(target, config))
+            elif selector.strategy == "warm" and not isinstance(found, Model):
+                report.error(key, "`warm` can't tell if a peer's model is loaded. Use `spillover`")
+
+
+def _check_profiles(config: Config, report: Report) -> None:
+    for name, profile in config.profiles.items():
+        if isinstance(profile, tuple):
+            targets = {f"profiles.{name}.{index}": member for index, member in enumerate(profile)}
+        else:
+            targets = {f"profiles.{name}.pins.{pin}": to for pin, to in profile.pins.items() if to}
+            if not profile.pins:
+                report.error(f"profiles.{name}", "`pins` is empty. Add `name: model` lines")
+        for key, target in targets.items():
+            if not _is_callable(target, config):
+                report.error(key, unknown_model(target, config))
 
 
 def unknown_model(name: str, config: Config) -> str:
@@ -42,6 +84,10 @@ def _check_command(model: Model, report: Report) -> None:
 def _check_aliases(config: Config, report: Report) -> None:
     owners: dict[str, str] = {}
     for model in config.models.values():
+        for alias in model.filters.set_params_by_id:
+            if alias != model.id and alias in config.models:
+                key = f"models.{model.id}.filters.setParamsByID.{alias}"
+                report.error(key, "this is another model's id. Choose another name")
         for alias in model.aliases:
             if owners.setdefault(alias, model.id) != model.id:
                 report.error(

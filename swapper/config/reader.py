@@ -1,18 +1,23 @@
 """From files to a Config: parse, expand macros, decode, then settle what keys mean together."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from swapper.config import document
 from swapper.config.checks import check_references
+from swapper.config.coexistence import settle_coexistence
 from swapper.config.decoding import decode, keys_of
 from swapper.config.document import Entries
 from swapper.config.macros import PORT, Expander, fill_environment
+from swapper.config.merging import merge
 from swapper.config.problems import ConfigError, Place, Report
 from swapper.config.secrets import find_secrets
-from swapper.config.types import Config, Model, Snapshots
+from swapper.config.sections import Snapshots
+from swapper.config.types import Config, Model
 from swapper.config.units import MIB, parse_size
 
 DEFAULT_MAX_SIZE = 16 * MIB
@@ -25,10 +30,20 @@ class Loaded:
     report: Report
 
 
-def load(path: Path, environ: Mapping[str, str] = os.environ) -> Loaded:
-    """Raises ConfigError, with every error that could be found."""
+def load(
+    path: Path | None, environ: Mapping[str, str] = os.environ, folder: Path | None = None
+) -> Loaded:
+    """The file, then those of the folder. Raises ConfigError, with every error that was found."""
     max_size = _max_size(environ)
-    return _interpret(_read(path, max_size), environ, max_size)
+    roots = [_read(file, max_size) for file in config_files(path, folder)]
+    if not roots:
+        raise ConfigError(f"{folder}: there is no .yaml or .yml file here. Check --config-dir.")
+    return _interpret(functools.reduce(merge, roots), environ, max_size)
+
+
+def config_files(path: Path | None, folder: Path | None) -> list[Path]:
+    found = sorted(p for p in folder.glob("*") if p.suffix in (".yaml", ".yml")) if folder else []
+    return list({p.resolve(): p for p in ([path] if path else []) + found}.values())
 
 
 def _max_size(environ: Mapping[str, str]) -> int:
@@ -64,6 +79,7 @@ def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Load
     report.raise_errors()
     config = replace(settle(config), secrets=find_secrets(config, environ))
     check_references(config, report)
+    config = settle_coexistence(config, report)
     report.raise_errors()
     return Loaded(config, report)
 
@@ -77,11 +93,27 @@ def settle(config: Config) -> Config:
     ports = {name: config.start_port + index for index, name in enumerate(needing_ports)}
 
     def settle_model(name: str, model: Model) -> Model:
+        def fill_port(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {field: fill_port(item) for field, item in value.items()}
+            if isinstance(value, list):
+                return [fill_port(item) for item in value]
+            return value.replace(PORT, str(ports.get(name))) if isinstance(value, str) else value
+
+        by_id = (alias for alias in model.filters.set_params_by_id if alias != name)
+        shows_loading = model.send_loading_state
         return replace(
             model,
             id=name,
             port=ports.get(name, 0),
             macros={},
+            aliases=tuple(dict.fromkeys([*model.aliases, *by_id])),
+            name=fill_port(model.name),
+            description=fill_port(model.description),
+            metadata=fill_port(model.metadata),
+            send_loading_state=config.send_loading_state
+            if shows_loading is None
+            else shows_loading,
             ttl=config.global_ttl if model.ttl is None else model.ttl,
             unload_timeout=model.unload_timeout or config.unload_timeout or Config.unload_timeout,
         )

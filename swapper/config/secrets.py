@@ -12,7 +12,7 @@ SHORTEST = 4  # hiding every "x" would make output unreadable, and protect nothi
 
 
 def find_secrets(config: Config, environ: Mapping[str, str]) -> frozenset[str]:
-    secrets = set(config.api_keys)
+    secrets = {*config.api_keys, *(peer.api_key for peer in config.peers.values())}
     variables = list(environ.items())
     for model in config.models.values():
         variables += model.env

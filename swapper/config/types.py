@@ -1,14 +1,31 @@
 """The config as frozen values. Each `key(...)` is a key of the file, spelled there in camelCase."""
 
-from dataclasses import MISSING, dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from swapper.config.decoding import key
 from swapper.config.macros import PORT
-from swapper.config.units import GIB
+from swapper.config.sections import (
+    Capabilities,
+    Compat,
+    Filters,
+    Group,
+    Hooks,
+    Limits,
+    Matrix,
+    Peer,
+    Profile,
+    Routing,
+    Selector,
+    SlotTag,
+    Snapshots,
+    Timeouts,
+    Upstream,
+)
 from swapper.config.values import (
     BudgetSize,
     Command,
@@ -24,17 +41,8 @@ from swapper.config.values import (
     Variable,
 )
 
-
-@dataclass(frozen=True, kw_only=True)
-class LoraScale:
-    id: Count = key(MISSING, "The adapter's position among the model's --lora flags, from 0.")
-    scale: float = key(1.0, "How strongly it applies.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SlotTag:
-    slots: tuple[Count, ...] | None = key(None, "The slots that carry the tag. Default: all.")
-    lora: tuple[LoraScale, ...] | None = key(None, "Adapter scales for requests with the tag.")
+COMFYUI = "comfyui_auto"  # the model behind /comfyui
+FOR_ITS_UI = "it belongs to llama-swap's own web page"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +62,16 @@ class Model:
     name: str = key("", "A name for listings.")
     description: str = key("", "A description for listings.")
     unlisted: bool = key(False, "Leave it out of /v1/models.")
+    metadata: dict[str, Any] = key({}, "Shown in /v1/models.")
+    capabilities: Capabilities = key(Capabilities(), "Shown in /v1/models.")
+    use_model_name: str = key("", "Sent to the server as `model`.")
+    filters: Filters = key(Filters(), "Changes to JSON requests.")
+    concurrency_limit: Count = key(0, "Refuse requests beyond this many, waiting or running.")
+    timeouts: Timeouts = key(Timeouts(), "Towards the server.")
+    send_loading_state: bool | None = key(None, "Overrides the global key.")
+    compat: Compat = key(Compat(), "Allowances for particular servers.")
+    health_check_timeout: Seconds = key(0, "", unused="as in llama-swap, the top-level one applies")
+
     vram: Size | dict[str, Size] | None = key(None, "The memory it needs, or a size per device.")
     resident: bool = key(False, "Never unload it to make room for another model.")
     cpu_fallback: bool = key(False, "If it can't fit even alone, put fewer layers on the GPU.")
@@ -74,16 +92,22 @@ class Model:
         return f"{'localhost' if local else url.hostname}:{url.port or url.scheme}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshots:
-    dir: str = key("", "Their folder. Default: $XDG_CACHE_HOME/swapper.")
-    max_size: Size = key(20 * GIB, "The most disk space that they may take.")
-    ttl: Seconds = key(7 * 86400, "Delete one that has not been used for this long. 0: never.")
+@dataclass(frozen=True)
+class PeerModel:
+    peer_id: str
+    name: str  # as the peer knows it
+    peer: Peer
+
+    @property
+    def id(self) -> str:
+        return f"{self.peer_id}/{self.name}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
+    combinations: tuple[frozenset[str], ...] | None = None  # what the matrix lets run together
+    evict_costs: dict[str, int] = field(default_factory=dict)
 
     models: dict[str, Model] = key({}, "The models, by the id that clients ask for.")
     macros: dict[str, Any] = key({}, "Values that ${name} stands for.")
@@ -93,6 +117,26 @@ class Config:
     unload_timeout: Seconds = key(10, "Time from SIGTERM to SIGKILL when a model is stopped.")
     log_level: LogLevel = key("info", "The least that is logged: debug, info, warn or error.")
     api_keys: tuple[Secret, ...] = key((), "Keys that clients must present.")
+    groups: dict[str, Group] = key({}, "Which models may run together.")
+    matrix: Matrix | None = key(None, "Which models may run together, as expressions.")
+    routing: Routing = key(Routing(), "The newer spelling of groups and matrix, and priorities.")
+    hooks: Hooks = key(Hooks(), "Models to preload.")
+    peers: dict[str, Peer] = key({}, "Remote servers whose models are offered here too.")
+    selectors: dict[str, Selector] = key({}, "Names that stand for one of several models.")
+    profiles: dict[str, Profile | tuple[str, ...]] = key({}, "Sets of renames to switch between.")
+    upstream: Upstream = key(Upstream(), "Settings of the /upstream routes.")
+    send_loading_state: bool = key(False, "Show a waiting chat stream its progress as reasoning.")
+    include_aliases_in_list: bool = key(False, "Give aliases their own rows in /v1/models.")
+    log_time_format: str = key("", "A Go layout name, such as rfc3339. Default: the time of day.")
+    log_to_stdout: Literal["proxy", "upstream", "both", "none"] = key(
+        "proxy", "Whose lines to print."
+    )
+    metrics_max_in_memory: Count = key(1000, "How many finished requests are remembered.")
+    log_requests: Any = key(None, "", unused="every request is logged")
+    capture_buffer: Any = key(None, "", unused="swapper never records prompts or replies")
+    store: Any = key(None, "", unused="recent requests are kept in memory only")
+    performance: Any = key(None, "", unused=FOR_ITS_UI)
+    ui: Any = key(None, "", unused=FOR_ITS_UI)
 
     budget: BudgetSize | dict[str, BudgetSize] | None = key(
         None, "The memory that models may take together: auto, a size, or one of them per device."
@@ -100,6 +144,9 @@ class Config:
     default_model: str = key("", "The model for requests that name none.")
     session_cookie: bool = key(False, "Hand out the cookie swapper_session.")
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
+    log_format: Literal["text", "json"] = key("text", "How the log is printed.")
+    limits: Limits = key(Limits(), "Caps on sizes and counts, well above real use.")
+    keep_alive_after: Seconds = key(30, "Send a waiting stream its 200 and keep-alives after this.")
     stall_timeout: Seconds = key(600, "End a stream that has stopped moving for this long.")
     shutdown_timeout: Seconds = key(300, "How long a shutdown waits for running replies.")
     allowed_origins: tuple[Origin, ...] = key((), "Web origins that may call swapper with no key.")
@@ -107,7 +154,26 @@ class Config:
 
     @cached_property
     def aliases(self) -> dict[str, str]:
-        return {alias: model.id for model in self.models.values() for alias in model.aliases}
+        aliases = {alias: model.id for model in self.models.values() for alias in model.aliases}
+        for profile, members in self.profiles.items():  # the old form, called as profile:model
+            for name in members if isinstance(members, tuple) else ():
+                if (found := name if name in self.models else aliases.get(name)) is not None:
+                    aliases.setdefault(f"{profile}:{name}", found)
+                    aliases.setdefault(f"{profile}:{found}", found)
+        return aliases
+
+    @cached_property
+    def peer_models(self) -> dict[str, PeerModel]:
+        """By `peer/model`, and by the bare name where only one peer has it."""
+        found = [
+            PeerModel(id, n, peer) for id, peer in self.peers.items() for n in set(peer.models)
+        ]
+        offers = Counter(model.name for model in found)
+        return {m.name: m for m in found if offers[m.name] == 1} | {m.id: m for m in found}
+
+    @cached_property
+    def group_of(self) -> dict[str, str]:
+        return {member: name for name, group in self.groups.items() for member in group.members}
 
     @cached_property
     def alias_patterns(self) -> list[str]:
@@ -126,6 +192,12 @@ class Config:
         if name not in self.aliases:
             name = next((p for p in self.alias_patterns if fnmatchcase(name, p)), name)
         return self.models[self.aliases[name]] if name in self.aliases else None
+
+    def destination(self, name: str, *, patterns: bool = True) -> Model | PeerModel | None:
+        """As `find`, with the peers' models ahead of patterns."""
+        if name in self.models or name in self.aliases:
+            return self.find(name)
+        return self.peer_models.get(name) or (self.find(name) if patterns else None)
 
 
 def is_pattern(alias: str) -> bool:

@@ -73,6 +73,17 @@ def _log_level(text: str) -> str:
     return level if level in LOG_LEVELS else "info"  # as in llama-swap
 
 
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"this is not a regular expression ({error}). Escape it with \\") from None
+
+
 LOG_LEVELS = ("debug", "info", "warn", "error")
 _NUMBER_OR_TEXT = ("number", "string")
 
@@ -83,6 +94,8 @@ InheritedSeconds = Annotated[float | None, Parsed(_ttl, _NUMBER_OR_TEXT)]
 Count = Annotated[int, _at_least(0)]
 Positive = Annotated[int, _at_least(1)]
 LogLevel = Annotated[str, Parsed(_log_level)]
+Names = Annotated[tuple[str, ...], Parsed(_names)]
+Pattern = Annotated[str, Parsed(_pattern)]
 Url = Annotated[str, Parsed(_url)]
 Origin = Annotated[str, Parsed(_origin)]
 Variable = Annotated[tuple[str, str], Parsed(_variable)]

@@ -51,10 +51,11 @@ class Accountant:
         self._warn_once(facts.warning)
         return facts
 
-    async def assess(self, model: Model) -> None:
+    async def assess(self, model: Model) -> Facts:
         """Before a load, look again at the model's files and at what other programs hold."""
-        self.facts[model.id] = await self.examine(model, precise=self.setting is not None)
+        facts = self.facts[model.id] = await self.examine(model, precise=self.setting is not None)
         await self.refresh()
+        return facts
 
     async def survey(self, models: Iterable[Model]) -> None:
         """Quick figures for models that have not been asked for yet."""

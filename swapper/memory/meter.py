@@ -44,7 +44,9 @@ class Meter:
 
     def __init__(self, estimate: Estimate | None, has_gpus: bool) -> None:
         self._estimate, self._has_gpus = estimate, has_gpus
-        self._before = {gpu.name: gpu.not_held_by_others(()) for gpu in self._gpus()}
+        gpus = self._gpus()
+        self._before = {gpu.name: gpu.not_held_by_others(()) for gpu in gpus}
+        self._pids_before = {pid for gpu in gpus for pid in gpu.processes}
         self._host_before = host.in_use()
         self._freed_at: dict[str, int] = {}  # by GPU: the use at which our share is back
         self._by_change: dict[str, int] | None = None
@@ -88,11 +90,16 @@ class Meter:
 
     def _changes(self, gpus: list[Device], port: int | None) -> dict[str, int]:
         """For devices that can't say what is ours."""
-        unattributed = [gpu for gpu in gpus if gpu.held_by(self.pids) is None]
-        if self.is_disturbed and self._estimate:
-            expected = self._estimate.memory
-            return {gpu.name: expected[gpu.name] for gpu in unattributed if gpu.name in expected}
-        changes = {gpu.name: self._change(gpu) for gpu in unattributed}
+        expected = self._estimate.memory if self._estimate else None
+        is_attributed = any(gpu.held_by(self.pids) is not None for gpu in gpus)
+        suspects = [
+            g for g in gpus if not is_attributed and (expected is None or len(expected) > 1)
+        ]
+        if self.is_disturbed and expected:
+            return {gpu.name: expected[gpu.name] for gpu in suspects if gpu.name in expected}
+        # Across a container's wall a process has another id, but it is the one that has appeared.
+        self.pids |= {pid for gpu in suspects for pid in gpu.processes} - self._pids_before
+        changes = {g.name: self._change(g) for g in suspects if g.held_by(self.pids) is None}
         if port is not None and not is_listening_in(family_of(self.pid), port):
             changes[HOST] = host.in_use() - self._host_before
         return {device: size for device, size in changes.items() if size > NOISE}

@@ -9,7 +9,7 @@ import itertools
 import math
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 
@@ -18,7 +18,8 @@ from anyio.abc import TaskGroup
 
 from swapper.backends import failures, identity, launch
 from swapper.backends.process import Watchdog
-from swapper.config.types import Config, Model, Snapshots
+from swapper.config.sections import Snapshots
+from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
 from swapper.runtime import explain, sizing
 from swapper.runtime.calls import Call, Outcome
@@ -61,6 +62,9 @@ class Runtime:
         self.histories: defaultdict[str, History] = defaultdict(History)
         self.scheduler = Scheduler(*self._for_scheduler())
         self.calls: dict[int, Call] = {}
+        self.load: Counter[str] = Counter()  # open calls by model
+        self.has_shut_down = False
+        self._assessing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._numbers = itertools.count(1)
         self._admissions: dict[int, _Admission] = {}
         self._shown_states: dict[str, str] = {}  # of models that have a process
@@ -88,6 +92,11 @@ class Runtime:
                 await runtime.accountant.write()
                 tasks.cancel_scope.cancel()
 
+    def serving(self, name: str) -> Instance | None:
+        """The model's process, if it can answer now."""
+        turn = self.scheduler.turns.get(name)
+        return self.instances[name] if turn and turn.phase == "ready" else None
+
     def as_run(self, name: str) -> Model:
         """The model with the options that were set at run time."""
         return self.histories[name].sizing.applied_to(self.config.models[name])
@@ -97,20 +106,24 @@ class Runtime:
         before, self.services.config = self.config, config
         self.accountant.setting = config.budget
         self.store.settings = _snapshot_settings(config)
-        for name, model in before.models.items():
-            if name not in config.models or config.models[name].launch != model.launch:
-                self.histories[name] = self.histories[name].after_a_change()
-                self.accountant.facts.pop(name, None)
-                self.dispatch(messages.UnloadAsked(name, "its config changed", outdated=True))
-            elif instance := self.instances.get(name):
+        outdated = frozenset(
+            name
+            for name, model in before.models.items()
+            if name not in config.models or config.models[name].launch != model.launch
+        )
+        for name in outdated:
+            self.histories[name] = self.histories[name].after_a_change()
+            self.accountant.facts.pop(name, None)
+        for name, instance in self.instances.items():
+            if name not in outdated and not self.scheduler.turns[name].outdated:
                 instance.update(self.as_run(name))
-        self.dispatch(messages.Reconfigured(*self._for_scheduler()))
+        self.dispatch(messages.Reconfigured(*self._for_scheduler(), outdated))
         self.tasks.start_soon(self.accountant.survey, list(config.models.values()))
 
     def _for_scheduler(self) -> tuple[list[Spec], Limits]:
         models = map(self.as_run, self.config.models)
         specs = [spec_of(m, self.config, self.accountant.need(m).memory) for m in models]
-        return specs, Limits(self.accountant.budget)
+        return specs, Limits(self.accountant.budget, self.config.combinations)
 
     def _warn_of_misfits(self) -> None:
         budget = self.accountant.budget or {}
@@ -125,12 +138,18 @@ class Runtime:
     @contextlib.contextmanager
     def tracking(self, call: Call, *, publish: bool = True) -> Iterator[None]:
         """Give the call its place in line, and publish how it ended."""
+        model = self.config.models.get(call.model)
+        if publish and model and 0 < model.concurrency_limit <= self.load[call.model]:
+            message = f'"{model.id}" has {model.concurrency_limit} requests, its concurrencyLimit.'
+            raise Refusal("concurrency_limit", message, retry_after=1)
         call.number = next(self._numbers)
+        self.load[call.model] += 1
         self.calls[call.number] = call
         try:
             yield
         finally:
             del self.calls[call.number]
+            self.load[call.model] -= 1
             if publish:
                 self.events.publish("request", **call.describe())
 
@@ -227,14 +246,15 @@ class Runtime:
         )
 
     async def _assess(self, name: str) -> None:
-        history, model = self.histories[name], self.config.models[name]
-        asked = history.sizing
-        await sizing.assess(model, asked, self.accountant)
-        if self.histories[name].sizing is asked:  # else a newer assessment is under way
-            need = self.accountant.need(asked.applied_to(model)).memory
-            learned = self.accountant.facts[name].learned
-            seconds = learned.load_seconds if learned else None
-            self.dispatch(messages.Assessed(name, need, self.accountant.budget, seconds))
+        async with self._assessing[name]:  # so that an older result never replaces a newer one
+            if (model := self.config.models.get(name)) is None:
+                return
+            asked = self.histories[name].sizing
+            facts = await sizing.assess(model, asked, self.accountant)
+            if self.histories[name].sizing is asked:  # else a newer assessment follows
+                need = self.accountant.need(asked.applied_to(model)).memory
+                seconds = facts.learned.load_seconds if facts.learned else None
+                self.dispatch(messages.Assessed(name, need, self.accountant.budget, seconds))
 
     def _start(self, name: str) -> None:
         model = self.as_run(name)
@@ -334,8 +354,11 @@ class Runtime:
                 instance.pool.close(shutting_down())
         with anyio.move_on_after(self.config.shutdown_timeout):
             await self._all_stopped()
+            while self.calls:  # those to peers, and last bytes to slow clients
+                await anyio.sleep(0.02)
         self.interrupt_all()
         await self._all_stopped()
+        self.has_shut_down = True
 
     def interrupt_all(self) -> None:
         message = "swapper shut down before this reply was finished. See shutdownTimeout."

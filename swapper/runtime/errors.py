@@ -2,14 +2,19 @@
 
 STATUS = {
     "invalid_request": 400,
+    "invalid_config": 400,
     "invalid_api_key": 401,
     "origin_not_allowed": 403,
     "host_not_allowed": 403,
+    "slots_are_managed": 403,
     "not_found": 404,
     "model_not_found": 404,
     "tag_not_found": 404,
     "method_not_allowed": 405,
+    "model_not_loaded": 409,
+    "cancelled": 410,  # SDKs would retry a 409 or a 5xx
     "request_too_large": 413,
+    "concurrency_limit": 429,
     "model_failed": 502,
     "stream_stalled": 502,
     "shutting_down": 503,
@@ -26,6 +31,13 @@ class Refusal(Exception):
 
 def shutting_down() -> Refusal:
     return Refusal("shutting_down", "swapper is shutting down. Try again shortly.", retry_after=5)
+
+
+def not_loaded(model: str) -> Refusal:
+    message = (
+        f'"{model}" is not loaded, and this request does not load it. Use `swapper models load`.'
+    )
+    return Refusal("model_not_loaded", message)
 
 
 def quote(name: str) -> str:

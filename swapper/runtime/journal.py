@@ -1,11 +1,8 @@
 """The log: a line for each request and each change of a model, made from the event stream."""
 
-import sys
-import time
 from typing import Any
 
 from swapper.config.units import format_duration, format_size
-from swapper.config.values import LOG_LEVELS
 from swapper.runtime.events import Event
 
 
@@ -52,9 +49,3 @@ def _request(data: dict[str, Any]) -> str:
     if data["cache"]:
         parts.append(f"cache {data['cache']}" + (f" ({data['reason']})" if data["reason"] else ""))
     return "; ".join(parts)
-
-
-def write_line(event: Event, least: str) -> None:
-    if (line := sentence(event)) and LOG_LEVELS.index(line[0]) >= LOG_LEVELS.index(least):
-        clock = time.strftime("%H:%M:%S", time.localtime(event.at))
-        print(clock, line[0].upper().ljust(5), line[1], file=sys.stderr, flush=True)

@@ -5,15 +5,59 @@ import time
 import anyio
 from anyio.to_thread import run_sync
 
+from swapper.config.problems import ConfigError
+from swapper.runtime import control
 from swapper.runtime.core import Runtime
+from swapper.runtime.errors import Refusal
+from swapper.runtime.names import Names
 from swapper.runtime.sources import Source
+
+WATCH_INTERVAL = 0.5
 
 
 class Reloader:
-    def __init__(self, runtime: Runtime, source: Source) -> None:
-        self._runtime, self._source = runtime, source
+    def __init__(self, runtime: Runtime, source: Source, names: Names) -> None:
+        self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
         self._scanned_at = time.monotonic()
+
+    async def reload(self) -> list[str]:
+        """Returns the warnings. Raises ConfigError, and then nothing has changed."""
+        runtime = self._runtime
+        async with self._busy:
+            try:
+                config, warnings = await run_sync(self._source.read)
+            except ConfigError as error:
+                for problem in error.errors:
+                    runtime.events.warn(f"The config was not reloaded. {problem}")
+                raise
+            before = runtime.config
+            if getattr(config.snapshots, "dir", "") != getattr(before.snapshots, "dir", ""):
+                warnings.append("A change of snapshots.dir takes effect when swapper restarts.")
+            runtime.reconfigure(config)
+            self._names.profile = None
+        for warning in warnings:
+            runtime.events.warn(warning)
+        runtime.events.tell("The config was reloaded.")
+        runtime.tasks.start_soon(self.preload)
+        return warnings
+
+    async def preload(self) -> None:
+        for name in self._runtime.config.hooks.on_startup.preload:
+            try:
+                if model := self._runtime.config.find(name):
+                    await control.load(self._runtime, model)
+            except Refusal as refusal:
+                self._runtime.events.warn(f'"{name}" was not preloaded. {refusal.message}')
+
+    async def wait_for_change(self, read_at: object) -> object:
+        """Return the files' new state once it has held still, as editors save in steps."""
+        seen = read_at
+        while True:
+            await anyio.sleep(WATCH_INTERVAL)
+            before, seen = seen, await run_sync(self._source.stamps)
+            if seen == before != read_at:
+                return seen
 
     async def look_for_models(self, max_age: float = 0) -> None:
         """Scan the folder, if there is one. It is done on demand, so that disks can sleep."""

@@ -9,7 +9,7 @@ from swapper.config.units import format_size
 from swapper.memory import needs, offload
 from swapper.memory.accountant import Accountant
 from swapper.memory.fitting import fits
-from swapper.memory.needs import Memory
+from swapper.memory.needs import Facts, Memory
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,17 @@ class Sizing:
         return f"only {self.fallback_layers} of its {self.layers} layers fit on the GPU"
 
 
-async def assess(model: Model, sizing: Sizing, accountant: Accountant) -> None:
+async def assess(model: Model, sizing: Sizing, accountant: Accountant) -> Facts:
     """Bring the books up to date, and shed layers if the model may and has to."""
-    await accountant.assess(sizing.applied_to(model))
-    budget, fitting = accountant.budget, accountant.facts[model.id].fitting
+    facts = await accountant.assess(sizing.applied_to(model))
+    budget, fitting = accountant.budget, facts.fitting
     need = accountant.need(sizing.applied_to(model)).memory
     if not (model.cpu_fallback and budget and need and fitting and fitting.command.program):
-        return
-    if not fits(need, budget) and (layers := fitting.most_layers(budget)) is not None:
-        sizing.fallback_layers, sizing.layers = layers, fitting.files.layers
-        await accountant.assess(sizing.applied_to(model))
+        return facts
+    if fits(need, budget) or (layers := fitting.most_layers(budget)) is None:
+        return facts
+    sizing.fallback_layers, sizing.layers = layers, fitting.files.layers
+    return await accountant.assess(sizing.applied_to(model))
 
 
 def shrink_or_evict(

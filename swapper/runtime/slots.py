@@ -10,7 +10,7 @@ import time
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import anyio
@@ -105,6 +105,11 @@ class SlotPool:
         for slot in self.slots:
             slot.tags = tags_of_slot(self.model, self._history, slot.id)
         self._wake.set()
+
+    async def read_default_lora(self) -> None:
+        """A client may have changed the server's scales, which every request must then repeat."""
+        with contextlib.suppress(LlamaError):
+            self.profile = replace(self.profile, default_lora=await self._server.default_lora())
 
     async def acquire(self, call: Call, asks: Conversation) -> Grant:
         if self._closed:

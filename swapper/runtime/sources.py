@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from swapper.backends.diagnosis import diagnose
+from swapper.backends.identity import stamps
 from swapper.config import reader
 from swapper.config.types import Config
 from swapper.discovery.catalog import Catalog, with_entries
-from swapper.memory.budget import Setting, Size, resolve
+from swapper.memory.budget import Setting, resolve
 from swapper.memory.meter import read_devices
 
 
@@ -16,7 +19,8 @@ class Source:
 
     file: Path | None = None
     folder: Path | None = None
-    budget: Size | None = None  # from the command line
+    config_dir: Path | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)  # from the command line
     _base: Config = field(default_factory=Config)
     _catalog: Catalog | None = None
     _noted: set[str] = field(default_factory=set)
@@ -24,12 +28,17 @@ class Source:
     def read(self) -> tuple[Config, list[str]]:
         """The config and its warnings. Raises ConfigError."""
         base, warnings = Config(), []
-        if self.file:
-            loaded = reader.load(self.file)
+        if self.file or self.config_dir:
+            loaded = reader.load(self.file, folder=self.config_dir)
+            diagnose(loaded.config, loaded.report)
             base, warnings = loaded.config, loaded.report.warnings
-        self._base = base if self.budget is None else replace(base, budget=self.budget)
+        self._base = replace(base, **self.overrides)
         config, notes = self.rescan()
         return config, warnings + notes
+
+    def stamps(self) -> object:
+        files = reader.config_files(self.file, self.config_dir)
+        return files, stamps(files)
 
     def rescan(self) -> tuple[Config, list[str]]:
         """The config with the folder's present models, and notes that were not given before."""

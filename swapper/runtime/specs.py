@@ -3,15 +3,26 @@
 from swapper.config.types import Config, Model
 from swapper.scheduling.eviction import Group, Memory, Spec
 
-ONE_AT_A_TIME = Group("(default)")
+ONE_AT_A_TIME = Group("")
 
 
 def spec_of(model: Model, config: Config, need: Memory | None) -> Spec:
+    priorities = config.routing.scheduler.settings.fifo.priority
+    names = (model.id, *model.aliases)
     return Spec(
         id=model.id,
         need=need,
         resident=model.resident,
         address=model.fixed_address,
-        group=ONE_AT_A_TIME if config.budget is None else None,
+        group=_group_of(model, config),
+        evict_cost=config.evict_costs.get(model.id, 1),
+        priority=next((priorities[name] for name in names if name in priorities), 0),
         ttl=model.ttl or 0,
     )
+
+
+def _group_of(model: Model, config: Config) -> Group | None:
+    if (name := config.group_of.get(model.id)) is not None:
+        group = config.groups[name]
+        return Group(f"groups.{name}", group.swap, group.exclusive, group.persistent)
+    return ONE_AT_A_TIME if config.budget is None and config.combinations is None else None

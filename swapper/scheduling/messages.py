@@ -71,6 +71,7 @@ class UnloadAsked:
 class Reconfigured:
     specs: Sequence[Spec]
     limits: Limits
+    outdated: frozenset[str] = frozenset()  # models whose command has changed
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,7 +96,10 @@ class Scheduler:
                     self.turns[name].outdated |= outdated
                 if outdated and name in self.waits:
                     self.waits[name].assessment = "due"
-            case Reconfigured(specs, limits):
+            case Reconfigured(specs, limits, outdated):
+                for name in outdated & self.turns.keys():
+                    self.turns[name].unload_reason = "its config changed"
+                    self.turns[name].outdated = True
                 yield from self._reconfigure(specs, limits)
             case ShutdownBegan():
                 self.closing = True

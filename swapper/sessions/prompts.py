@@ -29,6 +29,11 @@ class Prompt:
     messages: int
 
     @property
+    def has_history(self) -> bool:
+        """Whether it holds an earlier reply."""
+        return self.text.count(MESSAGE + b"assistant" + CONTENT) > 1
+
+    @property
     def media(self) -> int:
         return self.text.count(MEDIA) if MEDIA in self.text else 0
 

@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from swapper.backends.storage import cache_home
-from swapper.config.types import Snapshots
+from swapper.config.sections import Snapshots
 from swapper.sessions import files
 from swapper.sessions.prompts import shared_length
 from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot, is_continued

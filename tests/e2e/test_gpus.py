@@ -130,7 +130,7 @@ def test_a_model_too_large_for_the_gpu(serve, gpus, tmp_path, extra):
     refusal = swapper.post("strict")
     assert refusal.status_code == 507
     assert "(-c 2048)" in refusal.text
-    assert "of its 17 layers on the GPU (-ngl 11)" in refusal.text
+    assert "of its 17 layers on the GPU (-ngl 12)" in refusal.text
     swapper.chat("lenient", max_tokens=1)
-    layers = 11 if extra == 400 else 8
+    layers = 12 if extra == 400 else 9
     assert f"lenient runs degraded: only {layers} of its 17" in swapper.cli("models", "list").stdout

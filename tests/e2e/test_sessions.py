@@ -114,7 +114,8 @@ def test_the_control_vector_example_serves_each_mood_as_a_model(serve, bare):
     example = example.replace("/models/base.gguf", str(MODELS / "tiny-a.gguf"))
     example = example.replace("/models/cheerful.gguf", str(MODELS / "tiny-control-vector.gguf"))
     swapper = serve(**yaml.safe_load(example))
-    answers = {name: swapper.chat(name, prose(1, 200)).text for name in swapper.config["models"]}
+    moods = swapper.config["models"]
+    answers = {mood: swapper.chat("chat", prose(1, 200), tag(mood)).text for mood in moods}
     assert len(set(answers.values())) == 3
     assert answers["neutral"] == bare().chat("a", prose(1, 200)).text
 

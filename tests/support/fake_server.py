@@ -12,6 +12,8 @@ import signal
 import sys
 import threading
 import time
+from base64 import b64encode
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -72,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if options.load_gate and not options.load_gate.exists():
             self.answer({"error": {"code": 503, "message": "Loading model"}}, 503)
+        elif self.headers.get("upgrade") == "websocket":
+            self.echo_websocket()
         elif self.path == "/health":
             self.answer({"status": "ok"})
         elif self.path == "/props" and options.slots:
@@ -81,6 +85,21 @@ class Handler(BaseHTTPRequestHandler):
             self.answer([{"id": n, "is_processing": n in busy} for n in range(options.slots)])
         else:
             self.answer({"seen": self.seen()})
+
+    def echo_websocket(self):
+        """Short frames only. It sends each one back, and so also answers a close."""
+        key = self.headers["sec-websocket-key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+        self.send_response(101)
+        self.send_header("Upgrade", "websocket")
+        self.send_header("Connection", "Upgrade")
+        self.send_header("Sec-WebSocket-Accept", b64encode(sha1(key.encode()).digest()).decode())
+        self.end_headers()
+        self.close_connection = True
+        while head := self.rfile.read(6):
+            data = bytes(b ^ head[2 + i % 4] for i, b in enumerate(self.rfile.read(head[1] & 127)))
+            self.wfile.write(bytes([head[0], len(data)]) + data)
+            if head[0] & 15 == 8:
+                return
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers.get("content-length", 0)))

@@ -1,0 +1,80 @@
+"""Which models may run together: groups, a matrix, their `routing` spelling, and old profiles."""
+
+from dataclasses import replace
+
+from swapper.config import matrix
+from swapper.config.checks import unknown_model
+from swapper.config.problems import Report
+from swapper.config.sections import Matrix, Router
+from swapper.config.types import Config
+
+
+def settle_coexistence(config: Config, report: Report) -> Config:
+    router, at = config.routing.router, ""
+    if config.groups and config.matrix:
+        report.error("matrix", "`matrix` and `groups` can't both be used. Remove one")
+    if router != Router():
+        if config.groups or config.matrix:
+            report.error("routing.router", "this repeats `groups` or `matrix`. Keep one spelling")
+        at, uses_matrix = "routing.router.settings.", router.use == "matrix"
+        if uses_matrix and router.settings.matrix is None:
+            report.error("routing.router.use", "there is no matrix. Add `settings.matrix`")
+        config = replace(
+            config,
+            groups={} if uses_matrix else router.settings.groups,
+            matrix=router.settings.matrix if uses_matrix else None,
+        )
+    _check_groups(config, at, report)
+    for name in config.routing.scheduler.settings.fifo.priority:
+        if not config.find(name):
+            key = f"routing.scheduler.settings.fifo.priority.{name}"
+            report.error(key, unknown_model(name, config))
+    if config.matrix:
+        return _with_matrix(config, config.matrix, f"{at}matrix", report)
+    return _with_old_profiles(config, report)
+
+
+def _check_groups(config: Config, at: str, report: Report) -> None:
+    group_of: dict[str, str] = {}
+    for name, group in config.groups.items():
+        for index, member in enumerate(group.members):
+            key = f"{at}groups.{name}.members.{index}"
+            if member not in config.models:
+                report.error(key, unknown_model(member, config))
+            elif group_of.setdefault(member, name) != name:
+                report.error(key, f'"{member}" is already in "{group_of[member]}". Keep it in one')
+
+
+def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Config:
+    def model_of(name: str) -> str | None:
+        found = section.vars.get(name, name)
+        return found if found in config.models else None
+
+    for part, names in (("vars", section.vars), ("evict_costs", section.evict_costs)):
+        for name in names:
+            if not model_of(name):
+                report.error(
+                    f"{at}.{part}.{name}", unknown_model(section.vars.get(name, name), config)
+                )
+    if not section.sets:
+        report.error(at, "a matrix needs `sets`. Add one, such as `both: a & b`")
+    try:
+        combinations = matrix.expand(section.sets, model_of, config.limits.matrix_combinations)
+    except matrix.MatrixError as error:
+        report.error(f"{at}.sets.{error.set_name}", str(error))
+        return config
+    costs = {model_of(name) or name: cost for name, cost in section.evict_costs.items()}
+    return replace(config, combinations=tuple(combinations), evict_costs=costs)
+
+
+def _with_old_profiles(config: Config, report: Report) -> Config:
+    """`name: [a, b]` once ran those models together. That is what a matrix does now."""
+    lists = {name: p for name, p in config.profiles.items() if isinstance(p, tuple)}
+    if not lists or config.budget is not None:
+        return config
+    if config.groups:
+        report.warn("profiles", "`groups` decide what runs together, so these only give names")
+        return config
+    found = ((config.find(name) for name in members) for members in lists.values())
+    combinations = (frozenset(model.id for model in models if model) for models in found)
+    return replace(config, combinations=tuple(combinations))

@@ -1,0 +1,96 @@
+"""The expressions of a `matrix`, written out as the combinations that they allow."""
+
+import re
+from collections.abc import Callable, Mapping
+
+Combinations = list[frozenset[str]]
+
+MAX_DEPTH = 64
+_TOKEN = re.compile(r"[&|()]|[^\s&|()]+")
+
+
+class MatrixError(ValueError):
+    def __init__(self, set_name: str, message: str) -> None:
+        super().__init__(message)
+        self.set_name = set_name
+
+
+def expand(
+    sets: Mapping[str, str], model_of: Callable[[str], str | None], limit: int
+) -> Combinations:
+    """In llama-swap's order, which breaks ties: sets by name, each after those that it uses."""
+    expander = _Expander(sets, model_of, limit)
+    for name in sorted(sets):
+        expander.named(name)
+    return list(dict.fromkeys(c for found in expander.done.values() for c in found))
+
+
+class _Expander:
+    def __init__(
+        self, sets: Mapping[str, str], model_of: Callable[[str], str | None], limit: int
+    ) -> None:
+        self.sets, self.model_of, self.limit = sets, model_of, limit
+        self.done: dict[str, Combinations] = {}
+        self.open: list[str] = []
+        self.depth = 0
+        self.work = 0
+
+    def fail(self, message: str) -> MatrixError:
+        return MatrixError(self.open[-1], message)
+
+    def named(self, name: str) -> Combinations:
+        if name in self.open:
+            raise self.fail(f"+{name} leads back to this set. Remove it")
+        if name not in self.done:
+            self.open.append(name)
+            tokens = _TOKEN.findall(self.sets[name])[::-1]
+            found = self.either(tokens)
+            if tokens:
+                raise self.fail(f'"{tokens[-1]}" is out of place. Join names with & or |')
+            self.done[self.open.pop()] = found
+        return self.done[name]
+
+    def either(self, tokens: list[str]) -> Combinations:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise self.fail(f"this is nested over {MAX_DEPTH} levels deep. Flatten it")
+        found = list(self.together(tokens))
+        while tokens and tokens[-1] == "|":
+            tokens.pop()
+            found += self.together(tokens)
+        self.depth -= 1
+        return list(dict.fromkeys(found))
+
+    def together(self, tokens: list[str]) -> Combinations:
+        found = self.operand(tokens)
+        while tokens and tokens[-1] == "&":
+            tokens.pop()
+            other = self.operand(tokens)
+            self.spend(len(found) * len(other))
+            found = list(dict.fromkeys(a | b for a in found for b in other))
+        return found
+
+    def operand(self, tokens: list[str]) -> Combinations:
+        token = tokens.pop() if tokens else ""
+        if token in ("", "&", "|", ")"):
+            raise self.fail("a name is missing. Put one on each side of & and |")
+        if token == "(":
+            found = self.either(tokens)
+            if not tokens or tokens.pop() != ")":
+                raise self.fail("a bracket is not closed. Add the )")
+        elif token.startswith("+") and token[1:] in self.sets:
+            found = self.named(token[1:])
+        elif model := self.model_of(token):
+            found = [frozenset({model})]
+        else:
+            raise self.fail(f'"{token}" is no var, model id or +set. Check its spelling')
+        self.spend(len(found))
+        return found
+
+    def spend(self, count: int) -> None:
+        self.work += count
+        if self.work > self.limit:
+            raise self.fail(
+                f"the matrix makes over {self.limit} combinations. "
+                "Use `budget` in its place, or raise limits.matrixCombinations"
+            )

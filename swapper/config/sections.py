@@ -1,0 +1,168 @@
+"""The nested parts of the config. See `types` for the top level and a model."""
+
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
+
+from swapper.config.decoding import key
+from swapper.config.units import GIB
+from swapper.config.values import Count, Names, Pattern, Positive, Seconds, Size, Url
+
+NO_REUSE = "swapper opens a connection for each request"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraScale:
+    id: Count = key(MISSING, "The adapter's position among the model's --lora flags, from 0.")
+    scale: float = key(1.0, "How strongly it applies.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlotTag:
+    slots: tuple[Count, ...] | None = key(None, "The slots that carry the tag. Default: all.")
+    lora: tuple[LoraScale, ...] | None = key(None, "Adapter scales for requests with the tag.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshots:
+    dir: str = key("", "Their folder. Default: $XDG_CACHE_HOME/swapper.")
+    max_size: Size = key(20 * GIB, "The most disk space that they may take.")
+    ttl: Seconds = key(7 * 86400, "Delete one that has not been used for this long. 0: never.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    strip_params: Names = key((), "Fields to remove from requests, separated by commas.")
+    old_strip_params: Names = key((), "The old spelling of stripParams.", name="strip_params")
+    set_params: dict[str, Any] = key({}, "Fields to set in requests. A key may be a dotted path.")
+    set_params_by_id: dict[str, dict[str, Any]] = key(
+        {},
+        "Fields to set, by the name that was asked for. Each name is an alias.",
+        name="setParamsByID",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    connect: Seconds = key(30, "For opening a connection to the server. 0: none.")
+    response_header: Seconds | None = key(None, "For its reply to begin. Default: none; peers 60.")
+    keepalive: Seconds = key(0, "", unused=NO_REUSE)
+    idle_conn: Seconds = key(0, "", unused=NO_REUSE)
+    tls_handshake: Seconds = key(0, "", unused="`connect` covers the handshake")
+    expect_continue: Seconds = key(0, "", unused="swapper sends a body without asking first")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    inputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it reads.", name="in")
+    outputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it makes.", name="out")
+    tools: bool = key(False, "Whether it calls tools.")
+    reranker: bool = key(False, "Whether it is a reranker.")
+    context: Count = key(0, "Its context length.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compat:
+    ignore_websockets: bool = key(False, "Websockets neither load the model nor keep it loaded.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    members: tuple[str, ...] = key((), "Model ids.")
+    swap: bool = key(True, "Its members run one at a time.")
+    exclusive: bool = key(True, "A request for a member unloads the other groups.")
+    persistent: bool = key(False, "Exclusive groups don't unload it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix:
+    vars: dict[str, str] = key({}, "Short names for model ids.")
+    evict_costs: dict[str, Positive] = key({}, "How dear each is to unload.", name="evict_costs")
+    sets: dict[str, str] = key({}, "Models that may run together, such as `(a | b) & c & +other`.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings:
+    groups: dict[str, Group] = key({}, "As the top-level key.")
+    matrix: Matrix | None = key(None, "As the top-level key.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    use: Literal["group", "matrix"] = key("group", "Which of the settings applies.")
+    settings: RouterSettings = key(RouterSettings(), "Groups or a matrix.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fifo:
+    priority: dict[str, int] = key({}, "By model. A higher one takes its turn sooner.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings:
+    fifo: Fifo = key(Fifo(), "The queue's settings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduling:
+    use: Literal["fifo"] = key("fifo", "The only scheduler.")
+    settings: SchedulerSettings = key(SchedulerSettings(), "Its settings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    router: Router = key(Router(), "Which models may run together.")
+    scheduler: Scheduling = key(Scheduling(), "The order of their turns.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnStartup:
+    preload: tuple[str, ...] = key((), "Models to load, in order, at start and after a reload.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    on_startup: OnStartup = key(OnStartup(), "What to do at start.", name="on_startup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peer:
+    proxy: Url = key(MISSING, "The remote server's address.")
+    models: tuple[str, ...] = key(MISSING, "The models that it serves.")
+    api_key: str = key("", "Sent in place of the client's key.")
+    filters: Filters = key(Filters(), "Changes to requests.")
+    timeouts: Timeouts = key(Timeouts(), "Towards the peer.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectorSettings:
+    spillover: Positive = key(1, "Requests on each live target before the next is started.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selector:
+    strategy: Literal["pin", "warm", "spillover"] = key(MISSING, "How a target is chosen.")
+    targets: tuple[str, ...] = key(MISSING, "Models, aliases or peers' models.")
+    settings: SelectorSettings = key(SelectorSettings(), "The strategy's settings.")
+    name: str = key("", "A name for listings.")
+    description: str = key("", "A description for listings.")
+    unlisted: bool = key(False, "Leave it out of /v1/models.")
+    metadata: dict[str, Any] = key({}, "Shown in listings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    pins: dict[str, str | None] = key(MISSING, "Names to redirect while active; null disables one.")
+    description: str = key("", "A description for listings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upstream:
+    ignore_paths: tuple[Pattern, ...] = key(
+        (r".*\.(js|json|css|png|gif|jpg|jpeg|ico|txt)$",),
+        "Paths under /upstream that load no model.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    matrix_combinations: Positive = key(100_000, "Steps in writing out a matrix's combinations.")

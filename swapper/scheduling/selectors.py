@@ -1,0 +1,27 @@
+"""Which of a selector's targets gets a request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    warmth: Literal["ready", "starting", "cold"]
+    requests: int  # waiting and running
+
+
+def select(strategy: str, spillover: int, candidates: Sequence[Candidate], last: str | None) -> str:
+    """`last` is where the conversation's cache is, if that is known."""
+    if strategy == "pin":
+        return candidates[0].name
+    if last is not None and any(candidate.name == last for candidate in candidates):
+        return last
+    if strategy == "warm":
+        return min(candidates, key=lambda c: ("ready", "starting", "cold").index(c.warmth)).name
+    live = [c for c in candidates if c.warmth != "cold" or c.requests]
+    least_busy = min(live, key=lambda candidate: candidate.requests, default=None)
+    if least_busy and (least_busy.requests < spillover or len(live) == len(candidates)):
+        return least_busy.name
+    return next(candidate.name for candidate in candidates if candidate not in live)

@@ -1,0 +1,65 @@
+"""Real Aider in architect mode, on the two demo models with room for one."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.servers import MODELS, ROOT
+
+AIDER = ROOT / ".local/aider/bin/aider"
+REQUESTS = ["Add a docstring to greet.", "Rename greet to hello.", "Make it return the text."]
+
+
+@pytest.mark.timeout(1200)
+def test_three_turns_with_no_retry_and_with_reuse_after_each_swap(serve, tmp_path):
+    demo = (ROOT / "configs/demo.yaml").read_text().replace(".local/models", str(MODELS))
+    swapper = serve(**yaml.safe_load(demo.replace("-n 1024", "-n 48")), logFormat="json")
+
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "greet.py").write_text('def greet(name):\n    print("Hello", name)\n')
+    names = ["openai/architect", "openai/editor"]
+    known = {"max_input_tokens": 8192, "litellm_provider": "openai", "mode": "chat"}
+    (project / "metadata.json").write_text(json.dumps(dict.fromkeys(names, known)))
+    # Models this small don't stop by themselves, and Aider gives up on a reply that hits its limit.
+    settings = {
+        "edit_format": "whole",
+        "extra_params": {"extra_body": {"grammar": 'root ::= [A-Za-z ]{20,60} "."'}},
+    }
+    (project / "settings.yml").write_text(
+        json.dumps([{"name": name, **settings} for name in names])
+    )
+    run = subprocess.run(
+        [
+            *(AIDER, "greet.py", "--architect", "--model", names[0], "--editor-model", names[1]),
+            *("--weak-model", names[1], "--openai-api-base", f"{swapper.url}/v1"),
+            *("--openai-api-key", "none", "--model-metadata-file", "metadata.json"),
+            *("--model-settings-file", "settings.yml", "--no-git", "--yes-always", "--no-pretty"),
+            *("--no-check-update", "--no-analytics", "--no-show-release-notes", "--no-fancy-input"),
+            *("--no-show-model-warnings", "--no-detect-urls", "--no-suggest-shell-commands"),
+        ],
+        input="\n".join([*REQUESTS, "/exit", ""]),
+        cwd=project,
+        env={**os.environ, "HOME": str(tmp_path), "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert not any(word in run.stdout.lower() for word in ("retrying", "error", "reset")), (
+        run.stdout
+    )
+
+    events = map(json.loads, swapper.log.splitlines())
+    calls = [event for event in events if event["kind"] == "request"]
+    for call in calls:
+        print(
+            call["model"], call["tokens_reused"], "reused,", call["tokens_evaluated"], "evaluated"
+        )
+    assert [(call["model"], call["status"], call["error"]) for call in calls] == [
+        (model, 200, None) for model in ("architect", "editor") * 3
+    ]
+    assert swapper.loads() == 6
+    assert all(call["tokens_reused"] > 100 for call in calls[2:])

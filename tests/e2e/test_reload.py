@@ -1,0 +1,130 @@
+"""Reloading, and llama-swap's command line."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.servers import fake, llama, run_cli, wait_until
+from tests.support.texts import prose
+
+LONG = {"max_tokens": 2500}
+
+
+def is_whole(stream):
+    return stream.rest()[-2]["timings"]["predicted_n"] == LONG["max_tokens"]
+
+
+def test_an_unchanged_model_runs_on_with_its_cache(serve):
+    swapper = serve({"m": llama(vram="1GiB")}, budget="2GiB")
+    swapper.chat("m", prose(1, 300))
+    models = {"a-new-first": fake(vram="1GiB"), "m": llama(vram="1GiB", aliases=["other-name"])}
+    swapper.write_config({"models": models, "budget": "2GiB"})
+    swapper.process.send_signal(signal.SIGHUP)
+    swapper.wait_for_log("was reloaded")
+    swapper.chat("a-new-first")  # by its id it would get the port that m holds
+    assert swapper.chat("other-name", prose(1, 300)).cache == "slot"
+    assert swapper.model("m")["loads"] == 1
+
+
+def test_a_changed_model_drains_and_waiters_carry_over(serve, bare, threads):
+    swapper = serve({"a": llama("tiny-a", "-c 4096"), "b": fake(), "gone": fake()})
+    with swapper.stream("a", **LONG) as stream:
+        kept, dropped = (threads.submit(swapper.post, name) for name in ("b", "gone"))
+        wait_until(lambda: len(swapper.status()["queue"]) == 2)
+        swapper.write_config({"models": {"a": llama("tiny-b"), "b": fake()}})
+        assert swapper.cli("config", "reload").returncode == 0
+        changed = threads.submit(swapper.chat, "a")
+        assert is_whole(stream)
+    assert (kept.result().status_code, dropped.result().status_code) == (200, 404)
+    assert changed.result().text == bare("tiny-b").chat("a").text
+
+
+@pytest.mark.parametrize("how", ["unloaded", "removed"])
+def test_nothing_is_cut_when_a_model_goes(serve, threads, how):
+    swapper = serve({"a": llama("tiny-a", "-c 4096")})
+    swapper.write_config({"models": {}})
+    with swapper.stream("a", **LONG) as stream:
+        asked = threads.submit(
+            swapper.http.post, "/api/models/unload" if how == "unloaded" else "/api/reload"
+        )
+        swapper.wait_for("a", state="draining")
+        assert is_whole(stream)
+    assert asked.result().status_code == 200
+    wait_until(lambda: not swapper.model_processes())
+
+
+def test_a_change_during_a_load_starts_the_new_command(serve, threads, gate):
+    swapper = serve({"a": fake(f"--load-gate {gate}")})
+    waiting = threads.submit(swapper.chat, "a")
+    swapper.wait_for("a", state="starting")
+    swapper.write_config({"models": {"a": fake()}})
+    swapper.http.post("/api/reload")
+    assert waiting.result().text
+
+
+def test_a_bad_file_leaves_the_old_config_and_says_why(serve):
+    swapper = serve({"a": fake()})
+    swapper.config_path.write_text("models:\n  a:\n    ttl: soon\n")
+    refusal = swapper.http.post("/api/reload")
+    assert (refusal.status_code, "swapper.yaml:3: models.a.ttl" in refusal.text) == (400, True)
+    swapper.wait_for_log("not reloaded.*models.a.ttl")
+    swapper.chat("a")
+
+
+def test_llama_swaps_flags_with_tls_a_folder_of_configs_and_watching(serve, tmp_path):
+    certificate, key, more = tmp_path / "cert.pem", tmp_path / "key.pem", tmp_path / "more"
+    subprocess.run(
+        [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-subj",
+            "/CN=localhost",
+            "-keyout",
+            key,
+            "-out",
+            certificate,
+        ],
+        check=True,
+        capture_output=True,
+    )
+    more.mkdir()
+    args = ["-config=swapper.yaml", "-config-dir", more, "-listen", "127.0.0.1:0", "-watch-config"]
+    swapper = serve(
+        {"a": fake()}, args=[*args, "-tls-cert-file", certificate, "--tls-key-file", key]
+    )
+    assert swapper.url.startswith("https://")
+    (more / "b.yml").write_text(json.dumps({"models": {"b": fake()}}))
+    swapper.wait_for_log("was reloaded")
+    assert swapper.chat("a").text == swapper.chat("b").text
+    (more / "c.yml").write_text(json.dumps({"models": {"b": fake()}}))
+    swapper.wait_for_log(r"c.yml:1: models.b: this is already set at .*b.yml:1")
+    assert "both" in run_cli("-config", swapper.config_path, "-tls-cert-file", certificate).stderr
+    assert run_cli("-version").stdout.startswith("version: ")
+
+
+def test_config_check(tmp_path):
+    path = tmp_path / "c.yaml"
+    path.write_text(
+        "store: {path: x}\nmodels:\n  a:\n    cmd: llama-server --port ${PORT} -m /no.gguf -fa\n"
+        "    ttl: 1m\n  b: {cmd: 'no-such-program ${PORT}', aliases: [bee]}\n"
+    )
+    checked = run_cli("config", "check", "--json", "--config", path)
+    result = json.loads(checked.stdout)
+    assert (checked.returncode, result["valid"], result["errors"]) == (0, True, [])
+    assert result["models"]["b"] == {
+        "aliases": ["bee"],
+        "ttl": 0,
+        "argv": ["no-such-program", "${PORT}"],
+    }
+    causes = ["has no effect", '"/no.gguf" does not exist', "Write `-fa on`", "was not found"]
+    assert all(cause in warning for cause, warning in zip(causes, result["warnings"], strict=True))
+
+    path.write_text("models: [a]")
+    checked = run_cli("config", "check", "--json", "--config", path)
+    assert (checked.returncode, json.loads(checked.stdout)["valid"]) == (1, False)

@@ -30,7 +30,7 @@ test-clients: test-setup $(LARGE) .local/aider/bin/aider
 	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
-	@$(BIN)/python -m tools.install_programs .local llama-server --build $(LLAMA_BUILD) --links test-bin
+	@$(BIN)/python -m tools.install_programs .local llama-server chromium nats-server --build $(LLAMA_BUILD) --links test-bin
 
 lint: $(ENV)
 	$(BIN)/ruff check .

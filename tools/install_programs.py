@@ -1,66 +1,108 @@
-"""Make the programs that swapper needs available in a folder, from PATH or from conda-forge.
+"""Make a program available in FOLDER/bin, from PATH or else by installing it.
 
 usage: python -m tools.install_programs FOLDER llama-server [--build 9222]
 
-FOLDER/bin ends up holding a link to each program, so that one PATH entry serves either source.
+FOLDER/bin ends up holding a link to it, so that one PATH entry serves either source.
 """
 
 import argparse
 import asyncio
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
 
-# The conda-forge package of each program, and the companions that are used when they are there.
-PACKAGES = {"llama-server": ("llama.cpp", ["llama-fit-params"])}
+BROWSERS = (
+    "chromium",
+    "chromium-browser",
+    "google-chrome",
+    "/Applications/Chromium.app/Contents/MacOS/Chromium",
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+)
 
 
-async def install_package(spec: str, prefix: Path) -> None:
-    records = await solve(["conda-forge"], [spec], virtual_packages=VirtualPackage.detect())
-    await install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
+def from_conda_forge(package: str, version: str | None, folder: Path) -> Path:
+    """Returns the folder that holds its programs."""
+    prefix = folder / f"{package}-{version or 'latest'}"
+    spec = f"{package} =={version}" if version else package
 
+    async def fetch() -> None:
+        records = await solve(["conda-forge"], [spec], virtual_packages=VirtualPackage.detect())
+        await install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
 
-def provide(program: str, folder: Path, build: str | None) -> Path:
-    """Return the folder that holds the program. A pinned build never comes from PATH."""
-    package, _ = PACKAGES[program]
-    if build is None and (found := shutil.which(program)):
-        return Path(found).parent
-    prefix = folder / f"{package}-{build or 'latest'}"
-    finished = prefix / ".installed"
-    if not finished.exists():
-        spec = f"{package} =={build}" if build else package
+    if not (prefix / ".installed").exists():
         print(f"Installing {spec} from conda-forge into {prefix} (about a minute)", flush=True)
         try:
-            asyncio.run(install_package(spec, prefix))
+            asyncio.run(fetch())
         except Exception as error:  # rattler's errors share no base class
             sys.exit(
                 f"Could not install {spec}: {error}\n"
                 f"Install it with `conda install -c conda-forge '{spec}'`, and try again."
             )
-        finished.touch()
+        (prefix / ".installed").touch()
     return prefix / "bin"
+
+
+def apt(*words: str, folder: Path | None = None) -> bool:
+    if not shutil.which("apt-get"):
+        return False
+    if os.geteuid() == 0:
+        subprocess.run(["apt-get", "update", "-qq"], check=False)
+    env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    return subprocess.run(["apt-get", "-qq", *words], cwd=folder, env=env).returncode == 0
+
+
+def llama_server(folder: Path, build: str | None) -> Path:
+    """A pinned build never comes from PATH."""
+    if build is None and (found := shutil.which("llama-server")):
+        return Path(found)
+    return from_conda_forge("llama.cpp", build, folder) / "llama-server"
+
+
+def chromium(folder: Path, build: str | None) -> Path:
+    if not any(map(shutil.which, BROWSERS)) and os.geteuid() == 0:
+        print("Installing Chromium", flush=True)
+        apt("install", "-y", "--no-install-recommends", "chromium", "fonts-dejavu-core")
+    if found := next(filter(None, map(shutil.which, BROWSERS)), None):
+        return Path(found)
+    on_mac = sys.platform == "darwin"
+    command = "brew install --cask google-chrome" if on_mac else "sudo apt install chromium"
+    sys.exit(f"The dashboard's tests need Chromium or Chrome. Install it with: {command}")
+
+
+def nats_server(folder: Path, build: str | None) -> Path:
+    """Debian's package is unpacked and not installed, which would start a service."""
+    unpacked = folder / "nats-server"
+    places = os.pathsep.join([os.environ["PATH"], "/usr/sbin", str(unpacked / "usr/sbin")])
+    if not shutil.which("nats-server", path=places):
+        unpacked.mkdir(parents=True, exist_ok=True)
+        if apt("download", "nats-server", folder=unpacked):
+            subprocess.run(["dpkg", "-x", max(unpacked.glob("*.deb")), unpacked], check=True)
+    found = shutil.which("nats-server", path=places)
+    return Path(found) if found else from_conda_forge("nats-server", None, folder) / "nats-server"
+
+
+PROGRAMS = {"llama-server": llama_server, "chromium": chromium, "nats-server": nats_server}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("program", choices=PACKAGES)
-    parser.add_argument("--build", help="install exactly this version")
+    parser.add_argument("programs", nargs="+", choices=PROGRAMS)
+    parser.add_argument("--build", help="the exact version of llama.cpp")
     parser.add_argument("--links", default="bin", help="where the links go, under FOLDER")
     args = parser.parse_args()
 
     folder = args.folder.resolve()
-    source = provide(args.program, folder, args.build)
-    links = folder / args.links
-    if source == links:
-        return
-    links.mkdir(parents=True, exist_ok=True)
-    for name in (args.program, *PACKAGES[args.program][1]):
-        (links / name).unlink(missing_ok=True)
-        if (source / name).exists():
-            (links / name).symlink_to(source / name)
+    (folder / args.links).mkdir(parents=True, exist_ok=True)
+    for name in args.programs:
+        link, program = folder / args.links / name, PROGRAMS[name](folder, args.build)
+        if program != link:
+            link.unlink(missing_ok=True)
+            link.symlink_to(program)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import hashlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from urllib.parse import urlsplit
 
@@ -18,16 +18,18 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from swapper.api.dialects import error_response
+from swapper.api.refusals import refuse
 from swapper.config.types import Config
+from swapper.runtime.core import Runtime
 from swapper.runtime.errors import Refusal, quote
 
-OPEN_PATHS = ("/health", "/wol-health")
+OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
 
 
 def is_open(path: str) -> bool:
-    return path in OPEN_PATHS
+    """Health, and the dashboard's static files."""
+    return path in OPEN_PATHS or path.startswith("/ui/")
 
 
 def changes_state(method: str, path: str) -> bool:
@@ -129,11 +131,11 @@ def check_browser(headers: Headers, method: str, path: str, config: Config) -> N
 
 
 class Access:
-    def __init__(self, app: ASGIApp, config: Callable[[], Config]) -> None:
-        self._app, self._config = app, config
+    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
+        self._app, self._runtime = app, runtime
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        config, headers = self._config(), Headers(scope=scope)
+        config, headers = self._runtime.config, Headers(scope=scope)
         method, path, origin = scope.get("method", "POST"), scope["path"], headers.get("origin")
         app = self._app
         if origin and (config.api_keys or _is_listed_origin(origin.lower(), config)):
@@ -150,7 +152,9 @@ class Access:
                 if ambient:
                     check_browser(headers, method, path, config)
         except Refusal as refusal:
-            app = error_response(path, refusal)
+            app = response = refuse(self._runtime, path, refusal)
+            if "x-requested-with" in headers:  # a script, which a password dialog would interrupt
+                del response.headers["www-authenticate"]
         await app(scope, receive, send)
 
 

@@ -12,6 +12,7 @@ from swapper.api.body import read_json
 from swapper.api.context import context_of, find_model, owner_of, runtime_of
 from swapper.api.dialects import json_response
 from swapper.config.problems import ConfigError
+from swapper.config.values import parse_budget
 from swapper.runtime import control, conversations, status
 from swapper.runtime.errors import Refusal, quote, shutting_down
 from swapper.runtime.sizing import Options
@@ -33,13 +34,17 @@ async def health(request: Request) -> Response:
 
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
-    return json_response(status.describe(runtime_of(request)))
+    return json_response(context_of(request).status())
 
 
 async def get_plan(request: Request) -> Response:
     name = request.query_params.get("model")
     only = (await find_model(request, name)).id if name else None
-    return json_response(await control.plan(runtime_of(request), only))
+    try:
+        budget = parse_budget(text) if (text := request.query_params.get("budget")) else None
+    except ValueError as error:
+        raise Refusal("invalid_request", f"budget: {error}.") from None
+    return json_response(await control.plan(runtime_of(request), only, budget))
 
 
 async def load_model(request: Request) -> Response:
@@ -49,7 +54,10 @@ async def load_model(request: Request) -> Response:
         try:
             asked = msgspec.json.decode(data, type=_Resize)
         except ValueError as error:
-            raise Refusal("invalid_request", f"These options can't be used: {error}.") from None
+            raise Refusal(
+                "invalid_request",
+                f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error}).",
+            ) from None
         kept = Options() if asked.reset else runtime.histories[model.id].sizing.asked
         given = {f.name: getattr(asked, f.name) for f in fields(Options)}
         options = replace(kept, **{name: n for name, n in given.items() if n is not None})

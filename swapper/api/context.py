@@ -1,10 +1,13 @@
 """What every route needs to know about its request."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.requests import HTTPConnection
 
+from swapper.api.metrics import Metrics
 from swapper.config.types import Model
+from swapper.runtime import status
 from swapper.runtime.core import Runtime
 from swapper.runtime.logbook import LogBook
 from swapper.runtime.names import Names
@@ -17,6 +20,10 @@ class Context:
     names: Names
     reloader: Reloader
     logbook: LogBook
+    metrics: Metrics
+
+    def status(self) -> dict[str, Any]:
+        return status.describe(self.runtime)
 
 
 def context_of(request: HTTPConnection) -> Context:

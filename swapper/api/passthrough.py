@@ -50,6 +50,8 @@ def address_of(request: HTTPConnection) -> Address:
         if target := config.destination(name, patterns=(name, path) == splits[-1]):
             ignored = any(re.search(p, unquote(path)) for p in config.upstream.ignore_paths)
             return Address(target, path, may_load=not ignored)
+    if splits and splits[-1][0] in config.selectors:
+        raise Refusal("model_not_found", "Selectors don't apply under /upstream. Name a model.")
     raise names.unknown(splits[-1][0] if splits else "")
 
 

@@ -152,7 +152,8 @@ class Relay:
                     return passage
 
     def _broken(self, cut: Cut, cause: str | None = None) -> Refusal:
-        message = cause or f'The connection to "{self._call.model}" broke: {cut}.'
+        how = "broke" if cut.reached else "could not be made"
+        message = cause or f'The connection to "{self._call.model}" {how}: {cut}.'
         return Refusal("model_failed", self._runtime.config.redact(message))
 
     def _report(self) -> Headers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
@@ -16,6 +17,8 @@ from swapper.api import systemd
 from swapper.api.app import create_app
 from swapper.api.context import Context
 from swapper.config.problems import ConfigError
+from swapper.runtime.core import Runtime
+from swapper.runtime.logbook import one_line
 
 
 class _Server(uvicorn.Server):
@@ -67,6 +70,20 @@ def _server(context: Context, listening: Listening) -> _Server:
     return _Server(config)
 
 
+def _status_line(runtime: Runtime, listening: Listening) -> str:
+    loaded = one_line(", ".join(runtime.instances)) or "none"
+    return f"STATUS={listening.url}; loaded: {loaded}; open requests: {len(runtime.calls)}"
+
+
+async def _keep_systemd_informed(runtime: Runtime, listening: Listening) -> None:
+    """It runs on the event loop, so a loop that hangs is what the watchdog sees."""
+    interval = systemd.watchdog_interval()
+    while "NOTIFY_SOCKET" in os.environ:
+        await anyio.sleep(min(interval or 2, 2))
+        status = [] if runtime.scheduler.closing else [_status_line(runtime, listening)]
+        systemd.notify(*(["WATCHDOG=1"] if interval else []), *status)
+
+
 async def serve(context: Context, listening: Listening, watch_from: object | None) -> None:
     """`watch_from` is the state of the config's files when they were read, if they are watched."""
     runtime, server = context.runtime, _server(context, listening)
@@ -82,7 +99,7 @@ async def serve(context: Context, listening: Listening, watch_from: object | Non
         server.should_exit = True
 
     async def reload() -> None:
-        with contextlib.suppress(ConfigError):  # it has been logged
+        with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
             await context.reloader.reload()
 
     async def handle_signals(signals: AsyncIterator[signal.Signals]) -> None:
@@ -101,8 +118,11 @@ async def serve(context: Context, listening: Listening, watch_from: object | Non
 
     async def begin() -> None:
         await server.listening.wait()
-        runtime.events.tell(f"swapper {__version__} is listening on {listening.url}")
-        systemd.notify("READY=1")
+        runtime.events.tell(
+            f"swapper {__version__} is listening on {listening.url} (dashboard: /ui)"
+        )
+        systemd.notify("READY=1", _status_line(runtime, listening))
+        tasks.start_soon(_keep_systemd_informed, runtime, listening)
         await context.reloader.preload()
 
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:

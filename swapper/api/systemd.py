@@ -3,6 +3,24 @@
 import contextlib
 import os
 import socket
+import time
+from collections.abc import Iterator
+
+
+def watchdog_interval() -> float | None:
+    """Half the time within which systemd wants to hear from this process, if it does."""
+    microseconds, pid = os.environ.get("WATCHDOG_USEC", ""), os.environ.get("WATCHDOG_PID")
+    is_ours = microseconds.isdecimal() and pid in (None, str(os.getpid()))
+    return int(microseconds) / 2e6 if is_ours else None
+
+
+@contextlib.contextmanager
+def reloading() -> Iterator[None]:
+    notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+    try:
+        yield
+    finally:
+        notify("READY=1")
 
 
 def notify(*lines: str) -> None:

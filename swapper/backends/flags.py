@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +76,12 @@ class Flags:
 
     @classmethod
     def of(cls, model: Model) -> "Flags":
-        env, argv = {**os.environ, **dict(model.env)}, model.cmd
+        return cls._of(model.cmd, model.env)
+
+    @classmethod
+    @lru_cache(maxsize=4096)
+    def _of(cls, argv: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> "Flags":
+        env = {**os.environ, **dict(variables)}
         launcher = Path(argv[0]).name if argv else ""
         at = _server_at(argv)
         if at is not None and (at == 0 or launcher in _TRANSPARENT):

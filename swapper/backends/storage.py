@@ -4,12 +4,20 @@ import os
 from pathlib import Path
 
 
+def _home(variable: str, from_systemd: str, default: str) -> Path:
+    """Under systemd the XDG variables are left alone, as they would move the models' caches too."""
+    managed = Path(os.environ.get(from_systemd, ""))
+    if not os.environ.get(variable) and managed.name == "swapper":
+        return managed
+    return Path(os.environ.get(variable) or Path.home() / default) / "swapper"
+
+
 def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swapper"
+    return _home("XDG_CACHE_HOME", "CACHE_DIRECTORY", ".cache")
 
 
 def state_home() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "swapper"
+    return _home("XDG_STATE_HOME", "STATE_DIRECTORY", ".local/state")
 
 
 def write_atomically(path: Path, data: bytes) -> None:

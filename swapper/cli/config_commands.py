@@ -2,12 +2,15 @@
 
 import sys
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swapper.cli.client import Client
 from swapper.cli.configs import budget_of, find_config, folder_of
 from swapper.cli.errors import CommandError
 from swapper.cli.output import print_json, printable
+
+if TYPE_CHECKING:
+    from swapper.config.types import Config
 
 
 def check(args: Namespace) -> None:
@@ -36,6 +39,7 @@ def _check(args: Namespace) -> dict[str, Any]:
         errors = error.errors if isinstance(error, ConfigError) else [str(error)]
         return {"valid": False, "errors": errors, "warnings": [], "models": {}}
     diagnose(loaded.config, loaded.report)
+    loaded.report.warnings += _misfits(loaded.config)
     models = {
         name: {
             "aliases": model.aliases,
@@ -45,6 +49,15 @@ def _check(args: Namespace) -> dict[str, Any]:
         for name, model in loaded.config.models.items()
     }
     return {"valid": True, "errors": [], "warnings": loaded.report.warnings, "models": models}
+
+
+def _misfits(config: "Config") -> list[str]:
+    if config.budget is None:
+        return []
+    from swapper.cli.offline import books_of
+    from swapper.memory.misfits import misfits
+
+    return list(misfits(config.models.values(), books_of(config)))
 
 
 def schema(args: Namespace) -> None:
@@ -60,12 +73,15 @@ def reload(args: Namespace) -> None:
 
 
 def init(args: Namespace) -> None:
+    from swapper.config.types import Config
     from swapper.discovery.writing import as_yaml
     from swapper.runtime.sources import catalog_of
 
     folder = folder_of(args)
     assert folder
     entries, notes = catalog_of(folder, budget_of(args)).read()
+    found = {entry.model.id: entry.model for entry in entries}
+    notes += _misfits(Config(models=found, budget=budget_of(args) or "auto"))
     for note in notes:
         print(printable(note), file=sys.stderr)
     if not entries:

@@ -71,3 +71,11 @@ def read_source(source: "Source") -> tuple["Config", list[str]]:
         return source.read()
     except ConfigError as error:
         raise CommandError(str(error)) from None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """`:8080` is every interface, and a bare port is loopback."""
+    host, colon, port = address.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535 or "/" in host:
+        raise CommandError(f'"{address}" is no address. Write --listen like 127.0.0.1:8080.')
+    return host.strip("[]") if colon else "127.0.0.1", int(port)

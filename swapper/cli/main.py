@@ -49,6 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
         prog="swapper",
         description="Serve several local LLMs at one address: swap them within a memory budget, "
         "cut no reply, and keep every conversation's cache.",
+        epilog="To begin: `swapper serve ~/models`, then open http://127.0.0.1:8080/ui. "
+        "llama-swap's flags work too, as in `swapper -config config.yaml`.",
     )
     parser.add_argument("--version", action="version", version=f"swapper {__version__}")
     parser.set_defaults(runs=None, help_of=parser)
@@ -66,6 +68,15 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--tls-key-file", type=Path, metavar="FILE", help="the certificate's key")
     serve.add_argument("--log-format", choices=("text", "json"), help="default: the config's")
 
+    summary = "show memory, models, who waits for what, and what the cache has saved"
+    status = _command(commands, "status", summary, "status:show_status", "url", "json")
+    status.add_argument("--watch", "-w", action="store_true", help="show it again every second")
+    logs = _command(commands, "logs", "show swapper's log, or a model's", "status:show_logs", "url")
+    logs.add_argument(
+        "name", nargs="?", metavar="NAME", help="a model, or `upstream` for all of them"
+    )
+    logs.add_argument("--follow", "-f", action="store_true", help="keep showing new lines")
+
     models = _group(commands, "models", "list, load, unload or plan the models")
     summary = "show each model's state, memory, slots and queue"
     _command(models, "list", summary, "models:list_models", "url", "config", "json")
@@ -81,7 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
     unload.add_argument("name", metavar="NAME")
     summary = "show what the models need and what fits, without loading any"
     plan = _command(models, "plan", summary, "plan:run", "url", "config", "budget", "json")
-    plan.add_argument("name", nargs="?", metavar="NAME")
+    plan.add_argument("name", nargs="?", metavar="NAME", help="a model, or the path of a folder")
 
     config = _group(commands, "config", "check, write or reload a config")
     summary = "check a config, and warn of what will fail when its models start"
@@ -104,6 +115,16 @@ def build_parser() -> argparse.ArgumentParser:
     forget = _command(sessions, "forget", summary, "sessions:forget_sessions", "url")
     forget.add_argument("ids", nargs="*", metavar="ID", help="an id or a session's name")
     forget.add_argument("--all", action="store_true", help="forget every conversation")
+
+    service = _group(commands, "service", "run swapper under systemd")
+    summary = "write a systemd unit for this installation and config"
+    install = _command(service, "install", summary, "service:install", "config")
+    install.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help="as for `serve`")
+    install.add_argument(
+        "--user", action="store_true", help="for your own systemd, not the system's"
+    )
+    install.add_argument("--print", action="store_true", help="print the unit, and write nothing")
+    install.add_argument("--listen", default="127.0.0.1:8080", metavar="HOST:PORT")
     return parser
 
 

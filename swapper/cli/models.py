@@ -12,6 +12,7 @@ from swapper.cli.client import Client, NotRunning
 from swapper.cli.configs import find_config
 from swapper.cli.errors import CommandError
 from swapper.cli.output import print_json, printable, table
+from swapper.cli.progress import showing_progress
 from swapper.config.units import format_size
 
 
@@ -45,7 +46,8 @@ def load_model(args: Namespace) -> None:
     options = {name: value for name, value in options.items() if value is not None}
     body = options | {"reset": args.reset} if options or args.reset else None
     path = f"/api/models/load/{quote(args.name, safe='')}"
-    model = Client(args.url).ask("POST", path, body, timeout=None)
+    with showing_progress(client := Client(args.url), args.name):
+        model = client.ask("POST", path, body, timeout=None)
     if args.json:
         print_json(model)
     else:
@@ -53,7 +55,8 @@ def load_model(args: Namespace) -> None:
 
 
 def unload_model(args: Namespace) -> None:
-    Client(args.url).open("POST", f"/api/models/unload/{quote(args.name, safe='')}", timeout=None)
+    with showing_progress(client := Client(args.url), args.name):
+        client.open("POST", f"/api/models/unload/{quote(args.name, safe='')}", timeout=None)
     print(f"{printable(args.name)} is unloaded.")
 
 

@@ -16,14 +16,18 @@ from swapper.runtime.history import History
 from swapper.runtime.status import describe_stopped
 
 
+def books_of(config: Config) -> Accountant:
+    accountant = Accountant(config.budget, lambda warning: print(warning, file=sys.stderr))
+    for model in config.models.values():
+        accountant.facts[model.id] = gather(model, accountant.devices, None, precise=False)
+    return accountant
+
+
 def _books(args: Namespace) -> tuple[Config, Accountant]:
     config, warnings = read_source(source_of(args))
     for warning in warnings:
         print(printable(warning), file=sys.stderr)
-    accountant = Accountant(config.budget, lambda warning: print(warning, file=sys.stderr))
-    for model in config.models.values():
-        accountant.facts[model.id] = gather(model, accountant.devices, None, precise=False)
-    return config, accountant
+    return config, books_of(config)
 
 
 def list_models(args: Namespace) -> list[dict[str, Any]]:

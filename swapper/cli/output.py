@@ -9,8 +9,8 @@ from typing import Any
 _COLOURS = {"ready": 32, "starting": 33, "draining": 33, "stopping": 33, "failed": 31}
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+def print_json(value: Any, *, one_line: bool = False) -> None:
+    print(json.dumps(value, indent=None if one_line else 2))
 
 
 def printable(text: str) -> str:

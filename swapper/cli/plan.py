@@ -1,8 +1,9 @@
 """swapper models plan"""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import urlencode
 
 from swapper.cli.models import ask_or_work_out, memory_text
 from swapper.cli.output import print_json, printable, table
@@ -10,12 +11,14 @@ from swapper.config.units import format_size
 
 
 def run(args: Namespace) -> None:
-    if (args.config or args.budget) and not args.url:  # a question about that file or figure
+    if args.name and "/" in args.name and Path(args.name).is_dir():
+        args.folder, args.name = Path(args.name), None
+    if getattr(args, "folder", None) or (args.config and not args.url):
         from swapper.cli import offline
 
         plan = offline.plan(args)
     else:
-        path = f"/api/plan?model={quote(args.name or '', safe='')}"
+        path = "/api/plan?" + urlencode({"model": args.name or "", "budget": args.budget or ""})
         plan = ask_or_work_out(args, lambda client: client.ask("GET", path, timeout=None), "plan")
     if args.json:
         print_json(plan)
@@ -26,6 +29,8 @@ def run(args: Namespace) -> None:
         print("", *_describe(model), sep="\n")
     if plan["all_fit_together"] and not args.name:
         print("\nAll of them fit together.")
+    if not plan["budget_is_set"]:
+        print("\nThis goes by memory alone. Without `budget`, groups or a matrix decide.")
 
 
 def _describe(model: dict[str, Any]) -> list[str]:

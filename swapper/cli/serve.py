@@ -12,9 +12,10 @@ from argparse import Namespace
 import anyio
 
 from swapper.api.context import Context
+from swapper.api.metrics import Metrics
 from swapper.api.server import Listening, serve
 from swapper.backends.failures import INSTALL_HINT
-from swapper.cli.configs import read_source, source_of
+from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
 from swapper.runtime.core import Runtime
 from swapper.runtime.events import Events
@@ -24,18 +25,12 @@ from swapper.runtime.reloading import Reloader
 
 
 def listen(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
-        raise CommandError(f'"{address}" is no address. Write --listen like 127.0.0.1:8080.')
-    if ":" not in address:
-        host = "127.0.0.1"
+    host, port = split_address(address)
     try:
         if not host and socket.has_dualstack_ipv6():
-            return socket.create_server(
-                ("", int(port)), family=socket.AF_INET6, dualstack_ipv6=True
-            )
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host.strip("[]"), int(port)), family=family)
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         taken = error.errno == errno.EADDRINUSE
         cause = "another program is using it" if taken else error.strerror
@@ -108,7 +103,9 @@ def run(args: Namespace) -> None:
         async with Runtime.running(config, events) as runtime:
             logbook.config = lambda: runtime.config
             names = Names(runtime)
-            context = Context(runtime, names, Reloader(runtime, source, names), logbook)
+            context = Context(
+                runtime, names, Reloader(runtime, source, names), logbook, Metrics(runtime)
+            )
             await serve(context, listening, watch_from)
 
     with contextlib.closing(Writer()) as writer:

@@ -71,7 +71,9 @@ def _check_command(model: Model, report: Report) -> None:
         report.warn(here, "there is no `cmd`, so requests for this model will fail. Add one")
     if model.port > 65535:
         report.error("startPort", f'"{model.id}" would get port {model.port}. Start lower')
-    if not model.port and PORT in model.proxy:
+    if not model.port and PORT in model.proxy and not model.cmd:
+        report.error(here, "there is no `cmd`. Add the command that starts this model's server")
+    elif not model.port and PORT in model.proxy:
         report.error(
             f"{here}.cmd",
             f"swapper can't tell where this model listens. Add `--port {PORT}` to `cmd`, "

@@ -11,6 +11,10 @@ from swapper.config.document import Entries, Items, Node, Scalar, child_key, is_
 from swapper.config.problems import Report
 
 
+class Ignorable(ValueError):
+    """A list's item that llama-swap passes over, and so only earns a warning."""
+
+
 @dataclass(frozen=True, eq=False)
 class Parsed:
     """Marks a type whose value comes from a scalar's text by `parse`, which raises ValueError."""
@@ -110,14 +114,14 @@ def decode(node: Node, kind: Any, path: str, report: Report) -> Any:
         try:
             return _decode_scalar(node.text, kind)
         except ValueError as error:
-            report.error(path, str(error))
+            (report.warn if isinstance(error, Ignorable) else report.error)(path, str(error))
             return MISSING
     if isinstance(node, Items):
         items = []
         for index, item in enumerate(node.items):
             report.places[f"{path}.{index}"] = item.place
             items.append(decode(item, get_args(kind)[0], f"{path}.{index}", report))
-        return tuple(items)
+        return tuple(item for item in items if item is not MISSING)
     report.places.update((child_key(path, name), place) for name, place in node.key_places.items())
     if is_dataclass(kind):
         return _decode_section(node, kind, path, report)

@@ -104,7 +104,7 @@ def parse(data: bytes, file: str, max_size: int) -> Entries:
     try:
         root = _Builder(events, file, max_size).document()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, file) from None
+        raise _syntax_error(error, data, file) from None
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1
         message = f"this is not UTF-8 text ({error.reason}). Save the file as UTF-8"
@@ -116,7 +116,13 @@ def parse(data: bytes, file: str, max_size: int) -> Entries:
     return root
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> ConfigError:
+def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, file: str) -> ConfigError:
+    for pasted, what in (("\u00a0", "a no-break space"), ("```", "a Markdown fence")):
+        if (at := data.find(pasted.encode())) >= 0:
+            message = (
+                f"this is not valid YAML, and this line has {what}, as pasted text does. Remove it"
+            )
+            return ConfigError.at(Place(file, data[:at].count(b"\n") + 1), "", message)
     mark = error.problem_mark or error.context_mark
     context = ""
     if error.context and error.context_mark:

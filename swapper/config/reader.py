@@ -34,11 +34,25 @@ def load(
     path: Path | None, environ: Mapping[str, str] = os.environ, folder: Path | None = None
 ) -> Loaded:
     """The file, then those of the folder. Raises ConfigError, with every error that was found."""
+    return finish(read_draft(path, environ, folder), environ)
+
+
+def read_draft(path: Path | None, environ: Mapping[str, str], folder: Path | None) -> Loaded:
+    """Each key by itself. Models may still be added before `finish`."""
     max_size = _max_size(environ)
     roots = [_read(file, max_size) for file in config_files(path, folder)]
     if not roots:
         raise ConfigError(f"{folder}: there is no .yaml or .yml file here. Check --config-dir.")
     return _interpret(functools.reduce(merge, roots), environ, max_size)
+
+
+def finish(draft: Loaded, environ: Mapping[str, str]) -> Loaded:
+    report = replace(draft.report, errors=[], warnings=list(draft.report.warnings))
+    config = replace(settle(draft.config), secrets=find_secrets(draft.config, environ))
+    check_references(config, report)
+    config = settle_coexistence(config, report)
+    report.raise_errors()
+    return Loaded(config, report)
 
 
 def config_files(path: Path | None, folder: Path | None) -> list[Path]:
@@ -76,10 +90,6 @@ def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Load
         raise ConfigError.at(root.place, "macros", message) from None
     report.raise_errors()
     config = decode(root, Config, "", report)
-    report.raise_errors()
-    config = replace(settle(config), secrets=find_secrets(config, environ))
-    check_references(config, report)
-    config = settle_coexistence(config, report)
     report.raise_errors()
     return Loaded(config, report)
 
@@ -121,6 +131,7 @@ def settle(config: Config) -> Config:
     return replace(
         config,
         models={name: settle_model(name, model) for name, model in config.models.items()},
+        macros={},
         health_check_timeout=max(config.health_check_timeout, MIN_HEALTH_CHECK_TIMEOUT),
         snapshots=Snapshots() if config.snapshots is True else config.snapshots,
     )

@@ -35,6 +35,7 @@ from swapper.config.values import (
     Origin,
     Positive,
     Seconds,
+    SecondsOrLess,
     Secret,
     Size,
     Url,
@@ -66,11 +67,13 @@ class Model:
     capabilities: Capabilities = key(Capabilities(), "Shown in /v1/models.")
     use_model_name: str = key("", "Sent to the server as `model`.")
     filters: Filters = key(Filters(), "Changes to JSON requests.")
-    concurrency_limit: Count = key(0, "Refuse requests beyond this many, waiting or running.")
+    concurrency_limit: int = key(0, "Refuse requests beyond this many, waiting or running.")
     timeouts: Timeouts = key(Timeouts(), "Towards the server.")
     send_loading_state: bool | None = key(None, "Overrides the global key.")
     compat: Compat = key(Compat(), "Allowances for particular servers.")
-    health_check_timeout: Seconds = key(0, "", unused="as in llama-swap, the top-level one applies")
+    health_check_timeout: SecondsOrLess = key(
+        0, "", unused="as in llama-swap, the top-level one applies"
+    )
 
     vram: Size | dict[str, Size] | None = key(None, "The memory it needs, or a size per device.")
     resident: bool = key(False, "Never unload it to make room for another model.")
@@ -112,7 +115,9 @@ class Config:
     models: dict[str, Model] = key({}, "The models, by the id that clients ask for.")
     macros: dict[str, Any] = key({}, "Values that ${name} stands for.")
     start_port: Positive = key(5800, "The first value of ${PORT}.")
-    health_check_timeout: Seconds = key(120, "How long a model may take to load; 15 s at least.")
+    health_check_timeout: SecondsOrLess = key(
+        120, "How long a model may take to load; 15 s at least."
+    )
     global_ttl: Seconds = key(0, "The ttl of models that give none.", name="globalTTL")
     unload_timeout: Seconds = key(10, "Time from SIGTERM to SIGKILL when a model is stopped.")
     log_level: LogLevel = key("info", "The least that is logged: debug, info, warn or error.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from swapper.config.command import split_command
-from swapper.config.decoding import PLAIN_TYPES, Parsed, parse_int
+from swapper.config.decoding import PLAIN_TYPES, Ignorable, Parsed, parse_int
 from swapper.config.macros import PORT
 from swapper.config.units import parse_duration, parse_size
 
@@ -21,6 +21,10 @@ def _at_least(lowest: int) -> Parsed:
 
 def _ttl(text: str) -> float | None:
     return None if text.strip() == "-1" else parse_duration(text)
+
+
+def _seconds_or_less(text: str) -> float:
+    return 0 if re.fullmatch(r"-\d+", text.strip()) else parse_duration(text)
 
 
 def parse_budget(text: str) -> int | Literal["auto"]:
@@ -52,7 +56,7 @@ def _origin(text: str) -> str:
 def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals or "\0" in text:
-        raise ValueError("this doesn't set a variable. Write it as NAME=value")
+        raise Ignorable("this doesn't set a variable. Write it as NAME=value")
     return name, value
 
 
@@ -79,9 +83,11 @@ def _names(text: str) -> tuple[str, ...]:
 
 def _pattern(text: str) -> str:
     try:
-        return re.compile(text).pattern
+        return re.compile(re.sub(r"\(\?<(?=\w)", "(?P<", text.replace(r"\z", r"\Z"))).pattern
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"this is not a regular expression ({error}). Escape it with \\") from None
+        raise ValueError(
+            f"this is not a regular expression ({error}). Use Python's syntax"
+        ) from None
 
 
 LOG_LEVELS = ("debug", "info", "warn", "error")
@@ -91,6 +97,7 @@ Size = Annotated[int, Parsed(parse_size, _NUMBER_OR_TEXT)]
 BudgetSize = Annotated[int | Literal["auto"], Parsed(parse_budget, _NUMBER_OR_TEXT)]
 Seconds = Annotated[float, Parsed(parse_duration, _NUMBER_OR_TEXT)]
 InheritedSeconds = Annotated[float | None, Parsed(_ttl, _NUMBER_OR_TEXT)]
+SecondsOrLess = Annotated[float, Parsed(_seconds_or_less, _NUMBER_OR_TEXT)]
 Count = Annotated[int, _at_least(0)]
 Positive = Annotated[int, _at_least(1)]
 LogLevel = Annotated[str, Parsed(_log_level)]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from swapper.backends.flags import Flags
 from swapper.config.macros import PORT
-from swapper.config.reader import settle
 from swapper.config.types import Config, Model
 from swapper.discovery import naming
 from swapper.discovery.scan import Found, scan
@@ -39,7 +38,9 @@ class Catalog:
     def read(self, *, snapshots: bool = True) -> tuple[list[Entry], list[str]]:
         """The entries, and notes on the files that were skipped. It blocks."""
         found = scan(self.folder)
-        self._names = naming.name_models([model.path for model in found.models], self._names)
+        # The oldest file gets the shortest name, so that a new one takes no name away.
+        paths = sorted((model.path for model in found.models), key=_age)
+        self._names = naming.name_models(paths, self._names)
         aliases = naming.short_aliases(list(self._names.values()))
         entries, unpaired = [], {projector.path for projector in found.projectors}
         for model in found.models:
@@ -98,13 +99,20 @@ class Catalog:
         return longest if context > longest - 256 else 1 << context.bit_length() - 1
 
 
-def with_entries(base: Config, entries: Sequence[Entry]) -> Config:
-    """The config's own models and aliases win over those that were found."""
-    taken = {*base.models, *base.aliases}
-    found = {
-        e.model.id: replace(e.model, aliases=tuple(a for a in e.model.aliases if a not in taken))
-        for e in entries
-        if e.model.id not in taken
-    }
-    budget = "auto" if base.budget is None else base.budget
-    return settle(replace(base, models=base.models | found, budget=budget))
+def _age(path: Path) -> int:
+    try:
+        return path.lstat().st_ctime_ns
+    except OSError:
+        return 0
+
+
+def with_entries(draft: Config, entries: Sequence[Entry]) -> Config:
+    """The config's own models and aliases win. One with no `cmd` holds settings for a found one."""
+    models = dict(draft.models)
+    taken = {*models, *(alias for model in models.values() for alias in model.aliases)}
+    for found in (entry.model for entry in entries):
+        own = models.get(found.id, Model())
+        if not own.cmd and (found.id in models or found.id not in taken):
+            aliases = (*own.aliases, *(alias for alias in found.aliases if alias not in taken))
+            models[found.id] = replace(own, cmd=found.cmd, aliases=aliases)
+    return replace(draft, models=models, budget="auto" if draft.budget is None else draft.budget)

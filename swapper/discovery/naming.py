@@ -1,7 +1,6 @@
 """Names for model files, and which projector belongs to which. Pure."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -49,13 +48,12 @@ def name_models(paths: Sequence[Path], taken: dict[Path, str]) -> dict[Path, str
 
 
 def short_aliases(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Each name in lower case, and without its quantisation, where that is not ambiguous."""
-    forms = {name: {name.lower(), _QUANTISATION.sub("", name).lower()} for name in names}
-    uses = Counter(form for options in forms.values() for form in options)
-    return {
-        name: tuple(sorted(form for form in options if uses[form] == 1 and form not in forms))
-        for name, options in forms.items()
-    }
+    """Each name in lower case, and without its quantisation. The first to want one gets it."""
+    taken, aliases = set(names), {}
+    for name in names:
+        aliases[name] = tuple(sorted({name.lower(), _QUANTISATION.sub("", name).lower()} - taken))
+        taken.update(aliases[name])
+    return aliases
 
 
 def _family(path: Path) -> str:

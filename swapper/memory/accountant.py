@@ -37,6 +37,12 @@ class Accountant:
         """The budget if no other program held anything; every device's, where there is none."""
         return budget.resolve(self.setting or "auto", self.devices, {}) or {}
 
+    @property
+    def taken(self) -> Memory:
+        """What other programs hold, on the devices where that lowers the budget."""
+        capacity, budget = self.capacity, self.budget or {}
+        return {d: self.foreign[d] for d, size in budget.items() if size < capacity.get(d, 0)}
+
     def need(self, model: Model) -> Need:
         return needs.need_of(model, self.facts.get(model.id), self.devices, self.budget or {})
 

@@ -6,6 +6,7 @@ from typing import Any
 from swapper.backends import flags
 from swapper.config.types import Model
 from swapper.memory.accountant import Accountant
+from swapper.memory.budget import Setting, resolve
 from swapper.memory.fitting import fits
 from swapper.memory.needs import Facts, Memory, Need, need_of
 
@@ -13,9 +14,14 @@ SLOT_COUNTS = (1, 2, 4, 8)
 
 
 def describe_plan(
-    accountant: Accountant, examined: Sequence[tuple[Model, Facts]], only: str | None
+    accountant: Accountant,
+    examined: Sequence[tuple[Model, Facts]],
+    only: str | None,
+    setting: Setting = None,
 ) -> dict[str, Any]:
-    budget = accountant.budget or accountant.capacity
+    """`setting` tries another budget than the config's."""
+    other = resolve(setting, accountant.devices, accountant.foreign)
+    budget = other or accountant.budget or accountant.capacity
     needs = {m.id: need_of(m, facts, accountant.devices, budget) for m, facts in examined}
     known = {name: need.memory for name, need in needs.items() if need.memory is not None}
     residents = {model.id for model, _ in examined if model.resident}
@@ -55,7 +61,7 @@ def describe_plan(
 
     return {
         "budget": budget,
-        "budget_is_set": accountant.setting is not None,
+        "budget_is_set": (setting or accountant.setting) is not None,
         "all_fit_together": len(known) == len(needs) and fits(total(set(known)), budget),
         "models": [
             describe(m, facts, needs[m.id]) for m, facts in examined if only in (None, m.id)

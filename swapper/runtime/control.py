@@ -1,17 +1,16 @@
 """Loading, resizing, unloading and planning, on request."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from anyio.to_thread import run_sync
 
 from swapper.backends.flags import Flags
 from swapper.config.types import Model
-from swapper.memory.fitting import fits
+from swapper.memory.budget import Setting
+from swapper.memory.misfits import shortfall
 from swapper.memory.needs import need_of
 from swapper.memory.plan import describe_plan
-from swapper.runtime import explain
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
 from swapper.runtime.errors import Refusal
@@ -50,10 +49,11 @@ async def _check_fit(runtime: Runtime, model: Model) -> None:
     accountant = runtime.accountant
     facts, budget = await accountant.examine(model), accountant.budget or {}
     need = need_of(model, facts, accountant.devices, budget).memory or {}
-    if not fits(need, budget):
+    if cause := shortfall(need, budget, accountant.taken):
         advice = facts.fitting.advice(budget) if facts.fitting else ""
-        spec = replace(runtime.scheduler.models[model.id].spec, need=need)
-        raise explain.never_fits(spec, [], budget, advice)
+        advice = advice.replace("(-c ", "(--context ").replace("(-ngl ", "(--gpu-layers ")
+        message = f'"{model.id}" stays as it is, as that size does not fit: {cause}. {advice}'
+        raise Refusal("model_never_fits", message.strip())
 
 
 async def unload(runtime: Runtime, names: Iterable[str]) -> None:
@@ -65,9 +65,9 @@ async def unload(runtime: Runtime, names: Iterable[str]) -> None:
         await instance.gone.wait()
 
 
-async def plan(runtime: Runtime, only: str | None) -> dict[str, Any]:
+async def plan(runtime: Runtime, only: str | None, setting: Setting) -> dict[str, Any]:
     accountant = runtime.accountant
     await accountant.refresh()
     models = [runtime.as_run(name) for name in runtime.config.models]
     examined = [(m, await accountant.examine(m, precise=m.id == only)) for m in models]
-    return await run_sync(describe_plan, accountant, examined, only)
+    return await run_sync(describe_plan, accountant, examined, only, setting)

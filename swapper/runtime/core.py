@@ -21,7 +21,9 @@ from swapper.backends.process import Watchdog
 from swapper.config.sections import Snapshots
 from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
+from swapper.memory.misfits import misfits
 from swapper.runtime import explain, sizing
+from swapper.runtime.activity import Activity
 from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.runtime.events import Events
@@ -31,7 +33,7 @@ from swapper.runtime.slots import Grant, ServerGone
 from swapper.runtime.specs import spec_of
 from swapper.runtime.tags import known_tags
 from swapper.scheduling import messages
-from swapper.scheduling.eviction import Limits, Spec, overfull, usage
+from swapper.scheduling.eviction import Limits, Spec, usage
 from swapper.scheduling.scheduler import Scheduler
 from swapper.sessions.store import Store
 
@@ -56,6 +58,8 @@ class Runtime:
         self.events, self.tasks = events, tasks
         self.node = socket.gethostname()
         self.store = Store(_snapshot_settings(config), tasks, events.warn)
+        self.activity = Activity(lambda: self.config.metrics_max_in_memory)
+        events.listen(self.activity.record)
         self.accountant = Accountant(config.budget, events.warn)
         self.services = Services(config, events, self.store, self.accountant, guard, self.dispatch)
         self.instances: dict[str, Instance] = {}
@@ -84,7 +88,8 @@ class Runtime:
                 if config.snapshots:
                     await runtime.store.open(map(identity.command_key, config.models.values()))
                 await runtime.accountant.survey(config.models.values())
-                runtime._warn_of_misfits()
+                for warning in misfits(config.models.values(), runtime.accountant):
+                    events.warn(warning)
                 tasks.start_soon(runtime._keep_time)
                 tasks.start_soon(runtime._keep_house)
                 yield runtime
@@ -125,14 +130,6 @@ class Runtime:
         specs = [spec_of(m, self.config, self.accountant.need(m).memory) for m in models]
         return specs, Limits(self.accountant.budget, self.config.combinations)
 
-    def _warn_of_misfits(self) -> None:
-        budget = self.accountant.budget or {}
-        for model in self.config.models.values():
-            spec = spec_of(model, self.config, self.accountant.need(model).memory)
-            if overfull([spec], budget) and not model.cpu_fallback:
-                advice = self.accountant.advice(model, budget)
-                self.events.warn(explain.never_fits(spec, [], budget, advice).message)
-
     # Requests
 
     @contextlib.contextmanager
@@ -140,7 +137,7 @@ class Runtime:
         """Give the call its place in line, and publish how it ended."""
         model = self.config.models.get(call.model)
         if publish and model and 0 < model.concurrency_limit <= self.load[call.model]:
-            message = f'"{model.id}" has {model.concurrency_limit} requests, its concurrencyLimit.'
+            message = f'"{model.id}" is at its concurrencyLimit of {model.concurrency_limit}.'
             raise Refusal("concurrency_limit", message, retry_after=1)
         call.number = next(self._numbers)
         self.load[call.model] += 1
@@ -234,16 +231,7 @@ class Runtime:
     def _refusal(self, why: messages.Rejection, name: str, now: float) -> Refusal:
         if why != "never_fits":
             return explain.rejection(why, name, self.scheduler, self.histories[name].failure, now)
-        budget, foreign = self.scheduler.limits.budget or {}, self.accountant.foreign
-        residents = [turn.spec for turn in self.scheduler.turns.values() if turn.spec.resident]
-        held = usage(residents)
-        room = {device: size - held.get(device, 0) for device, size in budget.items()}
-        advice = self.accountant.advice(self.as_run(name), room)
-        capacity = self.accountant.capacity
-        taken = {d: foreign[d] for d, size in budget.items() if size < capacity.get(d, 0)}
-        return explain.never_fits(
-            self.scheduler.models[name].spec, residents, budget, advice, taken
-        )
+        return explain.never_fits(self.as_run(name), self.scheduler, self.accountant)
 
     async def _assess(self, name: str) -> None:
         async with self._assessing[name]:  # so that an older result never replaces a newer one

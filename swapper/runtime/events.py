@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["model", "request", "snapshot", "output", "notice", "warning"]
+Kind = Literal["model", "request", "refusal", "snapshot", "output", "notice", "warning"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,11 @@
 """The scheduler's state and decisions, in words."""
 
-from swapper.config.units import format_size
+from swapper.config.types import Model
+from swapper.memory.accountant import Accountant
+from swapper.memory.misfits import shortfall
 from swapper.runtime.calls import Call
 from swapper.runtime.errors import Refusal, shutting_down, unknown
-from swapper.scheduling import eviction
-from swapper.scheduling.eviction import Memory, Spec
+from swapper.scheduling.eviction import usage
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler
 from swapper.scheduling.state import ModelState
@@ -26,26 +27,17 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
     )
 
 
-def never_fits(
-    spec: Spec, residents: list[Spec], budget: Memory, advice: str, foreign: Memory | None = None
-) -> Refusal:
-    held = eviction.usage(residents)
-    shortfalls = []
-    for device in sorted(eviction.overfull([spec, *residents], budget) & set(spec.need or ())):
-        need, limit = format_size((spec.need or {})[device]), format_size(budget[device])
-        text = f"it needs {need} on {device}, where the budget is {limit}"
-        if foreign and device in foreign:
-            text += f" as other programs hold {format_size(foreign[device])}"
-        if held.get(device):
-            names = _names([other.id for other in residents])
-            text += f", and the resident {names} holds {format_size(held[device])} of that"
-        shortfalls.append(text)
-    causes = "; ".join(shortfalls) or "a resident model is in its way"
-    fix = "Or raise `budget`, or correct the figure with `vram`."
-    if residents:
-        fix = "Or raise `budget`, or remove `resident` from the other model."
-    message = f'Model "{spec.id}" can never fit: {causes}. {advice or "Make it smaller."} {fix}'
-    return Refusal("model_never_fits", message)
+def never_fits(model: Model, scheduler: Scheduler, accountant: Accountant) -> Refusal:
+    need, budget = scheduler.models[model.id].spec.need or {}, scheduler.limits.budget or {}
+    held = usage(turn.spec for turn in scheduler.turns.values() if turn.spec.resident)
+    cause = shortfall(need, budget, accountant.taken, held) or "a resident model is in its way"
+    advice = accountant.advice(model, {d: size - held.get(d, 0) for d, size in budget.items()})
+    fix = "remove `resident` from another model" if held else "correct the figure with `vram`"
+    return Refusal(
+        "model_never_fits",
+        f'Model "{model.id}" can never fit: {cause}. {advice or "Make it smaller."} '
+        f"Or raise `budget`, or {fix}.",
+    )
 
 
 def state_reason(model: ModelState, stop_reason: str) -> str:
@@ -67,7 +59,7 @@ def waiting_reason(call: Call, scheduler: Scheduler) -> str:
     if turn:
         return "its model to stop and start again"
     if wait is None or not wait.behind:
-        return "its model's memory to be worked out"
+        return "its model to start"
     running = [scheduler.turns[name] for name in wait.behind if name in scheduler.turns]
     if not running:
         return f"{_names(list(wait.behind))} to have a turn first"

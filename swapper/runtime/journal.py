@@ -12,6 +12,8 @@ def sentence(event: Event) -> tuple[str, str] | None:
     match event.kind:
         case "request":
             return "info", _request(data)
+        case "refusal":
+            return "info", f"{data['route']} {data['status']} {data['code']}"
         case "model":
             return _model(data)
         case "snapshot":
@@ -32,7 +34,7 @@ def _model(data: dict[str, Any]) -> tuple[str, str]:
         return "info", f"{name}: loaded in {format_duration(data['load_seconds'])}"
     if state == "failed":
         return "error", reason
-    level = "info" if state in ("draining", "stopped") else "debug"
+    level = "info" if state == "stopped" else "debug"
     return level, f"{name}: {state}, as {reason}" if reason else f"{name}: {state}"
 
 

@@ -70,5 +70,7 @@ class Reloader:
                 config, notes = await run_sync(self._source.rescan)
                 for note in notes:
                     self._runtime.events.tell(note)
-                if config != self._runtime.config:
+                if config and config != self._runtime.config:
                     self._runtime.reconfigure(config)
+                    self._runtime.events.tell(f"Models: {', '.join(config.models)}")
+                    await self._runtime.accountant.survey(config.models.values())

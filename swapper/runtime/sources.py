@@ -1,5 +1,6 @@
 """Where the config comes from: a file, a folder of models, or both."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from swapper.backends.diagnosis import diagnose
 from swapper.backends.identity import stamps
 from swapper.config import reader
+from swapper.config.problems import ConfigError, Report
+from swapper.config.reader import Loaded
 from swapper.config.types import Config
 from swapper.discovery.catalog import Catalog, with_entries
 from swapper.memory.budget import Setting, resolve
@@ -21,35 +24,46 @@ class Source:
     folder: Path | None = None
     config_dir: Path | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # from the command line
-    _base: Config = field(default_factory=Config)
+    _draft: Loaded = field(default_factory=lambda: Loaded(Config(), Report()))
     _catalog: Catalog | None = None
     _noted: set[str] = field(default_factory=set)
 
     def read(self) -> tuple[Config, list[str]]:
         """The config and its warnings. Raises ConfigError."""
-        base, warnings = Config(), []
+        draft = self._draft
         if self.file or self.config_dir:
-            loaded = reader.load(self.file, folder=self.config_dir)
-            diagnose(loaded.config, loaded.report)
-            base, warnings = loaded.config, loaded.report.warnings
-        self._base = replace(base, **self.overrides)
-        config, notes = self.rescan()
-        return config, warnings + notes
+            draft = reader.read_draft(self.file, os.environ, self.config_dir)
+        draft = replace(draft, config=replace(draft.config, **self.overrides))
+        loaded, notes = self._finish(draft)
+        diagnose(loaded.config, loaded.report)
+        self._draft = draft
+        return loaded.config, loaded.report.warnings + notes
 
     def stamps(self) -> object:
         files = reader.config_files(self.file, self.config_dir)
         return files, stamps(files)
 
-    def rescan(self) -> tuple[Config, list[str]]:
-        """The config with the folder's present models, and notes that were not given before."""
+    def rescan(self) -> tuple[Config | None, list[str]]:
+        """With the folder's present models, unless the config needs one that has gone."""
+        try:
+            loaded, notes = self._finish(self._draft)
+        except ConfigError as error:
+            return None, self._news(list(error.errors))
+        return loaded.config, notes
+
+    def _finish(self, draft: Loaded) -> tuple[Loaded, list[str]]:
         if self.folder is None:
-            return self._base, []
-        self._catalog = self._catalog or catalog_of(self.folder, self._base.budget)
-        entries, notes = self._catalog.read(snapshots=bool(self._base.snapshots))
+            return reader.finish(draft, os.environ), []
+        self._catalog = self._catalog or catalog_of(self.folder, draft.config.budget)
+        entries, notes = self._catalog.read(snapshots=bool(draft.config.snapshots))
         if not entries:
             notes.append(f"There is no GGUF model in {self.folder} yet. Any added will be served.")
+        whole = replace(draft, config=with_entries(draft.config, entries))
+        return reader.finish(whole, os.environ), self._news(notes)
+
+    def _news(self, notes: list[str]) -> list[str]:
         news, self._noted = [note for note in notes if note not in self._noted], set(notes)
-        return with_entries(self._base, entries), news
+        return news
 
 
 def catalog_of(folder: Path, setting: Setting) -> Catalog:

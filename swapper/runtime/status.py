@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from swapper import __version__
 from swapper.backends import flags
 from swapper.backends.flags import Flags
 from swapper.config.types import Config, Model
@@ -12,11 +13,16 @@ from swapper.runtime import explain
 from swapper.runtime.core import Runtime
 from swapper.runtime.history import History
 from swapper.runtime.instance import known_obstacle
+from swapper.scheduling.state import ModelState
+
+LISTED_CALLS = 200
 
 
 def describe_stopped(model: Model, config: Config, history: History, need: Need) -> dict[str, Any]:
     """What can be said of a model without a process, and so also without a server."""
     obstacle = known_obstacle(model, history, config) or history.snapshot_obstacle
+    if not history.profile and Flags.of(model).value(flags.PROJECTOR):
+        obstacle = obstacle or "with --mmproj, most builds of llama-server refuse them"
     return {
         "id": model.id,
         "aliases": list(model.aliases),
@@ -26,6 +32,8 @@ def describe_stopped(model: Model, config: Config, history: History, need: Need)
         "queued": 0,
         "in_flight": 0,
         "loads": history.loads,
+        "load_progress": None,
+        "average_reply_seconds": None,
         "memory": need.memory or {},
         "memory_source": need.source,
         "degraded": history.sizing.degraded,
@@ -41,6 +49,13 @@ def _context_in_flags(model: Model) -> int | None:
     return (context // (1 if command.shares_pool else command.slots) or None) if context else None
 
 
+def _load_progress(model: ModelState) -> float | None:
+    """From 0 to nearly 1, going by its last load."""
+    if model.turn is None or model.turn.phase != "starting" or not model.load_seconds:
+        return None
+    return min(0.99, (time.monotonic() - model.turn.started_at) / model.load_seconds)
+
+
 def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
     counts = Counter((call.model, call.phase == "running") for call in runtime.calls.values())
     leaving = {
@@ -53,6 +68,8 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
         history, state = runtime.histories[name], runtime.scheduler.models[name]
         model = history.sizing.applied_to(model)
         need = runtime.accountant.need(model)
+        if state.turn and state.turn.spec.need is not None:  # what it is counted for
+            need = Need(dict(state.turn.spec.need), need.source)
         entry = describe_stopped(model, runtime.config, history, need)
         pool = runtime.instances[name].pool if name in runtime.instances else None
         entry |= {
@@ -61,6 +78,8 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
             "context": pool.profile.context if pool else entry["context"],
             "queued": counts[name, False],
             "in_flight": counts[name, True],
+            "load_progress": _load_progress(state),
+            "average_reply_seconds": runtime.activity.average_reply_seconds(name),
             "slots": [
                 {
                     "id": slot.id,
@@ -81,7 +100,11 @@ def describe(runtime: Runtime) -> dict[str, Any]:
     used, budget = scheduler.used(), runtime.accountant.budget or {}
     totals = {device.name: device.total for device in runtime.accountant.devices}
     waiting = [call for call in runtime.calls.values() if call.phase != "running"]
+    running = [call for call in runtime.calls.values() if call.phase == "running"]
     return {
+        "version": __version__,
+        "node": runtime.node,
+        "now": time.time(),
         "memory": {
             device: {
                 "budget": budget.get(device, totals.get(device)),
@@ -99,8 +122,10 @@ def describe(runtime: Runtime) -> dict[str, Any]:
                 "seconds": now - call.arrived_at,
                 "waiting_for": explain.waiting_reason(call, scheduler),
             }
-            for call in waiting[:200]
+            for call in waiting[:LISTED_CALLS]
         ],
+        "running": [call.describe() for call in running[:LISTED_CALLS]],
+        "totals": dict(runtime.activity.totals),
         "snapshots": {
             "count": len(store),
             "bytes": store.size,

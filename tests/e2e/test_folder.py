@@ -102,3 +102,18 @@ def test_the_context_is_chosen_to_fit(tmp_path):
 def test_a_missing_llama_server_or_folder_is_explained(folder):
     assert "conda install" in run_cli("serve", folder, env={"PATH": ""}).stderr
     assert "is not a folder" in run_cli("serve", folder / "nope").stderr
+
+
+def test_a_config_beside_a_folder_may_name_its_models(serve, folder):
+    args = ["serve", folder, "--config", "swapper.yaml", "--listen", "127.0.0.1:0"]
+    swapper = serve({"Plain": {"resident": True}}, defaultModel="plain", args=args)
+    assert swapper.chat(None).headers["x-swapper-model"] == "Plain"
+    assert swapper.model("Plain")["resident"]
+
+
+def test_a_newer_file_takes_no_name_from_an_older_one(tmp_path):
+    for publisher in ("zeta", "acme"):
+        (tmp_path / publisher).mkdir()
+        shutil.copy(MODELS / "tiny-a.gguf", tmp_path / publisher / "X-Q8_0.gguf")
+        models = yaml.safe_load(run_cli("config", "init", tmp_path).stdout)["models"]
+        assert "zeta" in models["X-Q8_0"]["cmd"]

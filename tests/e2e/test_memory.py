@@ -129,7 +129,7 @@ def test_a_resize_waits_for_replies_and_requests_wait_through_it(serve, threads)
     assert waiting.result().text
 
     too_large = swapper.cli("models", "load", "a", "--context", "1000000")
-    assert (too_large.returncode, "can never fit" in too_large.stderr) == (1, True)
+    assert (too_large.returncode, "stays as it is" in too_large.stderr) == (1, True)
     assert (swapper.states()["a"], swapper.loads()) == ("ready", 2)
     assert "0 of 4" in swapper.cli("models", "load", "a", "--reset").stdout
     assert swapper.cli("models", "unload", "a").returncode == 0

@@ -1,7 +1,6 @@
 """Failed starts, crashes, shutdown and orphans."""
 
 import signal
-import socket
 
 import httpx
 import openai
@@ -118,11 +117,3 @@ def test_no_orphan_after_sigkill(serve):
     assert len(children) == 4  # the watchdog, two servers and a shell
     swapper.stop(signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, children)))
-
-
-def test_systemd_hears_that_it_is_ready(serve):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-        systemd.bind("")
-        swapper = serve(env={"NOTIFY_SOCKET": "@" + systemd.getsockname()[1:].decode()})
-        assert b"READY=1" in systemd.recv(4096)
-    assert swapper.http.get("/health").text == "OK"

@@ -122,7 +122,6 @@ ERRORS = {
     "decimal comma": (model("vram: 1,5GB"), "c.yaml:4: models.a.vram:", "decimals or thousands"),
     "bad duration": (model("ttl: soon"), "c.yaml:4: models.a.ttl:", "like 30s"),
     "env as a map": (model("env: {A: b}"), "c.yaml:4: models.a.env:", "Write a list"),
-    "env without =": (model("env:", "- A=b", "- C"), "c.yaml:6: models.a.env.1:", "NAME=value"),
     "repeated key": (model("cmd: again"), "c.yaml:4: models.a.cmd:", "already on line 3"),
     "unknown macro": (model("name: ${HOME}"), "c.yaml:4: models.a.name:", "${env.HOME}"),
     "unset variable": (model("name: ${env.NOPE}"), "c.yaml:4: models.a.name:", "Export it"),
@@ -137,6 +136,7 @@ ERRORS = {
     ),
     "later macro": ("macros: {x: '${y}', y: 1}\n" + model("name: a${x}"), "c.yaml:5:", "Move y up"),
     "Latin-1": (model("name: café").encode("latin-1"), "c.yaml:4:", "Save the file as UTF-8"),
+    "no-break space": ("budget: 1G\nttl:\u00a05\n" + model(), "c.yaml:2:", "no-break space"),
     "not a map": ("- a\n", "c.yaml:1:", "Start with `models:`"),
 }
 
@@ -148,6 +148,17 @@ def test_an_error_names_the_file_the_line_the_key_and_the_fix(read, text, where,
     (error,) = raised.value.errors
     assert error.startswith(where)
     assert fix in error
+
+
+def test_what_llama_swap_passes_over_is_no_error(read):
+    top = "healthCheckTimeout: -1\nupstream: {ignorePaths: ['(?<n>x)\\z']}\n"
+    loaded = read(top + model("concurrencyLimit: -1", "env:", "- A=b", "- C"))
+    assert (loaded.config.health_check_timeout, loaded.config.models["a"].env) == (
+        15,
+        (("A", "b"),),
+    )
+    (warning,) = loaded.report.warnings
+    assert warning.startswith("c.yaml:9: models.a.env.1:")
 
 
 def test_a_typo_is_a_warning_with_the_nearest_key(read):

@@ -148,7 +148,7 @@ def test_names_are_short_and_do_not_change_when_a_namesake_appears():
     assert names == {theirs: "X-Q8_0", ours: "acme/X-Q8_0"}
     aliases = short_aliases(["X-Q8_0", "X-UD-Q4_K_XL", "Y.BF16"])
     assert aliases == {
-        "X-Q8_0": ("x-q8_0",),
+        "X-Q8_0": ("x", "x-q8_0"),
         "X-UD-Q4_K_XL": ("x-ud-q4_k_xl",),
         "Y.BF16": ("y", "y.bf16"),
     }

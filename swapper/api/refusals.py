@@ -1,0 +1,39 @@
+"""Answering a request that gets no further than the door."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from swapper.api.context import runtime_of
+from swapper.api.dialects import error_response
+from swapper.runtime.core import Runtime
+from swapper.runtime.errors import Refusal, quote
+
+
+def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
+    if refusal.code != "model_not_loaded":  # polls would fill the log
+        runtime.events.publish(
+            "refusal", route=quote(path), status=refusal.status, code=refusal.code
+        )
+    return error_response(path, refusal)
+
+
+async def handle(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    response = refuse(runtime_of(request), path, _as_refusal(error, path))
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _as_refusal(error: Exception, path: str) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if not isinstance(error, HTTPException):
+        return Refusal("invalid_request", "The client left before it had sent its request.")
+    if error.status_code == 404:
+        hint = "" if path.startswith("/v1/") else " OpenAI clients need a base_url ending in /v1."
+        return Refusal("not_found", f"There is no route {quote(path)}.{hint}")
+    if error.status_code == 405:
+        return Refusal("method_not_allowed", f"Use {(error.headers or {}).get('Allow')} here.")
+    return Refusal("invalid_request", f"The request is unreadable: {error.detail}")

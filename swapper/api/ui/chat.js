@@ -1,0 +1,49 @@
+import { byId, h, keepingAtEnd } from "./dom.js";
+import { address, ask, events } from "./server.js";
+
+let messages = [];
+let running = null;
+
+async function send(content) {
+  const log = byId("chat-log"), reply = h("p.assistant");
+  const turn = [...messages, { role: "user", content }];
+  log.append(h("p.user", {}, content), reply);
+  log.scrollTop = log.scrollHeight;
+  running = new AbortController();
+  byId("chat-send").textContent = "Stop";
+  let answer = "";
+  try {
+    const body = { model: byId("chat-model").value, messages: turn, stream: true };
+    const response = await ask(address("v1", "chat", "completions"), { method: "POST", body, signal: running.signal });
+    for await (const event of events(response)) {
+      if (event.error) throw new Error(event.error.message);
+      const delta = event.choices?.[0]?.delta ?? {};
+      answer += delta.content ?? "";
+      // Reasoning shows until the answer begins.
+      keepingAtEnd(log, () => (reply.textContent = answer || reply.textContent + (delta.reasoning_content ?? "")));
+    }
+  } catch (error) {
+    if (error.name !== "AbortError") keepingAtEnd(log, () => log.append(h("p.bad", {}, error.message)));
+  }
+  if (!answer) reply.remove();
+  else if (reply.isConnected) messages = [...turn, { role: "assistant", content: answer }];
+  running = null;
+  byId("chat-send").textContent = "Send";
+}
+
+export function setUpChat() {
+  byId("chat").addEventListener("submit", (event) => {
+    event.preventDefault();
+    const input = byId("chat-text");
+    if (running) running.abort();
+    else if (input.value.trim()) {
+      send(input.value);
+      input.value = "";
+    }
+  });
+  byId("chat-clear").addEventListener("click", () => {
+    running?.abort();
+    messages = [];
+    byId("chat-log").replaceChildren();
+  });
+}

@@ -1,0 +1,18 @@
+const MIB = 2 ** 20;
+
+export const count = (number) => (number ?? "–").toLocaleString("en");
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export function size(bytes) {
+  if (bytes >= 2048 * MIB) return `${(bytes / 1024 / MIB).toFixed(1)} GiB`;
+  return bytes >= MIB || !bytes ? `${Math.round(bytes / MIB)} MiB` : `${Math.ceil(bytes / 1024)} KiB`;
+}
+
+export function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { hour12: false });

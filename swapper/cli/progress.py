@@ -1,0 +1,57 @@
+"""Saying what a slow request is waiting for, until it is answered."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from swapper.cli.client import Client
+from swapper.cli.errors import CommandError
+from swapper.cli.output import printable
+
+INTERVAL = 0.2
+
+
+def _doing(status: dict[str, Any], name: str) -> tuple[str, str]:
+    """What is going on, and how far it has got."""
+    models = status["models"]
+    model = next((m for m in models if name == m["id"] or name in m["aliases"]), None)
+    if model is None:
+        return "", ""
+    if model["state"] == "starting":
+        part = model["load_progress"]
+        return "loading", "" if part is None else f" {part:.0%}"
+    if model["state"] == "draining":
+        return "finishing its replies", f" ({model['in_flight']} running)"
+    if waiting := next((r for r in status["queue"] if r["model"] == model["id"]), None):
+        return f"waiting for {waiting['waiting_for']}", ""
+    return "saving and stopping" if model["state"] == "stopping" else "", ""
+
+
+@contextlib.contextmanager
+def showing_progress(client: Client, name: str) -> Iterator[None]:
+    """A line that is rewritten on a terminal, and elsewhere a line for each stage."""
+    done, is_terminal = threading.Event(), sys.stderr.isatty()
+
+    def report() -> None:
+        last = ""
+        with contextlib.suppress(CommandError):  # the request itself will report it
+            while not done.wait(INTERVAL):
+                stage, detail = _doing(client.ask("GET", "/api/status"), name)
+                line = printable(f"{name}: {stage}{detail}")
+                if stage and is_terminal:
+                    print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+                elif stage and stage != last:
+                    print(line, file=sys.stderr, flush=True)
+                last = stage
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        reporter.join()
+        if is_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,93 @@
+"""swapper status and swapper logs"""
+
+import codecs
+import http.client
+import re
+import sys
+import time
+from argparse import Namespace
+from typing import Any
+from urllib.parse import quote
+
+from swapper.cli.client import Client, NotRunning
+from swapper.cli.errors import CommandError
+from swapper.cli.models import models_table
+from swapper.cli.output import print_json, printable, table
+from swapper.config.units import format_duration, format_size
+
+SHOWN_WAITING = 15
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_status(args: Namespace) -> None:
+    client = Client(args.url)
+    while True:
+        try:
+            status = client.ask("GET", "/api/status")
+        except NotRunning as absent:
+            if not args.watch:
+                raise
+            status, text = None, str(absent)
+        else:
+            text = describe(status, client.url)
+        if args.json and status:
+            print_json(status, one_line=args.watch)
+        elif args.watch and sys.stdout.isatty():
+            print(f"\x1b[H\x1b[J{text}")
+        else:
+            print(text, file=sys.stdout if status else sys.stderr, end="\n" * (1 + args.watch))
+        if not args.watch:
+            return
+        sys.stdout.flush()
+        time.sleep(1)
+
+
+def describe(status: dict[str, Any], url: str) -> str:
+    totals, snapshots = status["totals"], status["snapshots"]
+    memory = [
+        (
+            device,
+            _bar(m["used"], m["budget"]),
+            format_size(m["used"]),
+            format_size(m["budget"]) if m["limited"] else "none",
+        )
+        for device, m in status["memory"].items()
+    ]
+    parts = [
+        f"swapper {status['version']} on {printable(status['node'])}. Dashboard: {url}/ui/",
+        table(("DEVICE", "", "USED", "BUDGET"), memory),
+        models_table(status["models"]),
+    ]
+    if waiting := status["queue"][:SHOWN_WAITING]:
+        rows = [
+            (r["id"], r["model"], format_duration(r["seconds"]), r["waiting_for"]) for r in waiting
+        ]
+        more = sum(model["queued"] for model in status["models"]) - len(rows)
+        heads = ("REQUEST", "MODEL", "WAITED", "WAITING FOR")
+        parts.append(table(heads, rows) + (f"\n... and {more} more" if more > 0 else ""))
+    parts.append(
+        f"Requests: {totals['requests']}, of which {totals['errors']} failed. "
+        f"Loads: {totals['loads']}.\n"
+        f"Prompt tokens: {totals['tokens_reused']} reused, {totals['tokens_evaluated']} evaluated. "
+        f"The cache has saved {format_duration(totals['seconds_saved'])}.\n"
+        f"Snapshots: {snapshots['count']}, taking {format_size(snapshots['bytes'])} of "
+        f"{format_size(snapshots['max_bytes'])}; {format_size(snapshots['bytes_written'])} written."
+    )
+    return "\n\n".join(parts)
+
+
+def _bar(used: int, budget: int, width: int = 20) -> str:
+    filled = min(width, round(width * used / budget)) if budget else 0
+    return "[" + "#" * filled + "." * (width - filled) + "]"
+
+
+def show_logs(args: Namespace) -> None:
+    route = "/logs/stream" if args.follow else "/api/logs"
+    path = f"{route}/{quote(args.name or 'proxy', safe='')}"
+    response = Client(args.url).open("GET", path, timeout=None)
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    try:
+        while data := response.read1():
+            print(_CONTROL.sub("", decoder.decode(data)), end="", flush=True)
+    except (ConnectionResetError, http.client.HTTPException):
+        raise CommandError("The connection to swapper was lost.") from None

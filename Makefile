@@ -14,7 +14,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/test-bin:$(CURDIR)/$(BIN):$$PATH"
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients lint test-setup clean
+.PHONY: run test test-clients soak bench lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(ENV) $(SMALL) $(LARGE)
@@ -28,6 +28,12 @@ test: test-setup
 
 test-clients: test-setup $(LARGE) .local/aider/bin/aider
 	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
+
+soak: test-setup
+	$(PINNED_PATH) python -m tests.support.soak $(ARGS)
+
+bench: test-setup
+	$(PINNED_PATH) python -m benchmarks $(ARGS)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
 	@$(BIN)/python -m tools.install_programs .local llama-server chromium nats-server --build $(LLAMA_BUILD) --links test-bin

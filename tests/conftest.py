@@ -1,3 +1,4 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,8 @@ import pytest
 from hypothesis import settings
 
 from tests.support.servers import MODELS, Bare, Swapper, llama_command
+
+os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)

@@ -53,7 +53,7 @@ async def load_model(request: Request) -> Response:
     if data.strip():
         try:
             asked = msgspec.json.decode(data, type=_Resize)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise Refusal(
                 "invalid_request",
                 f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error}).",

@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 from swapper.api import admin, compat, dashboard, inference, listing, logs, passthrough
 from swapper.api.access import Access
 from swapper.api.context import Context
+from swapper.api.limits import BodyLimits
 from swapper.api.refusals import handle
 from swapper.runtime.errors import Refusal
 
@@ -16,7 +17,7 @@ def create_app(context: Context) -> Starlette:
     parts = (inference, listing, admin, compat, logs, dashboard, passthrough)
     app = Starlette(
         routes=[route for part in parts for route in part.routes],
-        middleware=[Middleware(Access, runtime=context.runtime)],
+        middleware=[Middleware(Access, context.runtime), Middleware(BodyLimits, context.runtime)],
         exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), handle),
     )
     app.router.redirect_slashes = False  # its redirects would lose a reverse proxy's prefix

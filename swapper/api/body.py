@@ -6,14 +6,15 @@ from typing import Any
 import msgspec
 from starlette.requests import Request
 
+from swapper.api.context import runtime_of
+from swapper.api.limits import check_nesting
 from swapper.runtime.errors import Refusal
 
 _top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def unreadable(error: Exception) -> Refusal:
-    cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-    return Refusal("invalid_request", f"The body must be a JSON object, in UTF-8: {cause}.")
+    return Refusal("invalid_request", f"The body must be a JSON object, in UTF-8: {error}.")
 
 
 class Body:
@@ -25,14 +26,14 @@ class Body:
     def parse(cls, data: bytes) -> "Body":
         try:
             return cls(_top_level.decode(data), data)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise unreadable(error) from None
 
     def get(self, name: str) -> Any:
         value = self.fields.get(name)
         try:
             return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise unreadable(error) from None
 
     def integer(self, *names: str) -> int | None:
@@ -47,4 +48,6 @@ class Body:
 
 
 async def read_json(request: Request) -> Body:
-    return Body.parse(await request.body())
+    data = await request.body()
+    check_nesting(data, runtime_of(request).config.limits.json_depth)
+    return Body.parse(data)

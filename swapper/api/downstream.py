@@ -34,7 +34,7 @@ class Downstream:
         self, status: int, headers: Headers, report: Headers, *, is_stream: bool
     ) -> None:
         """After keep-alives it is too late for headers, so swapper's own go in a comment."""
-        self.relaying, self.moved_at = True, time.monotonic()
+        self.relaying = True
         if not self.started:
             await self._start(status, [*headers, *report], is_stream=is_stream)
         elif is_stream:
@@ -43,8 +43,8 @@ class Downstream:
             raise Refusal("model_failed", f"The model answered {status}, and not with a stream.")
 
     async def write(self, data: bytes) -> None:
-        await self._body(data, more=True)
         self.moved_at = time.monotonic()
+        await self._body(data, more=True)
 
     async def end(self, data: bytes = b"") -> None:
         self.ended = True

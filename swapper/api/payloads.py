@@ -1,20 +1,23 @@
 """Reading a request's body: JSON in memory, and uploads spooled to disk."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import Any
-from urllib.parse import parse_qs
+from urllib.parse import unquote_plus
 
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 
-from swapper.api.body import Body
+from swapper.api.body import Body, read_json
+from swapper.api.limits import IS_UPLOAD
 from swapper.config.units import MIB
 from swapper.runtime.errors import Refusal
 
 _MEDIA = ("audio/", "image/", "video/", "application/octet-stream")
+_FORM_MODEL = re.compile(rb"(?:^|&)model=([^&]*)")
 
 Options = dict[str, Any]  # for httpx.Request
 
@@ -54,6 +57,7 @@ Payload = Body | Form | Opaque
 
 
 async def spool(request: Request, cleanup: contextlib.AsyncExitStack) -> Opaque:
+    request.scope[IS_UPLOAD] = True
     file = UploadFile(SpooledTemporaryFile(MIB), size=0)  # type: ignore[arg-type]  # noqa: SIM115
     cleanup.push_async_callback(file.close)
     async for chunk in request.stream():
@@ -71,17 +75,20 @@ async def read_payload(
     if request.method == "GET" or (kind.startswith(_MEDIA) and not must_be_json):
         payload = await spool(request, cleanup)
     elif kind.startswith("multipart/form-data") and not must_be_json:
+        request.scope[IS_UPLOAD] = True
         payload = Form(await cleanup.enter_async_context(request.form()))
         name = payload.parts.get("model")
     else:
         data = await request.body()
         # `curl -d` calls JSON a form.
         if must_be_json or "json" in kind or data[:64].lstrip().startswith(b"{"):
-            payload = Body.parse(data)
+            payload = await read_json(request)
             name = payload.get("model")
         else:
             payload = await spool(request, cleanup)
-            name = parse_qs(data.decode("latin-1")).get("model", [""])[0]
+            name = next(
+                (unquote_plus(m[1].decode("latin-1")) for m in _FORM_MODEL.finditer(data)), None
+            )
     if not isinstance(name, str | None):
         raise Refusal("invalid_request", "`model` must be a string.")
     return payload, name or request.query_params.get("model")

@@ -81,5 +81,5 @@ def _scales(entries: Any) -> dict[int, float] | None:
     """None where the server would use its default scales, or refuse the request."""
     try:
         return {int(e.get("id", -1)): float(e.get("scale", 0)) for e in entries} or None
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError, OverflowError):
         return None

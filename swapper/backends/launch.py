@@ -1,9 +1,11 @@
 """From a model's config to the command that is really run."""
 
+import re
 import socket
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from swapper.backends import flags
 from swapper.backends.flags import Flags
@@ -77,6 +79,16 @@ def is_listening(port: int) -> bool:
         except OSError:  # no IPv6 here
             continue
     return False
+
+
+def own_port(model: Model, launch: Launch) -> int | None:
+    """The local port that the command itself opens. None if it may lead to a running server."""
+    url = urlsplit(launch.url)
+    words = (*launch.command.argv, *launch.command.env.values())
+    is_named = any(re.search(rf"(?<!\d){url.port}(?!\d)", word) for word in words)
+    is_local = url.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+    is_default = url.port == 8080 and Flags.of(model).program is not None
+    return url.port if is_local and (is_named or is_default) else None
 
 
 def _can_bind(port: int) -> bool:

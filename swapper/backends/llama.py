@@ -1,6 +1,6 @@
 """llama-server's own routes: slots, snapshots and tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,15 @@ def lora_field(lora: Lora) -> list[dict[str, float]]:
 
 
 class LlamaServer:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = url
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None,
+        patience: float | None = None,
+        on_silence: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_silence` hears of a call that got no answer within `patience` seconds."""
+        self.url, self._patience, self._on_silence = url, patience, on_silence
         self.auth = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def call(self, path: str, body: Fields | None = None, shape: Any = Any) -> Any:
@@ -40,10 +47,13 @@ class LlamaServer:
             self.url + path,
             headers={**self.auth, "content-type": "application/json"},
             content=None if body is None else msgspec.json.encode(body),
+            extensions={"timeout": {"read": self._patience, "write": self._patience}},
         )
         try:
             response = await fetch(request)
         except httpx.HTTPError as error:
+            if isinstance(error, httpx.TimeoutException):
+                self._on_silence()
             raise LlamaError(f"no answer to {path}: {error!r}") from None
         try:
             if response.status_code == 200:
@@ -72,6 +82,15 @@ class LlamaServer:
         """Leave exactly these tokens in the slot."""
         body = {"prompt": tokens, "n_predict": 1, "id_slot": slot, "lora": lora_field(lora)}
         return await self.call("/completion", body | options)
+
+    async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
+        """Cut a slot that has checkpoints back to `tokens`, with which it starts.
+
+        The server aborts if a checkpoint holds exactly the prompt, and where they fall depends on
+        what else was in the batch. A wrong last token first clears any that is there.
+        """
+        await self.evaluate(slot, [*tokens[:-1], 0 if tokens[-1] else 1], lora)
+        await self.evaluate(slot, tokens, lora)
 
     async def reset(self, slot: int, lora: Lora) -> None:
         """Set the slot's adapter scales and clear its checkpoints, which `erase` leaves."""

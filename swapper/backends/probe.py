@@ -48,12 +48,21 @@ class _Props(msgspec.Struct):
 async def probe(
     server: LlamaServer, command: Flags, slot_dir: Path | None, output: str
 ) -> Profile | None:
-    """None for a server that is not llama-server, which is then only relayed to."""
-    props = None
-    with anyio.move_on_after(5), contextlib.suppress(LlamaError, msgspec.ValidationError):
-        answer = await server.call("/props")
+    """None for a server that is not llama-server, which is then only relayed to.
+
+    Raises LlamaError if it has stopped answering.
+    """
+    try:
+        with anyio.fail_after(None if command.runs_llama_here else 5):
+            answer = await server.call("/props")
         props = msgspec.convert(answer, _Props)
-    if props is None or props.total_slots < 1:
+    except LlamaError as error:
+        if command.runs_llama_here and not error.status:
+            raise  # it is dying, and must not be taken for another kind of server
+        return None
+    except (TimeoutError, msgspec.ValidationError):
+        return None
+    if props.total_slots < 1:
         return None
     default_lora: Lora = ()
     if command.program is None or any(word.startswith("--lora") for word in command.words):
@@ -76,6 +85,8 @@ async def probe(
     try:
         return await _probe_snapshots(server, command, slot_dir, output, props, profile)
     except LlamaError as error:
+        if not error.status:
+            raise
         reason = f"its slot routes don't work ({error})"
         if error.status == 501:
             reason = "this server refuses to save slots; with --mmproj, llama-server can't"

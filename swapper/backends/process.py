@@ -198,3 +198,13 @@ def is_listening_in(processes: Sequence[psutil.Process], port: int) -> bool:
             if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
                 return True
     return False
+
+
+def is_held_by_stranger(leader: int, port: int) -> bool:
+    """False where that can't be seen, as for a program with capabilities of its own."""
+    try:
+        sockets = psutil.Process(leader).net_connections("tcp")
+    except psutil.Error:
+        return False
+    is_leaders = any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets)
+    return not (is_leaders or is_listening_in(family_of(leader)[1:], port))

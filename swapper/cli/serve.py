@@ -17,6 +17,7 @@ from swapper.api.server import Listening, serve
 from swapper.backends.failures import INSTALL_HINT
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
+from swapper.config.types import Config
 from swapper.runtime.core import Runtime
 from swapper.runtime.events import Events
 from swapper.runtime.logbook import LogBook, Writer
@@ -72,6 +73,15 @@ def _listening(args: Namespace, address: str) -> Listening:
     return Listening(listener, url, args.tls_cert_file, args.tls_key_file)
 
 
+def exposure_warnings(host: str, config: Config) -> list[str]:
+    if ipaddress.ip_address(host).is_loopback or config.api_keys:
+        return []
+    return [
+        f"Listening on {host} with no apiKeys: anyone who can reach this port can use the models. "
+        "Set apiKeys, or listen on 127.0.0.1."
+    ]
+
+
 def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
@@ -84,14 +94,7 @@ def run(args: Namespace) -> None:
     if args.as_llama_swap and not args.listen:
         address = ":8443" if args.tls_cert_file else ":8080"
     listening = _listening(args, address)
-    if (
-        not ipaddress.ip_address(listening.socket.getsockname()[0]).is_loopback
-        and not config.api_keys
-    ):
-        warnings.append(
-            f"Listening on {address} with no apiKeys: anyone who can reach this port can use "
-            "the models. Set apiKeys, or listen on 127.0.0.1."
-        )
+    warnings += exposure_warnings(listening.socket.getsockname()[0], config)
 
     async def main(writer: Writer) -> None:
         events = Events()

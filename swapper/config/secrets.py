@@ -8,6 +8,7 @@ from swapper.config.types import Config
 
 _SECRET_NAME = re.compile(r"(KEYS?|TOKEN|SECRET|PASS(WORD|WD)?|CREDENTIALS?|AUTH)(_|$)", re.I)
 _SECRET_FLAG = re.compile(r"--api[-_]key|--hf[-_]token|-hft|--token|--password")
+_SETTING = re.compile(r"\d{1,7}|true|false|none", re.IGNORECASE)  # as in MAX_TOKEN=4096
 SHORTEST = 4  # hiding every "x" would make output unreadable, and protect nothing
 
 
@@ -20,5 +21,9 @@ def find_secrets(config: Config, environ: Mapping[str, str]) -> frozenset[str]:
         for name, value in pairwise(words):
             if _SECRET_FLAG.fullmatch(name) or (name.isupper() and _SECRET_NAME.search(name)):
                 secrets.update(value.strip("'\"").split(","))
-    secrets.update(value for name, value in variables if _SECRET_NAME.search(name))
+    secrets.update(
+        value
+        for name, value in variables
+        if _SECRET_NAME.search(name) and not _SETTING.fullmatch(value)
+    )
     return frozenset(secret for secret in secrets if len(secret) >= SHORTEST)

@@ -4,8 +4,8 @@ from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 from swapper.config.decoding import key
-from swapper.config.units import GIB
-from swapper.config.values import Count, Names, Pattern, Positive, Seconds, Size, Url
+from swapper.config.units import GIB, MIB
+from swapper.config.values import Count, Depth, Names, Pattern, Positive, Seconds, Size, Url
 
 NO_REUSE = "swapper opens a connection for each request"
 
@@ -165,4 +165,10 @@ class Upstream:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    body_size: Size = key(64 * MIB, "A JSON body.")
+    upload_size: Size = key(4 * GIB, "A body that is spooled to disk.")
+    json_depth: Depth = key(128, "Levels of nesting in a JSON body.")
+    body_timeout: Seconds = key(600, "The time in which a body must arrive. 0: any.")
+    queued_requests: Positive = key(10_000, "Open requests, waiting or running.")
+    queued_bytes: Size = key(2 * GIB, "Their JSON bodies together.")
     matrix_combinations: Positive = key(100_000, "Steps in writing out a matrix's combinations.")

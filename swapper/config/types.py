@@ -177,6 +177,12 @@ class Config:
         return {m.name: m for m in found if offers[m.name] == 1} | {m.id: m for m in found}
 
     @cached_property
+    def ports(self) -> frozenset[int]:
+        """Those that some model counts on."""
+        fixed = (urlsplit(m.proxy).port or 0 for m in self.models.values() if m.fixed_address)
+        return frozenset({*fixed, *(model.port for model in self.models.values())})
+
+    @cached_property
     def group_of(self) -> dict[str, str]:
         return {member: name for name, group in self.groups.items() for member in group.members}
 

@@ -1,5 +1,6 @@
 """The kinds of scalar that config keys take, each with its check."""
 
+import math
 import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -10,10 +11,12 @@ from swapper.config.macros import PORT
 from swapper.config.units import parse_duration, parse_size
 
 
-def _at_least(lowest: int) -> Parsed:
+def _between(lowest: int, highest: float = math.inf) -> Parsed:
     def parse(text: str) -> int:
         if (number := parse_int(text)) < lowest:
             raise ValueError(f"{number} is too small. Write {lowest} or more")
+        if number > highest:
+            raise ValueError(f"{number} is too large. Write {highest} or less")
         return number
 
     return Parsed(parse, ("integer",))
@@ -98,8 +101,9 @@ BudgetSize = Annotated[int | Literal["auto"], Parsed(parse_budget, _NUMBER_OR_TE
 Seconds = Annotated[float, Parsed(parse_duration, _NUMBER_OR_TEXT)]
 InheritedSeconds = Annotated[float | None, Parsed(_ttl, _NUMBER_OR_TEXT)]
 SecondsOrLess = Annotated[float, Parsed(_seconds_or_less, _NUMBER_OR_TEXT)]
-Count = Annotated[int, _at_least(0)]
-Positive = Annotated[int, _at_least(1)]
+Count = Annotated[int, _between(0)]
+Positive = Annotated[int, _between(1)]
+Depth = Annotated[int, _between(1, 400)]  # beyond that Python's own stack is the limit
 LogLevel = Annotated[str, Parsed(_log_level)]
 Names = Annotated[tuple[str, ...], Parsed(_names)]
 Pattern = Annotated[str, Parsed(_pattern)]

@@ -16,24 +16,25 @@ from dataclasses import dataclass, field
 import anyio
 from anyio.abc import TaskGroup
 
-from swapper.backends import failures, identity, launch
+from swapper.backends import identity
 from swapper.backends.process import Watchdog
 from swapper.config.sections import Snapshots
 from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
 from swapper.memory.misfits import misfits
-from swapper.runtime import explain, sizing
+from swapper.runtime import explain
 from swapper.runtime.activity import Activity
 from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.runtime.events import Events
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
+from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.slots import Grant, ServerGone
 from swapper.runtime.specs import spec_of
 from swapper.runtime.tags import known_tags
 from swapper.scheduling import messages
-from swapper.scheduling.eviction import Limits, Spec, usage
+from swapper.scheduling.eviction import Limits, Spec
 from swapper.scheduling.scheduler import Scheduler
 from swapper.sessions.store import Store
 
@@ -62,17 +63,16 @@ class Runtime:
         events.listen(self.activity.record)
         self.accountant = Accountant(config.budget, events.warn)
         self.services = Services(config, events, self.store, self.accountant, guard, self.dispatch)
-        self.instances: dict[str, Instance] = {}
         self.histories: defaultdict[str, History] = defaultdict(History)
         self.scheduler = Scheduler(*self._for_scheduler())
+        self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories, tasks)
+        self.instances = self._lifecycle.instances
         self.calls: dict[int, Call] = {}
         self.load: Counter[str] = Counter()  # open calls by model
         self.has_shut_down = False
-        self._assessing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         self._numbers = itertools.count(1)
         self._admissions: dict[int, _Admission] = {}
         self._shown_states: dict[str, str] = {}  # of models that have a process
-        self._stop_reasons: dict[str, str] = {}
         self._alarm = anyio.CancelScope()
 
     @property
@@ -139,6 +139,9 @@ class Runtime:
         if publish and model and 0 < model.concurrency_limit <= self.load[call.model]:
             message = f'"{model.id}" is at its concurrencyLimit of {model.concurrency_limit}.'
             raise Refusal("concurrency_limit", message, retry_after=1)
+        if len(self.calls) >= (most := self.config.limits.queued_requests):
+            message = f"{most} requests are open already, which is limits.queuedRequests."
+            raise Refusal("queue_full", message, retry_after=5)
         call.number = next(self._numbers)
         self.load[call.model] += 1
         self.calls[call.number] = call
@@ -169,6 +172,8 @@ class Runtime:
             self.dispatch(messages.Left(call.number, answered))
 
     async def _acquire(self, call: Call) -> Lease:
+        if call.model not in self.config.models:  # a reload has just taken it away
+            raise unknown("model", call.model, list(self.config.models))
         self._check_tag(call)
         while True:
             call.phase, call.granted_at, queued_at = "queued", None, time.monotonic()
@@ -216,12 +221,11 @@ class Runtime:
                     refusals[name] = self._refusal(why, name, now)
                 self._decide(request, refusals[name])
             case messages.Assess(name):
-                self.tasks.start_soon(self._assess, name)
+                self.tasks.start_soon(self._lifecycle.assess, name)
             case messages.Start(name):
-                self._start(name)
+                self._lifecycle.start(self.as_run(name))
             case messages.Stop(name, reason):
-                self._stop_reasons[name] = reason
-                self.instances[name].ask_to_stop()
+                self._lifecycle.stop(name, reason)
 
     def _decide(self, request: int, result: Instance | Refusal) -> None:
         admission = self._admissions.pop(request)
@@ -233,64 +237,6 @@ class Runtime:
             return explain.rejection(why, name, self.scheduler, self.histories[name].failure, now)
         return explain.never_fits(self.as_run(name), self.scheduler, self.accountant)
 
-    async def _assess(self, name: str) -> None:
-        async with self._assessing[name]:  # so that an older result never replaces a newer one
-            if (model := self.config.models.get(name)) is None:
-                return
-            asked = self.histories[name].sizing
-            facts = await sizing.assess(model, asked, self.accountant)
-            if self.histories[name].sizing is asked:  # else a newer assessment follows
-                need = self.accountant.need(asked.applied_to(model)).memory
-                seconds = facts.learned.load_seconds if facts.learned else None
-                self.dispatch(messages.Assessed(name, need, self.accountant.budget, seconds))
-
-    def _start(self, name: str) -> None:
-        model = self.as_run(name)
-        if degraded := self.histories[name].sizing.degraded:
-            self.events.warn(f'"{name}" runs degraded: {degraded}.')
-        taken = {instance.port for instance in self.instances.values()}
-        reserved = {other.port for other in self.config.models.values()}
-        port = model.port and launch.choose_port(model.port, taken, reserved)
-        self.instances[name] = Instance(model, port, self.histories[name], self.services)
-        self.tasks.start_soon(self._run, self.instances[name])
-
-    async def _run(self, instance: Instance) -> None:
-        name, beside = instance.model.id, self._evictable_beside(instance.model.id)
-        await instance.run()
-        del self.instances[name]
-        failed = instance.failure is not None
-        if failed and instance.ready_at is None and instance.history is self.histories[name]:
-            failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
-        if instance.failure:
-            self._stop_reasons[name] = instance.history.failure
-        self.dispatch(messages.Exited(name, failed))
-        instance.gone.set()
-        await self.accountant.write()
-
-    def _evictable_beside(self, name: str) -> dict[str, Spec]:
-        turns = self.scheduler.turns.items()
-        return {other: t.spec for other, t in turns if other != name and not t.spec.resident}
-
-    def _try_otherwise(self, instance: Instance, beside: dict[str, Spec]) -> bool:
-        """After a failed load: whether its requests should wait for another try."""
-        name, history, output = instance.model.id, instance.history, instance.output.text()
-        code = instance.exit_code
-        model, held = self.config.models[name], usage(beside.values())
-        if change := sizing.shrink_or_evict(
-            model, history.sizing, self.accountant, held, output, code
-        ):
-            history.failure = "it ran out of memory"
-            self.events.warn(f'"{name}" ran out of memory while loading. Trying again {change}.')
-            return True
-        if failures.ran_out_of_memory(output):
-            shortage = sizing.shortage(instance.model, self.accountant)
-            history.failure = f"{history.failure} {shortage}".strip()
-        if history.previous_sizing:
-            history.sizing, history.previous_sizing = history.previous_sizing, None
-            history.resize_failure = history.failure
-            return True
-        return False
-
     def _publish_states(self) -> None:
         # Those that have ended come first, so that a swap reads in order.
         for name in dict.fromkeys([*self._shown_states, *self.scheduler.turns]):
@@ -298,14 +244,12 @@ class Runtime:
             shown = self._shown_states.get(name)
             if model.state == shown:
                 continue
-            reason = explain.state_reason(model, self._stop_reasons.get(name, ""))
+            reason = explain.state_reason(model, self._lifecycle.stop_reasons.get(name, ""))
             loaded = shown == "starting" and model.state in ("ready", "draining")
             seconds = model.load_seconds if loaded else None
             self._shown_states[name] = model.state
             if model.turn is None:
                 del self._shown_states[name]
-            if model.state in ("stopped", "failed", "starting"):
-                self._stop_reasons.pop(name, None)
             self.events.publish(
                 "model", model=name, state=model.state, reason=reason, load_seconds=seconds
             )

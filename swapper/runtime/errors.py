@@ -11,10 +11,12 @@ STATUS = {
     "model_not_found": 404,
     "tag_not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
     "model_not_loaded": 409,
     "cancelled": 410,  # SDKs would retry a 409 or a 5xx
     "request_too_large": 413,
     "concurrency_limit": 429,
+    "queue_full": 429,
     "model_failed": 502,
     "stream_stalled": 502,
     "shutting_down": 503,

@@ -18,7 +18,10 @@ class Tail:
         self._pieces: deque[str] = deque()
 
     def add(self, lines: str) -> None:
-        self._pieces.append(lines)
+        if self._pieces and len(self._pieces[-1]) < 4096:  # a short string is mostly overhead
+            self._pieces[-1] += lines
+        else:
+            self._pieces.append(lines)
         self._size += len(lines)
         while self._size > self._limit and len(self._pieces) > 1:
             self._size -= len(self._pieces.popleft())

@@ -1,6 +1,7 @@
 """One process of a model: started, probed, served, saved and stopped."""
 
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,21 +13,22 @@ from anyio.to_thread import run_sync
 
 from swapper.backends import failures, identity, launch
 from swapper.backends.flags import Flags
-from swapper.backends.llama import LlamaServer
+from swapper.backends.llama import LlamaError, LlamaServer
 from swapper.backends.probe import Profile, probe
-from swapper.backends.process import Child, Watchdog
+from swapper.backends.process import Child, Watchdog, is_held_by_stranger
 from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
 from swapper.runtime.events import Events
 from swapper.runtime.history import History, Tail
 from swapper.runtime.keeper import Keeper
 from swapper.runtime.readiness import Readiness, health
-from swapper.runtime.slots import ServerGone, SlotPool
+from swapper.runtime.slots import SlotPool
 from swapper.scheduling import messages
 from swapper.sessions.store import Store
 
-LINGERING_GRACE = 0.2  # llama-server ignores SIGTERM for as long as it works for a client that left
+SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 MEASURING_INTERVAL = 1.0
+HEALTH_PATIENCE = 30
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Instance:
         self.output = Tail()
         self._used = anyio.Event()
         self._load_seconds = 0.0
+        self._hangs = False
         self._counted: dict[str, int] | None = None
         self._output_ended = anyio.Event()
         self._readiness = Readiness()
@@ -99,6 +102,9 @@ class Instance:
                     await self._live(background)
                 await self._end()
                 background.cancel_scope.cancel()
+        except Exception:  # a fault of swapper's own costs one process, and not the service
+            self.services.events.warn(traceback.format_exc())
+            self._fail("was stopped by an error in swapper. See its log.")
         finally:
             if self.child:
                 await self.child.close()
@@ -108,6 +114,11 @@ class Instance:
         async with anyio.create_task_group() as tasks:
             try:
                 await self._start(background, tasks)
+            except LlamaError as error:
+                with anyio.move_on_after(1):  # its exit, if that is the cause, says more
+                    await self.failed.wait()
+                self._fail(f"could not start: {error}")
+                return
             except _Failure as failure:
                 self._fail(f"could not start: {failure}")
                 return
@@ -120,6 +131,7 @@ class Instance:
             self.history.previous_sizing = None
             self.services.dispatch(messages.Started(self.model.id))
             tasks.start_soon(self._keep_measuring)
+            tasks.start_soon(self._keep_checking_health)
             await self._stop_asked.wait()
             async with anyio.create_task_group() as last_things:
                 last_things.start_soon(self._measure)
@@ -141,6 +153,11 @@ class Instance:
             several_keys=len(config.api_keys) > 1,
         )
         files_before, command, key = await run_sync(self._inspect)
+        port = launch.own_port(model, plan)
+        if port and not model.port and launch.is_listening(port):
+            raise _Failure(
+                f"another program is listening on its port {port}. Stop that, or use ${{PORT}}."
+            )
         meter = await self.services.accountant.open(model)
         try:
             self.child = await Child.spawn(plan.command, self.services.watchdog)
@@ -152,9 +169,15 @@ class Instance:
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
             url = await self._readiness.wait(plan.url, plan.health_path)
-            self.server, self._health_path = LlamaServer(url, key), plan.health_path
+            is_checkable = plan.health_path and command.runs_llama_here
+            if port and is_checkable and await run_sync(is_held_by_stranger, self.child.pid, port):
+                raise _Failure(f"another program took its port {port}. Try again.")
+            patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
+            self.server = LlamaServer(url, key, patience, self._give_up)
+            self._health_path = plan.health_path
             slot_dir = None if obstacle else folder
-            self.profile = await probe(self.server, command, slot_dir, self.output.text())
+            if plan.health_path:  # else it may not even be listening yet
+                self.profile = await probe(self.server, command, slot_dir, self.output.text())
         if loading.cancelled_caught:
             raise _Failure(
                 f"it was still not ready after {config.health_check_timeout:g} s, so swapper "
@@ -162,7 +185,10 @@ class Instance:
                 f"healthCheckTimeout; else check that it answers at {plan.url}{plan.health_path}."
             )
         if self.profile is None:
-            obstacle = obstacle or "the server does not answer like llama-server"
+            unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
+            obstacle = obstacle or (
+                "it does not answer like llama-server" if plan.health_path else unprobed
+            )
         elif self.profile.snapshot_obstacle:
             obstacle = self.history.cannot_save = self.profile.snapshot_obstacle
         elif not obstacle and files_before != await run_sync(identity.launch_identity, model):
@@ -238,6 +264,25 @@ class Instance:
             if not is_busy:
                 await self._used.wait()
 
+    async def _keep_checking_health(self) -> None:
+        healthy_at = time.monotonic()
+        while self._health_path and (stall_timeout := self.services.config.stall_timeout):
+            patience = min(stall_timeout, HEALTH_PATIENCE)
+            await anyio.sleep(patience / 4)
+            status = await health(self.server.url + self._health_path, timeout=patience / 2)
+            if (
+                self.leases and self.profile is None
+            ):  # another server may answer nothing while it works
+                patience = stall_timeout
+            if status == 200 or (status is not None and self.leases):
+                healthy_at = time.monotonic()
+            elif time.monotonic() - healthy_at > patience:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self._hangs = True
+        self._fail("stopped answering, so swapper is replacing it.")
+
     async def _read_output(self, child: Child) -> None:
         def on_lines(lines: str) -> None:
             lines = self.services.config.redact(lines)
@@ -268,11 +313,9 @@ class Instance:
         self._life.cancel()
 
     async def _end(self) -> None:
-        if self.pool:
-            self.pool.close(ServerGone())
         if self.child:
-            lingers = self.pool is not None and self.pool.lingers and not self.model.cmd_stop
-            await self.child.stop(LINGERING_GRACE if lingers else None)
+            is_stuck = self._hangs or (self.pool is not None and self.pool.lingers)
+            await self.child.stop(SHORT_GRACE if is_stuck and not self.model.cmd_stop else None)
             with anyio.move_on_after(0.05):
                 await self._output_ended.wait()
 

@@ -19,7 +19,7 @@ from swapper.sessions.prompts import CALL, REASONING, shared_length
 from swapper.sessions.records import Record, Scope, Snapshot
 from swapper.sessions.store import Store
 
-# The server keeps a checkpoint 4 tokens before a prompt's end, so going back 3 costs 1 token.
+# The server keeps a checkpoint 4 tokens before a prompt's end, so going back 3 costs little.
 CHEAP_REWIND = 3
 
 
@@ -77,7 +77,7 @@ class Keeper:
         kept = tokens[: min(lasting, len(tokens) - CHEAP_REWIND)]
         if kept:
             slot.record, slot.dirty = None, True
-            await self._server.evaluate(slot.id, kept, record.scope.lora)
+            await self._server.rewind(slot.id, kept, record.scope.lora)
             text = record.text[: record.prompt_end]
             slot.record = replace(record, text=text, tokens=len(kept), rewound=True)
             slot.dirty = slot.saved = False

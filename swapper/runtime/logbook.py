@@ -129,7 +129,8 @@ class LogBook:
         if config.log_format == "json":
             words = {"level": said[0], "message": said[1]} if said else {}
             record = {"time": _clock(event.at, "rfc3339nano"), "kind": event.kind, **event.data}
-            text = config.redact(msgspec.json.encode(record | words).decode()) + "\n"
+            safe = {k: config.redact(v) if isinstance(v, str) else v for k, v in record.items()}
+            text = msgspec.json.encode(safe | words).decode() + "\n"
         elif self._is_journal and said:  # it keeps the time itself, and reads the level from this
             text = f"{_SYSLOG_LEVELS[said[0]]}{said[1]}\n"
         self._writer.write(text)

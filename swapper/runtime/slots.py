@@ -113,7 +113,7 @@ class SlotPool:
 
     async def acquire(self, call: Call, asks: Conversation) -> Grant:
         if self._closed:
-            raise self._closed
+            raise self._closed.with_traceback(None)
         waiter = _Waiter(call, asks)
         asked = None if asks.slot is None else asks.slot % len(self.slots)
         queue = self._queues[asks.tag, asked]
@@ -123,6 +123,8 @@ class SlotPool:
             await waiter.done.wait()
         except BaseException:
             waiter.left = True
+            if waiter in queue:
+                queue.remove(waiter)
             if isinstance(waiter.result, Grant):
                 self.release(call, waiter.result, Outcome())
             self._wake.set()
@@ -145,7 +147,7 @@ class SlotPool:
             if self.keeper and could_save and not self.can_save:
                 self.keeper.announce_giving_up()
         held = [slot, *placement.borrowed]
-        if outcome.end == "abandoned":
+        if outcome.end == "abandoned" and not isinstance(self._closed, ServerGone):
             self._lingering.update(held)
             self._tasks.start_soon(self._linger, held, grant.pinned)
         else:
@@ -181,26 +183,26 @@ class SlotPool:
         await self.save_idle()
 
     async def run(self) -> None:
-        while True:
-            with anyio.move_on_after(self._time_until_it_may_sleep()) as waiting:
-                await self._wake.wait()
-            if waiting.cancelled_caught:
-                await self.save_idle()
-                self._active_at = self._saved_for_sleep = time.monotonic()
-                continue
-            self._wake = anyio.Event()
-            async with self._turn:
-                await self._tidy()
-                while await self._serve_next():
-                    pass
+        try:
+            while True:
+                with anyio.move_on_after(self._time_until_it_may_sleep()) as waiting:
+                    await self._wake.wait()
+                if waiting.cancelled_caught:
+                    await self.save_idle()
+                    self._active_at = self._saved_for_sleep = time.monotonic()
+                    continue
+                self._wake = anyio.Event()
+                async with self._turn:
+                    await self._tidy()
+                    while await self._serve_next():
+                        pass
+        finally:
+            self.close(ServerGone())
 
     # Placing
 
     async def _serve_next(self) -> bool:
         """Give a slot to the oldest request that can have one. False if none can."""
-        for queue in self._queues.values():
-            while queue and queue[0].left:
-                del queue[0]
         owed: set[int] = set()  # slots that an older request waits for
         for queue in sorted(filter(None, self._queues.values()), key=lambda q: q[0].call.number):
             waiter = queue[0]
@@ -224,7 +226,10 @@ class SlotPool:
                 owed |= want.allowed
                 continue
             del queue[0]
-            await self._grant(waiter, want, plan)
+            try:
+                await self._grant(waiter, want, plan)
+            finally:  # with no result, if the server has died meanwhile
+                waiter.done.set()
             return True
         return False
 
@@ -281,7 +286,6 @@ class SlotPool:
         if waiter.left or self._closed:
             self.release(call, grant, Outcome())
             waiter.result = self._closed
-        waiter.done.set()
 
     async def _prepare(self, call: Call, want: Want, plan: Placement, keeper: Keeper) -> None:
         slot, source = plan.slot, plan.match and plan.match.source
@@ -328,8 +332,11 @@ class SlotPool:
     def _note_contents(self, call: Call, grant: Grant, outcome: Outcome) -> None:
         slot, want, usage = grant.placement.slot, grant.want, outcome.usage
         unknown = outcome.end == "broken" or (not grant.pinned and len(self._scopes) > 1)
-        if outcome.end == "abandoned" and not outcome.reply and "cache_prompt" in grant.fields:
-            unknown = True  # it may never have begun, and then another scope's cache is still there
+        if outcome.end == "abandoned" and not outcome.reply:
+            # It may never have begun. Then another scope's cache is still there, or a rewound one,
+            # which would have to be evaluated in full to be rewound again.
+            was_rewound = slot.record is not None and slot.record.rewound
+            unknown = unknown or was_rewound or "cache_prompt" in grant.fields
         for changed in (slot, *grant.placement.borrowed):
             changed.record, changed.saved, changed.dirty, changed.used = None, False, True, True
             changed.lora = want.scope.lora if usage and changed is slot else None

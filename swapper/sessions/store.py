@@ -191,21 +191,20 @@ class Store:
     def _expired(self, snapshot: Snapshot) -> bool:
         return 0 < self.settings.ttl < time.time() - snapshot.used_at
 
-    def _index_of(self, snapshot: Snapshot) -> PrefixIndex:
-        return self._indexes[snapshot.path.parent, snapshot.identity, snapshot.record.scope]
-
     def _register(self, snapshots: list[Snapshot]) -> None:
         newest = next(reversed(self._snapshots), None)
         for snapshot in snapshots:
             self._snapshots[snapshot] = None
-            self._index_of(snapshot).add(snapshot)
+            self._indexes[_index_key(snapshot)].add(snapshot)
             self.size += snapshot.size
         if len(snapshots) > 1 or (newest and snapshots and snapshots[0].used_at < newest.used_at):
             self._snapshots = dict.fromkeys(sorted(self._snapshots, key=lambda s: s.used_at))
 
     def _unregister(self, snapshot: Snapshot) -> None:
         del self._snapshots[snapshot]
-        self._index_of(snapshot).remove(snapshot)
+        self._indexes[key := _index_key(snapshot)].remove(snapshot)
+        if not any(self._indexes[key]):
+            del self._indexes[key]
         self.size -= snapshot.size
 
     def _claim(self, key: str) -> tuple[Path, int, list[Snapshot]]:
@@ -222,6 +221,10 @@ class Store:
                 with files.locked(folder) as unused:
                     strays += files.scan(folder) if unused else []
         return strays
+
+
+def _index_key(snapshot: Snapshot) -> tuple[Path, str, Scope]:
+    return snapshot.path.parent, snapshot.identity, snapshot.record.scope
 
 
 def _supersedes(newer: Record, older: Record) -> bool:

@@ -94,6 +94,18 @@ def streamed_text(events):
     return "".join(found[0]["delta"].get("content") or "" for found in choices if found)
 
 
+def follows_steps(text, steps):
+    """Whether `text` is the answer that these steps spell, up to a numerical tie where they part.
+
+    Batches of another size round differently, and random weights make close calls common.
+    """
+    for ours, step in zip(text, steps, strict=True):
+        if ours != step["token"]:
+            close = (c for c in step["top_logprobs"] if step["logprob"] - c["logprob"] < 0.05)
+            return ours in (candidate["token"] for candidate in close)
+    return True
+
+
 class Reply:
     def __init__(self, response):
         assert response.status_code == 200, response.text
@@ -167,19 +179,13 @@ class Bare(Server):
         wait_until(lambda: self.health() == 200, "the server to load")
         return self
 
-    def agrees(self, model, messages, text, **fields):
-        """Whether greedy `text` is this server's answer, up to a numerical tie where they part.
+    def steps(self, model, messages, length, **fields):
+        """The greedy answer, token by token, with each one's runners-up."""
+        fields |= {"max_tokens": length, "logprobs": True, "top_logprobs": 4}
+        return self.chat(model, messages, **fields).json["choices"][0]["logprobs"]["content"]
 
-        Batches of another size round differently, and random weights make close calls common.
-        """
-        fields |= {"max_tokens": len(text), "logprobs": True, "top_logprobs": 4}
-        reply = self.chat(model, messages, **fields)
-        steps = reply.json["choices"][0]["logprobs"]["content"]
-        for ours, step in zip(text, steps, strict=True):
-            if ours != step["token"]:
-                close = (c for c in step["top_logprobs"] if step["logprob"] - c["logprob"] < 0.05)
-                return ours in (candidate["token"] for candidate in close)
-        return True
+    def agrees(self, model, messages, text, **fields):
+        return follows_steps(text, self.steps(model, messages, len(text), **fields))
 
     def close(self):
         self.process.kill()

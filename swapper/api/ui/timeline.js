@@ -1,7 +1,7 @@
 import { empty, h } from "./dom.js";
 import { duration } from "./format.js";
 
-const SPANS = [10, 20, 40, 60, 120, 240, 600];
+const SPANS = [8, 16, 28, 40, 60, 80, 116, 240, 480, 720];
 const ROWS = 8, ROW_HEIGHT = 12, BAND_HEIGHT = 13, MOST_CALLS = 200;
 
 export function timeline({ status, requests, changes }, chosen) {

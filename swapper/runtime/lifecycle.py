@@ -1,0 +1,100 @@
+"""Doing what the scheduler asks for a model: assess it, start it, and account for its end."""
+
+import traceback
+from collections import defaultdict
+
+import anyio
+from anyio.abc import TaskGroup
+
+from swapper.backends import failures, launch
+from swapper.config.types import Model
+from swapper.runtime import sizing
+from swapper.runtime.history import History
+from swapper.runtime.instance import Instance, Services
+from swapper.scheduling import messages
+from swapper.scheduling.eviction import Spec, usage
+from swapper.scheduling.scheduler import Scheduler
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        services: Services,
+        scheduler: Scheduler,
+        histories: defaultdict[str, History],
+        tasks: TaskGroup,
+    ) -> None:
+        self._services, self._scheduler = services, scheduler
+        self._histories, self._tasks = histories, tasks
+        self.instances: dict[str, Instance] = {}
+        self.stop_reasons: dict[str, str] = {}
+        self._assessing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+
+    async def assess(self, name: str) -> None:
+        services, accountant = self._services, self._services.accountant
+        async with self._assessing[name]:  # so that an older result never replaces a newer one
+            if (model := services.config.models.get(name)) is None:
+                return
+            asked, seconds = self._histories[name].sizing, None
+            try:
+                learned = (await sizing.assess(model, asked, accountant)).learned
+                seconds = learned.load_seconds if learned else None
+            except Exception:  # an odd file or driver must not leave its requests waiting
+                services.events.warn(f'"{name}" could not be sized. {traceback.format_exc()}')
+            if self._histories[name].sizing is asked:  # else a newer assessment follows
+                need = accountant.need(asked.applied_to(model)).memory
+                services.dispatch(messages.Assessed(name, need, accountant.budget, seconds))
+
+    def start(self, model: Model) -> None:
+        history, config = self._histories[model.id], self._services.config
+        if history.sizing.degraded:
+            self._services.events.warn(f'"{model.id}" runs degraded: {history.sizing.degraded}.')
+        taken = {instance.port for instance in self.instances.values()}
+        port = model.port and launch.choose_port(model.port, taken, config.ports)
+        self.instances[model.id] = Instance(model, port, history, self._services)
+        self.stop_reasons.pop(model.id, None)
+        self._tasks.start_soon(self._run, self.instances[model.id])
+
+    def stop(self, name: str, reason: str) -> None:
+        self.stop_reasons[name] = reason
+        self.instances[name].ask_to_stop()
+
+    async def _run(self, instance: Instance) -> None:
+        name, beside = instance.model.id, self._evictable_beside(instance.model.id)
+        await instance.run()
+        del self.instances[name]
+        # What went wrong with a command that has since been replaced says nothing of the new one.
+        failed = instance.failure is not None and instance.history is self._histories[name]
+        if failed and instance.ready_at is None:
+            failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
+        if instance.failure:
+            self.stop_reasons[name] = instance.history.failure
+        self._services.dispatch(messages.Exited(name, failed))
+        instance.gone.set()
+        await self._services.accountant.write()
+
+    def _evictable_beside(self, name: str) -> dict[str, Spec]:
+        turns = self._scheduler.turns.items()
+        return {other: t.spec for other, t in turns if other != name and not t.spec.resident}
+
+    def _try_otherwise(self, instance: Instance, beside: dict[str, Spec]) -> bool:
+        """After a failed load: whether its requests should wait for another try."""
+        services, history, output = self._services, instance.history, instance.output.text()
+        if (model := services.config.models.get(instance.model.id)) is None:
+            return False
+        held, accountant = usage(beside.values()), services.accountant
+        if change := sizing.shrink_or_evict(
+            model, history.sizing, accountant, held, output, instance.exit_code
+        ):
+            history.failure = "it ran out of memory"
+            services.events.warn(
+                f'"{model.id}" ran out of memory while loading. Trying again {change}.'
+            )
+            return True
+        if failures.ran_out_of_memory(output):
+            history.failure += f" {sizing.shortage(instance.model, accountant)}".rstrip()
+        if history.previous_sizing:
+            history.sizing, history.previous_sizing = history.previous_sizing, None
+            history.resize_failure = history.failure
+            return True
+        return False

@@ -1,0 +1,122 @@
+"""Each limit, at its default size where that is quick, with swapper's memory capped."""
+
+import json
+import resource
+import socket
+
+import httpx
+import pytest
+
+from tests.support.servers import fake, run_cli, wait_until
+
+MIB = 1 << 20
+CAPPED = ["sh", "-c", 'ulimit -d 1500000; exec "$@"', "sh"]  # KiB
+
+
+def refusal_of(reply):
+    return reply.status_code, reply.json()["error"]["message"].rpartition(" ")[2]
+
+
+def test_body_size_and_nesting(serve):
+    swapper = serve({"a": fake()}, prefix=CAPPED)
+
+    def post(content):
+        return swapper.http.post("/v1/embeddings", content=content)
+
+    def nested(depth):
+        return '{"model": "a", "x": ' + "[" * (depth - 1) + '"[[\\"{"' + "]" * (depth - 1) + "}"
+
+    assert swapper.chat("a", "x" * (63 * MIB)).text
+    assert refusal_of(post(b" " * (64 * MIB + 1))) == (413, "limits.bodySize.")
+    assert refusal_of(post(b" " * MIB for _ in range(65))) == (413, "limits.bodySize.")
+    assert post(nested(128)).status_code == 200
+    assert refusal_of(post(nested(129))) == (400, "limits.jsonDepth.")
+    assert refusal_of(post(nested(10_000_000))) == (400, "limits.jsonDepth.")
+
+
+def test_upload_size_and_the_time_to_send_a_body(serve):
+    swapper = serve(
+        {"a": fake()}, limits={"uploadSize": "2MiB", "bodyTimeout": "1s"}, prefix=CAPPED
+    )
+    upload = {"data": {"model": "a"}, "files": {"file": bytes(3 * MIB)}}
+    assert refusal_of(swapper.http.post("/v1/audio/transcriptions", **upload)) == (
+        413,
+        "limits.uploadSize.",
+    )
+    with socket.create_connection(("127.0.0.1", httpx.URL(swapper.url).port)) as slow:
+        slow.sendall(
+            b"POST /v1/embeddings HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{"
+        )
+        assert slow.recv(4096).startswith(b"HTTP/1.1 408")
+    assert swapper.loads() == 0
+
+
+def test_the_queue_is_limited_in_count_and_in_bytes(serve, gate):
+    swapper = serve(
+        {"a": fake(f"--load-gate {gate}")},
+        limits={"queuedRequests": 2, "queuedBytes": "1MiB"},
+        prefix=CAPPED,
+    )
+    with swapper.send_only("a", "x" * 600_000):
+        swapper.wait_for("a", queued=1)
+        assert refusal_of(swapper.post("a", "x" * 600_000)) == (429, "limits.queuedBytes.")
+        with swapper.send_only("a"):
+            swapper.wait_for("a", queued=2)
+            refusal = swapper.post("a")
+    assert (*refusal_of(refusal), refusal.headers["retry-after"]) == (
+        429,
+        "limits.queuedRequests.",
+        "5",
+    )
+    gate.touch()
+    swapper.wait_for("a", queued=0)
+    assert swapper.chat("a", "x" * 900_000).text
+
+
+def test_2000_waiting_requests_are_all_served(serve, gate):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+    swapper = serve({name: fake(f"--slots 4 --load-gate {gate}") for name in "ab"}, prefix=CAPPED)
+    clients = [swapper.send_only("ab"[number % 2]) for number in range(2000)]
+    wait_until(lambda: sum(model["queued"] for model in swapper.status()["models"]) == 2000)
+    gate.touch()
+    for client in clients:
+        with client:
+            assert client.recv(12) == b"HTTP/1.1 200"
+    assert swapper.loads() == 2
+
+
+def doubling(first, step):
+    return first + "".join(step.format(n=n, last=n - 1) for n in range(1, 60))
+
+
+BOMBS = {
+    "size": ("#" * (17 * MIB), "SWAPPER_MAX_CONFIG_SIZE"),
+    "aliases": (doubling("a0: &a0 x\n", "a{n}: &a{n} [*a{last}, *a{last}]\n"), "YAML aliases"),
+    "macros": (
+        doubling("macros:\n  m0: x\n", "  m{n}: ${{m{last}}}${{m{last}}}\n")
+        + "defaultModel: ${m59}\n",
+        "with its macros",
+    ),
+    "nesting": ("a: " + "[" * 500 + "]" * 500, "levels deep"),
+    "matrix": (
+        json.dumps(
+            {
+                "models": {f"m{n}": {"cmd": "x ${PORT}"} for n in range(80)},
+                "matrix": {"sets": {"all": " & ".join(f"(m{n} | m{n + 40})" for n in range(40))}},
+            }
+        ),
+        "limits.matrixCombinations",
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "named"), BOMBS.values(), ids=BOMBS)
+def test_a_config_that_would_grow_without_bound(tmp_path, text, named):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (500 * MIB, 500 * MIB))
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    (tmp_path / "c.yaml").write_text(text)
+    checked = run_cli("config", "check", "--config", tmp_path / "c.yaml", preexec_fn=cap)
+    assert (checked.returncode, named in checked.stdout, checked.stderr) == (1, True, "")

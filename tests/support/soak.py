@@ -1,0 +1,243 @@
+"""Real swapper and real llama-servers under seeded chaos. `make soak` runs this."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.servers import (
+    Bare,
+    Swapper,
+    assistant,
+    follows_steps,
+    is_running,
+    llama,
+    llama_command,
+    stream_events,
+    streamed_text,
+    system,
+    user,
+    wait_until,
+)
+from tests.support.texts import prose
+
+MODELS = {"a": "tiny-a", "b": "tiny-b", "c": "tiny-hybrid", "d": "tiny-a"}
+RUNNING_AT_ONCE = 2
+CONVERSATIONS, TURNS, TOKENS = 8, 3, 6
+STALL_TIMEOUT = 4
+HANG = 120  # seconds after which a request counts as hung
+FAULTS = {"kill": 5, "freeze": 1, "reload": 3, "unload": 3, "fill the disk": 2}
+
+
+def chat_of(conversation, turn):
+    messages = [system(prose(conversation % 2, 80))]
+    for number in range(turn + 1):
+        messages += [user(prose(f"{conversation} {number}", 30)), assistant("Noted.")]
+    return messages[:-1]
+
+
+def references():
+    found = {}
+    for file in set(MODELS.values()):
+        with contextlib.closing(Bare(llama_command(file))) as server:
+            server.ready()
+            for key in ((c, t) for c in range(CONVERSATIONS) for t in range(TURNS)):
+                found[file, *key] = server.steps("any", chat_of(*key), TOKENS, cache_prompt=False)
+    return found
+
+
+def small_disk(folder):
+    """A prefix that gives swapper a 16 MB disk of its own at `folder`, where Linux allows it."""
+    folder.mkdir()
+    mount = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
+    prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+    with contextlib.suppress(OSError):
+        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    return []
+
+
+class Soak:
+    def __init__(self, folder, seed, requests, clients, faults_every):
+        self.rng, self.seed = random.Random(seed), seed
+        self.left, self.clients, self.faults_every = requests, clients, faults_every
+        self.counts, self.problems = Counter(), []
+        self.harmed = []  # (model, when) for each kill and freeze
+        self.samples = []  # swapper's resident memory
+        self.expected = references()
+        self.variants = dict.fromkeys(MODELS, 0)
+        self.disk = folder / "disk"
+        prefix = small_disk(self.disk)
+        self.swapper = Swapper(folder, self.config(), prefix=prefix)
+        self.process = psutil.Process(self.swapper.process.pid)
+        self.seen_disk = Path(f"/proc/{self.process.pid}/root{self.disk}") if prefix else self.disk
+        self.faults = {name: n for name, n in FAULTS.items() if prefix or "disk" not in name}
+
+    def config(self):
+        models = {
+            name: llama(file, f"--alias {name} --seed {self.variants[name]}", vram="600MiB")
+            for name, file in MODELS.items()
+        }
+        snapshots = {"dir": str(self.disk), "maxSize": "8MiB"}
+        limits = {"stallTimeout": STALL_TIMEOUT, "metricsMaxInMemory": 100}
+        return {"models": models, "budget": "1300MiB", "snapshots": snapshots, **limits}
+
+    async def client(self, http, number):
+        rng = random.Random(f"{self.seed} {number}")
+        while self.left > 0:
+            self.left -= 1
+            model, key = (
+                rng.choice(list(MODELS)),
+                (rng.randrange(CONVERSATIONS), rng.randrange(TURNS)),
+            )
+            body = self.swapper.body(
+                model, chat_of(*key), max_tokens=TOKENS, stream=rng.random() < 0.5
+            )
+            hangs_up, began = rng.random() < 0.03, time.monotonic()
+            try:
+                async with asyncio.timeout(rng.uniform(0, 2) if hangs_up else HANG):
+                    reply = await http.post("/v1/chat/completions", json=body)
+                outcome = self.judge(reply, body, self.expected[MODELS[model], *key])
+            except TimeoutError:
+                outcome = "hung up" if hangs_up else "hung"
+            except httpx.HTTPError as error:
+                outcome = f"broken connection: {error!r}"
+            if outcome == "failed" and not self.is_accounted_for(model, began):
+                outcome = f"failed without a fault: {reply.text[-300:]}"
+            self.counts[outcome.partition(":")[0]] += 1
+            if outcome not in ("whole", "hung up", "failed"):
+                self.problems.append(f"{model} {key}: {outcome}")
+
+    @staticmethod
+    def judge(reply, body, steps):
+        is_stream = reply.status_code == 200 and body["stream"]
+        events = stream_events(reply.text.splitlines()) if is_stream else [reply.json()]
+        if events and "error" in events[-1]:
+            is_ours = events[-1]["error"]["code"] in ("model_failed", "stream_stalled")
+            return "failed" if is_ours else f"refused: {events[-1]}"
+        text = streamed_text(events) if is_stream else events[0]["choices"][0]["message"]["content"]
+        if len(text) != TOKENS or (is_stream and events[-1] != "[DONE]"):
+            return f"short: {reply.text[-300:]}"
+        return "whole" if follows_steps(text, steps) else f"wrong: {text!r} {reply.headers}"
+
+    def is_accounted_for(self, model, began):
+        return any(name == model and at > began - 2 * STALL_TIMEOUT for name, at in self.harmed)
+
+    async def chaos(self, http):
+        while True:
+            await asyncio.sleep(self.rng.expovariate(1 / self.faults_every))
+            fault = self.rng.choices(list(self.faults), list(self.faults.values()))[0]
+            model = self.rng.choice(list(MODELS))
+            if fault == "reload":
+                self.variants[model] ^= 1
+                self.swapper.write_config(self.config())
+                self.process.send_signal(signal.SIGHUP)
+            elif fault == "unload":
+                (await http.post("/api/models/unload")).raise_for_status()
+            elif fault == "fill the disk":
+                with contextlib.suppress(OSError):
+                    (self.seen_disk / "filler").write_bytes(bytes(16 << 20))
+                await asyncio.sleep(self.faults_every)
+                (self.seen_disk / "filler").unlink()
+            elif not self.harm(signal.SIGKILL if fault == "kill" else signal.SIGSTOP):
+                continue
+            self.counts[f"fault: {fault}"] += 1
+
+    def harm(self, number):
+        with contextlib.suppress(IndexError, ValueError, psutil.Error):
+            child = self.rng.choice(self.swapper.model_processes())
+            argv = child.cmdline()
+            self.harmed.append((argv[argv.index("--alias") + 1], time.monotonic()))
+            child.send_signal(number)
+            return True
+        return False
+
+    async def watch(self):
+        while True:
+            if sum(map(is_running, self.swapper.model_processes())) > RUNNING_AT_ONCE:
+                self.problems.append("the budget was exceeded")
+            self.samples.append(self.process.memory_info().rss)
+            await asyncio.sleep(0.1)
+
+    async def load(self):
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        options = {
+            "base_url": self.swapper.url,
+            "limits": limits,
+            "timeout": None,
+            "trust_env": False,
+        }
+        async with httpx.AsyncClient(**options) as http, asyncio.TaskGroup() as tasks:
+            background = [tasks.create_task(self.chaos(http)), tasks.create_task(self.watch())]
+            await asyncio.gather(*(self.client(http, number) for number in range(self.clients)))
+            for task in background:
+                task.cancel()
+
+    def idle_descriptors(self):
+        """With every model stopped. Each command's snapshot folder keeps one, as its lock."""
+        self.swapper.http.post("/api/models/unload").raise_for_status()
+        return self.process.num_fds() - len(list(self.seen_disk.glob("snapshots/*")))
+
+    def run(self):
+        self.swapper.chat("a")
+        descriptors, began = self.idle_descriptors(), time.monotonic()
+        asyncio.run(self.load())
+        seconds = time.monotonic() - began
+        (self.seen_disk / "filler").unlink(missing_ok=True)
+        wait_until(lambda: self.idle_descriptors() <= descriptors, "descriptors to be closed")
+        wait_until(lambda: not self.unfinished_files(), "unfinished files to go")
+        status, children = self.swapper.status(), self.swapper.descendants()
+        if len(children) != 1 or status["queue"] or status["running"]:  # the one is the watchdog
+            self.problems.append(f"something is left: {children} {status}")
+        if self.swapper.stop() != 0 or any(map(is_running, children)):
+            self.problems.append("it did not stop cleanly")
+        if "Traceback" in self.swapper.log:
+            self.problems.append(self.swapper.log[self.swapper.log.index("Traceback") :][:3000])
+        quarter = len(self.samples) // 4
+        return {
+            "seconds": round(seconds),
+            "loads": status["totals"]["loads"],
+            **dict(sorted(self.counts.items())),
+            "MiB by quarter": [max(self.samples[n * quarter :][:quarter]) >> 20 for n in range(4)],
+            "problems": self.problems[:20],
+        }
+
+    def unfinished_files(self):
+        names = set(self.seen_disk.glob("snapshots/*/*"))
+        return [
+            p
+            for p in names
+            if not {p.with_suffix(".kv"), p.with_suffix(".json")} <= names or p.suffix == ".part"
+        ]
+
+
+def soak(folder, seed, requests, clients, faults_every):
+    run = Soak(folder, seed, requests, clients, faults_every)
+    try:
+        return run.run()
+    finally:
+        run.swapper.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--faults-every", type=float, default=2, help="seconds, on average")
+    with tempfile.TemporaryDirectory() as temporary:
+        report = soak(Path(temporary), **vars(parser.parse_args()))
+    print(json.dumps(report, indent=2))
+    memory = report["MiB by quarter"]
+    sys.exit(bool(report["problems"]) or memory[-1] > memory[1] * 1.1)

@@ -43,6 +43,10 @@ class Accountant:
         capacity, budget = self.capacity, self.budget or {}
         return {d: self.foreign[d] for d, size in budget.items() if size < capacity.get(d, 0)}
 
+    def mapped(self) -> int:
+        """RAM that running models use and the system counts as free."""
+        return sum(max(0, m.held.get(HOST, 0) - m.private) for m, _ in self._meters.values())
+
     def need(self, model: Model) -> Need:
         return needs.need_of(model, self.facts.get(model.id), self.devices, self.budget or {})
 

@@ -30,11 +30,13 @@ from swapper.runtime.events import Events
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
 from swapper.runtime.lifecycle import Lifecycle
+from swapper.runtime.overlap import Overlap
 from swapper.runtime.slots import Grant, ServerGone
 from swapper.runtime.specs import spec_of
 from swapper.runtime.tags import known_tags
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Limits, Spec
+from swapper.scheduling.holding import STRICT, Holding
 from swapper.scheduling.scheduler import Scheduler
 from swapper.sessions.store import Store
 
@@ -67,6 +69,7 @@ class Runtime:
         self.scheduler = Scheduler(*self._for_scheduler())
         self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories, tasks)
         self.instances = self._lifecycle.instances
+        self._overlap = Overlap(self.services, tasks, lambda: self.scheduler.closing)
         self.calls: dict[int, Call] = {}
         self.load: Counter[str] = Counter()  # open calls by model
         self.has_shut_down = False
@@ -128,7 +131,8 @@ class Runtime:
     def _for_scheduler(self) -> tuple[list[Spec], Limits]:
         models = map(self.as_run, self.config.models)
         specs = [spec_of(m, self.config, self.accountant.need(m).memory) for m in models]
-        return specs, Limits(self.accountant.budget, self.config.combinations)
+        holding = Holding() if self.config.hold_turns else STRICT
+        return specs, Limits(self.accountant.budget, self.config.combinations, holding)
 
     # Requests
 
@@ -224,6 +228,11 @@ class Runtime:
                 self.tasks.start_soon(self._lifecycle.assess, name)
             case messages.Start(name):
                 self._lifecycle.start(self.as_run(name))
+                self._overlap.starting(name)
+                self._overlap.check_snapshots(self.as_run(name), self.calls.values())
+            case messages.Prepare(name):
+                self._overlap.read_weights(self.as_run(name))
+                self._overlap.check_snapshots(self.as_run(name), self.calls.values())
             case messages.Stop(name, reason):
                 self._lifecycle.stop(name, reason)
 
@@ -248,6 +257,11 @@ class Runtime:
             loaded = shown == "starting" and model.state in ("ready", "draining")
             seconds = model.load_seconds if loaded else None
             self._shown_states[name] = model.state
+            if model.turn and (pool := self.instances[name].pool):
+                pool.set_draining(model.state == "draining")
+            follower = self._overlap.likely_after(name) if loaded else None
+            if follower and follower in self.config.models and follower not in self.instances:
+                self._overlap.read_weights(self.as_run(follower), is_guess=True)
             if model.turn is None:
                 del self._shown_states[name]
             self.events.publish(

@@ -89,6 +89,7 @@ class SlotPool:
         self._scopes: set[Scope] = set()
         self._wake = anyio.Event()
         self._turn = anyio.Lock(fast_acquire=True)
+        self._draining = False
         self._closed: Exception | None = None
         self._active_at = self._saved_for_sleep = time.monotonic()
         self.retag()
@@ -104,6 +105,10 @@ class SlotPool:
     def retag(self) -> None:
         for slot in self.slots:
             slot.tags = tags_of_slot(self.model, self._history, slot.id)
+        self._wake.set()
+
+    def set_draining(self, draining: bool) -> None:
+        self._draining = draining
         self._wake.set()
 
     async def read_default_lora(self) -> None:
@@ -196,6 +201,8 @@ class SlotPool:
                     await self._tidy()
                     while await self._serve_next():
                         pass
+                if self._draining and self._grants and not any(self._queues.values()):
+                    await self.save_idle()  # so that only the last replies are left to save
         finally:
             self.close(ServerGone())
 

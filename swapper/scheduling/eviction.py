@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from swapper.scheduling.holding import Holding
+
 Memory = Mapping[str, int]  # bytes by device
 
 
@@ -32,6 +34,7 @@ class Spec:
 class Limits:
     budget: Memory | None = None
     combinations: Sequence[frozenset[str]] | None = field(default=None, repr=False)
+    holding: Holding = Holding()
 
 
 def usage(models: Iterable[Spec]) -> dict[str, int]:

@@ -107,6 +107,13 @@ class Assess:
 
 
 @dataclass(frozen=True, slots=True)
+class Prepare:
+    """The model is next, once others have made way."""
+
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
 class Start:
     model: str
 
@@ -133,4 +140,4 @@ class Reject:
     why: Rejection
 
 
-Action = Assess | Start | Stop | Admit | Reject
+Action = Assess | Prepare | Start | Stop | Admit | Reject

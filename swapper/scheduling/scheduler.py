@@ -27,6 +27,7 @@ from swapper.scheduling.messages import (
     Exited,
     Left,
     Measured,
+    Prepare,
     Reconfigured,
     Reject,
     Rejection,
@@ -50,8 +51,10 @@ class Scheduler:
         self._model_of: dict[int, str] = {}
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        is_routine = self._is_routine(event)
         actions = list(self._apply(event, now))
-        actions += self._plan(now)
+        if not is_routine:
+            actions += self._plan(now)
         actions += self._serve(now)
         return actions
 
@@ -63,6 +66,18 @@ class Scheduler:
         return eviction.usage(turn.spec for turn in self.turns.values())
 
     # Events
+
+    def _is_routine(self, event: Event) -> bool:
+        """Whether it only lengthens or shortens a line, which changes no plan."""
+        if isinstance(event, Arrived):
+            turn = self.turns.get(event.model)
+            is_serving = turn and turn.phase == "ready" and turn.admitted and not turn.leaving
+            return bool(is_serving) or event.model in self.waits
+        if isinstance(event, Left) and (name := self._model_of.get(event.request)) is not None:
+            turn, wait = self.turns.get(name), self.waits.get(name)
+            lines = (turn.admitted if turn else (), wait.requests if wait else ())
+            return any(event.request in line and len(line) > 1 for line in lines)
+        return False
 
     def _apply(self, event: Event, now: float) -> Iterator[Action]:
         match event:
@@ -116,8 +131,11 @@ class Scheduler:
         if now < model.retry_at:
             yield Reject(request, name, "failed")
             return
-        wait = self.waits.setdefault(name, Wait(request, passed_by=set(self.turns)))
-        wait.requests.add(request)
+        if model.replied_at is not None:
+            model.gap, model.replied_at = now - model.replied_at, None
+        if name not in self.waits:
+            self.waits[name] = Wait(request, now, passed_by=set(self.turns))
+        self.waits[name].requests.add(request)
         self._model_of[request] = name
 
     def _leave(self, request: int, answered: bool, now: float) -> None:
@@ -128,7 +146,7 @@ class Scheduler:
             model.failures = 0
         if (turn := self.turns.get(name)) and request in turn.admitted:
             turn.admitted.remove(request)
-            model.last_used = now
+            model.last_used = model.replied_at = now
         elif wait := self.waits.get(name):
             wait.requests.discard(request)
             if not wait.requests:
@@ -208,6 +226,9 @@ class Scheduler:
             if not assessing and not victims and self._fits_now(spec, holding, promised, claims):
                 yield self._start(name, now)
             else:
+                if not promised and not wait.is_announced:
+                    wait.is_announced = True
+                    yield Prepare(name)
                 promised.append(spec)
                 wait.behind = tuple(v.id for v in victims) or self._on_their_way_out(claims)
         for name, turn in self.turns.items():
@@ -288,13 +309,13 @@ class Scheduler:
     def _serve(self, now: float) -> Iterator[Action]:
         self._shed_overgrowth()
         for name, turn in self.turns.items():
-            if turn.phase == "ready" and not turn.leaving and name in self.waits:
+            if turn.phase == "ready" and name in self.waits and self._is_open(turn, now):
                 yield from self._admit(name)
                 self._send_others_away(turn)
         for name, turn in self.turns.items():
             if turn.phase == "stopping" or self._busy(turn):
                 continue
-            if turn.leaving or now >= self._idle_until(name):
+            if (turn.leaving and turn.phase == "starting") or now >= self._idle_until(name):
                 turn.phase = "stopping"
                 wanted = turn.claimed_by and f'"{turn.claimed_by}" needs its place'
                 yield Stop(name, turn.unload_reason or wanted or "it was idle for its ttl")
@@ -318,9 +339,26 @@ class Scheduler:
 
     def _idle_until(self, name: str) -> float:
         turn = self.turns[name]
-        if turn.phase != "ready" or turn.admitted or not turn.spec.ttl:
+        model = self.models[name]
+        if turn.phase != "ready" or turn.admitted:
             return math.inf
-        return self.models[name].last_used + turn.spec.ttl
+        if not turn.leaving:
+            return model.last_used + (turn.spec.ttl or math.inf)
+        wait = self.waits.get(turn.claimed_by or "")
+        if turn.unload_reason or wait is None or name in self.waits:
+            return 0.0
+        cost, holding = self._swap_cost(turn), self.limits.holding
+        return holding.held_until(turn.ready_at, cost, model.last_used, model.gap, wait.began_at)
+
+    def _is_open(self, turn: Turn, now: float) -> bool:
+        if turn.claimed_by is None or turn.unload_reason:
+            return not turn.leaving
+        return now < self.limits.holding.closes_at(turn.ready_at, self._swap_cost(turn))
+
+    def _swap_cost(self, turn: Turn) -> float:
+        """The waiting model's load, or the loaded one's until that is known."""
+        waiting = self.models[turn.claimed_by or turn.spec.id]
+        return waiting.load_seconds or self.models[turn.spec.id].load_seconds or 0.0
 
 
 def _cost_class(load_seconds: float | None) -> int:

@@ -35,9 +35,11 @@ class Wait:
     """Requests that wait for the model's next turn."""
 
     since: int  # the number of the request that began the wait, even if that one has left
+    began_at: float
     passed_by: set[str]  # models that have had their one turn ahead of it
     requests: set[int] = field(default_factory=set)
     assessment: Literal["due", "running", "done"] = "due"
+    is_announced: bool = False
     behind: tuple[str, ...] = ()  # who is in its way, for people to read
 
 
@@ -47,6 +49,8 @@ class ModelState:
     turn: Turn | None = None
     removed: bool = False
     last_used: float = 0.0
+    replied_at: float | None = None  # its last reply's end, until the next request comes
+    gap: float | None = None  # between the last such pair
     load_seconds: float | None = None
     failures: int = 0  # in a row, with no answer in between
     failed_at: float | None = None

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from swapper.backends.identity import stamps
 from swapper.backends.storage import write_atomically
 from swapper.sessions.records import Record, Snapshot
 
@@ -110,12 +111,14 @@ def commit(snapshot: Snapshot) -> None:
     write_atomically(snapshot.path.with_suffix(".json"), msgspec.json.encode(description))
 
 
-def is_intact(snapshot: Snapshot) -> bool:
+def stamp_if_intact(snapshot: Snapshot) -> object | None:
+    """The file's size and times, by which a later change would show."""
+    stamp = stamps([snapshot.path])
     try:
         whole = snapshot.path.stat().st_size == snapshot.size
-        return whole and checksum(snapshot.path) == snapshot.checksum
+        return stamp if whole and checksum(snapshot.path) == snapshot.checksum else None
     except OSError:
-        return False
+        return None
 
 
 def touch(path: Path) -> None:

@@ -16,11 +16,12 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
+from swapper.backends.identity import stamps
 from swapper.backends.storage import cache_home
 from swapper.config.sections import Snapshots
 from swapper.sessions import files
-from swapper.sessions.prompts import shared_length
-from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot, is_continued
+from swapper.sessions.prompts import Prompt, shared_length
+from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
 
 
 class Store:
@@ -36,6 +37,7 @@ class Store:
         self._snapshots: dict[Snapshot, None] = {}  # least recently used first
         self._indexes: defaultdict[tuple[Path, str, Scope], PrefixIndex] = defaultdict(PrefixIndex)
         self._hashing: dict[Snapshot, anyio.Event] = {}
+        self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
         self._disk = anyio.Lock()  # so that a deletion never overtakes the commit before it
         self._opening = anyio.Lock()
 
@@ -136,11 +138,38 @@ class Store:
         await self.trim()
         return snapshot if snapshot in self else None
 
+    def likeliest(self, folder: Path, owner: str, prompt: Prompt) -> Snapshot | None:
+        """A guess, from before the server has said which snapshots it can take."""
+        indexes = (
+            i for (f, _, scope), i in self._indexes.items() if (f, scope.owner) == (folder, owner)
+        )
+        shared = {
+            s: shared_length(s.record.text, prompt.text)
+            for i in indexes
+            for s in i.near(prompt.text)
+        }
+        best = max(shared, key=lambda snapshot: (shared[snapshot], snapshot.used_at), default=None)
+        return best if best and is_useful(prompt, shared[best]) else None
+
+    def check_ahead(self, snapshot: Snapshot) -> None:
+        """Read and check it now. If the file then stays as it is, `verify` has nothing left to do."""
+
+        async def check() -> None:
+            if (stamp := await run_sync(files.stamp_if_intact, snapshot)) and snapshot in self:
+                self._checked[snapshot] = stamp
+            self._hashing.pop(snapshot).set()
+
+        if snapshot not in self._hashing and snapshot not in self._checked:
+            self._hashing[snapshot] = anyio.Event()
+            self._tasks.start_soon(check)
+
     async def verify(self, snapshot: Snapshot) -> bool:
         """A damaged file can abort the server or change its answers, so none is ever restored."""
         if hashed := self._hashing.get(snapshot):
-            await hashed.wait()  # it has only just been read
-        elif not await run_sync(files.is_intact, snapshot):
+            await hashed.wait()
+        stamp = self._checked.pop(snapshot, None)
+        is_checked = stamp is not None and stamp == stamps([snapshot.path])
+        if not is_checked and not await run_sync(files.stamp_if_intact, snapshot):
             self.discard(snapshot)
         return snapshot in self
 
@@ -202,6 +231,7 @@ class Store:
 
     def _unregister(self, snapshot: Snapshot) -> None:
         del self._snapshots[snapshot]
+        self._checked.pop(snapshot, None)
         self._indexes[key := _index_key(snapshot)].remove(snapshot)
         if not any(self._indexes[key]):
             del self._indexes[key]

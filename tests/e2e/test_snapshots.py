@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.servers import MODELS, llama, wait_until
+from tests.support.servers import MODELS, fake, llama, wait_until
 from tests.support.texts import prose
 
 PROMPT = prose(1, 1000)
@@ -161,3 +161,22 @@ def test_two_swappers_do_not_harm_each_others_files(serve, tmp_path):
         second.chat("b")
     second.cli("sessions", "forget", "--all")
     assert first.chat("a", PROMPT).evaluated == 1
+
+
+def test_damage_after_the_early_check_is_still_seen(serve, threads, gate):
+    swapper = serve({"a": llama("tiny-a"), "b": fake()})
+    answer, snapshot = saved(swapper)
+    with swapper.stream("b", gate=str(gate)):
+        waiting = threads.submit(swapper.chat, "a", PROMPT)
+        swapper.wait_for("b", state="draining")
+        flip_the_middle(snapshot)
+    assert (waiting.result().text, waiting.result().cache) == (answer, "miss")
+
+
+def test_idle_slots_are_saved_while_others_drain(serve, threads):
+    swapper = serve({"a": llama("tiny-a", "-c 16384 -np 2"), "b": fake()})
+    swapper.chat("a", PROMPT)
+    with swapper.stream("a", max_tokens=8000):
+        threads.submit(swapper.post, "b")
+        wait_until(swapper.snapshots)
+        assert swapper.model("a")["in_flight"] == 1

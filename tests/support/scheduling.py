@@ -8,8 +8,8 @@ from swapper.scheduling.scheduler import Scheduler
 class Bench:
     """Drives a scheduler by hand. Assessments answer at once; actions come back as short words."""
 
-    def __init__(self, *specs, budget=None, combinations=None, **options):
-        self.scheduler = Scheduler(specs, Limits(budget, combinations), **options)
+    def __init__(self, *specs, **limits):
+        self.scheduler = Scheduler(specs, Limits(**limits))
         self.now, self.numbers = 100.0, itertools.count(1)
 
     def tell(self, event):
@@ -18,7 +18,7 @@ class Bench:
             if isinstance(action, m.Assess):
                 need = self.scheduler.models[action.model].spec.need
                 said += self.tell(m.Assessed(action.model, need, self.scheduler.limits.budget))
-            else:
+            elif not isinstance(action, m.Prepare):
                 subject = getattr(action, "request", action.model)
                 said.append(f"{type(action).__name__.lower()} {subject}")
         return said

@@ -8,7 +8,7 @@ from swapper.config.types import Model
 from swapper.config.units import GIB, MIB
 from swapper.discovery.naming import name_models, projector_for, short_aliases
 from swapper.discovery.scan import Found
-from swapper.memory import amd, fit_params, host
+from swapper.memory import amd, fit_params, host, page_cache
 from swapper.memory.devices import Device
 from swapper.memory.estimate import Files, from_headers, read_files
 from tests.support.servers import MODELS
@@ -162,3 +162,11 @@ def test_a_projector_is_paired_only_where_it_is_clear():
     assert projector_for(gemma, [gemma, qwen], [unnamed, named]) is named
     assert projector_for(qwen, [gemma, qwen], [unnamed, named]) is None
     assert projector_for(qwen, [qwen], [unnamed]) is unnamed
+
+
+def test_warming_reads_what_is_not_cached_and_stops_when_told(tmp_path):
+    path = tmp_path / "weights"
+    with path.open("wb") as file:
+        file.truncate(64 * MIB)  # a hole, of which no page is cached
+    assert page_cache.warm([path], lambda: False) == 0
+    assert page_cache.warm([path, tmp_path / "missing"], lambda: True) > 0

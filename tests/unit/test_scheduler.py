@@ -1,11 +1,16 @@
 from swapper.scheduling import messages as m
 from swapper.scheduling.eviction import Spec
+from swapper.scheduling.holding import STRICT, Holding
 from tests.support.scheduling import Bench
 
+HOLDING = Holding()
 
-def sized(budget, **needs):
+
+def sized(budget, holding=HOLDING, **needs):
     return Bench(
-        *(Spec(name, {"gpu": need}) for name, need in needs.items()), budget={"gpu": budget}
+        *(Spec(name, {"gpu": need}) for name, need in needs.items()),
+        budget={"gpu": budget},
+        holding=holding,
     )
 
 
@@ -91,3 +96,51 @@ def test_ttl_counts_from_the_last_reply():
     bench.run("a")
     assert bench.scheduler.next_deadline() == bench.now + 60
     assert (bench.after(59), bench.after(1)) == ([], ["stop a"])
+
+
+def agents(holding=HOLDING):
+    """a has loaded in 10 s and answered once, while b waits."""
+    bench = sized(10, holding, a=6, b=6)
+    bench.ask("a")
+    bench.ask("b")
+    bench.now += 10
+    bench.loaded("a")
+    bench.now += 1
+    return bench, bench.done(1)
+
+
+def test_a_turn_earns_its_swap_and_then_gives_way():
+    bench, actions = agents()
+    assert actions == []
+    for request in range(3, 16):  # each takes 1.5 s, until 20 s after the load
+        assert bench.after(0.5) + bench.ask("a") == [f"admit {request}"]
+        actions = bench.after(1) + bench.done(request)
+    assert actions == ["stop a"]
+
+
+def test_an_idle_model_is_held_for_a_tenth_of_a_swap():
+    bench, _ = agents()
+    assert bench.scheduler.next_deadline() == bench.now + 1
+    assert (bench.after(0.9), bench.after(0.11)) == ([], ["stop a"])
+
+
+def test_strict_holds_nothing():
+    assert agents(STRICT)[1] == ["stop a"]
+
+
+def test_a_client_that_paused_for_longer_is_not_waited_for():
+    bench = sized(10, a=6, b=6)
+    bench.ask("a")
+    bench.now += 10
+    bench.loaded("a")
+    bench.done(1)
+    assert bench.after(2) + bench.ask("a") + bench.ask("b") == ["admit 2"]
+    assert bench.after(1) + bench.done(2) == ["stop a"]
+
+
+def test_an_architect_that_hands_over_never_pays():
+    bench = sized(10, a=6, b=6)
+    bench.ask("a")
+    bench.now += 10
+    assert bench.loaded("a") + bench.after(1) + bench.done(1) == ["admit 1"]
+    assert bench.ask("b") == ["stop a"]

@@ -15,7 +15,7 @@ def test_snapshot_version_1(tmp_path):
     (tmp_path / "a.json").write_text(SNAPSHOT_V1)
     (snapshot,) = files.scan(tmp_path)
     assert (snapshot.record.text, snapshot.record.scope.lora) == (b"\x1fHi", (0.5,))
-    assert files.is_intact(snapshot)
+    assert files.stamp_if_intact(snapshot)
 
 
 def test_a_later_version_is_left_alone_and_a_damaged_one_is_deleted(tmp_path):

@@ -1,0 +1,66 @@
+"""Doing a swap's slow reading early: weights during a drain, and snapshots during a load."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from anyio.abc import TaskGroup
+from anyio.to_thread import run_sync
+
+from swapper.backends import identity
+from swapper.config.types import Model
+from swapper.memory import host, page_cache
+from swapper.memory.budget import capacity
+from swapper.runtime.calls import Call
+from swapper.runtime.instance import Services
+
+CHECKED_AHEAD = 4  # snapshots; llama-server's usual number of slots
+
+
+class Overlap:
+    def __init__(
+        self, services: Services, tasks: TaskGroup, is_closing: Callable[[], bool]
+    ) -> None:
+        self._services, self._tasks, self._is_closing = services, tasks, is_closing
+        self._last_started: str | None = None
+        self._follower: dict[str, str] = {}  # who was started next, the last time
+        self._reading: str | None = None
+
+    def starting(self, name: str) -> None:
+        if self._last_started not in (None, name):
+            self._follower[self._last_started or ""] = name
+        self._last_started = name
+        if self._reading != name:  # the disk is needed for this one now
+            self._reading = None
+
+    def likely_after(self, name: str) -> str | None:
+        return self._follower.get(name)
+
+    def read_weights(self, model: Model, *, is_guess: bool = False) -> None:
+        """One model at a time. A guess gives way to a model that is waited for."""
+        if self._reading is None or (not is_guess and self._reading != model.id):
+            self._reading = model.id
+            self._tasks.start_soon(self._read_weights, model)
+
+    async def _read_weights(self, model: Model) -> None:
+        mapped = self._services.accountant.mapped()
+
+        def read() -> None:
+            paths = [path for path in identity.named_files(model) if path.suffix == ".gguf"]
+            ram = host.read()
+            # Running models' mapped weights count as free, but pushing them out would stall them.
+            if page_cache.size_of(paths) <= capacity(ram) - ram.used - mapped:
+                page_cache.warm(paths, lambda: self._reading == model.id and not self._is_closing())
+
+        await run_sync(read)
+        if self._reading == model.id:
+            self._reading = None
+
+    def check_snapshots(self, model: Model, calls: Iterable[Call]) -> None:
+        store = self._services.store
+        if (folder := store.folder_if_open(identity.command_key(model))) is None:
+            return
+        waiting = (call for call in calls if call.model == model.id and call.conversation)
+        for call in itertools.islice(waiting, CHECKED_AHEAD):
+            assert call.conversation
+            if snapshot := store.likeliest(folder, call.owner, call.conversation.prompt):
+                store.check_ahead(snapshot)

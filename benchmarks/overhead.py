@@ -1,0 +1,169 @@
+"""What swapper itself costs: latency, CPU and memory."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import quantiles
+
+import httpx
+import msgspec
+import psutil
+
+from benchmarks.contenders import entry, running_swapper, timed
+from benchmarks.report import Result, Target
+from swapper.sessions import files
+from tests.support.servers import Bare, Server, Swapper, fake, llama, model_file, system, user
+from tests.support.texts import prose
+
+HERE = Path(__file__).parent
+PACED = f"{sys.executable} {HERE / 'paced_upstream.py'} --port ${{PORT}}"
+BARE_RELAY = "bare relay"
+
+
+def cpu_seconds(server: Bare | Swapper) -> float:
+    return sum(psutil.Process(server.process.pid).cpu_times()[:2])
+
+
+def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
+    """Links to one real snapshot, each described as another conversation of the same model."""
+    swapper.chat(model, "Seed.", max_tokens=1)
+    swapper.stop()
+    real = min(files.scan(swapper.snapshots()[0].parent), key=lambda snapshot: snapshot.size)
+    for number in range(count):
+        text = b"\x1euser\x1f" + prose(number, 2000).encode()
+        record = msgspec.structs.replace(real.record, text=text, conversation=f"{number:08x}")
+        copy = dataclasses.replace(real, record=record, path=real.path.with_stem(f"copy{number}"))
+        os.link(real.path, copy.path)
+        files.commit(copy)
+    swapper.start()
+
+
+def cached_first_token(repeats: int) -> Iterator[Result]:
+    model, chat = entry(model_file("smollm2-135m")), [system(prose(1, 3500)), user("Go on.")]
+    padding = {"unused": [user(prose(number, 2000)) for number in range(200)]}
+    with running_swapper({"a": model}) as swapper, contextlib.closing(Bare(model["cmd"])) as bare:
+        servers = {"direct": bare.ready(), "swapper": swapper}
+        for case, fields in (("", {}), (", 400 kB body", padding), (", 1,000 snapshots", {})):
+            if "snapshots" in case:
+                add_snapshots(swapper, "a", 1000)
+            samples = defaultdict(list)
+            for _ in range(1 + 25 * repeats):
+                for name, server in servers.items():
+                    samples[name].append(
+                        timed(server, "a", chat, max_tokens=2, **fields).first_token * 1000
+                    )
+            warmed = {name: values[1:] for name, values in samples.items()}
+            yield Result(
+                f"First token of a cached request{case}",
+                "ms",
+                warmed,
+                [Target("swapper", "direct", 1.15)],
+            )
+
+
+async def _delays(server: Server, streams: int, tokens: int) -> list[float]:
+    body = json.dumps(server.body("a", stream=True, max_tokens=tokens))
+    request = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+    request += f"content-length: {len(body)}\r\n\r\n{body}"
+    delays: list[float] = []
+
+    async def listen() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
+        writer.write(request.encode())
+        data = b""
+        while b"[DONE]" not in data:
+            data, now = await reader.read(65536), time.monotonic()
+            delays.extend(now - float(sent) for sent in re.findall(rb"@([\d.]+)@", data))
+        writer.close()
+
+    await asyncio.gather(*(listen() for _ in range(streams)))
+    return delays
+
+
+@contextlib.contextmanager
+def _relays() -> Iterator[dict[str, Bare | Swapper]]:
+    with (
+        contextlib.closing(Bare(PACED)) as upstream,
+        running_swapper({"a": {"cmd": PACED}}) as swapper,
+    ):
+        command = f"{sys.executable} {HERE / 'bare_relay.py'} ${{PORT}} {upstream.ready().url}"
+        with contextlib.closing(Bare(command)) as bare:
+            timed(swapper, "a", "Load it.", max_tokens=1)
+            yield {BARE_RELAY: bare.ready(), "swapper": swapper}
+
+
+def many_streams(repeats: int) -> Iterator[Result]:
+    late, cpu = defaultdict(list), defaultdict(list)
+    with _relays() as relays:
+        for _ in range(2 * repeats):
+            for name, relay in relays.items():
+                before = cpu_seconds(relay)
+                delays = asyncio.run(_delays(relay, streams=32, tokens=150))
+                cpu[name].append((cpu_seconds(relay) - before) / len(delays) * 1e6)
+                late[name].append(quantiles(delays, n=100)[-1] * 1000)
+    title, gap = "32 streams of 50 tokens/s", "the gap between tokens"
+    yield Result(
+        f"{title}: 99th percentile of delay",
+        "ms",
+        {**late, gap: [20]},
+        [Target("swapper", gap, 0.25)],
+    )
+    yield Result("The same: CPU a token", "µs", cpu, [Target("swapper", BARE_RELAY, 1.2)])
+
+
+def _cost_per_request(swapper: Swapper, requests: int, waiting: int) -> float:
+    """swapper's CPU milliseconds a request, when they come `waiting` at a time."""
+    swapper.chat("a", max_tokens=1)
+    before = cpu_seconds(swapper)
+    for _ in range(requests // waiting):
+        for client in [swapper.send_only("a", max_tokens=1) for _ in range(waiting)]:
+            with client:
+                assert client.recv(65536).startswith(b"HTTP/1.1 200")
+    return (cpu_seconds(swapper) - before) / requests * 1000
+
+
+def scaling(repeats: int) -> Iterator[Result]:
+    samples = defaultdict(list)
+    sizes = {"100 of each": (100, 100, 100), "1,000 models": (1000, 100, 100)}
+    sizes |= {"1,000 sessions": (100, 1000, 100), "1,000 queued": (100, 100, 1000)}
+    for name, (models, sessions, waiting) in sizes.items():
+        with running_swapper(
+            {f"m{number}": fake() for number in range(models - 1)} | {"a": llama()}
+        ) as swapper:
+            add_snapshots(swapper, "a", sessions)
+            samples[name] = [_cost_per_request(swapper, 1000, waiting) for _ in range(repeats)]
+    first, *larger = sizes
+    yield Result(
+        "Ten times the size: CPU a request",
+        "ms",
+        samples,
+        [Target(name, first, 2) for name in larger],
+    )
+
+
+def footprint(repeats: int) -> Iterator[Result]:
+    with _relays() as relays:
+        sizes = {
+            name: [psutil.Process(r.process.pid).memory_info().rss / 2**20]
+            for name, r in relays.items()
+        }
+        commands = {
+            "importing the server": ["-c", "import swapper.cli.serve"],
+            "swapper": ["-m", "swapper", "status", "--url", relays["swapper"].url],
+        }
+        starts = defaultdict(list)
+        for name, words in [*commands.items()] * 3 * repeats:
+            began = time.perf_counter()
+            subprocess.run([sys.executable, *words], check=True, capture_output=True)
+            starts[name].append((time.perf_counter() - began) * 1000)
+    yield Result("Resident memory, idle", "MiB", sizes, [Target("swapper", BARE_RELAY, 1.5)])
+    yield Result("`swapper status`", "ms", starts, [Target("swapper", "importing the server", 0.5)])

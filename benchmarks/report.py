@@ -1,0 +1,90 @@
+"""Samples in; JSON, a table and a chart out."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from html import escape
+from pathlib import Path
+from statistics import median, quantiles
+
+
+@dataclass(frozen=True)
+class Target:
+    """The median of `ours` over the median of `reference` is to be at most `most`."""
+
+    ours: str
+    reference: str
+    most: float
+
+
+@dataclass(frozen=True)
+class Result:
+    title: str
+    unit: str
+    samples: dict[str, list[float]]
+    targets: Sequence[Target] = ()
+    charted: bool = False
+
+    def ratio(self, target: Target) -> float:
+        return median(self.samples[target.ours]) / median(self.samples[target.reference])
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _summary(samples: list[float]) -> str:
+    """The median, with the quartiles where there are enough samples, else the range."""
+    low, *_, high = quantiles(samples) if len(samples) > 4 else (min(samples), max(samples))
+    return _number(median(samples)) + (
+        f" ({_number(low)} to {_number(high)})" if low != high else ""
+    )
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = ["| workload | median (spread) | ratio | target |", "| --- | --- | --- | --- |"]
+    for result in results:
+        figures = "<br>".join(f"{name}: {_summary(s)}" for name, s in result.samples.items() if s)
+        ratios = "<br>".join(
+            f"{result.ratio(t):.2f} of {t.reference}" + (f" ({t.ours})" * (t.ours != "swapper"))
+            for t in result.targets
+        )
+        verdicts = "<br>".join(
+            f"{t.most:.3g}, {'met' if result.ratio(t) <= t.most else '**missed**'}"
+            for t in result.targets
+        )
+        lines.append(f"| {result.title}, {result.unit} | {figures} | {ratios} | {verdicts} |")
+    return "\n".join(lines) + "\n"
+
+
+def chart(results: Sequence[Result]) -> str:
+    shapes, y = [], 10
+    for result in (result for result in results if result.charted):
+        medians = {name: median(samples) for name, samples in result.samples.items() if samples}
+        y, title = y + 22, escape(f"{result.title}, {result.unit}")
+        shapes.append(f'<text x="16" y="{y}" font-weight="600">{title}</text>')
+        for name, value in medians.items():
+            y += 24
+            width, colour = (
+                400 * value / max(medians.values()),
+                "#2563c9" if name == "swapper" else "#a9b2c0",
+            )
+            shapes += [
+                f'<text x="226" y="{y}" text-anchor="end">{escape(name)}</text>',
+                f'<rect x="236" y="{y - 13}" width="{width:.0f}" height="17" fill="{colour}"/>',
+                f'<text x="{244 + width:.0f}" y="{y}">{_number(value)}</text>',
+            ]
+        y += 14
+    size = f'width="720" height="{y + 6}"'
+    style = 'font-family="system-ui, sans-serif" font-size="13" fill="#1b2029"'
+    ground = f'<rect {size} rx="8" fill="#fff"/>'
+    return "\n".join(
+        [f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>', ground, *shapes, "</svg>\n"]
+    )
+
+
+def write(results: Sequence[Result], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps([asdict(r) for r in results], indent=1))
+    (folder / "results.md").write_text(table(results))
+    (folder / "chart.svg").write_text(chart(results))

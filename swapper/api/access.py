@@ -19,6 +19,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from swapper.api.refusals import refuse
+from swapper.cluster import proof
 from swapper.config.types import Config
 from swapper.runtime.core import Runtime
 from swapper.runtime.errors import Refusal, quote
@@ -131,8 +132,8 @@ def check_browser(headers: Headers, method: str, path: str, config: Config) -> N
 
 
 class Access:
-    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
-        self._app, self._runtime = app, runtime
+    def __init__(self, app: ASGIApp, runtime: Runtime, prover: proof.Prover | None) -> None:
+        self._app, self._runtime, self._prover = app, runtime, prover
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         config, headers = self._runtime.config, Headers(scope=scope)
@@ -141,7 +142,9 @@ class Access:
         if origin and (config.api_keys or _is_listed_origin(origin.lower(), config)):
             send = _allowing(origin, origin.lower() in config.allowed_origins, send)
         try:
-            if method == "OPTIONS":
+            if proof.HEADER in headers:
+                send = self._admit_node(scope, headers[proof.HEADER], send)
+            elif method == "OPTIONS":
                 app = _preflight(headers)
                 if not config.api_keys:
                     check_browser(headers, method, path, config)
@@ -156,6 +159,16 @@ class Access:
             if "x-requested-with" in headers:  # a script, which a password dialog would interrupt
                 del response.headers["www-authenticate"]
         await app(scope, receive, send)
+
+    def _admit_node(self, scope: Scope, header: str, send: Send) -> Send:
+        try:
+            if self._prover is None:
+                raise ValueError("this swapper is in no cluster")
+            given = self._prover.accept(header, scope["path"])
+        except ValueError as error:
+            raise Refusal("not_a_node", f"This is no request of another node: {error}.") from None
+        scope["swapper.pass"], scope["swapper.owner"] = given, given.owner
+        return _adding([(proof.HEADER.encode(), self._prover.receipt(given).encode())], send)
 
 
 def _preflight(headers: Headers) -> Response:
@@ -174,7 +187,10 @@ def _allowing(origin: str, with_cookies: bool, send: Send) -> Send:
         (b"vary", b"Origin"),
         *([(b"access-control-allow-credentials", b"true")] if with_cookies else []),
     ]
+    return _adding(extra, send)
 
+
+def _adding(extra: list[tuple[bytes, bytes]], send: Send) -> Send:
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start":
             message = {**message, "headers": [*message.get("headers", ()), *extra]}

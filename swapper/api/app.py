@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 
-from swapper.api import admin, compat, dashboard, inference, listing, logs, passthrough
+from swapper.api import admin, compat, dashboard, forwarding, inference, listing, logs, passthrough
 from swapper.api.access import Access
 from swapper.api.context import Context
 from swapper.api.limits import BodyLimits
@@ -14,10 +14,13 @@ from swapper.runtime.errors import Refusal
 
 
 def create_app(context: Context) -> Starlette:
-    parts = (inference, listing, admin, compat, logs, dashboard, passthrough)
+    parts = (inference, listing, admin, compat, logs, dashboard, forwarding, passthrough)
     app = Starlette(
         routes=[route for part in parts for route in part.routes],
-        middleware=[Middleware(Access, context.runtime), Middleware(BodyLimits, context.runtime)],
+        middleware=[
+            Middleware(Access, context.runtime, context.node.prover if context.node else None),
+            Middleware(BodyLimits, context.runtime),
+        ],
         exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), handle),
     )
     app.router.redirect_slashes = False  # its redirects would lose a reverse proxy's prefix

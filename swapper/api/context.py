@@ -1,17 +1,22 @@
 """What every route needs to know about its request."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.requests import HTTPConnection
 
 from swapper.api.metrics import Metrics
+from swapper.cluster.overview import with_cluster
+from swapper.cluster.proof import Pass
 from swapper.config.types import Model
 from swapper.runtime import status
 from swapper.runtime.core import Runtime
 from swapper.runtime.logbook import LogBook
 from swapper.runtime.names import Names
 from swapper.runtime.reloading import Reloader
+
+if TYPE_CHECKING:  # it needs the extra `cluster`
+    from swapper.cluster.node import Node
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,11 @@ class Context:
     reloader: Reloader
     logbook: LogBook
     metrics: Metrics
+    node: "Node | None" = None
 
     def status(self) -> dict[str, Any]:
-        return status.describe(self.runtime)
+        own = status.describe(self.runtime)
+        return with_cluster(own, self.node) if self.node else own
 
 
 def context_of(request: HTTPConnection) -> Context:
@@ -38,6 +45,12 @@ def runtime_of(request: HTTPConnection) -> Runtime:
 def owner_of(request: HTTPConnection) -> str:
     """A digest of the request's API key, or nothing where there are no keys."""
     return str(request.scope.get("swapper.owner", ""))
+
+
+def pass_of(request: HTTPConnection) -> Pass | None:
+    """Present if the request comes from another node."""
+    given: Pass | None = request.scope.get("swapper.pass")
+    return given
 
 
 async def find_model(request: HTTPConnection, name: str) -> Model:

@@ -2,24 +2,28 @@
 
 import contextlib
 import secrets
+from dataclasses import replace
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from swapper.api import anthropic, stickiness
 from swapper.api.body import Body
-from swapper.api.context import context_of, owner_of, runtime_of
+from swapper.api.context import context_of, owner_of, pass_of, runtime_of
 from swapper.api.dialects import dialect_of, json_response
 from swapper.api.endpoint import Relaying
 from swapper.api.filters import apply_filters
+from swapper.api.forwarding import ClusterRelay
 from swapper.api.payloads import Form, read_payload
 from swapper.api.relay import Relay
 from swapper.api.upstream import Outbound
 from swapper.backends.identity import digest
+from swapper.cluster.overview import remote_models
 from swapper.config.types import Model, PeerModel
 from swapper.runtime.calls import Call
-from swapper.runtime.errors import not_loaded
+from swapper.runtime.errors import not_loaded, unknown
 
 _VERSIONED = (
     "chat/completions",
@@ -55,44 +59,73 @@ def server_path(path: str) -> str:
 
 
 async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp:
+    context, given = context_of(request), pass_of(request)
     path = server_path(request.scope["path"])
     payload, asked = await read_payload(request, cleanup, must_be_json=dialect_of(path) != "other")
     outbound = Outbound.of(request, path, payload)
-    name, target = await _resolve(request, outbound, asked)
+    name = given.model if given else _select(request, outbound, asked)
+    if not context.runtime.config.destination(name):
+        await context.reloader.look_for_models()
+    target, node = context.runtime.config.destination(name), context.node
+    elsewhere = node.model_named(name) if node and not given else None
+    if elsewhere and not context.runtime.config.destination(name, patterns=False):
+        target = context.runtime.config.models.get(elsewhere) or Model(id=elsewhere)
+    if target is None:
+        raise unknown(
+            "model", name, sorted({*context.names.listed(), *(remote_models(node) if node else ())})
+        )
+
+    def filtered() -> Outbound:
+        return _filtered(outbound, target, name, renamed=name != asked)
+
+    if node is None or isinstance(target, PeerModel) or path == "/props":
+        return relay(request, filtered(), target, is_poll=path == "/props")
+    call = _call(request, outbound, target)
+
+    def make_local() -> Outbound:
+        local = filtered()
+        if local.body is not outbound.body:
+            _read_conversation(local, call)
+        return local
+
+    as_sent = replace(outbound, path=request.scope["path"])
+    return ClusterRelay(
+        context.runtime, node, call, as_sent, name, make_local, was_forwarded=bool(given)
+    )
+
+
+def _filtered(
+    outbound: Outbound, target: Model | PeerModel, name: str, *, renamed: bool
+) -> Outbound:
     if isinstance(target, PeerModel):
         filters, model_name = target.peer.filters, target.name
     else:
-        filters, model_name = target.filters, target.use_model_name or name * (name != asked)
-    if isinstance(payload, Body):
-        outbound.body = apply_filters(payload, filters, name, model_name)
-    elif isinstance(payload, Form):
-        payload.model = model_name
-    return relay(request, outbound, target, is_poll=path == "/props")
+        filters, model_name = target.filters, target.use_model_name or name * renamed
+    if isinstance(body := outbound.body, Body):
+        return replace(outbound, body=apply_filters(body, filters, name, model_name))
+    return (
+        replace(outbound, body=Form(body.parts, model_name)) if isinstance(body, Form) else outbound
+    )
 
 
-async def _resolve(
-    request: Request, outbound: Outbound, asked: str | None
-) -> tuple[str, Model | PeerModel]:
+def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
+    """The name after the default, the active profile and any selector."""
     context = context_of(request)
     name = context.names.pinned(asked)
     if selector := context.runtime.config.selectors.get(name):
         key, is_new = _conversation_key(request, outbound)
-        name = context.names.choose(name, selector, stickiness.tag_of(request), key, is_new)
-    if not context.runtime.config.destination(name):
-        await context.reloader.look_for_models()
-    if target := context.runtime.config.destination(name):
-        return name, target
-    raise context.names.unknown(name)
+        return context.names.choose(name, selector, stickiness.tag_of(request.headers), key, is_new)
+    return name
 
 
 def _conversation_key(request: Request, outbound: Outbound) -> tuple[str | None, bool]:
     """What the conversation's turns have in common, and whether this is its first."""
-    if session := stickiness.session_of(request):
+    if session := stickiness.session_of(request.headers):
         return digest(owner_of(request), session), False
     if outbound.dialect == "other" or not isinstance(body := outbound.body, Body):
         return None, True
     body = anthropic.as_chat(body) if outbound.dialect == "messages" else body
-    prompt = stickiness.read_conversation(request, outbound.dialect, body, None).prompt
+    prompt = stickiness.read_conversation(request.headers, outbound.dialect, body).prompt
     return digest(owner_of(request), prompt.text[: prompt.opening_end]), not prompt.has_history
 
 
@@ -100,24 +133,34 @@ def relay(
     request: Request, outbound: Outbound, target: Model | PeerModel, *, is_poll: bool = False
 ) -> ASGIApp:
     """A poll neither loads the model nor keeps it loaded."""
-    runtime, body = runtime_of(request), outbound.body
-    call = Call(target.id, outbound.path, owner_of(request))
+    runtime = runtime_of(request)
     if isinstance(target, PeerModel):
-        return Relay(runtime, call, outbound, target)
+        return Relay(runtime, Call(target.id, outbound.path, owner_of(request)), outbound, target)
     if is_poll and not runtime.serving(target.id):
         if outbound.path == "/props" and (profile := runtime.histories[target.id].profile):
             return json_response(profile.props)
         raise not_loaded(target.id)
-    if outbound.dialect != "other" and isinstance(body, Body):
-        session = stickiness.session_of(request)
-        if session is None and runtime.config.session_cookie:
-            session = secrets.token_urlsafe(16)
-            cookie = f"{stickiness.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
-            outbound.reply_headers.append((b"set-cookie", cookie.encode()))
+    return Relay(runtime, _call(request, outbound, target), outbound, target, is_poll=is_poll)
+
+
+def _call(request: Request, outbound: Outbound, model: Model) -> Call:
+    call = Call(model.id, outbound.path, owner_of(request))
+    hands_out = runtime_of(request).config.session_cookie and not pass_of(request)
+    if outbound.dialect != "other" and hands_out and not stickiness.session_of(request.headers):
+        session = secrets.token_urlsafe(16)
+        cookie = f"{stickiness.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
+        outbound.reply_headers.append((b"set-cookie", cookie.encode()))
+        outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
+    _read_conversation(outbound, call)
+    return call
+
+
+def _read_conversation(outbound: Outbound, call: Call) -> None:
+    if outbound.dialect != "other" and isinstance(body := outbound.body, Body):
         if outbound.dialect == "messages":
             body = outbound.chat = anthropic.as_chat(body)
-        call.conversation = stickiness.read_conversation(request, outbound.dialect, body, session)
-    return Relay(runtime, call, outbound, target, is_poll=is_poll)
+        headers = Headers(raw=list(outbound.headers))
+        call.conversation = stickiness.read_conversation(headers, outbound.dialect, body)
 
 
 routes = [

@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from swapper.api.context import Context, context_of
 from swapper.api.dialects import json_response
+from swapper.cluster.overview import remote_models
 from swapper.config.sections import Capabilities, Selector
 from swapper.config.types import Model, is_pattern
 
@@ -75,6 +76,10 @@ def _entries(context: Context) -> Iterator[Json]:
     for name, peer_model in config.peer_models.items():
         if name == peer_model.id:
             yield _entry(name, False, {"type": "peer", "peerID": peer_model.peer_id})
+    elsewhere = remote_models(context.node) if context.node else {}
+    for name, offer in elsewhere.items():
+        if not offer.unlisted and name not in config.models:
+            yield _entry(name, offer.state == "ready", {"type": "model"})
     for name, model in config.models.items():
         if model.unlisted:
             continue
@@ -83,7 +88,8 @@ def _entries(context: Context) -> Iterator[Json]:
             if alias not in config.models:
                 yield _entry(alias, is_loaded(name), {"type": "alias", "modelID": name}, model)
         meta: Json = {"type": "model"} | ({"aliases": aliases} if aliases else {})
-        yield _entry(name, is_loaded(name), meta, model)
+        is_ready_elsewhere = name in elsewhere and elsewhere[name].state == "ready"
+        yield _entry(name, is_loaded(name) or is_ready_elsewhere, meta, model)
     for name, selector in config.selectors.items():
         if not selector.unlisted:
             meta = {"type": "selector", "strategy": selector.strategy, "targets": selector.targets}

@@ -27,6 +27,8 @@ def header_text(text: str) -> bytes:
 
 
 class Relay:
+    keeps_alive = True
+
     def __init__(
         self,
         runtime: Runtime,
@@ -70,7 +72,7 @@ class Relay:
             self._work.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
-        if self._outbound.wants_stream:
+        if self._outbound.wants_stream and self.keeps_alive:
             await self._show_loading(down)
             await self._keep_alive(down)
         while limit := self._runtime.config.stall_timeout:
@@ -134,6 +136,7 @@ class Relay:
         runtime, call, tried_before = self._runtime, self._call, False
         while True:
             async with runtime.lease(call) as lease:
+                self._granted()
                 fields = lease.grant.fields if lease.grant else {}
                 target = Target.of_instance(lease.instance, runtime.config, fields)
                 passage = Passage(self._outbound, target, call, lease.outcome, down, self._report)
@@ -150,6 +153,9 @@ class Relay:
                     if self._outbound.path == "/lora-adapters" and lease.instance.pool:
                         await lease.instance.pool.read_default_lora()
                     return passage
+
+    def _granted(self) -> None:
+        """The request has its model and slot."""
 
     def _broken(self, cut: Cut, cause: str | None = None) -> Refusal:
         how = "broke" if cut.reached else "could not be made"

@@ -95,7 +95,11 @@ async def serve(context: Context, listening: Listening, watch_from: object | Non
                 f"Shutting down once replies have finished ({running} running). "
                 "Signal again to cut them short."
             )
+        if context.node:
+            context.node.membership.report_soon()
         await runtime.shut_down()
+        if context.node:
+            await context.node.leave()
         server.should_exit = True
 
     async def reload() -> None:
@@ -118,6 +122,9 @@ async def serve(context: Context, listening: Listening, watch_from: object | Non
 
     async def begin() -> None:
         await server.listening.wait()
+        if context.node:  # so that the first requests know of the other nodes
+            tasks.start_soon(context.node.membership.run)
+            await context.node.membership.has_tried.wait()
         runtime.events.tell(
             f"swapper {__version__} is listening on {listening.url} (dashboard: /ui)"
         )

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from starlette.requests import Request
+from starlette.datastructures import Headers
+from starlette.requests import cookie_parser
 
 from swapper.api.body import Body
 from swapper.api.dialects import Dialect
@@ -33,28 +34,26 @@ _FORMATS: dict[Dialect, Format] = {
 }
 
 
-def _asked(request: Request, header: str, cookie: str) -> str | None:
-    value = request.headers.get(header) or request.cookies.get(cookie) or ""
+def _asked(headers: Headers, header: str, cookie: str) -> str | None:
+    value = headers.get(header) or cookie_parser(headers.get("cookie", "")).get(cookie) or ""
     return value.encode("latin-1", "replace").decode(errors="replace").strip() or None
 
 
-def session_of(request: Request) -> str | None:
-    session = _asked(request, "x-swapper-session", SESSION_COOKIE)
+def session_of(headers: Headers) -> str | None:
+    session = _asked(headers, "x-swapper-session", SESSION_COOKIE)
     if session and len(session) > LONGEST_SESSION:
         return session[: LONGEST_SESSION - 32] + digest(session)
     return session
 
 
-def tag_of(request: Request) -> str | None:
-    return _asked(request, "x-swapper-tag", "swapper_tag")
+def tag_of(headers: Headers) -> str | None:
+    return _asked(headers, "x-swapper-tag", "swapper_tag")
 
 
-def read_conversation(
-    request: Request, dialect: Dialect, body: Body, session: str | None
-) -> Conversation:
+def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Conversation:
     """For the Messages API, `body` is the chat request made of it."""
     kind = _FORMATS[dialect]
-    hints = [request.headers.get(name) for name in _HINT_HEADERS]
+    hints = [headers.get(name) for name in _HINT_HEADERS]
     hints += [body.get("prompt_cache_key"), body.get("user")]
     source = None
     if kind == "chat":
@@ -65,9 +64,9 @@ def read_conversation(
     return Conversation(
         prompt=read_prompt(kind, body.get),
         source=source,
-        session=session,
+        session=session_of(headers),
         hint=digest(hints)[:16] if any(hints) else None,
-        tag=tag_of(request),
+        tag=tag_of(headers),
         slot=body.integer("id_slot"),
         lora=_scales(body.get("lora")),
         max_tokens=None if limit is None else max(limit, 1),

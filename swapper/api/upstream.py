@@ -18,6 +18,7 @@ from swapper.api.downstream import Downstream, Headers
 from swapper.api.payloads import Payload
 from swapper.api.replies import OVERFLOW, ReplyReader
 from swapper.backends import transport
+from swapper.cluster import proof
 from swapper.config.sections import Peer
 from swapper.config.types import Config
 from swapper.runtime.calls import Call, Outcome
@@ -25,7 +26,7 @@ from swapper.runtime.instance import Instance
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization te trailer upgrade "
-    b"transfer-encoding content-length".split()
+    b"transfer-encoding content-length x-swapper-cluster".split()
 )
 _NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-type"}
 _NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
@@ -68,6 +69,8 @@ class Target:
     header_timeout: float = 0
     fields: Mapping[str, object] = field(default_factory=dict)  # to set in the body
     is_llama: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
+    receipt: str | None = None  # what another node must answer with, to show that it is one
 
     @classmethod
     def of_instance(
@@ -133,6 +136,7 @@ class Passage:
         response = None
         try:
             response = await self._send()
+            self._check_node(response)
             await self._relay(response)
             self._outcome.usage = self._call.usage = self._reader.usage
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -156,6 +160,13 @@ class Passage:
             return await transport.send(self._request())
         raise Cut(f"no reply began in {self._target.header_timeout:g} s (timeouts.responseHeader)")
 
+    def _check_node(self, response: httpx.Response) -> None:
+        receipt = self._target.receipt
+        if receipt and response.headers.get(proof.HEADER) != receipt:
+            raise Cut("it did not prove the secret; check cluster.secret, advertise and the clocks")
+        if receipt and response.status_code == 503:
+            raise Cut("it is shutting down")
+
     def _request(self) -> httpx.Request:
         outbound, target = self._outbound, self._target
         body = self._chat or outbound.body
@@ -167,7 +178,10 @@ class Passage:
             own = options.pop("headers", {})
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
-        headers += [(name.encode(), value.encode()) for name, value in (own | target.auth).items()]
+        headers += [
+            (name.encode(), value.encode())
+            for name, value in {**own, **target.auth, **target.headers}.items()
+        ]
         path = "/v1/chat/completions" if self._chat else outbound.path
         query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
         timeout = {"connect": target.connect_timeout or None}
@@ -190,7 +204,9 @@ class Passage:
         is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
         if response.headers.get("content-type", "").startswith("text/event-stream"):
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
-        elif self._chat or (is_short and (self._target.is_llama or self._down.started)):
+        elif self._chat or (
+            is_short and (self._target.is_llama or self._target.receipt or self._down.started)
+        ):
             await self._read_whole(response, headers)  # llama-server writes it in one piece anyway
         else:
             if length:

@@ -5,8 +5,10 @@ only by a server with the same program, files, flags and environment.
 """
 
 import re
+import secrets
 import shutil
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import xxhash
 from swapper.backends import flags
 from swapper.backends.flags import Flags
 from swapper.backends.gguf import shards
+from swapper.backends.storage import checksum
 from swapper.config.types import Model
 
 # Files that the server writes or that can't change a cache.
@@ -72,3 +75,39 @@ def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:
 
 def launch_identity(model: Model) -> str:
     return digest(model.cmd, settings(model), stamps(named_files(model)))
+
+
+def local_identity(model: Model, model_path: str) -> str:
+    """`model_path` is what the server says it has loaded, which -hf or a script may hide."""
+    return digest(launch_identity(model), model_path, stamps(shards(Path(model_path))))
+
+
+def portable_identity(model: Model, model_path: str) -> str:
+    """The same on any machine with the same settings and weights, wherever its files are.
+
+    It reads each file once. The server's own build, from /props, stands in for its program.
+    """
+    server = Flags.of(model)
+    program = shutil.which(server.program or "", path=server.env.get("PATH"))
+    files = {*named_files(model), *filter(_is_file, shards(Path(model_path)))} - {
+        Path(program or "")
+    }
+    contents = {str(path): _content(path, tuple(stamps([path]))) for path in files}
+
+    def by_content(word: str) -> str:
+        for name in sorted(contents, key=len, reverse=True):
+            word = word.replace(name, contents[name])
+        return word
+
+    words = [by_content(word) for word in (server.words if server.program else model.cmd)]
+    return digest(
+        words, {k: by_content(v) for k, v in settings(model).items()}, sorted(contents.values())
+    )
+
+
+@lru_cache(maxsize=1024)
+def _content(path: Path, _stamp: object) -> str:
+    try:
+        return checksum(path)
+    except OSError:
+        return secrets.token_hex()  # unreadable, so like nothing else

@@ -10,7 +10,7 @@ import msgspec
 
 from swapper.backends import flags, gguf
 from swapper.backends.flags import Flags
-from swapper.backends.identity import digest, stamps
+from swapper.backends.identity import digest
 from swapper.backends.llama import LlamaError, LlamaServer, Lora
 
 PROBE_FILE = "probe.kv"
@@ -29,6 +29,7 @@ class Profile:
     sleeps_after: int | None = None
     longest_reply: int | None = None
     identity: str = ""  # what the running server adds to the identity of its command
+    model_path: str = ""
     props: Any = None  # for those who poll /props while it is not running
     snapshot_obstacle: str | None = None
 
@@ -79,6 +80,7 @@ async def probe(
         sleeps_after=sleep if sleep > 0 else None,
         longest_reply=predict if predict > 0 else None,
         props=answer,
+        model_path=props.model_path,
     )
     if slot_dir is None:
         return profile
@@ -116,8 +118,8 @@ async def _probe_snapshots(
     path = Path(props.model_path)
     rewind_limit = await anyio.to_thread.run_sync(_rewind_limit, path, command, output)
     # Not the context size: --fit may change it from one start to the next, and that is harmless.
-    facts = props.model_path, props.build_info, props.chat_template, profile.default_lora
-    identity = digest(facts, stamps(gguf.shards(path)), behaviour)
+    facts = props.build_info, props.chat_template, profile.default_lora
+    identity = digest(facts, behaviour)
     return replace(
         profile, rewind_limit=rewind_limit, clears_idle_slots=clears_idle_slots, identity=identity
     )

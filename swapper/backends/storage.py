@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import xxhash
+
 
 def _home(variable: str, from_systemd: str, default: str) -> Path:
     """Under systemd the XDG variables are left alone, as they would move the models' caches too."""
@@ -32,3 +34,11 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError:
         part.unlink(missing_ok=True)
         raise
+
+
+def checksum(path: Path) -> str:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()

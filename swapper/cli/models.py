@@ -61,8 +61,16 @@ def unload_model(args: Namespace) -> None:
 
 
 def models_table(models: list[dict[str, Any]]) -> str:
-    heads = ("MODEL", "STATE", "MEMORY", "SLOTS IN USE", "CONTEXT/SLOT", "QUEUED", "SNAPSHOTS")
-    rows = [
+    heads: tuple[str, ...] = (
+        "MODEL",
+        "STATE",
+        "MEMORY",
+        "SLOTS IN USE",
+        "CONTEXT/SLOT",
+        "QUEUED",
+        "SNAPSHOTS",
+    )
+    rows: list[tuple[object, ...]] = [
         (
             model["id"],
             model["state"],
@@ -70,10 +78,14 @@ def models_table(models: list[dict[str, Any]]) -> str:
             _slots(model),
             model["context"] or "-",
             model["queued"],
-            "on" if model["snapshots"]["enabled"] else "off",
+            ("on" if model["snapshots"]["enabled"] else "off") if model["local"] else "-",
         )
         for model in models
     ]
+    if any("nodes" in model for model in models):
+        heads += ("NODES",)
+        where = (", ".join(f"{node} {state}" for node, state in m["nodes"].items()) for m in models)
+        rows = [(*row, nodes) for row, nodes in zip(rows, where, strict=True)]
     without_snapshots = defaultdict(list)
     for model in models:
         if not model["snapshots"]["enabled"]:
@@ -86,6 +98,8 @@ def models_table(models: list[dict[str, Any]]) -> str:
 
 def memory_text(model: dict[str, Any]) -> str:
     memory = model["memory"]
+    if not model.get("local", True):
+        return "-"
     if list(memory) == ["host"]:
         return f"{format_size(memory['host'])} {model['memory_source']}"
     sizes = ", ".join(f"{device} {format_size(size)}" for device, size in memory.items())

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import importlib.util
 import ipaddress
 import resource
 import shutil
 import socket
 import ssl
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -23,6 +25,9 @@ from swapper.runtime.events import Events
 from swapper.runtime.logbook import LogBook, Writer
 from swapper.runtime.names import Names
 from swapper.runtime.reloading import Reloader
+
+if TYPE_CHECKING:
+    from swapper.cluster.node import Node
 
 
 def listen(address: str) -> socket.socket:
@@ -82,12 +87,24 @@ def exposure_warnings(host: str, config: Config) -> list[str]:
     ]
 
 
+def _node(runtime: Runtime) -> "Node | None":
+    if runtime.config.cluster is None:
+        return None
+    from swapper.cluster.node import Node
+
+    return Node(runtime, runtime.config.cluster)
+
+
 def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
     if source.folder and not shutil.which("llama-server"):
         raise CommandError(f"llama-server is not on PATH. {INSTALL_HINT}.")
+    if config.cluster and not importlib.util.find_spec("nats"):
+        raise CommandError(
+            '`cluster` needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
+        )
     _check_tls(args)
     _allow_many_connections()
     address = args.listen or "127.0.0.1:8080"
@@ -107,7 +124,12 @@ def run(args: Namespace) -> None:
             logbook.config = lambda: runtime.config
             names = Names(runtime)
             context = Context(
-                runtime, names, Reloader(runtime, source, names), logbook, Metrics(runtime)
+                runtime,
+                names,
+                Reloader(runtime, source, names),
+                logbook,
+                Metrics(runtime),
+                _node(runtime),
             )
             await serve(context, listening, watch_from)
 

@@ -58,6 +58,16 @@ def describe(status: dict[str, Any], url: str) -> str:
         table(("DEVICE", "", "USED", "BUDGET"), memory),
         models_table(status["models"]),
     ]
+    if "nodes" in status:
+        lost = (
+            ""
+            if status["nats_connected"]
+            else "\nNATS is not connected; this is the last that was heard."
+        )
+        parts.append(
+            table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), list(map(_node, status["nodes"])))
+            + lost
+        )
     if waiting := status["queue"][:SHOWN_WAITING]:
         rows = [
             (r["id"], r["model"], format_duration(r["seconds"]), r["waiting_for"]) for r in waiting
@@ -74,6 +84,12 @@ def describe(status: dict[str, Any], url: str) -> str:
         f"{format_size(snapshots['max_bytes'])}; {format_size(snapshots['bytes_written'])} written."
     )
     return "\n\n".join(parts)
+
+
+def _node(node: dict[str, Any]) -> tuple[object, ...]:
+    loaded = ", ".join(m["id"] for m in node["models"] if m["state"] not in ("stopped", "failed"))
+    requests = sum(model["queued"] + model["in_flight"] for model in node["models"])
+    return node["name"], node["state"], node["url"], loaded or "-", requests
 
 
 def _bar(used: int, budget: int, width: int = 20) -> str:

@@ -7,7 +7,7 @@ from swapper.config.types import Config, Model
 
 
 def check_references(config: Config, report: Report) -> None:
-    if not config.models and not config.peers:
+    if not config.models and not config.peers and not config.cluster:
         report.warn("models", "there are no models. Add one under `models`")
     for model in config.models.values():
         _check_command(model, report)
@@ -26,7 +26,8 @@ def check_references(config: Config, report: Report) -> None:
 
 
 def _is_callable(name: str, config: Config) -> bool:
-    return name in config.selectors or config.destination(name) is not None
+    """In a cluster, any name may be another node's."""
+    return bool(config.cluster) or name in config.selectors or config.destination(name) is not None
 
 
 def _check_selectors(config: Config, report: Report) -> None:

@@ -14,6 +14,9 @@ SHORTEST = 4  # hiding every "x" would make output unreadable, and protect nothi
 
 def find_secrets(config: Config, environ: Mapping[str, str]) -> frozenset[str]:
     secrets = {*config.api_keys, *(peer.api_key for peer in config.peers.values())}
+    if config.cluster:
+        logins = (re.findall(r"[:/]([^:/@]+)@", url) for url in config.cluster.servers)
+        secrets.update([config.cluster.secret], *logins)
     variables = list(environ.items())
     for model in config.models.values():
         variables += model.env

@@ -5,7 +5,18 @@ from typing import Any, Literal
 
 from swapper.config.decoding import key
 from swapper.config.units import GIB, MIB
-from swapper.config.values import Count, Depth, Names, Pattern, Positive, Seconds, Size, Url
+from swapper.config.values import (
+    Count,
+    Depth,
+    Names,
+    NatsUrls,
+    Pattern,
+    Positive,
+    Seconds,
+    Secret,
+    Size,
+    Url,
+)
 
 NO_REUSE = "swapper opens a connection for each request"
 
@@ -172,3 +183,22 @@ class Limits:
     queued_requests: Positive = key(10_000, "Open requests, waiting or running.")
     queued_bytes: Size = key(2 * GIB, "Their JSON bodies together.")
     matrix_combinations: Positive = key(100_000, "Steps in writing out a matrix's combinations.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    name: str = key(MISSING, "This node's name, which no other has.")
+    nats: NatsUrls | tuple[NatsUrls, ...] = key(MISSING, "The NATS server, or several.")
+    advertise: Url = key(MISSING, "The address at which the other nodes reach this one.")
+    secret: Secret = key(MISSING, "Long, random, and the same on every node.")
+    bucket: str = key("swapper", "The key-value bucket. Each cluster on one NATS needs its own.")
+    replicas: Positive = key(1, "The bucket's copies, when it is made: 3 on a three-server NATS.")
+    credentials: str = key("", "A NATS .creds file. A password or token goes in the URL.")
+    tls_ca: str = key("", "The authority that signed NATS's certificate.")
+    tls_cert: str = key("", "A client certificate for NATS.")
+    tls_key: str = key("", "Its key.")
+
+    @property
+    def servers(self) -> list[str]:
+        listed = [self.nats] if isinstance(self.nats, str) else self.nats
+        return [url.strip() for urls in listed for url in urls.split(",")]

@@ -11,6 +11,7 @@ from swapper.config.decoding import key
 from swapper.config.macros import PORT
 from swapper.config.sections import (
     Capabilities,
+    Cluster,
     Compat,
     Filters,
     Group,
@@ -151,6 +152,7 @@ class Config:
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
     log_format: Literal["text", "json"] = key("text", "How the log is printed.")
     limits: Limits = key(Limits(), "Caps on sizes and counts, well above real use.")
+    cluster: Cluster | None = key(None, "Join other machines, through NATS.")
     hold_turns: bool = key(True, "Let a turn earn its swap. false: strict first in, first out.")
     keep_alive_after: Seconds = key(30, "Send a waiting stream its 200 and keep-alives after this.")
     stall_timeout: Seconds = key(600, "End a stream that has stopped moving for this long.")

@@ -46,6 +46,12 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
+def _nats_urls(text: str) -> str:
+    if not all(re.fullmatch(r"(nats|tls)://[^/\s]+/?", url.strip()) for url in text.split(",")):
+        raise ValueError("this is not a NATS address. Write it like nats://10.0.0.2:4222")
+    return text
+
+
 def _origin(text: str) -> str:
     if text.strip() == "*":
         return "*"
@@ -108,6 +114,7 @@ LogLevel = Annotated[str, Parsed(_log_level)]
 Names = Annotated[tuple[str, ...], Parsed(_names)]
 Pattern = Annotated[str, Parsed(_pattern)]
 Url = Annotated[str, Parsed(_url)]
+NatsUrls = Annotated[str, Parsed(_nats_urls)]
 Origin = Annotated[str, Parsed(_origin)]
 Variable = Annotated[tuple[str, str], Parsed(_variable)]
 Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]

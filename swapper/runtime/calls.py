@@ -59,6 +59,7 @@ class Call:
     phase: Literal["queued", "slot", "running"] = "queued"
     waits_for: str = ""  # while it waits for a slot
     alone: bool = False
+    node: str | None = None  # another node that has it, or "" while one is being chosen
 
     started: float = field(default_factory=time.time)
     arrived_at: float = field(default_factory=time.monotonic)
@@ -91,6 +92,7 @@ class Call:
         return {
             "id": self.number,
             "model": self.model,
+            "node": self.node or None,
             "route": self.route,
             "started": self.started,
             "status": self.status,

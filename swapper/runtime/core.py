@@ -28,7 +28,7 @@ from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.runtime.events import Events
 from swapper.runtime.history import History
-from swapper.runtime.instance import Instance, Services
+from swapper.runtime.instance import Instance, Services, known_obstacle
 from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.overlap import Overlap
 from swapper.runtime.slots import Grant, ServerGone
@@ -59,7 +59,7 @@ class _Admission:
 class Runtime:
     def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
         self.events, self.tasks = events, tasks
-        self.node = socket.gethostname()
+        self.node = config.cluster.name if config.cluster else socket.gethostname()
         self.store = Store(_snapshot_settings(config), tasks, events.warn)
         self.activity = Activity(lambda: self.config.metrics_max_in_memory)
         events.listen(self.activity.record)
@@ -104,6 +104,9 @@ class Runtime:
         """The model's process, if it can answer now."""
         turn = self.scheduler.turns.get(name)
         return self.instances[name] if turn and turn.phase == "ready" else None
+
+    def may_have_snapshots(self, name: str) -> bool:
+        return known_obstacle(self.as_run(name), self.histories[name], self.config) is None
 
     def as_run(self, name: str) -> Model:
         """The model with the options that were set at run time."""

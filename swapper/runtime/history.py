@@ -39,6 +39,7 @@ class History:
     sizing: Sizing = field(default_factory=Sizing)
     previous_sizing: Sizing | None = None  # to go back to, until the new one has loaded
     resize_failure: str = ""
+    identity: str | None = None  # of the snapshots that its latest process could take
     failure: str = ""
     loads: int = 0
     cannot_save: str | None = None  # learned from the server; later starts don't try again

@@ -191,11 +191,15 @@ class Instance:
             )
         elif self.profile.snapshot_obstacle:
             obstacle = self.history.cannot_save = self.profile.snapshot_obstacle
-        elif not obstacle and files_before != await run_sync(identity.launch_identity, model):
-            obstacle = "its files changed while it was loading"
+        elif not obstacle:
+            identify = identity.portable_identity if config.cluster else identity.local_identity
+            files = await run_sync(identify, model, self.profile.model_path, abandon_on_cancel=True)
+            self.history.identity = identity.digest(files, self.profile.identity)
+            if files_before != await run_sync(identity.launch_identity, model):
+                obstacle = "its files changed while it was loading"
         self.history.profile, self.history.snapshot_obstacle = self.profile, obstacle
         if self.profile and self.profile.generates:
-            self._open_pool(self.profile, None if obstacle else folder, files_before, tasks)
+            self._open_pool(self.profile, None if obstacle else folder, tasks)
 
     def _inspect(self) -> tuple[str, Flags, str | None]:
         command = Flags.of(self.model)
@@ -223,18 +227,16 @@ class Instance:
             self.services.events.warn(f'"{self.model.id}" runs without snapshots: {problem}.')
         return None, problem
 
-    def _open_pool(
-        self, profile: Profile, folder: Path | None, launch_identity: str, tasks: TaskGroup
-    ) -> None:
+    def _open_pool(self, profile: Profile, folder: Path | None, tasks: TaskGroup) -> None:
         keeper = None
-        if folder:
+        if folder and self.history.identity:
             keeper = Keeper(
                 self.model.id,
                 self.server,
                 profile,
                 self.services.store,
                 folder,
-                identity.digest(launch_identity, profile.identity),
+                self.history.identity,
                 self.history.payoff,
                 self.services.events,
             )

@@ -42,6 +42,8 @@ def _request(data: dict[str, Any]) -> str:
     seconds = data["seconds"]
     status = f"{data['status'] or '-'} {data['error'] or ''}".strip()
     parts = [f"{data['model']}: {data['route']} {status} in {format_duration(seconds['total'])}"]
+    if data["node"]:
+        parts.append(f"sent to {data['node']}")
     waits = [name for name in ("queue", "load", "restore") if seconds[name] >= 0.005]
     if waits:
         parts.append(", ".join(f"{name} {format_duration(seconds[name])}" for name in waits))

@@ -1,6 +1,7 @@
 """Changing the config while swapper runs."""
 
 import time
+from dataclasses import replace
 
 import anyio
 from anyio.to_thread import run_sync
@@ -34,6 +35,9 @@ class Reloader:
             before = runtime.config
             if getattr(config.snapshots, "dir", "") != getattr(before.snapshots, "dir", ""):
                 warnings.append("A change of snapshots.dir takes effect when swapper restarts.")
+            if config.cluster != before.cluster:
+                warnings.append("A change of `cluster` takes effect when swapper restarts.")
+                config = replace(config, cluster=before.cluster)
             runtime.reconfigure(config)
             self._names.profile = None
         for warning in warnings:

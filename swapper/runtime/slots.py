@@ -174,10 +174,10 @@ class SlotPool:
         self._drop_forgotten()
         self._wake.set()
 
-    async def save_idle(self) -> None:
+    async def save_idle(self, is_meant: Callable[[Record], bool] = lambda record: True) -> None:
         async with self._turn:
             for slot in sorted(self.slots, key=lambda slot: slot.used_at):
-                if not slot.busy:
+                if not slot.busy and slot.record and is_meant(slot.record):
                     await self._save(slot)
 
     async def save_all(self) -> None:

@@ -25,6 +25,7 @@ def describe_stopped(model: Model, config: Config, history: History, need: Need)
         obstacle = obstacle or "with --mmproj, most builds of llama-server refuse them"
     return {
         "id": model.id,
+        "local": True,
         "aliases": list(model.aliases),
         "state": "stopped",
         "reason": "",
@@ -57,7 +58,9 @@ def _load_progress(model: ModelState) -> float | None:
 
 
 def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
-    counts = Counter((call.model, call.phase == "running") for call in runtime.calls.values())
+    counts = Counter(
+        (call.model, call.phase == "running") for call in runtime.calls.values() if not call.node
+    )
     leaving = {
         name: instance.model
         for name, instance in runtime.instances.items()

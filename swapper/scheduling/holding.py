@@ -20,7 +20,7 @@ class Holding:
     def held_until(
         self, ready_at: float, cost: float, replied_at: float, gap: float | None, wanted_at: float
     ) -> float:
-        """`gap` is how long its client last paused, and `wanted_at` when the other began to wait."""
+        """`gap` is how long its client last paused, and `wanted_at` when the other's wait began."""
         is_handover = wanted_at > replied_at - HANDOVER_MARGIN
         if is_handover or (gap is not None and gap > self.idle * cost):
             return 0.0

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from swapper.scheduling import eviction
-from swapper.scheduling.eviction import Limits, Spec
+from swapper.scheduling.eviction import Limits, Memory, Spec
 from swapper.scheduling.messages import (
     Action,
     Admit,
@@ -64,6 +64,13 @@ class Scheduler:
 
     def used(self) -> dict[str, int]:
         return eviction.usage(turn.spec for turn in self.turns.values())
+
+    def would_evict(self, name: str, need: Memory | None) -> list[str] | None:
+        """Who would have to leave for it now. None if it can never fit."""
+        if name in self.turns:
+            return []
+        victims = self._victims(replace(self.models[name].spec, need=need), [], {})
+        return None if victims is None else [victim.id for victim in victims]
 
     # Events
 

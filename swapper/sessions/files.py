@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-import xxhash
 
 from swapper.backends.identity import stamps
-from swapper.backends.storage import write_atomically
+from swapper.backends.storage import checksum, write_atomically
 from swapper.sessions.records import Record, Snapshot
 
 VERSION = 1
@@ -81,14 +80,6 @@ def scan(folder: Path) -> list[Snapshot]:
 
 def _is_ours(path: Path) -> bool:
     return path.suffix in (".kv", ".json", ".part")
-
-
-def checksum(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
 
 
 def accept(path: Path, size: int) -> bool:

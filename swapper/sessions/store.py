@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from swapper.backends.identity import stamps
-from swapper.backends.storage import cache_home
+from swapper.backends.storage import cache_home, checksum
 from swapper.config.sections import Snapshots
 from swapper.sessions import files
 from swapper.sessions.prompts import Prompt, shared_length
@@ -46,6 +46,9 @@ class Store:
 
     def __iter__(self) -> Iterator[Snapshot]:
         return iter(self._snapshots)
+
+    def __reversed__(self) -> Iterator[Snapshot]:
+        return reversed(self._snapshots)
 
     def __contains__(self, snapshot: Snapshot) -> bool:
         return snapshot in self._snapshots
@@ -152,7 +155,7 @@ class Store:
         return best if best and is_useful(prompt, shared[best]) else None
 
     def check_ahead(self, snapshot: Snapshot) -> None:
-        """Read and check it now. If the file then stays as it is, `verify` has nothing left to do."""
+        """Read and check it now. If the file stays as it is, `verify` has nothing left to do."""
 
         async def check() -> None:
             if (stamp := await run_sync(files.stamp_if_intact, snapshot)) and snapshot in self:
@@ -194,7 +197,7 @@ class Store:
 
     async def _commit(self, snapshot: Snapshot) -> None:
         try:
-            snapshot.checksum = await run_sync(files.checksum, snapshot.path)
+            snapshot.checksum = await run_sync(checksum, snapshot.path)
             self._hashing.pop(snapshot).set()
             async with self._disk:
                 if snapshot in self:

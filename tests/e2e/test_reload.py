@@ -2,11 +2,10 @@
 
 import json
 import signal
-import subprocess
 
 import pytest
 
-from tests.support.servers import fake, llama, run_cli, wait_until
+from tests.support.servers import fake, llama, run_cli, self_signed, wait_until
 from tests.support.texts import prose
 
 LONG = {"max_tokens": 2500}
@@ -74,25 +73,7 @@ def test_a_bad_file_leaves_the_old_config_and_says_why(serve):
 
 
 def test_llama_swaps_flags_with_tls_a_folder_of_configs_and_watching(serve, tmp_path):
-    certificate, key, more = tmp_path / "cert.pem", tmp_path / "key.pem", tmp_path / "more"
-    subprocess.run(
-        [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-subj",
-            "/CN=localhost",
-            "-keyout",
-            key,
-            "-out",
-            certificate,
-        ],
-        check=True,
-        capture_output=True,
-    )
+    (certificate, key), more = self_signed(tmp_path), tmp_path / "more"
     more.mkdir()
     args = ["-config=swapper.yaml", "-config-dir", more, "-listen", "127.0.0.1:0", "-watch-config"]
     swapper = serve(

@@ -160,20 +160,24 @@ class Server:
 
 
 class Bare(Server):
-    def __init__(self, command, env=None):
-        port = free_port()
+    def __init__(self, command, env=None, health="/health", listen_for=None):
+        """With `listen_for`, it returns at once when the server has printed those words."""
+        port, self.health_path = free_port(), health
         self.process = subprocess.Popen(
             shlex.split(command.replace("${PORT}", str(port))),
             env={**os.environ, **(env or {})},
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE if listen_for else subprocess.DEVNULL,
+            text=True,
         )
         self.connect(f"http://127.0.0.1:{port}")
+        if listen_for:
+            assert any(listen_for in line for line in self.process.stderr)
 
     def health(self):
         assert self.process.poll() is None, "the server has exited"
         with contextlib.suppress(httpx.TransportError):
-            return self.http.get("/health").status_code
+            return self.http.get(self.health_path).status_code
 
     def ready(self):
         wait_until(lambda: self.health() == 200, "the server to load")
@@ -304,3 +308,12 @@ class Swapper(Server):
 def run_cli(*args, **options):
     command = [sys.executable, "-m", "swapper", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def self_signed(folder):
+    """A certificate for 127.0.0.1, and its key."""
+    certificate, key = folder / "cert.pem", folder / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *names], check=True, capture_output=True)
+    return certificate, key

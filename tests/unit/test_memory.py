@@ -164,9 +164,9 @@ def test_a_projector_is_paired_only_where_it_is_clear():
     assert projector_for(qwen, [qwen], [unnamed]) is unnamed
 
 
-def test_warming_reads_what_is_not_cached_and_stops_when_told(tmp_path):
+def test_warming_skips_what_is_cached_and_stops_when_told(tmp_path, monkeypatch):
     path = tmp_path / "weights"
-    with path.open("wb") as file:
-        file.truncate(64 * MIB)  # a hole, of which no page is cached
-    assert page_cache.warm([path], lambda: False) == 0
-    assert page_cache.warm([path, tmp_path / "missing"], lambda: True) > 0
+    path.write_bytes(bytes(4 * page_cache.CHUNK))
+    monkeypatch.setattr(page_cache, "_is_cached", lambda file, offset: offset < page_cache.CHUNK)
+    assert page_cache.warm([path, tmp_path / "missing"], lambda: True) == 3 * page_cache.CHUNK
+    assert page_cache.warm([path], iter([True, True, False]).__next__) == page_cache.CHUNK

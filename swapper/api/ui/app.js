@@ -16,11 +16,13 @@ function render() {
   show(byId("timeline"), timeline(seen, byId("span").value));
   show(byId("queue"), panels.queue(status));
   show(byId("memory"), panels.memory(status));
+  byId("cluster").hidden = !status.nodes;
+  if (status.nodes) show(byId("nodes"), panels.nodes(status));
   show(byId("models"), panels.models(status, byId("filter").value, sessions));
   show(byId("requests"), panels.requests(seen.requests));
   show(byId("sessions"), panels.sessions(sessions));
   show(byId("chat-model"), panels.options(names));
-  show(byId("log-source"), panels.options([["proxy", "swapper"], ...names]));
+  show(byId("log-source"), panels.options([["proxy", "swapper"], ...names.filter((_, at) => status.models[at].local)]));
 }
 
 async function readSessions() {

@@ -30,7 +30,7 @@ export function queue({ queue, running }) {
   const entries = [
     ...queue.map((call) => entry(call, `Waiting for ${call.waiting_for}`, call.seconds)),
     ...running.map((call) => entry(call, joined(
-      call.seconds.generation > 0 ? "Generating" : "Running", call.slot !== null && `slot ${call.slot}`, call.cache && `cache ${call.cache}`,
+      call.seconds.generation > 0 ? "Generating" : "Running", call.node && `on ${call.node}`, call.slot !== null && `slot ${call.slot}`, call.cache && `cache ${call.cache}`,
     ), call.seconds.total)),
   ];
   return entries.length ? entries : empty("No request is open.");
@@ -48,6 +48,17 @@ export function memory({ memory, models }) {
         h(`span.${tone}`, { style: { width: `${(bytes / Math.max(budget, used)) * 100}%` } }))),
       h("ul.legend", {}, held.map(({ model, tone, bytes }) => h("li", {}, h(`i.${tone}`), `${model.id} ${size(bytes)}`))));
   });
+}
+
+export function nodes({ nodes, nats_connected }) {
+  return [
+    !nats_connected && h("p.bad", {}, "NATS is not connected. This is the last that was heard."),
+    ...nodes.map((node) => h("div.item", { "data-key": node.name },
+      h("div", {}, h("p.name", {}, node.name), h(`p.state.is-${{ up: "ready", leaving: "draining" }[node.state] ?? "failed"}`, {}, node.state)),
+      h("ul.slots", {}, node.models.filter(holdsMemory).map((model) =>
+        h("li.slot.filled", {}, h("b", {}, model.id), joined(model.state, model.in_flight && `${model.in_flight} running`, model.queued && `${model.queued} waiting`)))),
+      h("p.quiet", {}, joined(...Object.entries(node.memory).map(([device, { used, budget }]) => `${device} ${size(used)} of ${size(budget)}`))))),
+  ];
 }
 
 export function models({ models }, filter, sessions) {
@@ -69,13 +80,13 @@ function modelRow(model, sessionNames) {
       h(`p.state.is-${model.state}`, {}, joined(model.state, model.resident && "resident", model.queued && `${model.queued} waiting`)),
       model.state === "starting" && h("progress", { value: model.load_progress, "aria-label": `Loading ${model.id}` })),
     h("div.figures", {},
-      h("p", {}, bytes ? `${size(bytes)} ${model.memory_source}` : "size unknown"),
+      h("p", {}, bytes ? `${size(bytes)} ${model.memory_source}` : model.local ? "size unknown" : `on ${Object.keys(model.nodes).join(", ")}`),
       h("p.quiet", {}, joined(model.context && `${count(model.context)} context`, model.average_reply_seconds && `${duration(model.average_reply_seconds)} a reply`))),
     h("ul.slots", { "aria-label": "Slots" }, model.slots.map((slot) =>
       h(`li.slot${slot.busy ? ".busy" : slot.session ? ".filled" : ""}`, {}, h("b", {}, slot.id), joined(
         slot.busy ? "busy" : slot.session ? `${sessionNames.get(slot.session) ?? slot.session} · ${count(slot.tokens)}` : "empty",
         ...slot.tags.map((tag) => `#${tag}`))))),
-    h("div.row", {},
+    model.local && h("div.row", {},
       button(label, model.id, "POST", address("api", "models", action, model.id)),
       h("a.button", { href: `${address("upstream", ...model.id.split("/"))}/`, target: "_blank", "aria-label": `Page of ${model.id}` }, "Page")),
     model.reason && h(model.state === "failed" ? "p.note.bad" : "p.note.quiet", {}, model.state === "failed" ? model.reason : `Leaving, as ${model.reason}.`),
@@ -94,7 +105,7 @@ export function requests(requests) {
     return h("tr", { "data-key": call.id },
       h("td.quiet", {}, clock(call.started)), h("td", { title: call.route }, call.model),
       numbers.map((text) => h("td.number", {}, text)),
-      h("td", {}, failure ? h("span.bad", {}, failure) : [call.cache ?? "–", call.reason && h("span.quiet", {}, ` · ${call.reason}`)]));
+      h("td", {}, failure ? h("span.bad", {}, failure) : [call.cache ?? (call.node ? `sent to ${call.node}` : "–"), call.reason && h("span.quiet", {}, ` · ${call.reason}`)]));
   });
   const head = h("tr", {}, h("th", {}, "Time"), h("th", {}, "Model"), figures.map((text) => h("th.number", {}, text)), h("th", {}, "Cache"));
   return h("table", {}, h("thead", {}, head), h("tbody", {}, rows));

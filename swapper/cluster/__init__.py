@@ -1,0 +1,1 @@
+"""Other machines: membership through NATS, choosing a node, and fetching snapshots."""

@@ -1,0 +1,181 @@
+"""Who is in the cluster: each node's state under its own key in a JetStream key-value bucket."""
+
+import contextlib
+import logging
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import nats
+import nats.errors
+from nats.aio.client import Client
+from nats.js import api
+from nats.js.errors import BucketNotFoundError
+from nats.js.kv import KeyValue
+
+from swapper.backends.identity import digest
+from swapper.cluster import state
+from swapper.cluster.proof import Prover
+from swapper.cluster.state import BOOT, NodeState
+from swapper.config.sections import Cluster
+from swapper.runtime.events import Events
+
+HEARTBEAT = 1.0
+SILENT_AFTER, FORGOTTEN_AFTER = 4.0, 60.0
+KEY_LIFETIME = 10
+# Every report goes to every node, so each node reports less often as there are more.
+PAUSE_PER_NODE = 0.005
+TIMEOUT = 3
+
+
+@dataclass
+class Member:
+    state: NodeState
+    heard_at: float
+    sent: dict[str, int]  # by model, since then
+    failed_at: float = -FORGOTTEN_AFTER
+
+
+class Membership:
+    def __init__(
+        self, settings: Cluster, prover: Prover, events: Events, own_state: Callable[[], NodeState]
+    ) -> None:
+        self._settings, self._prover, self._events = settings, prover, events
+        self._own_state, self._key = own_state, digest(settings.name)
+        self.members: dict[str, Member] = {}  # by key; not this node
+        self.is_connected = False
+        self.has_tried = anyio.Event()
+        # A watcher is told nothing when a key expires, so members are aged here: against this
+        # node's own last report coming back, which stands still while NATS is down.
+        self._echo_at = time.monotonic()
+        self._changed = anyio.Event()
+        self._bucket: KeyValue | None = None
+        self._warned: set[str] = set()
+        logging.getLogger("nats").setLevel(logging.CRITICAL)
+
+    def is_silent(self, member: Member) -> bool:
+        return self._echo_at - member.heard_at > SILENT_AFTER
+
+    def report_soon(self) -> None:
+        self._changed.set()
+
+    async def leave(self) -> None:
+        bucket, self._bucket = self._bucket, None
+        with anyio.move_on_after(1), contextlib.suppress(nats.errors.Error):
+            if bucket:
+                await bucket.delete(self._key)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._stay_connected()
+            except* (nats.errors.Error, OSError, ValueError, ImportError) as failures:
+                cause = str(failures.exceptions[0]) or "no answer"
+                self._warn_once(
+                    "nats",
+                    f"NATS can't be used ({cause}). Serving on with what is known of the other "
+                    "nodes, and trying again. It must run with -js; check cluster.nats too.",
+                )
+            self.is_connected = False
+            self.has_tried.set()
+            await anyio.sleep(HEARTBEAT / 2)
+
+    async def _stay_connected(self) -> None:
+        """A new connection each time, as a restarted server has lost our bucket and our watch."""
+        client = Client()
+        try:
+            with anyio.fail_after(TIMEOUT * len(self._settings.servers)):
+                await client.connect(**self._options())
+                bucket = self._bucket = await self._open_bucket(client.jetstream(timeout=TIMEOUT))
+                watcher = await bucket.watchall()
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep_reporting)
+                await self._keep_listening(watcher)
+        finally:
+            with anyio.move_on_after(1, shield=True), contextlib.suppress(Exception):
+                await client.close()
+
+    def _options(self) -> dict[str, Any]:
+        settings = self._settings
+        options: dict[str, Any] = {
+            "servers": list(settings.servers),
+            "name": f"swapper {settings.name}",
+        }
+        if settings.credentials:
+            options["user_credentials"] = settings.credentials
+        if settings.tls_ca or settings.tls_cert:
+            tls = options["tls"] = ssl.create_default_context(cafile=settings.tls_ca or None)
+            if settings.tls_cert:
+                tls.load_cert_chain(settings.tls_cert, settings.tls_key or None)
+        return options | {"allow_reconnect": False, "connect_timeout": TIMEOUT}
+
+    async def _open_bucket(self, jetstream: Any) -> KeyValue:
+        settings = self._settings
+        try:
+            bucket: KeyValue = await jetstream.key_value(settings.bucket)
+        except BucketNotFoundError:
+            bucket = await jetstream.create_key_value(
+                bucket=settings.bucket,
+                ttl=KEY_LIFETIME,
+                storage=api.StorageType.MEMORY,
+                replicas=settings.replicas,
+            )
+        return bucket
+
+    async def _keep_reporting(self) -> None:
+        while self._bucket:
+            self._changed = anyio.Event()
+            await self._bucket.put(
+                self._key, self._prover.seal(b"state", state.encode(self._own_state()))
+            )
+            pause = PAUSE_PER_NODE * (len(self.members) + 1)
+            await anyio.sleep(pause)
+            with anyio.move_on_after(HEARTBEAT - pause):
+                await self._changed.wait()
+
+    async def _keep_listening(self, watcher: Any) -> None:
+        while True:
+            with anyio.fail_after(SILENT_AFTER):
+                entry = await watcher.updates(timeout=None)
+            if entry is None:  # the end of what was there before
+                continue
+            if entry.operation in ("DEL", "PURGE"):
+                if gone := self.members.pop(entry.key, None):
+                    self._events.tell(f'Node "{gone.state.name}" has left.')
+                continue
+            try:
+                self._hear(entry.key, state.decode(self._prover.unseal(b"state", entry.value)))
+            except ValueError as error:
+                self._warn_once(entry.key, f"A node in the NATS bucket is ignored, as {error}.")
+
+    def _hear(self, key: str, heard: NodeState) -> None:
+        now = time.monotonic()
+        if key != digest(heard.name):
+            raise ValueError("it stands under another node's key")
+        if key != self._key:
+            if key not in self.members:
+                self._events.tell(f'Node "{heard.name}" has joined, at {heard.url}.')
+            known = self.members.setdefault(key, Member(heard, now, {}))
+            known.state, known.heard_at, known.sent = heard, now, {}
+            return
+        if self.is_connected and heard.boot != BOOT:
+            self._warn_once(
+                "name", f'Another node is called "{heard.name}" too. Change cluster.name.'
+            )
+        if not self.is_connected and heard.boot == BOOT:
+            self.is_connected = True
+            self._warned.discard("nats")
+            self._events.tell(f'Joined the cluster as "{heard.name}".')
+            self.has_tried.set()
+            for member in self.members.values():  # they need a moment to reconnect too
+                member.heard_at = min(now, member.heard_at + now - self._echo_at)
+        self._echo_at = now
+        self.members = {k: m for k, m in self.members.items() if now - m.heard_at < FORGOTTEN_AFTER}
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._events.warn(message)

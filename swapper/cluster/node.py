@@ -1,0 +1,189 @@
+"""This machine as a member of a cluster."""
+
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator, Collection
+from fnmatch import fnmatchcase
+
+import anyio
+import httpx
+import msgspec
+
+from swapper.backends import transport
+from swapper.cluster import proof, routing, transfer
+from swapper.cluster.marks import Marker
+from swapper.cluster.membership import HEARTBEAT, SILENT_AFTER, Member, Membership
+from swapper.cluster.proof import Pass, Prover
+from swapper.cluster.reporting import Reporter, recent_snapshots
+from swapper.cluster.routing import Ask, Candidate
+from swapper.cluster.transfer import Wanted
+from swapper.config.sections import Cluster
+from swapper.config.types import is_pattern
+from swapper.runtime.calls import Call
+from swapper.runtime.core import Runtime
+from swapper.runtime.readiness import health
+
+CONNECT_TIMEOUT, READ_TIMEOUT = 2, 30
+HANDED_OVER, HANDOVER_TIMEOUT = 64, 45  # conversations of each model; seconds
+SNAPSHOT_PATH, HANDOVER_PATH = "/api/cluster/snapshot", "/api/cluster/handover"
+
+
+class Node:
+    def __init__(self, runtime: Runtime, settings: Cluster) -> None:
+        self._runtime, self.name = runtime, settings.name
+        self.prover, self._marker = Prover(settings.secret, settings.name), Marker(settings.secret)
+        self.reporter = Reporter(runtime, settings, self._marker)
+        self.membership = Membership(settings, self.prover, runtime.events, self.reporter.state)
+        runtime.events.listen(
+            lambda event: None if event.kind == "output" else self.membership.report_soon()
+        )
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return {member.state.name: member for member in self.membership.members.values()}
+
+    def model_named(self, name: str) -> str | None:
+        """The id of another node's model with this id or alias."""
+        offers = [pair for member in self.members.values() for pair in member.state.models.items()]
+        by_id = (id for id, _ in offers if id == name)
+        by_alias = (id for id, offer in offers if name in offer.aliases)
+        patterns = sorted(
+            ((a, id) for id, o in offers for a in o.aliases if is_pattern(a)),
+            key=lambda p: -len(p[0]),
+        )
+        return next(
+            itertools.chain(by_id, by_alias, (id for p, id in patterns if fnmatchcase(name, p))),
+            None,
+        )
+
+    # Routing
+
+    def ask_of(self, call: Call) -> Ask:
+        if (asks := call.conversation) is None:
+            return Ask(key=random.getrandbits(48))
+        text, owner = asks.prompt.text, call.owner
+        session = self._marker.name(owner, asks.session) if asks.session else None
+        key = session or self._marker.name(owner, text[: asks.prompt.opening_end])
+        marks = self._marker.asked(owner, text) if asks.use_cache else ()
+        return Ask(len(text), marks, session, asks.tag or "", key)
+
+    def others(self, model: str) -> list[Candidate]:
+        now = time.monotonic()
+        return [
+            Candidate(
+                name,
+                member.state.models[model],
+                member.sent.get(model, 0),
+                self.membership.is_silent(member) or now - member.failed_at < SILENT_AFTER,
+                member.state.leaving,
+            )
+            for name, member in self.members.items()
+            if model in member.state.models
+        ]
+
+    def choose(self, model: str, ask: Ask, tried: Collection[str]) -> str | None:
+        candidates = self.others(model)
+        if model in self._runtime.config.models:
+            is_leaving = self._runtime.scheduler.closing
+            candidates.append(
+                Candidate(self.name, self.reporter.offer(model), is_leaving=is_leaving)
+            )
+        chosen = routing.choose(
+            ask, sorted((c for c in candidates if c.node not in tried), key=lambda c: c.node)
+        )
+        if member := self.members.get(chosen or ""):
+            member.sent[model] = member.sent.get(model, 0) + 1
+        return chosen
+
+    async def wait_until_lost(self, member: Member) -> None:
+        """A node that is cut off or frozen closes no connection."""
+        misses = 0
+        while misses < 2:
+            await anyio.sleep(HEARTBEAT)
+            is_heard = time.monotonic() - member.heard_at < 2 * HEARTBEAT
+            is_there = is_heard or await health(f"{member.state.url}/health", CONNECT_TIMEOUT)
+            misses = 0 if is_there else misses + 1
+
+    # Caches
+
+    async def bring_cache(self, model: str, ask: Ask) -> None:
+        """Fetch the conversation's snapshot from another node, if that beats evaluating."""
+        if not ask.marks or not self._runtime.may_have_snapshots(model):
+            return
+        own = self.reporter.offer(model)
+        if holder := routing.source(ask, own, self.others(model)):
+            at_hand = routing.held(ask, own)
+            marks = [mark for length, mark in ask.marks if length > at_hand]
+            await self.fetch(Wanted(model, marks, holder=holder))
+
+    async def fetch(self, wanted: Wanted) -> bool:
+        if wanted.model not in self._runtime.config.models or not self._runtime.may_have_snapshots(
+            wanted.model
+        ):
+            return False
+        wanted.identity = self._runtime.histories[wanted.model].identity
+        with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
+            async with self._asking(wanted.holder, SNAPSHOT_PATH, wanted) as answer:
+                if answer.status_code == 200:
+                    return await transfer.receive(self._runtime, wanted.model, answer.aiter_raw())
+        return False
+
+    @contextlib.asynccontextmanager
+    async def _asking(self, node: str, path: str, wanted: Wanted) -> AsyncIterator[httpx.Response]:
+        given, member = Pass(node, path), self.members[node]
+        request = httpx.Request(
+            "POST",
+            member.state.url + path,
+            headers={proof.HEADER: self.prover.header(given)},
+            content=msgspec.json.encode(wanted),
+            extensions={"timeout": {"connect": CONNECT_TIMEOUT, "read": READ_TIMEOUT}},
+        )
+        try:
+            answer = await transport.send(request)
+        except httpx.HTTPError:
+            member.failed_at = time.monotonic()
+            raise
+        try:
+            if answer.headers.get(proof.HEADER) != self.prover.receipt(given):
+                raise ValueError(f"{member.state.url} is not that node")
+            yield answer
+        finally:
+            with anyio.CancelScope(shield=True):
+                await answer.aclose()
+
+    async def leave(self) -> None:
+        """Once the models have saved and stopped: hand the recent conversations over, and go."""
+        count = 0
+        with anyio.move_on_after(HANDOVER_TIMEOUT):
+            for model in self._runtime.config.models:
+                for snapshot in list(
+                    itertools.islice(recent_snapshots(self._runtime, model), HANDED_OVER)
+                ):
+                    marks = self._marker.asked(
+                        snapshot.record.scope.owner,
+                        snapshot.record.text[: snapshot.record.prompt_end],
+                    )
+                    count += await self._hand_over(
+                        model, [mark for _, mark in marks[:1]], snapshot.identity
+                    )
+        self._runtime.events.tell(f"Handed {count} snapshots over to other nodes.")
+        await self.membership.leave()
+
+    async def _hand_over(self, model: str, marks: list[int], identity: str) -> bool:
+        heirs = [
+            other
+            for other in self.others(model)
+            if not (other.is_leaving or other.is_doubtful)
+            and other.offer.identity in (None, identity)
+        ]
+        if not marks or not heirs or any(marks[0] in heir.offer.marks for heir in heirs):
+            return False
+        heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(marks[0], c.node)))
+        with contextlib.suppress(httpx.HTTPError, ValueError, KeyError):
+            async with self._asking(
+                heir.node, HANDOVER_PATH, Wanted(model, marks, holder=self.name)
+            ) as answer:
+                return answer.status_code == 200
+        return False

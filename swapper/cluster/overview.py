@@ -1,0 +1,70 @@
+"""The cluster, added to this node's status."""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from swapper.cluster.state import NodeState, Offer
+from swapper.config.types import Config, Model
+from swapper.memory.needs import Need
+from swapper.runtime.history import History
+from swapper.runtime.status import describe_stopped
+
+if TYPE_CHECKING:
+    from swapper.cluster.node import Node
+
+Json = dict[str, Any]
+_WARMEST_FIRST = ("ready", "draining", "starting", "stopping", "stopped", "failed")
+
+
+def remote_models(node: "Node") -> dict[str, Offer]:
+    """Each model of the other nodes, as it is where it is nearest to answering."""
+    offers = [pair for member in node.members.values() for pair in member.state.models.items()]
+    return dict(sorted(offers, key=lambda pair: -_WARMEST_FIRST.index(pair[1].state)))
+
+
+def with_cluster(status: Json, node: "Node") -> Json:
+    states = [(node.reporter.state(), "up")]
+    for _, member in sorted(node.members.items()):
+        states.append((member.state, "silent" if node.membership.is_silent(member) else "up"))
+    own = {model["id"] for model in status["models"]}
+    others = [
+        _elsewhere(id, offer) for id, offer in sorted(remote_models(node).items()) if id not in own
+    ]
+    models = [
+        model
+        | {
+            "nodes": {
+                s.name: s.models[model["id"]].state for s, _ in states if model["id"] in s.models
+            }
+        }
+        for model in status["models"] + others
+    ]
+    nodes = [_describe(state, condition) for state, condition in states]
+    return status | {
+        "models": models,
+        "nodes": nodes,
+        "nats_connected": node.membership.is_connected,
+    }
+
+
+def _elsewhere(name: str, offer: Offer) -> Json:
+    blank = describe_stopped(Model(id=name, aliases=offer.aliases), Config(), History(), Need())
+    return blank | {
+        "local": False,
+        "state": offer.state,
+        "snapshots": {"enabled": True, "reason": ""},
+    }
+
+
+def _describe(state: NodeState, condition: str) -> Json:
+    return {
+        "name": state.name,
+        "url": state.url,
+        "state": "leaving" if state.leaving else condition,
+        "memory": msgspec.to_builtins(state.memory),
+        "models": [
+            {"id": id, "state": offer.state, "queued": offer.queued, "in_flight": offer.in_flight}
+            for id, offer in state.models.items()
+        ],
+    }

@@ -1,0 +1,64 @@
+"""What a node tells the others about itself."""
+
+import secrets
+
+import msgspec
+from msgspec import Struct
+
+VERSION = 1
+BOOT = secrets.token_hex(8)
+
+
+class Offer(Struct, omit_defaults=True):
+    """One model on one node."""
+
+    aliases: tuple[str, ...] = ()
+    unlisted: bool = False
+    state: str = "stopped"
+    queued: int = 0
+    in_flight: int = 0
+    slots: dict[str, int] = {}  # by tag; "" for requests without one
+    open: dict[str, int] = {}  # requests, likewise
+    memory: dict[str, int] = {}
+    fits: bool = True
+    eviction_seconds: float = 0  # to drain what it would displace, and to load that again later
+    load_seconds: float | None = None
+    reply_seconds: float | None = None
+    seconds_per_token: float | None = None  # of a prompt
+    bytes_per_token: float = 0  # of a snapshot
+    identity: str | None = None  # of its weights and settings, once it has run
+    marks: frozenset[int] = frozenset()
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.state in ("starting", "ready")
+
+
+class Memory(Struct):
+    budget: int
+    used: int
+
+
+class NodeState(Struct):
+    name: str
+    url: str
+    boot: str = ""  # tells two nodes that were given one name apart
+    leaving: bool = False
+    memory: dict[str, Memory] = {}
+    models: dict[str, Offer] = {}
+    version: int = VERSION
+
+
+def encode(state: NodeState) -> bytes:
+    return msgspec.msgpack.encode(state)
+
+
+def decode(data: bytes) -> NodeState:
+    """Raises ValueError."""
+    if (version := msgspec.msgpack.decode(data, type=_Versioned).version) != VERSION:
+        raise ValueError(f"it speaks version {version}, and this node {VERSION}")
+    return msgspec.msgpack.decode(data, type=NodeState)
+
+
+class _Versioned(Struct):
+    version: int

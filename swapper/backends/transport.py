@@ -21,7 +21,10 @@ def _transport(tls: bool) -> httpx.AsyncHTTPTransport:
 async def send(request: httpx.Request) -> httpx.Response:
     """Send with no client around it: no cookie jar, redirects, proxies or added headers."""
     request.extensions.setdefault("timeout", NO_TIMEOUT.as_dict())
-    return await _transport(request.url.scheme == "https").handle_async_request(request)
+    try:
+        return await _transport(request.url.scheme == "https").handle_async_request(request)
+    except AttributeError as error:  # anyio on uvloop, when a new connection is reset at once
+        raise httpx.ConnectError("the connection was reset") from error
 
 
 async def fetch(request: httpx.Request) -> httpx.Response:

@@ -200,6 +200,8 @@ class Runtime:
                 return Lease(instance, await instance.pool.acquire(call, call.conversation))
             except ServerGone:
                 self.dispatch(messages.Left(call.number))
+                if self.serving(call.model) is instance:  # the scheduler has yet to hear of it
+                    await instance.gone.wait()
 
     def _check_tag(self, call: Call) -> None:
         tag = call.conversation.tag if call.conversation else None

@@ -111,8 +111,8 @@ class Soak:
                 outcome = self.judge(reply, body, self.expected[MODELS[model], *key])
             except TimeoutError:
                 outcome = "hung up" if hangs_up else "hung"
-            except httpx.HTTPError as error:
-                outcome = f"broken connection: {error!r}"
+            except (httpx.HTTPError, ValueError) as error:
+                outcome = f"unreadable: {error!r}"
             if outcome == "failed" and not self.is_accounted_for(model, began):
                 outcome = f"failed without a fault: {reply.text[-300:]}"
             self.counts[outcome.partition(":")[0]] += 1
@@ -167,6 +167,8 @@ class Soak:
         while True:
             if sum(map(is_running, self.swapper.model_processes())) > RUNNING_AT_ONCE:
                 self.problems.append("the budget was exceeded")
+            if any("Traceback" in (line or "") for line in self.swapper.lines[-200:]):
+                self.left = 0
             self.samples.append(self.process.memory_info().rss)
             await asyncio.sleep(0.1)
 
@@ -203,7 +205,7 @@ class Soak:
         if self.swapper.stop() != 0 or any(map(is_running, children)):
             self.problems.append("it did not stop cleanly")
         if "Traceback" in self.swapper.log:
-            self.problems.append(self.swapper.log[self.swapper.log.index("Traceback") :][:3000])
+            self.problems.append(self.swapper.log[self.swapper.log.index("Traceback") :][:20000])
         quarter = len(self.samples) // 4
         return {
             "seconds": round(seconds),

@@ -1,11 +1,12 @@
 """Samples in; JSON, a table and a chart out."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from statistics import median, quantiles
+
+import msgspec
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,6 @@ def chart(results: Sequence[Result]) -> str:
 
 def write(results: Sequence[Result], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.json").write_text(json.dumps([asdict(r) for r in results], indent=1))
+    (folder / "results.json").write_bytes(msgspec.json.encode(results))
     (folder / "results.md").write_text(table(results))
     (folder / "chart.svg").write_text(chart(results))

@@ -90,7 +90,7 @@ def uncached_swap(repeats: int) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(start(files)) for name, start in swappers().items()}
         by_hand = stack.enter_context(contextlib.closing(ByHand(files)))
-        for number, model in enumerate([*files] * (1 + 4 * repeats)):
+        for number, model in enumerate([*files] * (1 + 5 * repeats)):
             prompt, began = prose(number, 20), time.perf_counter()
             by_hand.load(model)
             timed(by_hand.server, model, prompt, max_tokens=1)
@@ -116,7 +116,6 @@ def _swap_behind(swapper: Swapper, tokens: int, cold: Path | None) -> float:
         swapper.stream("architect", max_tokens=tokens, ignore_eos=True) as running,
     ):
         if cold:
-            time.sleep(0.2 * (tokens > 1))  # until the guess at the next model has been read
             _evict_from_page_cache(cold)
         waiting = pool.submit(lambda: (swapper.chat("editor", max_tokens=1), time.perf_counter()))
         running.rest()

@@ -40,7 +40,7 @@ from swapper.scheduling.holding import STRICT, Holding
 from swapper.scheduling.scheduler import Scheduler
 from swapper.sessions.store import Store
 
-HOUSEKEEPING_INTERVAL = 5
+HOUSEKEEPING_INTERVAL = 2
 
 
 @dataclass
@@ -266,7 +266,7 @@ class Runtime:
                 pool.set_draining(model.state == "draining")
             follower = self._overlap.likely_after(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
-                self._overlap.read_weights(self.as_run(follower), is_guess=True)
+                self.tasks.start_soon(self._overlap.guess, self.as_run(follower))
             if model.turn is None:
                 del self._shown_states[name]
             self.events.publish(

@@ -71,7 +71,6 @@ class Lifecycle:
             self.stop_reasons[name] = instance.history.failure
         self._services.dispatch(messages.Exited(name, failed))
         instance.gone.set()
-        await self._services.accountant.write()
 
     def _evictable_beside(self, name: str) -> dict[str, Spec]:
         turns = self._scheduler.turns.items()

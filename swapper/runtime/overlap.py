@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable
 
+import anyio
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
@@ -13,6 +14,7 @@ from swapper.memory.budget import capacity
 from swapper.runtime.calls import Call
 from swapper.runtime.instance import Services
 
+GUESS_DELAY = 1.0
 CHECKED_AHEAD = 4  # snapshots; llama-server's usual number of slots
 
 
@@ -35,11 +37,18 @@ class Overlap:
     def likely_after(self, name: str) -> str | None:
         return self._follower.get(name)
 
-    def read_weights(self, model: Model, *, is_guess: bool = False) -> None:
-        """One model at a time. A guess gives way to a model that is waited for."""
-        if self._reading is None or (not is_guess and self._reading != model.id):
+    def read_weights(self, model: Model) -> None:
+        """One model at a time, and the latest asked for wins."""
+        if self._reading != model.id:
             self._reading = model.id
             self._tasks.start_soon(self._read_weights, model)
+
+    async def guess(self, model: Model) -> None:
+        """Read the likely next model, once the one that has just loaded is under way."""
+        current = self._last_started
+        await anyio.sleep(GUESS_DELAY)
+        if self._reading is None and self._last_started == current:
+            self.read_weights(model)
 
     async def _read_weights(self, model: Model) -> None:
         mapped = self._services.accountant.mapped()

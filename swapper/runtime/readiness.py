@@ -29,8 +29,10 @@ class Readiness:
 
     def __init__(self) -> None:
         self._hint = anyio.Event()
+        self._will_say = False  # it is llama-server, and its log is on
 
     def heard(self, lines: str) -> None:
+        self._will_say = self._will_say or "system_info:" in lines
         if "listening" in lines or "model loaded" in lines or "running on" in lines:
             self._hint.set()
 
@@ -46,6 +48,7 @@ class Readiness:
                 if status is not None:
                     candidates = [candidate]
                     break
-            with anyio.move_on_after(min(0.1, max(0.01, (time.monotonic() - began) / 20))):
+            pause = min(0.1, max(0.01, (time.monotonic() - began) / 20))
+            with anyio.move_on_after(0.5 if self._will_say else pause):
                 await self._hint.wait()
         return url

@@ -34,6 +34,7 @@ async def health(request: Request) -> Response:
 
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
+    await runtime_of(request).accountant.refresh(max_age=1)
     return json_response(context_of(request).status())
 
 

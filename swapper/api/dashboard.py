@@ -60,6 +60,7 @@ async def live(request: Request) -> Response:
 
         with runtime.events.listening(on_event):
             while not runtime.has_shut_down:
+                await runtime.accountant.refresh(max_age=2)
                 news, unsent = anyio.Event(), activity.totals["requests"] - sent_requests
                 update = {
                     "status": context.status(),

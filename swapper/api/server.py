@@ -103,6 +103,8 @@ async def serve(context: Context, listening: Listening, watch_from: object | Non
         server.should_exit = True
 
     async def reload() -> None:
+        if runtime.scheduler.closing:  # systemd must not hear READY after STOPPING
+            return
         with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
             await context.reloader.reload()
 

@@ -26,6 +26,7 @@ class Accountant:
         self._meters: dict[str, tuple[Meter, Facts | None]] = {}
         self._unwritten: dict[str, Learned] = {}
         self._warned: set[str] = set()
+        self._read_at = 0.0
         self._reading = anyio.Lock()
 
     @property
@@ -73,9 +74,10 @@ class Accountant:
             if model.id not in self.facts:
                 self.facts.setdefault(model.id, await self.examine(model))
 
-    async def refresh(self) -> None:
+    async def refresh(self, max_age: float = 0) -> None:
         is_fixed = isinstance(self.setting, int) or self.setting is None
-        if not is_fixed:
+        if not is_fixed and time.monotonic() - self._read_at >= max_age:
+            self._read_at = time.monotonic()
             async with self._reading:
                 meters = [meter for meter, _ in self._meters.values()]
                 self.devices = await run_sync(self._read_devices, meters)

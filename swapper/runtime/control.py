@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import anyio
 from anyio.to_thread import run_sync
 
 from swapper.backends.flags import Flags
@@ -20,10 +21,18 @@ from swapper.scheduling import messages
 
 async def load(runtime: Runtime, model: Model) -> None:
     """Wait in line like any request, until the model is ready."""
-    call = Call(model.id, "load")
-    with runtime.tracking(call, publish=False):
+    waiting, refusals = anyio.CancelScope(), []
+
+    def interrupt(refusal: Refusal) -> None:
+        refusals.append(refusal)
+        waiting.cancel()
+
+    call = Call(model.id, "load", interrupt=interrupt)
+    with runtime.tracking(call, publish=False), waiting:
         async with runtime.lease(call):
             pass
+    if refusals:
+        raise refusals[0]
 
 
 async def resize(runtime: Runtime, model: Model, options: Options) -> None:

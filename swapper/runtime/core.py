@@ -27,11 +27,12 @@ from swapper.runtime.activity import Activity
 from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.runtime.events import Events
+from swapper.runtime.grants import Grant
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services, known_obstacle
 from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.overlap import Overlap
-from swapper.runtime.slots import Grant, ServerGone
+from swapper.runtime.slots import ServerGone
 from swapper.runtime.specs import spec_of
 from swapper.runtime.tags import known_tags
 from swapper.scheduling import messages

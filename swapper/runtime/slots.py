@@ -5,22 +5,21 @@ One task does all placing and preparing, so a request never sees a cache that is
 
 import contextlib
 import math
-import secrets
 import time
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from swapper.backends.llama import Fields, LlamaError, LlamaServer, lora_field
+from swapper.backends.llama import Fields, LlamaError, LlamaServer
 from swapper.backends.probe import Profile
 from swapper.config.types import Model
 from swapper.runtime.calls import Call, Conversation, Outcome
 from swapper.runtime.errors import Refusal
+from swapper.runtime.grants import Grant
 from swapper.runtime.history import History
 from swapper.runtime.keeper import Keeper
 from swapper.runtime.tags import lora_for, no_slot_with, tags_of_slot
@@ -44,15 +43,6 @@ SLOW_LINGER_CHECK = 1.25
 
 class ServerGone(Exception):
     """The server ended before the request began, so the request queues again."""
-
-
-@dataclass(eq=False)
-class Grant:
-    placement: Placement
-    want: Want
-    conversation: str
-    pinned: bool
-    fields: dict[str, Any]  # to set in the request
 
 
 @dataclass(eq=False)
@@ -282,12 +272,7 @@ class SlotPool:
         call.restore_seconds += time.monotonic() - began
         call.slot = slot.id if pinned else None
 
-        fields: dict[str, Any] = {"id_slot": slot.id} if pinned else {}
-        if want.scope.lora:  # leaving them out would change the scales and keep the old cache
-            fields["lora"] = lora_field(want.scope.lora)
-        if pinned and (slot.dirty or (slot.record and slot.record.scope != want.scope)):
-            fields["cache_prompt"] = False
-        grant = Grant(plan, want, self._conversation_id(want, plan), pinned, fields)
+        grant = Grant(plan, want, pinned)
         self._grants.add(grant)
         waiter.result = grant
         if waiter.left or self._closed:
@@ -325,45 +310,19 @@ class SlotPool:
         tagged = any(slot.tags for slot in self.slots)
         return self.can_save or asked or tagged or len(self._scopes) > 1
 
-    @staticmethod
-    def _conversation_id(want: Want, plan: Placement) -> str:
-        if plan.match and plan.match.own and plan.match.record.session in (None, want.session):
-            return plan.match.record.conversation
-        record = plan.slot.record
-        if record and want.session and record.session == want.session:
-            return record.conversation
-        return secrets.token_hex(4)
-
     # Keeping the records true
 
     def _note_contents(self, call: Call, grant: Grant, outcome: Outcome) -> None:
-        slot, want, usage = grant.placement.slot, grant.want, outcome.usage
-        unknown = outcome.end == "broken" or (not grant.pinned and len(self._scopes) > 1)
-        if outcome.end == "abandoned" and not outcome.reply:
-            # It may never have begun. Then another scope's cache is still there, or a rewound one,
-            # which would have to be evaluated in full to be rewound again.
-            was_rewound = slot.record is not None and slot.record.rewound
-            unknown = unknown or was_rewound or "cache_prompt" in grant.fields
+        slot, before = grant.placement.slot, grant.placement.slot.record
+        is_a_guess = not grant.pinned and len(self._scopes) > 1
+        record = None if is_a_guess else grant.record_after(outcome, self.profile.context)
         for changed in (slot, *grant.placement.borrowed):
             changed.record, changed.saved, changed.dirty, changed.used = None, False, True, True
-            changed.lora = want.scope.lora if usage and changed is slot else None
-        slot.used_at = time.monotonic()
-        if unknown:
-            return
-        tokens = usage.reused + usage.evaluated + usage.generated if usage else slot.reserved
-        slot.dirty = False
-        slot.record = Record(
-            scope=want.scope,
-            text=want.prompt.text + outcome.reply,
-            prompt_end=len(want.prompt.text),
-            tokens=min(tokens, self.profile.context),
-            conversation=grant.conversation,
-            session=want.session,
-            hint=want.hint,
-            transient=want.transient,
-        )
-        needed = self.profile.rewind_limit is not None and call.conversation
-        self._requests[slot] = needed.source if needed else None
+            changed.lora = grant.want.scope.lora if outcome.usage and changed is slot else None
+        slot.record, slot.dirty, slot.used_at = record, record is None, time.monotonic()
+        if record is not before:
+            needed = self.profile.rewind_limit is not None and call.conversation
+            self._requests[slot] = needed.source if needed else None
         if self.profile.pool and sum(other.tokens for other in self.slots) > self.profile.pool:
             for other in self.slots:  # the reply outgrew its room, and the server made more
                 if other.saved and not other.busy:

@@ -186,6 +186,8 @@ def test_a_refused_request_leaves_the_cache_alone(serve):
     chat = [SHARED, user("Hi")]
     swapper.chat("a", chat)
     assert swapper.post("a", [*chat, assistant("Yes?"), user("x" * 3000)]).status_code == 400
+    unreadable = [*chat, assistant("Yes?"), user("Go.") | {"tool_calls": [1]}]
+    assert swapper.post("a", unreadable).status_code == 500
     swapper.chat("other")
     assert swapper.chat("a", chat).evaluated == 1
 

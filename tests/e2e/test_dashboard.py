@@ -1,5 +1,6 @@
 """The dashboard in real Chromium, against real swaps. SCREENSHOTS=FOLDER keeps pictures."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.clusters import Cluster, Nats
 from tests.support.prefixing import prefixing_proxy
 from tests.support.servers import assistant, fake, llama, system, user
 from tests.support.texts import prose
@@ -143,6 +145,18 @@ def test_names_and_log_lines_stay_text_among_a_hundred_models(serve, visit, gate
     check_layout(page, "many")
     page.get_by_label("Filter the models").fill("family-42")
     expect(page.locator(".model")).to_have_count(1)
+
+
+def test_it_shows_the_nodes_of_a_cluster(visit, tmp_path):
+    with contextlib.closing(Cluster(tmp_path, Nats(tmp_path / "nats"))) as cluster:
+        door, _ = cluster.start({}, {"a": llama()})
+        door.chat("a")
+        page = visit(door.url)
+        expect(page.locator('#nodes [data-key="n1"]')).to_contain_text("aready")
+        expect(row(page, "a")).to_contain_text("on n1")
+        expect(page.locator("#requests")).to_contain_text("sent to n1")
+        check_layout(page, "cluster")
+        page.close()
 
 
 def test_metrics_dashboard_and_cli_agree_with_the_replies(serve, visit):

@@ -1,11 +1,13 @@
 """A budget that measures for itself, with real processes and real RAM."""
 
 import json
+import sys
 
 import pytest
 
 from tests.support.servers import FAKE, fake, llama, llama_command, wait_until
 
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses its memory accounting")
 MIB = 1 << 20
 TWO = {"a": llama("smollm2-135m"), "b": llama("smollm2-135m", "--alias b")}
 
@@ -60,6 +62,7 @@ def test_an_idle_model_goes_when_the_others_outgrow_the_budget(serve):
     assert swapper.states()["a"] == "ready"
 
 
+@needs_linux
 def test_a_server_outside_our_process_tree_is_measured_by_the_change(serve, tmp_path):
     # The inner shell exits at once, so the server belongs to nobody, as a container's does.
     command = f"sh -c '({FAKE} --port ${{PORT}} --hold 2000 &); exec sleep 600'"
@@ -68,6 +71,7 @@ def test_a_server_outside_our_process_tree_is_measured_by_the_change(serve, tmp_
     assert swapper.model("a")["memory"]["host"] > 500 * MIB  # other tests' memory blurs it
 
 
+@needs_linux
 def test_a_real_allocation_failure_beside_another_model_ends_in_an_answer(serve, tmp_path):
     # The limit stands for a device that the first model has filled.
     pid = tmp_path / "pid"
@@ -136,6 +140,7 @@ def test_a_resize_waits_for_replies_and_requests_wait_through_it(serve, threads)
     wait_until(lambda: not swapper.model_processes())
 
 
+@needs_linux
 def test_a_resize_that_fails_is_undone(serve):
     command = "prlimit --data=400000000 " + llama_command("tiny-wide", "-c 256")
     swapper = serve({"a": {"cmd": command}})

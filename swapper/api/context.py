@@ -11,6 +11,7 @@ from swapper.cluster.proof import Pass
 from swapper.config.types import Model
 from swapper.runtime import status
 from swapper.runtime.core import Runtime
+from swapper.runtime.errors import Refusal, quote
 from swapper.runtime.logbook import LogBook
 from swapper.runtime.names import Names
 from swapper.runtime.reloading import Reloader
@@ -60,4 +61,7 @@ async def find_model(request: HTTPConnection, name: str) -> Model:
         await context.reloader.look_for_models()
     if model := context.runtime.config.find(name):
         return model
+    if context.node and (elsewhere := context.node.model_named(name)):
+        nodes = ", ".join(other.node for other in context.node.others(elsewhere))
+        raise Refusal("model_not_found", f"{quote(name)} is not on this node. Ask one of: {nodes}.")
     raise context.names.unknown(name)

@@ -18,10 +18,8 @@ def _source(request: Request) -> tuple[str, str | None, Tail]:
         return name, None, context.logbook.tails[name]
     if model := context.runtime.config.find(name):
         return "upstream", model.id, context.runtime.histories[model.id].output
-    known = ", ".join(context.runtime.config.models)
-    raise Refusal(
-        "invalid_request", f"{quote(name)} has no log. Use proxy, upstream, or one of: {known}."
-    )
+    known = ", ".join(["proxy", "upstream", *context.runtime.config.models])
+    raise Refusal("invalid_request", f"{quote(name)} has no log on this node. Use one of: {known}.")
 
 
 async def history(request: Request) -> Response:

@@ -1,5 +1,6 @@
 """What will go wrong when a model is started, as far as its command shows."""
 
+import importlib.util
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,12 @@ from swapper.config.types import Config, Model
 
 
 def diagnose(config: Config, report: Report) -> None:
+    if config.cluster and not importlib.util.find_spec("nats"):
+        report.warn(
+            "cluster", 'this needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
+        )
+    if config.cluster and len(config.cluster.secret) < 16:
+        report.warn("cluster.secret", "this is short enough to guess. Use `openssl rand -hex 32`")
     for model in config.models.values():
         for problem in _problems(model, bool(config.snapshots)) if model.cmd else ():
             report.warn(f"models.{model.id}.cmd", problem)

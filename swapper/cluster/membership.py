@@ -74,10 +74,11 @@ class Membership:
                 await self._stay_connected()
             except* (nats.errors.Error, OSError, ValueError, ImportError) as failures:
                 cause = str(failures.exceptions[0]) or "no answer"
+                fix = "" if self.is_connected else " It must run with -js; check cluster.nats too."
                 self._warn_once(
                     "nats",
                     f"NATS can't be used ({cause}). Serving on with what is known of the other "
-                    "nodes, and trying again. It must run with -js; check cluster.nats too.",
+                    f"nodes, and trying again.{fix}",
                 )
             self.is_connected = False
             self.has_tried.set()

@@ -168,7 +168,8 @@ class Node:
                     count += await self._hand_over(
                         model, [mark for _, mark in marks[:1]], snapshot.identity
                     )
-        self._runtime.events.tell(f"Handed {count} snapshots over to other nodes.")
+        if count:
+            self._runtime.events.tell(f"Snapshots handed over to other nodes: {count}.")
         await self.membership.leave()
 
     async def _hand_over(self, model: str, marks: list[int], identity: str) -> bool:

@@ -11,7 +11,7 @@ def sentence(event: Event) -> tuple[str, str] | None:
     data = event.data
     match event.kind:
         case "request":
-            return "info", _request(data)
+            return "warn" if data["error"] not in (None, "client_left") else "info", _request(data)
         case "refusal":
             return "info", f"{data['route']} {data['status']} {data['code']}"
         case "model":

@@ -227,6 +227,8 @@ class Swapper(Server):
             cwd=self.folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            # Tests freeze it, and the kernel may hang up a whole group that has a stopped member.
+            start_new_session=True,
             text=True,
         )
         self._reader = threading.Thread(target=self._read, daemon=True)

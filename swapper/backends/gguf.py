@@ -4,9 +4,12 @@ import mmap
 import re
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+from swapper.backends.storage import stamps
 
 _SCALARS = {
     kind: struct.Struct("<" + code)
@@ -52,6 +55,19 @@ def shards(path: Path) -> list[Path]:
         return [path]
     numbers = range(1, int(match[3]) + 1)
     return [path.with_name(f"{match[1]}-{n:05d}-of-{match[3]}.gguf") for n in numbers] or [path]
+
+
+def read_model(path: Path) -> Header:
+    """The headers of all its files, as one. They are read again only when a file has changed."""
+    paths = tuple(shards(path))
+    return _read_model(paths, tuple(stamps(paths)))
+
+
+@lru_cache(maxsize=512)
+def _read_model(paths: tuple[Path, ...], _stamps: object) -> Header:
+    headers = [read_header(path) for path in paths]
+    tensors = {name: size for header in headers for name, size in header.tensors.items()}
+    return Header(headers[0].metadata, tensors, all(header.complete for header in headers))
 
 
 def read_header(path: Path) -> Header:

@@ -7,7 +7,6 @@ only by a server with the same program, files, flags and environment.
 import re
 import secrets
 import shutil
-from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ import xxhash
 from swapper.backends import flags
 from swapper.backends.flags import Flags
 from swapper.backends.gguf import shards
-from swapper.backends.storage import checksum
+from swapper.backends.storage import checksum, stamps
 from swapper.config.types import Model
 
 # Files that the server writes or that can't change a cache.
@@ -59,18 +58,6 @@ def _is_file(path: Path) -> bool:
         return path.is_file()
     except OSError:  # an argument that is too long to be a name
         return False
-
-
-def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:
-    """The change time is there because `cp -p` keeps the inode and may keep the rest."""
-    found: list[tuple[int, ...]] = []
-    for path in paths:
-        try:
-            stat = path.stat()
-            found.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
-        except OSError:
-            found.append(())
-    return found
 
 
 def launch_identity(model: Model) -> str:

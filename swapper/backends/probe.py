@@ -131,7 +131,7 @@ def _likeliest_tokens(answer: Any) -> Any:
 
 def _rewind_limit(path: Path, command: Flags, output: str) -> int | None:
     try:
-        header = gguf.read_header(path)
+        header = gguf.read_model(path)
     except (OSError, gguf.GgufError):  # inside a container
         return 0 if "will use checkpoints" in output else None
     if header.recurrent:

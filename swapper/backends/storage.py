@@ -1,6 +1,7 @@
-"""Where swapper keeps things, and how it writes them."""
+"""Where swapper keeps things, how it writes them, and how it tells that a file has changed."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
@@ -34,6 +35,18 @@ def write_atomically(path: Path, data: bytes) -> None:
     except OSError:
         part.unlink(missing_ok=True)
         raise
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:
+    """The change time is there because `cp -p` keeps the inode and may keep the rest."""
+    found: list[tuple[int, ...]] = []
+    for path in paths:
+        try:
+            stat = path.stat()
+            found.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+        except OSError:
+            found.append(())
+    return found
 
 
 def checksum(path: Path) -> str:

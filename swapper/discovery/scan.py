@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from swapper.backends import gguf
-from swapper.backends.gguf import Header
-from swapper.memory.estimate import read_model
+from swapper.backends.gguf import Header, read_model
 
 _DOWNLOADING = (
     ".part",

@@ -88,7 +88,7 @@ class Accountant:
     @staticmethod
     def _read_devices(meters: list[Meter]) -> list[Device]:
         for meter in meters:
-            meter.look()
+            meter.look(quickly=True)
         return read_devices({pid for meter in meters for pid in meter.pids})
 
     def _foreign(self, device: Device, meters: list[Meter]) -> int:
@@ -118,11 +118,13 @@ class Accountant:
         facts = self._meters[model.id][1]
         return bool(gpus_of(self.devices)) or facts is None or facts.learned is None
 
-    async def measure(self, model: Model, port: int | None, load_seconds: float) -> Memory | None:
+    async def measure(
+        self, model: Model, port: int | None, load_seconds: float, *, quickly: bool
+    ) -> Memory | None:
         """What the running model counts for now."""
         meter, facts = self._meters[model.id]
         is_first = not meter.held
-        held = await run_sync(meter.sample, port)
+        held = await run_sync(lambda: meter.sample(port, quickly=quickly))
         if facts is None:
             return None
         before = facts.learned

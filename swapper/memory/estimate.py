@@ -4,14 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
 from swapper.backends import flags, gguf
 from swapper.backends.flags import Flags
 from swapper.backends.gguf import Header
-from swapper.backends.identity import stamps
 from swapper.config.units import MIB
 from swapper.memory import offload
 from swapper.memory.devices import HOST, Device
@@ -72,26 +70,13 @@ def read_files(command: Flags) -> Files | None:
 
     def header(flag: flags.Flag) -> Header | None:
         path = command.value(flag)
-        return read_model(Path(path)) if path else None
+        return gguf.read_model(Path(path)) if path else None
 
     try:
         model = header(flags.MODEL)
         return Files(model, header(flags.DRAFT_MODEL), header(flags.PROJECTOR)) if model else None
     except (OSError, ValueError):
         return None
-
-
-def read_model(path: Path) -> Header:
-    """The headers of all its files, as one."""
-    paths = tuple(gguf.shards(path))
-    return _read_model(paths, tuple(stamps(paths)))
-
-
-@lru_cache(maxsize=512)
-def _read_model(paths: tuple[Path, ...], _stamps: object) -> Header:
-    headers = [gguf.read_header(path) for path in paths]
-    tensors = {name: size for header in headers for name, size in header.tensors.items()}
-    return Header(headers[0].metadata, tensors, all(header.complete for header in headers))
 
 
 def context_of(command: Flags, model: Header) -> int:

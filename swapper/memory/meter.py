@@ -50,6 +50,7 @@ class Meter:
         self._host_before = host.in_use()
         self._freed_at: dict[str, int] = {}  # by GPU: the use at which our share is back
         self._by_change: dict[str, int] | None = None
+        self._family: list[psutil.Process] = []
         self.pid = 0
         self.pids: set[int] = set()
         self.held: dict[str, int] = {}
@@ -59,16 +60,18 @@ class Meter:
     def _gpus(self, pids: Collection[int] = ()) -> list[Device]:
         return read_gpus(pids) if self._has_gpus else []
 
-    def look(self) -> tuple[list[Device], _Resident]:
-        processes = family_of(self.pid) if self.pid else []
-        self.pids |= {process.pid for process in processes}
-        resident = _resident(processes)
+    def look(self, *, quickly: bool) -> tuple[list[Device], _Resident]:
+        """A swap looks `quickly`, at known processes: finding new ones means reading them all."""
+        if self.pid and not (quickly and self.held):
+            self._family = family_of(self.pid)
+            self.pids |= {process.pid for process in self._family}
+        resident = _resident(self._family)
         self.private = resident.private + (self._by_change or {}).get(HOST, 0)
         return self._gpus(self.pids), resident
 
-    def sample(self, port: int | None) -> dict[str, int]:
+    def sample(self, port: int | None, *, quickly: bool) -> dict[str, int]:
         """`port` is where the server listens, if that may be outside our process tree."""
-        gpus, resident = self.look()
+        gpus, resident = self.look(quickly=quickly)
         if self._by_change is None:
             self._by_change = self._changes(gpus, port)
         held = dict(self._by_change)
@@ -100,7 +103,7 @@ class Meter:
         # Across a container's wall a process has another id, but it is the one that has appeared.
         self.pids |= {pid for gpu in suspects for pid in gpu.processes} - self._pids_before
         changes = {g.name: self._change(g) for g in suspects if g.held_by(self.pids) is None}
-        if port is not None and not is_listening_in(family_of(self.pid), port):
+        if port is not None and not is_listening_in(self._family, port):
             changes[HOST] = host.in_use() - self._host_before
         return {device: size for device, size in changes.items() if size > NOISE}
 

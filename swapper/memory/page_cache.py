@@ -25,7 +25,7 @@ def _is_cached(descriptor: int, offset: int) -> bool:
 
 def warm(paths: Iterable[Path], is_wanted: Callable[[], bool]) -> int:
     """Returns the bytes that had to be read. posix_fadvise would stop at the readahead window."""
-    buffer, count = bytearray(CHUNK), 0
+    count = 0
     for path in paths:
         with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
@@ -33,6 +33,5 @@ def warm(paths: Iterable[Path], is_wanted: Callable[[], bool]) -> int:
                 if not is_wanted():
                     return count
                 if not _is_cached(file.fileno(), min(offset + CHUNK, size) - 1):
-                    file.seek(offset)
-                    count += file.readinto(buffer) or 0
+                    count += len(os.pread(file.fileno(), CHUNK, offset))
     return count

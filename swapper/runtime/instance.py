@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -134,7 +135,7 @@ class Instance:
             tasks.start_soon(self._keep_checking_health)
             await self._stop_asked.wait()
             async with anyio.create_task_group() as last_things:
-                last_things.start_soon(self._measure)
+                last_things.start_soon(partial(self._measure, quickly=True))
                 if self.pool:
                     await self.pool.save_all()
             tasks.cancel_scope.cancel()
@@ -169,8 +170,14 @@ class Instance:
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
             url = await self._readiness.wait(plan.url, plan.health_path)
-            is_checkable = plan.health_path and command.runs_llama_here
-            if port and is_checkable and await run_sync(is_held_by_stranger, self.child.pid, port):
+            # Looking the port up means reading the kernel's whole table of sockets.
+            in_doubt = command.runs_llama_here and not self._readiness.has_bound
+            if (
+                port
+                and plan.health_path
+                and in_doubt
+                and await run_sync(is_held_by_stranger, self.child.pid, port)
+            ):
                 raise _Failure(f"another program took its port {port}. Try again.")
             patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
             self.server = LlamaServer(url, key, patience, self._give_up)
@@ -249,10 +256,10 @@ class Instance:
                     f"but its slots are 0 to {profile.slots - 1}. Change slotTags, or -np."
                 )
 
-    async def _measure(self) -> None:
+    async def _measure(self, *, quickly: bool = False) -> None:
         accountant, is_here = self.services.accountant, Flags.of(self.model).runs_llama_here
         port = None if is_here else httpx.URL(self.server.url).port
-        need = await accountant.measure(self.model, port, self._load_seconds)
+        need = await accountant.measure(self.model, port, self._load_seconds, quickly=quickly)
         if need is not None and need != self._counted:
             self._counted = need
             self.services.dispatch(messages.Measured(self.model.id, need, accountant.budget))

@@ -30,9 +30,11 @@ class Readiness:
     def __init__(self) -> None:
         self._hint = anyio.Event()
         self._will_say = False  # it is llama-server, and its log is on
+        self.has_bound = False  # llama-server loads only once the port is its own
 
     def heard(self, lines: str) -> None:
         self._will_say = self._will_say or "system_info:" in lines
+        self.has_bound = self.has_bound or (self._will_say and "model loaded" in lines)
         if "listening" in lines or "model loaded" in lines or "running on" in lines:
             self._hint.set()
 
@@ -49,6 +51,6 @@ class Readiness:
                     candidates = [candidate]
                     break
             pause = min(0.1, max(0.01, (time.monotonic() - began) / 20))
-            with anyio.move_on_after(0.5 if self._will_say else pause):
+            with anyio.move_on_after(1 if self._will_say else pause):
                 await self._hint.wait()
         return url

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from swapper.backends.diagnosis import diagnose
-from swapper.backends.identity import stamps
+from swapper.backends.storage import stamps
 from swapper.config import reader
 from swapper.config.problems import ConfigError, Report
 from swapper.config.reader import Loaded

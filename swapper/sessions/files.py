@@ -13,8 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from swapper.backends.identity import stamps
-from swapper.backends.storage import checksum, write_atomically
+from swapper.backends.storage import checksum, stamps, write_atomically
 from swapper.sessions.records import Record, Snapshot
 
 VERSION = 1

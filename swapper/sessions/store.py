@@ -16,8 +16,7 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
-from swapper.backends.identity import stamps
-from swapper.backends.storage import cache_home, checksum
+from swapper.backends.storage import cache_home, checksum, stamps
 from swapper.config.sections import Snapshots
 from swapper.sessions import files
 from swapper.sessions.prompts import Prompt, shared_length

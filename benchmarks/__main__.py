@@ -1,9 +1,13 @@
 """Every workload, with the contenders taking turns in one run. Leave the machine idle meanwhile."""
 
 import argparse
+import os
+import platform
+import shutil
+import time
 from pathlib import Path
 
-from benchmarks import overhead, report, swapping
+from benchmarks import agents, contenders, overhead, report, swapping
 
 WORKLOADS = {
     workload.__name__: workload
@@ -11,7 +15,8 @@ WORKLOADS = {
         swapping.architect_and_editor,
         swapping.uncached_swap,
         swapping.cold_swap,
-        swapping.two_agents,
+        agents.two_agents,
+        agents.two_agents_compared,
         overhead.cached_first_token,
         overhead.many_streams,
         overhead.scaling,
@@ -19,15 +24,38 @@ WORKLOADS = {
     )
 }
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-parser.add_argument("--repeats", type=int, default=3)
-parser.add_argument("--out", type=Path, default=Path(".local/bench"))
-args = parser.parse_args()
 
-results: list[report.Result] = []
-for name in args.only:
-    print(f"Running {name}", flush=True)
-    results += WORKLOADS[name](args.repeats)
-    report.write(results, args.out)
-print(f"\n{report.table(results)}\nJSON, this table and a chart are in {args.out}")
+def describe_setting(repeats: int) -> str:
+    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    absent = [program for program, _ in contenders.OPTIONAL.values() if not shutil.which(program)]
+    left_out = f" Not on PATH, so left out: {', '.join(absent)}." if absent else ""
+    return f"{machine}; --repeats {repeats}.{left_out}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = f"workloads, of: {', '.join(WORKLOADS)}"
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=names)
+    parser.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=".local/bench", help="default: %(default)s")
+    args = parser.parse_args()
+    if args.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out must be a folder, and {args.out} can't be made: {error.strerror}")
+
+    print(setting := describe_setting(args.repeats))
+    results: list[report.Result] = []
+    for name in args.only or WORKLOADS:
+        print(f"Running {name}", end=" ", flush=True)
+        began = time.monotonic()
+        results += WORKLOADS[name](args.repeats)
+        report.write(setting, results, args.out)  # so that an interrupted run keeps what it has
+        print(f"({time.monotonic() - began:.0f} s)")
+    print(f"\n{report.table(results)}\nJSON, this table and a chart are in {args.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Ways of serving two models one at a time, and how a reply from any of them is timed."""
+"""Ways of serving two models one at a time."""
 
 import contextlib
 import json
@@ -8,44 +8,31 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from tests.support.servers import (
-    Bare,
-    Server,
-    Swapper,
-    free_port,
-    llama,
-    stream_events,
-    streamed_text,
-)
+from tests.support.servers import Bare, Server, Swapper, free_port, llama, model_file
 
 Files = dict[str, Path]  # by model name
+Start = Callable[[Files], AbstractContextManager[Any]]
 CONTEXT = 4096
+LONGEST_REPLY = 600  # seconds
 
 
-@dataclass(frozen=True)
-class Timed:
-    first_token: float  # seconds
-    text: str
-    evaluated: int | None
+def twins() -> Files:
+    """Two files of SmolLM2-135M. The second differs in a byte, or Ollama would load them as one."""
+    first = model_file("smollm2-135m")
+    second = first.with_name("smollm2-135m-twin.gguf")
+    if not second.exists():
+        part = second.with_suffix(".part")
+        part.write_bytes(first.read_bytes().replace(b"Instruct", b"instruct", 1))
+        part.replace(second)
+    return {"architect": first, "editor": second}
 
 
-def timed(server: Server, model: str, messages: Any, **fields: Any) -> Timed:
-    body = json.dumps(server.body(model, messages, stream=True, **fields))
-    headers, began = {"content-type": "application/json"}, time.perf_counter()
-    with server.http.stream("POST", "/v1/chat/completions", content=body, headers=headers) as reply:
-        lines = reply.raise_for_status().iter_lines()
-        first = next(line for line in lines if line.startswith("data:"))
-        first_token = time.perf_counter() - began
-        events = stream_events([first, *lines])
-    return Timed(first_token, streamed_text(events), events[-2].get("timings", {}).get("prompt_n"))
-
-
-def entry(path: Path) -> dict[str, str]:
-    return llama(path, f"-c {CONTEXT}")
+def entries(files: Files) -> dict[str, dict[str, str]]:
+    return {name: llama(path, f"-c {CONTEXT}") for name, path in files.items()}
 
 
 @contextlib.contextmanager
@@ -54,24 +41,30 @@ def running_swapper(models: dict[str, Any], **config: Any) -> Iterator[Swapper]:
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Swapper(Path(folder), {"models": models, **config})) as server,
     ):
+        server.http.timeout = LONGEST_REPLY
         yield server
 
 
-def swapper(files: Files) -> contextlib.AbstractContextManager[Swapper]:
-    return running_swapper({name: entry(path) for name, path in files.items()})
+def swapper(files: Files, **config: Any) -> AbstractContextManager[Swapper]:
+    return running_swapper(entries(files), **config)
 
 
 @contextlib.contextmanager
-def peer(
+def running(
     command: str, env: dict[str, str] | None = None, health: str = "/health"
 ) -> Iterator[Bare]:
     server = Bare(command, env, health)
     try:
-        server.http.timeout = 600
+        server.http.timeout = LONGEST_REPLY
         yield server.ready()
     finally:
-        server.process.terminate()  # so that it stops its own children
-        server.process.wait()
+        server.stop()
+
+
+@contextlib.contextmanager
+def never_swapped(files: Files) -> Iterator[dict[str, Bare]]:
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(running(e["cmd"])) for name, e in entries(files).items()}
 
 
 @contextlib.contextmanager
@@ -79,56 +72,67 @@ def router_mode(files: Files) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         for name, path in files.items():
             Path(folder, f"{name}.gguf").symlink_to(path)
-        flags = f"--models-dir {folder} --models-max 1 -c {CONTEXT} --offline"
-        with peer(f"llama-server --port ${{PORT}} {flags}", {"LLAMA_CACHE": folder}) as server:
+        flags = f"--models-dir {shlex.quote(folder)} --models-max 1 -c {CONTEXT} --offline"
+        with running(f"llama-server --port ${{PORT}} {flags}", {"LLAMA_CACHE": folder}) as server:
             yield server
 
 
 @contextlib.contextmanager
 def llama_swap(files: Files) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
-        models = {name: entry(path) for name, path in files.items()}
-        json.dump({"startPort": free_port(), "models": models}, config)
+        json.dump({"startPort": free_port(), "models": entries(files)}, config)
         config.flush()
-        with peer(f"llama-swap -config {config.name} -listen 127.0.0.1:${{PORT}}") as server:
+        command = f"llama-swap -config {shlex.quote(config.name)} -listen 127.0.0.1:${{PORT}}"
+        with running(command) as server:
             yield server
 
 
 @contextlib.contextmanager
 def ollama(files: Files) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as home:
-        settings = f"HOME={home} OLLAMA_NO_CLOUD=1 OLLAMA_MAX_LOADED_MODELS=1"
-        settings += f" OLLAMA_CONTEXT_LENGTH={CONTEXT}"
-        with peer(
-            f"env {settings} OLLAMA_HOST=127.0.0.1:${{PORT}} ollama serve", health="/"
-        ) as server:
+        # OLLAMA_MODELS too, or `create` would replace the user's own models of these names.
+        settings = [f"HOME={home}", f"OLLAMA_MODELS={home}/models", "OLLAMA_NO_CLOUD=1"]
+        settings += ["OLLAMA_MAX_LOADED_MODELS=1", f"OLLAMA_CONTEXT_LENGTH={CONTEXT}"]
+        serve = f"env {shlex.join(settings)} OLLAMA_HOST=127.0.0.1:${{PORT}} ollama serve"
+        with running(serve, health="/") as server:
             for name, path in files.items():
-                Path(home, "Modelfile").write_text(f"FROM {path}\n")
-                create = f"env {settings} OLLAMA_HOST={server.url} ollama create {name}"
-                subprocess.run(shlex.split(create), cwd=home, check=True, capture_output=True)
+                Path(home, "Modelfile").write_text(f'FROM "{path}"\n')
+                create = ["env", *settings, f"OLLAMA_HOST={server.url}", "ollama", "create", name]
+                subprocess.run(create, cwd=home, check=True, capture_output=True)
             yield server
 
 
-def swappers() -> dict[str, Callable[[Files], contextlib.AbstractContextManager[Any]]]:
-    others = {"Ollama": ("ollama", ollama), "llama-swap": ("llama-swap", llama_swap)}
-    present = {name: start for name, (program, start) in others.items() if shutil.which(program)}
+OPTIONAL = {"Ollama": ("ollama", ollama), "llama-swap": ("llama-swap", llama_swap)}
+
+
+def swappers() -> dict[str, Start]:
+    present = {name: start for name, (program, start) in OPTIONAL.items() if shutil.which(program)}
     return {"swapper": swapper, "router mode": router_mode, **present}
+
+
+@contextlib.contextmanager
+def all_swappers(files: Files) -> Iterator[dict[str, Any]]:
+    """All at once, so that they can take turns request by request."""
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(start(files)) for name, start in swappers().items()}
 
 
 class ByHand:
     """Stop one server and start the next, with nothing in between."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self.server = files, None
+        self._entries = entries(files)
+        self.server: Bare | None = None
 
-    def load(self, name: str) -> float:
-        """Returns the seconds of the load alone."""
-        self.close()
+    def swap_to(self, name: str) -> tuple[float, float]:
+        """The seconds of the stop, and of the load."""
         began = time.perf_counter()
-        self.server = Bare(entry(self._files[name])["cmd"], listen_for="server is listening")
-        return time.perf_counter() - began
+        self.close()
+        stopped = time.perf_counter()
+        # Not the line before, "server is listening": a SIGTERM between the two is lost for good.
+        self.server = Bare(self._entries[name]["cmd"], listen_for="all slots are idle")
+        return stopped - began, time.perf_counter() - stopped
 
     def close(self) -> None:
         if self.server:
-            self.server.process.terminate()
-            self.server.process.wait()
+            self.server.stop()

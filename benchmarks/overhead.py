@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -13,19 +14,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import quantiles
+from typing import Any
 
 import httpx
 import msgspec
 import psutil
 
-from benchmarks.contenders import entry, running_swapper, timed
+from benchmarks.contenders import all_swappers, never_swapped, running_swapper
 from benchmarks.report import Result, Target
+from benchmarks.timing import in_turn, timed
 from swapper.sessions import files
-from tests.support.servers import Bare, Server, Swapper, fake, llama, model_file, system, user
+from tests.support.servers import Bare, Server, Swapper, assistant, fake, llama, model_file, user
 from tests.support.texts import prose
 
 HERE = Path(__file__).parent
-PACED = f"{sys.executable} {HERE / 'paced_upstream.py'} --port ${{PORT}}"
+PACED = shlex.join([sys.executable, str(HERE / "paced_upstream.py")]) + " --port ${PORT}"
 BARE_RELAY = "bare relay"
 
 
@@ -47,27 +50,28 @@ def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
     swapper.start()
 
 
+def _first_tokens(case: str, servers: dict[str, Server], chat: list[Any], repeats: int) -> Result:
+    samples = defaultdict(list)
+    for server in servers.values():
+        timed(server, "a", chat, max_tokens=1)
+    for number in range(15 * repeats):
+        for name in in_turn(list(servers), number):
+            samples[name].append(timed(servers[name], "a", chat, max_tokens=1).first_token * 1000)
+    title = f"First token of a cached request{case}"
+    return Result(title, "ms", samples, [Target("swapper", "direct", 1.15)])
+
+
 def cached_first_token(repeats: int) -> Iterator[Result]:
-    model, chat = entry(model_file("smollm2-135m")), [system(prose(1, 3500)), user("Go on.")]
-    padding = {"unused": [user(prose(number, 2000)) for number in range(200)]}
-    with running_swapper({"a": model}) as swapper, contextlib.closing(Bare(model["cmd"])) as bare:
-        servers = {"direct": bare.ready(), "swapper": swapper}
-        for case, fields in (("", {}), (", 400 kB body", padding), (", 1,000 snapshots", {})):
-            if "snapshots" in case:
-                add_snapshots(swapper, "a", 1000)
-            samples = defaultdict(list)
-            for _ in range(1 + 25 * repeats):
-                for name, server in servers.items():
-                    samples[name].append(
-                        timed(server, "a", chat, max_tokens=2, **fields).first_token * 1000
-                    )
-            warmed = {name: values[1:] for name, values in samples.items()}
-            yield Result(
-                f"First token of a cached request{case}",
-                "ms",
-                warmed,
-                [Target("swapper", "direct", 1.15)],
-            )
+    """The prompt is short, as that is where a proxy's own time shows most."""
+    model, question = {"a": model_file("smollm2-135m")}, user("What is the capital of France?")
+    # This model's context can't hold 400 kB. Its template drops reasoning, but swapper reads it.
+    thoughts = assistant("Paris.") | {"reasoning_content": prose(1, 400_000)}
+    with never_swapped(model) as bare, all_swappers(model) as servers:
+        yield _first_tokens("", {"direct": bare["a"], **servers}, [question], repeats)
+        pair = {"direct": bare["a"], "swapper": servers["swapper"]}
+        yield _first_tokens(", 400 kB body", pair, [question, thoughts, user("Why?")], repeats)
+        add_snapshots(servers["swapper"], "a", 1000)
+        yield _first_tokens(", 1,000 snapshots", pair, [question], repeats)
 
 
 async def _delays(server: Server, streams: int, tokens: int) -> list[float]:
@@ -95,8 +99,8 @@ def _relays() -> Iterator[dict[str, Bare | Swapper]]:
         contextlib.closing(Bare(PACED)) as upstream,
         running_swapper({"a": {"cmd": PACED}}) as swapper,
     ):
-        command = f"{sys.executable} {HERE / 'bare_relay.py'} ${{PORT}} {upstream.ready().url}"
-        with contextlib.closing(Bare(command)) as bare:
+        words = [sys.executable, str(HERE / "bare_relay.py"), "${PORT}", upstream.ready().url]
+        with contextlib.closing(Bare(shlex.join(words))) as bare:
             timed(swapper, "a", "Load it.", max_tokens=1)
             yield {BARE_RELAY: bare.ready(), "swapper": swapper}
 
@@ -104,9 +108,9 @@ def _relays() -> Iterator[dict[str, Bare | Swapper]]:
 def many_streams(repeats: int) -> Iterator[Result]:
     late, cpu = defaultdict(list), defaultdict(list)
     with _relays() as relays:
-        for _ in range(2 * repeats):
-            for name, relay in relays.items():
-                before = cpu_seconds(relay)
+        for number in range(4 * repeats):
+            for name in in_turn(list(relays), number):
+                before = cpu_seconds(relay := relays[name])
                 delays = asyncio.run(_delays(relay, streams=32, tokens=150))
                 cpu[name].append((cpu_seconds(relay) - before) / len(delays) * 1e6)
                 late[name].append(quantiles(delays, n=100)[-1] * 1000)
@@ -135,12 +139,15 @@ def scaling(repeats: int) -> Iterator[Result]:
     samples = defaultdict(list)
     sizes = {"100 of each": (100, 100, 100), "1,000 models": (1000, 100, 100)}
     sizes |= {"1,000 sessions": (100, 1000, 100), "1,000 queued": (100, 100, 1000)}
-    for name, (models, sessions, waiting) in sizes.items():
-        with running_swapper(
-            {f"m{number}": fake() for number in range(models - 1)} | {"a": llama()}
-        ) as swapper:
-            add_snapshots(swapper, "a", sessions)
-            samples[name] = [_cost_per_request(swapper, 1000, waiting) for _ in range(repeats)]
+    with contextlib.ExitStack() as stack:
+        swappers = {}
+        for name, (models, sessions, _) in sizes.items():
+            config = {f"m{number}": fake() for number in range(models - 1)} | {"a": llama()}
+            swappers[name] = stack.enter_context(running_swapper(config))
+            add_snapshots(swappers[name], "a", sessions)
+        for number in range(repeats):
+            for name in in_turn(list(sizes), number):
+                samples[name].append(_cost_per_request(swappers[name], 1000, sizes[name][2]))
     first, *larger = sizes
     yield Result(
         "Ten times the size: CPU a request",

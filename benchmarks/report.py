@@ -11,10 +11,10 @@ import msgspec
 
 @dataclass(frozen=True)
 class Target:
-    """The median of `ours` over the median of `reference` is to be at most `most`."""
+    """The median of `ours`, over that of `reference` if there is one, is to be at most `most`."""
 
     ours: str
-    reference: str
+    reference: str | None
     most: float
 
 
@@ -27,7 +27,12 @@ class Result:
     charted: bool = False
 
     def ratio(self, target: Target) -> float:
-        return median(self.samples[target.ours]) / median(self.samples[target.reference])
+        scale = median(self.samples[target.reference]) if target.reference else 1
+        return median(self.samples[target.ours]) / scale
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title}, {self.unit}" if self.unit else self.title
 
 
 def _number(value: float) -> str:
@@ -36,10 +41,11 @@ def _number(value: float) -> str:
 
 def _summary(samples: list[float]) -> str:
     """The median, with the quartiles where there are enough samples, else the range."""
-    low, *_, high = quantiles(samples) if len(samples) > 4 else (min(samples), max(samples))
-    return _number(median(samples)) + (
-        f" ({_number(low)} to {_number(high)})" if low != high else ""
+    low, *_, high = (
+        quantiles(samples, method="inclusive") if len(samples) > 4 else (min(samples), max(samples))
     )
+    spread = f" ({_number(low)} to {_number(high)})" * (_number(low) != _number(high))
+    return _number(median(samples)) + spread
 
 
 def table(results: Sequence[Result]) -> str:
@@ -49,25 +55,26 @@ def table(results: Sequence[Result]) -> str:
         ratios = "<br>".join(
             f"{result.ratio(t):.2f} of {t.reference}" + (f" ({t.ours})" * (t.ours != "swapper"))
             for t in result.targets
+            if t.reference
         )
         verdicts = "<br>".join(
-            f"{t.most:.3g}, {'met' if result.ratio(t) <= t.most else '**missed**'}"
+            f"≤ {t.most:.3g}, {'met' if result.ratio(t) <= t.most else '**missed**'}"
             for t in result.targets
         )
-        lines.append(f"| {result.title}, {result.unit} | {figures} | {ratios} | {verdicts} |")
+        lines.append(f"| {result.heading} | {figures} | {ratios} | {verdicts} |")
     return "\n".join(lines) + "\n"
 
 
 def chart(results: Sequence[Result]) -> str:
     shapes, y = [], 10
-    for result in (result for result in results if result.charted):
+    for result in [result for result in results if result.charted] or results:
         medians = {name: median(samples) for name, samples in result.samples.items() if samples}
-        y, title = y + 22, escape(f"{result.title}, {result.unit}")
+        y, title = y + 22, escape(result.heading)
         shapes.append(f'<text x="16" y="{y}" font-weight="600">{title}</text>')
         for name, value in medians.items():
             y += 24
             width, colour = (
-                400 * value / max(medians.values()),
+                400 * value / (max(medians.values()) or 1),
                 "#2563c9" if name == "swapper" else "#a9b2c0",
             )
             shapes += [
@@ -84,8 +91,9 @@ def chart(results: Sequence[Result]) -> str:
     )
 
 
-def write(results: Sequence[Result], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.json").write_bytes(msgspec.json.encode(results))
-    (folder / "results.md").write_text(table(results))
-    (folder / "chart.svg").write_text(chart(results))
+def write(setting: str, results: Sequence[Result], folder: Path) -> None:
+    (folder / "results.json").write_bytes(
+        msgspec.json.encode({"setting": setting, "results": results})
+    )
+    (folder / "results.md").write_text(f"{setting}\n\n{table(results)}", encoding="utf-8")
+    (folder / "chart.svg").write_text(chart(results), encoding="utf-8")

@@ -2,105 +2,98 @@
 
 import contextlib
 import os
-import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 
-from benchmarks.contenders import ByHand, Files, Timed, entry, running_swapper, swappers, timed
+from benchmarks import contenders
+from benchmarks.contenders import ByHand, Files, all_swappers, never_swapped, twins
 from benchmarks.report import Result, Target
-from tests.support.servers import (
-    Bare,
-    Server,
-    Swapper,
-    assistant,
-    llama_command,
-    model_file,
-    system,
-    user,
-)
+from benchmarks.timing import Timed, in_turn, model_pids, timed
+from tests.support.servers import Swapper, assistant, system, user
 from tests.support.texts import prose
 
 NEVER = "never swapped"
 FLOOR = "bare load + never swapped"
-PREFIX_CHARACTERS = 13_800  # about 2,000 tokens
-LOAD_SECONDS = 1.5
+BY_HAND = "by hand"
+PREFIX_CHARACTERS = 13_800  # 2,000 tokens
+TURNS = 8
 
 
-def twins() -> Files:
-    """Two files of SmolLM2-135M. The second differs in a byte, or Ollama would load them as one."""
-    first = model_file("smollm2-135m")
-    second = first.with_name("smollm2-135m-twin.gguf")
-    if not second.exists():
-        shutil.copy(first, second)
-        with second.open("r+b") as file:
-            file.seek(file.read(4096).index(b"Instruct"))
-            file.write(b"i")
-    return {"architect": first, "editor": second}
+@dataclass
+class Session:
+    replies: list[Timed] = field(default_factory=list)
+    pids: set[int] = field(default_factory=set)
 
 
-def _session(server_of: Callable[[str], Server]) -> list[Timed]:
-    chats = {name: [system(prose(name, PREFIX_CHARACTERS))] for name in ("architect", "editor")}
-    replies = []
-    for turn in range(4):
-        for name, chat in chats.items():
-            chat.append(user(f"This is step {turn}. What should change next, and why?"))
-            replies.append(timed(server_of(name), name, chat))
-            chat.append(assistant(replies[-1].text))
-    return replies
+def converse(files: Files, prefix: int, turns: int) -> tuple[dict[str, Session], list[float]]:
+    """Each contender's session, and the seconds of a bare load beside each turn."""
+    with (
+        never_swapped(files) as bare,
+        all_swappers(files) as servers,
+        contextlib.closing(ByHand(files)) as by_hand,
+    ):
+        sessions, loads = {name: Session() for name in (NEVER, *servers)}, []
+        chats = {(name, m): [system(prose(m, prefix))] for name in sessions for m in files}
+        for turn in range(turns):
+            model = list(files)[turn % len(files)]
+            for name in in_turn([BY_HAND, *sessions], turn):
+                if name == BY_HAND:
+                    loads.append(by_hand.swap_to(model)[1])
+                    continue
+                server, chat = servers.get(name, bare[model]), chats[name, model]
+                chat.append(user(f"This is step {turn}. What should change next, and why?"))
+                sessions[name].replies.append(reply := timed(server, model, chat))
+                sessions[name].pids |= model_pids(server) or {server.process.pid}
+                chat.append(assistant(reply.text))
+    return sessions, loads
 
 
 def architect_and_editor(repeats: int) -> Iterator[Result]:
-    files, sessions, loads = twins(), defaultdict(list), []
+    evaluated, loads, waits = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(repeats):
-        with contextlib.ExitStack() as stack:
-            bare = {
-                n: stack.enter_context(contextlib.closing(Bare(entry(p)["cmd"])))
-                for n, p in files.items()
-            }
-            sessions[NEVER].append(_session(lambda name, bare=bare: bare[name].ready()))
-        with contextlib.closing(ByHand(files)) as by_hand:
-            loads += [by_hand.load(name) for name in [*files] * 3]
-        for name, start in swappers().items():
-            with start(files) as server:
-                sessions[name].append(_session(lambda _, server=server: server))
-
-    evaluated = {
-        name: [sum(reply.evaluated for reply in run) for run in runs if run[0].evaluated]
-        for name, runs in sessions.items()
-    }
-    title = "Architect and editor, 8 turns"
-    yield Result(
-        title, "tokens evaluated", evaluated, [Target("swapper", NEVER, 1.02)], charted=True
-    )
-    waits = {
-        name: [r.first_token * 1000 for run in runs for r in run[2:]]
-        for name, runs in sessions.items()
-    }
-    waits = {FLOOR: [median(loads) * 1000 + wait for wait in waits[NEVER]], **waits}
+        sessions, bare_loads = converse(twins(), PREFIX_CHARACTERS, TURNS)
+        # In the first two turns nobody has a cache.
+        for load, reply in zip(bare_loads[2:], sessions[NEVER].replies[2:], strict=True):
+            waits[FLOOR].append(load + reply.first_token)
+        for name, session in sessions.items():
+            waits[name] += [reply.first_token for reply in session.replies[2:]]
+            loads[name].append(len(session.pids))
+            if session.replies[0].evaluated:
+                evaluated[name].append(sum(reply.evaluated for reply in session.replies))
+    title = "Architect and editor"
+    targets = [Target("swapper", NEVER, 1.02)]
+    yield Result(f"{title}: tokens evaluated in 8 turns", "", evaluated, targets, charted=True)
     targets = [Target("swapper", FLOOR, 1.1), Target("swapper", "router mode", 1 / 3)]
-    yield Result("First token after a swap", "ms", waits, targets, charted=True)
+    yield Result(f"{title}: first token after a swap", "s", waits, targets, charted=True)
+    yield Result(f"{title}: loads", "", loads)
 
 
 def uncached_swap(repeats: int) -> Iterator[Result]:
-    files, samples = twins(), defaultdict(list)
-    with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(start(files)) for name, start in swappers().items()}
-        by_hand = stack.enter_context(contextlib.closing(ByHand(files)))
-        for number, model in enumerate([*files] * (1 + 5 * repeats)):
-            prompt, began = prose(number, 20), time.perf_counter()
-            by_hand.load(model)
-            timed(by_hand.server, model, prompt, max_tokens=1)
-            samples["by hand"].append((time.perf_counter() - began) * 1000)
-            for name, server in servers.items():
-                samples[name].append(timed(server, model, prompt, max_tokens=1).first_token * 1000)
-    warmed = {name: values[2:] for name, values in samples.items()}
-    yield Result(
-        "Swap for an uncached 1-token request", "ms", warmed, [Target("swapper", "by hand", 1.05)]
-    )
+    files, swaps = twins(), defaultdict(list)
+    with all_swappers(files) as servers, contextlib.closing(ByHand(files)) as by_hand:
+        for number, model in enumerate([*files] * (1 + 10 * repeats)):
+            for name in in_turn([BY_HAND, *servers], number):
+                stop, load = by_hand.swap_to(model) if name == BY_HAND else (0, 0)
+                server = servers.get(name, by_hand.server)
+                reply = timed(server, model, prose(number, 20), max_tokens=1)
+                whole = stop + load + reply.first_token
+                stop += reply.server_timing.get("queue", 0)
+                load += reply.server_timing.get("load", 0)
+                if number >= len(files):  # each model has been loaded once
+                    swaps[name].append((whole * 1000, stop * 1000, load * 1000))
+    title = "Swap for an uncached 1-token request"
+    wholes = {name: [whole for whole, _, _ in rows] for name, rows in swaps.items()}
+    yield Result(title, "ms", wholes, [Target("swapper", BY_HAND, 1.05)])
+    parts = defaultdict(list)
+    for name in (BY_HAND, "swapper"):
+        for whole, stop, load in swaps[name]:
+            for part, value in (("stop", stop), ("load", load), ("ask", whole - stop - load)):
+                parts[f"{name}, {part}"].append(value)
+    yield Result("The same, in parts", "ms", parts)
 
 
 def _evict_from_page_cache(path: Path) -> None:
@@ -125,41 +118,18 @@ def _swap_behind(swapper: Swapper, tokens: int, cold: Path | None) -> float:
 
 def cold_swap(repeats: int) -> Iterator[Result]:
     if not hasattr(os, "posix_fadvise"):
+        print("Left out: only Linux lets a program drop one file from the page cache.")
         return
     files, samples = twins(), defaultdict(list)
     cases = {
-        "warm": (80, None),
-        "swapper": (80, files["editor"]),
+        "warm": (40, None),
+        "cold": (40, files["editor"]),
         "cold, with no drain": (1, files["editor"]),
     }
-    with running_swapper(
-        {name: entry(path) for name, path in files.items()}, holdTurns=False
-    ) as swapper:
+    with contenders.swapper(files, holdTurns=False) as swapper:
         _swap_behind(swapper, 1, None)
-        for _ in range(2 * repeats):
-            for name, case in cases.items():
-                samples[name].append(_swap_behind(swapper, *case))
-    title = "Swap behind a drain, weights not in the page cache"
-    yield Result(title, "ms", samples, [Target("swapper", "warm", 1.15)])
-
-
-def two_agents(repeats: int) -> Iterator[Result]:
-    slow = {"cmd": f"sh -c 'sleep {LOAD_SECONDS - 0.06}; exec {llama_command('tiny-a')}'"}
-    loads, longest, costs = [], [], []
-    for _ in range(repeats):
-        with running_swapper({"a": slow, "b": slow}) as swapper, ThreadPoolExecutor() as pool:
-
-            def agent(name: str, swapper: Swapper = swapper) -> list[float]:
-                calls = ((timed(swapper, name, prose(n, 200)), time.sleep(0.05)) for n in range(20))
-                return [reply.first_token for reply, _ in calls]
-
-            longest.append(max(max(waits) for waits in pool.map(agent, "ab")))
-            loads.append(swapper.loads())
-            requests = swapper.http.get("/api/requests").json()["requests"]
-            costs.append(max(request["seconds"]["load"] for request in requests))
-    title = "Two agents, 20 calls each, 1.5 s loads"
-    yield Result(
-        title, "loads", {"swapper": loads, "calls": [40]}, [Target("swapper", "calls", 8 / 40)]
-    )
-    waits = {"swapper": longest, "swap cost": costs}
-    yield Result("The same: longest wait", "s", waits, [Target("swapper", "swap cost", 5)])
+        for number in range(4 * repeats):
+            for name in in_turn(list(cases), number):
+                samples[name].append(_swap_behind(swapper, *cases[name]))
+    title = "Swap behind a drain, by whether the weights are in the page cache"
+    yield Result(title, "ms", samples, [Target("cold", "warm", 1.15)])

@@ -118,7 +118,7 @@ class Reply:
 
 
 class Server:
-    """Anything that answers chat requests."""
+    """A `process` that answers chat requests."""
 
     def connect(self, url, **options):
         self.url = url
@@ -158,6 +158,17 @@ class Server:
         connection.sendall("\r\n".join([*lines, "", body]).encode())
         return connection
 
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def model_processes(self):
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if "--port" in process.cmdline():
+                    found.append(process)
+        return found
+
 
 class Bare(Server):
     def __init__(self, command, env=None, health="/health", listen_for=None):
@@ -190,6 +201,14 @@ class Bare(Server):
 
     def agrees(self, model, messages, text, **fields):
         return follows_steps(text, self.steps(model, messages, len(text), **fields))
+
+    def stop(self):
+        """Gently, so that it stops its own children."""
+        self.process.terminate()
+        (last_resort := threading.Timer(PATIENCE, self.process.kill)).start()
+        self.process.wait()  # with a timeout it would poll, and see the exit up to 50 ms late
+        last_resort.cancel()
+        self.http.close()
 
     def close(self):
         self.process.kill()
@@ -278,17 +297,6 @@ class Swapper(Server):
     def snapshots(self):
         """The files of the snapshots that have been committed."""
         return [path.with_suffix(".kv") for path in self.snapshot_dir.glob("*/*.json")]
-
-    def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def model_processes(self):
-        found = []
-        for process in self.descendants():
-            with contextlib.suppress(psutil.Error):
-                if "--port" in process.cmdline():
-                    found.append(process)
-        return found
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

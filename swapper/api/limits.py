@@ -23,8 +23,17 @@ def nesting(json: bytes) -> int:
     return max(accumulate(memoryview(steps).cast("b")), default=0)
 
 
+def _count_up_to(most: int, byte: bytes, text: bytes) -> int:
+    """`find` is many times faster than `count` over a long stretch, such as an image."""
+    count = at = 0
+    while count < most and (at := text.find(byte, at) + 1):
+        count += 1
+    return count
+
+
 def check_nesting(json: bytes, limit: int) -> None:
-    if nesting(json) > limit:
+    openings = sum(_count_up_to(limit + 1, bracket, json) for bracket in (b"[", b"{"))
+    if openings > limit and nesting(json) > limit:
         message = f"The JSON is nested over {limit} levels deep, which is limits.jsonDepth."
         raise Refusal("invalid_request", message)
 

@@ -1,7 +1,6 @@
 """Server-sent events."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -32,10 +31,14 @@ class Splitter:
         return taken
 
 
-def payloads(events: bytes) -> Iterator[bytes]:
-    for event in _BLANK_LINE.split(events):
-        if lines := [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]:
-            yield b"\n".join(lines)
+def payloads(events: bytes) -> list[bytes]:
+    if events.startswith(b"data:") and events[events.find(b"\n") :] == b"\n\n":  # one token, mostly
+        return [events[5:].strip()]
+    found = (
+        [line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:")]
+        for event in _BLANK_LINE.split(events)
+    )
+    return [b"\n".join(lines) for lines in found if lines]
 
 
 def event(data: Any, name: str | None = None) -> bytes:

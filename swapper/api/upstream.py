@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -32,6 +33,7 @@ _NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-
 _NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
 _SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
 _LONGEST_READ_REPLY = 8 << 20
+_parsed = lru_cache(maxsize=64)(httpx.URL)
 
 
 @dataclass
@@ -187,7 +189,7 @@ class Passage:
         timeout = {"connect": target.connect_timeout or None}
         return httpx.Request(
             outbound.method,
-            target.url + path + query,
+            target.url + path + query if query else _parsed(target.url + path),
             headers=headers,
             extensions={"timeout": timeout},
             **options,
@@ -234,7 +236,10 @@ class Passage:
 
     async def _relay_events(self, response: httpx.Response, headers: Headers) -> None:
         splitter = sse.Splitter()
-        async for chunk in response.aiter_raw():
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        async for (
+            chunk
+        ) in response.stream:  # `aiter_raw` adds a layer that each token would pay for
             if events := self._read_events(splitter.feed(chunk)):
                 if not self._down.relaying:
                     self._check_overflow()

@@ -1,9 +1,13 @@
 """The one way in which swapper sends HTTP requests."""
 
+import copy
 import ssl
 from functools import cache
 
+import httpcore
 import httpx
+
+from swapper.backends import loopback
 
 NO_TIMEOUT = httpx.Timeout(None, connect=30)
 
@@ -18,11 +22,25 @@ def _transport(tls: bool) -> httpx.AsyncHTTPTransport:
     )
 
 
+@cache
+def _loopback_transport() -> httpx.AsyncHTTPTransport:
+    transport = copy.copy(_transport(False))
+    # httpx has no argument for this. Should it rename its pool, its own sockets still work.
+    transport._pool = httpcore.AsyncConnectionPool(
+        max_connections=None, max_keepalive_connections=0, network_backend=loopback.Loopback()
+    )
+    return transport
+
+
 async def send(request: httpx.Request) -> httpx.Response:
     """Send with no client around it: no cookie jar, redirects, proxies or added headers."""
     request.extensions.setdefault("timeout", NO_TIMEOUT.as_dict())
+    tls = request.url.scheme == "https"
+    is_local = not tls and request.url.host in loopback.HOSTS
     try:
-        return await _transport(request.url.scheme == "https").handle_async_request(request)
+        return await (_loopback_transport() if is_local else _transport(tls)).handle_async_request(
+            request
+        )
     except AttributeError as error:  # anyio on uvloop, when a new connection is reset at once
         raise httpx.ConnectError("the connection was reset") from error
 

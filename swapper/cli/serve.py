@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import importlib.util
 import ipaddress
 import resource
@@ -133,5 +134,6 @@ def run(args: Namespace) -> None:
             )
             await serve(context, listening, watch_from)
 
+    gc.freeze()  # modules never go, so collections needn't stop a stream to look through them
     with contextlib.closing(Writer()) as writer:
         anyio.run(main, writer, backend_options={"use_uvloop": True})

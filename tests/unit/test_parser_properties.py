@@ -130,12 +130,12 @@ def test_a_header_reads_as_the_gguf_package_reads_it():
 @given(
     st.lists(st.text("aé{:", min_size=1, max_size=4), max_size=5),
     st.sampled_from(["\n", "\r\n"]),
+    st.booleans(),
     st.data(),
 )
-def test_events_are_whole_however_the_bytes_are_cut(texts, end, data):
-    stream = (
-        "".join(f": note{end}data: {text}{end}{end}" for text in texts).encode() + b"data: half"
-    )
+def test_events_are_whole_however_the_bytes_are_cut(texts, end, has_notes, data):
+    note = f": note{end}" * has_notes
+    stream = "".join(f"{note}data: {text}{end}{end}" for text in texts).encode() + b"data: half"
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)))))
     splitter = sse.Splitter()
     passed = [splitter.feed(stream[a:b]) for a, b in itertools.pairwise([0, *cuts, len(stream)])]

@@ -13,7 +13,7 @@ from benchmarks import contenders
 from benchmarks.contenders import ByHand, Files, all_swappers, never_swapped, twins
 from benchmarks.report import Result, Target
 from benchmarks.timing import Timed, in_turn, model_pids, timed
-from tests.support.servers import Swapper, assistant, system, user
+from tests.support.servers import Swapper, assistant, drop_from_page_cache, system, user
 from tests.support.texts import prose
 
 NEVER = "never swapped"
@@ -96,12 +96,6 @@ def uncached_swap(repeats: int) -> Iterator[Result]:
     yield Result("The same, in parts", "ms", parts)
 
 
-def _evict_from_page_cache(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _swap_behind(swapper: Swapper, tokens: int, cold: Path | None) -> float:
     """Milliseconds from the end of the running reply to the next model's answer."""
     with (
@@ -109,7 +103,7 @@ def _swap_behind(swapper: Swapper, tokens: int, cold: Path | None) -> float:
         swapper.stream("architect", max_tokens=tokens, ignore_eos=True) as running,
     ):
         if cold:
-            _evict_from_page_cache(cold)
+            drop_from_page_cache(cold)
         waiting = pool.submit(lambda: (swapper.chat("editor", max_tokens=1), time.perf_counter()))
         running.rest()
         drained_at = time.perf_counter()

@@ -57,6 +57,12 @@ def model_file(name):
     return name if isinstance(name, Path) else MODELS / f"{name}.gguf"
 
 
+def drop_from_page_cache(path):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def llama_command(name, flags=""):
     context = "" if re.search(r"(^| )-c ", flags) else "-c 2048"
     threads = "" if "smollm2" in str(name) else "-t 1"

@@ -73,10 +73,11 @@ def two_agents_compared(repeats: int) -> Iterator[Result]:
         for name in in_turn(list(starts), number):
             with starts[name](files) as server:
                 run = run_agents(server, files, CALLS)
-            loads[name].append(run.loads)
             failed[name].append(len(files) * CALLS - len(run.replies))
-            seconds[name].append(run.seconds)
+            if not failed[name][-1]:  # failing is quick, and needs few loads
+                loads[name].append(run.loads)
+                seconds[name].append(run.seconds)
     title = "Two agents on SmolLM2"
-    yield Result(f"{title}: loads for 40 calls", "", loads, charted=True)
-    yield Result(f"{title}: calls that failed", "", failed)
+    yield Result(f"{title}: calls that failed, of 40", "", failed, charted=True)
+    yield Result(f"{title}: loads", "", loads, charted=True)
     yield Result(f"{title}: time to finish", "s", seconds)

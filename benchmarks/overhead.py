@@ -20,7 +20,7 @@ import httpx
 import msgspec
 import psutil
 
-from benchmarks.contenders import all_swappers, never_swapped, running_swapper
+from benchmarks.contenders import all_swappers, entries, never_swapped, running, running_swapper
 from benchmarks.report import Result, Target
 from benchmarks.timing import in_turn, timed
 from swapper.sessions import files
@@ -34,6 +34,14 @@ BARE_RELAY = "bare relay"
 
 def cpu_seconds(server: Bare | Swapper) -> float:
     return sum(psutil.Process(server.process.pid).cpu_times()[:2])
+
+
+@contextlib.contextmanager
+def _bare_relay(upstream_command: str) -> Iterator[Bare]:
+    with running(upstream_command) as upstream:
+        words = [sys.executable, str(HERE / "bare_relay.py"), "${PORT}", upstream.url]
+        with running(shlex.join(words)) as relay:
+            yield relay
 
 
 def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
@@ -54,7 +62,7 @@ def _first_tokens(case: str, servers: dict[str, Server], chat: list[Any], repeat
     samples = defaultdict(list)
     for server in servers.values():
         timed(server, "a", chat, max_tokens=1)
-    for number in range(15 * repeats):
+    for number in range(25 * repeats):
         for name in in_turn(list(servers), number):
             samples[name].append(timed(servers[name], "a", chat, max_tokens=1).first_token * 1000)
     title = f"First token of a cached request{case}"
@@ -66,12 +74,16 @@ def cached_first_token(repeats: int) -> Iterator[Result]:
     model, question = {"a": model_file("smollm2-135m")}, user("What is the capital of France?")
     # This model's context can't hold 400 kB. Its template drops reasoning, but swapper reads it.
     thoughts = assistant("Paris.") | {"reasoning_content": prose(1, 400_000)}
-    with never_swapped(model) as bare, all_swappers(model) as servers:
-        yield _first_tokens("", {"direct": bare["a"], **servers}, [question], repeats)
-        pair = {"direct": bare["a"], "swapper": servers["swapper"]}
-        yield _first_tokens(", 400 kB body", pair, [question, thoughts, user("Why?")], repeats)
+    with (
+        never_swapped(model) as bare,
+        _bare_relay(entries(model)["a"]["cmd"]) as relay,
+        all_swappers(model) as servers,
+    ):
+        ours = {"direct": bare["a"], BARE_RELAY: relay, "swapper": servers["swapper"]}
+        yield _first_tokens("", ours | servers, [question], repeats)
+        yield _first_tokens(", 400 kB body", ours, [question, thoughts, user("Why?")], repeats)
         add_snapshots(servers["swapper"], "a", 1000)
-        yield _first_tokens(", 1,000 snapshots", pair, [question], repeats)
+        yield _first_tokens(", 1,000 snapshots", ours, [question], repeats)
 
 
 async def _delays(server: Server, streams: int, tokens: int) -> list[float]:
@@ -95,14 +107,9 @@ async def _delays(server: Server, streams: int, tokens: int) -> list[float]:
 
 @contextlib.contextmanager
 def _relays() -> Iterator[dict[str, Bare | Swapper]]:
-    with (
-        contextlib.closing(Bare(PACED)) as upstream,
-        running_swapper({"a": {"cmd": PACED}}) as swapper,
-    ):
-        words = [sys.executable, str(HERE / "bare_relay.py"), "${PORT}", upstream.ready().url]
-        with contextlib.closing(Bare(shlex.join(words))) as bare:
-            timed(swapper, "a", "Load it.", max_tokens=1)
-            yield {BARE_RELAY: bare.ready(), "swapper": swapper}
+    with _bare_relay(PACED) as bare, running_swapper({"a": {"cmd": PACED}}) as swapper:
+        timed(swapper, "a", "Load it.", max_tokens=1)
+        yield {BARE_RELAY: bare, "swapper": swapper}
 
 
 def many_streams(repeats: int) -> Iterator[Result]:

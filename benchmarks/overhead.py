@@ -114,12 +114,14 @@ def _relays() -> Iterator[dict[str, Bare | Swapper]]:
 
 def many_streams(repeats: int) -> Iterator[Result]:
     late, cpu = defaultdict(list), defaultdict(list)
-    with _relays() as relays:
-        for number in range(4 * repeats):
-            for name in in_turn(list(relays), number):
-                before = cpu_seconds(relay := relays[name])
-                delays = asyncio.run(_delays(relay, streams=32, tokens=150))
-                cpu[name].append((cpu_seconds(relay) - before) / len(delays) * 1e6)
+    with _relays() as relays, running(PACED) as direct:  # which shows how noisy the machine is
+        servers = {"direct": direct, **relays}
+        for number in range(8 * repeats):
+            for name in in_turn(list(servers), number):
+                before = cpu_seconds(server := servers[name])
+                delays = asyncio.run(_delays(server, streams=32, tokens=150))
+                if name in relays:
+                    cpu[name].append((cpu_seconds(server) - before) / len(delays) * 1e6)
                 late[name].append(quantiles(delays, n=100)[-1] * 1000)
     title, gap = "32 streams of 50 tokens/s", "the gap between tokens"
     yield Result(

@@ -67,7 +67,10 @@ def two_agents(repeats: int) -> Iterator[Result]:
 
 def two_agents_compared(repeats: int) -> Iterator[Result]:
     files, strict = contenders.twins(), partial(contenders.swapper, holdTurns=False)
-    starts = {"swapper": contenders.swapper, "holdTurns: false": strict} | contenders.swappers()
+    starts = {
+        "swapper": contenders.swapper,
+        "swapper, strict order": strict,
+    } | contenders.swappers()
     loads, failed, seconds = (defaultdict(list) for _ in range(3))
     for number in range(repeats):
         for name in in_turn(list(starts), number):

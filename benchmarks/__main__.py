@@ -3,11 +3,15 @@
 import argparse
 import os
 import platform
+import re
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 from benchmarks import agents, contenders, overhead, report, swapping
+from swapper import __version__
 
 WORKLOADS = {
     workload.__name__: workload
@@ -27,17 +31,22 @@ WORKLOADS = {
 
 def describe_setting(repeats: int) -> str:
     machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    said = subprocess.run(["llama-server", "--version"], capture_output=True, text=True).stderr
+    build = "".join(re.findall(r"^version:( .*)", said, re.MULTILINE))
     absent = [program for program, _ in contenders.OPTIONAL.values() if not shutil.which(program)]
     left_out = f" Not on PATH, so left out: {', '.join(absent)}." if absent else ""
-    return f"{machine}; --repeats {repeats}.{left_out}"
+    return f"{machine}; swapper {__version__}, llama-server{build}; --repeats {repeats}.{left_out}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     names = f"workloads, of: {', '.join(WORKLOADS)}"
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=names)
-    parser.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--out", type=Path, default=".local/bench", help="default: %(default)s")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="multiplies the samples; default: %(default)s"
+    )
+    own_folder = time.strftime(".local/bench/%Y-%m-%d-%H%M%S")
+    parser.add_argument("--out", type=Path, default=own_folder, help="default: .local/bench/TIME")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be 1 or more")
@@ -48,12 +57,15 @@ def main() -> None:
 
     print(setting := describe_setting(args.repeats))
     results: list[report.Result] = []
-    for name in args.only or WORKLOADS:
-        print(f"Running {name}", end=" ", flush=True)
-        began = time.monotonic()
-        results += WORKLOADS[name](args.repeats)
-        report.write(setting, results, args.out)  # so that an interrupted run keeps what it has
-        print(f"({time.monotonic() - began:.0f} s)")
+    try:
+        for name in args.only or WORKLOADS:
+            print(f"Running {name} ...", end=" ", flush=True)
+            began = time.monotonic()
+            results += WORKLOADS[name](args.repeats)
+            report.write(setting, results, args.out)
+            print(f"took {time.monotonic() - began:.0f} s")
+    except KeyboardInterrupt:
+        sys.exit("\nInterrupted." + f" Finished workloads are in {args.out}" * bool(results))
     print(f"\n{report.table(results)}\nJSON, this table and a chart are in {args.out}")
 
 

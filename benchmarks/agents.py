@@ -81,6 +81,6 @@ def two_agents_compared(repeats: int) -> Iterator[Result]:
                 loads[name].append(run.loads)
                 seconds[name].append(run.seconds)
     title = "Two agents on SmolLM2"
-    yield Result(f"{title}: calls that failed, of 40", "", failed, charted=True)
-    yield Result(f"{title}: loads", "", loads, charted=True)
+    yield Result(f"{title}: calls that failed, of 40", "", failed, headline=True)
+    yield Result(f"{title}: loads", "", loads, headline=True)
     yield Result(f"{title}: time to finish", "s", seconds)

@@ -20,6 +20,10 @@ CONTEXT = 4096
 LONGEST_REPLY = 600  # seconds
 
 
+def _scratch_folder() -> AbstractContextManager[str]:
+    return tempfile.TemporaryDirectory(prefix="swapper-bench-")
+
+
 def twins() -> Files:
     """Two files of SmolLM2-135M. The second differs in a byte, or Ollama would load them as one."""
     first = model_file("smollm2-135m")
@@ -38,7 +42,7 @@ def entries(files: Files) -> dict[str, dict[str, str]]:
 @contextlib.contextmanager
 def running_swapper(models: dict[str, Any], **config: Any) -> Iterator[Swapper]:
     with (
-        tempfile.TemporaryDirectory() as folder,
+        _scratch_folder() as folder,
         contextlib.closing(Swapper(Path(folder), {"models": models, **config})) as server,
     ):
         server.http.timeout = LONGEST_REPLY
@@ -69,7 +73,7 @@ def never_swapped(files: Files) -> Iterator[dict[str, Bare]]:
 
 @contextlib.contextmanager
 def router_mode(files: Files) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder:
+    with _scratch_folder() as folder:
         for name, path in files.items():
             Path(folder, f"{name}.gguf").symlink_to(path)
         flags = f"--models-dir {shlex.quote(folder)} --models-max 1 -c {CONTEXT} --offline"
@@ -89,7 +93,7 @@ def llama_swap(files: Files) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def ollama(files: Files) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as home:
+    with _scratch_folder() as home:
         # OLLAMA_MODELS too, or `create` would replace the user's own models of these names.
         settings = [f"HOME={home}", f"OLLAMA_MODELS={home}/models", "OLLAMA_NO_CLOUD=1"]
         settings += ["OLLAMA_MAX_LOADED_MODELS=1", f"OLLAMA_CONTEXT_LENGTH={CONTEXT}"]

@@ -182,4 +182,6 @@ def footprint(repeats: int) -> Iterator[Result]:
             subprocess.run([sys.executable, *words], check=True, capture_output=True)
             starts[name].append((time.perf_counter() - began) * 1000)
     yield Result("Resident memory, idle", "MiB", sizes, [Target("swapper", BARE_RELAY, 1.5)])
-    yield Result("`swapper status`", "ms", starts, [Target("swapper", "importing the server", 0.5)])
+    yield Result(
+        "The status command", "ms", starts, [Target("swapper", "importing the server", 0.5)]
+    )

@@ -24,7 +24,7 @@ class Result:
     unit: str
     samples: dict[str, list[float]]
     targets: Sequence[Target] = ()
-    charted: bool = False
+    headline: bool = False  # the chart shows these, or everything in a run that has none
 
     def ratio(self, target: Target) -> float:
         scale = median(self.samples[target.reference]) if target.reference else 1
@@ -48,15 +48,18 @@ def _summary(samples: list[float]) -> str:
     return _number(median(samples)) + spread
 
 
+def _ratio(result: Result, target: Target) -> str:
+    """With a third decimal where two would not show on which side of the target it is."""
+    ratio = result.ratio(target)
+    decimals = 3 if round(ratio, 2) == round(target.most, 2) else 2
+    return f"{target.ours} / {target.reference}: {ratio:.{decimals}f}"
+
+
 def table(results: Sequence[Result]) -> str:
     lines = ["| workload | median (spread) | ratio | target |", "| --- | --- | --- | --- |"]
     for result in results:
         figures = "<br>".join(f"{name}: {_summary(s)}" for name, s in result.samples.items() if s)
-        ratios = "<br>".join(
-            f"{result.ratio(t):.2f} of {t.reference}" + (f" ({t.ours})" * (t.ours != "swapper"))
-            for t in result.targets
-            if t.reference
-        )
+        ratios = "<br>".join(_ratio(result, t) for t in result.targets if t.reference)
         verdicts = "<br>".join(
             f"≤ {t.most:.3g}, {'met' if result.ratio(t) <= t.most else '**missed**'}"
             for t in result.targets
@@ -67,7 +70,7 @@ def table(results: Sequence[Result]) -> str:
 
 def chart(results: Sequence[Result]) -> str:
     shapes, y = [], 10
-    for result in [result for result in results if result.charted] or results:
+    for result in [result for result in results if result.headline] or results:
         medians = {name: median(samples) for name, samples in result.samples.items() if samples}
         y, title = y + 22, escape(result.heading)
         shapes.append(f'<text x="16" y="{y}" font-weight="600">{title}</text>')
@@ -75,7 +78,7 @@ def chart(results: Sequence[Result]) -> str:
             y += 24
             width, colour = (
                 400 * value / (max(medians.values()) or 1),
-                "#2563c9" if name == "swapper" else "#a9b2c0",
+                "#2563c9" if name.startswith("swapper") else "#a9b2c0",
             )
             shapes += [
                 f'<text x="226" y="{y}" text-anchor="end">{escape(name)}</text>',

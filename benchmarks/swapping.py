@@ -66,9 +66,9 @@ def architect_and_editor(repeats: int) -> Iterator[Result]:
                 evaluated[name].append(sum(reply.evaluated for reply in session.replies))
     title = "Architect and editor"
     targets = [Target("swapper", NEVER, 1.02)]
-    yield Result(f"{title}: tokens evaluated in 8 turns", "", evaluated, targets, charted=True)
+    yield Result(f"{title}: tokens evaluated in 8 turns", "", evaluated, targets, headline=True)
     targets = [Target("swapper", FLOOR, 1.1), Target("swapper", "router mode", 1 / 3)]
-    yield Result(f"{title}: first token after a swap", "s", waits, targets, charted=True)
+    yield Result(f"{title}: first token after a swap", "s", waits, targets, headline=True)
     yield Result(f"{title}: loads", "", loads)
 
 

@@ -100,7 +100,7 @@ class Simulation:
 
 def main() -> None:
     print("Each cell: loads; time to finish, against strict; longest wait, in loads.\n")
-    print("| turn, idle |", " | ".join(TRACES), "|\n|", " --- |" * (len(TRACES) + 1))
+    print("| policy |", " | ".join(TRACES), "|\n|", " --- |" * (len(TRACES) + 1))
     cases = list(itertools.product(LOAD_SECONDS, SEEDS))
     for name, holding in POLICIES.items():
         cells = []

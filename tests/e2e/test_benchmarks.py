@@ -22,13 +22,13 @@ def test_only_swapper_keeps_its_cache_over_a_swap(monkeypatch):
 
 def test_a_report_says_what_was_missed(tmp_path):
     targets = [Target("swapper", "a & b", 1.05), Target("swapper", None, 12)]
-    result = Result("Swap", "ms", {"a & b": [9, 10, 30], "swapper": [11]}, targets)
+    result = Result("Swap", "ms", {"a & b": [9, 10, 30], "swapper": [10.51]}, targets)
     report.write("Here.", [result], tmp_path)
     assert (tmp_path / "results.md").read_text().splitlines()[-1] == (
-        "| Swap, ms | a & b: 10 (9 to 30)<br>swapper: 11 | 1.10 of a & b "
+        "| Swap, ms | a & b: 10 (9 to 30)<br>swapper: 10.5 | swapper / a & b: 1.051 "
         "| ≤ 1.05, **missed**<br>≤ 12, met |"
     )
     written = json.loads((tmp_path / "results.json").read_text())
     assert written["results"][0]["samples"] == result.samples
     bars = ElementTree.parse(tmp_path / "chart.svg").findall("{*}rect")[1:]
-    assert [bar.get("width") for bar in bars] == ["364", "400"]
+    assert [bar.get("width") for bar in bars] == ["381", "400"]

@@ -158,7 +158,10 @@ class Soak:
         with contextlib.suppress(IndexError, ValueError, psutil.Error):
             child = self.rng.choice(self.swapper.model_processes())
             argv = child.cmdline()
-            self.harmed.append((argv[argv.index("--alias") + 1], time.monotonic()))
+            name = argv[argv.index("--alias") + 1]
+            if number == signal.SIGSTOP and self.swapper.states()[name] == "starting":
+                return False  # a frozen load looks like a slow one, for all of healthCheckTimeout
+            self.harmed.append((name, time.monotonic()))
             child.send_signal(number)
             return True
         return False

@@ -237,9 +237,7 @@ class Passage:
     async def _relay_events(self, response: httpx.Response, headers: Headers) -> None:
         splitter = sse.Splitter()
         assert isinstance(response.stream, httpx.AsyncByteStream)
-        async for (
-            chunk
-        ) in response.stream:  # `aiter_raw` adds a layer that each token would pay for
+        async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
             if events := self._read_events(splitter.feed(chunk)):
                 if not self._down.relaying:
                     self._check_overflow()

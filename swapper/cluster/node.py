@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from fnmatch import fnmatchcase
 
@@ -69,22 +70,28 @@ class Node:
         marks = self._marker.asked(owner, text) if asks.use_cache else ()
         return Ask(len(text), marks, session, asks.tag or "", key)
 
-    def others(self, model: str) -> list[Candidate]:
+    def others(self, model: str, tag: str = "") -> list[Candidate]:
         now = time.monotonic()
+        # A report that crossed a request on its way has reset `sent`, and doesn't count it either.
+        forwarded = Counter(
+            call.node
+            for call in self._runtime.calls.values()
+            if call.node and (call.model, call.tag) == (model, tag)
+        )
         return [
             Candidate(
                 name,
-                member.state.models[model],
-                member.sent.get(model, 0),
+                offer,
+                max(member.sent.get(model, 0), forwarded[name] - offer.open.get(tag, 0)),
                 self.membership.is_silent(member) or now - member.failed_at < SILENT_AFTER,
                 member.state.leaving,
             )
             for name, member in self.members.items()
-            if model in member.state.models
+            if (offer := member.state.models.get(model)) is not None
         ]
 
     def choose(self, model: str, ask: Ask, tried: Collection[str]) -> str | None:
-        candidates = self.others(model)
+        candidates = self.others(model, ask.tag)
         if model in self._runtime.config.models:
             is_leaving = self._runtime.scheduler.closing
             candidates.append(

@@ -56,7 +56,7 @@ class Reporter:
         calls = self._calls(name)
         need = runtime.accountant.need(model).memory
         victims = runtime.scheduler.would_evict(name, need)
-        tags = Counter((call.conversation.tag or "") if call.conversation else "" for call in calls)
+        tags = Counter(call.tag for call in calls)
         return Offer(
             aliases=model.aliases,
             unlisted=model.unlisted,

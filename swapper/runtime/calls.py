@@ -77,6 +77,10 @@ class Call:
     error: str | None = None
 
     @property
+    def tag(self) -> str:
+        return (self.conversation and self.conversation.tag) or ""
+
+    @property
     def queue_seconds(self) -> float:
         waited = (self.granted_at or time.monotonic()) - self.arrived_at
         return max(0.0, waited - self.load_seconds - self.restore_seconds)

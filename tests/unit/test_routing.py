@@ -1,10 +1,17 @@
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from swapper.cluster.marks import Marker
+from swapper.cluster.membership import Member
+from swapper.cluster.node import Node
 from swapper.cluster.routing import Ask, Candidate, choose, source
-from swapper.cluster.state import Offer
+from swapper.cluster.state import NodeState, Offer
+from swapper.config.sections import Cluster
+from swapper.runtime.calls import Call
+from swapper.runtime.events import Events
 from swapper.sessions.prompts import read_prompt
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
@@ -80,3 +87,13 @@ def test_marks_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
     assert held("alice", text(user(prose(2, 400)), assistant("Yes."), user("And?"))) == len(first)
     assert 300 < held("alice", text(user("Something else."))) < 330
     assert held("bob", first) == 0
+
+
+@pytest.mark.parametrize(("reported", "unreported"), [({}, 1), ({"batch": 1}, 1), ({"": 1}, 0)])
+def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unreported):
+    calls = {1: Call("a", "/", node="far"), 2: Call("b", "/", node="far")}
+    settings = Cluster(name="door", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
+    door = Node(SimpleNamespace(calls=calls, events=Events()), settings)
+    state = NodeState("far", "", models={"a": Offer(open=reported)})
+    door.membership.members["far"] = Member(state, time.monotonic(), sent={})
+    assert [other.sent for other in door.others("a")] == [unreported]

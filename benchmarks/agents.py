@@ -29,11 +29,11 @@ class Run:
     seconds: float
 
 
-def run_agents(server: Server, models: Iterable[str], calls: int) -> Run:
+def run_agents(server: Server, models: Iterable[str]) -> Run:
     replies, pids = [], set()
 
     def agent(model: str) -> None:
-        for number in range(calls):
+        for number in range(CALLS):
             with contextlib.suppress(httpx.HTTPError, Unfinished):
                 replies.append(timed(server, model, prose(number, 40), max_tokens=4))
             time.sleep(TOOL_SECONDS)
@@ -55,7 +55,7 @@ def two_agents(repeats: int) -> Iterator[Result]:
     loads, waits = [], defaultdict(list)
     for _ in range(repeats):
         with contenders.running_swapper({"a": slow, "b": slow}) as swapper:
-            replies = run_agents(swapper, "ab", CALLS).replies
+            replies = run_agents(swapper, "ab").replies
             assert len(replies) == 2 * CALLS, swapper.log
             loads.append(swapper.loads())
         waits["swapper"].append(max(reply.first_token for reply in replies))
@@ -75,7 +75,7 @@ def two_agents_compared(repeats: int) -> Iterator[Result]:
     for number in range(repeats):
         for name in in_turn(list(starts), number):
             with starts[name](files) as server:
-                run = run_agents(server, files, CALLS)
+                run = run_agents(server, files)
             failed[name].append(len(files) * CALLS - len(run.replies))
             if not failed[name][-1]:  # failing is quick, and needs few loads
                 loads[name].append(run.loads)

@@ -64,9 +64,10 @@ async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp
     payload, asked = await read_payload(request, cleanup, must_be_json=dialect_of(path) != "other")
     outbound = Outbound.of(request, path, payload)
     name = given.model if given else _select(request, outbound, asked)
-    if not context.runtime.config.destination(name):
-        await context.reloader.look_for_models()
     target, node = context.runtime.config.destination(name), context.node
+    if not target:
+        await context.reloader.look_for_models()
+        target = context.runtime.config.destination(name)
     elsewhere = node.model_named(name) if node and not given else None
     if elsewhere and not context.runtime.config.destination(name, patterns=False):
         target = context.runtime.config.models.get(elsewhere) or Model(id=elsewhere)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 
@@ -23,11 +24,16 @@ def state_home() -> Path:
     return _home("XDG_STATE_HOME", "STATE_DIRECTORY", ".local/state")
 
 
+def create_private(path: Path) -> BinaryIO:
+    """A file to write, which only this user can read."""
+    return open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600))
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers see the old content or the new, and only this user can read either."""
     part = path.with_suffix(".part")
     try:
-        with open(part, "wb", opener=lambda name, mode: os.open(name, mode, 0o600)) as file:
+        with create_private(part) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -4,7 +4,6 @@ An answer is one line of JSON, which describes the snapshot, and then its file.
 """
 
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -14,6 +13,7 @@ import xxhash
 from anyio.to_thread import run_sync
 
 from swapper.backends.identity import command_key
+from swapper.backends.storage import create_private
 from swapper.cluster.reporting import recent_snapshots
 from swapper.config.units import MIB
 from swapper.runtime.core import Runtime
@@ -82,7 +82,7 @@ async def receive(runtime: Runtime, model: str, chunks: AsyncIterator[bytes]) ->
         return False
     path, digest, is_kept = store.new_path(folder), xxhash.xxh3_128(), False
     try:
-        with open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600)) as file:
+        with create_private(path) as file:
 
             def write(data: bytes | bytearray) -> None:
                 digest.update(data)

@@ -205,12 +205,11 @@ class Runtime:
                     await instance.gone.wait()
 
     def _check_tag(self, call: Call) -> None:
-        tag = call.conversation.tag if call.conversation else None
         model = self.config.models.get(call.model)
-        if tag is not None and model:
+        if call.tag and model:
             known = known_tags(model, self.histories[model.id])
-            if tag not in known:
-                raise unknown("tag", tag, known)
+            if call.tag not in known:
+                raise unknown("tag", call.tag, known)
 
     # The scheduler
 

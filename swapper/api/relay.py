@@ -3,6 +3,7 @@
 It is one raw ASGI response because nothing else cancels a handler whose client has left.
 """
 
+import contextlib
 import time
 from urllib.parse import quote
 
@@ -46,7 +47,8 @@ class Relay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         down = Downstream(send, self._call, self._outbound.path, self._outbound.reply_headers)
-        with self._runtime.tracking(self._call, publish=not self._is_poll):
+        with contextlib.ExitStack() as tracked:
+            tracked.enter_context(self._runtime.tracking(self._call, publish=not self._is_poll))
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._notice_disconnect, receive, down)
                 tasks.start_soon(self._keep_time, down)
@@ -55,6 +57,8 @@ class Relay:
                         await self._answer(down)
                     except Refusal as refusal:
                         self._refusal = refusal
+                if down.ended:  # its client may ask again before these tasks have ended
+                    tracked.close()
                 tasks.cancel_scope.cancel()
             if self._refusal:
                 with anyio.move_on_after(ERROR_DELIVERY_TIMEOUT):

@@ -2,7 +2,8 @@
 PYTHON ?= $(or $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done),python3)
 LISTEN ?= 127.0.0.1:8080
-LLAMA_BUILD := 9222
+LLAMA_BUILD ?= 1.0.0
+OLD_LLAMA_BUILD := 9222
 
 BIN := .venv/bin
 ENV := .venv/.ready
@@ -10,11 +11,11 @@ MODELS := .local/models
 TINY := $(MODELS)/tiny-a.gguf
 SMALL := $(MODELS)/smollm2-135m.gguf
 LARGE := $(MODELS)/smollm2-360m.gguf
-PINNED_PATH := PATH="$(CURDIR)/.local/test-bin:$(CURDIR)/$(BIN):$$PATH"
+PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH"
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-clients soak bench lint test-setup clean
+.PHONY: run test test-old test-clients soak bench lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(ENV) $(SMALL) $(LARGE)
@@ -26,6 +27,9 @@ run: $(ENV) $(SMALL) $(LARGE)
 test: test-setup
 	$(PINNED_PATH) pytest -n 2 $(ARGS)
 
+test-old:
+	$(MAKE) test LLAMA_BUILD=$(OLD_LLAMA_BUILD)
+
 test-clients: test-setup $(LARGE) .local/aider/bin/aider
 	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
 
@@ -36,7 +40,7 @@ bench: test-setup
 	$(PINNED_PATH) python -m benchmarks $(ARGS)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
-	@$(BIN)/python -m tools.install_programs .local llama-server chromium nats-server --build $(LLAMA_BUILD) --links test-bin
+	@$(BIN)/python -m tools.install_programs .local llama-server chromium nats-server --build $(LLAMA_BUILD) --links bin-$(LLAMA_BUILD)
 
 lint: $(ENV)
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Make a program available in FOLDER/bin, from PATH or else by installing it.
 
-usage: python -m tools.install_programs FOLDER llama-server [--build 9222]
+usage: python -m tools.install_programs FOLDER llama-server [--build 1.0.0]
 
 FOLDER/bin ends up holding a link to it, so that one PATH entry serves either source.
 """
@@ -14,6 +14,8 @@ import sys
 from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
+
+from tools import build_llama
 
 BROWSERS = (
     "chromium",
@@ -59,6 +61,8 @@ def llama_server(folder: Path, build: str | None) -> Path:
     """A pinned build never comes from PATH."""
     if build is None and (found := shutil.which("llama-server")):
         return Path(found)
+    if build == build_llama.VERSION:
+        return build_llama.build(folder / f"llama.cpp-{build}") / "llama-server"
     return from_conda_forge("llama.cpp", build, folder) / "llama-server"
 
 

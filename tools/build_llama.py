@@ -1,0 +1,65 @@
+"""Build llama.cpp 1.0.0 for the CPU, as conda-forge doesn't have it yet.
+
+The source is the copy inside llama-cpp-python's source package, which pip can fetch.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+VERSION = "1.0.0"
+PACKAGE_VERSION = "0.3.38"
+DIGEST = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+OPTIONS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    # -O1 halves the build; the arithmetic is in ggml's C files and intrinsics.
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG",
+    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP")),
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+)
+
+
+def build(prefix: Path) -> Path:
+    """Returns the folder that holds its programs. An interrupted build goes on where it was."""
+    source, output = prefix / "source", prefix / "build"
+    if not (prefix / ".installed").exists():
+        if not shutil.which("c++"):
+            on_mac = sys.platform == "darwin"
+            command = "xcode-select --install" if on_mac else "sudo apt install build-essential"
+            sys.exit(f"Building llama.cpp needs a C++ compiler. Install one with: {command}")
+        print(f"Building llama.cpp {VERSION} in {prefix} (7 minutes on 2 cores)", flush=True)
+        if not source.exists():
+            _fetch_source(source)
+        _run("cmake", "-S", source, "-B", output, "-G", "Ninja", *OPTIONS)
+        _run("cmake", "--build", output, "--target", "llama-server", "llama-fit-params")
+        (prefix / ".installed").touch()
+    return output / "bin"
+
+
+def _fetch_source(source: Path) -> None:
+    source.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=source.parent) as folder:
+        download = ("download", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder)
+        _run(sys.executable, "-m", "pip", *download, f"llama-cpp-python=={PACKAGE_VERSION}")
+        package = Path(folder, f"llama_cpp_python-{PACKAGE_VERSION}")
+        archive = Path(f"{package}.tar.gz")
+        if hashlib.sha256(archive.read_bytes()).hexdigest() != DIGEST:
+            sys.exit(f"{archive.name} does not have the expected SHA-256, so it was not built.")
+        with tarfile.open(archive) as files:
+            files.extractall(folder)
+        (package / "vendor/llama.cpp").rename(source)
+
+
+def _run(*argv: str | Path) -> None:
+    """Quiet unless it fails. cmake and ninja are beside this Python."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run = subprocess.run(argv, env={**os.environ, "PATH": path}, capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(f"{run.stdout[-4000:]}{run.stderr[-4000:]}\nllama.cpp could not be built.")

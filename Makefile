@@ -2,8 +2,9 @@
 PYTHON ?= $(or $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done),python3)
 LISTEN ?= 127.0.0.1:8080
-LLAMA_BUILD ?= 1.0.0
-OLD_LLAMA_BUILD := 9222
+NEW_LLAMA := 1.0.0
+OLD_LLAMA := 9222
+LLAMA_BUILD ?= $(NEW_LLAMA)
 
 BIN := .venv/bin
 ENV := .venv/.ready
@@ -28,7 +29,7 @@ test: test-setup
 	$(PINNED_PATH) pytest -n 2 $(ARGS)
 
 test-old:
-	$(MAKE) test LLAMA_BUILD=$(OLD_LLAMA_BUILD)
+	$(MAKE) test LLAMA_BUILD=$(OLD_LLAMA)
 
 test-clients: test-setup $(LARGE) .local/aider/bin/aider
 	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
@@ -40,7 +41,8 @@ bench: test-setup
 	$(PINNED_PATH) python -m benchmarks $(ARGS)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
-	@$(BIN)/python -m tools.install_programs .local llama-server chromium nats-server --build $(LLAMA_BUILD) --links bin-$(LLAMA_BUILD)
+	@for build in $(NEW_LLAMA) $(OLD_LLAMA); do $(BIN)/python -m tools.install_programs .local \
+		llama-server chromium nats-server --build $$build --links bin-$$build || exit; done
 
 lint: $(ENV)
 	$(BIN)/ruff check .

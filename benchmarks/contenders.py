@@ -133,8 +133,9 @@ class ByHand:
         began = time.perf_counter()
         self.close()
         stopped = time.perf_counter()
-        # Not the line before, "server is listening": a SIGTERM between the two is lost for good.
-        self.server = Bare(self._entries[name]["cmd"], listen_for="all slots are idle")
+        self.server = Bare(self._entries[name]["cmd"], listen_for="listening on")
+        # Its main loop answers this. A SIGTERM before that has begun is lost for good.
+        self.server.http.get("/slots").raise_for_status()
         return stopped - began, time.perf_counter() - stopped
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
     for number in range(count):
         text = b"\x1euser\x1f" + prose(number, 2000).encode()
         record = msgspec.structs.replace(real.record, text=text, conversation=f"{number:08x}")
-        copy = dataclasses.replace(real, record=record, path=real.path.with_stem(f"copy{number}"))
+        copy = dataclasses.replace(real, record=record, path=real.path.with_stem(f"{number:016x}"))
         os.link(real.path, copy.path)
         files.commit(copy)
     swapper.start()

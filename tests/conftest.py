@@ -42,8 +42,8 @@ def bare():
     """Starts a llama-server that never swaps, as the reference."""
     started = []
 
-    def start(name="tiny-a", flags="", command=None):
-        started.append(Bare(command or llama_command(name, flags)))
+    def start(name="tiny-a", flags="", command=None, env=None):
+        started.append(Bare(command or llama_command(name, flags), env))
         return started[-1].ready()
 
     yield start

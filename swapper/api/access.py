@@ -57,6 +57,22 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(b"swapper owner " + key).digest()
 
 
+def owner_for(key: str) -> str:
+    return _digest(key.encode()).hex()[:32]
+
+
+def without_keys(
+    raw: Sequence[tuple[bytes, bytes]], keys: Sequence[str]
+) -> list[tuple[bytes, bytes]]:
+    """The headers, less each that holds one of swapper's keys."""
+    known = {key.encode() for key in keys}
+    return [
+        header
+        for header in raw
+        if known.isdisjoint(key for key, _ in presented_keys(Headers(raw=[header])))
+    ]
+
+
 def authenticate(headers: Headers, keys: Sequence[str]) -> tuple[str, bool]:
     """The owner, and whether the key was ambient. Digests are compared, so length shows nothing."""
     known = [_digest(key.encode()) for key in keys]

@@ -3,11 +3,13 @@
 from dataclasses import fields, replace
 from typing import Annotated
 
+import anyio
 import msgspec
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from swapper.api.access import owner_for
 from swapper.api.body import read_json
 from swapper.api.context import context_of, find_model, owner_of, runtime_of
 from swapper.api.dialects import json_response
@@ -35,6 +37,8 @@ async def health(request: Request) -> Response:
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
     await runtime_of(request).accountant.refresh(max_age=1)
+    with anyio.move_on_after(1):  # the disk may hang
+        await runtime_of(request).store.look()
     return json_response(context_of(request).status())
 
 
@@ -88,8 +92,11 @@ async def list_sessions(request: Request) -> Response:
 
 
 async def forget_sessions(request: Request) -> Response:
-    name = request.path_params.get("name")
-    count = await conversations.forget(runtime_of(request), owner_of(request), name)
+    context, name = context_of(request), request.path_params.get("name")
+    owners = None if context.node else set(map(owner_for, context.runtime.config.api_keys))
+    forgetting = conversations.forgetting_of(owner_of(request), name, owners)
+    context.streams.forget(forgetting)
+    count = await conversations.forget(context.runtime, forgetting)
     if name is not None and not count:
         message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
         raise Refusal("not_found", message)

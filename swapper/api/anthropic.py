@@ -1,7 +1,7 @@
 """Anthropic's Messages API by way of the chat route.
 
-llama-server's own /v1/messages drops `id_slot` and `lora`, and picks any idle slot, whatever its
-tag and whoever's cache it holds. So a request that must be pinned is sent as the chat request that
+llama-server's own /v1/messages drops `lora`. Older builds drop `id_slot` too, and pick any idle
+slot, whoever's cache it holds. So a request that must be pinned is sent as the chat request that
 the server would have made of it, and the reply is turned back. Contract tests hold both directions
 to the server's own.
 """
@@ -29,7 +29,8 @@ _STAMP = re.compile(r"\A(x-anthropic-billing-header:.{0,500}?cch=).{5};", re.DOT
 
 def as_chat(body: Body) -> Body:
     try:
-        return Body(_chat_fields(body))
+        extra = body.get("extra_params")
+        return Body(_chat_fields(body) | (extra if isinstance(extra, dict) else {}))
     except (AttributeError, TypeError):
         message = (
             "This is not a Messages request: `messages` must be a list of objects with blocks."

@@ -5,19 +5,30 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 
-from swapper.api import admin, compat, dashboard, forwarding, inference, listing, logs, passthrough
+from swapper.api import (
+    admin,
+    compat,
+    dashboard,
+    forwarding,
+    inference,
+    listing,
+    logs,
+    passthrough,
+    resuming,
+)
 from swapper.api.access import Access
 from swapper.api.context import Context
 from swapper.api.limits import BodyLimits
-from swapper.api.refusals import handle
+from swapper.api.refusals import Faults, handle
 from swapper.runtime.errors import Refusal
 
 
 def create_app(context: Context) -> Starlette:
-    parts = (inference, listing, admin, compat, logs, dashboard, forwarding, passthrough)
+    parts = (inference, resuming, listing, admin, compat, logs, dashboard, forwarding, passthrough)
     app = Starlette(
         routes=[route for part in parts for route in part.routes],
         middleware=[
+            Middleware(Faults, context.runtime),
             Middleware(Access, context.runtime, context.node.prover if context.node else None),
             Middleware(BodyLimits, context.runtime),
         ],

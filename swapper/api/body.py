@@ -37,14 +37,25 @@ class Body:
             raise unreadable(error) from None
 
     def integer(self, *names: str) -> int | None:
-        """The first of these fields that holds a whole number from zero up."""
+        """The first of these fields that holds a number from zero up, without its fraction."""
         values = (self.get(name) for name in names)
-        return next((value for value in values if type(value) is int and value >= 0), None)
+        numbers = (value for value in values if type(value) in (int, float) and value >= 0)
+        return next(map(int, numbers), None)
+
+    def with_extra_params(self) -> "Body":
+        """As llama-server reads a Responses request: these fields win."""
+        extra = self.get("extra_params")
+        return Body(self.fields | extra) if isinstance(extra, dict) else self
 
     def encode(self, changes: Mapping[str, Any]) -> bytes:
         if self._original is not None and not changes:
             return self._original
-        return msgspec.json.encode({**self.fields, **changes})
+        fields = {**self.fields, **changes}
+        if changes and isinstance(extra := self.get("extra_params"), dict):  # or it would win
+            fields["extra_params"] = {
+                name: value for name, value in extra.items() if name not in changes
+            }
+        return msgspec.json.encode(fields)
 
 
 async def read_json(request: Request) -> Body:

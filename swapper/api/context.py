@@ -1,11 +1,12 @@
 """What every route needs to know about its request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from starlette.requests import HTTPConnection
 
 from swapper.api.metrics import Metrics
+from swapper.api.streams import Streams
 from swapper.cluster.overview import with_cluster
 from swapper.cluster.proof import Pass
 from swapper.config.types import Model
@@ -28,6 +29,7 @@ class Context:
     logbook: LogBook
     metrics: Metrics
     node: "Node | None" = None
+    streams: Streams = field(default_factory=Streams)
 
     def status(self) -> dict[str, Any]:
         own = status.describe(self.runtime)

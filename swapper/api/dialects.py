@@ -70,6 +70,8 @@ def error_response(path: str, refusal: Refusal) -> Response:
     response = json_response(body, refusal.status)
     if refusal.retry_after is not None:
         response.headers["retry-after"] = str(math.ceil(refusal.retry_after))
+    if refusal.code == "queue_full":  # an idle connection would keep its descriptor
+        response.headers["connection"] = "close"
     if refusal.status == 401:
         response.headers["www-authenticate"] = 'Basic realm="swapper"'
     return response

@@ -1,7 +1,7 @@
 """The reply to one client, and how it can fail at each stage without looking complete."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from starlette.types import Send
 
@@ -22,13 +22,21 @@ class Downstream:
         self.relaying = False  # the model's own reply has begun
         self.ended = False
         self.moved_at: float | None = None  # when that reply last made progress
-        self._is_stream = False
+        self.is_stream = False
 
     async def keep_alive(self, data: bytes) -> None:
         if not self.started:
             await self._start(200, STREAM_HEADERS, is_stream=True)
         if not self.relaying:
             await self._body(data, more=True)
+
+    async def comment(
+        self, data: bytes, status: int, headers: Headers, report: Callable[[], Headers]
+    ) -> None:
+        """The server's own keep-alive, which neither begins the reply nor counts as progress."""
+        if not self.started:
+            await self._start(status, [*headers, *report()], is_stream=True)
+        await self._body(data, more=True)
 
     async def begin(
         self, status: int, headers: Headers, report: Headers, *, is_stream: bool
@@ -67,11 +75,11 @@ class Downstream:
             response = error_response(self._path, refusal)
             await self._start(response.status_code, response.raw_headers, is_stream=False)
             await self.end(bytes(response.body))
-        elif self._is_stream and not self.ended:
+        elif self.is_stream and not self.ended:
             await self.end(error_event(self._path, refusal.status, refusal.code, refusal.message))
 
     async def _start(self, status: int, headers: Headers, *, is_stream: bool) -> None:
-        self.started, self._is_stream, self._call.status = True, is_stream, status
+        self.started, self.is_stream, self._call.status = True, is_stream, status
         headers = [*headers, *self._cookies]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 

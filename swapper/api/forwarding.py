@@ -69,6 +69,10 @@ class ClusterRelay(Relay):
                 failure, call.node, call.error = refusal, "", None
         raise failure or self._nowhere(ask)
 
+    def _is_resumable(self) -> bool | None:
+        """This node keeps the stream, as it is here that the client will ask again."""
+        return True if self._call.node is not None else super()._is_resumable()
+
     def _nowhere(self, ask: Ask) -> Refusal:
         offers = [other.offer for other in self._node.others(self._call.model)]
         if self._call.model in self._runtime.config.models:

@@ -10,6 +10,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from swapper.api import anthropic, stickiness
+from swapper.api.access import without_keys
 from swapper.api.body import Body
 from swapper.api.context import context_of, owner_of, pass_of, runtime_of
 from swapper.api.dialects import dialect_of, json_response
@@ -25,6 +26,7 @@ from swapper.config.types import Model, PeerModel
 from swapper.runtime.calls import Call
 from swapper.runtime.errors import not_loaded, unknown
 
+CONTROL_PATH = "/v1/chat/completions/control"  # acts on a running reply, so it never waits
 _VERSIONED = (
     "chat/completions",
     "completions",
@@ -37,6 +39,7 @@ _VERSIONED = (
 )
 POST_PATHS = (
     *(f"/{prefix}/{path}" for prefix in ("v1", "v") for path in _VERSIONED),
+    CONTROL_PATH,
     "/completion",
     "/infill",
     "/rerank",
@@ -79,8 +82,9 @@ async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp
     def filtered() -> Outbound:
         return _filtered(outbound, target, name, renamed=name != asked)
 
-    if node is None or isinstance(target, PeerModel) or path == "/props":
-        return relay(request, filtered(), target, is_poll=path == "/props")
+    is_poll = path in ("/props", CONTROL_PATH)
+    if node is None or isinstance(target, PeerModel) or is_poll:
+        return relay(request, filtered(), target, is_poll=is_poll)
     call = _call(request, outbound, target)
 
     def make_local() -> Outbound:
@@ -136,6 +140,7 @@ def relay(
     """A poll neither loads the model nor keeps it loaded."""
     runtime = runtime_of(request)
     if isinstance(target, PeerModel):
+        outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
         return Relay(runtime, Call(target.id, outbound.path, owner_of(request)), outbound, target)
     if is_poll and not runtime.serving(target.id):
         if outbound.path == "/props" and (profile := runtime.histories[target.id].profile):

@@ -27,6 +27,7 @@ class Metrics(Collector):
         )
         self._loads = self._counter("loads", "Finished loads.", "model")
         self._failures = self._counter("model_failures", "Failed starts and crashes.", "model")
+        self._faults = self._counter("faults", "Faults in swapper itself.", "job")
         self._saved = self._counter("cache_saved_seconds", "Evaluation that was spared.", "model")
         self._written = self._counter(
             "snapshot_written_bytes", "Bytes of snapshots written.", "model"
@@ -59,6 +60,8 @@ class Metrics(Collector):
         data, model = event.data, event.data.get("model", "")
         if event.kind == "request":
             self._record_request(model, data)
+        elif event.kind == "fault":
+            self._faults.labels(data["job"]).inc()
         elif event.kind == "refusal":
             self._errors.labels("", data["code"]).inc()
         elif event.kind == "snapshot" and data["action"] == "saved":

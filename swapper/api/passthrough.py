@@ -11,13 +11,15 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
+from swapper.api import resuming
 from swapper.api.body import read_json
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import dialect_of, error_response
 from swapper.api.endpoint import Relaying
-from swapper.api.inference import relay
+from swapper.api.inference import CONTROL_PATH, relay
 from swapper.api.payloads import spool
 from swapper.api.upstream import Outbound
+from swapper.backends.flags import mentions_llama
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
 from swapper.runtime.errors import Refusal, not_loaded
 
@@ -84,12 +86,17 @@ async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> 
         return RedirectResponse(f"./{last}/{query}", 301 if is_read else 308)
     path = unquote(address.path)
     _check_path(request, path, target, runtime.config)
+    handler = resuming.HANDLERS.get((request.method, path))
+    if handler and isinstance(target, Model):
+        history = runtime.histories[target.id]
+        if history.profile or (not history.loads and mentions_llama(target)):
+            return await handler(request)
     generates = request.method == "POST" and dialect_of(path) != "other"
     payload = await read_json(request) if generates else await spool(request, cleanup)
     outbound = Outbound.of(request, path if generates else address.path, payload)
     if isinstance(target, Model) and not address.may_load and not runtime.serving(target.id):
         raise not_loaded(target.id)
-    is_poll = is_read and (not address.may_load or path in _POLLED)
+    is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or path in _POLLED))
     return relay(request, outbound, target, is_poll=is_poll)
 
 

@@ -3,11 +3,12 @@
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from swapper.api.context import runtime_of
 from swapper.api.dialects import error_response
 from swapper.runtime.core import Runtime
-from swapper.runtime.errors import Refusal, quote
+from swapper.runtime.errors import Refusal, internal_error, quote
 
 
 def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
@@ -37,3 +38,25 @@ def _as_refusal(error: Exception, path: str) -> Refusal:
     if error.status_code == 405:
         return Refusal("method_not_allowed", f"Use {(error.headers or {}).get('Allow')} here.")
     return Refusal("invalid_request", f"The request is unreadable: {error.detail}")
+
+
+class Faults:
+    """An exception that nothing expected gets an error in the usual shape, and is counted."""
+
+    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
+        self._app, self._runtime = app, runtime
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = scope["type"] != "http"
+
+        async def watching(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watching)
+        except Exception as error:
+            refusal = internal_error(self._runtime.events.fault("answering a request", error))
+            if not has_begun:
+                await refuse(self._runtime, scope["path"], refusal)(scope, receive, send)

@@ -8,16 +8,19 @@ import time
 from urllib.parse import quote
 
 import anyio
+from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
+from swapper.api.context import context_of
 from swapper.api.downstream import Downstream, Headers
 from swapper.api.keepalive import keep_alives, loading_state
+from swapper.api.streams import Stream
 from swapper.api.upstream import Cut, Outbound, Overflowed, Passage, Target
 from swapper.config.types import Model, PeerModel
 from swapper.runtime import explain
 from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.core import Runtime
-from swapper.runtime.errors import Refusal, not_loaded
+from swapper.runtime.errors import Refusal, internal_error, not_loaded
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
 LONGEST_KEEP_ALIVE_GAP = 10
@@ -43,10 +46,36 @@ class Relay:
         self._model, self._is_poll = model, is_poll
         self._refusal: Refusal | None = None
         self._work = anyio.CancelScope()
+        self._stream: Stream | None = None
         call.interrupt = self._interrupt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        down = Downstream(send, self._call, self._outbound.path, self._outbound.reply_headers)
+        name, streams = self._outbound.stream_name, context_of(HTTPConnection(scope)).streams
+        if name is None or self._is_resumable() is False:
+            await self._relay(receive, self._downstream(send))
+            return
+        self._stream = streams.open(name, self._call)
+        down = self._downstream(self._stream.recording(send))
+        try:
+            await self._relay(receive, down)
+        finally:
+            self._stream.finish()
+            if not (down.is_stream and self._is_resumable()):
+                streams.drop(self._stream)
+
+    def _downstream(self, send: Send) -> Downstream:
+        return Downstream(send, self._call, self._outbound.path, self._outbound.reply_headers)
+
+    def _is_resumable(self) -> bool | None:
+        """Whether its server would go on without the client. None before its first load."""
+        if isinstance(self._model, PeerModel):
+            return False
+        history = self._runtime.histories[self._call.model]
+        if history.profile is None:
+            return False if history.loads else None
+        return history.profile.resumes_streams
+
+    async def _relay(self, receive: Receive, down: Downstream) -> None:
         with contextlib.ExitStack() as tracked:
             tracked.enter_context(self._runtime.tracking(self._call, publish=not self._is_poll))
             async with anyio.create_task_group() as tasks:
@@ -57,6 +86,9 @@ class Relay:
                         await self._answer(down)
                     except Refusal as refusal:
                         self._refusal = refusal
+                    except Exception as error:
+                        fault = self._runtime.events.fault("relaying a request", error)
+                        self._refusal = internal_error(fault)
                 if down.ended:  # its client may ask again before these tasks have ended
                     tracked.close()
                 tasks.cancel_scope.cancel()
@@ -71,7 +103,10 @@ class Relay:
     async def _notice_disconnect(self, receive: Receive, down: Downstream) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        if not down.ended:
+        if self._stream:
+            self._stream.has_client = False
+        goes_on = self._stream and self._stream.is_listed and self._is_resumable()
+        if not down.ended and not goes_on:
             self._call.error = "client_left"
             self._work.cancel()
 
@@ -117,7 +152,7 @@ class Relay:
     async def _answer(self, down: Downstream) -> None:
         runtime, model = self._runtime, self._model
         if isinstance(model, PeerModel):
-            passage = await self._pass_unleased(Target.of_peer(model.peer), down)
+            passage = await self._pass_unleased(Target.of_peer(model.peer, runtime.config), down)
         elif not self._is_poll:
             passage = await self._pass_leased(down)
         elif instance := runtime.serving(model.id):
@@ -142,6 +177,9 @@ class Relay:
             async with runtime.lease(call) as lease:
                 self._granted()
                 fields = lease.grant.fields if lease.grant else {}
+                if call.conversation and (reason := lease.instance.reason_not_to_reuse):
+                    fields = {**fields, "cache_prompt": False}
+                    call.cache, call.reason = "miss", reason
                 target = Target.of_instance(lease.instance, runtime.config, fields)
                 passage = Passage(self._outbound, target, call, lease.outcome, down, self._report)
                 try:

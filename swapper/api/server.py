@@ -18,6 +18,7 @@ from swapper.api.app import create_app
 from swapper.api.context import Context
 from swapper.config.problems import ConfigError
 from swapper.runtime.core import Runtime
+from swapper.runtime.jobs import Jobs
 from swapper.runtime.logbook import one_line
 
 
@@ -84,9 +85,12 @@ async def _keep_systemd_informed(runtime: Runtime, listening: Listening) -> None
         systemd.notify(*(["WATCHDOG=1"] if interval else []), *status)
 
 
-async def serve(context: Context, listening: Listening, watch_from: object | None) -> None:
+async def serve(
+    context: Context, listening: Listening, watch_from: object | None, early_signals: list[int]
+) -> None:
     """`watch_from` is the state of the config's files when they were read, if they are watched."""
     runtime, server = context.runtime, _server(context, listening)
+    handing_over = anyio.CancelScope()
 
     async def shut_down() -> None:
         systemd.notify("STOPPING=1", "STATUS=Finishing replies and saving caches")
@@ -95,50 +99,66 @@ async def serve(context: Context, listening: Listening, watch_from: object | Non
                 f"Shutting down once replies have finished ({running} running). "
                 "Signal again to cut them short."
             )
-        if context.node:
-            context.node.membership.report_soon()
-        await runtime.shut_down()
-        if context.node:
-            await context.node.leave()
-        server.should_exit = True
+        try:
+            if context.node:
+                context.node.membership.report_soon()
+            await runtime.shut_down()
+            if context.node:
+                with handing_over:
+                    await context.node.leave()
+        finally:
+            server.should_exit = True
 
     async def reload() -> None:
         if runtime.scheduler.closing:  # systemd must not hear READY after STOPPING
             return
-        with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
+        with (
+            runtime.events.containing_faults("reloading the config"),
+            systemd.reloading(),
+            contextlib.suppress(ConfigError),  # it has been logged
+        ):
             await context.reloader.reload()
 
     async def handle_signals(signals: AsyncIterator[signal.Signals]) -> None:
+        is_leaving = False
         async for number in signals:
             if number == signal.SIGHUP:
-                tasks.start_soon(reload)
-            elif runtime.scheduler.closing:
-                runtime.interrupt_all()
+                jobs.start("reloading the config", reload)
+            elif is_leaving:
+                runtime.hurry()
+                handing_over.cancel()
             else:
-                tasks.start_soon(shut_down)
+                is_leaving = True
+                jobs.start("shutting down", shut_down)
 
-    async def watch(stamps: object) -> None:
+    async def watch() -> None:
+        nonlocal watch_from
         while True:
-            stamps = await context.reloader.wait_for_change(stamps)
+            watch_from = await context.reloader.wait_for_change(watch_from)
             await reload()
 
     async def begin() -> None:
         await server.listening.wait()
         if context.node:  # so that the first requests know of the other nodes
-            tasks.start_soon(context.node.membership.run)
+            jobs.keep_running("the cluster's membership", context.node.membership.run)
             await context.node.membership.has_tried.wait()
         runtime.events.tell(
             f"swapper {__version__} is listening on {listening.url} (dashboard: /ui)"
         )
         systemd.notify("READY=1", _status_line(runtime, listening))
-        tasks.start_soon(_keep_systemd_informed, runtime, listening)
+        jobs.keep_running("informing systemd", _keep_systemd_informed, runtime, listening)
+        if early_signals:  # the config may have changed since it was read
+            await reload()
         await context.reloader.preload()
 
+    on_hangup = signal.getsignal(signal.SIGHUP)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(handle_signals, signals)
-            tasks.start_soon(begin)
+            jobs = Jobs(tasks, runtime.events)
+            jobs.keep_running("handling a signal", handle_signals, signals)
+            jobs.start("starting up", begin)
             if watch_from is not None:
-                tasks.start_soon(watch, watch_from)
+                jobs.keep_running("watching the config", watch)
             await server.serve([listening.socket])
             tasks.cancel_scope.cancel()
+    signal.signal(signal.SIGHUP, on_hangup)  # snapshots are still being written

@@ -2,14 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import anyio
+from starlette.datastructures import Headers
 from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
+from swapper.api.access import without_keys
 from swapper.api.context import owner_of, runtime_of
 from swapper.api.upstream import Target
 from swapper.config.types import COMFYUI, Model, PeerModel
@@ -23,7 +25,8 @@ async def bridge(socket: WebSocket, model: Model | PeerModel, path: str, *, may_
     """An open socket counts as a running request. Raises Refusal before it is accepted."""
     runtime = runtime_of(socket)
     if isinstance(model, PeerModel):
-        return await _Bridge(socket).run(Target.of_peer(model.peer), path)
+        link = _Bridge(socket, withheld_keys=runtime.config.api_keys)
+        return await link.run(Target.of_peer(model.peer, runtime.config), path)
     instance = runtime.serving(model.id)
     is_ignored = model.compat.ignore_websockets or model.id == COMFYUI
     if instance is None and (is_ignored or not may_load):
@@ -52,8 +55,9 @@ async def bridge(socket: WebSocket, model: Model | PeerModel, path: str, *, may_
 
 
 class _Bridge:
-    def __init__(self, socket: WebSocket) -> None:
+    def __init__(self, socket: WebSocket, withheld_keys: Sequence[str] = ()) -> None:
         self._socket = socket
+        self._headers = Headers(raw=without_keys(socket.headers.raw, withheld_keys))
         self.scope = anyio.CancelScope()
         self.moved_at = time.monotonic()
 
@@ -66,7 +70,7 @@ class _Bridge:
         try:
             server = await connect(
                 "ws" + target.url.removeprefix("http") + path + query,
-                additional_headers={n: socket.headers[n] for n in passed if n in socket.headers}
+                additional_headers={n: self._headers[n] for n in passed if n in self._headers}
                 | target.auth,
                 subprotocols=socket.scope["subprotocols"] or None,
                 max_size=None,

@@ -53,6 +53,7 @@ def tag_of(headers: Headers) -> str | None:
 def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Conversation:
     """For the Messages API, `body` is the chat request made of it."""
     kind = _FORMATS[dialect]
+    body = body.with_extra_params() if kind == "responses" else body
     hints = [headers.get(name) for name in _HINT_HEADERS]
     hints += [body.get("prompt_cache_key"), body.get("user")]
     source = None

@@ -27,7 +27,9 @@ def notify(*lines: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         if address.startswith("@"):
             address = "\0" + address[1:]
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel,
+        ):
             channel.setblocking(False)
-            with contextlib.suppress(OSError):
-                channel.sendto("\n".join(lines).encode(), address)
+            channel.sendto("\n".join(lines).encode(), address)

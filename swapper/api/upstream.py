@@ -12,7 +12,7 @@ import httpx
 import msgspec
 from starlette.requests import Request
 
-from swapper.api import anthropic, sse
+from swapper.api import anthropic, sse, streams
 from swapper.api.body import Body
 from swapper.api.dialects import Dialect, dialect_of, error_event
 from swapper.api.downstream import Downstream, Headers
@@ -62,6 +62,12 @@ class Outbound:
         stream = self.body.fields.get("stream") if isinstance(self.body, Body) else None
         return self.dialect != "other" and msgspec.json.encode(stream) == b"true"
 
+    @property
+    def stream_name(self) -> str | None:
+        """By which its client may ask for the reply again."""
+        names = (value for name, value in self.headers if name == streams.HEADER)
+        return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
+
 
 @dataclass(frozen=True)
 class Target:
@@ -71,6 +77,7 @@ class Target:
     header_timeout: float = 0
     fields: Mapping[str, object] = field(default_factory=dict)  # to set in the body
     is_llama: bool = False
+    may_keep_streams: bool = False  # else it is not told a stream's name
     headers: Mapping[str, str] = field(default_factory=dict)
     receipt: str | None = None  # what another node must answer with, to show that it is one
 
@@ -89,13 +96,15 @@ class Target:
             timeouts.response_header or 0,
             fields or {},
             is_llama,
+            may_keep_streams=not instance.is_llama and len(config.api_keys) < 2,
         )
 
     @classmethod
-    def of_peer(cls, peer: Peer) -> "Target":
+    def of_peer(cls, peer: Peer, config: Config) -> "Target":
         key, wait = peer.api_key, peer.timeouts.response_header
         auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
-        return cls(peer.proxy, auth, peer.timeouts.connect, 60 if wait is None else wait)
+        wait, is_unshared = 60 if wait is None else wait, len(config.api_keys) < 2
+        return cls(peer.proxy, auth, peer.timeouts.connect, wait, may_keep_streams=is_unshared)
 
     @property
     def pinned(self) -> bool:
@@ -126,7 +135,7 @@ class Passage:
     ) -> None:
         self._outbound, self._target, self._call = outbound, target, call
         self._outcome, self._down, self._own_headers = outcome, downstream, own_headers
-        self._chat = outbound.chat if target.pinned else None
+        self._chat = outbound.chat if target.pinned or "cache_prompt" in target.fields else None
         self._reader = ReplyReader("chat" if self._chat else outbound.dialect)
         self._translator = anthropic.StreamTranslator()
         self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
@@ -179,6 +188,7 @@ class Passage:
             options = body.options()
             own = options.pop("headers", {})
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
+        dropped |= set() if target.may_keep_streams else {streams.HEADER}
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
         headers += [
             (name.encode(), value.encode())
@@ -238,7 +248,10 @@ class Passage:
         splitter = sse.Splitter()
         assert isinstance(response.stream, httpx.AsyncByteStream)
         async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
-            if events := self._read_events(splitter.feed(chunk)):
+            events = splitter.feed(chunk)
+            if events.startswith(b":") and self._is_only_comments(events):
+                await self._down.comment(events, response.status_code, headers, self._own_headers)
+            elif events := self._read_events(events):
                 if not self._down.relaying:
                     self._check_overflow()
                     await self._begin(response.status_code, headers, is_stream=True)
@@ -250,6 +263,10 @@ class Passage:
             raise Cut("its stream ended without its last event")
         if not self._down.relaying:
             await self._begin(response.status_code, headers, is_stream=True)
+
+    def _is_only_comments(self, events: bytes) -> bool:
+        """llama-server sends them while a prompt is evaluated, and also while it is stuck."""
+        return self._outbound.dialect != "other" and not sse.payloads(events)
 
     def _read_events(self, events: bytes) -> bytes:
         """What the client gets for these events."""

@@ -1,15 +1,18 @@
 """What will go wrong when a model is started, as far as its command shows."""
 
 import importlib.util
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from swapper.backends import flags
-from swapper.backends.failures import INSTALL_HINT
+from swapper.backends import flags, program
+from swapper.backends.failures import missing_program
 from swapper.backends.flags import Flags
 from swapper.backends.gguf import shards
 from swapper.backends.launch import uses_slot_dir
+from swapper.backends.refused_flags import refusals
 from swapper.config.problems import Report
 from swapper.config.types import Config, Model
 
@@ -27,10 +30,12 @@ def diagnose(config: Config, report: Report) -> None:
 
 
 def _problems(model: Model, snapshots: bool) -> Iterator[str]:
-    command, program = Flags.of(model), model.cmd[0]
-    if not shutil.which(program, path=command.env.get("PATH")):
-        fix = INSTALL_HINT if program == "llama-server" else "Install it, or give its full path"
-        yield f'the program "{program}" was not found. {fix}'
+    command = program.inspect(model)
+    if not shutil.which(model.cmd[0], path=command.env.get("PATH")):
+        yield missing_program(model.cmd[0])
+    if flags.mentions_llama(model):
+        yield from refusals(command)
+    yield from _other_port(model, command)
     if command.program:
         for flag in (flags.MODEL, flags.DRAFT_MODEL, flags.PROJECTOR):
             named = command.value(flag)
@@ -40,7 +45,7 @@ def _problems(model: Model, snapshots: bool) -> Iterator[str]:
                     yield f'the file "{path}" does not exist{hint}. Check the path'
         if snapshots and command.value(flags.SLOT_SAVE_PATH) and not uses_slot_dir(model):
             yield "swapper overrides --slot-save-path. Remove it, or set `snapshots: false`"
-    if command.has(flags.FLASH_ATTENTION) and any("llama-server" in word for word in model.cmd):
+    if command.has(flags.FLASH_ATTENTION) and flags.mentions_llama(model):
         value = command.value(flags.FLASH_ATTENTION)
         if value is None or (value.startswith("-") and value != "-1"):
             yield "newer builds of llama-server refuse -fa without a value. Write `-fa on`"
@@ -49,6 +54,15 @@ def _problems(model: Model, snapshots: bool) -> Iterator[str]:
             "a comment or a final \\ has become an argument. "
             "Write `cmd: |`, with comments on lines of their own"
         )
+
+
+def _other_port(model: Model, command: Flags) -> Iterator[str]:
+    option = (command.options or {}).get(flags.PORT.names[0])
+    default = re.search(r"default: (\d+)", option.description) if option else None
+    if default and command.program and model.fixed_address and not command.value(flags.PORT):
+        port = urlsplit(model.proxy).port
+        if port != int(default[1]):
+            yield f"this llama-server listens on {default[1]}, unlike `proxy`. Add `--port {port}`"
 
 
 def _exists(path: Path) -> bool:

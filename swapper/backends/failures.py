@@ -1,8 +1,11 @@
 """Why a child died, from its exit code and its output."""
 
 import re
+import shutil
 import signal
 from collections.abc import Sequence
+
+from swapper.backends.refused_flags import REPLACEMENTS
 
 _OUT_OF_MEMORY = re.compile(
     r"failed to allocate|unable to allocate|out of memory|OutOf(Device|Host)Memory|bad_alloc"
@@ -18,6 +21,8 @@ _KNOWN = [
         ("invalid magic characters", "That file is not a GGUF model"),
         ("not within the file bounds", "The model file is incomplete; download it again"),
         ('error while handling argument "-fa"', "Newer builds need `-fa on`"),
+        *((f"invalid argument: {flag}$", advice) for flag, advice in REPLACEMENTS.items()),
+        ("failed to parse server config file", "Correct that file"),
         ("invalid argument: |error while handling argument", "Check that flag in `cmd`"),
         ("couldn't bind HTTP server socket", "Another program holds its port"),
         (_OUT_OF_MEMORY.pattern, "Lower -c or -ngl, or free some memory"),
@@ -58,10 +63,18 @@ def explain(output: str) -> str:
     return f"Its last output was: {' | '.join((errors or lines)[-3:])}"
 
 
+def missing_program(name: str) -> str:
+    fix = "Install it, or give its full path"
+    if name == "llama-server" and shutil.which("llama"):
+        fix = "Write `llama serve` in its place, which is on PATH"
+    elif "llama-server" in name:
+        fix = INSTALL_HINT
+    return f'the program "{name}" was not found. {fix}'
+
+
 def unusable_program(argv: Sequence[str], error: OSError) -> str:
     if isinstance(error, FileNotFoundError):
-        fix = INSTALL_HINT if "llama-server" in argv[0] else "Install it, or give its full path"
-        return f'the program "{argv[0]}" was not found. {fix}.'
+        return f"{missing_program(argv[0])}."
     if isinstance(error, PermissionError):
         return f'"{argv[0]}" is not executable. Run chmod +x on it.'
     return f'"{argv[0]}" could not be run: {error.strerror}.'

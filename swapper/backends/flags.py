@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +15,19 @@ from swapper.config.types import Model
 class Flag(NamedTuple):
     names: tuple[str, ...]
     variable: str = ""
+    opposites: tuple[str, ...] = ()
 
 
-def _flag(names: str, variable: str = "") -> Flag:
-    return Flag(tuple(names.split()), variable and f"LLAMA_ARG_{variable}")
+class Option(NamedTuple):
+    """A flag as a program's help describes it."""
+
+    values: int
+    description: str
+
+
+def _flag(names: str, variable: str = "", opposites: str = "") -> Flag:
+    variable = variable and f"LLAMA_ARG_{variable}"
+    return Flag(tuple(names.split()), variable, tuple(opposites.split()))
 
 
 MODEL = _flag("-m --model", "MODEL")
@@ -26,6 +35,7 @@ PROJECTOR = _flag("-mm --mmproj", "MMPROJ")
 HUB_REPO = _flag("-hf -hfr --hf-repo", "HF_REPO")
 NO_PROJECTOR = _flag("--no-mmproj --no-mmproj-auto")
 CONTEXT = _flag("-c --ctx-size", "CTX_SIZE")
+CONTEXT_PER_SLOT = _flag("--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT")
 PARALLEL = _flag("-np --parallel", "N_PARALLEL")
 DRAFT_MODEL = _flag("-md --model-draft --spec-draft-model", "SPEC_DRAFT_MODEL")
 GPU_LAYERS = _flag("-ngl --gpu-layers --n-gpu-layers", "N_GPU_LAYERS")
@@ -48,17 +58,20 @@ BATCH = _flag("-b --batch-size", "BATCH")
 MICRO_BATCH = _flag("-ub --ubatch-size", "UBATCH")
 FIT = _flag("-fit --fit", "FIT")
 PREDICT = _flag("-n --predict --n-predict", "N_PREDICT")
-UNIFIED = _flag("-kvu --kv-unified", "KV_UNIFIED")
+UNIFIED = _flag("-kvu --kv-unified", "KV_UNIFIED", "-no-kvu --no-kv-unified")
 FULL_WINDOW = _flag("--swa-full", "SWA_FULL")
 EMBEDDINGS = _flag("--embedding --embeddings", "EMBEDDINGS")
 RERANKING = _flag("--rerank --reranking", "RERANKING")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
 CACHE_IDLE_SLOTS = _flag("--cache-idle-slots", "CACHE_IDLE_SLOTS")
+CACHE_RAM = _flag("-cram --cache-ram", "CACHE_RAM")
+PORT = _flag("--port", "PORT")
 API_KEY = Flag(("--api-key",), "LLAMA_API_KEY")
-API_KEY_FILE = _flag("--api-key-file")
+API_KEY_FILE = _flag("--api-key-file", "API_KEY_FILE")
 
 _SERVER = re.compile(r"(.*[-_])?llama[-_]server([-_.][\w.-]*)?")
+_TRUE = ("1", "true", "on", "enabled")
 # Programs that run the rest of their arguments unchanged, so that added flags get through.
 _TRANSPARENT = frozenset(
     "nice ionice chrt taskset numactl env stdbuf nohup prlimit caffeinate prime-run".split()  # noqa: SIM905
@@ -72,7 +85,12 @@ class Flags:
     words: tuple[str, ...]  # the server's own arguments, as far as they can be seen
     env: Mapping[str, str]
     program: str | None  # llama-server, if the command runs it directly
-    in_shell: bool = False  # it runs llama-server on this machine, by way of a shell
+    shell_program: str | None = None  # llama-server, if a shell on this machine runs it
+    subcommand: tuple[str, ...] = ()  # of `llama serve`
+    # `program.inspect` fills in the rest.
+    options: Mapping[str, Option] | None = None  # what the program accepts, if it has said
+    config_texts: tuple[str, ...] = ()  # of the config.ini files that it reads
+    configured: Mapping[str, str] = field(default_factory=dict)  # their settings
 
     @classmethod
     def of(cls, model: Model) -> "Flags":
@@ -83,26 +101,32 @@ class Flags:
     def _of(cls, argv: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> "Flags":
         env = {**os.environ, **dict(variables)}
         launcher = Path(argv[0]).name if argv else ""
-        at = _server_at(argv)
+        at, start = _server_at(argv)
         if at is not None and (at == 0 or launcher in _TRANSPARENT):
             assigned = (w.partition("=") for w in argv[:at] if re.match(r"\w+=", w))
-            return cls(argv[at + 1 :], env | {name: value for name, _, value in assigned}, argv[at])
+            env |= {name: value for name, _, value in assigned}
+            return cls(argv[start:], env, argv[at], subcommand=argv[at + 1 : start])
         if launcher in _SHELLS and len(argv) > 2 and re.fullmatch(r"-\w*c", argv[1]):
             argv = split_command(argv[2])
-            if (at := _server_at(argv)) is not None and not _CONTAINERS.intersection(argv[:at]):
-                return cls(argv[at + 1 :], env, None, in_shell=True)
-        return cls(argv[(at or 0) + 1 :], env, None)
+            at, start = _server_at(argv)
+            if at is not None and not _CONTAINERS.intersection(argv[:at]):
+                return cls(argv[start:], env, None, argv[at], argv[at + 1 : start])
+        return cls(argv[start:], env, None)
 
-    def _positions(self, flag: Flag) -> list[int]:
-        return [
-            index
-            for index, word in enumerate(self.words)
-            if (word.replace("_", "-") if word.startswith("--") else word) in flag.names
-        ]
+    def _positions(self, names: Sequence[str]) -> list[int]:
+        return [index for index, word in enumerate(self.words) if normalized(word) in names]
+
+    def _configured(self, *names: str) -> list[str]:
+        keys = (name.lstrip("-") for name in names)
+        return [self.configured[key] for key in keys if key in self.configured]
 
     def values(self, flag: Flag) -> list[str]:
-        given = [self.words[at + 1] for at in self._positions(flag) if at + 1 < len(self.words)]
-        return given or ([self.env[flag.variable]] if flag.variable in self.env else [])
+        """The command beats the environment, which beats config.ini."""
+        positions = self._positions(flag.names)
+        given = [self.words[at + 1] for at in positions if at + 1 < len(self.words)]
+        if not given and flag.variable in self.env:
+            return [self.env[flag.variable]]
+        return given or self._configured(*flag.names, flag.variable)
 
     def value(self, flag: Flag) -> str | None:
         return next(reversed(self.values(flag)), None)
@@ -112,8 +136,15 @@ class Flags:
         return int(text) if re.fullmatch(r"-?\d{1,12}", text) else None
 
     def has(self, flag: Flag) -> bool:
-        enabled = self.env.get(flag.variable, "").lower() in ("1", "true", "on", "enabled")
-        return enabled or bool(self._positions(flag))
+        if positions := self._positions((*flag.names, *flag.opposites)):
+            return normalized(self.words[positions[-1]]) in flag.names
+        configured = self._configured(*flag.names, flag.variable)
+        if not flag.opposites:  # config.ini turns such a switch on whatever its value is
+            return bool(configured) or self.env.get(flag.variable, "").lower() in _TRUE
+        return (self.value(flag) or "").lower() in _TRUE
+
+    def mentions(self, word: str) -> bool:
+        return any(word in text.lower() for text in (*self.words, *self.configured))
 
     @property
     def slots(self) -> int:
@@ -129,7 +160,29 @@ class Flags:
     @property
     def runs_llama_here(self) -> bool:
         """Whether the paths in its flags are this machine's."""
-        return self.program is not None or self.in_shell
+        return bool(self.local_program)
+
+    @property
+    def local_program(self) -> str:
+        return self.program or self.shell_program or ""
+
+    @property
+    def in_shell(self) -> bool:
+        return self.shell_program is not None
+
+    @property
+    def shows_everything(self) -> bool:
+        """Whether no script, shell or container stands between it and the real llama-server."""
+        return self.program is not None and self.options is not None
+
+    @property
+    def context_is_per_slot(self) -> bool:
+        """Whether each slot that has its own share gets the trained context, where -c is unset.
+
+        No help text says so, but it came with the limit per slot. In doubt, it is the larger size.
+        """
+        is_able = self.options is None or CONTEXT_PER_SLOT.names[0] in self.options
+        return is_able and not self.shares_pool and self.value(FIT) not in ("off", "0", "false")
 
     @property
     def generates(self) -> bool:
@@ -145,9 +198,26 @@ class Flags:
             return keys.split(",")[0]
         path = self.value(API_KEY_FILE)
         if path and os.access(path, os.R_OK):
-            return next(iter(Path(path).read_text(encoding="utf-8").split()), None)
+            lines = map(str.strip, Path(path).read_text(encoding="utf-8").splitlines())
+            return next((line for line in lines if line and not line.startswith("#")), None)
         return None
 
 
-def _server_at(argv: Sequence[str]) -> int | None:
-    return next((i for i, word in enumerate(argv) if _SERVER.fullmatch(Path(word).name)), None)
+def normalized(word: str) -> str:
+    return word.replace("_", "-") if word.startswith("--") else word
+
+
+def mentions_llama(model: Model) -> bool:
+    """Whether its flags are likely llama-server's, as in one of llama.cpp's images."""
+    named = any(re.search(r"llama[-_.]?(server|cpp)", word) for word in model.cmd)
+    return named or Flags.of(model).runs_llama_here
+
+
+def _server_at(argv: tuple[str, ...]) -> tuple[int | None, int]:
+    """Where llama-server or `llama serve` is named, and where its arguments start."""
+    for at, word in enumerate(argv):
+        if _SERVER.fullmatch(Path(word).name):
+            return at, at + 1
+        if Path(word).name == "llama" and argv[at + 1 : at + 2] in (("serve",), ("server",)):
+            return at, at + 2
+    return None, 1

@@ -1,7 +1,7 @@
 """A name for everything that shapes a KV cache.
 
 llama-server restores any file of the right shape, and then answers wrongly. So a snapshot is used
-only by a server with the same program, files, flags and environment.
+only by a server with the same program, files, flags, environment and config.ini files.
 """
 
 import re
@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from swapper.backends import flags
+from swapper.backends import flags, program
 from swapper.backends.flags import Flags
 from swapper.backends.gguf import shards
 from swapper.backends.storage import checksum, stamps
@@ -40,13 +40,13 @@ def settings(model: Model) -> dict[str, str]:
     return ours | dict(model.env)
 
 
-def named_files(model: Model) -> list[Path]:
+def named_files(model: Model, server: Flags) -> list[Path]:
     """The program, and every existing file that its arguments or settings name."""
-    server = Flags.of(model)
     unrelated = {*server.values(_UNRELATED), server.env.get("LLAMA_LOG_FILE")}
     programs = (*model.cmd[:1], server.program or "")
-    names = [shutil.which(program, path=server.env.get("PATH")) or "" for program in programs]
-    for word in (*model.cmd[1:], *server.words, *settings(model).values()):
+    names = [shutil.which(name, path=server.env.get("PATH")) or "" for name in programs]
+    values = (*settings(model).values(), *server.configured.values())
+    for word in (*model.cmd[1:], *server.words, *values):
         if word not in unrelated:  # lists such as a.gguf:0.5,b.gguf:1 too
             names += [word, *re.split(r"[,:=]", word)]
     paths = (path for name in dict.fromkeys(names) if name for path in shards(Path(name)))
@@ -61,7 +61,9 @@ def _is_file(path: Path) -> bool:
 
 
 def launch_identity(model: Model) -> str:
-    return digest(model.cmd, settings(model), stamps(named_files(model)))
+    server = program.inspect(model)
+    files = stamps(named_files(model, server))
+    return digest(model.cmd, settings(model), files, *server.config_texts)
 
 
 def local_identity(model: Model, model_path: str) -> str:
@@ -74,11 +76,9 @@ def portable_identity(model: Model, model_path: str) -> str:
 
     It reads each file once. The server's own build, from /props, stands in for its program.
     """
-    server = Flags.of(model)
-    program = shutil.which(server.program or "", path=server.env.get("PATH"))
-    files = {*named_files(model), *filter(_is_file, shards(Path(model_path)))} - {
-        Path(program or "")
-    }
+    server = program.inspect(model)
+    binary = Path(shutil.which(server.program or "", path=server.env.get("PATH")) or "")
+    files = {*named_files(model, server), *filter(_is_file, shards(Path(model_path)))} - {binary}
     contents = {str(path): _content(path, tuple(stamps([path]))) for path in files}
 
     def by_content(word: str) -> str:
@@ -87,9 +87,9 @@ def portable_identity(model: Model, model_path: str) -> str:
         return word
 
     words = [by_content(word) for word in (server.words if server.program else model.cmd)]
-    return digest(
-        words, {k: by_content(v) for k, v in settings(model).items()}, sorted(contents.values())
-    )
+    variables = {name: by_content(value) for name, value in settings(model).items()}
+    configured = map(by_content, server.config_texts)
+    return digest(words, variables, sorted(contents.values()), *configured)
 
 
 @lru_cache(maxsize=1024)

@@ -7,11 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from swapper.backends import flags
+from swapper.backends import descriptors, flags
 from swapper.backends.flags import Flags
 from swapper.backends.process import Command
 from swapper.config.macros import PORT, SLOT_DIR
 from swapper.config.types import Model
+from swapper.config.units import MIB
+
+DEFAULT_RAM_CACHE = 8192  # MiB
+DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
+# As two arguments, which are joined by NUL, or within a shell's script.
+_RAM_CACHE_SIZE = re.compile(
+    r"""((?<![^\s\0])(?:(?:-cram|--cache[-_]ram)[\s\0]+|LLAMA_ARG_CACHE_RAM=)["']?)-?\d+"""
+)
 
 
 @dataclass(frozen=True)
@@ -38,30 +46,39 @@ def snapshot_obstacle(model: Model) -> str | None:
     return None
 
 
+def ram_cache_size(command: Flags, room: int | None) -> int | None:
+    """MiB for llama-server's own RAM cache that stay within `room`. None if it does as it is."""
+    asked = command.number(flags.CACHE_RAM)
+    asked = DEFAULT_RAM_CACHE if asked is None else asked
+    if asked == 0 or command.has(flags.FULL_WINDOW):  # it keeps one window, and answers wrongly
+        return 0
+    return None if room is None or 0 < asked <= room // MIB else max(0, room // MIB)
+
+
 def plan_launch(
     model: Model,
     port: int,
     slot_dir: Path | None,
     *,
     snapshots: bool,
-    saved_before: bool,
-    several_keys: bool,
+    keep_idle_slots: bool,
+    ram_cache: int | None,
 ) -> Launch:
+    """Settings go by variables where they can, as older builds die of flags that they lack."""
+
     def fill(text: str) -> str:
         return text.replace(PORT, str(port)).replace(SLOT_DIR, str(slot_dir))
 
     argv = [fill(word) for word in model.cmd]
     env = {name: fill(value) for name, value in model.env}
-    if snapshots:
-        # By default each request empties the idle slots, which leaves little to save. Without
-        # snapshots that default reuses more, so it stays until a doubtful server has saved once.
-        # It is turned off by its variable because older builds die of the flag.
-        if saved_before or not Flags.of(model).may_have_projector:
-            env.setdefault(flags.CACHE_IDLE_SLOTS.variable, "0")
-        if several_keys:  # newer builds may fill a pinned slot from their own cache, anyone's
-            env.setdefault("LLAMA_ARG_CACHE_RAM", "0")
-        if Flags.of(model).program is not None:
-            argv += [flags.SLOT_SAVE_PATH.names[0], str(slot_dir)]  # the last one given wins
+    if keep_idle_slots:  # by default each request empties them, which leaves little to save
+        env.setdefault(flags.CACHE_IDLE_SLOTS.variable, "0")
+    if ram_cache is not None:
+        env[flags.CACHE_RAM.variable] = str(ram_cache)
+        if flags.mentions_llama(model):  # what the command sets would beat the variable
+            argv = _RAM_CACHE_SIZE.sub(rf"\g<1>{ram_cache}", "\0".join(argv)).split("\0")
+    if snapshots and Flags.of(model).program is not None:
+        argv += [flags.SLOT_SAVE_PATH.names[0], str(slot_dir)]  # the last one given wins
     command = Command(argv, env, [fill(word) for word in model.cmd_stop], model.unload_timeout)
     health = fill(model.check_endpoint).strip()
     return Launch(
@@ -87,17 +104,17 @@ def own_port(model: Model, launch: Launch) -> int | None:
     words = (*launch.command.argv, *launch.command.env.values())
     is_named = any(re.search(rf"(?<!\d){url.port}(?!\d)", word) for word in words)
     is_local = url.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
-    is_default = url.port == 8080 and Flags.of(model).program is not None
+    is_default = url.port in DEFAULT_PORTS and Flags.of(model).program is not None
     return url.port if is_local and (is_named or is_default) else None
 
 
 def _can_bind(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
+    try:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
+    except OSError as error:
+        return descriptors.ran_out(error)  # then it can't be told, and no other port is better
     return True
 
 

@@ -1,13 +1,15 @@
 """llama-server's own routes: slots, snapshots and tokens."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
 import httpx
 import msgspec
 
-from swapper.backends.transport import fetch
+from swapper.backends.transport import fetch, send
 
 Lora = tuple[float, ...]  # a scale for each loaded adapter
 Fields = Mapping[str, Any]  # of a JSON request
@@ -60,7 +62,32 @@ class LlamaServer:
                 return msgspec.json.decode(response.content, type=shape)
         except msgspec.DecodeError:
             pass
-        raise LlamaError(f"{path} gave {response.status_code}", response.status_code)
+        said = ""
+        with contextlib.suppress(msgspec.DecodeError):
+            said = f": {msgspec.json.decode(response.content, type=_Failure).error.message}"
+        raise LlamaError(f"{path} gave {response.status_code}{said}", response.status_code)
+
+    async def resumes_streams(self) -> bool:
+        """A build that has the route misses its parameter, and any other the route."""
+        try:
+            await self.call("/v1/stream")
+        except LlamaError as error:
+            return error.status == 400
+        return False
+
+    async def whole_context(self) -> int | None:
+        """The tokens of all slots together, from a build that reports its memory."""
+        request = httpx.Request("GET", f"{self.url}/models/sse", headers=self.auth)
+        with anyio.move_on_after(1), contextlib.suppress(httpx.HTTPError, msgspec.DecodeError):
+            response = await send(request)
+            try:
+                async for line in response.aiter_lines():
+                    if line.startswith("data:") and '"memory"' in line:
+                        return msgspec.json.decode(line[5:], type=_Status).data.memory.n_ctx
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
+        return None
 
     async def _act(self, slot: int, action: str, filename: str = "") -> "_SlotAnswer":
         path = f"/slots/{slot}?action={action}"
@@ -68,7 +95,7 @@ class LlamaServer:
         return answer
 
     async def save(self, slot: int, filename: str) -> Saved:
-        """A failed save answers 200 too, so the caller must compare the result with the file."""
+        """Older builds answer 200 to a failed save too, so compare the result with the file."""
         answer = await self._act(slot, "save", filename)
         return Saved(answer.n_saved, answer.n_written)
 
@@ -130,6 +157,26 @@ class _SlotAnswer(msgspec.Struct):
     n_saved: int = 0
     n_written: int = 0
     n_erased: int = 0
+
+
+class _Message(msgspec.Struct):
+    message: str
+
+
+class _Failure(msgspec.Struct):
+    error: _Message
+
+
+class _Memory(msgspec.Struct):
+    n_ctx: int
+
+
+class _Loaded(msgspec.Struct):
+    memory: _Memory
+
+
+class _Status(msgspec.Struct):
+    data: _Loaded
 
 
 class _Adapter(msgspec.Struct):

@@ -9,11 +9,11 @@ import anyio
 import msgspec
 
 from swapper.backends import flags, gguf
+from swapper.backends.cache_probe import CacheProbe, FileSizes, WrongFolder
 from swapper.backends.flags import Flags
 from swapper.backends.identity import digest
 from swapper.backends.llama import LlamaError, LlamaServer, Lora
 
-PROBE_FILE = "probe.kv"
 REWIND_IN_WINDOW = 128  # tokens that a restored sliding-window cache is trusted to go back
 
 
@@ -24,8 +24,12 @@ class Profile:
     pool: int | None  # tokens for all slots together, where they share them
     generates: bool = True
     default_lora: Lora = ()
-    rewind_limit: int | None = None  # None: a cache can be cut back to any prefix
+    rewind_limit: int | None = None  # None: a restored cache serves any prefix that a live one does
+    # Set where a file may hold only the last window of a cache that the server takes for whole.
+    file_sizes: FileSizes | None = None
     clears_idle_slots: bool = False
+    keeps_ram_cache: bool = False  # though swapper turned it off, and pinned requests draw on it
+    resumes_streams: bool = False
     sleeps_after: int | None = None
     longest_reply: int | None = None
     identity: str = ""  # what the running server adds to the identity of its command
@@ -46,9 +50,7 @@ class _Props(msgspec.Struct):
     chat_template: str = ""
 
 
-async def probe(
-    server: LlamaServer, command: Flags, slot_dir: Path | None, output: str
-) -> Profile | None:
+async def probe(server: LlamaServer, command: Flags, *, ram_cache_off: bool) -> Profile | None:
     """None for a server that is not llama-server, which is then only relayed to.
 
     Raises LlamaError if it has stopped answering.
@@ -66,77 +68,106 @@ async def probe(
     if props.total_slots < 1:
         return None
     default_lora: Lora = ()
-    if command.program is None or any(word.startswith("--lora") for word in command.words):
+    if not command.shows_everything or command.mentions("lora"):
         with contextlib.suppress(LlamaError):
             default_lora = await server.default_lora()
+    keeps_ram_cache = False
+    if ram_cache_off and command.generates and not command.shows_everything:
+        with contextlib.suppress(LlamaError):
+            keeps_ram_cache = await CacheProbe(server, default_lora).fills_slots_from_ram()
     context = props.default_generation_settings.n_ctx
     sleep, predict = command.number(flags.SLEEP) or 0, command.number(flags.PREDICT) or 0
-    profile = Profile(
+    return Profile(
         slots=props.total_slots,
         context=context,
-        pool=context if command.shares_pool and props.total_slots > 1 else None,
+        pool=await _shared_pool(server, command, props.total_slots, context),
         generates=command.generates,
         default_lora=default_lora,
+        keeps_ram_cache=keeps_ram_cache,
+        resumes_streams=await server.resumes_streams(),
         sleeps_after=sleep if sleep > 0 else None,
         longest_reply=predict if predict > 0 else None,
         props=answer,
         model_path=props.model_path,
     )
-    if slot_dir is None:
-        return profile
+
+
+async def _shared_pool(server: LlamaServer, command: Flags, slots: int, context: int) -> int | None:
+    """The server is asked only where the flags leave doubt: that delays its exit for a second."""
+    if slots == 1:
+        return None
+    is_capped = (command.number(flags.CONTEXT) or 0) > context and command.shares_pool
+    in_doubt = is_capped or command.value(flags.CONTEXT_PER_SLOT) or not command.shows_everything
+    if in_doubt and (whole := await server.whole_context()):
+        return whole if whole < slots * context else None
+    return context if command.shares_pool else None
+
+
+async def probe_snapshots(
+    server: LlamaServer, command: Flags, folder: Path, profile: Profile, earlier: Profile | None
+) -> Profile:
+    """`earlier` is of a process with the same command and files. Raises LlamaError, as `probe`."""
     try:
-        return await _probe_snapshots(server, command, slot_dir, output, props, profile)
+        return await _probe_snapshots(server, command, folder, profile, earlier)
+    except WrongFolder:
+        reason = "its --slot-save-path is not the folder that ${SLOT_DIR} names"
     except LlamaError as error:
         if not error.status:
             raise
         reason = f"its slot routes don't work ({error})"
         if error.status == 501:
-            reason = "this server refuses to save slots; with --mmproj, llama-server can't"
-        return replace(profile, snapshot_obstacle=reason)
+            reason = "this server refuses to save slots; with --mmproj, older builds can't"
+    return replace(profile, snapshot_obstacle=reason)
 
 
 async def _probe_snapshots(
-    server: LlamaServer, command: Flags, folder: Path, output: str, props: _Props, profile: Profile
+    server: LlamaServer, command: Flags, folder: Path, profile: Profile, earlier: Profile | None
 ) -> Profile:
+    trial, behaviour = CacheProbe(server, profile.default_lora), None
     await server.erase(0)
-    behaviour, clears_idle_slots = None, False
-    if command.program is None or command.has(flags.CACHE_IDLE_SLOTS) or command.may_have_projector:
+    # `llama serve` could once opt in as a wrapper, and its snapshots keep the identity of one.
+    opted_in = command.subcommand and command.has(flags.SLOT_SAVE_PATH)
+    is_wrapper = command.program is None or opted_in
+    if is_wrapper or command.has(flags.CACHE_IDLE_SLOTS) or command.may_have_projector:
         # The command doesn't tell all, as a wrapper hides flags and files. So try the server out.
-        options = {"n_probs": 5, "temperature": 0, "cache_prompt": False}
-        answer = await server.evaluate(0, [1, 2, 3, 4], profile.default_lora, **options)
-        behaviour = _likeliest_tokens(answer)
-        await server.save(0, PROBE_FILE)
-        if not await anyio.Path(folder / PROBE_FILE).exists():
-            reason = "its --slot-save-path is not the folder that ${SLOT_DIR} names"
-            return replace(profile, snapshot_obstacle=reason)
-        await anyio.Path(folder / PROBE_FILE).unlink()
-        if profile.slots > 1:
-            await server.reset(1, profile.default_lora)
-            await server.erase(1)
-        clears_idle_slots = await server.erase(0) == 0
+        behaviour = await trial.likeliest_tokens()
+        await trial.saved_size(folder)
+        profile = replace(profile, clears_idle_slots=await trial.clears_idle_slots(profile.slots))
 
-    path = Path(props.model_path)
-    rewind_limit = await anyio.to_thread.run_sync(_rewind_limit, path, command, output)
     # Not the context size: --fit may change it from one start to the next, and that is harmless.
-    facts = props.build_info, props.chat_template, profile.default_lora
-    identity = digest(facts, behaviour)
-    return replace(
-        profile, rewind_limit=rewind_limit, clears_idle_slots=clears_idle_slots, identity=identity
-    )
+    props = msgspec.convert(profile.props, _Props)
+    identity = digest((props.build_info, props.chat_template, profile.default_lora), behaviour)
+    if earlier and earlier.identity == identity:
+        limit, sizes = earlier.rewind_limit, earlier.file_sizes
+    else:
+        limit, sizes = await _probe_rewinding(trial, command, folder, Path(profile.model_path))
+    return replace(profile, rewind_limit=limit, file_sizes=sizes, identity=identity)
 
 
-def _likeliest_tokens(answer: Any) -> Any:
-    return answer.get("completion_probabilities") if isinstance(answer, dict) else None
+async def _probe_rewinding(
+    trial: CacheProbe, command: Flags, folder: Path, model: Path
+) -> tuple[int | None, FileSizes | None]:
+    """A profile's `rewind_limit` and `file_sizes`."""
+    header = await anyio.to_thread.run_sync(_header, model)
+    window = header.number("attention.sliding_window") if header else 0
+    may_keep_all_cells = command.has(flags.FULL_WINDOW) or not command.shows_everything
+    if header and not (header.recurrent or window or may_keep_all_cells):
+        return None, None
+    sizes = await trial.file_sizes(folder)
+    is_recurrent = header.recurrent if header else not await trial.can_cut_back()
+    await trial.server.reset(0, trial.lora)
+    await trial.server.erase(0)
+    if sizes.has_checkpoints:
+        return None, None
+    if is_recurrent:
+        return 0, None
+    has_limit = window and not command.has(flags.FULL_WINDOW)
+    limit = min(window, REWIND_IN_WINDOW) if has_limit else None
+    return limit, sizes if may_keep_all_cells else None
 
 
-def _rewind_limit(path: Path, command: Flags, output: str) -> int | None:
+def _header(path: Path) -> gguf.Header | None:
     try:
-        header = gguf.read_model(path)
+        return gguf.read_model(path)
     except (OSError, gguf.GgufError):  # inside a container
-        return 0 if "will use checkpoints" in output else None
-    if header.recurrent:
-        return 0
-    window = header.number("attention.sliding_window")
-    if window and not command.has(flags.FULL_WINDOW):
-        return min(window, REWIND_IN_WINDOW)
-    return None
+        return None

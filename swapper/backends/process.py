@@ -14,7 +14,7 @@ import anyio
 import psutil
 from anyio.abc import Process
 
-from swapper.backends import watchdog
+from swapper.backends import descriptors, watchdog
 from swapper.config.macros import PID
 
 LONGEST_LINE = 16384
@@ -68,7 +68,7 @@ class Watchdog:
 
     def _tell(self, entry: dict[str, Any]) -> None:
         assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # `revive` will tell its successor
+        with contextlib.suppress(BrokenPipeError, ValueError):  # `revive` tells its successor
             self._process.stdin.write(json.dumps(entry).encode() + b"\n")
             self._process.stdin.flush()
 
@@ -166,9 +166,9 @@ class Child:
     def _has_members(self) -> bool:
         try:
             os.killpg(self.pid, 0)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return bool(group_members(self.pid))
+            return bool(group_members(self.pid))
+        except OSError as error:
+            return descriptors.ran_out(error)  # then it can't be told yet
 
 
 def group_members(group: int) -> list[psutil.Process]:

@@ -1,6 +1,7 @@
 """Where swapper keeps things, how it writes them, and how it tells that a file has changed."""
 
 import os
+import secrets
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +23,10 @@ def cache_home() -> Path:
 
 def state_home() -> Path:
     return _home("XDG_STATE_HOME", "STATE_DIRECTORY", ".local/state")
+
+
+def new_snapshot_path(folder: Path) -> Path:
+    return folder / f"{secrets.token_hex(8)}.kv"
 
 
 def create_private(path: Path) -> BinaryIO:

@@ -4,10 +4,11 @@ import ssl
 from functools import cache
 from typing import Any
 
+import anyio
 import httpcore
 import httpx
 
-from swapper.backends import loopback
+from swapper.backends import descriptors, loopback
 
 NO_TIMEOUT = httpx.Timeout(None, connect=30)
 # llama-server promises keep-alive, then closes the connection after every stream.
@@ -33,10 +34,15 @@ async def send(request: httpx.Request) -> httpx.Response:
     """Send with no client around it: no cookie jar, redirects, proxies or added headers."""
     request.extensions.setdefault("timeout", NO_TIMEOUT.as_dict())
     transport = _transport(request.url.scheme == "https", request.url.host in loopback.HOSTS)
-    try:
-        return await transport.handle_async_request(request)
-    except AttributeError as error:  # anyio on uvloop, when a new connection is reset at once
-        raise httpx.ConnectError("the connection was reset") from error
+    while True:
+        try:
+            return await transport.handle_async_request(request)
+        except AttributeError as error:  # anyio on uvloop, when a new connection is reset at once
+            raise httpx.ConnectError("the connection was reset") from error
+        except httpx.ConnectError as error:
+            if not descriptors.ran_out(error):
+                raise
+        await anyio.sleep(descriptors.PAUSE)  # no fault of the server's, and others will finish
 
 
 async def fetch(request: httpx.Request) -> httpx.Response:

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,13 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
+    # SIGHUP asks `serve` to reload, and may come before that is ready for it.
+    hangups: list[int] = []
+    on_hangup = signal.signal(signal.SIGHUP, lambda number, frame: hangups.append(number))
     args = parse(sys.argv[1:])
+    args.early_signals = hangups
+    if args.runs != "serve:run":
+        signal.signal(signal.SIGHUP, on_hangup)
     if args.runs is None:
         args.help_of.print_help(sys.stderr)
         sys.exit(2)

@@ -18,6 +18,7 @@ from swapper.api.context import Context
 from swapper.api.metrics import Metrics
 from swapper.api.server import Listening, serve
 from swapper.backends.failures import INSTALL_HINT
+from swapper.backends.program import installed_server
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
 from swapper.config.types import Config
@@ -100,7 +101,7 @@ def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
-    if source.folder and not shutil.which("llama-server"):
+    if source.folder and not shutil.which(installed_server()[0]):
         raise CommandError(f"llama-server is not on PATH. {INSTALL_HINT}.")
     if config.cluster and not importlib.util.find_spec("nats"):
         raise CommandError(
@@ -121,7 +122,7 @@ def run(args: Namespace) -> None:
             events.warn(warning)
         if source.folder and config.models:
             events.tell(f"Models: {', '.join(config.models)}")
-        async with Runtime.running(config, events) as runtime:
+        async with Runtime.running(config, source.name, events) as runtime:
             logbook.config = lambda: runtime.config
             names = Names(runtime)
             context = Context(
@@ -132,7 +133,7 @@ def run(args: Namespace) -> None:
                 Metrics(runtime),
                 _node(runtime),
             )
-            await serve(context, listening, watch_from)
+            await serve(context, listening, watch_from, args.early_signals)
 
     gc.freeze()  # modules never go, so collections needn't stop a stream to look through them
     with contextlib.closing(Writer()) as writer:

@@ -80,8 +80,9 @@ class Membership:
                     f"NATS can't be used ({cause}). Serving on with what is known of the other "
                     f"nodes, and trying again.{fix}",
                 )
-            self.is_connected = False
-            self.has_tried.set()
+            finally:
+                self.is_connected = False
+                self.has_tried.set()
             await anyio.sleep(HEARTBEAT / 2)
 
     async def _stay_connected(self) -> None:

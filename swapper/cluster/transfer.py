@@ -13,7 +13,7 @@ import xxhash
 from anyio.to_thread import run_sync
 
 from swapper.backends.identity import command_key
-from swapper.backends.storage import create_private
+from swapper.backends.storage import create_private, new_snapshot_path
 from swapper.cluster.reporting import recent_snapshots
 from swapper.config.units import MIB
 from swapper.runtime.core import Runtime
@@ -80,7 +80,7 @@ async def receive(runtime: Runtime, model: str, chunks: AsyncIterator[bytes]) ->
     folder = await store.folder(command_key(runtime.as_run(model)))
     if not await store.make_room(described.size):
         return False
-    path, digest, is_kept = store.new_path(folder), xxhash.xxh3_128(), False
+    path, digest, is_kept = new_snapshot_path(folder), xxhash.xxh3_128(), False
     try:
         with create_private(path) as file:
 
@@ -101,7 +101,7 @@ async def receive(runtime: Runtime, model: str, chunks: AsyncIterator[bytes]) ->
             is_kept = await store.add(path, *found, can_rewind=can_rewind) is not None
     finally:
         if not is_kept:
-            store.discard_file(path)
+            store.discard_file(path, described.record)
     if is_kept:
         runtime.events.publish(
             "snapshot",

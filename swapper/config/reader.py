@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ MIN_HEALTH_CHECK_TIMEOUT = 15  # as in llama-swap
 class Loaded:
     config: Config
     report: Report
+    texts: Mapping[Path, bytes] = field(default_factory=dict)  # of its files
 
 
 def load(
@@ -40,10 +41,11 @@ def load(
 def read_draft(path: Path | None, environ: Mapping[str, str], folder: Path | None) -> Loaded:
     """Each key by itself. Models may still be added before `finish`."""
     max_size = _max_size(environ)
-    roots = [_read(file, max_size) for file in config_files(path, folder)]
+    texts = {file: _read(file, max_size) for file in config_files(path, folder)}
+    roots = [document.parse(text, str(file), max_size) for file, text in texts.items()]
     if not roots:
         raise ConfigError(f"{folder}: there is no .yaml or .yml file here. Check --config-dir.")
-    return _interpret(functools.reduce(merge, roots), environ, max_size)
+    return replace(_interpret(functools.reduce(merge, roots), environ, max_size), texts=texts)
 
 
 def finish(draft: Loaded, environ: Mapping[str, str]) -> Loaded:
@@ -67,7 +69,7 @@ def _max_size(environ: Mapping[str, str]) -> int:
         raise ConfigError(f"SWAPPER_MAX_CONFIG_SIZE: {error}.") from None
 
 
-def _read(path: Path, max_size: int) -> Entries:
+def _read(path: Path, max_size: int) -> bytes:
     place = Place(str(path))
     try:
         with path.open("rb") as file:
@@ -77,7 +79,7 @@ def _read(path: Path, max_size: int) -> Entries:
         raise ConfigError.at(place, "", message) from None
     if len(data) > max_size:
         raise ConfigError.at(place, "", document.too_large(max_size, "text"))
-    return document.parse(data, str(path), max_size)
+    return data
 
 
 def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Loaded:
@@ -105,7 +107,7 @@ def settle(config: Config) -> Config:
     def settle_model(name: str, model: Model) -> Model:
         def fill_port(value: Any) -> Any:
             if isinstance(value, dict):
-                return {field: fill_port(item) for field, item in value.items()}
+                return {name: fill_port(item) for name, item in value.items()}
             if isinstance(value, list):
                 return [fill_port(item) for item in value]
             return value.replace(PORT, str(ports.get(name))) if isinstance(value, str) else value

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swapper.backends.flags import Flags
+from swapper.backends.program import installed_server
 from swapper.config.macros import PORT
 from swapper.config.types import Config, Model
 from swapper.discovery import naming
@@ -68,7 +69,7 @@ class Catalog:
         key = name, aliases, found.path, projector and projector.path, sum(header.tensors.values())
         if key in self._known:
             return self._known[key]
-        cmd = ["llama-server", "--port", PORT, "-m", str(found.path)]
+        cmd = [*installed_server(), "--port", PORT, "-m", str(found.path)]
         cmd += ["--mmproj", str(projector.path)] if projector else []
         trained = header.number("context_length", FALLBACK_CONTEXT)
         pooling = header.number("pooling_type")

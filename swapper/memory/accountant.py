@@ -1,7 +1,7 @@
 """The books: what each model needs, what the running ones hold, and what the budget is."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import anyio
 from anyio.to_thread import run_sync
@@ -50,6 +50,36 @@ class Accountant:
 
     def need(self, model: Model) -> Need:
         return needs.need_of(model, self.facts.get(model.id), self.devices, self.budget or {})
+
+    def taken_by(self, model: Model) -> Memory:
+        """What it has been seen to hold, which neither the budget nor `vram` caps."""
+        facts = self.facts.get(model.id)
+        if model.vram is None and facts and facts.learned:
+            return facts.learned.peak
+        return self._meters[model.id][0].held if model.id in self._meters else {}
+
+    def spare_ram(self, model: Model) -> int | None:
+        """Three quarters of what the budget leaves beside this model and the loaded ones.
+
+        The rest is for the allocator, which is slow to hand freed memory back. None with no limit.
+        """
+        if (room := (self.budget or {}).get(HOST)) is None:
+            return None
+        room -= sum(held.get(HOST, 0) for held in self._counted_beside(model.id))
+        facts = self.facts.get(model.id)
+        if model.vram is not None and HOST in (declared := self.need(model).memory or {}):
+            room = min(room, declared[HOST])
+        # Not its peak, which holds the very cache that this room is for.
+        estimate = facts.estimate.parts[HOST] if facts and facts.estimate else None
+        loaded = facts.learned.loaded.get(HOST, 0) if facts and facts.learned else None
+        if estimate is None:
+            return room // 4 if loaded is None else (room - loaded) * 3 // 4
+        return (room - max(estimate.total, (loaded or 0) + estimate.growth)) * 3 // 4
+
+    def _counted_beside(self, name: str) -> Iterator[Memory]:
+        for other, (meter, facts) in self._meters.items():
+            if other != name:
+                yield meter.held or (facts.estimate.memory if facts and facts.estimate else {})
 
     def advice(self, model: Model, within: Memory) -> str:
         facts = self.facts.get(model.id)
@@ -157,6 +187,14 @@ class Accountant:
         """
         if name not in self._meters:
             return
+        try:
+            await self._wait_for_release(name)
+        finally:
+            del self._meters[name]
+            for other, _ in self._meters.values():
+                other.is_disturbed = True
+
+    async def _wait_for_release(self, name: str) -> None:
         meter, began = self._meters[name][0], time.monotonic()
         while gpus_of(self.devices) and (unreleased := await run_sync(meter.unreleased)):
             waited = time.monotonic() - began
@@ -167,9 +205,6 @@ class Accountant:
                 )
                 break
             await anyio.sleep(min(0.1, 0.005 + waited / 10))
-        del self._meters[name]
-        for other, _ in self._meters.values():
-            other.is_disturbed = True
 
     def _warn_once(self, message: str) -> None:
         if message and message not in self._warned:

@@ -80,7 +80,12 @@ def read_files(command: Flags) -> Files | None:
 
 
 def context_of(command: Flags, model: Header) -> int:
-    return max(command.number(flags.CONTEXT) or 0, 0) or model.number("context_length", 4096)
+    """The tokens of all slots together."""
+    given, per_slot = command.number(flags.CONTEXT), command.number(flags.CONTEXT_PER_SLOT) or 0
+    if given is None and per_slot > 0:
+        return per_slot * command.slots
+    trained = model.number("context_length", 4096)
+    return max(given or 0, 0) or trained * (command.slots if command.context_is_per_slot else 1)
 
 
 def from_headers(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate:

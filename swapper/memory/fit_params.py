@@ -4,49 +4,35 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
-from swapper.backends import flags
-from swapper.backends.flags import Flags
+from swapper.backends import program
+from swapper.backends.flags import Flags, Option, normalized
 from swapper.config.units import MIB
 from swapper.memory import offload
 from swapper.memory.devices import HOST, Device
-from swapper.memory.estimate import Estimate, Files, add_companions, from_headers
+from swapper.memory.estimate import Estimate, Files, add_companions, context_of, from_headers
 
-# It refuses flags that only the server has, so only these are passed on.
-_WITH_VALUE = (
-    flags.MODEL,
-    flags.CONTEXT,
-    flags.GPU_LAYERS,
-    flags.DEVICE,
-    flags.SPLIT_MODE,
-    flags.MAIN_GPU,
-    flags.TENSOR_SPLIT,
-    flags.CPU_MOE_LAYERS,
-    flags.KEY_TYPE,
-    flags.VALUE_TYPE,
-    flags.FLASH_ATTENTION,
-    flags.BATCH,
-    flags.MICRO_BATCH,
+# It gets every other flag that it knows, so that one that is new to swapper counts too.
+_WITHHELD = re.compile(
+    r"-(c|np|kvu|no-kvu|fitp|hf\w*|mu|dr|cl|h)"
+    r"|--(ctx-size|parallel|(no-)?kv-unified|fit-print|hf-.*|model-url|docker-repo|rpc|log-.*"
+    r"|cache-list|list-devices|help|usage|version|completion-bash)"
 )
-_SWITCHES = (flags.CPU_MOE, flags.CACHE_ON_CPU, flags.FULL_WINDOW)
 _LINE = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)
 TIMEOUT = 20
 
 
 def ask(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate | None:
     """None where the program is missing, too old, or fails."""
-    server = shutil.which(command.program or "", path=command.env.get("PATH"))
-    program = server and Path(server).resolve().with_name("llama-fit-params")
-    if not program or not os.access(program, os.X_OK):
+    argv = _program(command)
+    known = program.options_of(argv, command.env) if argv else None
+    if not known or "-fitp" not in known:
         return None
-    argv = [str(program), "-fitp", "on"]
-    for flag in _WITH_VALUE:
-        argv += [flag.names[0], value] if (value := command.value(flag)) else []
-    argv += [flag.names[0] for flag in _SWITCHES if command.has(flag)]
-    if moved := command.values(flags.OVERRIDE_TENSOR):
-        argv += ["-ot", ",".join(moved)]
+    argv += ["-fitp", "on", *shared_flags(command, known)]
+    argv += ["-c", str(context_of(command, files.model))]
     if files.model.recurrent or not command.shares_pool:  # it has no flag for a shared pool
         argv += ["-np", str(command.slots)]
     try:
@@ -58,11 +44,32 @@ def ask(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate | N
     return read_output(run.stdout.decode(errors="replace"), files, command, devices)
 
 
+def _program(command: Flags) -> list[str]:
+    server = shutil.which(command.program or "", path=command.env.get("PATH"))
+    if server is None:
+        return []
+    if command.subcommand:
+        return [server, "fit-params"] if command.options else []
+    sibling = Path(server).resolve().with_name("llama-fit-params")
+    return [str(sibling)] if os.access(sibling, os.X_OK) else []
+
+
+def shared_flags(command: Flags, known: Mapping[str, Option]) -> Iterator[str]:
+    """The server's flags, with their values, less those that only the server has."""
+    options, words = {**known, **(command.options or {})}, iter(command.words)
+    for name in map(normalized, words):
+        values = list(islice(words, options[name].values if name in options else 0))
+        if name in known and not _WITHHELD.fullmatch(name):
+            yield from (name, *values)
+
+
 def read_output(
     output: str, files: Files, command: Flags, devices: Sequence[Device]
 ) -> Estimate | None:
     estimate, visible = Estimate(), offload.visible_gpus(command, devices)
     for name, *figures in _LINE.findall(output):
+        if name.startswith("Meta("):  # several GPUs as one, so it doesn't say what each holds
+            return None
         weights, cache, buffers = (int(figure) * MIB for figure in figures)
         gpu = offload.named_gpu(name, visible)
         if gpu is None and name == "Host":

@@ -10,6 +10,7 @@ from swapper.backends.storage import state_home, write_atomically
 
 VERSION = 1
 KEPT_FOR = 365 * 86400
+_NAMES = "[0-9a-f]" * 32 + ".json"
 
 
 class Learned(msgspec.Struct, frozen=True):
@@ -43,7 +44,7 @@ def write(key: str, learned: Learned) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     is_new = not path.exists()
     write_atomically(path, msgspec.json.encode(learned))
-    for other in path.parent.iterdir() if is_new else ():  # each llama.cpp upgrade leaves some
-        with contextlib.suppress(OSError):
-            if time.time() - other.stat().st_mtime > KEPT_FOR:
+    for other in path.parent.glob(_NAMES) if is_new else ():  # each llama.cpp upgrade leaves some
+        with contextlib.suppress(OSError, ValueError):
+            if time.time() - other.stat().st_mtime > KEPT_FOR and read(other.stem):
                 other.unlink()

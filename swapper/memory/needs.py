@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from swapper.backends import flags, identity
+from swapper.backends import flags, identity, program
 from swapper.backends.flags import Flags
 from swapper.config.types import Model
 from swapper.config.units import GIB
@@ -42,7 +42,7 @@ def gather(model: Model, devices: Sequence[Device], known: Facts | None, *, prec
     key = identity.digest(identity.launch_identity(model), [(d.name, d.uuid) for d in devices])
     facts = known
     if facts is None or facts.key != key:
-        command = Flags.of(model)
+        command = program.inspect(model)
         files = estimate.read_files(command) if command.runs_llama_here else None
         fitting = Fitting(files, command, devices) if files else None
         facts = Facts(key, fitting, fitting.estimate({}) if fitting else None)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from swapper.backends import flags
 from swapper.config.types import Model
 from swapper.memory.accountant import Accountant
 from swapper.memory.budget import Setting, resolve
+from swapper.memory.estimate import context_of
 from swapper.memory.fitting import fits
 from swapper.memory.needs import Facts, Memory, Need, need_of
 
@@ -43,7 +43,7 @@ def describe_plan(
                 device: {"weights": part.weights, "kv": part.cache, "buffers": part.buffers}
                 for device, part in parts.items()
             },
-            "context": fitting.command.number(flags.CONTEXT) or trained if fitting else None,
+            "context": context_of(fitting.command, fitting.files.model) if fitting else None,
             "fits": fits_alone,
             "advice": fitting.advice(room) if fitting and fits_alone is False else "",
             "fits_beside": [

@@ -18,7 +18,7 @@ class Activity:
         self.requests: deque[dict[str, Any]] = deque()
         self.changes: deque[dict[str, Any]] = deque(maxlen=KEPT_CHANGES)  # of models' states
         self.totals: Counter[str] = Counter(
-            dict.fromkeys(("requests", "errors", "loads", *TOTALS), 0)
+            dict.fromkeys(("requests", "errors", "loads", "faults", *TOTALS), 0)
         )
         self._reply_times: defaultdict[str, deque[float]] = defaultdict(
             lambda: deque(maxlen=AVERAGED_REPLIES)
@@ -29,6 +29,8 @@ class Activity:
         if event.kind == "model":
             self.changes.append(data | {"at": event.at})
             self.totals["loads"] += data["load_seconds"] is not None
+        elif event.kind == "fault":
+            self.totals["faults"] += 1
         elif event.kind == "request":
             self.requests.append(data)
             while len(self.requests) > self._kept_requests():

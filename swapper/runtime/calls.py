@@ -68,6 +68,8 @@ class Call:
     load_seconds: float = 0.0
     restore_seconds: float = 0.0
 
+    conversation_id: str | None = None
+    is_forgotten: bool = False  # nothing of it may be kept
     slot: int | None = None
     cache: CacheUse | None = None
     reason: str = ""

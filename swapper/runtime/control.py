@@ -48,7 +48,7 @@ async def resize(runtime: Runtime, model: Model, options: Options) -> None:
     await _check_fit(runtime, sizing.applied_to(model))
     history.sizing = sizing
     history.previous_sizing, history.resize_failure = before, ""
-    runtime.dispatch(messages.UnloadAsked(model.id, "it is being resized", outdated=True))
+    runtime.restart(model.id, "it is being resized")
     await load(runtime, model)
     if history.resize_failure:
         raise Refusal("model_failed", f"{history.resize_failure} It is back at its earlier size.")

@@ -1,12 +1,16 @@
 """The conversations that swapper remembers, in slots and in snapshots."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
+
+import anyio
 
 from swapper.backends.identity import command_key
 from swapper.runtime.core import Runtime
-from swapper.sessions.records import Record, Snapshot
+from swapper.runtime.errors import Refusal
+from swapper.runtime.instance import Instance
+from swapper.sessions.records import Forgetting, Record, Snapshot
 
 
 def _snapshots(runtime: Runtime) -> Iterator[tuple[str | None, Snapshot]]:
@@ -45,19 +49,45 @@ def list_sessions(runtime: Runtime, owner: str) -> list[dict[str, Any]]:
     return sorted(sessions.values(), key=lambda session: -session["last_used"])
 
 
-async def forget(runtime: Runtime, owner: str, name: str | None) -> int:
-    """Forget the sessions with this id or name, or all of the owner's. Returns how many."""
+def forgetting_of(owner: str, name: str | None, owners: Collection[str] | None) -> Forgetting:
+    """Any key may forget what is left from before there were keys, or from a key that has gone.
 
-    def is_meant(record: Record) -> bool:
-        named = name is None or name in (record.conversation, record.session)
-        return named and record.scope.owner == owner
+    `owners` are those of today's keys. It is None in a cluster, where other nodes may have more.
+    """
+    return Forgetting(
+        lambda other: other in (owner, "") or (owners is not None and other not in owners), name
+    )
 
-    before = list_sessions(runtime, owner)
-    for instance in runtime.instances.values():
-        if instance.pool:
-            instance.pool.forget(is_meant)
-    for snapshot in list(runtime.store):
-        if is_meant(snapshot.record):
-            runtime.store.discard(snapshot)
-    await runtime.store.flush()
-    return sum(name is None or name in (found["id"], found["session"]) for found in before)
+
+async def forget(runtime: Runtime, forgetting: Forgetting) -> int:
+    """Returns how many conversations that was. Raises Refusal if a copy may be left on disk."""
+    for call in runtime.calls.values():
+        if call.conversation and forgetting.covers(call.owner, None, call.conversation.session):
+            call.is_forgotten = True
+    instances = list(runtime.instances.values())
+    with anyio.CancelScope(shield=True):
+        in_slots = {i: await i.pool.forget(forgetting) for i in instances if i.pool}
+        try:
+            deleted = await runtime.store.forget(forgetting.covers_record)
+        except OSError as error:
+            raise Refusal(
+                "not_forgotten",
+                f"Not everything was forgotten: {error.filename} is still there "
+                f"({error.strerror}). Mend that, and try again.",
+            ) from None
+    folders = {snapshot.path.parent for snapshot in deleted}
+    for instance, found in in_slots.items():
+        keeper = instance.pool.keeper if instance.pool else None
+        was_saved = keeper is not None and keeper.folder in folders
+        has_served = forgetting.name is None and any(map(forgetting.is_owner, instance.owners))
+        if instance.has_ram_cache and (found or was_saved or has_served):
+            await _empty_ram_cache(runtime, instance)
+    return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
+
+
+async def _empty_ram_cache(runtime: Runtime, instance: Instance) -> None:
+    """llama-server has no route for that. A busy one stops when its replies have finished."""
+    if runtime.instances.get(instance.model.id) is instance:
+        runtime.restart(instance.model.id, "its RAM cache holds a forgotten conversation")
+        if runtime.scheduler.turns[instance.model.id].phase == "stopping":
+            await instance.gone.wait()

@@ -16,9 +16,8 @@ from dataclasses import dataclass, field
 import anyio
 from anyio.abc import TaskGroup
 
-from swapper.backends import identity
+from swapper.backends import descriptors, identity
 from swapper.backends.process import Watchdog
-from swapper.config.sections import Snapshots
 from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
 from swapper.memory.misfits import misfits
@@ -29,9 +28,11 @@ from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.runtime.events import Events
 from swapper.runtime.grants import Grant
 from swapper.runtime.history import History
-from swapper.runtime.instance import Instance, Services, known_obstacle
+from swapper.runtime.instance import Instance, Services
+from swapper.runtime.jobs import Jobs
 from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.overlap import Overlap
+from swapper.runtime.slot_folder import known_obstacle
 from swapper.runtime.slots import ServerGone
 from swapper.runtime.specs import spec_of
 from swapper.runtime.tags import known_tags
@@ -59,21 +60,24 @@ class _Admission:
 
 class Runtime:
     def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
-        self.events, self.tasks = events, tasks
+        self.events, self.jobs = events, Jobs(tasks, events)
         self.node = config.cluster.name if config.cluster else socket.gethostname()
-        self.store = Store(_snapshot_settings(config), tasks, events.warn)
+        self.store = Store(config.snapshots, self.jobs.start, events.warn)
         self.activity = Activity(lambda: self.config.metrics_max_in_memory)
         events.listen(self.activity.record)
         self.accountant = Accountant(config.budget, events.warn)
-        self.services = Services(config, events, self.store, self.accountant, guard, self.dispatch)
+        self.services = Services(
+            config, events, self.store, self.accountant, guard, self.jobs, self.dispatch
+        )
         self.histories: defaultdict[str, History] = defaultdict(History)
         self.scheduler = Scheduler(*self._for_scheduler())
-        self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories, tasks)
+        self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories)
         self.instances = self._lifecycle.instances
-        self._overlap = Overlap(self.services, tasks, lambda: self.scheduler.closing)
+        self._overlap = Overlap(self.services, lambda: self.scheduler.closing)
         self.calls: dict[int, Call] = {}
         self.load: Counter[str] = Counter()  # open calls by model
         self.has_shut_down = False
+        self._most_requests = descriptors.most_requests()
         self._numbers = itertools.count(1)
         self._admissions: dict[int, _Admission] = {}
         self._shown_states: dict[str, str] = {}  # of models that have a process
@@ -85,17 +89,21 @@ class Runtime:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, config: Config, events: Events) -> AsyncIterator["Runtime"]:
+    async def running(
+        cls, config: Config, config_name: str, events: Events
+    ) -> AsyncIterator["Runtime"]:
         with contextlib.closing(Watchdog()) as guard:
             async with anyio.create_task_group() as tasks:
                 runtime = cls(config, events, tasks, guard)
-                if config.snapshots:
-                    await runtime.store.open(map(identity.command_key, config.models.values()))
-                await runtime.accountant.survey(config.models.values())
+                keys = map(identity.command_key, config.models.values())
+                with events.containing_faults("opening the snapshots"):
+                    await runtime.store.open(keys, config_name)
+                with events.containing_faults("sizing a model"):
+                    await runtime.accountant.survey(config.models.values())
                 for warning in misfits(config.models.values(), runtime.accountant):
                     events.warn(warning)
-                tasks.start_soon(runtime._keep_time)
-                tasks.start_soon(runtime._keep_house)
+                runtime.jobs.keep_running("keeping time", runtime._keep_time)
+                runtime.jobs.keep_running("housekeeping", runtime._keep_house)
                 yield runtime
                 await runtime.store.close()
                 await runtime.accountant.write()
@@ -113,11 +121,15 @@ class Runtime:
         """The model with the options that were set at run time."""
         return self.histories[name].sizing.applied_to(self.config.models[name])
 
+    def restart(self, name: str, reason: str) -> None:
+        """Its running replies finish, and all other requests wait for its next process."""
+        self.dispatch(messages.UnloadAsked(name, reason, outdated=True))
+
     def reconfigure(self, config: Config) -> None:
         """Unchanged models run on. Changed ones drain, and their waiters get the new command."""
         before, self.services.config = self.config, config
         self.accountant.setting = config.budget
-        self.store.settings = _snapshot_settings(config)
+        self.store.configure(config.snapshots)
         outdated = frozenset(
             name
             for name, model in before.models.items()
@@ -130,7 +142,7 @@ class Runtime:
             if name not in outdated and not self.scheduler.turns[name].outdated:
                 instance.update(self.as_run(name))
         self.dispatch(messages.Reconfigured(*self._for_scheduler(), outdated))
-        self.tasks.start_soon(self.accountant.survey, list(config.models.values()))
+        self.jobs.start("sizing a model", self.accountant.survey, list(config.models.values()))
 
     def _for_scheduler(self) -> tuple[list[Spec], Limits]:
         models = map(self.as_run, self.config.models)
@@ -149,6 +161,12 @@ class Runtime:
             raise Refusal("concurrency_limit", message, retry_after=1)
         if len(self.calls) >= (most := self.config.limits.queued_requests):
             message = f"{most} requests are open already, which is limits.queuedRequests."
+            raise Refusal("queue_full", message, retry_after=5)
+        if len(self.calls) >= self._most_requests:
+            message = (
+                f"{len(self.calls)} requests are open already, which is all that swapper's limit "
+                "of open files allows. Raise it with `ulimit -n`, or LimitNOFILE under systemd."
+            )
             raise Refusal("queue_full", message, retry_after=5)
         call.number = next(self._numbers)
         self.load[call.model] += 1
@@ -174,7 +192,8 @@ class Runtime:
             if lease:
                 lease.instance.count_lease(-1)
             if lease and lease.grant and lease.instance.pool:
-                lease.instance.pool.release(call, lease.grant, lease.outcome)
+                with self.events.containing_faults("freeing a slot"):
+                    lease.instance.pool.release(call, lease.grant, lease.outcome)
             self._admissions.pop(call.number, None)
             answered = lease is not None and lease.outcome.end == "answered"
             self.dispatch(messages.Left(call.number, answered))
@@ -194,6 +213,13 @@ class Runtime:
                 raise (instance or shutting_down()).with_traceback(None)
             loaded_at = instance.ready_at or 0
             call.load_seconds += max(0.0, loaded_at - max(instance.started_at, queued_at))
+            if call.conversation and instance.must_restart_for(call.owner):
+                instance.history.has_several_owners = True
+                self.restart(call.model, "its RAM cache holds another key's prompts")
+                self.dispatch(messages.Left(call.number))
+                continue
+            if call.conversation:
+                instance.owners.add(call.owner)
             if instance.pool is None or call.conversation is None:
                 return Lease(instance, None)
             call.phase = "slot"
@@ -217,7 +243,8 @@ class Runtime:
         now = time.monotonic()
         refusals: dict[str, Refusal] = {}
         for action in self.scheduler.handle(event, now):
-            self._perform(action, now, refusals)
+            with self.events.containing_faults("scheduling"):
+                self._perform(action, now, refusals)
         self._publish_states()
         self._set_alarm()
 
@@ -230,7 +257,7 @@ class Runtime:
                     refusals[name] = self._refusal(why, name, now)
                 self._decide(request, refusals[name])
             case messages.Assess(name):
-                self.tasks.start_soon(self._lifecycle.assess, name)
+                self.jobs.start("sizing a model", self._lifecycle.assess, name)
             case messages.Start(name):
                 self._lifecycle.start(self.as_run(name))
                 self._overlap.starting(name)
@@ -266,7 +293,7 @@ class Runtime:
                 pool.set_draining(model.state == "draining")
             follower = self._overlap.likely_after(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
-                self.tasks.start_soon(self._overlap.guess, self.as_run(follower))
+                self.jobs.start("reading weights ahead", self._overlap.guess, self.as_run(follower))
             if model.turn is None:
                 del self._shown_states[name]
             self.events.publish(
@@ -291,8 +318,10 @@ class Runtime:
         while True:
             ttl = self.store.settings.ttl or math.inf
             await anyio.sleep(min(HOUSEKEEPING_INTERVAL, max(ttl, 0.5)))
-            self.services.watchdog.revive()
-            await self.store.trim()
+            with self.events.containing_faults("restarting the watchdog"):
+                self.services.watchdog.revive()
+            with self.events.containing_faults("maintaining the snapshots"):
+                await self.store.maintain()
             await self.accountant.write()
 
     # Shutting down
@@ -307,11 +336,17 @@ class Runtime:
             await self._all_stopped()
             while self.calls:  # those to peers, and last bytes to slow clients
                 await anyio.sleep(0.02)
-        self.interrupt_all()
+        self._interrupt_all()
         await self._all_stopped()
         self.has_shut_down = True
 
-    def interrupt_all(self) -> None:
+    def hurry(self) -> None:
+        """Cut the running replies, and don't wait long for any model to save or to stop."""
+        self._interrupt_all()
+        for instance in self.instances.values():
+            instance.hurry()
+
+    def _interrupt_all(self) -> None:
         message = "swapper shut down before this reply was finished. See shutdownTimeout."
         for call in list(self.calls.values()):
             call.interrupt(Refusal("shutting_down", message))
@@ -319,7 +354,3 @@ class Runtime:
     async def _all_stopped(self) -> None:
         for instance in list(self.instances.values()):
             await instance.gone.wait()
-
-
-def _snapshot_settings(config: Config) -> Snapshots:
-    return config.snapshots if isinstance(config.snapshots, Snapshots) else Snapshots()

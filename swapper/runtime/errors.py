@@ -18,6 +18,8 @@ STATUS = {
     "request_too_large": 413,
     "concurrency_limit": 429,
     "queue_full": 429,
+    "internal_error": 500,
+    "not_forgotten": 500,
     "model_failed": 502,
     "node_failed": 502,
     "stream_stalled": 502,
@@ -35,6 +37,10 @@ class Refusal(Exception):
 
 def shutting_down() -> Refusal:
     return Refusal("shutting_down", "swapper is shutting down. Try again shortly.", retry_after=5)
+
+
+def internal_error(fault: str) -> Refusal:
+    return Refusal("internal_error", f"This failed through {fault}. See swapper's log.")
 
 
 def not_loaded(model: str) -> Refusal:

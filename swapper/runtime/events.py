@@ -1,12 +1,14 @@
 """The one stream of events that logs, metrics and every live view read."""
 
 import contextlib
+import os
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["model", "request", "refusal", "snapshot", "output", "notice", "warning"]
+Kind = Literal["model", "request", "refusal", "snapshot", "output", "notice", "warning", "fault"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +30,28 @@ class Events:
     def publish(self, kind: Kind, /, **data: Any) -> None:
         event = Event(kind, time.time(), data)
         for listener in self._listeners:
-            listener(event)
+            try:
+                listener(event)
+            except Exception as error:  # whoever publishes may be in the middle of a decision
+                if kind != "fault":
+                    self.fault("recording an event", error)
+
+    def fault(self, job: str, error: Exception) -> str:
+        """Log and count an exception that nothing expected. Returns some words for a user."""
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else None
+        trace = "" if cause else "".join(traceback.format_exception(error))
+        summary = f"a fault in {job} ({cause or type(error).__name__})"
+        self.publish("fault", job=job, message=f"swapper goes on after {summary}. {trace}".strip())
+        return summary
+
+    @contextlib.contextmanager
+    def containing_faults(self, job: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fault(job, error)
 
     def warn(self, message: str) -> None:
         self.publish("warning", message=message)

@@ -42,6 +42,8 @@ class History:
     identity: str | None = None  # of the snapshots that its latest process could take
     failure: str = ""
     loads: int = 0
+    launch_identity: str = ""  # of the process that `profile` is of
+    has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
     snapshot_obstacle: str | None = None  # of the latest start, whatever the cause
 

@@ -1,35 +1,37 @@
 """One process of a model: started, probed, served, saved and stopped."""
 
+import contextlib
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import anyio
 import httpx
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
-from swapper.backends import failures, identity, launch
+from swapper.backends import descriptors, failures, flags, identity, launch, program
 from swapper.backends.flags import Flags
 from swapper.backends.llama import LlamaError, LlamaServer
-from swapper.backends.probe import Profile, probe
+from swapper.backends.probe import Profile, probe, probe_snapshots
 from swapper.backends.process import Child, Watchdog, is_held_by_stranger
 from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
 from swapper.runtime.events import Events
 from swapper.runtime.history import History, Tail
+from swapper.runtime.jobs import Jobs
 from swapper.runtime.keeper import Keeper
 from swapper.runtime.readiness import Readiness, health
-from swapper.runtime.slots import SlotPool
+from swapper.runtime.slot_folder import SlotFolder, known_obstacle
+from swapper.runtime.slots import ServerGone, SlotPool
 from swapper.scheduling import messages
 from swapper.sessions.store import Store
 
 SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 MEASURING_INTERVAL = 1.0
 HEALTH_PATIENCE = 30
+LAST_GRACE = 2  # for saving, and again for stopping, once the user won't wait any longer
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Services:
     store: Store
     accountant: Accountant
     watchdog: Watchdog
+    jobs: Jobs
     dispatch: Callable[[messages.Event], None]
 
 
@@ -55,6 +58,10 @@ class Instance:
         self.profile: Profile | None = None
         self.pool: SlotPool | None = None
         self.leases = 0
+        self.owners: set[str] = set()  # whose prompts it has seen
+        self.has_ram_cache = False  # llama-server's own, which keeps prompts that left their slot
+        self._command = Flags.of(model)
+        self._ram_cache: int | None = None  # its size in MiB, where swapper has set one
         self.exit_code: int | None = None  # if it ended by itself
         self.failure: str | None = None
         self.child: Child | None = None
@@ -70,11 +77,36 @@ class Instance:
         self._readiness = Readiness()
         self._stop_asked = anyio.Event()
         self._life = anyio.CancelScope()
+        self._stopping = anyio.CancelScope()
 
     def ask_to_stop(self) -> None:
         self._stop_asked.set()
         if self.ready_at is None:
             self._life.cancel()
+
+    def hurry(self) -> None:
+        """It is being stopped, and may be frozen."""
+        self._hangs, now = True, anyio.current_time()
+        self._life.deadline = min(self._life.deadline, now + LAST_GRACE)
+        self._stopping.deadline = min(self._stopping.deadline, now + 2 * LAST_GRACE)
+
+    def must_restart_for(self, owner: str) -> bool:
+        """Whether another key's prompts are in a RAM cache that a restart would turn off."""
+        return self.has_ram_cache and self._ram_cache != 0 and bool(self.owners - {owner})
+
+    @property
+    def reason_not_to_reuse(self) -> str:
+        """Why every prompt must be evaluated in full, if so."""
+        stuck = self.profile is not None and self.profile.keeps_ram_cache
+        if stuck and (len(self.owners) > 1 or self._command.has(flags.FULL_WINDOW)):
+            return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
+        if len(self.owners) > 1 and not self.pool and self.is_llama:
+            return "several keys use it, and swapper does not manage its slots"
+        return ""
+
+    @property
+    def is_llama(self) -> bool:
+        return self.profile is not None or self._command.runs_llama_here
 
     def update(self, model: Model) -> None:
         """Take on settings that need no restart."""
@@ -98,23 +130,33 @@ class Instance:
 
     async def run(self) -> None:
         try:
-            async with anyio.create_task_group() as background:
-                with self._life:
-                    await self._live(background)
-                await self._end()
-                background.cancel_scope.cancel()
-        except Exception:  # a fault of swapper's own costs one process, and not the service
-            self.services.events.warn(traceback.format_exc())
-            self._fail("was stopped by an error in swapper. See its log.")
+            with contextlib.ExitStack() as cleanup:
+                async with anyio.create_task_group() as background:
+                    try:
+                        with self._life:
+                            await self._live(background, cleanup)
+                    except Exception as error:  # it costs one process, and not the service
+                        fault = self.services.events.fault("running a model", error)
+                        self._fail(f"was stopped by {fault}. See swapper's log.")
+                    finally:
+                        if self.pool:
+                            self.pool.close(ServerGone())
+                    with self._stopping:
+                        await self._end()
+                    background.cancel_scope.cancel()
         finally:
-            if self.child:
-                await self.child.close()
-        await self.services.accountant.close(self.model.id)
-
-    async def _live(self, background: TaskGroup) -> None:
-        async with anyio.create_task_group() as tasks:
             try:
-                await self._start(background, tasks)
+                if self.child:
+                    await self.child.close()
+            finally:
+                await self.services.accountant.close(self.model.id)
+
+    async def _live(self, background: TaskGroup, cleanup: contextlib.ExitStack) -> None:
+        events = self.services.events
+        async with anyio.create_task_group() as tasks:
+            jobs = Jobs(tasks, events)
+            try:
+                await self._start(background, jobs, cleanup)
             except LlamaError as error:
                 with anyio.move_on_after(1):  # its exit, if that is the cause, says more
                     await self.failed.wait()
@@ -126,133 +168,163 @@ class Instance:
             loaded_at = time.monotonic()
             self._load_seconds = loaded_at - self.started_at
             if self.services.accountant.must_measure_first(self.model):
-                await self._measure()
+                with events.containing_faults("measuring memory"):
+                    await self._measure()
             self.ready_at = loaded_at
             self.history.loads += 1
             self.history.previous_sizing = None
             self.services.dispatch(messages.Started(self.model.id))
-            tasks.start_soon(self._keep_measuring)
-            tasks.start_soon(self._keep_checking_health)
+            jobs.keep_running("measuring memory", self._keep_measuring)
+            jobs.keep_running("checking a model's health", self._keep_checking_health)
             await self._stop_asked.wait()
             async with anyio.create_task_group() as last_things:
-                last_things.start_soon(partial(self._measure, quickly=True))
+                measure = partial(self._measure, quickly=True)
+                Jobs(last_things, events).start("measuring memory", measure)
                 if self.pool:
                     await self.pool.save_all()
             tasks.cancel_scope.cancel()
 
-    async def _start(self, background: TaskGroup, tasks: TaskGroup) -> None:
-        model, config = self.model, self.services.config
+    async def _start(
+        self, background: TaskGroup, jobs: Jobs, cleanup: contextlib.ExitStack
+    ) -> None:
+        model, services, config = self.model, self.services, self.services.config
         if not model.cmd:
             raise _Failure("it has no `cmd` in the config. Add one.")
-        folder, obstacle = await self._snapshot_folder()
-        plan = launch.plan_launch(
-            model,
-            self.port,
-            folder,
-            snapshots=not obstacle,
-            saved_before=self.history.payoff.saves > 0,
-            several_keys=len(config.api_keys) > 1,
-        )
-        files_before, command, key = await run_sync(self._inspect)
+        await descriptors.wait_for_spare()
+        obstacle = known_obstacle(model, self.history, config)
+        folder = await SlotFolder.open(model, services.store, cleanup, is_wanted=not obstacle)
+        files_before, self._command, key = await run_sync(self._inspect)
+        plan = self._plan(folder, snapshots=not obstacle)
         port = launch.own_port(model, plan)
         if port and not model.port and launch.is_listening(port):
             raise _Failure(
                 f"another program is listening on its port {port}. Stop that, or use ${{PORT}}."
             )
-        meter = await self.services.accountant.open(model)
+        meter = await services.accountant.open(model)
         try:
-            self.child = await Child.spawn(plan.command, self.services.watchdog)
+            self.child = await Child.spawn(plan.command, services.watchdog)
             meter.pid = self.child.pid
         except OSError as error:
             raise _Failure(failures.unusable_program(plan.command.argv, error)) from None
-        background.start_soon(self._read_output, self.child)
-        tasks.start_soon(self._notice_exit, self.child)
+        Jobs(background, services.events).keep_running(
+            "reading a model's output", self._read_output, self.child
+        )
+        jobs.start("watching a model", self._notice_exit, self.child)
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
-            url = await self._readiness.wait(plan.url, plan.health_path)
-            # Looking the port up means reading the kernel's whole table of sockets.
-            in_doubt = command.runs_llama_here and not self._readiness.has_bound
-            if (
-                port
-                and plan.health_path
-                and in_doubt
-                and await run_sync(is_held_by_stranger, self.child.pid, port)
-            ):
-                raise _Failure(f"another program took its port {port}. Try again.")
-            patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
-            self.server = LlamaServer(url, key, patience, self._give_up)
-            self._health_path = plan.health_path
-            slot_dir = None if obstacle else folder
-            if plan.health_path:  # else it may not even be listening yet
-                self.profile = await probe(self.server, command, slot_dir, self.output.text())
+            await self._connect(plan, port, key)
+            if self.profile and folder and not obstacle:
+                is_same = files_before == self.history.launch_identity
+                earlier = self.history.profile if is_same else None
+                self.profile = await probe_snapshots(
+                    self.server, self._command, folder.path, self.profile, earlier
+                )
         if loading.cancelled_caught:
             raise _Failure(
                 f"it was still not ready after {config.health_check_timeout:g} s, so swapper "
                 f"stopped it. {failures.explain(self.output.text())} If it is only slow, raise "
                 f"healthCheckTimeout; else check that it answers at {plan.url}{plan.health_path}."
             )
-        if self.profile is None:
-            unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
-            obstacle = obstacle or (
-                "it does not answer like llama-server" if plan.health_path else unprobed
-            )
-        elif self.profile.snapshot_obstacle:
-            obstacle = self.history.cannot_save = self.profile.snapshot_obstacle
-        elif not obstacle:
-            identify = identity.portable_identity if config.cluster else identity.local_identity
-            files = await run_sync(identify, model, self.profile.model_path, abandon_on_cancel=True)
-            self.history.identity = identity.digest(files, self.profile.identity)
-            if files_before != await run_sync(identity.launch_identity, model):
-                obstacle = "its files changed while it was loading"
-        self.history.profile, self.history.snapshot_obstacle = self.profile, obstacle
+        obstacle = obstacle or await self._identify(files_before)
+        if folder:
+            folder.redirect()
+        self.history.profile, self.history.launch_identity = self.profile, files_before
+        self.history.snapshot_obstacle = obstacle
         if self.profile and self.profile.generates:
-            self._open_pool(self.profile, None if obstacle else folder, tasks)
+            self._open_pool(self.profile, folder.key if folder and not obstacle else None, jobs)
 
     def _inspect(self) -> tuple[str, Flags, str | None]:
-        command = Flags.of(self.model)
+        command = program.inspect(self.model)
         return identity.launch_identity(self.model), command, command.api_key()
 
-    async def _snapshot_folder(self) -> tuple[Path | None, str | None]:
-        """The folder for this command, and why it gets no snapshots if it doesn't."""
-        store = self.services.store
-        obstacle = known_obstacle(self.model, self.history, self.services.config)
-        if obstacle and not launch.uses_slot_dir(self.model):
-            return None, obstacle
-        try:
-            folder = await store.folder(identity.command_key(self.model))
-        except OSError as error:
-            problem = f"{store.root} can't be written ({error.strerror}); set snapshots.dir"
-            if launch.uses_slot_dir(self.model):
-                raise _Failure(f"{problem}.") from None
+    def _plan(self, folder: SlotFolder | None, *, snapshots: bool) -> launch.Launch:
+        # Without snapshots the server's own caching reuses more, so a doubtful one keeps that.
+        has_saved = self.history.payoff.saves > 0
+        can_save = snapshots and (has_saved or not self._command.may_have_projector)
+        is_shared = len(self.services.config.api_keys) > 1 or self.history.has_several_owners
+        if is_shared or (can_save and folder and not folder.stands_in):
+            self._ram_cache = 0  # it fills a slot with anyone's prompt, and grows by gigabytes
         else:
-            if obstacle or await store.make_room(0):
-                return folder, obstacle
-            problem = f"the disk of {store.root} is over nine tenths full, or maxSize is 0"
-            if launch.uses_slot_dir(self.model):
-                return folder, problem
-        if problem != self.history.snapshot_obstacle:
-            self.services.events.warn(f'"{self.model.id}" runs without snapshots: {problem}.')
-        return None, problem
+            room = self.services.accountant.spare_ram(self.model)
+            self._ram_cache = launch.ram_cache_size(self._command, room)
+        return launch.plan_launch(
+            self.model,
+            self.port,
+            folder.path if folder else None,
+            snapshots=snapshots,
+            keep_idle_slots=can_save,
+            ram_cache=self._ram_cache,
+        )
 
-    def _open_pool(self, profile: Profile, folder: Path | None, tasks: TaskGroup) -> None:
-        keeper = None
-        if folder and self.history.identity:
+    async def _connect(self, plan: launch.Launch, port: int | None, key: str | None) -> None:
+        assert self.child
+        url = await self._readiness.wait(plan.url, plan.health_path)
+        # Looking the port up means reading the kernel's whole table of sockets.
+        in_doubt = self._command.runs_llama_here and not self._readiness.has_bound
+        if (
+            port
+            and plan.health_path
+            and in_doubt
+            and await run_sync(is_held_by_stranger, self.child.pid, port)
+        ):
+            raise _Failure(f"another program took its port {port}. Try again.")
+        stall_timeout = self.services.config.stall_timeout
+        patience = max(stall_timeout, HEALTH_PATIENCE) if stall_timeout else None
+        self.server = LlamaServer(url, key, patience, self._give_up)
+        self._health_path = plan.health_path
+        if plan.health_path:  # else it may not even be listening yet
+            is_off = self._ram_cache == 0
+            self.profile = await probe(self.server, self._command, ram_cache_off=is_off)
+
+    async def _identify(self, files_before: str) -> str | None:
+        """Work out which snapshots it can take. Returns why it can take none, if so."""
+        if self.profile is None:
+            unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
+            return "it does not answer like llama-server" if self._health_path else unprobed
+        if self.profile.snapshot_obstacle:
+            await self.services.store.look()
+            if not self.services.store.problem():  # else the next start may do better
+                self.history.cannot_save = self.profile.snapshot_obstacle
+            return self.profile.snapshot_obstacle
+        in_cluster = self.services.config.cluster is not None
+        identify = identity.portable_identity if in_cluster else identity.local_identity
+        model_path = self.profile.model_path
+        files = await run_sync(identify, self.model, model_path, abandon_on_cancel=True)
+        self.history.identity = identity.digest(files, self.profile.identity)
+        if files_before != await run_sync(identity.launch_identity, self.model):
+            return "its files changed while it was loading"
+        return None
+
+    def _open_pool(self, profile: Profile, key: str | None, jobs: Jobs) -> None:
+        """`key` names its folder, if it has snapshots."""
+        model, history, events, keeper = self.model, self.history, self.services.events, None
+        if key and history.identity:
+            store, payoff = self.services.store, history.payoff
             keeper = Keeper(
-                self.model.id,
-                self.server,
-                profile,
-                self.services.store,
-                folder,
-                self.history.identity,
-                self.history.payoff,
-                self.services.events,
+                model.id, self.server, profile, store, key, history.identity, payoff, events
             )
-        self.pool = SlotPool(self.model, self.server, profile, keeper, self.history, tasks)
-        tasks.start_soon(self.pool.run)
-        for name, tag in self.model.slot_tags.items():
-            if self.history.loads == 0 and max(tag.slots or [0]) >= profile.slots:
-                self.services.events.warn(
-                    f'The tag "{name}" of "{self.model.id}" names slot {max(tag.slots or [0])}, '
+        is_stuck_on = profile.keeps_ram_cache or profile.clears_idle_slots
+        self.has_ram_cache = self._ram_cache != 0 or is_stuck_on
+        self.pool = SlotPool(
+            model,
+            self.server,
+            profile,
+            keeper,
+            history,
+            jobs,
+            events,
+            has_ram_cache=self.has_ram_cache,
+        )
+        jobs.keep_running("managing slots", self.pool.run)
+        if history.loads == 0 and profile.keeps_ram_cache:
+            events.warn(
+                f'"{model.id}" keeps prompts in RAM that the budget can\'t limit and that keys '
+                "would share. Give its llama-server `--cache-ram 0`."
+            )
+        for name, tag in model.slot_tags.items():
+            if history.loads == 0 and max(tag.slots or [0]) >= profile.slots:
+                events.warn(
+                    f'The tag "{name}" of "{model.id}" names slot {max(tag.slots or [0])}, '
                     f"but its slots are 0 to {profile.slots - 1}. Change slotTags, or -np."
                 )
 
@@ -283,7 +355,8 @@ class Instance:
                 self.leases and self.profile is None
             ):  # another server may answer nothing while it works
                 patience = stall_timeout
-            if status == 200 or (status is not None and self.leases):
+            is_our_fault = status is None and not descriptors.are_spare()
+            if status == 200 or is_our_fault or (status is not None and self.leases):
                 healthy_at = time.monotonic()
             elif time.monotonic() - healthy_at > patience:
                 self._give_up()
@@ -327,12 +400,3 @@ class Instance:
             await self.child.stop(SHORT_GRACE if is_stuck and not self.model.cmd_stop else None)
             with anyio.move_on_after(0.05):
                 await self._output_ended.wait()
-
-
-def known_obstacle(model: Model, history: History, config: Config) -> str | None:
-    """Why the model's next start will have no snapshots, if that is known already."""
-    if not config.snapshots:
-        return "snapshots are turned off in the config"
-    if history.payoff.never_helps:
-        return "restoring them never saved this model any work"
-    return history.cannot_save or launch.snapshot_obstacle(model)

@@ -23,6 +23,8 @@ def sentence(event: Event) -> tuple[str, str] | None:
             return level, f"{data['model']}: snapshot {data['action']} ({what})"
         case "warning":
             return "warn", data["message"]
+        case "fault":
+            return "error", data["message"]
         case "notice":
             return "info", data["message"]
     return None

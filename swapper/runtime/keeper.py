@@ -9,13 +9,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from swapper.backends.identity import digest
 from swapper.backends.llama import Fields, LlamaError, LlamaServer, Lora
 from swapper.backends.probe import Profile
+from swapper.backends.storage import new_snapshot_path
 from swapper.config.units import format_size
 from swapper.runtime.events import Events
 from swapper.sessions.payoff import Payoff
 from swapper.sessions.placement import Slot
-from swapper.sessions.prompts import CALL, REASONING, shared_length
+from swapper.sessions.prompts import CALL, MEDIA, REASONING, shared_length
 from swapper.sessions.records import Record, Scope, Snapshot
 from swapper.sessions.store import Store
 
@@ -30,41 +32,85 @@ class Keeper:
         server: LlamaServer,
         profile: Profile,
         store: Store,
-        folder: Path,
+        key: str,
         identity: str,
         payoff: Payoff,
         events: Events,
     ) -> None:
         self._model, self._server, self._profile = model, server, profile
-        self._store, self.folder, self.identity = store, folder, identity
+        self._store, self._key, self.identity = store, key, identity
+        self.folder = store.folder_if_open(key) or store.root / key
         self._payoff, self._events = payoff, events
-        self._warned: set[str] = set()
+
+    @property
+    def is_on(self) -> bool:
+        return self._store.is_on and not self._payoff.never_helps
+
+    @property
+    def disk_problem(self) -> str:
+        return self._store.problem(self.folder)
+
+    @property
+    def rewind_limit(self) -> int | None:
+        return 0 if self._payoff.saves_only_window else self._profile.rewind_limit
+
+    @property
+    def may_rewind(self) -> bool:
+        """Whether a save may need the request that filled the slot."""
+        return self._profile.rewind_limit is not None or self._profile.file_sizes is not None
 
     def candidates(self, scope: Scope, text: bytes) -> list[Snapshot]:
         found = self._store.candidates(self.folder, self.identity, scope, text)
+        found = [s for s in found if self._is_safe(s.record, s.size)]
         if self._payoff.whole_replies_fail:
             return [snapshot for snapshot in found if snapshot.record.rewound] or found
         return found
 
     def holds(self, record: Record) -> bool:
+        return any(other.record.text == record.text for other in self._like(record))
+
+    def _like(self, record: Record) -> list[Snapshot]:
         found = self._store.candidates(self.folder, self.identity, record.scope, record.text)
-        return any(snapshot.record.text == record.text for snapshot in found)
+        return [snapshot for snapshot in found if self._is_safe(snapshot.record, snapshot.size)]
+
+    def _is_safe(self, record: Record, size: int) -> bool:
+        """With --swa-full, newer builds save one window, and later go back into what is missing."""
+        sizes = self._profile.file_sizes
+        return (
+            not sizes or bool(record.token_digest) or sizes.holds_every_token(size, record.tokens)
+        )
+
+    async def extends(self, restored: Record, request: Fields | None) -> bool:
+        """Whether the request starts with all the tokens of a restored last window."""
+        with contextlib.suppress(LlamaError):
+            tokens = await self._server.tokens(request) if request else []
+            return digest(tokens[: restored.tokens]) == restored.token_digest
+        return False
 
     async def save(self, slot: Slot, request: Fields | None) -> Snapshot | None:
         """`request` is the one that filled the slot. The result holds all of the slot's record."""
         assert slot.record
         try:
-            if self._profile.rewind_limit is None or request is None or slot.record.rewound:
+            if slot.record.rewound:
                 return await self._write(slot)
-            return await self._save_with_rewind(slot, slot.record, request)
-        except LlamaError:
-            return None
+            if not self._payoff.saves_only_window and (self.rewind_limit is None or not request):
+                snapshot = await self._write(slot)
+                if not self._payoff.saves_only_window:  # which that may just have shown
+                    return snapshot
+            if request and slot.record:
+                return await self._save_with_rewind(slot, slot.record, request)
+        except LlamaError as error:
+            if error.status:
+                self._note_failure(f"llama-server failed: {error}")
+        return None
 
     async def _save_with_rewind(
         self, slot: Slot, record: Record, request: Fields
     ) -> Snapshot | None:
         """A restored hybrid cache helps only a prompt that extends it exactly, so save the part
         that will last, and the whole only where the next turn may repeat the reply as it was."""
+        if self._payoff.saves_only_window and MEDIA in record.text:
+            return None  # an image's tokens can't be compared
         try:
             tokens, lasting = await self._server.lasting_tokens(request)
         except LlamaError:
@@ -74,12 +120,18 @@ class Keeper:
         whole = None
         if reply and repeatable and not self._payoff.whole_replies_fail:
             whole = await self._write(slot)
-        kept = tokens[: min(lasting, len(tokens) - CHEAP_REWIND)]
+        least = slot.restored.tokens if slot.restored else 0
+        kept = tokens[: max(least, min(lasting, len(tokens) - CHEAP_REWIND))]
         if kept:
             slot.record, slot.dirty = None, True
             await self._server.rewind(slot.id, kept, record.scope.lora)
-            text = record.text[: record.prompt_end]
-            slot.record = replace(record, text=text, tokens=len(kept), rewound=True)
+            slot.record = replace(
+                record,
+                text=record.text[: record.prompt_end],
+                tokens=len(kept),
+                rewound=True,
+                token_digest=digest(kept) if self._profile.file_sizes else None,
+            )
             slot.dirty = slot.saved = False
             rewound = await self._write(slot)
             return whole or rewound
@@ -88,51 +140,74 @@ class Keeper:
     async def _write(self, slot: Slot) -> Snapshot | None:
         record, payoff = slot.record, self._payoff
         assert record
-        others = self._store.candidates(self.folder, self.identity, record.scope, record.text)
-        can_rewind = self._profile.rewind_limit is None
+        if payoff.saves_only_window and not record.token_digest:
+            return None
+        others = self._like(record)
         for other in others:
             if other.record.text == record.text and other.record.rewound == record.rewound:
                 slot.saved = True
                 self._store.touch(other)
                 return other
         kept = max((shared_length(o.record.text, record.text) for o in others), default=0)
-        at_stake = record.tokens - (record.tokens_in(kept) if can_rewind else 0)
+        at_stake = record.tokens - (record.tokens_in(kept) if self.rewind_limit is None else 0)
         if not payoff.worth_saving(record.tokens, at_stake):
             self._publish("skipped", record, payoff.size_of(record.tokens), 0)
             return None
-        if not await self._store.make_room(size := payoff.size_of(record.tokens)):
-            self._warn_once(
-                "room",
-                f"there is no room for {format_size(size)} more. "
-                "Raise snapshots.maxSize, or free some of that disk",
-            )
+        if not await self._make_room(payoff.size_of(record.tokens)):
             return None
 
-        path, began = self._store.new_path(self.folder), time.monotonic()
-        snapshot = None
+        path, snapshot = new_snapshot_path(self.folder), None
         try:
-            saved = await self._server.save(slot.id, path.name)
-            if not saved.tokens:  # the server has dropped it
-                slot.record = None
-                return None
-            seconds = time.monotonic() - began
-            record = slot.record = replace(record, tokens=saved.tokens)
-            if saved.size:
-                payoff.saving.add(saved.size, seconds)
-                payoff.bytes_per_token = saved.size / saved.tokens
-            snapshot = await self._store.add(
-                path, saved.size, self.identity, record, can_rewind=can_rewind
-            )
+            snapshot = await self._write_to(path, slot, record)
+        except LlamaError as error:
+            if error.status:
+                await self._explain_failure(f"llama-server could not write it ({error})")
         finally:
             if snapshot is None:
-                self._store.discard_file(path)
+                self._store.discard_file(path, record)
+        return snapshot
+
+    async def _make_room(self, size: int) -> bool:
+        try:
+            if await self._store.folder(self._key) != self.folder:
+                cause = f"another swapper has taken {self.folder}. Unload the model"
+            elif await self._store.make_room(size):
+                return True
+            else:
+                cause = (
+                    f"there is no room for {format_size(size)} more. "
+                    "Raise snapshots.maxSize, or free some of that disk"
+                )
+        except OSError as error:
+            cause = f"{self.folder} can't be used ({error.strerror})"
+        await self._explain_failure(cause)
+        return False
+
+    async def _write_to(self, path: Path, slot: Slot, record: Record) -> Snapshot | None:
+        payoff, began = self._payoff, time.monotonic()
+        saved = await self._server.save(slot.id, path.name)
+        seconds = time.monotonic() - began
+        if not saved.tokens:  # the server has dropped it
+            slot.record = None
+            return None
+        if record.token_digest and saved.tokens != record.tokens:
+            return None  # it is not what the digest is of
+        record = slot.record = replace(record, tokens=saved.tokens)
+        if saved.size:
+            payoff.saving.add(saved.size, seconds)
+            payoff.bytes_per_token = saved.size / saved.tokens
+            if not self._is_safe(record, saved.size):
+                payoff.saves_only_window = True
+                return None
+        snapshot = await self._store.add(
+            path, saved.size, self.identity, record, can_rewind=self.rewind_limit is None
+        )
         if snapshot is None:
-            self._warn_once(
-                "write",
-                "it was cut short or too large. Check the disk's free space and snapshots.maxSize",
+            await self._explain_failure(
+                "it was cut short or too large. Check the disk's free space and snapshots.maxSize"
             )
             return None
-        slot.saved = True
+        slot.saved, payoff.failure = True, ""
         payoff.saves += 1
         self._publish("saved", record, saved.size, seconds)
         return snapshot
@@ -156,6 +231,8 @@ class Keeper:
             await self.erase(slot)  # a refused restore leaves its cells behind
             return False
         slot.record, slot.saved, slot.dirty = snapshot.record, True, False
+        slot.restored = snapshot.record if snapshot.record.token_digest else None
+        self._payoff.saves_only_window |= slot.restored is not None
         seconds = time.monotonic() - began
         self._payoff.restoring.add(snapshot.size, seconds)
         self._payoff.restores += 1
@@ -166,7 +243,7 @@ class Keeper:
         slot.record, slot.dirty = None, True
         with contextlib.suppress(LlamaError):
             await self._server.erase(slot.id)
-            slot.dirty = False
+            slot.dirty, slot.restored = False, None
 
     def announce_giving_up(self) -> None:
         self._events.warn(
@@ -185,8 +262,14 @@ class Keeper:
             seconds=seconds,
         )
 
-    def _warn_once(self, topic: str, why: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
+    async def _explain_failure(self, cause: str) -> None:
+        """What is wrong with the disk is the truer cause, and passes when that is mended."""
+        await self._store.look()
+        if not self.disk_problem:
+            self._note_failure(cause)
+
+    def _note_failure(self, cause: str) -> None:
+        if not self._payoff.failure:
             where = self._store.root
-            self._events.warn(f'A snapshot of "{self._model}" was not kept in {where}: {why}.')
+            self._events.warn(f'A snapshot of "{self._model}" was not kept in {where}: {cause}.')
+        self._payoff.failure = f"its last snapshot was not kept: {cause}"

@@ -1,10 +1,8 @@
 """Doing what the scheduler asks for a model: assess it, start it, and account for its end."""
 
-import traceback
 from collections import defaultdict
 
 import anyio
-from anyio.abc import TaskGroup
 
 from swapper.backends import failures, launch
 from swapper.config.types import Model
@@ -22,10 +20,9 @@ class Lifecycle:
         services: Services,
         scheduler: Scheduler,
         histories: defaultdict[str, History],
-        tasks: TaskGroup,
     ) -> None:
         self._services, self._scheduler = services, scheduler
-        self._histories, self._tasks = histories, tasks
+        self._histories = histories
         self.instances: dict[str, Instance] = {}
         self.stop_reasons: dict[str, str] = {}
         self._assessing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
@@ -36,11 +33,10 @@ class Lifecycle:
             if (model := services.config.models.get(name)) is None:
                 return
             asked, seconds = self._histories[name].sizing, None
-            try:
+            # An odd file or driver must not leave its requests waiting.
+            with services.events.containing_faults("sizing a model"):
                 learned = (await sizing.assess(model, asked, accountant)).learned
                 seconds = learned.load_seconds if learned else None
-            except Exception:  # an odd file or driver must not leave its requests waiting
-                services.events.warn(f'"{name}" could not be sized. {traceback.format_exc()}')
             if self._histories[name].sizing is asked:  # else a newer assessment follows
                 need = accountant.need(asked.applied_to(model)).memory
                 services.dispatch(messages.Assessed(name, need, accountant.budget, seconds))
@@ -53,7 +49,7 @@ class Lifecycle:
         port = model.port and launch.choose_port(model.port, taken, config.ports)
         self.instances[model.id] = Instance(model, port, history, self._services)
         self.stop_reasons.pop(model.id, None)
-        self._tasks.start_soon(self._run, self.instances[model.id])
+        self._services.jobs.start("running a model", self._run, self.instances[model.id])
 
     def stop(self, name: str, reason: str) -> None:
         self.stop_reasons[name] = reason
@@ -61,16 +57,19 @@ class Lifecycle:
 
     async def _run(self, instance: Instance) -> None:
         name, beside = instance.model.id, self._evictable_beside(instance.model.id)
-        await instance.run()
+        events = self._services.events
+        with events.containing_faults("stopping a model"):
+            await instance.run()
         del self.instances[name]
         # What went wrong with a command that has since been replaced says nothing of the new one.
         failed = instance.failure is not None and instance.history is self._histories[name]
         if failed and instance.ready_at is None:
-            failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
+            with events.containing_faults("sizing a model"):
+                failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
         if instance.failure:
             self.stop_reasons[name] = instance.history.failure
-        self._services.dispatch(messages.Exited(name, failed))
         instance.gone.set()
+        self._services.dispatch(messages.Exited(name, failed))
 
     def _evictable_beside(self, name: str) -> dict[str, Spec]:
         turns = self._scheduler.turns.items()

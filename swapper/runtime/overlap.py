@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable
 
 import anyio
-from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from swapper.backends import identity
+from swapper.backends.flags import Flags
 from swapper.config.types import Model
 from swapper.memory import host, page_cache
 from swapper.memory.budget import capacity
@@ -19,10 +19,8 @@ CHECKED_AHEAD = 4  # snapshots; llama-server's usual number of slots
 
 
 class Overlap:
-    def __init__(
-        self, services: Services, tasks: TaskGroup, is_closing: Callable[[], bool]
-    ) -> None:
-        self._services, self._tasks, self._is_closing = services, tasks, is_closing
+    def __init__(self, services: Services, is_closing: Callable[[], bool]) -> None:
+        self._services, self._is_closing = services, is_closing
         self._last_started: str | None = None
         self._follower: dict[str, str] = {}  # who was started next, the last time
         self._reading: str | None = None
@@ -41,7 +39,7 @@ class Overlap:
         """One model at a time, and the latest asked for wins."""
         if self._reading != model.id:
             self._reading = model.id
-            self._tasks.start_soon(self._read_weights, model)
+            self._services.jobs.start("reading weights ahead", self._read_weights, model)
 
     async def guess(self, model: Model) -> None:
         """Read the likely next model, once the one that has just loaded is under way."""
@@ -54,15 +52,18 @@ class Overlap:
         mapped = self._services.accountant.mapped()
 
         def read() -> None:
-            paths = [path for path in identity.named_files(model) if path.suffix == ".gguf"]
+            named = identity.named_files(model, Flags.of(model))
+            paths = [path for path in named if path.suffix == ".gguf"]
             ram = host.read()
             # Running models' mapped weights count as free, but pushing them out would stall them.
             if page_cache.size_of(paths) <= capacity(ram) - ram.used - mapped:
                 page_cache.warm(paths, lambda: self._reading == model.id and not self._is_closing())
 
-        await run_sync(read)
-        if self._reading == model.id:
-            self._reading = None
+        try:
+            await run_sync(read)
+        finally:
+            if self._reading == model.id:
+                self._reading = None
 
     def check_snapshots(self, model: Model, calls: Iterable[Call]) -> None:
         store = self._services.store

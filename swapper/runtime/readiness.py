@@ -25,16 +25,14 @@ async def health(url: str, timeout: float) -> int | None:
 
 
 class Readiness:
-    """Polling slows the load that it waits for, so it backs off and listens to the output too."""
+    """Polling slows the load that it waits for, so it backs off. Output cuts a pause short."""
 
     def __init__(self) -> None:
         self._hint = anyio.Event()
-        self._will_say = False  # it is llama-server, and its log is on
         self.has_bound = False  # llama-server loads only once the port is its own
 
     def heard(self, lines: str) -> None:
-        self._will_say = self._will_say or "system_info:" in lines
-        self.has_bound = self.has_bound or (self._will_say and "model loaded" in lines)
+        self.has_bound = self.has_bound or "model loaded" in lines
         if "listening" in lines or "model loaded" in lines or "running on" in lines:
             self._hint.set()
 
@@ -50,7 +48,7 @@ class Readiness:
                 if status is not None:
                     candidates = [candidate]
                     break
-            pause = min(0.1, max(0.01, (time.monotonic() - began) / 20))
-            with anyio.move_on_after(1 if self._will_say else pause):
+            pause = min(0.1, max(0.01, (time.monotonic() - began) / 4))
+            with anyio.move_on_after(pause):
                 await self._hint.wait()
         return url

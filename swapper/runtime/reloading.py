@@ -35,6 +35,8 @@ class Reloader:
             before = runtime.config
             if getattr(config.snapshots, "dir", "") != getattr(before.snapshots, "dir", ""):
                 warnings.append("A change of snapshots.dir takes effect when swapper restarts.")
+            if before.api_keys and not config.api_keys:
+                warnings.append("The config has no apiKeys any more, so no request needs a key.")
             if config.cluster != before.cluster:
                 warnings.append("A change of `cluster` takes effect when swapper restarts.")
                 config = replace(config, cluster=before.cluster)
@@ -43,7 +45,7 @@ class Reloader:
         for warning in warnings:
             runtime.events.warn(warning)
         runtime.events.tell("The config was reloaded.")
-        runtime.tasks.start_soon(self.preload)
+        runtime.jobs.start("preloading", self.preload)
         return warnings
 
     async def preload(self) -> None:

@@ -12,15 +12,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import anyio
-from anyio.abc import TaskGroup
 
 from swapper.backends.llama import Fields, LlamaError, LlamaServer
 from swapper.backends.probe import Profile
 from swapper.config.types import Model
 from swapper.runtime.calls import Call, Conversation, Outcome
-from swapper.runtime.errors import Refusal
+from swapper.runtime.errors import Refusal, internal_error
+from swapper.runtime.events import Events
 from swapper.runtime.grants import Grant
 from swapper.runtime.history import History
+from swapper.runtime.jobs import Jobs
 from swapper.runtime.keeper import Keeper
 from swapper.runtime.tags import lora_for, no_slot_with, tags_of_slot
 from swapper.runtime.verdict import judge
@@ -33,7 +34,7 @@ from swapper.sessions.placement import (
     allowed_slots,
     place,
 )
-from swapper.sessions.records import Record, Scope, Snapshot
+from swapper.sessions.records import Forgetting, Record, Scope, Snapshot
 
 # Each look at /slots resets the timer by which the server notices that a client has left, so after
 # a few quick looks they must be over a second apart.
@@ -63,19 +64,24 @@ class SlotPool:
         profile: Profile,
         keeper: Keeper | None,
         history: History,
-        tasks: TaskGroup,
+        jobs: Jobs,
+        events: Events,
+        *,
+        has_ram_cache: bool,
     ) -> None:
         self.model, self.profile, self.keeper = model, profile, keeper
-        self._server, self._history, self._tasks = server, history, tasks
+        self._server, self._history, self._jobs, self._events = server, history, jobs, events
+        self._has_ram_cache = has_ram_cache
         # A slot that has never run anything has no scales, which counts as different from any.
         lora = None if profile.default_lora else ()
         self.slots = [Slot(index, lora=lora) for index in range(profile.slots)]
         # A queue for each choice of slots, so that one tag's backlog doesn't hold up another's.
         self._queues: defaultdict[tuple[str | None, int | None], list[_Waiter]] = defaultdict(list)
-        self._grants: set[Grant] = set()
+        self._grants: dict[Grant, Call] = {}
         self._requests: dict[Slot, Fields | None] = {}  # what filled each slot
         self._lingering: set[Slot] = set()
-        self._forgotten: set[str] = set()
+        self._forgotten: set[Slot] = set()  # to be overwritten as soon as they are free
+        self._has_guessed = False  # which slot an unpinned request took
         self._scopes: set[Scope] = set()
         self._wake = anyio.Event()
         self._turn = anyio.Lock(fast_acquire=True)
@@ -86,7 +92,7 @@ class SlotPool:
 
     @property
     def can_save(self) -> bool:
-        return self.keeper is not None and not self._history.payoff.never_helps
+        return self.keeper is not None and self.keeper.is_on
 
     @property
     def lingers(self) -> bool:
@@ -130,12 +136,14 @@ class SlotPool:
 
     def release(self, call: Call, grant: Grant, outcome: Outcome) -> None:
         placement, slot = grant.placement, grant.placement.slot
-        self._grants.remove(grant)
+        del self._grants[grant]
         self._active_at = time.monotonic()
         if outcome.end == "refused":
             slot.lora = None
         elif outcome.end != "unsent":
             self._note_contents(call, grant, outcome)
+        if call.is_forgotten:
+            self._forget_slots([slot, *placement.borrowed])
         if outcome.usage:
             could_save = self.can_save
             judge(call, grant.placement, grant.pinned, outcome.usage, self._history.payoff)
@@ -144,7 +152,7 @@ class SlotPool:
         held = [slot, *placement.borrowed]
         if outcome.end == "abandoned" and not isinstance(self._closed, ServerGone):
             self._lingering.update(held)
-            self._tasks.start_soon(self._linger, held, grant.pinned)
+            self._jobs.start("watching a slot", self._linger, held, grant.pinned)
         else:
             self._free(held)
 
@@ -157,12 +165,19 @@ class SlotPool:
                 waiter.done.set()
         self._queues.clear()
 
-    def forget(self, is_meant: Callable[[Record], bool]) -> None:
-        for slot in self.slots:
-            if slot.record and is_meant(slot.record):
-                self._forgotten.add(slot.record.conversation)
-        self._drop_forgotten()
-        self._wake.set()
+    async def forget(self, forgetting: Forgetting) -> set[str]:
+        """Returns the ids, once no save of theirs is under way. Running replies go on unsaved."""
+        async with self._turn:
+            slots = [s for s in self.slots if s.record and forgetting.covers_record(s.record)]
+            found = {slot.record.conversation for slot in slots if slot.record}
+            for grant, call in self._grants.items():
+                if forgetting.covers(call.owner, grant.conversation, grant.want.session):
+                    call.is_forgotten = True
+                    found.add(grant.conversation)
+            self._forget_slots(slots)
+            if slots and not self._closed:  # a request would hold up the server's exit
+                await self._tidy()
+        return found
 
     async def save_idle(self, is_meant: Callable[[Record], bool] = lambda record: True) -> None:
         async with self._turn:
@@ -176,25 +191,24 @@ class SlotPool:
             while self._lingering and self.can_save:
                 await anyio.sleep(LINGER_CHECKS[0])
         await self.save_idle()
+        self.close(ServerGone())
 
     async def run(self) -> None:
-        try:
-            while True:
+        """Until it is cancelled. After a fault it may be run again."""
+        while True:
+            async with self._turn:
+                await self._tidy()
+                while await self._serve_next():
+                    pass
+            if self._draining and self._grants and not any(self._queues.values()):
+                await self.save_idle()  # so that only the last replies are left to save
+            while not self._wake.is_set():
                 with anyio.move_on_after(self._time_until_it_may_sleep()) as waiting:
                     await self._wake.wait()
                 if waiting.cancelled_caught:
                     await self.save_idle()
                     self._active_at = self._saved_for_sleep = time.monotonic()
-                    continue
-                self._wake = anyio.Event()
-                async with self._turn:
-                    await self._tidy()
-                    while await self._serve_next():
-                        pass
-                if self._draining and self._grants and not any(self._queues.values()):
-                    await self.save_idle()  # so that only the last replies are left to save
-        finally:
-            self.close(ServerGone())
+            self._wake = anyio.Event()
 
     # Placing
 
@@ -205,14 +219,13 @@ class SlotPool:
             waiter = queue[0]
             try:
                 want = self._want(waiter, owed)
-            except Refusal as refusal:
-                queue.pop(0).result = refusal
+                plan = self._place(want)
+            except Exception as error:
+                if not isinstance(error, Refusal):
+                    error = internal_error(self._events.fault("choosing a slot", error))
+                queue.pop(0).result = error
                 waiter.done.set()
                 return True
-            found = self.keeper.candidates(want.scope, want.prompt.text) if self.keeper else []
-            payoff, can_save = self._history.payoff, self.can_save
-            snapshots = found if can_save else []
-            plan = place(want, self.slots, snapshots, self.profile, payoff, can_save=can_save)
             if isinstance(plan, NeedsCount):
                 waiter.exact_tokens = await self._count(waiter.asks)
                 return True
@@ -229,6 +242,16 @@ class SlotPool:
                 waiter.done.set()
             return True
         return False
+
+    def _place(self, want: Want) -> Placement | Blocked | NeedsCount:
+        keeper, profile, payoff = self.keeper, self.profile, self._history.payoff
+        if not (keeper and keeper.is_on):
+            return place(want, self.slots, [], profile, payoff, can_save=False)
+        if keeper.rewind_limit != profile.rewind_limit:
+            profile = replace(profile, rewind_limit=keeper.rewind_limit)
+        found = keeper.candidates(want.scope, want.prompt.text)
+        can_save = bool(found) or not keeper.disk_problem  # a read-only disk still restores
+        return place(want, self.slots, found, profile, payoff, can_save=can_save)
 
     def _want(self, waiter: _Waiter, owed: set[int]) -> Want:
         asks = waiter.asks
@@ -265,15 +288,21 @@ class SlotPool:
             held.busy, held.reserved = True, plan.reserved if held is slot else 0
         call.waits_for = "its cache to be put in a slot"
         call.cache, call.reason = plan.cache, plan.reason
-        if self.keeper and self.can_save:
-            await self._prepare(call, want, plan, self.keeper)
-        elif not pinned:
-            call.cache, call.reason = None, ""
+        try:
+            if self.keeper and self.can_save:
+                await self._prepare(call, want, plan, self.keeper)
+            if self.keeper and slot.restored:
+                await self._check_window(call, waiter.asks, slot, slot.restored, self.keeper)
+        except Exception as error:
+            call.cache, call.reason = "miss", self._events.fault("preparing a slot", error)
+            slot.record, slot.dirty = None, True
+        if not pinned:
+            call.cache, call.reason, self._has_guessed = None, "", True
         call.restore_seconds += time.monotonic() - began
         call.slot = slot.id if pinned else None
 
         grant = Grant(plan, want, pinned)
-        self._grants.add(grant)
+        self._grants[grant], call.conversation_id = call, grant.conversation
         waiter.result = grant
         if waiter.left or self._closed:
             self.release(call, grant, Outcome())
@@ -284,7 +313,7 @@ class SlotPool:
         copy = None
         if isinstance(source, Slot) and source is not slot and source.record:
             copy = await keeper.save(source, None)  # as it is: the match was made with this record
-            if self.profile.rewind_limit is not None and self._requests.get(source):
+            if keeper.rewind_limit is not None and self._requests.get(source):
                 source.saved = False  # its rewound snapshot is still to be made
         for other in plan.save:
             await self._save(other)
@@ -299,16 +328,27 @@ class SlotPool:
         if slot.dirty or (slot.record and slot.record.scope != want.scope):
             await keeper.erase(slot)
 
+    async def _check_window(
+        self, call: Call, asks: Conversation, slot: Slot, restored: Record, keeper: Keeper
+    ) -> None:
+        """The server would go back into cells that the restored file did not hold."""
+        if not await keeper.extends(restored, None if asks.prompt.media else asks.source):
+            await keeper.erase(slot)
+            if call.cache != "miss":
+                call.cache = "miss"
+                call.reason = "with --swa-full, this build's snapshots can only be continued"
+
     def _must_pin(self, asks: Conversation, scope: Scope) -> bool:
-        """Without snapshots the server's own choice reuses more, so pin only for a reason."""
+        """With only its RAM cache the server's own choice reuses more, so pin only for a reason."""
         if scope not in self._scopes and len(self._scopes) < 2:
             self._scopes.add(scope)
-            if len(self._scopes) == 2 and not self.can_save:  # the records were only guesses
+            if len(self._scopes) == 2 and self._has_guessed:
                 for slot in self.slots:
                     slot.record, slot.dirty = None, True
         asked = asks.session is not None or asks.slot is not None
         tagged = any(slot.tags for slot in self.slots)
-        return self.can_save or asked or tagged or len(self._scopes) > 1
+        is_ours = self.keeper is not None or not self._has_ram_cache
+        return is_ours or asked or tagged or len(self._scopes) > 1
 
     # Keeping the records true
 
@@ -321,7 +361,7 @@ class SlotPool:
             changed.lora = grant.want.scope.lora if outcome.usage and changed is slot else None
         slot.record, slot.dirty, slot.used_at = record, record is None, time.monotonic()
         if record is not before:
-            needed = self.profile.rewind_limit is not None and call.conversation
+            needed = self.keeper and self.keeper.may_rewind and call.conversation
             self._requests[slot] = needed.source if needed else None
         if self.profile.pool and sum(other.tokens for other in self.slots) > self.profile.pool:
             for other in self.slots:  # the reply outgrew its room, and the server made more
@@ -332,20 +372,17 @@ class SlotPool:
         for slot in slots:
             slot.busy, slot.reserved = False, 0
         self._lingering.difference_update(slots)
-        self._drop_forgotten()
         self._wake.set()
 
-    def _drop_forgotten(self) -> None:
-        for slot in self.slots:
-            if slot.record and slot.record.conversation in self._forgotten and not slot.busy:
-                slot.record, slot.dirty = None, True
-        if not any(slot.busy for slot in self.slots):
-            self._forgotten.clear()
+    def _forget_slots(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            slot.record, slot.dirty, self._requests[slot] = None, True, None
+        self._forgotten.update(slots)
 
     async def _linger(self, held: list[Slot], pinned: bool) -> None:
         """The server may go on generating for a client that has left. Wait until it stops."""
         pauses = iter(LINGER_CHECKS)
-        with contextlib.suppress(LlamaError):
+        with self._events.containing_faults("watching a slot"), contextlib.suppress(LlamaError):
             while True:
                 await anyio.sleep(next(pauses, SLOW_LINGER_CHECK))
                 busy = await self._server.busy_slots()
@@ -360,9 +397,18 @@ class SlotPool:
     async def _save(self, slot: Slot) -> None:
         keeper, record = self.keeper, slot.record
         if keeper and record and self.can_save and not (slot.saved and keeper.holds(record)):
-            await keeper.save(slot, self._requests.get(slot))
+            with self._events.containing_faults("saving a slot"):
+                await keeper.save(slot, self._requests.get(slot))
 
     async def _tidy(self) -> None:
+        for slot in [slot for slot in self._forgotten if not slot.busy]:
+            self._forgotten.remove(slot)
+            # Its RAM cache would take a copy, and there may be no `erase` without snapshots.
+            if slot.record is None and not self._has_ram_cache:
+                with contextlib.suppress(LlamaError):
+                    slot.lora = None
+                    await self._server.reset(slot.id, self.profile.default_lora)
+                    slot.lora = self.profile.default_lora
         if not (self.keeper and self.can_save):
             return
         sleeps_after, quiet_for = self.profile.sleeps_after, time.monotonic() - self._active_at

@@ -10,6 +10,7 @@ from swapper.backends.storage import stamps
 from swapper.config import reader
 from swapper.config.problems import ConfigError, Report
 from swapper.config.reader import Loaded
+from swapper.config.truncation import check_whole
 from swapper.config.types import Config
 from swapper.discovery.catalog import Catalog, with_entries
 from swapper.memory.budget import Setting, resolve
@@ -28,12 +29,17 @@ class Source:
     _catalog: Catalog | None = None
     _noted: set[str] = field(default_factory=set)
 
+    @property
+    def name(self) -> str:
+        return str((self.file or self.config_dir or self.folder or Path()).absolute())
+
     def read(self) -> tuple[Config, list[str]]:
         """The config and its warnings. Raises ConfigError."""
         draft = self._draft
         if self.file or self.config_dir:
             draft = reader.read_draft(self.file, os.environ, self.config_dir)
         draft = replace(draft, config=replace(draft.config, **self.overrides))
+        check_whole(self._draft.config, draft.config, self._draft.texts, draft.texts)
         loaded, notes = self._finish(draft)
         diagnose(loaded.config, loaded.report)
         self._draft = draft

@@ -12,17 +12,20 @@ from swapper.memory.needs import Need
 from swapper.runtime import explain
 from swapper.runtime.core import Runtime
 from swapper.runtime.history import History
-from swapper.runtime.instance import known_obstacle
+from swapper.runtime.slot_folder import known_obstacle
 from swapper.scheduling.state import ModelState
 
 LISTED_CALLS = 200
 
 
-def describe_stopped(model: Model, config: Config, history: History, need: Need) -> dict[str, Any]:
+def describe_stopped(
+    model: Model, config: Config, history: History, need: Need, disk_problem: str = ""
+) -> dict[str, Any]:
     """What can be said of a model without a process, and so also without a server."""
     obstacle = known_obstacle(model, history, config) or history.snapshot_obstacle
+    obstacle = obstacle or disk_problem or history.payoff.failure or None
     if not history.profile and Flags.of(model).value(flags.PROJECTOR):
-        obstacle = obstacle or "with --mmproj, most builds of llama-server refuse them"
+        obstacle = obstacle or "with --mmproj, older builds refuse them; its first load will tell"
     return {
         "id": model.id,
         "local": True,
@@ -47,7 +50,11 @@ def describe_stopped(model: Model, config: Config, history: History, need: Need)
 def _context_in_flags(model: Model) -> int | None:
     command = Flags.of(model)
     context = command.number(flags.CONTEXT)
-    return (context // (1 if command.shares_pool else command.slots) or None) if context else None
+    limits = (
+        (context or 0) // (1 if command.shares_pool else command.slots),
+        command.number(flags.CONTEXT_PER_SLOT) or 0,
+    )
+    return min((limit for limit in limits if limit > 0), default=None)
 
 
 def _load_progress(model: ModelState) -> float | None:
@@ -55,6 +62,16 @@ def _load_progress(model: ModelState) -> float | None:
     if model.turn is None or model.turn.phase != "starting" or not model.load_seconds:
         return None
     return min(0.99, (time.monotonic() - model.turn.started_at) / model.load_seconds)
+
+
+def _memory(runtime: Runtime, model: Model) -> Need:
+    """What it is counted for, or what it has really taken where that is more."""
+    need, turn = runtime.accountant.need(model), runtime.scheduler.turns.get(model.id)
+    if turn and turn.spec.need is not None:
+        need = Need(dict(turn.spec.need), need.source)
+    counted, taken = need.memory or {}, runtime.accountant.taken_by(model)
+    beyond = {device: size for device, size in taken.items() if size > counted.get(device, size)}
+    return Need(counted | beyond, "measured") if beyond else need
 
 
 def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
@@ -66,15 +83,13 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
         for name, instance in runtime.instances.items()
         if name not in runtime.config.models
     }
-    described = []
+    described, store = [], runtime.store
     for name, model in (runtime.config.models | leaving).items():
         history, state = runtime.histories[name], runtime.scheduler.models[name]
         model = history.sizing.applied_to(model)
-        need = runtime.accountant.need(model)
-        if state.turn and state.turn.spec.need is not None:  # what it is counted for
-            need = Need(dict(state.turn.spec.need), need.source)
-        entry = describe_stopped(model, runtime.config, history, need)
         pool = runtime.instances[name].pool if name in runtime.instances else None
+        problem = store.problem(pool.keeper.folder if pool and pool.keeper else store.root)
+        entry = describe_stopped(model, runtime.config, history, _memory(runtime, model), problem)
         entry |= {
             "state": state.state,
             "reason": explain.state_reason(state, history.failure * (state.state == "failed")),
@@ -100,7 +115,8 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
 
 def describe(runtime: Runtime) -> dict[str, Any]:
     scheduler, store, now = runtime.scheduler, runtime.store, time.monotonic()
-    used, budget = scheduler.used(), runtime.accountant.budget or {}
+    models, budget = describe_models(runtime), runtime.accountant.budget or {}
+    used = sum((Counter(m["memory"]) for m in models if m["id"] in scheduler.turns), Counter[str]())
     totals = {device.name: device.total for device in runtime.accountant.devices}
     waiting = [call for call in runtime.calls.values() if call.phase != "running"]
     running = [call for call in runtime.calls.values() if call.phase == "running"]
@@ -117,7 +133,7 @@ def describe(runtime: Runtime) -> dict[str, Any]:
             }
             for device in totals | budget
         },
-        "models": describe_models(runtime),
+        "models": models,
         "queue": [
             {
                 "id": call.number,
@@ -134,5 +150,6 @@ def describe(runtime: Runtime) -> dict[str, Any]:
             "bytes": store.size,
             "max_bytes": store.settings.max_size,
             "bytes_written": store.written,
+            "problem": store.problem(),
         },
     }

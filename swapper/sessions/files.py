@@ -2,21 +2,25 @@
 
 A snapshot is `NAME.kv`, as llama-server wrote it, and `NAME.json`, which describes it. A name is
 never used twice and the description is written last, so a `.kv` file without one is unfinished.
+A file is deleted only if both its name and its first bytes show that it is one of these.
 """
 
 import contextlib
-import fcntl
 import os
-import shutil
-from collections.abc import Iterator
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 
+from swapper.backends import descriptors
 from swapper.backends.storage import checksum, stamps, write_atomically
 from swapper.sessions.records import Record, Snapshot
 
 VERSION = 1
+_NAME = re.compile(r"[0-9a-f]{16}\.(kv|json|part)")
+_DESCRIPTION_START = b'{"version":%d,"identity":"' % VERSION
+_SLOT_FILE_START = b"qsgg"
 
 
 class _Versioned(msgspec.Struct):
@@ -30,55 +34,55 @@ class _Description(_Versioned):
     record: Record
 
 
-def lock(folder: Path) -> int | None:
-    """A descriptor that keeps other swappers out of the folder, or None if one is in it."""
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[bool]:
-    descriptor = lock(folder)
-    try:
-        yield descriptor is not None
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
 def scan(folder: Path) -> list[Snapshot]:
-    """The snapshots in a locked folder. What is unfinished or unreadable is deleted."""
+    """The whole snapshots in a locked folder. Raises OSError."""
     snapshots = []
-    for path in sorted({p.with_suffix(".kv") for p in folder.iterdir() if _is_ours(p)}):
+    for path in _named_like_ours(folder):
         note = path.with_suffix(".json")
-        try:
-            data = note.read_bytes()
-            if msgspec.json.decode(data, type=_Versioned).version > VERSION:
-                continue  # a later release's: neither used nor harmed
-            found = msgspec.json.decode(data, type=_Description)
-            if path.stat().st_size == found.size:
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError, ValueError):
+            found = msgspec.json.decode(note.read_bytes(), type=_Description)
+            if found.version == VERSION and path.stat().st_size == found.size:
                 used_at = note.stat().st_mtime
                 snapshots.append(
                     Snapshot(
                         found.record, found.identity, path, found.size, used_at, found.checksum
                     )
                 )
-                continue
-        except (OSError, ValueError):
-            pass
-        delete(path)
     return snapshots
 
 
-def _is_ours(path: Path) -> bool:
-    return path.suffix in (".kv", ".json", ".part")
+def unfinished(folder: Path, whole: Collection[Snapshot]) -> list[Path]:
+    """The files that swapper began there, and that belong to no whole snapshot."""
+    found = []
+    for path in set(_named_like_ours(folder)) - {snapshot.path for snapshot in whole}:
+        with contextlib.suppress(PermissionError):
+            notes = [path.with_suffix(".json"), path.with_suffix(".part")]
+            notes = [note for note in notes if _starts_with(note, _DESCRIPTION_START)]
+            if notes:
+                found += [path, *notes]
+            elif _starts_with(path, _SLOT_FILE_START) and not _is_from_a_later_release(path):
+                found.append(path)
+    return found
+
+
+def _named_like_ours(folder: Path) -> list[Path]:
+    return sorted({p.with_suffix(".kv") for p in folder.iterdir() if _NAME.fullmatch(p.name)})
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    """As far as it goes, since a write may have been cut at any byte."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return start.startswith(file.read(len(start)))
+
+
+def _is_from_a_later_release(path: Path) -> bool:
+    try:
+        data = path.with_suffix(".json").read_bytes()
+        return msgspec.json.decode(data, type=_Versioned).version > VERSION
+    except (FileNotFoundError, IsADirectoryError, ValueError):
+        return False
 
 
 def accept(path: Path, size: int) -> bool:
@@ -107,7 +111,9 @@ def stamp_if_intact(snapshot: Snapshot) -> object | None:
     try:
         whole = snapshot.path.stat().st_size == snapshot.size
         return stamp if whole and checksum(snapshot.path) == snapshot.checksum else None
-    except OSError:
+    except OSError as error:
+        if descriptors.ran_out(error):  # which says nothing of the file
+            raise
         return None
 
 
@@ -116,24 +122,14 @@ def touch(path: Path) -> None:
         os.utime(path.with_suffix(".json"))
 
 
-def delete(path: Path) -> None:
-    for suffix in (".json", ".part", ".kv"):
-        with contextlib.suppress(OSError):
-            path.with_suffix(suffix).unlink()
+def parts_of(path: Path) -> list[Path]:
+    """The description comes last, as it is what proves the rest to be swapper's."""
+    return [path.with_suffix(suffix) for suffix in (".kv", ".part", ".json")]
 
 
-def delete_stray(path: Path) -> None:
-    """Delete from a folder that no model of ours uses, unless another swapper has moved in."""
-    with contextlib.suppress(OSError), locked(path.parent) as ours:
-        if ours:
-            delete(path)
-            path.parent.rmdir()  # if that was the last
-
-
-def spare_space(folder: Path) -> int:
-    """Free bytes beyond the disk's last tenth; negative when already within it."""
-    try:
-        disk = shutil.disk_usage(folder)
-    except OSError:
-        return 0
-    return disk.free - disk.total // 10
+def delete(paths: Collection[Path]) -> None:
+    """Raises OSError. A read-only disk refuses even for a file that isn't there."""
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()
+            path.unlink()

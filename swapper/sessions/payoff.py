@@ -34,6 +34,8 @@ class Payoff:
     restores: int = 0
     useless_restores: int = 0  # in a row
     whole_replies_fail: bool = False  # a hybrid's template rewrites replies, so don't save them
+    saves_only_window: bool = False  # its files lack the cells that a step back would need
+    failure: str = ""  # why the last save failed, if it did
     reply_lengths: deque[int] = field(default_factory=lambda: deque(maxlen=50))
 
     @property

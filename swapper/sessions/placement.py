@@ -20,6 +20,7 @@ class Slot:
     saved: bool = False  # whether a snapshot holds the record
     dirty: bool = False  # it holds something that the record doesn't describe
     lora: tuple[float, ...] | None = None  # the scales of its last request, if known
+    restored: Record | None = None  # a last window, before which the slot now has no cells
     used: bool = False  # whether the server has ever run anything in it
     busy: bool = False
     reserved: int = 0  # tokens of the pool, while busy

@@ -1,7 +1,7 @@
 """What a slot or a snapshot holds, and how much of it a prompt can use."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,9 +27,25 @@ class Record(msgspec.Struct, frozen=True):
     hint: str | None = None  # a digest of an id that the client sends for its own reasons
     transient: bool = False  # an editor's completion, which the next keystroke replaces
     rewound: bool = False  # cut back to the part of the prompt that the next turn will share
+    # Where its file holds only the model's last window: a prompt must start with these very tokens.
+    token_digest: str | None = None
 
     def tokens_in(self, length: int) -> int:
         return self.tokens * length // max(1, len(self.text))
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """The conversations that a user wants forgotten."""
+
+    is_owner: Callable[[str], bool]
+    name: str | None  # a conversation's id or a session's name; None for all
+
+    def covers(self, owner: str, conversation: str | None, session: str | None) -> bool:
+        return self.is_owner(owner) and (self.name is None or self.name in (conversation, session))
+
+    def covers_record(self, record: Record) -> bool:
+        return self.covers(record.scope.owner, record.conversation, record.session)
 
 
 @dataclass(eq=False)
@@ -54,7 +70,8 @@ def is_useful(prompt: Prompt, shared: int) -> bool:
 
 
 def can_restore(record: Record, text: bytes, shared: int, rewind_limit: int | None) -> bool:
-    """A snapshot has no checkpoints, so a hybrid or windowed cache can't be cut back far."""
+    """A hybrid or windowed cache can't be cut back far, unless its file has checkpoints."""
+    rewind_limit = 0 if record.token_digest else rewind_limit
     if rewind_limit is None:
         return True
     dropped = len(record.text) - shared

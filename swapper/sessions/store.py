@@ -1,44 +1,54 @@
-"""The snapshot store: which snapshots exist, which must go, and whose folder is whose.
+"""The snapshot store: which snapshots exist, which must go, and whose folder is whose."""
 
-Each model command has a folder of its own, which is also its --slot-save-path. A running swapper
-holds a lock on the folders of its models, so two swappers never touch each other's files.
-"""
-
+import contextlib
+import errno
 import itertools
 import os
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import anyio
-from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from swapper.backends.storage import cache_home, checksum, stamps
 from swapper.config.sections import Snapshots
-from swapper.sessions import files
+from swapper.sessions import files, folders
 from swapper.sessions.prompts import Prompt, shared_length
 from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
 
+_Files = tuple[Path, ...]
+
 
 class Store:
-    def __init__(self, settings: Snapshots, tasks: TaskGroup, warn: Callable[[str], None]) -> None:
-        self.settings = settings
-        base = Path(settings.dir).expanduser().absolute() if settings.dir else cache_home()
-        self.root = base / "snapshots"
+    def __init__(
+        self, setting: Snapshots | bool, start: Callable[..., None], warn: Callable[[str], None]
+    ) -> None:
+        """`start` runs a named job in the background."""
+        self.configure(setting)
+        base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
+        self.root = (base or cache_home()) / "snapshots"
         self.size = 0
         self.written = 0
-        self._tasks, self._warn = tasks, warn
+        self._start, self._warn = start, warn
+        self._earlier_roots: list[Path] = []
         self._folders: dict[str, Path] = {}  # by command key
-        self._locks: dict[Path, int] = {}
+        self._locks: dict[Path, int] = {}  # on those that exist
+        self._problems: dict[Path, str] = {}  # by the root or a folder
+        self._deletion = ""  # said until something is saved again
+        self._undeleted: dict[_Files, Record | None] = {}  # what the disk has refused to delete
         self._snapshots: dict[Snapshot, None] = {}  # least recently used first
         self._indexes: defaultdict[tuple[Path, str, Scope], PrefixIndex] = defaultdict(PrefixIndex)
         self._hashing: dict[Snapshot, anyio.Event] = {}
         self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
         self._disk = anyio.Lock()  # so that a deletion never overtakes the commit before it
         self._opening = anyio.Lock()
+
+    def configure(self, setting: Snapshots | bool) -> None:
+        """Turned off, it only knows what is on the disk, so that that can be forgotten."""
+        self.is_on = bool(setting)
+        self.settings = setting if isinstance(setting, Snapshots) else Snapshots()
 
     def __len__(self) -> int:
         return len(self._snapshots)
@@ -52,16 +62,18 @@ class Store:
     def __contains__(self, snapshot: Snapshot) -> bool:
         return snapshot in self._snapshots
 
-    async def open(self, keys: Iterable[str]) -> None:
+    async def open(self, keys: Iterable[str], config_name: str) -> None:
         """Take over what earlier runs left for these commands, and count the rest as strays."""
+        in_use = self.root if self.is_on else None
+        self._earlier_roots = await run_sync(folders.roots_used_by, config_name, in_use)
         try:
-            for key in keys:
+            for key in keys if self.is_on else ():
                 if await anyio.Path(self.root / key).exists():
                     await self.folder(key)
-            self._register(await run_sync(self._scan_strays))
+            self._register(await run_sync(self._scan_strays, [self.root]))
         except OSError as error:
             self._warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
-        await self.trim()
+        await self.maintain()
 
     async def close(self) -> None:
         await self.flush()
@@ -77,23 +89,71 @@ class Store:
         async with self._disk:
             pass
 
+    # Folders, which may be deleted, filled or made read-only at any time
+
     async def folder(self, key: str) -> Path:
         """Raises OSError if it can't be made."""
         async with self._opening:
-            if key not in self._folders:
-                folder, descriptor, found = await run_sync(self._claim, key)
+            folder = self._folders.setdefault(key, self.root / key)
+            self._notice_if_gone(folder)
+            if folder not in self._locks:
+                folder, descriptor, found = await run_sync(self._claim, key, folder)
                 for stray in [s for s in self if s.path.parent == folder]:
                     self._unregister(stray)
                 self._folders[key], self._locks[folder] = folder, descriptor
                 self._register(found)
-        folder = self._folders[key]
-        if not folder.is_dir():  # someone has cleaned the cache folder
-            os.close(self._locks.pop(self._folders.pop(key)))
-            return await self.folder(key)
         return folder
 
     def folder_if_open(self, key: str) -> Path | None:
         return self._folders.get(key)
+
+    def problem(self, folder: Path | None = None) -> str:
+        """Why nothing could be saved in it at the last look. With no folder, anything amiss."""
+        if folder is None:
+            return next(iter(self._problems.values()), self._deletion)
+        return self._problems.get(self.root) or self._problems.get(folder, "")
+
+    async def look(self) -> None:
+        """See whether the folders are there and can be written. It writes nothing."""
+        known, before, size = dict(self._locks), self._problems, self.size
+
+        def read() -> tuple[dict[Path, str], list[Path]]:
+            refusing = [folder for folder in known if not os.access(folder, os.W_OK)]
+            found = {path: folders.problem(path, size) for path in (self.root, *refusing)}
+            gone = [folder for folder, lock in known.items() if folders.is_gone(folder, lock)]
+            return {path: text for path, text in found.items() if text}, gone
+
+        self._problems, gone = await run_sync(read, abandon_on_cancel=True)
+        for folder in gone:
+            self._notice_if_gone(folder)
+        if not self.is_on:
+            self._problems, self._deletion = {}, ""
+        elif self._problems and self.problem() not in before.values():
+            self._warn(f"Snapshots can't be saved for now: {self.problem()}.")
+
+    async def maintain(self) -> None:
+        """Take back folders that have returned, and delete what is due."""
+        if not self.is_on:
+            return
+        await self.look()
+        for key, folder in list(self._folders.items()):
+            with contextlib.suppress(OSError):
+                if folder not in self._locks and await anyio.Path(folder).is_dir():
+                    await self.folder(key)
+        for paths in list(self._undeleted) if not self._problems else ():
+            await self._delete_quietly(paths)
+        await self.trim()
+
+    def _notice_if_gone(self, folder: Path) -> None:
+        if folder in self._locks and folders.is_gone(folder, self._locks[folder]):
+            os.close(self._locks.pop(folder))
+            for snapshot in [s for s in self if s.path.parent == folder]:
+                self._unregister(snapshot)
+            if not self._deletion:
+                self._deletion = f"{folder} was deleted or moved, and the next save makes it again"
+                self._warn(f"Snapshots are missing: {self._deletion}.")
+
+    # Snapshots
 
     def candidates(self, folder: Path, identity: str, scope: Scope, text: bytes) -> list[Snapshot]:
         if (index := self._indexes.get((folder, identity, scope))) is None:
@@ -101,12 +161,9 @@ class Store:
         found = [*index.near(text), *itertools.islice(index.prefixes_of(text), 6)]
         return [snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot)]
 
-    def new_path(self, folder: Path) -> Path:
-        return folder / f"{secrets.token_hex(8)}.kv"
-
     async def make_room(self, size: int) -> bool:
         """Delete what must go for `size` more bytes, unless even deleting all would not do."""
-        spare = await run_sync(files.spare_space, self.root)
+        spare = await run_sync(folders.spare_space, self.root)
         limit = min(self.settings.max_size, self.size + spare)
         if size > limit or limit <= 0:
             return False
@@ -136,7 +193,8 @@ class Store:
                 older.superseded = True
         self._register([snapshot])
         self._hashing[snapshot] = anyio.Event()
-        self._tasks.start_soon(self._commit, snapshot)
+        self._start("storing a snapshot", self._commit, snapshot)
+        self._deletion = ""
         await self.trim()
         return snapshot if snapshot in self else None
 
@@ -157,13 +215,15 @@ class Store:
         """Read and check it now. If the file stays as it is, `verify` has nothing left to do."""
 
         async def check() -> None:
-            if (stamp := await run_sync(files.stamp_if_intact, snapshot)) and snapshot in self:
-                self._checked[snapshot] = stamp
-            self._hashing.pop(snapshot).set()
+            try:
+                if (stamp := await run_sync(files.stamp_if_intact, snapshot)) and snapshot in self:
+                    self._checked[snapshot] = stamp
+            finally:
+                self._hashing.pop(snapshot).set()
 
         if snapshot not in self._hashing and snapshot not in self._checked:
             self._hashing[snapshot] = anyio.Event()
-            self._tasks.start_soon(check)
+            self._start("checking a snapshot", check)
 
     async def verify(self, snapshot: Snapshot) -> bool:
         """A damaged file can abort the server or change its answers, so none is ever restored."""
@@ -179,34 +239,84 @@ class Store:
         if snapshot in self:
             snapshot.used_at = time.time()
             self._snapshots[snapshot] = self._snapshots.pop(snapshot)
-            self._tasks.start_soon(run_sync, files.touch, snapshot.path)
+            self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
 
     def discard(self, snapshot: Snapshot) -> None:
         if snapshot in self:
             self._unregister(snapshot)
-            self.discard_file(snapshot.path)
+            self.discard_file(snapshot.path, snapshot.record)
 
-    def discard_file(self, path: Path) -> None:
-        delete = files.delete if path.parent in self._locks else files.delete_stray
-        self._tasks.start_soon(self._in_order, delete, path)
+    def discard_file(self, path: Path, record: Record | None = None) -> None:
+        paths = tuple(files.parts_of(path))
+        self._undeleted[paths] = record
+        self._start("deleting a snapshot", self._delete_quietly, paths)
 
-    async def _in_order(self, work: Callable[[Path], None], path: Path) -> None:
+    async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
+        """Delete these wherever this config has kept any. Raises OSError if one may be left."""
+        await self.flush()
+        async with self._opening, self._disk:
+            strays = await run_sync(self._scan_strays, {self.root, *self._earlier_roots})
+            by_path = {snapshot.path: snapshot for snapshot in (*strays, *self)}
+            meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
+            doomed = [(tuple(files.parts_of(snapshot.path)), snapshot) for snapshot in meant]
+            earlier = [p for p, r in list(self._undeleted.items()) if r is None or is_meant(r)]
+            failures = []
+            for paths, snapshot in (*doomed, *((paths, None) for paths in earlier)):
+                try:
+                    await run_sync(self._delete, paths)
+                except OSError as error:
+                    failures.append(error)
+                    continue
+                self._undeleted.pop(paths, None)
+                if snapshot and snapshot in self:
+                    self._unregister(snapshot)
+        if failures:
+            raise failures[0]
+        return meant
+
+    async def _delete_quietly(self, paths: _Files) -> None:
         async with self._disk:
-            await run_sync(work, path)
+            try:
+                await run_sync(self._delete, paths)
+            except BlockingIOError:  # they are the other swapper's to look after
+                pass
+            except OSError:
+                return
+            self._undeleted.pop(paths, None)
+
+    def _delete(self, paths: _Files) -> None:
+        folder = paths[0].parent
+        if folder in self._locks:
+            return files.delete(paths)
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            folders.locked(folder) as unused,
+        ):
+            if not unused and any(map(os.path.lexists, paths)):
+                raise BlockingIOError(errno.EAGAIN, "another swapper is using it", str(folder))
+            files.delete(paths)
+            with contextlib.suppress(OSError):
+                if unused:
+                    folder.rmdir()  # if that was the last
+        return None
 
     async def _commit(self, snapshot: Snapshot) -> None:
+        is_stored = False
         try:
             snapshot.checksum = await run_sync(checksum, snapshot.path)
             self._hashing.pop(snapshot).set()
             async with self._disk:
                 if snapshot in self:
                     await run_sync(files.commit, snapshot)
+            is_stored = True
         except OSError as error:
             if snapshot in self:
                 self._warn(f"A snapshot could not be stored in {self.root}: {error.strerror}.")
-            self.discard(snapshot)
-            if hashed := self._hashing.pop(snapshot, None):
-                hashed.set()
+        finally:
+            if not is_stored:
+                self.discard(snapshot)
+            if snapshot.checksum is None:
+                self._hashing.pop(snapshot).set()
 
     def _shrink_to(self, limit: int) -> None:
         if self.size <= limit:
@@ -239,20 +349,36 @@ class Store:
             del self._indexes[key]
         self.size -= snapshot.size
 
-    def _claim(self, key: str) -> tuple[Path, int, list[Snapshot]]:
-        for number in itertools.count():
-            folder = self.root / (f"{key}.{number}" if number else key)
-            if (descriptor := files.lock(folder)) is not None:
-                return folder, descriptor, files.scan(folder)
+    def _claim(self, key: str, earlier: Path) -> tuple[Path, int, list[Snapshot]]:
+        others = (
+            self.root / (f"{key}.{number}" if number else key) for number in itertools.count()
+        )
+        for folder in itertools.chain([earlier], others):
+            folders.make(folder)
+            if (descriptor := folders.lock(folder)) is not None:
+                try:
+                    return folder, descriptor, self._scan(folder)
+                except OSError:
+                    os.close(descriptor)
+                    raise
         raise AssertionError("unreachable")
 
-    def _scan_strays(self) -> list[Snapshot]:
+    def _scan_strays(self, roots: Iterable[Path]) -> list[Snapshot]:
         strays = []
-        for folder in self.root.glob("*/"):
-            if folder.is_dir() and folder not in self._locks:
-                with files.locked(folder) as unused:
-                    strays += files.scan(folder) if unused else []
+        for folder in (folder for root in roots for folder in folders.under(root)):
+            if folder not in self._locks:
+                with folders.locked(folder) as unused:
+                    strays += self._scan(folder) if unused else []
         return strays
+
+    def _scan(self, folder: Path) -> list[Snapshot]:
+        whole = files.scan(folder)
+        if unfinished := tuple(files.unfinished(folder, whole)):
+            try:
+                files.delete(unfinished)
+            except OSError:
+                self._undeleted[unfinished] = None
+        return whole
 
 
 def _index_key(snapshot: Snapshot) -> tuple[Path, str, Scope]:

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.support.builds import NEW
 from tests.support.servers import fake, llama_command, streamed_text
+from tests.support.texts import prose
 
 COMMANDS = {"real": llama_command("tiny-a", "-np 2 -c 8192"), "fake": fake("--slots 2")["cmd"]}
 
@@ -37,3 +39,14 @@ def test_a_pinned_slot_shows_as_busy(server, gate):
     with server.stream("any", max_tokens=4000, id_slot=1, gate=str(gate)):
         slots = server.http.get("/slots").json()
     assert [(slot["id"], slot["is_processing"]) for slot in slots] == [(0, False), (1, True)]
+
+
+@pytest.mark.parametrize("which", ["real", "fake"])
+def test_a_newer_build_has_a_stream_route_and_sends_comments_during_a_prompt(bare, gate, which):
+    real = llama_command("smollm2-135m").replace("llama-server", str(NEW))
+    server = bare(command=real if which == "real" else fake("--resumes --ping")["cmd"])
+    assert server.http.get("/v1/stream").status_code == 400
+    fields = {"stream": True, "sse_ping_interval": 1, "first_token_gate": str(gate)}
+    body = server.body("any", prose(1, 12000), **fields)
+    with server.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+        assert next(reply.iter_lines()) == ":"

@@ -101,7 +101,7 @@ def test_it_shows_a_swap_as_it_happens_and_can_act_on_it(serve, visit, threads, 
     page.get_by_role("button", name="Forget work").click()
     expect(page.locator("#sessions")).not_to_contain_text("work")
     page.get_by_label("Whose log").select_option("a")
-    expect(page.locator("#log")).to_contain_text("server is listening")
+    expect(page.locator("#log")).to_contain_text("model loaded")
     with page.expect_popup() as opened:
         page.get_by_role("link", name="Page of slow").click()
     expect(opened.value.locator("body")).to_contain_text('"path": "/"')

@@ -6,6 +6,7 @@ import gguf
 import pytest
 import yaml
 
+from tests.support.builds import IS_OLD
 from tests.support.servers import MODELS, run_cli
 from tools import tiny_gguf
 
@@ -64,7 +65,7 @@ def check_serves_all(swapper):
     without = {
         model["id"] for model in swapper.status()["models"] if not model["snapshots"]["enabled"]
     }
-    assert without == {"Seeing-Q4_K_M:vision", "embedder"}
+    assert without == ({"Seeing-Q4_K_M:vision", "embedder"} if IS_OLD else {"embedder"})
 
 
 def test_one_command_serves_a_folder(serve, folder):

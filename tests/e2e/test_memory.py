@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.servers import FAKE, fake, llama, llama_command, wait_until
+from tests.support.texts import prose
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses its memory accounting")
 MIB = 1 << 20
@@ -90,6 +91,25 @@ def test_what_cannot_fit_says_what_would(serve):
     assert "where the budget is 600 MiB. It would fit with a context of 2048 (-c 2048)" in message
     swapper.http.post("/api/models/load/a", json={"context": 2048}).raise_for_status()
     assert swapper.model_processes()[0].memory_info().rss < 600 * MIB
+
+
+@pytest.mark.parametrize("snapshots", [True, False])
+def test_the_servers_ram_cache_stays_within_the_budget(serve, snapshots):
+    model = llama("tiny-wide", "-c 512 -np 1")
+    swapper = serve({"a": model}, budget="400MiB", snapshots=snapshots)
+    for number in range(12):
+        swapper.chat("a", prose(number, 200), max_tokens=1)
+        assert swapper.model_processes()[0].memory_info().rss < 400 * MIB
+    assert swapper.chat("a", prose(10, 200), max_tokens=1).reused > 200
+
+
+@pytest.mark.parametrize("declared", [{}, {"vram": "50MiB"}])
+def test_the_status_shows_what_a_model_really_holds(serve, declared):
+    swapper = serve({"a": fake(**declared)}, budget="100MiB")
+    swapper.chat("a", grow=200)
+    wait_until(lambda: swapper.status()["memory"]["host"]["used"] > 200 * MIB)
+    assert swapper.model("a")["memory"]["host"] > 200 * MIB
+    assert swapper.chat("a").text
 
 
 def test_plan_loads_nothing(serve):

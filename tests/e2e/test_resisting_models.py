@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.builds import IS_OLD, NEW, OLD
 from tests.support.servers import MODELS, assistant, llama, llama_command, system, user, wait_until
 from tests.support.texts import prose
 
@@ -39,19 +40,38 @@ def test_a_hybrid_whose_template_drops_the_opening_of_a_reply(serve, bare, tmp_p
     (tmp_path / "template").write_text(THINKING_TEMPLATE)
     flags = f"--chat-template-file {tmp_path / 'template'}"
     swapper = serve({"a": llama("tiny-hybrid", flags), **OTHER})
-    assert max(converse(swapper, bare("tiny-hybrid", flags))) < 60
+    ours = converse(swapper, bare("tiny-hybrid", flags))
+    if IS_OLD:
+        assert max(ours) < 60
+    else:  # its files keep the checkpoints, so nothing is cut back
+        never_swapped = bare("tiny-hybrid", flags)
+        assert ours == converse(never_swapped, bare("tiny-hybrid", flags), between=lambda: None)
+
+
+@pytest.mark.parametrize("name", ["tiny-hybrid", "tiny-windowed"])
+def test_checkpoints_replace_the_servers_ram_cache(serve, bare, name):
+    command = llama_command(name, "-np 1").replace("llama-server", str(NEW))
+    opening = [system(prose(1, 1200)), user("First."), assistant("Yes.")]
+    counts = []
+    for server in (serve({"a": {"cmd": command}}), bare(command=command)):
+        server.chat("a", [*opening, user(prose(2, 100))])
+        server.chat("a", "Give this chat a title.")
+        counts.append(server.chat("a", [*opening, user(prose(3, 100))]).evaluated)
+    assert counts[0] == counts[1] < 600
 
 
 def test_regenerating_on_a_hybrid(serve):
-    # The bare server aborts when its slot holds exactly the prompt, as after a 1-token reply.
+    # An older bare server aborts when its slot holds exactly the prompt, as after a 1-token reply.
     swapper = serve({"a": llama("tiny-hybrid"), **OTHER})
     replies = [swapper.chat("a", prose(1, 600), max_tokens=1) for _ in range(3)]
     assert swapper.loads() == 1
     swapper.chat("other")
     replies.append(swapper.chat("a", prose(1, 600), max_tokens=1))
-    assert [(r.text, r.evaluated) for r in replies[1:]] == [(replies[0].text, 3)] * 3
+    tail = 3 if IS_OLD else 4  # cut back by swapper, or from the server's last checkpoint
+    assert [(r.text, r.evaluated) for r in replies[1:]] == [(replies[0].text, tail)] * 3
 
 
+WITH_PROJECTOR = llama_command("tiny-a", f"--mmproj {MODELS / 'tiny-mmproj.gguf'}")
 COMMANDS = {
     "own api key": llama_command("tiny-a", "--api-key inner-key"),
     "own save path": llama_command("tiny-a", "--slot-save-path ."),
@@ -72,7 +92,7 @@ def test_commands_that_keep_their_snapshots(serve, bare, command):
 
 WITHOUT = {
     "a shell": (f"sh -c '{llama_command('tiny-a')}'", "${SLOT_DIR}"),
-    "a projector": (llama_command("tiny-a", f"--mmproj {MODELS / 'tiny-mmproj.gguf'}"), "--mmproj"),
+    "a projector": (WITH_PROJECTOR.replace("llama-server", str(OLD)), "--mmproj"),
     "another folder": (
         f"sh -c '{llama_command('tiny-a', '--slot-save-path .')}' ${{SLOT_DIR}}",
         "not the folder",

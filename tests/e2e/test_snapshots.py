@@ -130,6 +130,7 @@ def test_a_failed_write_fails_no_request(serve):
     answer = swapper.chat("a", PROMPT).text
     swapper.chat("b")
     swapper.wait_for_log("was not kept")
+    assert "was not kept" in swapper.model("a")["snapshots"]["reason"]
     assert swapper.chat("a", PROMPT).text == answer
     wait_until(lambda: len(list(swapper.snapshot_dir.glob("*/*.kv"))) == 1)  # model b's
 

@@ -24,6 +24,8 @@ parser.add_argument("--load-gate", type=Path, help="be loading until this file e
 parser.add_argument("--fail-while", type=Path, help="exit at once while this file exists")
 parser.add_argument("--say", default="")
 parser.add_argument("--ignore-sigterm", action="store_true")
+parser.add_argument("--resumes", action="store_true", help="have the route /v1/stream")
+parser.add_argument("--ping", action="store_true", help="send comments while a stream waits")
 parser.add_argument("--flood", action="store_true")
 parser.add_argument("--hold", type=int, default=0, help="MiB to allocate")
 parser.add_argument("--vram", default="", help="MiB to take on each fake GPU, as 4000,0")
@@ -39,8 +41,9 @@ def record(line):
             file.write(line + "\n")
 
 
-def wait_for(path):
+def wait_for(path, meanwhile=lambda: None):
     while path and not Path(path).exists():
+        meanwhile()
         time.sleep(0.005)
 
 
@@ -67,6 +70,10 @@ class Handler(BaseHTTPRequestHandler):
         piece = {"id": "fake", "object": "chat.completion.chunk", "choices": [choice]}
         self.chunk(b"data: %s\n\n" % json.dumps(piece).encode())
 
+    def ping(self):
+        if options.ping:
+            self.chunk(b":\n\n")
+
     def seen(self, body=None):
         headers = {name.lower(): value for name, value in self.headers.items()}
         return {"path": self.path, "headers": headers, "body": body, "pid": os.getpid()}
@@ -81,6 +88,8 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/props" and options.slots:
             settings = {"n_ctx": 4096}
             self.answer({"total_slots": options.slots, "default_generation_settings": settings})
+        elif self.path == "/v1/stream" and options.resumes:
+            self.answer({"error": {"code": 400, "message": "Missing conversation id"}}, 400)
         elif self.path == "/slots" and options.slots:
             self.answer([{"id": n, "is_processing": n in busy} for n in range(options.slots)])
         else:
@@ -143,10 +152,11 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+        wait_for(body.get("first_token_gate"), self.ping)
         for index in range(tokens):
             self.event(delta={"content": "x" * body.get("width", 1)})
             if index == 0:
-                wait_for(body.get("gate"))
+                wait_for(body.get("gate"), self.ping)
             if fault == "die in mid-event":
                 self.chunk(b'data: {"choices": [{"del')
                 os._exit(3)

@@ -155,12 +155,15 @@ class Server:
             reply.rest = lambda: stream_events([first, *lines])
             yield reply
 
+    def connection(self):
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), PATIENCE)
+
     def send_only(self, model, messages="Hello", headers=None, **fields):
         """A socket that has sent a request and reads nothing. Closing it is a client leaving."""
         body = json.dumps(self.body(model, messages, **fields))
         head = {"host": "localhost", "content-length": len(body), **(headers or {})}
         lines = ["POST /v1/chat/completions HTTP/1.1", *(f"{k}: {v}" for k, v in head.items())]
-        connection = socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
+        connection = self.connection()
         connection.sendall("\r\n".join([*lines, "", body]).encode())
         return connection
 
@@ -296,6 +299,9 @@ class Swapper(Server):
 
     def loads(self):
         return sum(model["loads"] for model in self.status()["models"])
+
+    def unload(self):
+        self.http.post("/api/models/unload").raise_for_status()
 
     def wait_for(self, name, **fields):
         wait_until(lambda: fields.items() <= self.model(name).items(), f"{name} to have {fields}")

@@ -6,7 +6,6 @@ import contextlib
 import json
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.disks import small_disk
 from tests.support.servers import (
     Bare,
     Swapper,
@@ -55,17 +55,6 @@ def references():
             for key in ((c, t) for c in range(CONVERSATIONS) for t in range(TURNS)):
                 found[file, *key] = server.steps("any", chat_of(*key), TOKENS, cache_prompt=False)
     return found
-
-
-def small_disk(folder):
-    """A prefix that gives swapper a 16 MB disk of its own at `folder`, where Linux allows it."""
-    folder.mkdir()
-    mount = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
-    prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
-    with contextlib.suppress(OSError):
-        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
 
 
 class Soak:

@@ -3,6 +3,7 @@
 from swapper.memory import learned
 from swapper.sessions import files
 
+NAME, OTHER_NAME = "0123456789abcdef", "fedcba9876543210"
 SNAPSHOT_V1 = (
     '{"version":1,"identity":"abc","size":5,"checksum":"b5e9c1ad071b3e7fc779cfaa5e523818",'
     '"record":{"scope":{"owner":"me","lora":[0.5]},"text":"H0hp","prompt_end":2,"tokens":3,'
@@ -11,19 +12,20 @@ SNAPSHOT_V1 = (
 
 
 def test_snapshot_version_1(tmp_path):
-    (tmp_path / "a.kv").write_bytes(b"hello")
-    (tmp_path / "a.json").write_text(SNAPSHOT_V1)
+    (tmp_path / f"{NAME}.kv").write_bytes(b"hello")
+    (tmp_path / f"{NAME}.json").write_text(SNAPSHOT_V1)
     (snapshot,) = files.scan(tmp_path)
     assert (snapshot.record.text, snapshot.record.scope.lora) == (b"\x1fHi", (0.5,))
     assert files.stamp_if_intact(snapshot)
 
 
 def test_a_later_version_is_left_alone_and_a_damaged_one_is_deleted(tmp_path):
-    for name, description in (("later", '{"version": 999}'), ("damaged", SNAPSHOT_V1[:-9])):
+    for name, description in ((NAME, '{"version": 999}'), (OTHER_NAME, SNAPSHOT_V1[:-9])):
         (tmp_path / f"{name}.kv").write_bytes(b"hello")
         (tmp_path / f"{name}.json").write_text(description)
     assert files.scan(tmp_path) == []
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["later.json", "later.kv"]
+    files.delete(files.unfinished(tmp_path, []))
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"{NAME}.json", f"{NAME}.kv"]
 
 
 def test_learned_figures_version_1(tmp_path, monkeypatch):

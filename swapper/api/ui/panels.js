@@ -17,7 +17,7 @@ export function totals({ totals, models, snapshots }) {
   const tile = (label, figure, detail) => h("div", {}, h("dt", {}, label), h("dd", {}, h("b", {}, figure), h("small", {}, detail)));
   return [
     tile("Waiting", count(sum("queued")), `${count(sum("in_flight"))} running`),
-    tile("Time saved by cache", totals.seconds_saved ? duration(totals.seconds_saved) : "–", `${size(snapshots.bytes)} of snapshots`),
+    tile("Time saved by cache", totals.seconds_saved ? duration(totals.seconds_saved) : "–", joined(`${size(snapshots.bytes)} of snapshots`, snapshots.problem)),
     tile("Prompt tokens reused", prompt ? `${Math.round((totals.tokens_reused / prompt) * 100)}%` : "–", `${count(totals.tokens_reused)} of ${count(prompt)}`),
     tile("Requests", count(totals.requests), `${plural(totals.loads, "load")}, ${plural(totals.errors, "error")}`),
   ];

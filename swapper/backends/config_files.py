@@ -1,0 +1,39 @@
+"""llama.cpp's `config.ini` files, which set flags that a command doesn't show."""
+
+import configparser
+import contextlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+SYSTEM_FILE = Path("/etc/llama.cpp/config.ini")
+
+
+def user_file(env: Mapping[str, str]) -> Path:
+    home = env.get("XDG_CONFIG_HOME") or Path(env.get("HOME") or Path.home(), ".config")
+    return Path(home, "llama.cpp/config.ini")
+
+
+def read(env: Mapping[str, str]) -> tuple[str, ...]:
+    """The texts of those that exist. A later one wins."""
+    texts = []
+    for path in (SYSTEM_FILE, user_file(env)):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            texts.append(path.read_text(encoding="utf-8", errors="replace"))
+    return tuple(texts)
+
+
+class _Parser(configparser.RawConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr  # -c and -C are different flags
+
+
+def settings(texts: Iterable[str]) -> dict[str, str]:
+    """What applies to every server: `[*]`, then the lines above the first section."""
+    found: dict[str, str] = {}
+    for text in texts:
+        parser = _Parser(delimiters="=", inline_comment_prefixes=(";", "#"), strict=False)
+        with contextlib.suppress(configparser.Error):  # llama-server will refuse it too
+            parser.read_string(f"[default]\n{text}")
+            for section in filter(parser.has_section, ("*", "default")):
+                found |= parser.items(section)
+    return found

@@ -1,0 +1,16 @@
+"""The two builds of llama.cpp that the tests know, and which of them is on PATH."""
+
+import shutil
+from pathlib import Path
+
+from tests.support.servers import ROOT
+
+OLD, NEW = (ROOT / f".local/bin-{build}/llama-server" for build in ("9222", "1.0.0"))
+IS_OLD = Path(shutil.which("llama-server") or "").resolve() == OLD.resolve()
+
+
+def script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path

@@ -1,0 +1,31 @@
+"""Disks that are small or read-only, also for a test that runs as root."""
+
+import contextlib
+import os
+import subprocess
+
+# Root may write anywhere, but not from a user namespace of its own.
+UNPRIVILEGED = ["unshare", "--user"] if os.geteuid() == 0 else []
+
+
+@contextlib.contextmanager
+def read_only(root):
+    folders = [root, *root.glob("*/")]
+    for folder in folders:
+        folder.chmod(0o500)
+    try:
+        yield
+    finally:
+        for folder in folders:
+            folder.chmod(0o700)
+
+
+def small_disk(folder):
+    """A prefix that gives swapper a 16 MB disk of its own at `folder`, where Linux allows it."""
+    folder.mkdir()
+    mount = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
+    prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+    with contextlib.suppress(OSError):
+        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    return []

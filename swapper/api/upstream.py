@@ -157,8 +157,7 @@ class Passage:
         finally:
             self._outcome.reply = self._reader.text()
             if response is not None:
-                with anyio.CancelScope(shield=True):
-                    await response.aclose()
+                await response.aclose()
 
     async def finish(self) -> None:
         if self._whole is None:

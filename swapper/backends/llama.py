@@ -85,8 +85,7 @@ class LlamaServer:
                     if line.startswith("data:") and '"memory"' in line:
                         return msgspec.json.decode(line[5:], type=_Status).data.memory.n_ctx
             finally:
-                with anyio.CancelScope(shield=True):
-                    await response.aclose()
+                await response.aclose()
         return None
 
     async def _act(self, slot: int, action: str, filename: str = "") -> "_SlotAnswer":

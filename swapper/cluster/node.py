@@ -157,8 +157,7 @@ class Node:
                 raise ValueError(f"{member.state.url} is not that node")
             yield answer
         finally:
-            with anyio.CancelScope(shield=True):
-                await answer.aclose()
+            await answer.aclose()
 
     async def leave(self) -> None:
         """Once the models have saved and stopped: hand the recent conversations over, and go."""

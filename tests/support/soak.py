@@ -179,8 +179,12 @@ class Soak:
                 task.cancel()
 
     def idle_descriptors(self):
-        """With every model stopped. Each command's snapshot folder keeps one, as its lock."""
-        self.swapper.http.post("/api/models/unload").raise_for_status()
+        """With every model stopped, and the connection that asked for that closed.
+
+        Each command's snapshot folder keeps one, as its lock.
+        """
+        self.swapper.unload()
+        wait_until(lambda: len(self.process.net_connections()) == 1, "connections to be closed")
         return self.process.num_fds() - len(list(self.seen_disk.glob("snapshots/*")))
 
     def run(self):

@@ -5,6 +5,7 @@ import struct
 
 import anyio
 import httpx
+import psutil
 import pytest
 
 from swapper.backends import transport
@@ -76,3 +77,21 @@ def test_only_loopback_addresses_get_our_sockets(ask, request):
     stream = ask(reset_after(HEAD + b"content-length: 0\r\n\r\n")).extensions["network_stream"]
     is_ours = type(stream).__module__ == transport.loopback.__name__
     assert is_ours == (request.node.callspec.id == "ours")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_request_that_is_cancelled_at_any_step_leaves_no_connection(host):
+    async def cancel_at_each_step(url):
+        for steps in [*range(30)] * 3:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(transport.fetch, httpx.Request("GET", url))
+                for _ in range(steps):
+                    await anyio.lowlevel.checkpoint()
+                tasks.cancel_scope.cancel()
+        await anyio.wait_all_tasks_blocked()
+        return [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == port]
+
+    with socket.create_server(("127.0.0.1", 0), backlog=200) as listener:
+        port = listener.getsockname()[1]
+        url, options = f"http://{host}:{port}", {"use_uvloop": True}
+        assert anyio.run(cancel_at_each_step, url, backend_options=options) == []

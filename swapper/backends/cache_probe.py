@@ -18,8 +18,8 @@ class WrongFolder(Exception):
 class FileSizes:
     """How a slot's file grows while it holds the cells of every token."""
 
-    empty: int
-    per_token: int
+    empty: float
+    per_token: float
     has_checkpoints: bool
 
     def holds_every_token(self, size: int, tokens: int) -> bool:
@@ -66,8 +66,9 @@ class CacheProbe:
             await self.server.evaluate(0, _TOKENS[:count], self.lora, cache_prompt=False)
             sizes.append(await self.saved_size(folder))
         one, two, all_of_them = sizes
-        empty, per_token = 2 * one - two, two - one
-        return FileSizes(empty, per_token, all_of_them > empty + per_token * len(_TOKENS))
+        # Where the two rates differ, the higher one never takes a partial file for a whole one.
+        per_token = max(two - one, (all_of_them - two) / (len(_TOKENS) - 2))
+        return FileSizes(one - per_token, per_token, has_checkpoints=per_token > two - one)
 
     async def can_cut_back(self) -> bool:
         """Whether a live slot can lose its last tokens, which a recurrent state can't."""

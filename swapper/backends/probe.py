@@ -157,7 +157,7 @@ async def _probe_rewinding(
     is_recurrent = header.recurrent if header else not await trial.can_cut_back()
     await trial.server.reset(0, trial.lora)
     await trial.server.erase(0)
-    if sizes.has_checkpoints:
+    if sizes.has_checkpoints and (is_recurrent or not command.has(flags.FULL_WINDOW)):
         return None, None
     if is_recurrent:
         return 0, None

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.support.builds import IS_OLD, script
-from tests.support.servers import assistant, llama, llama_command, system, user
+from tests.support.builds import IS_OLD, OLD, script
+from tests.support.servers import MODELS, assistant, llama, llama_command, system, user
 from tests.support.texts import prose
 
 NAME, FLAGS, LENGTH = "tiny-windowed", "--swa-full -np 1", 40
@@ -15,12 +15,16 @@ def is_exact(reference, chat, reply):
     return reference.agrees("a", chat, reply.text, cache_prompt=False)
 
 
-@pytest.mark.parametrize("how", ["directly", "in a script"])
-def test_regenerating_and_continuing_after_a_swap(serve, bare, tmp_path, how):
-    model = llama(NAME, FLAGS)
-    if how == "in a script":
+@pytest.fixture(params=["directly", "with a draft model", "in a script"])
+def model(request, tmp_path):
+    if request.param == "in a script":
         command = llama_command(NAME, f"{FLAGS} --slot-save-path $2").replace("${PORT}", "$1")
-        model = {"cmd": f"{script(tmp_path / 'run', f'exec {command}')} ${{PORT}} ${{SLOT_DIR}}"}
+        return {"cmd": f"{script(tmp_path / 'run', f'exec {command}')} ${{PORT}} ${{SLOT_DIR}}"}
+    draft = f"-md {MODELS / 'tiny-a.gguf'} --spec-type draft-simple"
+    return llama(NAME, FLAGS if request.param == "directly" else f"{FLAGS} {draft}")
+
+
+def test_regenerating_and_continuing_after_a_swap(serve, bare, model):
     swapper, reference = serve({"a": model}), bare(NAME, FLAGS)
     chat = [system(prose(1, 400))]
     for turn in range(3):
@@ -33,15 +37,24 @@ def test_regenerating_and_continuing_after_a_swap(serve, bare, tmp_path, how):
         chat.append(assistant(reply.text))
 
 
-def test_an_edit_in_a_slot_that_was_restored(serve, bare):
-    swapper, reference = serve({"a": llama(NAME, FLAGS)}), bare(NAME, FLAGS)
+@pytest.mark.parametrize("where", ["in its snapshot", "in the slot that it was restored to"])
+def test_an_edit_within_the_last_window(serve, bare, model, where):
+    swapper, reference = serve({"a": model}), bare(NAME, FLAGS)
     opening = prose(1, 400)
-    swapper.chat("a", opening)
+    swapper.chat("a", opening, max_tokens=1)
     swapper.unload()
-    swapper.chat("a", [user(opening), assistant("Yes."), user("On.")])
-    reply = swapper.chat("a", edited := [user(opening[:-45] + "?")], max_tokens=LENGTH)
+    if where != "in its snapshot":
+        swapper.chat("a", [user(opening), assistant("Yes."), user("On.")])
+    reply = swapper.chat("a", edited := [user(opening[:-30] + "?")], max_tokens=LENGTH)
     assert is_exact(reference, edited, reply)
-    assert (reply.reused > 300) == IS_OLD  # whose files are whole
+    assert reply.reused == 0 or IS_OLD
+
+
+def test_whole_files_serve_any_edit(serve):
+    swapper = serve({"a": {"cmd": llama_command(NAME, FLAGS).replace("llama-server", str(OLD))}})
+    swapper.chat("a", prose(1, 400))
+    swapper.unload()
+    assert swapper.chat("a", prose(1, 400)[:200]).reused > 200
 
 
 @pytest.mark.parametrize("snapshots", [True, False])

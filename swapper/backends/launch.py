@@ -12,9 +12,7 @@ from swapper.backends.flags import Flags
 from swapper.backends.process import Command
 from swapper.config.macros import PORT, SLOT_DIR
 from swapper.config.types import Model
-from swapper.config.units import MIB
 
-DEFAULT_RAM_CACHE = 8192  # MiB
 DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
 # As two arguments, which are joined by NUL, or within a shell's script.
 _RAM_CACHE_SIZE = re.compile(
@@ -44,15 +42,6 @@ def snapshot_obstacle(model: Model) -> str | None:
             f"to opt in, pass it --slot-save-path {SLOT_DIR}"
         )
     return None
-
-
-def ram_cache_size(command: Flags, room: int | None) -> int | None:
-    """MiB for llama-server's own RAM cache that stay within `room`. None if it does as it is."""
-    asked = command.number(flags.CACHE_RAM)
-    asked = DEFAULT_RAM_CACHE if asked is None else asked
-    if asked == 0 or command.has(flags.FULL_WINDOW):  # it keeps one window, and answers wrongly
-        return 0
-    return None if room is None or 0 < asked <= room // MIB else max(0, room // MIB)
 
 
 def plan_launch(

@@ -79,8 +79,10 @@ async def forget(runtime: Runtime, forgetting: Forgetting) -> int:
     for instance, found in in_slots.items():
         keeper = instance.pool.keeper if instance.pool else None
         was_saved = keeper is not None and keeper.folder in folders
-        has_served = forgetting.name is None and any(map(forgetting.is_owner, instance.owners))
-        if instance.has_ram_cache and (found or was_saved or has_served):
+        has_served = forgetting.name is None and any(
+            map(forgetting.is_owner, instance.ram_cache.owners)
+        )
+        if instance.ram_cache.is_on and (found or was_saved or has_served):
             await _empty_ram_cache(runtime, instance)
     return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
 

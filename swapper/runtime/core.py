@@ -213,13 +213,13 @@ class Runtime:
                 raise (instance or shutting_down()).with_traceback(None)
             loaded_at = instance.ready_at or 0
             call.load_seconds += max(0.0, loaded_at - max(instance.started_at, queued_at))
-            if call.conversation and instance.must_restart_for(call.owner):
+            if call.conversation and instance.ram_cache.needs_restart_for(call.owner):
                 instance.history.has_several_owners = True
                 self.restart(call.model, "its RAM cache holds another key's prompts")
                 self.dispatch(messages.Left(call.number))
                 continue
             if call.conversation:
-                instance.owners.add(call.owner)
+                instance.ram_cache.owners.add(call.owner)
             if instance.pool is None or call.conversation is None:
                 return Lease(instance, None)
             call.phase = "slot"

@@ -22,6 +22,7 @@ from swapper.runtime.events import Events
 from swapper.runtime.history import History, Tail
 from swapper.runtime.jobs import Jobs
 from swapper.runtime.keeper import Keeper
+from swapper.runtime.ram_cache import RamCache, size_within
 from swapper.runtime.readiness import Readiness, health
 from swapper.runtime.slot_folder import SlotFolder, known_obstacle
 from swapper.runtime.slots import ServerGone, SlotPool
@@ -58,10 +59,8 @@ class Instance:
         self.profile: Profile | None = None
         self.pool: SlotPool | None = None
         self.leases = 0
-        self.owners: set[str] = set()  # whose prompts it has seen
-        self.has_ram_cache = False  # llama-server's own, which keeps prompts that left their slot
+        self.ram_cache = RamCache()
         self._command = Flags.of(model)
-        self._ram_cache: int | None = None  # its size in MiB, where swapper has set one
         self.exit_code: int | None = None  # if it ended by itself
         self.failure: str | None = None
         self.child: Child | None = None
@@ -90,17 +89,13 @@ class Instance:
         self._life.deadline = min(self._life.deadline, now + LAST_GRACE)
         self._stopping.deadline = min(self._stopping.deadline, now + 2 * LAST_GRACE)
 
-    def must_restart_for(self, owner: str) -> bool:
-        """Whether another key's prompts are in a RAM cache that a restart would turn off."""
-        return self.has_ram_cache and self._ram_cache != 0 and bool(self.owners - {owner})
-
     @property
     def reason_not_to_reuse(self) -> str:
         """Why every prompt must be evaluated in full, if so."""
         stuck = self.profile is not None and self.profile.keeps_ram_cache
-        if stuck and (len(self.owners) > 1 or self._command.has(flags.FULL_WINDOW)):
+        if stuck and (len(self.ram_cache.owners) > 1 or self._command.has(flags.FULL_WINDOW)):
             return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
-        if len(self.owners) > 1 and not self.pool and self.is_llama:
+        if len(self.ram_cache.owners) > 1 and not self.pool and self.is_llama:
             return "several keys use it, and swapper does not manage its slots"
         return ""
 
@@ -243,17 +238,17 @@ class Instance:
         can_save = snapshots and (has_saved or not self._command.may_have_projector)
         is_shared = len(self.services.config.api_keys) > 1 or self.history.has_several_owners
         if is_shared or (can_save and folder and not folder.stands_in):
-            self._ram_cache = 0  # it fills a slot with anyone's prompt, and grows by gigabytes
+            self.ram_cache.size = 0
         else:
             room = self.services.accountant.spare_ram(self.model)
-            self._ram_cache = launch.ram_cache_size(self._command, room)
+            self.ram_cache.size = size_within(self._command, room)
         return launch.plan_launch(
             self.model,
             self.port,
             folder.path if folder else None,
             snapshots=snapshots,
             keep_idle_slots=can_save,
-            ram_cache=self._ram_cache,
+            ram_cache=self.ram_cache.size,
         )
 
     async def _connect(self, plan: launch.Launch, port: int | None, key: str | None) -> None:
@@ -273,7 +268,7 @@ class Instance:
         self.server = LlamaServer(url, key, patience, self._give_up)
         self._health_path = plan.health_path
         if plan.health_path:  # else it may not even be listening yet
-            is_off = self._ram_cache == 0
+            is_off = self.ram_cache.size == 0
             self.profile = await probe(self.server, self._command, ram_cache_off=is_off)
 
     async def _identify(self, files_before: str) -> str | None:
@@ -304,7 +299,7 @@ class Instance:
                 model.id, self.server, profile, store, key, history.identity, payoff, events
             )
         is_stuck_on = profile.keeps_ram_cache or profile.clears_idle_slots
-        self.has_ram_cache = self._ram_cache != 0 or is_stuck_on
+        self.ram_cache.is_on = self.ram_cache.size != 0 or is_stuck_on
         self.pool = SlotPool(
             model,
             self.server,
@@ -313,7 +308,7 @@ class Instance:
             history,
             jobs,
             events,
-            has_ram_cache=self.has_ram_cache,
+            has_ram_cache=self.ram_cache.is_on,
         )
         jobs.keep_running("managing slots", self.pool.run)
         if history.loads == 0 and profile.keeps_ram_cache:

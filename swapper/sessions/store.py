@@ -1,9 +1,6 @@
-"""The snapshot store: which snapshots exist, which must go, and whose folder is whose."""
+"""The snapshot store: which snapshots exist, and which must go."""
 
-import contextlib
-import errno
 import itertools
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +12,9 @@ from anyio.to_thread import run_sync
 from swapper.backends.storage import cache_home, checksum, stamps
 from swapper.config.sections import Snapshots
 from swapper.sessions import files, folders
+from swapper.sessions.claims import Claims, Files
 from swapper.sessions.prompts import Prompt, shared_length
 from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
-
-_Files = tuple[Path, ...]
 
 
 class Store:
@@ -33,17 +29,12 @@ class Store:
         self.written = 0
         self._start, self._warn = start, warn
         self._earlier_roots: list[Path] = []
-        self._folders: dict[str, Path] = {}  # by command key
-        self._locks: dict[Path, int] = {}  # on those that exist
-        self._problems: dict[Path, str] = {}  # by the root or a folder
-        self._deletion = ""  # said until something is saved again
-        self._undeleted: dict[_Files, Record | None] = {}  # what the disk has refused to delete
+        self._claims = Claims(self.root, self._replace_folder, warn)
         self._snapshots: dict[Snapshot, None] = {}  # least recently used first
         self._indexes: defaultdict[tuple[Path, str, Scope], PrefixIndex] = defaultdict(PrefixIndex)
         self._hashing: dict[Snapshot, anyio.Event] = {}
         self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
         self._disk = anyio.Lock()  # so that a deletion never overtakes the commit before it
-        self._opening = anyio.Lock()
 
     def configure(self, setting: Snapshots | bool) -> None:
         """Turned off, it only knows what is on the disk, so that that can be forgotten."""
@@ -70,16 +61,14 @@ class Store:
             for key in keys if self.is_on else ():
                 if await anyio.Path(self.root / key).exists():
                     await self.folder(key)
-            self._register(await run_sync(self._scan_strays, [self.root]))
+            self._register(await run_sync(self._claims.scan_strays, [self.root]))
         except OSError as error:
             self._warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
         await self.maintain()
 
     async def close(self) -> None:
         await self.flush()
-        for descriptor in self._locks.values():
-            os.close(descriptor)
-        self._locks.clear()
+        self._claims.release()
 
     async def flush(self) -> None:
         """Wait for the file work that has been asked for so far."""
@@ -89,71 +78,28 @@ class Store:
         async with self._disk:
             pass
 
-    # Folders, which may be deleted, filled or made read-only at any time
-
     async def folder(self, key: str) -> Path:
         """Raises OSError if it can't be made."""
-        async with self._opening:
-            folder = self._folders.setdefault(key, self.root / key)
-            self._notice_if_gone(folder)
-            if folder not in self._locks:
-                folder, descriptor, found = await run_sync(self._claim, key, folder)
-                for stray in [s for s in self if s.path.parent == folder]:
-                    self._unregister(stray)
-                self._folders[key], self._locks[folder] = folder, descriptor
-                self._register(found)
-        return folder
+        return await self._claims.take(key)
 
     def folder_if_open(self, key: str) -> Path | None:
-        return self._folders.get(key)
+        return self._claims.get(key)
 
     def problem(self, folder: Path | None = None) -> str:
-        """Why nothing could be saved in it at the last look. With no folder, anything amiss."""
-        if folder is None:
-            return next(iter(self._problems.values()), self._deletion)
-        return self._problems.get(self.root) or self._problems.get(folder, "")
+        return self._claims.problem(folder) if self.is_on else ""
 
     async def look(self) -> None:
-        """See whether the folders are there and can be written. It writes nothing."""
-        known, before, size = dict(self._locks), self._problems, self.size
-
-        def read() -> tuple[dict[Path, str], list[Path]]:
-            refusing = [folder for folder in known if not os.access(folder, os.W_OK)]
-            found = {path: folders.problem(path, size) for path in (self.root, *refusing)}
-            gone = [folder for folder, lock in known.items() if folders.is_gone(folder, lock)]
-            return {path: text for path, text in found.items() if text}, gone
-
-        self._problems, gone = await run_sync(read, abandon_on_cancel=True)
-        for folder in gone:
-            self._notice_if_gone(folder)
-        if not self.is_on:
-            self._problems, self._deletion = {}, ""
-        elif self._problems and self.problem() not in before.values():
-            self._warn(f"Snapshots can't be saved for now: {self.problem()}.")
+        if self.is_on:
+            await self._claims.look(self.size)
 
     async def maintain(self) -> None:
         """Take back folders that have returned, and delete what is due."""
-        if not self.is_on:
-            return
-        await self.look()
-        for key, folder in list(self._folders.items()):
-            with contextlib.suppress(OSError):
-                if folder not in self._locks and await anyio.Path(folder).is_dir():
-                    await self.folder(key)
-        for paths in list(self._undeleted) if not self._problems else ():
-            await self._delete_quietly(paths)
-        await self.trim()
-
-    def _notice_if_gone(self, folder: Path) -> None:
-        if folder in self._locks and folders.is_gone(folder, self._locks[folder]):
-            os.close(self._locks.pop(folder))
-            for snapshot in [s for s in self if s.path.parent == folder]:
-                self._unregister(snapshot)
-            if not self._deletion:
-                self._deletion = f"{folder} was deleted or moved, and the next save makes it again"
-                self._warn(f"Snapshots are missing: {self._deletion}.")
-
-    # Snapshots
+        if self.is_on:
+            await self.look()
+            await self._claims.take_back()
+            for paths in list(self._claims.undeleted):
+                await self._delete_quietly(paths)
+            await self.trim()
 
     def candidates(self, folder: Path, identity: str, scope: Scope, text: bytes) -> list[Snapshot]:
         if (index := self._indexes.get((folder, identity, scope))) is None:
@@ -194,7 +140,7 @@ class Store:
         self._register([snapshot])
         self._hashing[snapshot] = anyio.Event()
         self._start("storing a snapshot", self._commit, snapshot)
-        self._deletion = ""
+        self._claims.loss = ""
         await self.trim()
         return snapshot if snapshot in self else None
 
@@ -248,57 +194,43 @@ class Store:
 
     def discard_file(self, path: Path, record: Record | None = None) -> None:
         paths = tuple(files.parts_of(path))
-        self._undeleted[paths] = record
+        self._claims.undeleted[paths] = record
         self._start("deleting a snapshot", self._delete_quietly, paths)
 
     async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
         """Delete these wherever this config has kept any. Raises OSError if one may be left."""
         await self.flush()
-        async with self._opening, self._disk:
-            strays = await run_sync(self._scan_strays, {self.root, *self._earlier_roots})
+        async with self._claims.claiming, self._disk:
+            strays = await run_sync(self._claims.scan_strays, {self.root, *self._earlier_roots})
             by_path = {snapshot.path: snapshot for snapshot in (*strays, *self)}
             meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
             doomed = [(tuple(files.parts_of(snapshot.path)), snapshot) for snapshot in meant]
-            earlier = [p for p, r in list(self._undeleted.items()) if r is None or is_meant(r)]
+            earlier = [
+                p for p, r in list(self._claims.undeleted.items()) if r is None or is_meant(r)
+            ]
             failures = []
             for paths, snapshot in (*doomed, *((paths, None) for paths in earlier)):
                 try:
-                    await run_sync(self._delete, paths)
+                    await run_sync(self._claims.delete, paths)
                 except OSError as error:
                     failures.append(error)
                     continue
-                self._undeleted.pop(paths, None)
+                self._claims.undeleted.pop(paths, None)
                 if snapshot and snapshot in self:
                     self._unregister(snapshot)
         if failures:
             raise failures[0]
         return meant
 
-    async def _delete_quietly(self, paths: _Files) -> None:
+    async def _delete_quietly(self, paths: Files) -> None:
         async with self._disk:
             try:
-                await run_sync(self._delete, paths)
+                await run_sync(self._claims.delete, paths)
             except BlockingIOError:  # they are the other swapper's to look after
                 pass
             except OSError:
                 return
-            self._undeleted.pop(paths, None)
-
-    def _delete(self, paths: _Files) -> None:
-        folder = paths[0].parent
-        if folder in self._locks:
-            return files.delete(paths)
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            folders.locked(folder) as unused,
-        ):
-            if not unused and any(map(os.path.lexists, paths)):
-                raise BlockingIOError(errno.EAGAIN, "another swapper is using it", str(folder))
-            files.delete(paths)
-            with contextlib.suppress(OSError):
-                if unused:
-                    folder.rmdir()  # if that was the last
-        return None
+            self._claims.undeleted.pop(paths, None)
 
     async def _commit(self, snapshot: Snapshot) -> None:
         is_stored = False
@@ -321,9 +253,8 @@ class Store:
     def _shrink_to(self, limit: int) -> None:
         if self.size <= limit:
             return
-        in_use = self._locks.keys()
         for snapshot in sorted(
-            self._snapshots, key=lambda s: (not s.superseded, s.path.parent in in_use)
+            self._snapshots, key=lambda s: (not s.superseded, s.path.parent in self._claims)
         ):
             self.discard(snapshot)
             if self.size <= limit:
@@ -349,36 +280,10 @@ class Store:
             del self._indexes[key]
         self.size -= snapshot.size
 
-    def _claim(self, key: str, earlier: Path) -> tuple[Path, int, list[Snapshot]]:
-        others = (
-            self.root / (f"{key}.{number}" if number else key) for number in itertools.count()
-        )
-        for folder in itertools.chain([earlier], others):
-            folders.make(folder)
-            if (descriptor := folders.lock(folder)) is not None:
-                try:
-                    return folder, descriptor, self._scan(folder)
-                except OSError:
-                    os.close(descriptor)
-                    raise
-        raise AssertionError("unreachable")
-
-    def _scan_strays(self, roots: Iterable[Path]) -> list[Snapshot]:
-        strays = []
-        for folder in (folder for root in roots for folder in folders.under(root)):
-            if folder not in self._locks:
-                with folders.locked(folder) as unused:
-                    strays += self._scan(folder) if unused else []
-        return strays
-
-    def _scan(self, folder: Path) -> list[Snapshot]:
-        whole = files.scan(folder)
-        if unfinished := tuple(files.unfinished(folder, whole)):
-            try:
-                files.delete(unfinished)
-            except OSError:
-                self._undeleted[unfinished] = None
-        return whole
+    def _replace_folder(self, folder: Path, found: list[Snapshot]) -> None:
+        for snapshot in [s for s in self if s.path.parent == folder]:
+            self._unregister(snapshot)
+        self._register(found)
 
 
 def _index_key(snapshot: Snapshot) -> tuple[Path, str, Scope]:

@@ -1,0 +1,74 @@
+"""What swapper reads from a llama-server command and its program's help, and what it changes."""
+
+from dataclasses import replace
+
+import pytest
+
+from swapper.backends.flags import Flags
+from swapper.backends.launch import plan_launch
+from swapper.backends.program import parse_help
+from swapper.config.command import split_command
+from swapper.config.types import Model
+from swapper.config.units import MIB
+from swapper.memory.fit_params import shared_flags
+from swapper.runtime.ram_cache import size_within
+
+ROWS = {
+    "-m,    --model FNAME": "the weights",
+    "-fa,   --flash-attn [on|off|auto]": "a choice",
+    "--brand-new N": "moves weights",
+    "--log-file FNAME": "written to",
+    "--switch, --no-switch": "takes no value",
+    "--range-with-a-very-long-name-indeed START END\n": "two values",
+}
+HELP = "".join(
+    f"{row}{' ' * (40 - len(row.rpartition(chr(10))[2]))}{text}\n" for row, text in ROWS.items()
+)
+
+
+def model(command):
+    return Model(cmd=split_command(command))
+
+
+def test_help_gives_each_flags_values_and_description():
+    options = parse_help(HELP)
+    assert [option.values for option in options.values()] == [1, 1, 1, 1, 1, 1, 0, 0, 2]
+    assert list(dict.fromkeys(o.description for o in options.values())) == list(ROWS.values())
+
+
+def test_the_estimate_gets_new_flags_but_none_that_writes_or_is_the_servers():
+    known = parse_help(HELP)
+    command = Flags.of(model("llama serve -m a --alias --switch --brand_new 3 --log-file x"))
+    command = replace(command, options=known | parse_help(f"{'--alias NAME':40}its name"))
+    assert list(shared_flags(command, known)) == ["-m", "a", "--brand-new", "3"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "room", "size"),
+    [
+        ("", None, None),
+        ("", 9000, None),
+        ("", 100, 100),
+        ("", -5, 0),
+        ("-cram 50", 100, None),
+        ("-cram -1", 9000, 9000),
+        ("--swa-full", None, 0),
+    ],
+)
+def test_the_ram_caches_size(flags, room, size):
+    assert size_within(Flags.of(model(f"llama-server {flags}")), room and room * MIB) == size
+
+
+@pytest.mark.parametrize(
+    ("command", "run"),
+    [
+        ("llama-server --cache_ram -1 -c 8", "llama-server --cache_ram 7 -c 8"),
+        ("docker run llama.cpp:server -cram 99", "docker run llama.cpp:server -cram 7"),
+        ("sh -c 'llama-server -cram \"9\" >log'", "sh -c 'llama-server -cram \"7\" >log'"),
+        ("llama-server -m my-cram 9", "llama-server -m my-cram 9"),
+        ("python comfy/main.py --cache-ram 4", "python comfy/main.py --cache-ram 4"),
+    ],
+)
+def test_only_llama_servers_ram_cache_is_resized(command, run):
+    plan = plan_launch(model(command), 1, None, snapshots=False, keep_idle_slots=False, ram_cache=7)
+    assert plan.command.argv == list(split_command(run))

@@ -1,0 +1,36 @@
+"""Resumable streams stay within their memory."""
+
+import anyio
+
+from swapper.api import streams
+from swapper.runtime.calls import Call
+
+
+async def finished(kept, name, size):
+    stream = kept.open(name, Call("a", "/"))
+    stream.has_client = False
+    await stream.recording(None)({"body": bytes(size)})
+    stream.finish()
+    return stream
+
+
+def test_a_long_stream_keeps_its_end():
+    async def read():
+        stream = await finished(streams.Streams(), "a", streams.KEPT_BYTES + 10)
+        return [[len(piece) async for piece in stream.follow(offset)] for offset in (9, 10)]
+
+    assert anyio.run(read) == [[], [streams.KEPT_BYTES]]
+
+
+def test_finished_streams_go_by_age_and_by_size(monkeypatch):
+    monkeypatch.setattr(streams, "FINISHED_BYTES", 25)
+
+    async def names_kept(ages):
+        kept = streams.Streams()
+        kept.open("running", Call("a", "/"))
+        for name, age in ages.items():
+            (await finished(kept, name, 10)).completed_at -= age
+        return set(kept.of(""))
+
+    assert anyio.run(names_kept, {"a": 30, "b": 20, "c": 10}) == {"running", "b", "c"}
+    assert anyio.run(names_kept, {"a": streams.KEPT_SECONDS + 1, "b": 0}) == {"running", "b"}

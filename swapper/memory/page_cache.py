@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -17,9 +18,14 @@ def size_of(paths: Iterable[Path]) -> int:
 
 
 def _is_cached(descriptor: int, offset: int) -> bool:
-    """A read that may not wait succeeds only on a cached page. Only Linux can ask."""
+    """By a read that may not wait, which only Linux has.
+
+    It starts the disk all the same, and a fast one may be done in time, so its blocks are counted.
+    """
     with contextlib.suppress(OSError, AttributeError):
-        return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
+        blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+        was_read = os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+        return bool(was_read) and resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == blocks
     return False
 
 

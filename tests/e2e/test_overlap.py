@@ -17,6 +17,11 @@ def bytes_read(swapper):
     return psutil.Process(swapper.process.pid).io_counters().read_chars
 
 
+def from_disk(swapper):
+    """With what the kernel reads ahead for it, which varies around a third of a file."""
+    return psutil.Process(swapper.process.pid).io_counters().read_bytes
+
+
 @pytest.fixture
 def weights(tmp_path):
     """A file that the fake server is given and never reads."""
@@ -29,8 +34,8 @@ def weights(tmp_path):
 def test_the_next_weights_are_read_during_a_drain(serve, threads, gate, weights):
     swapper = serve({"a": fake(), "b": fake(f"--weights {weights}")})
     with swapper.stream("a", gate=str(gate)) as stream:
-        before, waiting = bytes_read(swapper), threads.submit(swapper.chat, "b")
-        wait_until(lambda: bytes_read(swapper) - before > SIZE / 2, "the weights to be read")
+        before, waiting = from_disk(swapper), threads.submit(swapper.chat, "b")
+        wait_until(lambda: from_disk(swapper) - before > SIZE / 2, "the weights to be read")
         assert swapper.states() == {"a": "draining", "b": "stopped"}
         gate.touch()
         stream.rest()
@@ -42,9 +47,9 @@ def test_the_editors_weights_are_read_before_it_is_asked_for(serve, gate, weight
     for name in ("architect", "editor"):
         swapper.chat(name)
     drop_from_page_cache(weights)
-    before = bytes_read(swapper)
+    before = from_disk(swapper)
     with swapper.stream("architect", gate=str(gate)):
-        wait_until(lambda: bytes_read(swapper) - before > SIZE / 2, "the weights to be read")
+        wait_until(lambda: from_disk(swapper) - before > SIZE / 2, "the weights to be read")
         assert swapper.states() == {"architect": "ready", "editor": "stopped"}
 
 

@@ -168,7 +168,8 @@ class Accountant:
         if grew or is_first:
             facts.learned = Learned(learned.VERSION, loaded, peak, load_seconds)
             self._unwritten[facts.key] = facts.learned
-        return needs.need_of(model, facts, self.devices, self.budget or {}).memory
+        need = needs.need_of(model, facts, self.devices, self.budget or {})
+        return needs.raised_to(need, held).memory
 
     async def write(self) -> None:
         while self._unwritten:

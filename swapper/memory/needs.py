@@ -62,6 +62,9 @@ def need_of(
     need = Need()
     if model.vram is not None:
         need = Need(_declared(model, devices, budget), "declared")
+        if facts and facts.learned:  # too low a figure makes it run alone, and never bans it
+            loaded = facts.learned.loaded.items()
+            need = raised_to(need, {d: min(size, budget.get(d, size)) for d, size in loaded})
     elif facts and facts.learned:
         need = Need(counted(facts.learned, budget), "measured")
     elif facts and facts.estimate and facts.fitting:
@@ -77,6 +80,13 @@ def counted(figures: Learned, budget: Mapping[str, int]) -> Memory:
         device: min(peak, max(budget.get(device, peak), figures.loaded.get(device, 0)))
         for device, peak in figures.peak.items()
     }
+
+
+def raised_to(need: Need, taken: Mapping[str, int]) -> Need:
+    """On the devices that it counts on, no less than what it has been seen to take."""
+    known = need.memory or {}
+    beyond = {device: size for device, size in taken.items() if size > known.get(device, size)}
+    return Need(known | beyond, "measured") if beyond else need
 
 
 def larger(one: Mapping[str, int], other: Mapping[str, int]) -> Memory:

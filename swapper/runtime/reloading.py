@@ -7,6 +7,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.config.problems import ConfigError
+from swapper.memory.misfits import misfits
 from swapper.runtime import control
 from swapper.runtime.core import Runtime
 from swapper.runtime.errors import Refusal
@@ -41,11 +42,23 @@ class Reloader:
                 warnings.append("A change of `cluster` takes effect when swapper restarts.")
                 config = replace(config, cluster=before.cluster)
             runtime.reconfigure(config)
+            if config.budget != before.budget:
+                warnings += self._apply_budget()
             self._names.profile = None
         for warning in warnings:
             runtime.events.warn(warning)
         runtime.events.tell("The config was reloaded.")
         runtime.jobs.start("preloading", self.preload)
+        return warnings
+
+    def _apply_budget(self) -> list[str]:
+        """Unload what no longer fits even alone. Returns the warnings."""
+        runtime, warnings = self._runtime, []
+        for name in runtime.config.models:
+            for warning in misfits([runtime.as_run(name)], runtime.accountant):
+                warnings.append(warning)
+                if name in runtime.instances:
+                    runtime.restart(name, "the budget no longer holds it")
         return warnings
 
     async def preload(self) -> None:

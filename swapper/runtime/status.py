@@ -8,7 +8,7 @@ from swapper import __version__
 from swapper.backends import flags
 from swapper.backends.flags import Flags
 from swapper.config.types import Config, Model
-from swapper.memory.needs import Need
+from swapper.memory.needs import Need, raised_to
 from swapper.runtime import explain
 from swapper.runtime.core import Runtime
 from swapper.runtime.history import History
@@ -69,9 +69,7 @@ def _memory(runtime: Runtime, model: Model) -> Need:
     need, turn = runtime.accountant.need(model), runtime.scheduler.turns.get(model.id)
     if turn and turn.spec.need is not None:
         need = Need(dict(turn.spec.need), need.source)
-    counted, taken = need.memory or {}, runtime.accountant.taken_by(model)
-    beyond = {device: size for device, size in taken.items() if size > counted.get(device, size)}
-    return Need(counted | beyond, "measured") if beyond else need
+    return raised_to(need, runtime.accountant.taken_by(model))
 
 
 def describe_models(runtime: Runtime) -> list[dict[str, Any]]:

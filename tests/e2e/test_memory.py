@@ -112,6 +112,27 @@ def test_the_status_shows_what_a_model_really_holds(serve, declared):
     assert swapper.chat("a").text
 
 
+def test_a_vram_that_is_too_low_does_not_break_the_budget(serve):
+    models = {"a": fake("--hold 200", vram="230MiB"), "low": fake("--hold 201", vram="10MiB")}
+    swapper = serve(models, budget="300MiB")
+    for name in ("a", "low"):
+        swapper.chat(name)
+    wait_until(lambda: list(swapper.states().values()).count("ready") == 1)
+    swapper.unload()
+    for name in ("low", "a"):
+        swapper.chat(name)
+    assert swapper.states() == {"a": "ready", "low": "stopped"}
+
+
+def test_a_reload_that_lowers_the_budget_unloads_what_no_longer_fits(serve):
+    swapper = serve({"a": fake("--hold 200")}, budget="300MiB")
+    swapper.chat("a")
+    swapper.write_config(swapper.config | {"budget": "100MiB"})
+    assert "will not fit" in swapper.http.post("/api/reload").text
+    swapper.wait_for("a", state="stopped")
+    assert swapper.post("a").status_code == 507
+
+
 def test_plan_loads_nothing(serve):
     models = {
         "small": llama("tiny-a"),

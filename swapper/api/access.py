@@ -66,11 +66,12 @@ def without_keys(
 ) -> list[tuple[bytes, bytes]]:
     """The headers, less each that holds one of swapper's keys."""
     known = {key.encode() for key in keys}
-    return [
-        header
-        for header in raw
-        if known.isdisjoint(key for key, _ in presented_keys(Headers(raw=[header])))
-    ]
+
+    def holds_one(header: tuple[bytes, bytes]) -> bool:
+        decoded = (key for key, _ in presented_keys(Headers(raw=[header])))
+        return not known.isdisjoint([*header[1].split(), *decoded])
+
+    return [header for header in raw if not holds_one(header)]
 
 
 def authenticate(headers: Headers, keys: Sequence[str]) -> tuple[str, bool]:

@@ -83,7 +83,7 @@ def describe(status: dict[str, Any], url: str) -> str:
         f"Snapshots: {snapshots['count']}, taking {format_size(snapshots['bytes'])} of "
         f"{format_size(snapshots['max_bytes'])}; {format_size(snapshots['bytes_written'])} written."
     )
-    if problem := snapshots.get("problem"):
+    if (problem := snapshots.get("problem")) and not any(problem in part for part in parts):
         parts[-1] += f"\nSomething is wrong with the snapshots: {printable(problem)}."
     if faults := totals.get("faults"):
         parts[-1] += f"\nFaults in swapper itself: {faults}. `swapper logs` shows them."

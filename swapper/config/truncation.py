@@ -11,10 +11,11 @@ Texts = Mapping[Path, bytes]
 
 def check_whole(before: Config, after: Config, old: Texts, new: Texts) -> None:
     """Raises ConfigError."""
-    if set(before.api_keys) <= set(after.api_keys) and (after.models or not before.models):
+    has_lost_models = bool(before.models) and not after.models
+    if set(before.api_keys) <= set(after.api_keys) and not has_lost_models:
         return
     for path, text in new.items():
-        if path in old and (damage := _damage(old[path], text)):
+        if path in old and (damage := _damage(old[path], text, has_lost_models)):
             raise ConfigError.at(
                 Place(str(path)),
                 "",
@@ -23,12 +24,15 @@ def check_whole(before: Config, after: Config, old: Texts, new: Texts) -> None:
             )
 
 
-def _damage(old: bytes, new: bytes) -> str:
+def _damage(old: bytes, new: bytes, has_lost_models: bool) -> str:
     if _has_settings(old) and not _has_settings(new):
         return "is empty"
-    is_start = len(new) < len(old) and old.startswith(new)
+    if len(new) >= len(old) or not old.startswith(new):
+        return ""
+    # Anything else is also what deleting its last lines on purpose leaves.
     at_line_end = new.endswith(b"\n") or old[len(new) :].startswith((b"\n", b"\r"))
-    return "ends in the middle of a line" if is_start and not at_line_end else ""
+    is_cut = has_lost_models or not at_line_end or new.rstrip().endswith(b":")
+    return "is cut short" if is_cut else ""
 
 
 def _has_settings(text: bytes) -> bool:

@@ -82,6 +82,8 @@ class Claims:
             self._notice_if_gone(folder)
         if problems and self.problem(None) not in before.values():
             self._warn(f"Snapshots can't be saved for now: {self.problem(None)}.")
+        elif before and not problems:
+            self._warn("Snapshots can be saved again.")
 
     def _notice_if_gone(self, folder: Path) -> None:
         if folder in self._locks and folders.is_gone(folder, self._locks[folder]):

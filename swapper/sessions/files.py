@@ -70,11 +70,10 @@ def _named_like_ours(folder: Path) -> list[Path]:
 
 
 def _starts_with(path: Path, start: bytes) -> bool:
-    """As far as it goes, since a write may have been cut at any byte."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
-        return start.startswith(file.read(len(start)))
+        return file.read(len(start)) == start
 
 
 def _is_from_a_later_release(path: Path) -> bool:

@@ -86,7 +86,8 @@ def problem(folder: Path, own_bytes: int) -> str:
     except OSError as error:
         return f"{folder} can't be written ({error.strerror})"
     if not os.access(existing, os.W_OK | os.X_OK):
-        return f"{folder} can't be written, as {existing} is read-only (permission denied)"
+        subject = "it" if existing == folder else existing
+        return f"{folder} can't be written, as {subject} is read-only (permission denied)"
     if spare_space(existing) + own_bytes <= 0:
         return f"the disk of {folder} is full: snapshots keep off its last tenth"
     return ""

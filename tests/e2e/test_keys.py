@@ -80,7 +80,12 @@ def test_a_peer_never_sees_one_of_our_keys(serve, bare):
     peers = {"far": {"proxy": bare(command=fake()["cmd"]).url, "models": ["x"]}}
     swapper = serve(peers=peers, apiKeys=["alice", "bobby"])
     basic = "Basic " + base64.b64encode(b"any:alice").decode()
-    for headers in (BOBBY, {"x-api-key": "alice"}, {"authorization": basic}):
+    for headers in (
+        BOBBY,
+        {"x-api-key": "alice"},
+        BOBBY | {"api-key": "bobby"},
+        {"authorization": basic},
+    ):
         for route in ("/v1/chat/completions", "/upstream/far/x/v1/chat/completions"):
             sent = headers | {"x-conversation-id": "c"}
             reply = swapper.http.post(route, json=swapper.body("x"), headers=sent)
@@ -96,6 +101,8 @@ FAILED_SAVES = {
     "empty": lambda text: "",
     "only its comment": lambda text: "# models: all of ours\r\n",
     "cut before the keys": lambda text: text[: text.index("hello") + 2],
+    "cut after its first line": lambda text: text.splitlines(keepends=True)[0],
+    "cut before the first key": lambda text: text[: text.index("- alice")],
     "cut in a key": lambda text: text[: text.index("alice") + 2],
 }
 

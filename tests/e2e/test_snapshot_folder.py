@@ -28,13 +28,14 @@ def test_only_what_swapper_made_is_deleted(serve, tmp_path):
     shutil.copytree(snapshot.parent, tmp_path / "elsewhere")
     (root / "0000000000000000").symlink_to(tmp_path / "elsewhere")
     names = ("config.json", "movie.part", "x.kv", "aaaaaaaaaaaaaaaa.json", "bbbbbbbbbbbbbbbb.kv")
+    names += ("cccccccccccccccc.kv",)
     for folder in (root / "2025-12-01", root / "ffffffffffffffff", snapshot.parent):
         folder.mkdir(exist_ok=True)
         for name in names:
-            (folder / name).write_text('{"version": 1}')
+            (folder / name).write_text("" if name == "cccccccccccccccc.kv" else '{"version": 1}')
     files = (path for path in tmp_path.rglob("*") if path.is_file())
     theirs = {p for p in files if p.name in names or p.parent.name in ("backup", "elsewhere")}
-    assert len(theirs) == 19
+    assert len(theirs) == 22
 
     swapper.write_config({"models": {"a": llama("tiny-b")}, "snapshots": {"ttl": "1ms"}})
     swapper.restart()

@@ -7,6 +7,7 @@ import pytest
 from swapper.backends.flags import Flags
 from swapper.backends.launch import plan_launch
 from swapper.backends.program import parse_help
+from swapper.backends.refused_flags import refusals
 from swapper.config.command import split_command
 from swapper.config.types import Model
 from swapper.config.units import MIB
@@ -72,3 +73,8 @@ def test_the_ram_caches_size(flags, room, size):
 def test_only_llama_servers_ram_cache_is_resized(command, run):
     plan = plan_launch(model(command), 1, None, snapshots=False, keep_idle_slots=False, ram_cache=7)
     assert plan.command.argv == list(split_command(run))
+
+
+def test_flags_that_became_one_get_one_replacement():
+    advice = list(refusals(Flags.of(model("llama-server --mlock --no-mmap"))))
+    assert ["`--load-mode mlock` in place of --mlock and --no-mmap" in a for a in advice] == [1, 1]

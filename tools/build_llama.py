@@ -15,12 +15,14 @@ from pathlib import Path
 VERSION = "1.0.0"
 PACKAGE_VERSION = "0.3.38"
 DIGEST = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+TARGETS = ("llama-server", "llama-fit-params", "llama-app")  # the last is `llama`
 OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     # -O1 halves the build; the arithmetic is in ggml's C files and intrinsics.
     "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
-    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP")),
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES")),
+    "-DLLAMA_BUILD_APP=ON",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
 )
@@ -38,7 +40,7 @@ def build(prefix: Path) -> Path:
         if not source.exists():
             _fetch_source(source)
         _run("cmake", "-S", source, "-B", output, "-G", "Ninja", *OPTIONS)
-        _run("cmake", "--build", output, "--target", "llama-server", "llama-fit-params")
+        _run("cmake", "--build", output, "--target", *TARGETS)
         (prefix / ".installed").touch()
     return output / "bin"
 

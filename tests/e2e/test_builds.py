@@ -64,8 +64,8 @@ def test_a_default_port_that_is_not_the_proxys_is_named(serve):
 
 
 def test_llama_serve_is_llama_server(serve, tmp_path):
-    server = shutil.which("llama-server")
-    script(tmp_path / "bin/llama", f'[ "$1" = serve ] && shift && exec {server} "$@"')
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/llama").symlink_to(NEW.resolve().with_name("llama"))
     (tmp_path / "models").mkdir()
     (tmp_path / "models/found.gguf").symlink_to(MODELS / "tiny-b.gguf")
     args = ["serve", tmp_path / "models", "--config", "swapper.yaml", "--listen", "127.0.0.1:0"]

@@ -10,7 +10,6 @@ IS_OLD = Path(shutil.which("llama-server") or "").resolve() == OLD.resolve()
 
 
 def script(path, text):
-    path.parent.mkdir(exist_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path

@@ -1,7 +1,9 @@
 """What a release has stored must open in every later one. These samples are never edited."""
 
+from pathlib import Path
+
 from swapper.memory import learned
-from swapper.sessions import files
+from swapper.sessions import files, folders
 
 NAME, OTHER_NAME = "0123456789abcdef", "fedcba9876543210"
 SNAPSHOT_V1 = (
@@ -36,3 +38,13 @@ def test_learned_figures_version_1(tmp_path, monkeypatch):
     )
     figures = learned.read("key")
     assert (figures.loaded, figures.peak, figures.load_seconds) == ({"cuda0": 5}, {"cuda0": 7}, 1.5)
+
+
+def test_snapshot_dirs_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper/snapshot-dirs").mkdir(parents=True)
+    note = tmp_path / "swapper/snapshot-dirs/c6558fa91f43f8bbd850509eb93b301c"
+    note.write_text('{"version":1,"roots":["/old/snapshots"]}')
+    roots = folders.roots_used_by("/etc/swapper/config.yaml", Path("/new/snapshots"))
+    assert roots == [Path("/old/snapshots"), Path("/new/snapshots")]
+    assert note.read_text() == '{"version":1,"roots":["/old/snapshots","/new/snapshots"]}'

@@ -58,6 +58,15 @@ def test_every_node_is_a_door_to_every_model(cluster, bare):
     assert all(f"n{number}    up" in door.cli("status").stdout for number in range(3))
 
 
+def test_a_stream_is_resumed_at_the_node_that_took_it(cluster, gate):
+    door, _ = cluster.start({}, {"a": fake()})
+    with door.stream("a", headers={"x-conversation-id": "c"}, gate=str(gate)):
+        pass
+    with door.http.stream("GET", "/v1/stream?conv_id=c") as resumed:
+        gate.touch()
+        assert resumed.read().endswith(b"data: [DONE]\n\n")
+
+
 def test_architect_and_editor_settle_on_two_machines(cluster):
     both = {"architect": llama("tiny-a"), "editor": llama("tiny-b")}
     nodes = cluster.start(both, both, {})

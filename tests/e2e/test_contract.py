@@ -43,10 +43,10 @@ def test_a_pinned_slot_shows_as_busy(server, gate):
 
 @pytest.mark.parametrize("which", ["real", "fake"])
 def test_a_newer_build_has_a_stream_route_and_sends_comments_during_a_prompt(bare, gate, which):
-    real = llama_command("smollm2-135m").replace("llama-server", str(NEW))
+    real = llama_command("smollm2-135m", "-t 1 -c 8192").replace("llama-server", str(NEW))
     server = bare(command=real if which == "real" else fake("--resumes --ping")["cmd"])
     assert server.http.get("/v1/stream").status_code == 400
     fields = {"stream": True, "sse_ping_interval": 1, "first_token_gate": str(gate)}
-    body = server.body("any", prose(1, 12000), **fields)
+    body = server.body("any", prose(1, 50_000), **fields)
     with server.http.stream("POST", "/v1/chat/completions", json=body) as reply:
         assert next(reply.iter_lines()) == ":"

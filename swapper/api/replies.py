@@ -96,6 +96,7 @@ class ReplyReader:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self.complete = False
+        self.has_last_event = False  # at which a client may hang up
         self.error: str | None = None
         self.usage: Usage | None = None
         self._text: list[str] = []
@@ -105,7 +106,7 @@ class ReplyReader:
 
     def read(self, data: bytes) -> Piece | None:
         if data == b"[DONE]":
-            self.complete = True
+            self.complete = self.has_last_event = True
         elif piece := decode(data):
             self._note(piece)
             return piece
@@ -131,7 +132,8 @@ class ReplyReader:
             self._text.append(piece.content)
         if piece.error:
             self.error = error_text(piece)
-        self.complete |= piece.stop or piece.type in _LAST_EVENTS
+        self.has_last_event |= piece.type in _LAST_EVENTS
+        self.complete |= piece.stop or self.has_last_event
         whole = piece.response or (piece.message if isinstance(piece.message, Piece) else piece)
         self._output = whole.output or self._output
         if timings := piece.timings:

@@ -254,14 +254,25 @@ class Passage:
                 if not self._down.relaying:
                     self._check_overflow()
                     await self._begin(response.status_code, headers, is_stream=True)
-                await self._down.write(events)
-        self._last = self._read_events(splitter.rest())
+                if self._is_at_end():
+                    self._last += events
+                else:
+                    await self._down.write(events)
+        self._last += self._read_events(splitter.rest())
         reader = self._reader
         if not (reader.complete or reader.error or self._outbound.dialect == "other"):
             self._outcome.end = "broken"
             raise Cut("its stream ended without its last event")
         if not self._down.relaying:
             await self._begin(response.status_code, headers, is_stream=True)
+
+    def _is_at_end(self) -> bool:
+        """A client that hangs up at the last event must find its request over, and not abandon it.
+
+        So that event waits for the body's end, where the server is known to send it at once.
+        """
+        reader, is_known = self._reader, self._target.is_llama or self._target.receipt is not None
+        return is_known and (reader.complete if self._chat else reader.has_last_event)
 
     def _is_only_comments(self, events: bytes) -> bool:
         """llama-server sends them while a prompt is evaluated, and also while it is stuck."""

@@ -108,3 +108,15 @@ def test_a_long_prompt_with_comments_is_no_stall(serve, threads, gate):
         wait_until(lambda: swapper.status()["running"][0]["seconds"]["total"] > 2.5)
         gate.touch()
         assert (stream.headers["x-swapper-model"], stream.rest()[-1]) == ("a", "[DONE]")
+
+
+@pytest.mark.parametrize(
+    ("route", "last"), [("/v1/chat/completions", "[DONE]"), ("/v1/messages", "message_stop")]
+)
+def test_a_client_that_hangs_up_at_the_last_event_has_not_left(serve, route, last):
+    swapper, slow_end = serve({"a": fake("--slots 1")}), {"seconds_to_close": 0.2}
+    body = swapper.body("a", stream=True, id_slot=0, extra_params=slow_end, **slow_end)
+    with swapper.http.stream("POST", route, json=body) as reply:
+        assert any(last in line for line in reply.iter_lines())
+    (request,) = wait_until(lambda: swapper.http.get("/api/requests").json()["requests"])
+    assert request["error"] is None

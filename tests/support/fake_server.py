@@ -164,6 +164,7 @@ class Handler(BaseHTTPRequestHandler):
                 return self.chunk(b"")
         self.event(finish_reason="length")
         self.chunk(b"data: [DONE]\n\n")
+        time.sleep(body.get("seconds_to_close", 0))
         return self.chunk(b"")
 
 

@@ -1,12 +1,14 @@
 import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import MODELS, Bare, Swapper, llama_command
+from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
+RELEASES = ROOT / "tests/releases"
 os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -62,3 +64,11 @@ def threads():
 def gate(tmp_path):
     """A fake server's reply waits until this file is touched."""
     return tmp_path / "gate"
+
+
+@pytest.fixture(scope="session", params=sorted(path.name for path in RELEASES.glob("*.tar.xz")))
+def release(request, tmp_path_factory):
+    """The environment in which `swapper` is an earlier release."""
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "xf", RELEASES / request.param, "-C", folder], check=True)
+    return {"PYTHONPATH": str(folder)}

@@ -67,6 +67,18 @@ def test_a_stream_is_resumed_at_the_node_that_took_it(cluster, gate):
         assert resumed.read().endswith(b"data: [DONE]\n\n")
 
 
+@pytest.mark.parametrize("is_holder_old", [True, False])
+def test_a_node_of_an_earlier_release_forwards_and_hands_over(cluster, release, is_holder_old):
+    holder = cluster.add(ONE, env=release if is_holder_old else None)
+    cluster.wait_until_all_see(1)
+    holder.chat("a", prose(1, 500))
+    heir = cluster.add(ONE, env=None if is_holder_old else release)
+    cluster.wait_until_all_see(2)
+    assert node_of(heir.chat("a", prose(1, 500))) == holder.name
+    assert holder.stop() == 0
+    assert heir.chat("a", prose(1, 500)).cache == "restored"
+
+
 def test_architect_and_editor_settle_on_two_machines(cluster):
     both = {"architect": llama("tiny-a"), "editor": llama("tiny-b")}
     nodes = cluster.start(both, both, {})

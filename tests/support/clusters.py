@@ -37,7 +37,9 @@ class Cluster:
     def __init__(self, folder, nats):
         self.folder, self.nats, self.nodes = folder, nats, []
 
-    def add(self, models, *, host="127.0.0.1", prefix=(), key=None, settings=None, **config):
+    def add(
+        self, models, *, host="127.0.0.1", prefix=(), key=None, settings=None, env=None, **config
+    ):
         name, address = f"n{len(self.nodes)}", f"{host}:{free_port()}"
         joining = {
             "name": name,
@@ -47,7 +49,9 @@ class Cluster:
         }
         config = {"models": models, "cluster": joining | (settings or {}), **config}
         args = ["serve", "--config", "swapper.yaml", "--listen", address]
-        self.nodes.append(Swapper(self.folder / name, config, args=args, key=key, prefix=prefix))
+        self.nodes.append(
+            Swapper(self.folder / name, config, args=args, key=key, prefix=prefix, env=env)
+        )
         self.nodes[-1].name = name
         return self.nodes[-1]
 

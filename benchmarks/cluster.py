@@ -15,7 +15,7 @@ from statistics import fmean, quantiles
 from swapper.cluster import routing, state
 from swapper.cluster.membership import HEARTBEAT, PAUSE_PER_NODE
 from swapper.cluster.reporting import OFFERED_CONVERSATIONS
-from swapper.cluster.routing import BYTES_OF_TEXT_PER_TOKEN, Ask, Candidate
+from swapper.cluster.routing import BYTES_OF_TEXT_PER_TOKEN, Candidate, RoutingRequest
 from swapper.cluster.state import NodeState, Offer
 
 SLOTS, TURNS, UTILISATION = 4, 4, 0.7
@@ -84,7 +84,7 @@ def main(count: int = 100, conversations: int = 10_000) -> None:
         marks = [
             (length(earlier), mark(conversation, earlier)) for earlier in reversed(range(turn))
         ]
-        ask = Ask(length(turn), marks, key=conversation)
+        ask = RoutingRequest(length(turn), marks, key=conversation)
         chosen = machines[routing.choose(ask, candidates) or ""]
         sent[door, chosen.name] = now
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from swapper.backends.gguf import read_header
+from swapper.engines.llama.gguf import read_header
 from tests.support.servers import Swapper, llama, model_file
 from tests.support.texts import prose
 

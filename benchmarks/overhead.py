@@ -23,7 +23,7 @@ import psutil
 from benchmarks.contenders import all_swappers, entries, never_swapped, running, running_swapper
 from benchmarks.report import Result, Target
 from benchmarks.timing import in_turn, timed
-from swapper.sessions import files
+from swapper.cache.snapshots import files
 from tests.support.servers import Bare, Server, Swapper, assistant, fake, llama, model_file, user
 from tests.support.texts import prose
 

@@ -1,1 +1,1 @@
-"""The Starlette app: the inference relay, admin routes and access control."""
+"""The HTTP layer: the Starlette app, and serving it."""

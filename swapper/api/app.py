@@ -5,31 +5,41 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect
 
-from swapper.api import (
+from swapper.api.context import Context
+from swapper.api.guards.access import Access
+from swapper.api.guards.limits import BodyLimits
+from swapper.api.guards.refusals import Faults, handle
+from swapper.api.relay import forwarding
+from swapper.api.routes import (
     admin,
-    compat,
     dashboard,
-    forwarding,
     inference,
     listing,
+    llama_swap,
     logs,
     passthrough,
     resuming,
 )
-from swapper.api.access import Access
-from swapper.api.context import Context
-from swapper.api.limits import BodyLimits
-from swapper.api.refusals import Faults, handle
-from swapper.runtime.errors import Refusal
+from swapper.errors import Refusal
 
 
 def create_app(context: Context) -> Starlette:
-    parts = (inference, resuming, listing, admin, compat, logs, dashboard, forwarding, passthrough)
+    parts = (
+        inference,
+        resuming,
+        listing,
+        admin,
+        llama_swap,
+        logs,
+        dashboard,
+        forwarding,
+        passthrough,
+    )
     app = Starlette(
         routes=[route for part in parts for route in part.routes],
         middleware=[
             Middleware(Faults, context.runtime),
-            Middleware(Access, context.runtime, context.node.prover if context.node else None),
+            Middleware(Access, context.runtime, context.node.auth if context.node else None),
             Middleware(BodyLimits, context.runtime),
         ],
         exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), handle),

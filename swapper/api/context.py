@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.requests import HTTPConnection
 
-from swapper.api.metrics import Metrics
-from swapper.api.streams import Streams
+from swapper.api.relay.streams import Streams
+from swapper.cluster.node_auth import NodeToken
 from swapper.cluster.overview import with_cluster
-from swapper.cluster.proof import Pass
 from swapper.config.types import Model
-from swapper.runtime import status
+from swapper.errors import Refusal, quote
 from swapper.runtime.core import Runtime
-from swapper.runtime.errors import Refusal, quote
-from swapper.runtime.logbook import LogBook
-from swapper.runtime.names import Names
-from swapper.runtime.reloading import Reloader
+from swapper.service import status
+from swapper.service.metrics import Metrics
+from swapper.service.names import Names
+from swapper.service.reloading import Reloader
+from swapper.telemetry.log import Log
 
 if TYPE_CHECKING:  # it needs the extra `cluster`
     from swapper.cluster.node import Node
@@ -26,7 +26,7 @@ class Context:
     runtime: Runtime
     names: Names
     reloader: Reloader
-    logbook: LogBook
+    log: Log
     metrics: Metrics
     node: "Node | None" = None
     streams: Streams = field(default_factory=Streams)
@@ -50,9 +50,9 @@ def owner_of(request: HTTPConnection) -> str:
     return str(request.scope.get("swapper.owner", ""))
 
 
-def pass_of(request: HTTPConnection) -> Pass | None:
+def token_of(request: HTTPConnection) -> NodeToken | None:
     """Present if the request comes from another node."""
-    given: Pass | None = request.scope.get("swapper.pass")
+    given: NodeToken | None = request.scope.get("swapper.token")
     return given
 
 
@@ -65,5 +65,7 @@ async def find_model(request: HTTPConnection, name: str) -> Model:
         return model
     if context.node and (elsewhere := context.node.model_named(name)):
         nodes = ", ".join(other.node for other in context.node.others(elsewhere))
-        raise Refusal("model_not_found", f"{quote(name)} is not on this node. Ask one of: {nodes}.")
+        raise Refusal(
+            "model_not_found", f"{quote(name)} is not on this node. RoutingRequest one of: {nodes}."
+        )
     raise context.names.unknown(name)

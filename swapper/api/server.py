@@ -13,13 +13,13 @@ import anyio
 import uvicorn
 
 from swapper import __version__
-from swapper.api import systemd
 from swapper.api.app import create_app
 from swapper.api.context import Context
 from swapper.config.problems import ConfigError
 from swapper.runtime.core import Runtime
-from swapper.runtime.jobs import Jobs
-from swapper.runtime.logbook import one_line
+from swapper.system import systemd
+from swapper.telemetry.jobs import Jobs
+from swapper.telemetry.log import one_line
 
 
 class _Server(uvicorn.Server):

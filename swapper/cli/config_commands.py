@@ -28,9 +28,9 @@ def check(args: Namespace) -> None:
 
 
 def _check(args: Namespace) -> dict[str, Any]:
-    from swapper.backends.diagnosis import diagnose
     from swapper.config.problems import ConfigError
     from swapper.config.reader import load
+    from swapper.engines.llama.warnings import diagnose
 
     try:
         path = args.config if args.config_dir else find_config(args.config)
@@ -39,7 +39,7 @@ def _check(args: Namespace) -> dict[str, Any]:
         errors = error.errors if isinstance(error, ConfigError) else [str(error)]
         return {"valid": False, "errors": errors, "warnings": [], "models": {}}
     diagnose(loaded.config, loaded.report)
-    loaded.report.warnings += _misfits(loaded.config)
+    loaded.report.warnings += _fit_warnings(loaded.config)
     models = {
         name: {
             "aliases": model.aliases,
@@ -51,13 +51,13 @@ def _check(args: Namespace) -> dict[str, Any]:
     return {"valid": True, "errors": [], "warnings": loaded.report.warnings, "models": models}
 
 
-def _misfits(config: "Config") -> list[str]:
+def _fit_warnings(config: "Config") -> list[str]:
     if config.budget is None:
         return []
     from swapper.cli.offline import books_of
-    from swapper.memory.misfits import misfits
+    from swapper.memory.fit_warnings import fit_warnings
 
-    return list(misfits(config.models.values(), books_of(config)))
+    return list(fit_warnings(config.models.values(), books_of(config)))
 
 
 def schema(args: Namespace) -> None:
@@ -74,14 +74,14 @@ def reload(args: Namespace) -> None:
 
 def init(args: Namespace) -> None:
     from swapper.config.types import Config
-    from swapper.discovery.writing import as_yaml
-    from swapper.runtime.sources import catalog_of
+    from swapper.models.writing import as_yaml
+    from swapper.service.sources import catalog_of
 
     folder = folder_of(args)
     assert folder
     entries, notes = catalog_of(folder, budget_of(args)).read()
     found = {entry.model.id: entry.model for entry in entries}
-    notes += _misfits(Config(models=found, budget=budget_of(args) or "auto"))
+    notes += _fit_warnings(Config(models=found, budget=budget_of(args) or "auto"))
     for note in notes:
         print(printable(note), file=sys.stderr)
     if not entries:

@@ -10,7 +10,7 @@ from swapper.cli.errors import CommandError
 if TYPE_CHECKING:
     from swapper.config.types import Config
     from swapper.memory.budget import Size
-    from swapper.runtime.sources import Source
+    from swapper.service.sources import Source
 
 
 def usual_places() -> list[Path]:
@@ -55,7 +55,7 @@ def budget_of(args: Namespace) -> "Size | None":
 
 
 def source_of(args: Namespace) -> "Source":
-    from swapper.runtime.sources import Source
+    from swapper.service.sources import Source
 
     folder, config_dir = folder_of(args), getattr(args, "config_dir", None)
     file = args.config if folder or config_dir else find_config(args.config)

@@ -13,7 +13,7 @@ from swapper.memory.accountant import Accountant
 from swapper.memory.needs import gather
 from swapper.memory.plan import describe_plan
 from swapper.runtime.history import History
-from swapper.runtime.status import describe_stopped
+from swapper.service.status import describe_stopped
 
 
 def books_of(config: Config) -> Accountant:

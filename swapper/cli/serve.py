@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING
 import anyio
 
 from swapper.api.context import Context
-from swapper.api.metrics import Metrics
 from swapper.api.server import Listening, serve
-from swapper.backends.failures import INSTALL_HINT
-from swapper.backends.program import installed_server
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
 from swapper.config.types import Config
+from swapper.engines.failures import INSTALL_HINT
+from swapper.engines.llama.program import installed_server
 from swapper.runtime.core import Runtime
-from swapper.runtime.events import Events
-from swapper.runtime.logbook import LogBook, Writer
-from swapper.runtime.names import Names
-from swapper.runtime.reloading import Reloader
+from swapper.service.metrics import Metrics
+from swapper.service.names import Names
+from swapper.service.reloading import Reloader
+from swapper.telemetry.events import Events
+from swapper.telemetry.log import Log, Writer
 
 if TYPE_CHECKING:
     from swapper.cluster.node import Node
@@ -117,19 +117,19 @@ def run(args: Namespace) -> None:
 
     async def main(writer: Writer) -> None:
         events = Events()
-        logbook = LogBook(events, config, writer)
+        log = Log(events, config, writer)
         for warning in warnings:
             events.warn(warning)
         if source.folder and config.models:
             events.tell(f"Models: {', '.join(config.models)}")
         async with Runtime.running(config, source.name, events) as runtime:
-            logbook.config = lambda: runtime.config
+            log.config = lambda: runtime.config
             names = Names(runtime)
             context = Context(
                 runtime,
                 names,
                 Reloader(runtime, source, names),
-                logbook,
+                log,
                 Metrics(runtime),
                 _node(runtime),
             )

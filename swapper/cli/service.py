@@ -9,10 +9,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from swapper.backends.flags import Flags
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
 from swapper.config.types import Config
+from swapper.engines.llama.flags import Flags
 
 MARK = (
     "# Written by `swapper service install`. Keep changes of your own in `systemctl edit swapper`."

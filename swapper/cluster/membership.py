@@ -16,12 +16,12 @@ from nats.js import api
 from nats.js.errors import BucketNotFoundError
 from nats.js.kv import KeyValue
 
-from swapper.backends.identity import digest
 from swapper.cluster import state
-from swapper.cluster.proof import Prover
+from swapper.cluster.node_auth import NodeAuth
 from swapper.cluster.state import BOOT, NodeState
 from swapper.config.sections import Cluster
-from swapper.runtime.events import Events
+from swapper.engines.llama.identity import digest
+from swapper.telemetry.events import Events
 
 HEARTBEAT = 1.0
 SILENT_AFTER, FORGOTTEN_AFTER = 4.0, 60.0
@@ -41,9 +41,9 @@ class Member:
 
 class Membership:
     def __init__(
-        self, settings: Cluster, prover: Prover, events: Events, own_state: Callable[[], NodeState]
+        self, settings: Cluster, auth: NodeAuth, events: Events, own_state: Callable[[], NodeState]
     ) -> None:
-        self._settings, self._prover, self._events = settings, prover, events
+        self._settings, self._auth, self._events = settings, auth, events
         self._own_state, self._key = own_state, digest(settings.name)
         self.members: dict[str, Member] = {}  # by key; not this node
         self.is_connected = False
@@ -131,7 +131,7 @@ class Membership:
         while self._bucket:
             self._changed = anyio.Event()
             await self._bucket.put(
-                self._key, self._prover.seal(b"state", state.encode(self._own_state()))
+                self._key, self._auth.seal(b"state", state.encode(self._own_state()))
             )
             pause = PAUSE_PER_NODE * (len(self.members) + 1)
             await anyio.sleep(pause)
@@ -149,7 +149,7 @@ class Membership:
                     self._events.tell(f'Node "{gone.state.name}" has left.')
                 continue
             try:
-                self._hear(entry.key, state.decode(self._prover.unseal(b"state", entry.value)))
+                self._hear(entry.key, state.decode(self._auth.unseal(b"state", entry.value)))
             except ValueError as error:
                 self._warn_once(entry.key, f"A node in the NATS bucket is ignored, as {error}.")
 

@@ -12,19 +12,19 @@ import anyio
 import httpx
 import msgspec
 
-from swapper.backends import transport
-from swapper.cluster import proof, routing, transfer
-from swapper.cluster.marks import Marker
+from swapper.cluster import node_auth, routing, transfer
 from swapper.cluster.membership import HEARTBEAT, SILENT_AFTER, Member, Membership
-from swapper.cluster.proof import Pass, Prover
+from swapper.cluster.node_auth import NodeAuth, NodeToken
+from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.reporting import Reporter, recent_snapshots
-from swapper.cluster.routing import Ask, Candidate
+from swapper.cluster.routing import Candidate, RoutingRequest
 from swapper.cluster.transfer import Wanted
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
+from swapper.engines.readiness import health
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
-from swapper.runtime.readiness import health
+from swapper.system import transport
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 2, 30
 HANDED_OVER, HANDOVER_TIMEOUT = 64, 45  # conversations of each model; seconds
@@ -34,9 +34,12 @@ SNAPSHOT_PATH, HANDOVER_PATH = "/api/cluster/snapshot", "/api/cluster/handover"
 class Node:
     def __init__(self, runtime: Runtime, settings: Cluster) -> None:
         self._runtime, self.name = runtime, settings.name
-        self.prover, self._marker = Prover(settings.secret, settings.name), Marker(settings.secret)
-        self.reporter = Reporter(runtime, settings, self._marker)
-        self.membership = Membership(settings, self.prover, runtime.events, self.reporter.state)
+        self.auth, self._hasher = (
+            NodeAuth(settings.secret, settings.name),
+            PrefixHasher(settings.secret),
+        )
+        self.reporter = Reporter(runtime, settings, self._hasher)
+        self.membership = Membership(settings, self.auth, runtime.events, self.reporter.state)
         runtime.events.listen(
             lambda event: None if event.kind == "output" else self.membership.report_soon()
         )
@@ -61,14 +64,14 @@ class Node:
 
     # Routing
 
-    def ask_of(self, call: Call) -> Ask:
+    def routing_request(self, call: Call) -> RoutingRequest:
         if (asks := call.conversation) is None:
-            return Ask(key=random.getrandbits(48))
+            return RoutingRequest(key=random.getrandbits(48))
         text, owner = asks.prompt.text, call.owner
-        session = self._marker.name(owner, asks.session) if asks.session else None
-        key = session or self._marker.name(owner, text[: asks.prompt.opening_end])
-        marks = self._marker.asked(owner, text) if asks.use_cache else ()
-        return Ask(len(text), marks, session, asks.tag or "", key)
+        session = self._hasher.name(owner, asks.session) if asks.session else None
+        key = session or self._hasher.name(owner, text[: asks.prompt.opening_end])
+        marks = self._hasher.asked(owner, text) if asks.use_cache else ()
+        return RoutingRequest(len(text), marks, session, asks.tag or "", key)
 
     def others(self, model: str, tag: str = "") -> list[Candidate]:
         now = time.monotonic()
@@ -90,7 +93,7 @@ class Node:
             if (offer := member.state.models.get(model)) is not None
         ]
 
-    def choose(self, model: str, ask: Ask, tried: Collection[str]) -> str | None:
+    def choose(self, model: str, ask: RoutingRequest, tried: Collection[str]) -> str | None:
         candidates = self.others(model, ask.tag)
         if model in self._runtime.config.models:
             is_leaving = self._runtime.scheduler.closing
@@ -115,7 +118,7 @@ class Node:
 
     # Caches
 
-    async def bring_cache(self, model: str, ask: Ask) -> None:
+    async def bring_cache(self, model: str, ask: RoutingRequest) -> None:
         """Fetch the conversation's snapshot from another node, if that beats evaluating."""
         if not ask.marks or not self._runtime.may_have_snapshots(model):
             return
@@ -139,11 +142,11 @@ class Node:
 
     @contextlib.asynccontextmanager
     async def _asking(self, node: str, path: str, wanted: Wanted) -> AsyncIterator[httpx.Response]:
-        given, member = Pass(node, path), self.members[node]
+        given, member = NodeToken(node, path), self.members[node]
         request = httpx.Request(
             "POST",
             member.state.url + path,
-            headers={proof.HEADER: self.prover.header(given)},
+            headers={node_auth.HEADER: self.auth.header(given)},
             content=msgspec.json.encode(wanted),
             extensions={"timeout": {"connect": CONNECT_TIMEOUT, "read": READ_TIMEOUT}},
         )
@@ -153,7 +156,7 @@ class Node:
             member.failed_at = time.monotonic()
             raise
         try:
-            if answer.headers.get(proof.HEADER) != self.prover.receipt(given):
+            if answer.headers.get(node_auth.HEADER) != self.auth.receipt(given):
                 raise ValueError(f"{member.state.url} is not that node")
             yield answer
         finally:
@@ -167,7 +170,7 @@ class Node:
                 for snapshot in list(
                     itertools.islice(recent_snapshots(self._runtime, model), HANDED_OVER)
                 ):
-                    marks = self._marker.asked(
+                    marks = self._hasher.asked(
                         snapshot.record.scope.owner,
                         snapshot.record.text[: snapshot.record.prompt_end],
                     )

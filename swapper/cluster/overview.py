@@ -8,7 +8,7 @@ from swapper.cluster.state import NodeState, Offer
 from swapper.config.types import Config, Model
 from swapper.memory.needs import Need
 from swapper.runtime.history import History
-from swapper.runtime.status import describe_stopped
+from swapper.service.status import describe_stopped
 
 if TYPE_CHECKING:
     from swapper.cluster.node import Node

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
-from swapper.backends.flags import Flags
-from swapper.backends.identity import command_key
-from swapper.cluster.marks import Marker
+from swapper.cache.records import Record, Snapshot
+from swapper.cache.slots.tags import tags_of_slot
+from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import LOAD_SECONDS, REPLY_SECONDS
 from swapper.cluster.state import BOOT, Memory, NodeState, Offer
 from swapper.config.sections import Cluster
 from swapper.config.types import Model
+from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.identity import command_key
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
-from swapper.runtime.tags import tags_of_slot
-from swapper.sessions.records import Record, Snapshot
 
 OFFERED_CONVERSATIONS = 256  # of each model
 
@@ -27,9 +27,9 @@ def recent_snapshots(runtime: Runtime, name: str) -> Iterator[Snapshot]:
 
 
 class Reporter:
-    def __init__(self, runtime: Runtime, settings: Cluster, marker: Marker) -> None:
-        self._runtime, self._settings, self._marker = runtime, settings, marker
-        self.marks_of = lru_cache(maxsize=16 * OFFERED_CONVERSATIONS)(marker.of_record)
+    def __init__(self, runtime: Runtime, settings: Cluster, hasher: PrefixHasher) -> None:
+        self._runtime, self._settings, self._hasher = runtime, settings, hasher
+        self.hashes_of = lru_cache(maxsize=16 * OFFERED_CONVERSATIONS)(hasher.of_record)
 
     def state(self) -> NodeState:
         runtime = self._runtime
@@ -70,8 +70,8 @@ class Reporter:
             eviction_seconds=sum(map(self._eviction_seconds, victims or ())),
             load_seconds=known.load_seconds,
             reply_seconds=runtime.activity.average_reply_seconds(name),
-            seconds_per_token=history.payoff.evaluating.time_for(1),
-            bytes_per_token=history.payoff.bytes_per_token,
+            seconds_per_token=history.stats.evaluating.time_for(1),
+            bytes_per_token=history.stats.bytes_per_token,
             identity=history.identity,
             marks=frozenset(self._marks(name, calls)),
         )
@@ -82,7 +82,7 @@ class Reporter:
 
     def _slots(self, model: Model) -> dict[str, int]:
         history = self._runtime.histories[model.id]
-        count = history.profile.slots if history.profile else Flags.of(model).slots
+        count = history.capabilities.slots if history.capabilities else Flags.of(model).slots
         tags = [tags_of_slot(model, history, slot) for slot in range(count)]
         return {"": sum(not found for found in tags) or count, **Counter(itertools.chain(*tags))}
 
@@ -99,8 +99,8 @@ class Reporter:
 
     def _marks(self, name: str, calls: list[Call]) -> Iterator[int]:
         for record in self._records(name):
-            yield from self.marks_of(record)
+            yield from self.hashes_of(record)
         # A running request's too, so that they have got around by the time of its next turn.
         for call in calls:
             if call.phase == "running" and (asks := call.conversation):
-                yield from self._marker.offered(call.owner, asks.prompt.text, asks.session)
+                yield from self._hasher.offered(call.owner, asks.prompt.text, asks.session)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import xxhash
 
-from swapper.cluster.marks import Mark
+from swapper.cache.stats import ALWAYS_WORTH_IT
+from swapper.cluster.prefix_hashes import PrefixHash
 from swapper.cluster.state import Offer
-from swapper.sessions.payoff import ALWAYS_WORTH_IT
 
 # Until a model has been measured on some node.
 LOAD_SECONDS, REPLY_SECONDS, SECONDS_PER_TOKEN = 10.0, 5.0, 0.002
@@ -20,9 +20,9 @@ SMALLEST_GAIN = 32  # bytes of prompt
 
 
 @dataclass(frozen=True)
-class Ask:
+class RoutingRequest:
     length: int = 0  # of the prompt, in bytes
-    marks: Sequence[Mark] = ()
+    marks: Sequence[PrefixHash] = ()
     session: int | None = None
     tag: str = ""
     key: int = 0  # the same for each turn of a conversation
@@ -37,13 +37,13 @@ class Candidate:
     is_leaving: bool = False
 
 
-def held(ask: Ask, offer: Offer) -> int:
+def held(ask: RoutingRequest, offer: Offer) -> int:
     """How many bytes of the prompt the node has a cache for."""
     return next((length for length, mark in ask.marks if mark in offer.marks), 0)
 
 
 def affinity(key: int, node: str) -> int:
-    """Every door ranks the nodes alike for one key, and differently for another."""
+    """Every entry node ranks the nodes alike for one key, and differently for another."""
     return xxhash.xxh3_64_intdigest(node.encode(), seed=key)
 
 
@@ -51,7 +51,7 @@ def can_use(taker: Offer, holder: Offer) -> bool:
     return holder.identity == taker.identity or None in (holder.identity, taker.identity)
 
 
-def choose(ask: Ask, candidates: Sequence[Candidate]) -> str | None:
+def choose(ask: RoutingRequest, candidates: Sequence[Candidate]) -> str | None:
     open_to_it = [c for c in candidates if not c.is_leaving and c.offer.slots.get(ask.tag)]
     if not open_to_it:
         return None
@@ -85,7 +85,7 @@ def choose(ask: Ask, candidates: Sequence[Candidate]) -> str | None:
     return max(tied, key=preference).node
 
 
-def source(ask: Ask, own: Offer, others: Sequence[Candidate]) -> str | None:
+def source(ask: RoutingRequest, own: Offer, others: Sequence[Candidate]) -> str | None:
     """The node whose snapshot is worth fetching, if any."""
     usable = [other for other in others if can_use(own, other.offer) and not other.is_doubtful]
     holder = max(usable, key=lambda other: held(ask, other.offer), default=None)

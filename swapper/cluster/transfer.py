@@ -12,12 +12,12 @@ import msgspec
 import xxhash
 from anyio.to_thread import run_sync
 
-from swapper.backends.identity import command_key
-from swapper.backends.storage import create_private, new_snapshot_path
+from swapper.cache.records import Record, Snapshot
 from swapper.cluster.reporting import recent_snapshots
 from swapper.config.units import MIB
+from swapper.engines.llama.identity import command_key
 from swapper.runtime.core import Runtime
-from swapper.sessions.records import Record, Snapshot
+from swapper.system.storage import create_private, new_snapshot_path
 
 
 class Wanted(msgspec.Struct):
@@ -35,7 +35,7 @@ class _Description(msgspec.Struct):
 
 
 async def find(
-    runtime: Runtime, wanted: Wanted, marks_of: Callable[[Record], Sequence[int]]
+    runtime: Runtime, wanted: Wanted, hashes_of: Callable[[Record], Sequence[int]]
 ) -> Snapshot | None:
     """The best match. If that is only in a slot, it is saved first."""
     if wanted.model not in runtime.config.models:
@@ -43,7 +43,7 @@ async def find(
     ranks = {mark: len(wanted.marks) - index for index, mark in enumerate(wanted.marks)}
 
     def rank(record: Record) -> int:
-        return max((ranks.get(mark, 0) for mark in marks_of(record)), default=0)
+        return max((ranks.get(mark, 0) for mark in hashes_of(record)), default=0)
 
     def best() -> Snapshot | None:
         found = recent_snapshots(runtime, wanted.model)

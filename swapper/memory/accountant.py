@@ -8,10 +8,10 @@ from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
 from swapper.memory import budget, learned, needs
-from swapper.memory.devices import HOST, Device, gpus_of
 from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
 from swapper.memory.needs import Facts, Memory, Need
+from swapper.system.devices import HOST, Device, gpus_of
 
 RELEASE_TIMEOUT = 20
 WORTH_WRITING = 1.01  # growth of a peak

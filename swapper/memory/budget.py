@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from swapper.config.units import GIB
-from swapper.memory.devices import HOST, Device, gpus_of
+from swapper.system.devices import HOST, Device, gpus_of
 
 Size = int | Literal["auto"]
 Setting = Size | Mapping[str, Size] | None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from swapper.backends.storage import state_home, write_atomically
+from swapper.system.storage import state_home, write_atomically
 
 VERSION = 1
 KEPT_FOR = 365 * 86400

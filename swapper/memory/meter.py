@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import psutil
 
-from swapper.backends.process import family_of, is_listening_in
 from swapper.config.units import MIB
-from swapper.memory import amd, host, nvidia
-from swapper.memory.devices import HOST, Device
-from swapper.memory.estimate import Estimate
+from swapper.engines.llama.estimate import Estimate
+from swapper.system import amd, host, nvidia
+from swapper.system.devices import HOST, Device
+from swapper.system.process import family_of, is_listening_in
 
 NOISE = 64 * MIB  # other programs change a device's use by about this much
 

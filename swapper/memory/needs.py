@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from swapper.backends import flags, identity, program
-from swapper.backends.flags import Flags
 from swapper.config.types import Model
 from swapper.config.units import GIB
-from swapper.memory import estimate, fit_params, learned, offload
-from swapper.memory.devices import HOST, Device
-from swapper.memory.estimate import Estimate
-from swapper.memory.fitting import Fitting
+from swapper.engines.llama import estimate, fit_params, flags, identity, offload, program
+from swapper.engines.llama.estimate import Estimate
+from swapper.engines.llama.fitting import Fitting
+from swapper.engines.llama.flags import Flags
+from swapper.memory import learned
 from swapper.memory.learned import Learned
+from swapper.system.devices import HOST, Device
 
 Source = Literal["declared", "measured", "estimated", "unknown"]
 Memory = dict[str, int]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from swapper.config.types import Model
+from swapper.engines.llama.estimate import context_of
+from swapper.engines.llama.fitting import fits
 from swapper.memory.accountant import Accountant
 from swapper.memory.budget import Setting, resolve
-from swapper.memory.estimate import context_of
-from swapper.memory.fitting import fits
 from swapper.memory.needs import Facts, Memory, Need, need_of
 
 SLOT_COUNTS = (1, 2, 4, 8)

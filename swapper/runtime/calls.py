@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from swapper.backends.llama import Fields
-from swapper.runtime.errors import Refusal
-from swapper.sessions.placement import CacheUse
-from swapper.sessions.prompts import Prompt
+from swapper.cache.prompts import Prompt
+from swapper.cache.slots.placement import CacheUse
+from swapper.engines.llama.client import Fields
+from swapper.errors import Refusal
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from typing import Any
 import anyio
 from anyio.to_thread import run_sync
 
-from swapper.backends.flags import Flags
 from swapper.config.types import Model
+from swapper.engines.llama.flags import Flags
+from swapper.errors import Refusal
 from swapper.memory.budget import Setting
-from swapper.memory.misfits import shortfall
+from swapper.memory.fit_warnings import shortfall
 from swapper.memory.needs import need_of
 from swapper.memory.plan import describe_plan
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
-from swapper.runtime.errors import Refusal
 from swapper.runtime.sizing import Options, Sizing
 from swapper.scheduling import messages
 

@@ -16,31 +16,32 @@ from dataclasses import dataclass, field
 import anyio
 from anyio.abc import TaskGroup
 
-from swapper.backends import descriptors, identity
-from swapper.backends.process import Watchdog
+from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.pool import ServerGone
+from swapper.cache.slots.tags import known_tags
+from swapper.cache.snapshots.slot_folder import why_no_snapshots
+from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
+from swapper.engines.llama import identity
+from swapper.errors import Refusal, shutting_down, unknown
 from swapper.memory.accountant import Accountant
-from swapper.memory.misfits import misfits
+from swapper.memory.fit_warnings import fit_warnings
 from swapper.runtime import explain
-from swapper.runtime.activity import Activity
 from swapper.runtime.calls import Call, Outcome
-from swapper.runtime.errors import Refusal, shutting_down, unknown
-from swapper.runtime.events import Events
-from swapper.runtime.grants import Grant
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
-from swapper.runtime.jobs import Jobs
 from swapper.runtime.lifecycle import Lifecycle
-from swapper.runtime.overlap import Overlap
-from swapper.runtime.slot_folder import known_obstacle
-from swapper.runtime.slots import ServerGone
+from swapper.runtime.prefetch import Prefetcher
 from swapper.runtime.specs import spec_of
-from swapper.runtime.tags import known_tags
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Limits, Spec
 from swapper.scheduling.holding import STRICT, Holding
 from swapper.scheduling.scheduler import Scheduler
-from swapper.sessions.store import Store
+from swapper.system import descriptors
+from swapper.system.process import Watchdog
+from swapper.telemetry.activity import Activity
+from swapper.telemetry.events import Events
+from swapper.telemetry.jobs import Jobs
 
 HOUSEKEEPING_INTERVAL = 2
 
@@ -73,7 +74,7 @@ class Runtime:
         self.scheduler = Scheduler(*self._for_scheduler())
         self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories)
         self.instances = self._lifecycle.instances
-        self._overlap = Overlap(self.services, lambda: self.scheduler.closing)
+        self._prefetcher = Prefetcher(self.services, lambda: self.scheduler.closing)
         self.calls: dict[int, Call] = {}
         self.load: Counter[str] = Counter()  # open calls by model
         self.has_shut_down = False
@@ -100,7 +101,7 @@ class Runtime:
                     await runtime.store.open(keys, config_name)
                 with events.containing_faults("sizing a model"):
                     await runtime.accountant.survey(config.models.values())
-                for warning in misfits(config.models.values(), runtime.accountant):
+                for warning in fit_warnings(config.models.values(), runtime.accountant):
                     events.warn(warning)
                 runtime.jobs.keep_running("keeping time", runtime._keep_time)
                 runtime.jobs.keep_running("housekeeping", runtime._keep_house)
@@ -115,7 +116,7 @@ class Runtime:
         return self.instances[name] if turn and turn.phase == "ready" else None
 
     def may_have_snapshots(self, name: str) -> bool:
-        return known_obstacle(self.as_run(name), self.histories[name], self.config) is None
+        return why_no_snapshots(self.as_run(name), self.histories[name], self.config) is None
 
     def as_run(self, name: str) -> Model:
         """The model with the options that were set at run time."""
@@ -260,11 +261,11 @@ class Runtime:
                 self.jobs.start("sizing a model", self._lifecycle.assess, name)
             case messages.Start(name):
                 self._lifecycle.start(self.as_run(name))
-                self._overlap.starting(name)
-                self._overlap.check_snapshots(self.as_run(name), self.calls.values())
+                self._prefetcher.starting(name)
+                self._prefetcher.check_snapshots(self.as_run(name), self.calls.values())
             case messages.Prepare(name):
-                self._overlap.read_weights(self.as_run(name))
-                self._overlap.check_snapshots(self.as_run(name), self.calls.values())
+                self._prefetcher.read_weights(self.as_run(name))
+                self._prefetcher.check_snapshots(self.as_run(name), self.calls.values())
             case messages.Stop(name, reason):
                 self._lifecycle.stop(name, reason)
 
@@ -291,9 +292,11 @@ class Runtime:
             self._shown_states[name] = model.state
             if model.turn and (pool := self.instances[name].pool):
                 pool.set_draining(model.state == "draining")
-            follower = self._overlap.likely_after(name) if loaded else None
+            follower = self._prefetcher.likely_after(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
-                self.jobs.start("reading weights ahead", self._overlap.guess, self.as_run(follower))
+                self.jobs.start(
+                    "reading weights ahead", self._prefetcher.guess, self.as_run(follower)
+                )
             if model.turn is None:
                 del self._shown_states[name]
             self.events.publish(

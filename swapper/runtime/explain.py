@@ -1,10 +1,10 @@
 """The scheduler's state and decisions, in words."""
 
 from swapper.config.types import Model
+from swapper.errors import Refusal, shutting_down, unknown
 from swapper.memory.accountant import Accountant
-from swapper.memory.misfits import shortfall
+from swapper.memory.fit_warnings import shortfall
 from swapper.runtime.calls import Call
-from swapper.runtime.errors import Refusal, shutting_down, unknown
 from swapper.scheduling.eviction import usage
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler

@@ -3,9 +3,9 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from swapper.backends.probe import Profile
+from swapper.cache.stats import CacheStats
+from swapper.engines.llama.probe import Capabilities
 from swapper.runtime.sizing import Sizing
-from swapper.sessions.payoff import Payoff
 
 KEPT_OUTPUT = 256 * 1024
 
@@ -32,9 +32,9 @@ class Tail:
 
 @dataclass
 class History:
-    payoff: Payoff = field(default_factory=Payoff)
+    stats: CacheStats = field(default_factory=CacheStats)
     output: Tail = field(default_factory=Tail)
-    profile: Profile | None = None
+    capabilities: Capabilities | None = None
     slot_tags: dict[int, frozenset[str]] = field(default_factory=dict)  # set at run time
     sizing: Sizing = field(default_factory=Sizing)
     previous_sizing: Sizing | None = None  # to go back to, until the new one has loaded
@@ -42,10 +42,10 @@ class History:
     identity: str | None = None  # of the snapshots that its latest process could take
     failure: str = ""
     loads: int = 0
-    launch_identity: str = ""  # of the process that `profile` is of
+    launch_identity: str = ""  # of the process that `capabilities` is of
     has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
-    snapshot_obstacle: str | None = None  # of the latest start, whatever the cause
+    no_snapshots_reason: str | None = None  # of the latest start, whatever the cause
 
     def after_a_change(self) -> "History":
         """What still holds for another command."""

@@ -11,23 +11,25 @@ import httpx
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
-from swapper.backends import descriptors, failures, flags, identity, launch, program
-from swapper.backends.flags import Flags
-from swapper.backends.llama import LlamaError, LlamaServer
-from swapper.backends.probe import Profile, probe, probe_snapshots
-from swapper.backends.process import Child, Watchdog, is_held_by_stranger
+from swapper.cache.slots.pool import ServerGone, SlotPool
+from swapper.cache.snapshots.mover import SnapshotMover
+from swapper.cache.snapshots.slot_folder import SlotFolder, why_no_snapshots
+from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
+from swapper.engines import failures, launch
+from swapper.engines.llama import flags, identity, program
+from swapper.engines.llama.client import LlamaError, LlamaServer
+from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.probe import Capabilities, probe, probe_snapshots
+from swapper.engines.llama.ram_cache import RamCache, size_within
+from swapper.engines.readiness import Readiness, health
 from swapper.memory.accountant import Accountant
-from swapper.runtime.events import Events
 from swapper.runtime.history import History, Tail
-from swapper.runtime.jobs import Jobs
-from swapper.runtime.keeper import Keeper
-from swapper.runtime.ram_cache import RamCache, size_within
-from swapper.runtime.readiness import Readiness, health
-from swapper.runtime.slot_folder import SlotFolder, known_obstacle
-from swapper.runtime.slots import ServerGone, SlotPool
 from swapper.scheduling import messages
-from swapper.sessions.store import Store
+from swapper.system import descriptors
+from swapper.system.process import Child, Watchdog, is_held_by_stranger
+from swapper.telemetry.events import Events
+from swapper.telemetry.jobs import Jobs
 
 SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 MEASURING_INTERVAL = 1.0
@@ -56,7 +58,7 @@ class Instance:
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
         self.server = LlamaServer("", None)
-        self.profile: Profile | None = None
+        self.capabilities: Capabilities | None = None
         self.pool: SlotPool | None = None
         self.leases = 0
         self.ram_cache = RamCache()
@@ -92,7 +94,7 @@ class Instance:
     @property
     def reason_not_to_reuse(self) -> str:
         """Why every prompt must be evaluated in full, if so."""
-        stuck = self.profile is not None and self.profile.keeps_ram_cache
+        stuck = self.capabilities is not None and self.capabilities.keeps_ram_cache
         if stuck and (len(self.ram_cache.owners) > 1 or self._command.has(flags.FULL_WINDOW)):
             return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
         if len(self.ram_cache.owners) > 1 and not self.pool and self.is_llama:
@@ -101,7 +103,7 @@ class Instance:
 
     @property
     def is_llama(self) -> bool:
-        return self.profile is not None or self._command.runs_llama_here
+        return self.capabilities is not None or self._command.runs_llama_here
 
     def update(self, model: Model) -> None:
         """Take on settings that need no restart."""
@@ -186,10 +188,12 @@ class Instance:
         if not model.cmd:
             raise _Failure("it has no `cmd` in the config. Add one.")
         await descriptors.wait_for_spare()
-        obstacle = known_obstacle(model, self.history, config)
-        folder = await SlotFolder.open(model, services.store, cleanup, is_wanted=not obstacle)
+        disabled_reason = why_no_snapshots(model, self.history, config)
+        folder = await SlotFolder.open(
+            model, services.store, cleanup, is_wanted=not disabled_reason
+        )
         files_before, self._command, key = await run_sync(self._inspect)
-        plan = self._plan(folder, snapshots=not obstacle)
+        plan = self._plan(folder, snapshots=not disabled_reason)
         port = launch.own_port(model, plan)
         if port and not model.port and launch.is_listening(port):
             raise _Failure(
@@ -208,11 +212,11 @@ class Instance:
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
             await self._connect(plan, port, key)
-            if self.profile and folder and not obstacle:
+            if self.capabilities and folder and not disabled_reason:
                 is_same = files_before == self.history.launch_identity
-                earlier = self.history.profile if is_same else None
-                self.profile = await probe_snapshots(
-                    self.server, self._command, folder.path, self.profile, earlier
+                earlier = self.history.capabilities if is_same else None
+                self.capabilities = await probe_snapshots(
+                    self.server, self._command, folder.path, self.capabilities, earlier
                 )
         if loading.cancelled_caught:
             raise _Failure(
@@ -220,13 +224,15 @@ class Instance:
                 f"stopped it. {failures.explain(self.output.text())} If it is only slow, raise "
                 f"healthCheckTimeout; else check that it answers at {plan.url}{plan.health_path}."
             )
-        obstacle = obstacle or await self._identify(files_before)
+        disabled_reason = disabled_reason or await self._identify(files_before)
         if folder:
             folder.redirect()
-        self.history.profile, self.history.launch_identity = self.profile, files_before
-        self.history.snapshot_obstacle = obstacle
-        if self.profile and self.profile.generates:
-            self._open_pool(self.profile, folder.key if folder and not obstacle else None, jobs)
+        self.history.capabilities, self.history.launch_identity = self.capabilities, files_before
+        self.history.no_snapshots_reason = disabled_reason
+        if self.capabilities and self.capabilities.generates:
+            self._open_pool(
+                self.capabilities, folder.key if folder and not disabled_reason else None, jobs
+            )
 
     def _inspect(self) -> tuple[str, Flags, str | None]:
         command = program.inspect(self.model)
@@ -234,7 +240,7 @@ class Instance:
 
     def _plan(self, folder: SlotFolder | None, *, snapshots: bool) -> launch.Launch:
         # Without snapshots the server's own caching reuses more, so a doubtful one keeps that.
-        has_saved = self.history.payoff.saves > 0
+        has_saved = self.history.stats.saves > 0
         can_save = snapshots and (has_saved or not self._command.may_have_projector)
         is_shared = len(self.services.config.api_keys) > 1 or self.history.has_several_owners
         if is_shared or (can_save and folder and not folder.stands_in):
@@ -269,58 +275,58 @@ class Instance:
         self._health_path = plan.health_path
         if plan.health_path:  # else it may not even be listening yet
             is_off = self.ram_cache.size == 0
-            self.profile = await probe(self.server, self._command, ram_cache_off=is_off)
+            self.capabilities = await probe(self.server, self._command, ram_cache_off=is_off)
 
     async def _identify(self, files_before: str) -> str | None:
         """Work out which snapshots it can take. Returns why it can take none, if so."""
-        if self.profile is None:
+        if self.capabilities is None:
             unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
             return "it does not answer like llama-server" if self._health_path else unprobed
-        if self.profile.snapshot_obstacle:
+        if self.capabilities.no_snapshots_reason:
             await self.services.store.look()
             if not self.services.store.problem():  # else the next start may do better
-                self.history.cannot_save = self.profile.snapshot_obstacle
-            return self.profile.snapshot_obstacle
+                self.history.cannot_save = self.capabilities.no_snapshots_reason
+            return self.capabilities.no_snapshots_reason
         in_cluster = self.services.config.cluster is not None
         identify = identity.portable_identity if in_cluster else identity.local_identity
-        model_path = self.profile.model_path
+        model_path = self.capabilities.model_path
         files = await run_sync(identify, self.model, model_path, abandon_on_cancel=True)
-        self.history.identity = identity.digest(files, self.profile.identity)
+        self.history.identity = identity.digest(files, self.capabilities.identity)
         if files_before != await run_sync(identity.launch_identity, self.model):
             return "its files changed while it was loading"
         return None
 
-    def _open_pool(self, profile: Profile, key: str | None, jobs: Jobs) -> None:
+    def _open_pool(self, capabilities: Capabilities, key: str | None, jobs: Jobs) -> None:
         """`key` names its folder, if it has snapshots."""
-        model, history, events, keeper = self.model, self.history, self.services.events, None
+        model, history, events, mover = self.model, self.history, self.services.events, None
         if key and history.identity:
-            store, payoff = self.services.store, history.payoff
-            keeper = Keeper(
-                model.id, self.server, profile, store, key, history.identity, payoff, events
+            store, stats = self.services.store, history.stats
+            mover = SnapshotMover(
+                model.id, self.server, capabilities, store, key, history.identity, stats, events
             )
-        is_stuck_on = profile.keeps_ram_cache or profile.clears_idle_slots
+        is_stuck_on = capabilities.keeps_ram_cache or capabilities.clears_idle_slots
         self.ram_cache.is_on = self.ram_cache.size != 0 or is_stuck_on
         self.pool = SlotPool(
             model,
             self.server,
-            profile,
-            keeper,
+            capabilities,
+            mover,
             history,
             jobs,
             events,
             has_ram_cache=self.ram_cache.is_on,
         )
         jobs.keep_running("managing slots", self.pool.run)
-        if history.loads == 0 and profile.keeps_ram_cache:
+        if history.loads == 0 and capabilities.keeps_ram_cache:
             events.warn(
                 f'"{model.id}" keeps prompts in RAM that the budget can\'t limit and that keys '
                 "would share. Give its llama-server `--cache-ram 0`."
             )
         for name, tag in model.slot_tags.items():
-            if history.loads == 0 and max(tag.slots or [0]) >= profile.slots:
+            if history.loads == 0 and max(tag.slots or [0]) >= capabilities.slots:
                 events.warn(
                     f'The tag "{name}" of "{model.id}" names slot {max(tag.slots or [0])}, '
-                    f"but its slots are 0 to {profile.slots - 1}. Change slotTags, or -np."
+                    f"but its slots are 0 to {capabilities.slots - 1}. Change slotTags, or -np."
                 )
 
     async def _measure(self, *, quickly: bool = False) -> None:
@@ -347,7 +353,7 @@ class Instance:
             await anyio.sleep(patience / 4)
             status = await health(self.server.url + self._health_path, timeout=patience / 2)
             if (
-                self.leases and self.profile is None
+                self.leases and self.capabilities is None
             ):  # another server may answer nothing while it works
                 patience = stall_timeout
             is_our_fault = status is None and not descriptors.are_spare()

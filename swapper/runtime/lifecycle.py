@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import anyio
 
-from swapper.backends import failures, launch
 from swapper.config.types import Model
+from swapper.engines import failures, launch
 from swapper.runtime import sizing
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from swapper.backends import failures, flags
-from swapper.backends.flags import Flags
 from swapper.config.types import Model
 from swapper.config.units import format_size
-from swapper.memory import needs, offload
+from swapper.engines import failures
+from swapper.engines.llama import flags, offload
+from swapper.engines.llama.fitting import fits
+from swapper.engines.llama.flags import Flags
+from swapper.memory import needs
 from swapper.memory.accountant import Accountant
-from swapper.memory.fitting import fits
 from swapper.memory.needs import Facts, Memory
 
 

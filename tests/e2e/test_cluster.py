@@ -11,7 +11,7 @@ import nats
 import pytest
 
 from swapper.cluster import state
-from swapper.cluster.proof import HEADER, Pass, Prover
+from swapper.cluster.node_auth import HEADER, NodeAuth, NodeToken
 from tests.support.clusters import SECRET, Cluster, Nats, node_of
 from tests.support.servers import (
     MODELS,
@@ -235,13 +235,13 @@ def test_keys_stay_apart_and_a_client_cannot_pose_as_a_node(cluster):
     assert door.chat("a", prose(1, 500)).evaluated == 1
 
     wanted, path = {"model": "a", "marks": [1]}, "/api/cluster/snapshot"
-    good = Prover(SECRET, "n0").header(Pass("n1", path))
+    good = NodeAuth(SECRET, "n0").header(NodeToken("n1", path))
     headers = [
         None,
         "nonsense",
-        Prover("a-wrong-secret", "n0").header(Pass("n1", path)),
-        Prover(SECRET, "n0").header(Pass("n2", path)),
-        Prover(SECRET, "n0").header(Pass("n1", path, at=0)),
+        NodeAuth("a-wrong-secret", "n0").header(NodeToken("n1", path)),
+        NodeAuth(SECRET, "n0").header(NodeToken("n2", path)),
+        NodeAuth(SECRET, "n0").header(NodeToken("n1", path, at=0)),
         good,
         good,
     ]
@@ -263,7 +263,7 @@ def test_what_is_published_has_a_version_and_no_prompt(cluster):
         async with await nats.connect(cluster.nats.url) as client:
             bucket = await client.jetstream().key_value("swapper")
             (key,) = await bucket.keys()
-            return Prover(SECRET, "").unseal(b"state", (await bucket.get(key)).value)
+            return NodeAuth(SECRET, "").unseal(b"state", (await bucket.get(key)).value)
 
     data = wait_until(
         lambda: state.decode(data := asyncio.run(published())).models["a"].marks and data

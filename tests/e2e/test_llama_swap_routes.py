@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from swapper.api.inference import POST_PATHS
+from swapper.api.routes.inference import POST_PATHS
 from tests.support.servers import assistant, fake, free_port, llama, user, wait_until
 from tests.support.texts import prose
 

@@ -46,10 +46,10 @@ UNSEEN = [
     "memory.accountant.Accountant.write",
     "memory.meter.Meter.sample",
     "memory.needs.gather",
-    "memory.host.read",
-    "sessions.files.commit",
-    "sessions.files.stamp_if_intact",
-    "sessions.store.Store.trim",
+    "system.host.read",
+    "cache.snapshots.files.commit",
+    "cache.snapshots.files.stamp_if_intact",
+    "cache.snapshots.store.Store.trim",
 ]
 
 
@@ -65,9 +65,9 @@ def test_a_fault_in_the_background_fails_no_request(faulty, gate, function):
 @pytest.mark.parametrize(
     ("function", "route", "code"),
     [
-        ("runtime.slots.place", "/v1/chat/completions", "internal_error"),
-        ("api.replies.ReplyReader.read", "/v1/chat/completions", "internal_error"),
-        ("backends.launch.plan_launch", "/v1/chat/completions", "model_failed"),
+        ("cache.slots.pool.place", "/v1/chat/completions", "internal_error"),
+        ("api.dialects.replies.ReplyReader.read", "/v1/chat/completions", "internal_error"),
+        ("engines.launch.plan_launch", "/v1/chat/completions", "model_failed"),
         ("config.reader.read_draft", "/api/reload", "internal_error"),
     ],
 )

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from swapper.backends.flags import Flags
-from swapper.backends.launch import plan_launch
-from swapper.backends.program import parse_help
-from swapper.backends.refused_flags import refusals
 from swapper.config.command import split_command
 from swapper.config.types import Model
 from swapper.config.units import MIB
-from swapper.memory.fit_params import shared_flags
-from swapper.runtime.ram_cache import size_within
+from swapper.engines.launch import plan_launch
+from swapper.engines.llama.fit_params import shared_flags
+from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.program import parse_help
+from swapper.engines.llama.ram_cache import size_within
+from swapper.engines.llama.refused_flags import refusals
 
 ROWS = {
     "-m,    --model FNAME": "the weights",

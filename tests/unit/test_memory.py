@@ -2,15 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from swapper.backends.flags import Flags
-from swapper.backends.gguf import Header
 from swapper.config.types import Model
 from swapper.config.units import GIB, MIB
-from swapper.discovery.naming import name_models, projector_for, short_aliases
-from swapper.discovery.scan import Found
-from swapper.memory import amd, fit_params, host, page_cache
-from swapper.memory.devices import Device
-from swapper.memory.estimate import Files, from_headers, read_files
+from swapper.engines.llama import fit_params
+from swapper.engines.llama.estimate import Files, from_headers, read_files
+from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.gguf import Header
+from swapper.models.naming import name_models, projector_for, short_aliases
+from swapper.models.scan import Found
+from swapper.system import amd, host, page_cache
+from swapper.system.devices import Device
 from tests.support.servers import MODELS
 
 GPUS = [Device("cuda0", 24 * GIB, 0, "GPU-aaa"), Device("cuda1", 8 * GIB, 0, "GPU-bbb")]

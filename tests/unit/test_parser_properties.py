@@ -9,16 +9,16 @@ import gguf as reference
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swapper.api import sse
-from swapper.api.limits import nesting
-from swapper.api.replies import ReplyReader
-from swapper.backends.gguf import GgufError, parse_header, read_header
+from swapper.api.dialects import sse
+from swapper.api.dialects.replies import ReplyReader
+from swapper.api.guards.limits import nesting
 from swapper.config import document, matrix
 from swapper.config.command import split_command
 from swapper.config.decoding import decode, keys_of
 from swapper.config.macros import Expander
 from swapper.config.problems import ConfigError, Report
 from swapper.config.types import Config, Model
+from swapper.engines.llama.gguf import GgufError, parse_header, read_header
 from tests.support.servers import MODELS
 
 TINY = (MODELS / "tiny-hybrid.gguf").read_bytes()[:12_000]

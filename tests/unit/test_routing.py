@@ -4,19 +4,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from swapper.cluster.marks import Marker
+from swapper.cache.prompts import read_prompt
 from swapper.cluster.membership import Member
 from swapper.cluster.node import Node
-from swapper.cluster.routing import Ask, Candidate, choose, source
+from swapper.cluster.prefix_hashes import PrefixHasher
+from swapper.cluster.routing import Candidate, RoutingRequest, choose, source
 from swapper.cluster.state import NodeState, Offer
 from swapper.config.sections import Cluster
 from swapper.runtime.calls import Call
-from swapper.runtime.events import Events
-from swapper.sessions.prompts import read_prompt
+from swapper.telemetry.events import Events
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
 
-LONG = Ask(length=35_000, marks=[(34_000, 7)])  # 20 s to evaluate
+LONG = RoutingRequest(length=35_000, marks=[(34_000, 7)])  # 20 s to evaluate
 MARKED = frozenset({7})
 
 
@@ -35,36 +35,54 @@ def node(name, state="ready", busy=0, sent=0, doubtful=False, leaving=False, **o
 
 
 CASES = {  # in each, "yes" is the node to choose
-    "loaded before cold": (Ask(), [node("no", "stopped"), node("yes", busy=1)]),
-    "a long queue is worth a load": (Ask(), [node("no", busy=9), node("yes", "stopped")]),
-    "no eviction": (Ask(), [node("no", "stopped", eviction_seconds=10), node("yes", "stopped")]),
-    "requests sent since its report count": (Ask(), [node("no", sent=4), node("yes", busy=1)]),
+    "loaded before cold": (RoutingRequest(), [node("no", "stopped"), node("yes", busy=1)]),
+    "a long queue is worth a load": (
+        RoutingRequest(),
+        [node("no", busy=9), node("yes", "stopped")],
+    ),
+    "no eviction": (
+        RoutingRequest(),
+        [node("no", "stopped", eviction_seconds=10), node("yes", "stopped")],
+    ),
+    "requests sent since its report count": (
+        RoutingRequest(),
+        [node("no", sent=4), node("yes", busy=1)],
+    ),
     "where the cache is": (LONG, [node("no"), node("yes", busy=1, marks=MARKED)]),
     "a fetch beats a queue": (LONG, [node("no", busy=4, marks=MARKED), node("yes")]),
     "but not to other weights": (
         LONG,
         [node("yes", busy=4, marks=MARKED, identity="x"), node("no", identity="y")],
     ),
-    "a session's own slot": (Ask(session=7), [node("no"), node("yes", busy=1, marks=MARKED)]),
-    "only slots with the tag": (Ask(tag="t"), [node("no"), node("yes", "stopped", slots={"t": 1})]),
+    "a session's own slot": (
+        RoutingRequest(session=7),
+        [node("no"), node("yes", busy=1, marks=MARKED)],
+    ),
+    "only slots with the tag": (
+        RoutingRequest(tag="t"),
+        [node("no"), node("yes", "stopped", slots={"t": 1})],
+    ),
     "a silent node comes last": (
         LONG,
         [node("no", doubtful=True, marks=MARKED), node("yes", "stopped")],
     ),
-    "but it is better than none": (Ask(), [node("no", leaving=True), node("yes", doubtful=True)]),
-    "where it fits": (Ask(), [node("no", "stopped", fits=False), node("yes", busy=50)]),
+    "but it is better than none": (
+        RoutingRequest(),
+        [node("no", leaving=True), node("yes", doubtful=True)],
+    ),
+    "where it fits": (RoutingRequest(), [node("no", "stopped", fits=False), node("yes", busy=50)]),
 }
 
 
 @pytest.mark.parametrize(("ask", "candidates"), CASES.values(), ids=CASES)
 def test_choose(ask, candidates):
     for key in range(10):
-        assert choose(Ask(**vars(ask) | {"key": key}), candidates) == "yes"
+        assert choose(RoutingRequest(**vars(ask) | {"key": key}), candidates) == "yes"
 
 
 def test_doors_with_the_same_stale_state_spread_their_requests():
     nodes = [node(f"n{number}") for number in range(4)]
-    assert max(Counter(choose(Ask(key=key), nodes) for key in range(400)).values()) < 130
+    assert max(Counter(choose(RoutingRequest(key=key), nodes) for key in range(400)).values()) < 130
 
 
 def test_a_large_snapshot_is_fetched_only_if_that_beats_evaluating():
@@ -78,11 +96,11 @@ def test_marks_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
     def text(*messages):
         return read_prompt("chat", {"messages": [system(prose(1, 300)), *messages]}.get).text
 
-    marker, first = Marker("secret"), text(user(prose(2, 400)))
-    offered = marker.offered("alice", first, None)
+    hasher, first = PrefixHasher("secret"), text(user(prose(2, 400)))
+    offered = hasher.offered("alice", first, None)
 
     def held(owner, prompt):
-        return next((length for length, mark in marker.asked(owner, prompt) if mark in offered), 0)
+        return next((length for length, mark in hasher.asked(owner, prompt) if mark in offered), 0)
 
     assert held("alice", text(user(prose(2, 400)), assistant("Yes."), user("And?"))) == len(first)
     assert 300 < held("alice", text(user("Something else."))) < 330
@@ -92,8 +110,8 @@ def test_marks_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
 @pytest.mark.parametrize(("reported", "unreported"), [({}, 1), ({"batch": 1}, 1), ({"": 1}, 0)])
 def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unreported):
     calls = {1: Call("a", "/", node="far"), 2: Call("b", "/", node="far")}
-    settings = Cluster(name="door", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
-    door = Node(SimpleNamespace(calls=calls, events=Events()), settings)
+    settings = Cluster(name="entry", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
+    entry = Node(SimpleNamespace(calls=calls, events=Events()), settings)
     state = NodeState("far", "", models={"a": Offer(open=reported)})
-    door.membership.members["far"] = Member(state, time.monotonic(), sent={})
-    assert [other.sent for other in door.others("a")] == [unreported]
+    entry.membership.members["far"] = Member(state, time.monotonic(), sent={})
+    assert [other.sent for other in entry.others("a")] == [unreported]

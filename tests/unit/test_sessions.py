@@ -3,12 +3,12 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swapper.backends.probe import Profile
+from swapper.cache.prompts import read_prompt, shared_length
+from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
+from swapper.cache.slots.placement import Blocked, NeedsCount, Slot, SlotRequest, place
+from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
-from swapper.sessions.payoff import Payoff, Rate
-from swapper.sessions.placement import Blocked, NeedsCount, Slot, Want, place
-from swapper.sessions.prompts import read_prompt, shared_length
-from swapper.sessions.records import PrefixIndex, Record, Scope, Snapshot
+from swapper.engines.llama.probe import Capabilities
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
 
@@ -72,8 +72,10 @@ def test_a_change_is_named_by_its_message():
 
 
 def placed(slots, prompt, **want):
-    wanted = Want(prompt, Scope(), frozenset(range(len(slots))), **want)
-    return place(wanted, slots, [], Profile(len(slots), 1000, 1000), Payoff(), can_save=True)
+    wanted = SlotRequest(prompt, Scope(), frozenset(range(len(slots))), **want)
+    return place(
+        wanted, slots, [], Capabilities(len(slots), 1000, 1000), CacheStats(), can_save=True
+    )
 
 
 def test_the_template_alone_is_a_miss():
@@ -99,12 +101,12 @@ def test_a_huge_limit_reserves_only_a_generous_reply():
 
 
 def test_a_large_save_must_pay_for_itself():
-    def payoff(**history):  # a 32B model: 16,000 tokens are 4 GiB and 32 s, and a save takes 4 s
+    def stats(**history):  # a 32B model: 16,000 tokens are 4 GiB and 32 s, and a save takes 4 s
         rates = {"evaluating": Rate(500, 1), "saving": Rate(GIB, 1), "restoring": Rate(2 * GIB, 1)}
-        return Payoff(**rates, bytes_per_token=GIB / 4000, **history)
+        return CacheStats(**rates, bytes_per_token=GIB / 4000, **history)
 
-    assert payoff().worth_saving(16000, at_stake=16000)
-    assert not payoff().worth_saving(16000, at_stake=200)  # an earlier snapshot has the rest
-    assert not payoff(saves=20, restores=0).worth_saving(16000, at_stake=16000)
-    assert payoff(saves=20, restores=0).worth_saving(200, at_stake=1)  # under 64 MiB
-    assert not payoff().worth_restoring(16000, gained=300)
+    assert stats().worth_saving(16000, at_stake=16000)
+    assert not stats().worth_saving(16000, at_stake=200)  # an earlier snapshot has the rest
+    assert not stats(saves=20, restores=0).worth_saving(16000, at_stake=16000)
+    assert stats(saves=20, restores=0).worth_saving(200, at_stake=1)  # under 64 MiB
+    assert not stats().worth_restoring(16000, gained=300)

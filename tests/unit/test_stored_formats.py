@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from swapper.cache.snapshots import files, folders
 from swapper.memory import learned
-from swapper.sessions import files, folders
 
 NAME, OTHER_NAME = "0123456789abcdef", "fedcba9876543210"
 SNAPSHOT_V1 = (

@@ -11,25 +11,25 @@ import msgspec
 import pytest
 from starlette.datastructures import Headers
 
-from swapper.api.access import authenticate
-from swapper.api.body import Body
-from swapper.api.stickiness import read_conversation, session_of
-from swapper.backends.identity import (
+from swapper.api.dialects.body import Body
+from swapper.api.dialects.conversation import read_conversation, session_of
+from swapper.api.guards.access import authenticate
+from swapper.cache.prompts import read_prompt
+from swapper.cluster import state
+from swapper.cluster.node_auth import NodeAuth, NodeToken
+from swapper.cluster.prefix_hashes import PrefixHasher
+from swapper.cluster.transfer import Wanted
+from swapper.config.types import Model
+from swapper.engines.llama.identity import (
     command_key,
     digest,
     launch_identity,
     local_identity,
     portable_identity,
 )
-from swapper.backends.storage import checksum
-from swapper.cluster import state
-from swapper.cluster.marks import Marker
-from swapper.cluster.proof import Pass, Prover
-from swapper.cluster.transfer import Wanted
-from swapper.config.types import Model
-from swapper.memory.devices import Device
 from swapper.memory.needs import gather
-from swapper.sessions.prompts import read_prompt
+from swapper.system.devices import Device
+from swapper.system.storage import checksum
 
 MODEL = Model(
     id="a",
@@ -162,7 +162,7 @@ def test_a_nodes_state():
 
 
 def test_what_nodes_show_each_other():
-    auth, token = Prover("secret", "n"), Pass("n", "/p", "owner", "a", 1.5, "nonce")
+    auth, token = NodeAuth("secret", "n"), NodeToken("n", "/p", "owner", "a", 1.5, "nonce")
     assert (
         auth.seal(b"state", b"").hex()
         == "40e70ecaf83ece2b52fd692ea7a4baf1b0a1f886d7fa2d47da53e7cbe068ef19"
@@ -180,8 +180,11 @@ def test_what_nodes_show_each_other():
 
 def test_the_hashes_of_a_prompts_prefixes():
     text = b"\x1euser\x1f" + b"a" * 100 + b"\x1eassistant\x1f"
-    assert Marker("secret").asked("owner", text) == [(117, 191176775850671), (64, 23981790383365)]
-    assert Marker("secret").offered("owner", text, "session") == [
+    assert PrefixHasher("secret").asked("owner", text) == [
+        (117, 191176775850671),
+        (64, 23981790383365),
+    ]
+    assert PrefixHasher("secret").offered("owner", text, "session") == [
         23981790383365,
         191176775850671,
         265573341193493,

@@ -2,7 +2,7 @@
 
 import anyio
 
-from swapper.api import streams
+from swapper.api.relay import streams
 from swapper.runtime.calls import Call
 
 

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from swapper.backends import transport
+from swapper.system import transport
 
 HEAD = b"HTTP/1.1 413 Too Large\r\n"
 

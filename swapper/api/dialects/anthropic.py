@@ -1,0 +1,206 @@
+"""Anthropic's Messages API by way of the chat route.
+
+llama-server's own /v1/messages drops `lora`. Older builds drop `id_slot` too, and pick any idle
+slot, whoever's cache it holds. So a request that must be pinned is sent as the chat request that
+the server would have made of it, and the reply is turned back. Contract tests hold both directions
+to the server's own.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from swapper.api.dialects import sse
+from swapper.api.dialects.body import Body
+from swapper.api.dialects.replies import Message, Piece, Timings
+from swapper.errors import Refusal
+
+Json = dict[str, Any]
+
+_KEPT_FIELDS = ("model", "temperature", "top_p", "top_k", "stream", "chat_template_kwargs")
+_OWN_FIELDS = ("id_slot", "cache_prompt", "lora")
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "tool": "required"}
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
+# Claude Code puts a stamp that changes with every request at the very start of its prompt.
+_STAMP = re.compile(r"\A(x-anthropic-billing-header:.{0,500}?cch=).{5};", re.DOTALL)
+
+
+def as_chat(body: Body) -> Body:
+    try:
+        extra = body.get("extra_params")
+        return Body(_chat_fields(body) | (extra if isinstance(extra, dict) else {}))
+    except (AttributeError, TypeError):
+        message = (
+            "This is not a Messages request: `messages` must be a list of objects with blocks."
+        )
+        raise Refusal("invalid_request", message) from None
+
+
+def _chat_fields(body: Body) -> Json:
+    chat = {name: body.fields[name] for name in _KEPT_FIELDS + _OWN_FIELDS if name in body.fields}
+    chat["max_tokens"] = body.fields.get("max_tokens", 4096)
+    chat["timings_per_token"] = True  # message_start reports the prompt's counts
+    chat["messages"] = [turned for message in body.get("messages") for turned in _turn(message)]
+    if (system := body.get("system")) is not None:
+        texts = [system] if isinstance(system, str) else _texts(system)
+        content = "".join(_STAMP.sub(r"\1fffff;", text) for text in texts)
+        chat["messages"].insert(0, {"role": "system", "content": content})
+    if tools := body.get("tools"):
+        chat["tools"] = [{"type": "function", "function": _function(tool)} for tool in tools]
+    if choice := _TOOL_CHOICES.get((body.get("tool_choice") or {}).get("type", "")):
+        chat["tool_choice"] = choice
+    if "stop_sequences" in body.fields:
+        chat["stop"] = body.fields["stop_sequences"]
+    if (thinking := body.get("thinking") or {}).get("type") == "enabled":
+        chat["thinking_budget_tokens"] = thinking.get("budget_tokens", 10000)
+    return chat
+
+
+def _function(tool: Json) -> Json:
+    return {
+        "name": tool.get("name", ""),
+        "description": tool.get("description", ""),
+        "parameters": tool.get("input_schema", {}),
+    }
+
+
+def _of_type(blocks: list[Json], kind: str) -> list[Json]:
+    return [block for block in blocks if block.get("type") == kind]
+
+
+def _texts(blocks: list[Json]) -> list[str]:
+    return [block.get("text", "") for block in _of_type(blocks, "text")]
+
+
+def _parts(blocks: list[Json]) -> Iterator[Json]:
+    for block in blocks:
+        if block.get("type") == "text":
+            yield {"type": "text", "text": block.get("text", "")}
+        elif block.get("type") == "image":
+            source = block.get("source", {})
+            inline = f"data:{source.get('media_type', 'image/jpeg')};base64,{source.get('data')}"
+            yield {"type": "image_url", "image_url": {"url": source.get("url", inline)}}
+
+
+def _turn(message: Json) -> Iterator[Json]:
+    blocks = message.get("content")
+    if not isinstance(blocks, list):
+        if blocks is not None or message.get("role") != "assistant":
+            yield message
+        return
+    turn: Json = {"role": message.get("role"), "content": list(_parts(blocks)) or ""}
+    if calls := _of_type(blocks, "tool_use"):
+        turn["tool_calls"] = [_tool_call(call) for call in calls]
+    if reasoning := "".join(block.get("thinking", "") for block in _of_type(blocks, "thinking")):
+        turn["reasoning_content"] = reasoning
+    if turn["content"] or calls or reasoning:
+        yield turn
+    for result in _of_type(blocks, "tool_result"):
+        content = result.get("content") or ""
+        if isinstance(content, list):
+            has_images = _of_type(content, "image")
+            content = list(_parts(content)) if has_images else "".join(_texts(content))
+        yield {"role": "tool", "tool_call_id": result.get("tool_use_id", ""), "content": content}
+
+
+def _tool_call(block: Json) -> Json:
+    arguments = msgspec.json.encode(block.get("input", {})).decode()
+    function = {"name": block.get("name", ""), "arguments": arguments}
+    return {"id": block.get("id", ""), "type": "function", "function": function}
+
+
+def _envelope(piece: Piece, timings: Timings, content: list[Json], stop: str | None) -> Json:
+    return {
+        "id": piece.id,
+        "type": "message",
+        "role": "assistant",
+        "content": content,
+        "model": piece.model,
+        "stop_reason": stop,
+        "stop_sequence": None,
+        "usage": {
+            "cache_read_input_tokens": timings.cache_n,
+            "input_tokens": timings.prompt_n,
+            "output_tokens": timings.predicted_n if stop else 0,
+        },
+    }
+
+
+def _stop_reason(finish_reason: str | None) -> str:
+    return _STOP_REASONS.get(finish_reason or "", "max_tokens")
+
+
+def as_message(piece: Piece) -> bytes:
+    choice = piece.choices[0]
+    message = choice.message or Message()
+    blocks: list[Json] = []
+    if message.reasoning_content:
+        blocks.append({"type": "thinking", "thinking": message.reasoning_content, "signature": ""})
+    if message.content:
+        blocks.append({"type": "text", "text": message.content})
+    for call in message.tool_calls or ():
+        try:
+            arguments = msgspec.json.decode(call.function.arguments or "{}")
+        except ValueError:  # the reply ran out of tokens in mid-call
+            arguments = {}
+        name = call.function.name
+        blocks.append({"type": "tool_use", "id": call.id, "name": name, "input": arguments})
+    stop = _stop_reason(choice.finish_reason)
+    return msgspec.json.encode(_envelope(piece, piece.timings or Timings(), blocks, stop))
+
+
+class StreamTranslator:
+    def __init__(self) -> None:
+        self._started = False
+        self._open: str | int | None = None  # thinking, text, or a tool call's index
+        self._index = -1
+
+    def translate(self, piece: Piece) -> bytes:
+        return b"".join(map(sse.named, self._events(piece)))
+
+    def _events(self, piece: Piece) -> Iterator[Json]:
+        if not piece.choices:
+            return
+        choice, timings = piece.choices[0], piece.timings or Timings()
+        delta = choice.delta or Message()
+        if delta == Message() and not (piece.timings or choice.finish_reason):
+            return  # the opening chunk, which has no counts yet
+        if not self._started:
+            self._started = True
+            yield {"type": "message_start", "message": _envelope(piece, timings, [], None)}
+        if delta.reasoning_content:
+            yield from self._enter("thinking", {"type": "thinking", "thinking": ""})
+            yield self._delta("thinking_delta", thinking=delta.reasoning_content)
+        if delta.content:
+            yield from self._enter("text", {"type": "text", "text": ""})
+            yield self._delta("text_delta", text=delta.content)
+        for call in delta.tool_calls or ():
+            name = call.function.name
+            block: Json = {"type": "tool_use", "id": call.id, "name": name, "input": {}}
+            yield from self._enter(call.index or 0, block)
+            if call.function.arguments:
+                yield self._delta("input_json_delta", partial_json=call.function.arguments)
+        if choice.finish_reason:
+            yield from self._close()
+            ending = {"stop_reason": _stop_reason(choice.finish_reason), "stop_sequence": None}
+            usage = {"output_tokens": timings.predicted_n}
+            yield {"type": "message_delta", "delta": ending, "usage": usage}
+            yield {"type": "message_stop"}
+
+    def _enter(self, which: str | int, block: Json) -> Iterator[Json]:
+        if which != self._open:
+            yield from self._close()
+            self._open, self._index = which, self._index + 1
+            yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _close(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            yield self._delta("signature_delta", signature="")
+        if self._open is not None:
+            yield {"type": "content_block_stop", "index": self._index}
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        delta = {"type": kind, **fields}
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}

@@ -1,0 +1,64 @@
+"""A JSON request body, of which only the fields that swapper looks at are ever decoded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+
+from swapper.api.context import runtime_of
+from swapper.api.guards.limits import check_nesting
+from swapper.errors import Refusal
+
+_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def unreadable(error: Exception) -> Refusal:
+    return Refusal("invalid_request", f"The body must be a JSON object, in UTF-8: {error}.")
+
+
+class Body:
+    def __init__(self, fields: dict[str, Any], original: bytes | None = None) -> None:
+        self.fields = fields  # each still raw JSON, until it is changed
+        self._original = original
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Body":
+        try:
+            return cls(_top_level.decode(data), data)
+        except ValueError as error:
+            raise unreadable(error) from None
+
+    def get(self, name: str) -> Any:
+        value = self.fields.get(name)
+        try:
+            return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+        except ValueError as error:
+            raise unreadable(error) from None
+
+    def integer(self, *names: str) -> int | None:
+        """The first of these fields that holds a number from zero up, without its fraction."""
+        values = (self.get(name) for name in names)
+        numbers = (value for value in values if type(value) in (int, float) and value >= 0)
+        return next(map(int, numbers), None)
+
+    def with_extra_params(self) -> "Body":
+        """As llama-server reads a Responses request: these fields win."""
+        extra = self.get("extra_params")
+        return Body(self.fields | extra) if isinstance(extra, dict) else self
+
+    def encode(self, changes: Mapping[str, Any]) -> bytes:
+        if self._original is not None and not changes:
+            return self._original
+        fields = {**self.fields, **changes}
+        if changes and isinstance(extra := self.get("extra_params"), dict):  # or it would win
+            fields["extra_params"] = {
+                name: value for name, value in extra.items() if name not in changes
+            }
+        return msgspec.json.encode(fields)
+
+
+async def read_json(request: Request) -> Body:
+    data = await request.body()
+    check_nesting(data, runtime_of(request).config.limits.json_depth)
+    return Body.parse(data)

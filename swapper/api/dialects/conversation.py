@@ -1,0 +1,85 @@
+"""What a request says about the slot and cache that it wants."""
+
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import cookie_parser
+
+from swapper.api.dialects.base import Dialect
+from swapper.api.dialects.body import Body
+from swapper.cache.prompts import Format, read_prompt
+from swapper.engines.llama.identity import digest
+from swapper.runtime.calls import Conversation
+
+SESSION_COOKIE = "swapper_session"
+LONGEST_SESSION = 128
+
+# One such id covers a chat, its title and its summaries, so it only breaks ties.
+_HINT_HEADERS = (
+    "x-claude-code-session-id",
+    "x-claude-code-agent-id",
+    "thread-id",
+    "x-session-affinity",
+    "x-openwebui-chat-id",
+    "x-litellm-session-id",
+    "x-session-id",
+)
+_FORMATS: dict[Dialect, Format] = {
+    "chat": "chat",
+    "messages": "chat",
+    "responses": "responses",
+    "completions": "completion",
+    "native": "completion",
+    "infill": "infill",
+}
+
+
+def _asked(headers: Headers, header: str, cookie: str) -> str | None:
+    value = headers.get(header) or cookie_parser(headers.get("cookie", "")).get(cookie) or ""
+    return value.encode("latin-1", "replace").decode(errors="replace").strip() or None
+
+
+def session_of(headers: Headers) -> str | None:
+    session = _asked(headers, "x-swapper-session", SESSION_COOKIE)
+    if session and len(session) > LONGEST_SESSION:
+        return session[: LONGEST_SESSION - 32] + digest(session)
+    return session
+
+
+def tag_of(headers: Headers) -> str | None:
+    return _asked(headers, "x-swapper-tag", "swapper_tag")
+
+
+def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Conversation:
+    """For the Messages API, `body` is the chat request made of it."""
+    kind = _FORMATS[dialect]
+    body = body.with_extra_params() if kind == "responses" else body
+    hints = [headers.get(name) for name in _HINT_HEADERS]
+    hints += [body.get("prompt_cache_key"), body.get("user")]
+    source = None
+    if kind == "chat":
+        source = body.fields
+    elif kind == "completion" and isinstance(body.get("prompt"), str):
+        source = {"prompt": body.fields["prompt"]}
+    limit = body.integer("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
+    return Conversation(
+        prompt=read_prompt(kind, body.get),
+        source=source,
+        session=session_of(headers),
+        hint=digest(hints)[:16] if any(hints) else None,
+        tag=tag_of(headers),
+        slot=body.integer("id_slot"),
+        lora=_scales(body.get("lora")),
+        max_tokens=None if limit is None else max(limit, 1),
+        use_cache=body.get("cache_prompt") is not False,
+        transient=kind == "infill",
+        choices=body.integer("n_cmpl", "n") or 1,
+    )
+
+
+def _scales(entries: Any) -> dict[int, float] | None:
+    """None where the server would use its default scales, or refuse the request."""
+    try:
+        return {int(e.get("id", -1)): float(e.get("scale", 0)) for e in entries} or None
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return None

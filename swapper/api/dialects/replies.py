@@ -1,0 +1,165 @@
+"""Reading a reply as it passes: whether it is complete, its token counts, and its text."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from swapper.api.dialects.base import Dialect
+from swapper.cache.prompts import chat_content, response_turns
+from swapper.runtime.calls import Usage
+
+OVERFLOW = "Context size has been exceeded"
+
+
+class Function(Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class ToolCall(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: Function = msgspec.field(default_factory=Function)
+
+
+class Message(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+
+class Choice(Struct):
+    index: int = 0
+    text: str | None = None
+    delta: Message | None = None
+    message: Message | None = None
+    finish_reason: str | None = None
+
+
+class Timings(Struct):
+    cache_n: int = 0
+    prompt_n: int = 0
+    predicted_n: int = 0
+    prompt_ms: float = 0
+    predicted_ms: float = 0
+
+
+class _Cached(Struct):
+    cached_tokens: int | None = None
+
+
+class _Counts(Struct):
+    prompt_tokens: int | None = None
+    input_tokens: int | None = None
+    completion_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    prompt_tokens_details: _Cached | None = None
+    input_tokens_details: _Cached | None = None
+
+
+class Piece(Struct):
+    """A whole reply or one event of a stream, in any dialect."""
+
+    id: str = ""
+    model: str = ""
+    type: str = ""
+    choices: list[Choice] = []
+    content: Any = None
+    stop: bool = False
+    output: Any = None
+    timings: Timings | None = None
+    usage: _Counts | None = None
+    response: "Piece | None" = None
+    message: "Piece | str | None" = None
+    error: Any = None
+
+
+_decoder = msgspec.json.Decoder(Piece)
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
+
+
+def decode(data: bytes) -> Piece | None:
+    try:
+        return _decoder.decode(data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def error_text(piece: Piece) -> str:
+    error = piece.error
+    return str(error.get("message", error) if isinstance(error, dict) else error)
+
+
+class ReplyReader:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self.complete = False
+        self.has_last_event = False  # at which a client may hang up
+        self.error: str | None = None
+        self.usage: Usage | None = None
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: dict[int, list[str]] = {}  # a name, then pieces of its arguments
+        self._output: Any = None
+
+    def read(self, data: bytes) -> Piece | None:
+        if data == b"[DONE]":
+            self.complete = self.has_last_event = True
+        elif piece := decode(data):
+            self._note(piece)
+            return piece
+        return None
+
+    def text(self) -> bytes:
+        """The reply, as it will stand in the conversation's next prompt."""
+        if self._output:
+            return b"".join(content for _, content in response_turns(self._output))
+        calls = [
+            {"function": {"name": name, "arguments": "".join(arguments)}}
+            for name, *arguments in self._calls.values()
+        ]
+        reasoning, text = "".join(self._reasoning), "".join(self._text)
+        return chat_content({"reasoning_content": reasoning, "content": text, "tool_calls": calls})
+
+    def _note(self, piece: Piece) -> None:
+        for choice in piece.choices:
+            self.complete |= choice.finish_reason is not None
+            if choice.index == 0:
+                self._note_message(choice.delta or choice.message or Message(choice.text))
+        if self._dialect in ("native", "infill") and isinstance(piece.content, str):
+            self._text.append(piece.content)
+        if piece.error:
+            self.error = error_text(piece)
+        self.has_last_event |= piece.type in _LAST_EVENTS
+        self.complete |= piece.stop or self.has_last_event
+        whole = piece.response or (piece.message if isinstance(piece.message, Piece) else piece)
+        self._output = whole.output or self._output
+        if timings := piece.timings:
+            seconds = timings.prompt_ms / 1000, timings.predicted_ms / 1000
+            self.usage = Usage(timings.cache_n, timings.prompt_n, timings.predicted_n, *seconds)
+        elif whole.usage:
+            self._note_counts(whole.usage)
+
+    def _note_message(self, message: Message) -> None:
+        if message.content:
+            self._text.append(message.content)
+        if message.reasoning_content:
+            self._reasoning.append(message.reasoning_content)
+        for position, call in enumerate(message.tool_calls or ()):
+            index = position if call.index is None else call.index
+            parts = self._calls.setdefault(index, [call.function.name or ""])
+            parts.append(call.function.arguments or "")
+
+    def _note_counts(self, counts: _Counts) -> None:
+        generated = counts.completion_tokens or counts.output_tokens or 0
+        prompt = counts.prompt_tokens or counts.input_tokens
+        details = counts.prompt_tokens_details or counts.input_tokens_details
+        if prompt is None:  # Anthropic's streams give the prompt's counts first, and these last
+            self.usage = self.usage and Usage(self.usage.reused, self.usage.evaluated, generated)
+        elif counts.cache_read_input_tokens is not None:
+            self.usage = Usage(counts.cache_read_input_tokens, prompt, generated)
+        else:
+            reused = (details and details.cached_tokens) or 0
+            self.usage = Usage(reused, prompt - reused, generated)

@@ -1,0 +1,216 @@
+"""Who may call swapper: API keys, and what web pages may do where there are none.
+
+Any page that the user opens can send requests to localhost. Without keys, a browser's request is
+accepted only from swapper's own pages or a listed origin. Other clients are never affected.
+"""
+
+import base64
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+import socket
+from collections.abc import Sequence
+from functools import cache
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from swapper.api.guards.refusals import refuse
+from swapper.cluster import node_auth
+from swapper.config.types import Config
+from swapper.errors import Refusal, quote
+from swapper.runtime.core import Runtime
+
+OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
+_EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
+
+
+def is_open(path: str) -> bool:
+    """Health, and the dashboard's static files."""
+    return path in OPEN_PATHS or path.startswith("/ui/")
+
+
+def changes_state(method: str, path: str) -> bool:
+    """Some GETs do, as llama-swap made them."""
+    loads = path.startswith(("/upstream/", "/comfyui", "/v1/audio/", "/sdapi/"))
+    return method not in ("GET", "HEAD", "OPTIONS") or loads or path == "/unload"
+
+
+def presented_keys(headers: Headers) -> list[tuple[bytes, bool]]:
+    """Each key in the request, and whether a browser could have added it by itself."""
+    keys = []
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append((value.strip().encode("latin-1"), False))
+    if "x-api-key" in headers:
+        keys.append((headers["x-api-key"].encode("latin-1"), False))
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            keys.append((base64.b64decode(value).partition(b":")[2], True))
+    return keys
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(b"swapper owner " + key).digest()
+
+
+def owner_for(key: str) -> str:
+    return _digest(key.encode()).hex()[:32]
+
+
+def without_keys(
+    raw: Sequence[tuple[bytes, bytes]], keys: Sequence[str]
+) -> list[tuple[bytes, bytes]]:
+    """The headers, less each that holds one of swapper's keys."""
+    known = {key.encode() for key in keys}
+
+    def holds_one(header: tuple[bytes, bytes]) -> bool:
+        decoded = (key for key, _ in presented_keys(Headers(raw=[header])))
+        return not known.isdisjoint([*header[1].split(), *decoded])
+
+    return [header for header in raw if not holds_one(header)]
+
+
+def authenticate(headers: Headers, keys: Sequence[str]) -> tuple[str, bool]:
+    """The owner, and whether the key was ambient. Digests are compared, so length shows nothing."""
+    known = [_digest(key.encode()) for key in keys]
+    for key, ambient in presented_keys(headers):
+        digest = _digest(key)
+        if sum(hmac.compare_digest(digest, other) for other in known):
+            return digest.hex()[:32], ambient
+    message = "A valid API key is needed. Send it as `Authorization: Bearer KEY` or `x-api-key`."
+    raise Refusal("invalid_api_key", message)
+
+
+@cache
+def _own_names() -> frozenset[str]:
+    name = socket.gethostname().lower()
+    short = name.partition(".")[0]
+    return frozenset({"localhost", "host.docker.internal", name, short, f"{short}.local"})
+
+
+def _host_name(netloc: str) -> str:
+    try:
+        return (urlsplit(f"//{netloc}").hostname or "").rstrip(".")
+    except ValueError:
+        return netloc
+
+
+def _is_listed_host(netloc: str, config: Config) -> bool:
+    listed = {_host_name(host.rpartition("://")[2]) for host in config.allowed_hosts}
+    return _host_name(netloc) in listed
+
+
+def _is_our_host(netloc: str, config: Config) -> bool:
+    """Any other name may belong to a site that has pointed it at this machine."""
+    name = _host_name(netloc)
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(name))
+    own = name in _own_names() or name.endswith(".localhost")
+    return own or "*" in config.allowed_hosts or _is_listed_host(netloc, config)
+
+
+def _is_listed_origin(origin: str, config: Config) -> bool:
+    return origin in config.allowed_origins or "*" in config.allowed_origins
+
+
+def check_browser(headers: Headers, method: str, path: str, config: Config) -> None:
+    agent, site = headers.get("user-agent", ""), headers.get("sec-fetch-site")
+    source = headers.get("origin") or "/".join(headers.get("referer", "").split("/")[:3])
+    looks_like_browser = agent.startswith("Mozilla/") and "PowerShell" not in agent
+    if not (source or site or looks_like_browser):
+        return
+    host, source = headers.get("host", "").lower(), source.lower()
+    listed_as_origin = any(origin.endswith(f"://{host}") for origin in config.allowed_origins)
+    if not (_is_our_host(host, config) or listed_as_origin):
+        raise Refusal(
+            "host_not_allowed",
+            f"Browsers may not reach swapper as {quote(_host_name(host))}. "
+            "Add that name to allowedHosts in the config, or set apiKeys.",
+        )
+    netloc = source.partition("://")[2]
+    if _is_listed_origin(source, config):
+        return
+    if source:
+        own = netloc == host or site == "same-origin" or _is_listed_host(netloc, config)
+    elif site:
+        own = site in ("same-origin", "none")
+    else:  # over plain HTTP a browser sends no Sec-Fetch-Site, and a page can hide its Referer
+        own = not ("accept-language" in headers and changes_state(method, path))
+    if not own:
+        raise Refusal(
+            "origin_not_allowed",
+            f"A page from {quote(source) if source else 'another site'} may not use swapper. "
+            "Add its origin to allowedOrigins in the config, or set apiKeys.",
+        )
+
+
+class Access:
+    def __init__(self, app: ASGIApp, runtime: Runtime, auth: node_auth.NodeAuth | None) -> None:
+        self._app, self._runtime, self._auth = app, runtime, auth
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        config, headers = self._runtime.config, Headers(scope=scope)
+        method, path, origin = scope.get("method", "POST"), scope["path"], headers.get("origin")
+        app = self._app
+        if origin and (config.api_keys or _is_listed_origin(origin.lower(), config)):
+            send = _allowing(origin, origin.lower() in config.allowed_origins, send)
+        try:
+            if node_auth.HEADER in headers:
+                send = self._admit_node(scope, headers[node_auth.HEADER], send)
+            elif method == "OPTIONS":
+                app = _preflight(headers)
+                if not config.api_keys:
+                    check_browser(headers, method, path, config)
+            elif not is_open(path):
+                ambient = True
+                if config.api_keys:
+                    scope["swapper.owner"], ambient = authenticate(headers, config.api_keys)
+                if ambient:
+                    check_browser(headers, method, path, config)
+        except Refusal as refusal:
+            app = response = refuse(self._runtime, path, refusal)
+            if "x-requested-with" in headers:  # a script, which a password dialog would interrupt
+                del response.headers["www-authenticate"]
+        await app(scope, receive, send)
+
+    def _admit_node(self, scope: Scope, header: str, send: Send) -> Send:
+        try:
+            if self._auth is None:
+                raise ValueError("this swapper is in no cluster")
+            given = self._auth.accept(header, scope["path"])
+        except ValueError as error:
+            raise Refusal("not_a_node", f"This is no request of another node: {error}.") from None
+        scope["swapper.token"], scope["swapper.owner"] = given, given.owner
+        return _adding([(node_auth.HEADER.encode(), self._auth.receipt(given).encode())], send)
+
+
+def _preflight(headers: Headers) -> Response:
+    allowed = {
+        "access-control-allow-methods": "GET, POST, PUT, PATCH, DELETE, OPTIONS",
+        "access-control-allow-headers": headers.get("access-control-request-headers", "*"),
+        "access-control-max-age": "86400",
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+def _allowing(origin: str, with_cookies: bool, send: Send) -> Send:
+    extra = [
+        (b"access-control-allow-origin", origin.encode("latin-1")),
+        (b"access-control-expose-headers", _EXPOSED.encode()),
+        (b"vary", b"Origin"),
+        *([(b"access-control-allow-credentials", b"true")] if with_cookies else []),
+    ]
+    return _adding(extra, send)
+
+
+def _adding(extra: list[tuple[bytes, bytes]], send: Send) -> Send:
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), *extra]}
+        await send(message)
+
+    return sending

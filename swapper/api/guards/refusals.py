@@ -1,0 +1,62 @@
+"""Answering a request that gets no further."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from swapper.api.context import runtime_of
+from swapper.api.dialects.base import error_response
+from swapper.errors import Refusal, internal_error, quote
+from swapper.runtime.core import Runtime
+
+
+def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
+    if refusal.code != "model_not_loaded":  # polls would fill the log
+        runtime.events.publish(
+            "refusal", route=quote(path), status=refusal.status, code=refusal.code
+        )
+    return error_response(path, refusal)
+
+
+async def handle(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    response = refuse(runtime_of(request), path, _as_refusal(error, path))
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    return response
+
+
+def _as_refusal(error: Exception, path: str) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if not isinstance(error, HTTPException):
+        return Refusal("invalid_request", "The client left before it had sent its request.")
+    if error.status_code == 404:
+        hint = "" if path.startswith("/v1/") else " OpenAI clients need a base_url ending in /v1."
+        return Refusal("not_found", f"There is no route {quote(path)}.{hint}")
+    if error.status_code == 405:
+        return Refusal("method_not_allowed", f"Use {(error.headers or {}).get('Allow')} here.")
+    return Refusal("invalid_request", f"The request is unreadable: {error.detail}")
+
+
+class Faults:
+    """An exception that nothing expected gets an error in the usual shape, and is counted."""
+
+    def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
+        self._app, self._runtime = app, runtime
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = scope["type"] != "http"
+
+        async def watching(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watching)
+        except Exception as error:
+            refusal = internal_error(self._runtime.events.fault("answering a request", error))
+            if not has_begun:
+                await refuse(self._runtime, scope["path"], refusal)(scope, receive, send)

@@ -1,0 +1,1 @@
+"""Moving one request to a server, and its reply back."""

@@ -1,0 +1,87 @@
+"""The reply to one client, and how it can fail at each stage without looking complete."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from starlette.types import Send
+
+from swapper.api.dialects import replies
+from swapper.api.dialects.base import error_event, error_response
+from swapper.errors import Refusal
+from swapper.runtime.calls import Call
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+STREAM_HEADERS = ((b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no"))
+
+
+class Downstream:
+    def __init__(self, send: Send, call: Call, path: str, cookies: Headers) -> None:
+        self._send, self._call, self._path, self._cookies = send, call, path, cookies
+        self.started = False  # the status has been sent, if only for keep-alives
+        self.relaying = False  # the model's own reply has begun
+        self.ended = False
+        self.moved_at: float | None = None  # when that reply last made progress
+        self.is_stream = False
+
+    async def keep_alive(self, data: bytes) -> None:
+        if not self.started:
+            await self._start(200, STREAM_HEADERS, is_stream=True)
+        if not self.relaying:
+            await self._body(data, more=True)
+
+    async def comment(
+        self, data: bytes, status: int, headers: Headers, report: Callable[[], Headers]
+    ) -> None:
+        """The server's own keep-alive, which neither begins the reply nor counts as progress."""
+        if not self.started:
+            await self._start(status, [*headers, *report()], is_stream=True)
+        await self._body(data, more=True)
+
+    async def begin(
+        self, status: int, headers: Headers, report: Headers, *, is_stream: bool
+    ) -> None:
+        """After keep-alives it is too late for headers, so swapper's own go in a comment."""
+        self.relaying = True
+        if not self.started:
+            await self._start(status, [*headers, *report], is_stream=is_stream)
+        elif is_stream:
+            await self._body(b"".join(b": %s: %s\n" % pair for pair in report) + b"\n", more=True)
+        else:
+            raise Refusal("model_failed", f"The model answered {status}, and not with a stream.")
+
+    async def write(self, data: bytes) -> None:
+        self.moved_at = time.monotonic()
+        await self._body(data, more=True)
+
+    async def end(self, data: bytes = b"") -> None:
+        self.ended = True
+        await self._body(data, more=False)
+
+    async def whole(self, status: int, headers: Headers, report: Headers, data: bytes) -> None:
+        if self.started and (piece := replies.decode(data)) and piece.error:
+            self.relaying, code = True, "invalid_request" if status < 500 else "model_failed"
+            self._call.error = code
+            await self.end(error_event(self._path, status, code, replies.error_text(piece)))
+            return
+        length = (b"content-length", str(len(data)).encode())
+        await self.begin(status, [*headers, length], report, is_stream=False)
+        await self.end(data)
+
+    async def fail(self, refusal: Refusal) -> None:
+        """Once a reply that is no event stream has begun, only a broken connection can tell."""
+        self._call.error = refusal.code
+        if not self.started:
+            response = error_response(self._path, refusal)
+            await self._start(response.status_code, response.raw_headers, is_stream=False)
+            await self.end(bytes(response.body))
+        elif self.is_stream and not self.ended:
+            await self.end(error_event(self._path, refusal.status, refusal.code, refusal.message))
+
+    async def _start(self, status: int, headers: Headers, *, is_stream: bool) -> None:
+        self.started, self.is_stream, self._call.status = True, is_stream, status
+        headers = [*headers, *self._cookies]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def _body(self, data: bytes, *, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})

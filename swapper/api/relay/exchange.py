@@ -1,0 +1,297 @@
+"""Passing one request to a server, and its reply back as the bytes come."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+import anyio
+import httpx
+import msgspec
+from starlette.requests import Request
+
+from swapper.api.dialects import anthropic, sse
+from swapper.api.dialects.base import Dialect, dialect_of, error_event
+from swapper.api.dialects.body import Body
+from swapper.api.dialects.replies import OVERFLOW, ReplyReader
+from swapper.api.relay import streams
+from swapper.api.relay.downstream import Downstream, Headers
+from swapper.api.relay.payloads import Payload
+from swapper.cluster import node_auth
+from swapper.config.sections import Peer
+from swapper.config.types import Config
+from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.instance import Instance
+from swapper.system import transport
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization te trailer upgrade "
+    b"transfer-encoding content-length x-swapper-cluster".split()
+)
+_NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-type"}
+_NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
+_SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
+_LONGEST_READ_REPLY = 8 << 20
+_parsed = lru_cache(maxsize=64)(httpx.URL)
+
+
+@dataclass
+class Outbound:
+    """A client's request, as it will be sent on."""
+
+    method: str
+    path: str
+    query: bytes
+    headers: Headers
+    body: Payload
+    chat: Body | None = None  # a Messages request, as a chat request
+    reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, request: Request, path: str, body: Payload) -> "Outbound":
+        scope = request.scope
+        return cls(request.method, path, scope["query_string"], scope["headers"], body)
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.path) if isinstance(self.body, Body) else "other"
+
+    @property
+    def wants_stream(self) -> bool:
+        stream = self.body.fields.get("stream") if isinstance(self.body, Body) else None
+        return self.dialect != "other" and msgspec.json.encode(stream) == b"true"
+
+    @property
+    def stream_name(self) -> str | None:
+        """By which its client may ask for the reply again."""
+        names = (value for name, value in self.headers if name == streams.HEADER)
+        return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    auth: dict[str, str]  # replaces the client's credentials, if not empty
+    connect_timeout: float = 30
+    header_timeout: float = 0
+    fields: Mapping[str, object] = field(default_factory=dict)  # to set in the body
+    is_llama: bool = False
+    may_keep_streams: bool = False  # else it is not told a stream's name
+    headers: Mapping[str, str] = field(default_factory=dict)
+    receipt: str | None = None  # what another node must answer with, to show that it is one
+
+    @classmethod
+    def of_instance(
+        cls, instance: Instance, config: Config, fields: Mapping[str, object] | None = None
+    ) -> "Target":
+        timeouts, server = instance.model.timeouts, instance.server
+        # Without keys of swapper's own, the server's key is what guards it.
+        auth = server.auth if config.api_keys else {}
+        is_llama = instance.capabilities is not None
+        return cls(
+            server.url,
+            auth,
+            timeouts.connect,
+            timeouts.response_header or 0,
+            fields or {},
+            is_llama,
+            may_keep_streams=not instance.is_llama and len(config.api_keys) < 2,
+        )
+
+    @classmethod
+    def of_peer(cls, peer: Peer, config: Config) -> "Target":
+        key, wait = peer.api_key, peer.timeouts.response_header
+        auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
+        wait, is_unshared = 60 if wait is None else wait, len(config.api_keys) < 2
+        return cls(peer.proxy, auth, peer.timeouts.connect, wait, may_keep_streams=is_unshared)
+
+    @property
+    def pinned(self) -> bool:
+        return "id_slot" in self.fields
+
+
+class Overflowed(Exception):
+    """The shared KV pool overflowed before any of the reply was sent."""
+
+
+class Cut(Exception):
+    """The connection failed, or the reply stopped short."""
+
+    def __init__(self, cause: str, *, reached: bool = True) -> None:
+        super().__init__(cause)
+        self.reached = reached  # whether the server may have seen the request
+
+
+class Exchange:
+    def __init__(
+        self,
+        outbound: Outbound,
+        target: Target,
+        call: Call,
+        outcome: Outcome,
+        downstream: Downstream,
+        own_headers: Callable[[], Headers],
+    ) -> None:
+        self._outbound, self._target, self._call = outbound, target, call
+        self._outcome, self._down, self._own_headers = outcome, downstream, own_headers
+        self._chat = outbound.chat if target.pinned or "cache_prompt" in target.fields else None
+        self._reader = ReplyReader("chat" if self._chat else outbound.dialect)
+        self._translator = anthropic.StreamTranslator()
+        self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
+        self._last = b""
+
+    async def run(self) -> None:
+        """Raises Cut or Overflowed. Leaves the last bytes to `finish`, after the slot is free."""
+        self._outcome.end = "abandoned"
+        response = None
+        try:
+            response = await self._send()
+            self._check_node(response)
+            await self._relay(response)
+            self._outcome.usage = self._call.usage = self._reader.usage
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            self._outcome.end = "broken"
+            reached = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            raise Cut(str(error) or type(error).__name__, reached=reached) from None
+        finally:
+            self._outcome.reply = self._reader.text()
+            if response is not None:
+                await response.aclose()
+
+    async def finish(self) -> None:
+        if self._whole is None:
+            await self._down.end(self._last)
+        else:
+            await self._down.whole(*self._whole, self._own_headers(), self._last)
+
+    async def _send(self) -> httpx.Response:
+        with anyio.move_on_after(self._target.header_timeout or None):
+            return await transport.send(self._request())
+        raise Cut(f"no reply began in {self._target.header_timeout:g} s (timeouts.responseHeader)")
+
+    def _check_node(self, response: httpx.Response) -> None:
+        receipt = self._target.receipt
+        if receipt and response.headers.get(node_auth.HEADER) != receipt:
+            raise Cut("it did not prove the secret; check cluster.secret, advertise and the clocks")
+        if receipt and response.status_code == 503:
+            raise Cut("it is shutting down")
+
+    def _request(self) -> httpx.Request:
+        outbound, target = self._outbound, self._target
+        body = self._chat or outbound.body
+        if isinstance(body, Body):
+            options: dict[str, Any] = {"content": body.encode(target.fields)}
+            own = {"content-type": "application/json"}
+        else:
+            options = body.options()
+            own = options.pop("headers", {})
+        dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
+        dropped |= set() if target.may_keep_streams else {streams.HEADER}
+        headers = [(name, value) for name, value in outbound.headers if name not in dropped]
+        headers += [
+            (name.encode(), value.encode())
+            for name, value in {**own, **target.auth, **target.headers}.items()
+        ]
+        path = "/v1/chat/completions" if self._chat else outbound.path
+        query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
+        timeout = {"connect": target.connect_timeout or None}
+        return httpx.Request(
+            outbound.method,
+            target.url + path + query if query else _parsed(target.url + path),
+            headers=headers,
+            extensions={"timeout": timeout},
+            **options,
+        )
+
+    async def _relay(self, response: httpx.Response) -> None:
+        headers = [
+            (name, value)
+            for name, value in ((name.lower(), value) for name, value in response.headers.raw)
+            if name not in _NOT_SENT_DOWN and not name.startswith(b"access-control-")
+        ]
+        length = response.headers.get("content-length")
+        status = response.status_code
+        is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
+        if response.headers.get("content-type", "").startswith("text/event-stream"):
+            await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
+        elif self._chat or (
+            is_short and (self._target.is_llama or self._target.receipt or self._down.started)
+        ):
+            await self._read_whole(response, headers)  # llama-server writes it in one piece anyway
+        else:
+            if length:
+                headers.append((b"content-length", length.encode()))
+            await self._begin(status, headers, is_stream=False)
+            async for chunk in response.aiter_raw():
+                await self._down.write(chunk)
+        failed = status >= 500 or self._reader.error is not None
+        self._outcome.end = "refused" if 400 <= status < 500 else "broken" if failed else "answered"
+
+    async def _begin(self, status: int, headers: Headers, *, is_stream: bool) -> None:
+        self._call.first_byte_at = time.monotonic()
+        await self._down.begin(status, headers, self._own_headers(), is_stream=is_stream)
+
+    async def _read_whole(
+        self, response: httpx.Response, headers: list[tuple[bytes, bytes]]
+    ) -> None:
+        data = b"".join([chunk async for chunk in response.aiter_raw()])
+        self._call.first_byte_at = time.monotonic()
+        piece = self._reader.read(data) if self._outbound.dialect != "other" else None
+        self._check_overflow()
+        if self._chat and piece and piece.choices:
+            data = anthropic.as_message(piece)
+        self._whole, self._last = (response.status_code, headers), data
+
+    async def _relay_events(self, response: httpx.Response, headers: Headers) -> None:
+        splitter = sse.Splitter()
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
+            events = splitter.feed(chunk)
+            if events.startswith(b":") and self._is_only_comments(events):
+                await self._down.comment(events, response.status_code, headers, self._own_headers)
+            elif events := self._read_events(events):
+                if not self._down.relaying:
+                    self._check_overflow()
+                    await self._begin(response.status_code, headers, is_stream=True)
+                if self._is_at_end():
+                    self._last += events
+                else:
+                    await self._down.write(events)
+        self._last += self._read_events(splitter.rest())
+        reader = self._reader
+        if not (reader.complete or reader.error or self._outbound.dialect == "other"):
+            self._outcome.end = "broken"
+            raise Cut("its stream ended without its last event")
+        if not self._down.relaying:
+            await self._begin(response.status_code, headers, is_stream=True)
+
+    def _is_at_end(self) -> bool:
+        """A client that hangs up at the last event must find its request over, and not abandon it.
+
+        So that event waits for the body's end, where the server is known to send it at once.
+        """
+        reader, is_known = self._reader, self._target.is_llama or self._target.receipt is not None
+        return is_known and (reader.complete if self._chat else reader.has_last_event)
+
+    def _is_only_comments(self, events: bytes) -> bool:
+        """llama-server sends them while a prompt is evaluated, and also while it is stuck."""
+        return self._outbound.dialect != "other" and not sse.payloads(events)
+
+    def _read_events(self, events: bytes) -> bytes:
+        """What the client gets for these events."""
+        pieces = [self._reader.read(data) for data in sse.payloads(events)]
+        if self._chat:
+            events = b"".join(self._translator.translate(piece) for piece in pieces if piece)
+        error = self._reader.error
+        if error is not None and self._call.error is None:
+            self._call.error = "model_failed"
+            if self._outbound.dialect == "messages":  # the server's own is one that SDKs skip
+                return events + error_event(self._outbound.path, 502, "model_failed", error)
+        return events
+
+    def _check_overflow(self) -> None:
+        if OVERFLOW in (self._reader.error or "") and not self._call.alone:
+            self._outcome.end, self._call.error = "broken", None
+            raise Overflowed

@@ -1,0 +1,94 @@
+"""Reading a request's body: JSON in memory, and uploads spooled to disk."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from tempfile import SpooledTemporaryFile
+from typing import Any
+from urllib.parse import unquote_plus
+
+from starlette.datastructures import FormData, UploadFile
+from starlette.requests import Request
+
+from swapper.api.dialects.body import Body, read_json
+from swapper.api.guards.limits import IS_UPLOAD
+from swapper.config.units import MIB
+from swapper.errors import Refusal
+
+_MEDIA = ("audio/", "image/", "video/", "application/octet-stream")
+_FORM_MODEL = re.compile(rb"(?:^|&)model=([^&]*)")
+
+Options = dict[str, Any]  # for httpx.Request
+
+
+@dataclass
+class Form:
+    parts: FormData
+    model: str | None = None  # to send in place of the client's
+
+    def options(self) -> Options:
+        def part(name: str, value: UploadFile | str) -> tuple[Any, ...]:
+            if isinstance(value, UploadFile):
+                return value.filename, value.file, value.content_type
+            return None, self.model if name == "model" and self.model else value
+
+        return {"files": [(name, part(name, value)) for name, value in self.parts.multi_items()]}
+
+
+@dataclass
+class Opaque:
+    file: UploadFile
+    content_type: str | None
+
+    def options(self) -> Options:
+        headers = {"content-length": str(self.file.size)} if self.file.size else {}
+        if self.content_type:
+            headers["content-type"] = self.content_type
+        return {"content": self._chunks() if self.file.size else None, "headers": headers}
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        await self.file.seek(0)
+        while chunk := await self.file.read(MIB):
+            yield chunk
+
+
+Payload = Body | Form | Opaque
+
+
+async def spool(request: Request, cleanup: contextlib.AsyncExitStack) -> Opaque:
+    request.scope[IS_UPLOAD] = True
+    file = UploadFile(SpooledTemporaryFile(MIB), size=0)  # type: ignore[arg-type]  # noqa: SIM115
+    cleanup.push_async_callback(file.close)
+    async for chunk in request.stream():
+        await file.write(chunk)
+    return Opaque(file, request.headers.get("content-type"))
+
+
+async def read_payload(
+    request: Request, cleanup: contextlib.AsyncExitStack, *, must_be_json: bool
+) -> tuple[Payload, str | None]:
+    """The body, and the model that it or the query names."""
+    kind = request.headers.get("content-type", "").lower()
+    name: object = None
+    payload: Payload
+    if request.method == "GET" or (kind.startswith(_MEDIA) and not must_be_json):
+        payload = await spool(request, cleanup)
+    elif kind.startswith("multipart/form-data") and not must_be_json:
+        request.scope[IS_UPLOAD] = True
+        payload = Form(await cleanup.enter_async_context(request.form()))
+        name = payload.parts.get("model")
+    else:
+        data = await request.body()
+        # `curl -d` calls JSON a form.
+        if must_be_json or "json" in kind or data[:64].lstrip().startswith(b"{"):
+            payload = await read_json(request)
+            name = payload.get("model")
+        else:
+            payload = await spool(request, cleanup)
+            name = next(
+                (unquote_plus(m[1].decode("latin-1")) for m in _FORM_MODEL.finditer(data)), None
+            )
+    if not isinstance(name, str | None):
+        raise Refusal("invalid_request", "`model` must be a string.")
+    return payload, name or request.query_params.get("model")

@@ -1,0 +1,107 @@
+"""Relaying a websocket."""
+
+import contextlib
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.websockets import WebSocket, WebSocketDisconnect
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, WebSocketException
+
+from swapper.api.context import owner_of, runtime_of
+from swapper.api.guards.access import without_keys
+from swapper.api.relay.exchange import Target
+from swapper.config.types import COMFYUI, Model, PeerModel
+from swapper.errors import Refusal, not_loaded
+from swapper.runtime.calls import Call
+
+GOING_AWAY, SERVER_ERROR = 1001, 1011
+
+
+async def bridge(socket: WebSocket, model: Model | PeerModel, path: str, *, may_load: bool) -> None:
+    """An open socket counts as a running request. Raises Refusal before it is accepted."""
+    runtime = runtime_of(socket)
+    if isinstance(model, PeerModel):
+        link = _Bridge(socket, withheld_keys=runtime.config.api_keys)
+        return await link.run(Target.of_peer(model.peer, runtime.config), path)
+    instance = runtime.serving(model.id)
+    is_ignored = model.compat.ignore_websockets or model.id == COMFYUI
+    if instance is None and (is_ignored or not may_load):
+        raise not_loaded(model.id)
+    if instance and is_ignored:
+        return await _Bridge(socket).run(Target.of_instance(instance, runtime.config), path)
+
+    link = _Bridge(socket)
+    call = Call(model.id, path, owner_of(socket), interrupt=lambda refusal: link.scope.cancel())
+
+    async def give_way_when_silent() -> None:
+        """A page that is merely left open must not keep other models waiting for ever."""
+        while limit := runtime.config.stall_timeout:
+            await anyio.sleep(min(limit, 1))
+            is_wanted_gone = runtime.scheduler.models[model.id].state == "draining"
+            if is_wanted_gone and time.monotonic() - link.moved_at > limit:
+                link.scope.cancel()
+
+    with runtime.tracking(call):
+        async with runtime.lease(call) as lease:
+            call.status = 101
+            await link.run(
+                Target.of_instance(lease.instance, runtime.config), path, give_way_when_silent
+            )
+    return None
+
+
+class _Bridge:
+    def __init__(self, socket: WebSocket, withheld_keys: Sequence[str] = ()) -> None:
+        self._socket = socket
+        self._headers = Headers(raw=without_keys(socket.headers.raw, withheld_keys))
+        self.scope = anyio.CancelScope()
+        self.moved_at = time.monotonic()
+
+    async def run(
+        self, target: Target, path: str, *watchers: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        socket = self._socket
+        query = f"?{socket.url.query}" if socket.url.query else ""
+        passed = ("authorization", "x-api-key", "cookie")
+        try:
+            server = await connect(
+                "ws" + target.url.removeprefix("http") + path + query,
+                additional_headers={n: self._headers[n] for n in passed if n in self._headers}
+                | target.auth,
+                subprotocols=socket.scope["subprotocols"] or None,
+                max_size=None,
+                ping_interval=None,
+                proxy=None,
+            )
+        except (OSError, WebSocketException) as error:
+            raise Refusal("model_failed", f"The server refused the websocket: {error}.") from None
+        async with server:
+            await socket.accept(server.subprotocol)
+            with self.scope:
+                async with anyio.create_task_group() as tasks:
+                    for watcher in watchers:
+                        tasks.start_soon(watcher)
+                    tasks.start_soon(self._to_client, server)
+                    await self._to_server(server)
+                    self.scope.cancel()
+            code = server.close_code or GOING_AWAY
+            with contextlib.suppress(RuntimeError, WebSocketDisconnect):  # the client has closed it
+                await socket.close({1005: 1000, 1006: SERVER_ERROR}.get(code, code))
+
+    async def _to_server(self, server: ClientConnection) -> None:
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            self.moved_at, text = time.monotonic(), message.get("text")
+            with contextlib.suppress(ConnectionClosed):  # `_to_client` hears of it too
+                await server.send(message["bytes"] if text is None else text)
+
+    async def _to_client(self, server: ClientConnection) -> None:
+        with contextlib.suppress(ConnectionClosed, WebSocketDisconnect, RuntimeError):
+            async for data in server:
+                self.moved_at = time.monotonic()
+                kind = "text" if isinstance(data, str) else "bytes"
+                await self._socket.send({"type": "websocket.send", kind: data})
+        self.scope.cancel()

@@ -1,0 +1,121 @@
+"""Replies that go on after their client has left, and can be fetched again.
+
+llama-server offers this to a stream with `X-Conversation-Id`. swapper keeps the header from it and
+does the same itself: so the reply counts as running, belongs to one key, and outlives a swap.
+"""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+from starlette.types import Message, Send
+
+from swapper.cache.records import Forgetting
+from swapper.config.units import MIB
+from swapper.errors import Refusal
+from swapper.runtime.calls import Call
+
+HEADER = b"x-conversation-id"
+KEPT_BYTES, KEPT_SECONDS = 4 * MIB, 300  # of one stream, as in llama-server
+FINISHED_BYTES, FINISHED_COUNT = 64 * MIB, 1000  # of all those that have ended
+
+
+class Stream:
+    def __init__(self, name: str, call: Call) -> None:
+        self.name, self.owner = name, call.owner
+        self.call: Call | None = call  # until it ends
+        self.session = call.conversation.session if call.conversation else None
+        self.conversation: str | None = None
+        self.started_at, self.completed_at = int(time.time()), 0
+        self.data, self.dropped = bytearray(), 0  # its end, and the bytes before that
+        self.is_listed = True
+        self.has_client = True
+        self._changed = anyio.Event()
+
+    @property
+    def size(self) -> int:
+        return self.dropped + len(self.data)
+
+    def recording(self, send: Send) -> Send:
+        async def record(message: Message) -> None:
+            self.data += message.get("body", b"")
+            if (excess := len(self.data) - KEPT_BYTES) > 0:
+                del self.data[:excess]
+                self.dropped += excess
+            self._wake_readers()
+            if self.has_client:
+                await send(message)
+
+        return record
+
+    def finish(self) -> None:
+        self.conversation = self.call.conversation_id if self.call else None
+        self.call, self.completed_at = None, int(time.time())
+        self._wake_readers()
+
+    def stop(self) -> None:
+        if self.call:
+            self.call.interrupt(Refusal("cancelled", "The reply was stopped by its client."))
+
+    async def follow(self, offset: int) -> AsyncIterator[bytes]:
+        """It ends early, and so without the last event, for a reader that has fallen behind."""
+        while offset >= self.dropped and (self.call or offset < self.size):
+            if offset < self.size:
+                offset += len(piece := bytes(self.data[offset - self.dropped :]))
+                yield piece
+            else:
+                await self._changed.wait()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "conversation_id": self.name,
+            "is_done": self.call is None,
+            "total_bytes": self.size,
+            "started_at": self.started_at,
+            "completed_at": self.completed_at,
+        }
+
+    def _wake_readers(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._streams: dict[tuple[str, str], Stream] = {}  # by owner and name; the oldest first
+
+    def open(self, name: str, call: Call) -> Stream:
+        """A conversation has one stream at a time."""
+        self._expire()
+        if earlier := self._streams.get((call.owner, name)):
+            self.drop(earlier)
+        stream = self._streams[call.owner, name] = Stream(name, call)
+        return stream
+
+    def of(self, owner: str) -> dict[str, Stream]:
+        self._expire()
+        return {name: stream for (o, name), stream in self._streams.items() if o == owner}
+
+    def drop(self, stream: Stream) -> None:
+        """One that nobody could read any more is stopped."""
+        if stream.is_listed:
+            stream.is_listed = False
+            del self._streams[stream.owner, stream.name]
+            if not stream.has_client:
+                stream.stop()
+
+    def forget(self, forgetting: Forgetting) -> None:
+        for stream in list(self._streams.values()):
+            conversation = stream.call.conversation_id if stream.call else stream.conversation
+            if forgetting.covers(stream.owner, conversation, stream.session):
+                self.drop(stream)
+
+    def _expire(self) -> None:
+        finished = [stream for stream in self._streams.values() if stream.call is None]
+        finished.sort(key=lambda stream: stream.completed_at, reverse=True)
+        size, oldest = 0, time.time() - KEPT_SECONDS
+        for count, stream in enumerate(finished, start=1):
+            size += len(stream.data)
+            if stream.completed_at < oldest or size > FINISHED_BYTES or count > FINISHED_COUNT:
+                self.drop(stream)

@@ -1,0 +1,143 @@
+"""swapper's own routes: its state, sessions and slots."""
+
+from dataclasses import fields, replace
+from typing import Annotated
+
+import anyio
+import msgspec
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from swapper.api.context import context_of, find_model, owner_of, runtime_of
+from swapper.api.dialects.base import json_response
+from swapper.api.dialects.body import read_json
+from swapper.api.guards.access import owner_for
+from swapper.cache.slots.tags import tags_of_slot
+from swapper.config.problems import ConfigError
+from swapper.config.values import parse_budget
+from swapper.errors import Refusal, quote, shutting_down
+from swapper.runtime import control
+from swapper.runtime.sizing import Options
+from swapper.service import conversations, status
+
+
+class _Resize(msgspec.Struct, forbid_unknown_fields=True):
+    slots: Annotated[int, msgspec.Meta(ge=1, le=256)] | None = None
+    context: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] | None = None
+    gpu_layers: Annotated[int, msgspec.Meta(ge=0, le=9999)] | None = None
+    reset: bool = False
+
+
+async def health(request: Request) -> Response:
+    if runtime_of(request).scheduler.closing:
+        raise shutting_down()
+    return PlainTextResponse("OK")
+
+
+async def get_status(request: Request) -> Response:
+    await context_of(request).reloader.look_for_models(max_age=2)
+    await runtime_of(request).accountant.refresh(max_age=1)
+    with anyio.move_on_after(1):  # the disk may hang
+        await runtime_of(request).store.look()
+    return json_response(context_of(request).status())
+
+
+async def get_plan(request: Request) -> Response:
+    name = request.query_params.get("model")
+    only = (await find_model(request, name)).id if name else None
+    try:
+        budget = parse_budget(text) if (text := request.query_params.get("budget")) else None
+    except ValueError as error:
+        raise Refusal("invalid_request", f"budget: {error}.") from None
+    return json_response(await control.plan(runtime_of(request), only, budget))
+
+
+async def load_model(request: Request) -> Response:
+    runtime, model = runtime_of(request), await find_model(request, request.path_params["name"])
+    data = await request.body()
+    if data.strip():
+        try:
+            asked = msgspec.json.decode(data, type=_Resize)
+        except (ValueError, RecursionError) as error:
+            raise Refusal(
+                "invalid_request",
+                f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error}).",
+            ) from None
+        kept = Options() if asked.reset else runtime.histories[model.id].sizing.asked
+        given = {f.name: getattr(asked, f.name) for f in fields(Options)}
+        options = replace(kept, **{name: n for name, n in given.items() if n is not None})
+        await control.resize(runtime, model, options)
+    else:
+        await control.load(runtime, model)
+    return json_response(next(m for m in status.describe_models(runtime) if m["id"] == model.id))
+
+
+async def unload_model(request: Request) -> Response:
+    model = await find_model(request, request.path_params["name"])
+    await control.unload(runtime_of(request), [model.id])
+    return PlainTextResponse("OK")
+
+
+async def reload(request: Request) -> Response:
+    try:
+        return json_response({"warnings": await context_of(request).reloader.reload()})
+    except ConfigError as error:
+        message = runtime_of(request).config.redact(f"The old config stays in force. {error}")
+        raise Refusal("invalid_config", message) from None
+
+
+async def list_sessions(request: Request) -> Response:
+    sessions = conversations.list_sessions(runtime_of(request), owner_of(request))
+    return json_response({"sessions": sessions})
+
+
+async def forget_sessions(request: Request) -> Response:
+    context, name = context_of(request), request.path_params.get("name")
+    owners = None if context.node else set(map(owner_for, context.runtime.config.api_keys))
+    forgetting = conversations.forgetting_of(owner_of(request), name, owners)
+    context.streams.forget(forgetting)
+    count = await conversations.forget(context.runtime, forgetting)
+    if name is not None and not count:
+        message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
+        raise Refusal("not_found", message)
+    return json_response({"forgotten": count})
+
+
+async def set_slot_tags(request: Request) -> Response:
+    """PUT replaces a slot's tags until swapper restarts; DELETE goes back to the config's."""
+    runtime, slot = runtime_of(request), request.path_params["slot"]
+    model = await find_model(request, request.path_params["name"])
+    history = runtime.histories[model.id]
+    if history.capabilities and slot >= history.capabilities.slots:
+        message = (
+            f'"{model.id}" has slots 0 to {history.capabilities.slots - 1}, and no slot {slot}.'
+        )
+        raise Refusal("not_found", message)
+    if request.method == "DELETE":
+        history.slot_tags.pop(slot, None)
+    else:
+        tags = (await read_json(request)).get("tags")
+        if not isinstance(tags, list) or not all(isinstance(tag, str) and tag for tag in tags):
+            raise Refusal("invalid_request", 'Send the tags like this: {"tags": ["batch"]}.')
+        history.slot_tags[slot] = frozenset(tags)
+    if (instance := runtime.instances.get(model.id)) and instance.pool:
+        instance.pool.retag()
+    return json_response({"id": slot, "tags": sorted(tags_of_slot(model, history, slot))})
+
+
+routes = [
+    Route("/health", health),
+    Route("/wol-health", health),
+    Route("/api/reload", reload, methods=["POST"]),
+    Route("/api/status", get_status),
+    Route("/api/plan", get_plan),
+    Route("/api/models/load/{name:path}", load_model, methods=["POST"]),
+    Route("/api/models/unload/{name:path}", unload_model, methods=["POST"]),
+    Route("/api/sessions", list_sessions),
+    Route("/api/sessions", forget_sessions, methods=["DELETE"]),
+    Route("/api/sessions/{name:path}", forget_sessions, methods=["DELETE"]),
+    Route(
+        "/api/models/{name:path}/slots/{slot:int}/tags", set_slot_tags, methods=["PUT", "DELETE"]
+    ),
+]

@@ -1,0 +1,96 @@
+"""The dashboard's files and its live feed, and /metrics."""
+
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from swapper.api.context import context_of, runtime_of
+from swapper.api.dialects import sse
+from swapper.api.dialects.base import json_response
+from swapper.api.routes.live import live_response
+from swapper.errors import Refusal, quote
+from swapper.service import metrics
+from swapper.telemetry.events import Event
+
+FILES = {path.name: path for path in Path(__file__).with_name("ui").iterdir()}
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; frame-ancestors 'self'; base-uri 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+BUSY_INTERVAL, IDLE_INTERVAL, SHORTEST_INTERVAL = 0.25, 1.0, 0.1
+
+
+async def to_dashboard(request: Request) -> Response:
+    """Relative, so that it holds under a reverse proxy's prefix."""
+    return RedirectResponse("ui/", 302)
+
+
+async def file(request: Request) -> Response:
+    name = request.path_params.get("name", "icon.svg") or "index.html"
+    if "." not in name:  # llama-swap's pages, such as /ui/models, in old bookmarks
+        return RedirectResponse("./" + "../" * name.count("/"), 302)
+    if name not in FILES:
+        raise Refusal("not_found", f"The dashboard has no file {quote(name)}.")
+    return FileResponse(FILES[name], media_type=_TYPES[FILES[name].suffix], headers=_HEADERS)
+
+
+async def live(request: Request) -> Response:
+    """Each event has the whole status, and the requests and changes that are new since the last."""
+    context = context_of(request)
+    runtime, activity = context.runtime, context.runtime.activity
+
+    async def updates() -> AsyncIterator[bytes]:
+        news = anyio.Event()
+        sent_requests, sent_until = 0, 0.0
+
+        def on_event(event: Event) -> None:
+            if event.kind in ("model", "request"):
+                news.set()
+
+        with runtime.events.listening(on_event):
+            while not runtime.has_shut_down:
+                await runtime.accountant.refresh(max_age=2)
+                news, unsent = anyio.Event(), activity.totals["requests"] - sent_requests
+                update = {
+                    "status": context.status(),
+                    "requests": list(activity.requests)[-unsent:] if unsent else [],
+                    "changes": [c for c in activity.changes if c["at"] > sent_until],
+                }
+                sent_requests, sent_until = activity.totals["requests"], time.time()
+                yield sse.event(update)
+                await anyio.sleep(SHORTEST_INTERVAL)
+                with anyio.move_on_after(BUSY_INTERVAL if runtime.calls else IDLE_INTERVAL):
+                    await news.wait()
+
+    await context.reloader.look_for_models(max_age=2)
+    return live_response(updates(), "text/event-stream")
+
+
+async def recent_requests(request: Request) -> Response:
+    return json_response({"requests": list(runtime_of(request).activity.requests)})
+
+
+async def get_metrics(request: Request) -> Response:
+    return Response(context_of(request).metrics.render(), media_type=metrics.CONTENT_TYPE)
+
+
+routes = [
+    *(Route(path, to_dashboard) for path in ("/", "/ui", "/upstream")),
+    Route("/ui/{name:path}", file),
+    Route("/favicon.ico", file),
+    Route("/api/live", live),
+    Route("/api/requests", recent_requests),
+    Route("/metrics", get_metrics),
+]

@@ -1,0 +1,126 @@
+"""GET /v1/models, in llama-swap's shape. Front ends poll it, so it never loads anything."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from swapper.api.context import Context, context_of
+from swapper.api.dialects.base import json_response
+from swapper.cluster.overview import remote_models
+from swapper.config.sections import Capabilities, Selector
+from swapper.config.types import Model, is_pattern
+
+STARTED = int(time.time())
+Json = dict[str, Any]
+
+
+def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None = None) -> Json:
+    entry: Json = {
+        "id": name,
+        "object": "model",
+        "created": STARTED,
+        "owned_by": "llama-swap",  # clients tell by this that `status` and `meta` are there
+        "status": {"value": "loaded" if loaded else "unloaded"},
+        "meta": {"llamaswap": (about.metadata if about else {}) | meta},
+    }
+    words = {"name": about.name, "description": about.description} if about else {}
+    entry |= {field: text.strip() for field, text in words.items() if text.strip()}
+    if isinstance(about, Model):
+        entry |= _capabilities(about.capabilities)
+        if about.capabilities.context:
+            entry["meta"]["n_ctx"] = about.capabilities.context
+    return entry
+
+
+def _capabilities(can: Capabilities) -> Json:
+    architecture: Json = {}
+    if can.inputs:
+        architecture["input_modalities"] = can.inputs
+    if can.outputs:
+        architecture["output_modalities"] = can.outputs
+    if can.inputs and can.outputs:
+        architecture["modality"] = f"{'+'.join(can.inputs)}->{'+'.join(can.outputs)}"
+    abilities = {
+        "vision": "image" in can.inputs,
+        "audio_transcriptions": "audio" in can.inputs and "text" in can.outputs,
+        "audio_speech": "text" in can.inputs and "audio" in can.outputs,
+        "image_generation": "text" in can.inputs and "image" in can.outputs,
+        "image_to_image": "image" in can.inputs and "image" in can.outputs,
+        "function_calling": can.tools,
+        "reranker": can.reranker,
+    }
+    fields = {
+        "architecture": architecture,
+        "capabilities": {name: True for name, has in abilities.items() if has},
+        "supported_parameters": ["tools", "tool_choice"] * can.tools,
+        "context_length": can.context,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _entries(context: Context) -> Iterator[Json]:
+    runtime, config = context.runtime, context.runtime.config
+
+    def is_loaded(name: str) -> bool:
+        if selector := config.selectors.get(name):
+            return any(
+                map(is_loaded, selector.targets[: 1 if selector.strategy == "pin" else None])
+            )
+        model = config.find(name)
+        return model is not None and runtime.serving(model.id) is not None
+
+    for name, peer_model in config.peer_models.items():
+        if name == peer_model.id:
+            yield _entry(name, False, {"type": "peer", "peerID": peer_model.peer_id})
+    elsewhere = remote_models(context.node) if context.node else {}
+    for name, offer in elsewhere.items():
+        if not offer.unlisted and name not in config.models:
+            yield _entry(name, offer.state == "ready", {"type": "model"})
+    for name, model in config.models.items():
+        if model.unlisted:
+            continue
+        aliases = [alias for alias in model.aliases if not is_pattern(alias)]
+        for alias in aliases if config.include_aliases_in_list else ():
+            if alias not in config.models:
+                yield _entry(alias, is_loaded(name), {"type": "alias", "modelID": name}, model)
+        meta: Json = {"type": "model"} | ({"aliases": aliases} if aliases else {})
+        is_ready_elsewhere = name in elsewhere and elsewhere[name].state == "ready"
+        yield _entry(name, is_loaded(name) or is_ready_elsewhere, meta, model)
+    for name, selector in config.selectors.items():
+        if not selector.unlisted:
+            meta = {"type": "selector", "strategy": selector.strategy, "targets": selector.targets}
+            yield _entry(name, is_loaded(name), meta, selector)
+    for name, target in context.names.pins.items():
+        if target and name not in config.models and name not in config.selectors:
+            yield _entry(name, is_loaded(target), {"type": "profile"})
+
+
+async def _listed(request: Request) -> dict[str, Json]:
+    context = context_of(request)
+    await context.reloader.look_for_models(max_age=0.5)
+    entries = {entry["id"]: entry for entry in _entries(context)}
+    return {name: entries[name] for name in sorted(entries) if context.names.pins.get(name, name)}
+
+
+async def list_models(request: Request) -> Response:
+    return json_response({"object": "list", "data": list((await _listed(request)).values())})
+
+
+async def get_model(request: Request) -> Response:
+    context, name = context_of(request), request.path_params["name"]
+    listed, model = await _listed(request), context.runtime.config.find(name)
+    if entry := listed.get(name) or listed.get(model.id if model else name):
+        return json_response(entry)
+    raise context.names.unknown(name)
+
+
+routes = [
+    Route("/v1/models", list_models),
+    Route("/v1/models/", list_models),
+    Route("/models", list_models),
+    Route("/v1/models/{name:path}", get_model),
+]

@@ -1,0 +1,88 @@
+"""llama-swap's management routes, with its reply shapes."""
+
+import shlex
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from swapper import __version__
+from swapper.api.context import context_of, runtime_of
+from swapper.api.dialects.base import json_response
+from swapper.api.dialects.body import read_json
+from swapper.config.macros import PORT
+from swapper.config.sections import Profile
+from swapper.errors import Refusal, quote
+from swapper.runtime import control
+
+
+async def running(request: Request) -> Response:
+    runtime, rows = runtime_of(request), []
+    for name, instance in sorted(runtime.instances.items()):
+        model, port = instance.model, str(instance.port)
+        command = shlex.join(word.replace(PORT, port) for word in model.cmd)
+        rows.append(
+            {
+                "model": name,
+                "state": runtime.scheduler.turns[name].phase,
+                "cmd": runtime.config.redact(command),
+                "proxy": runtime.config.redact(model.proxy.replace(PORT, port)),
+                "ttl": int(model.ttl or 0),
+                "name": model.name,
+                "description": model.description,
+            }
+        )
+    return json_response({"running": rows})
+
+
+async def unload_all(request: Request) -> Response:
+    runtime = runtime_of(request)
+    await control.unload(runtime, list(runtime.instances))
+    return json_response({"msg": "ok"}) if request.method == "POST" else PlainTextResponse("OK")
+
+
+async def list_profiles(request: Request) -> Response:
+    context = context_of(request)
+    profiles = [
+        {"id": name, "description": profile.description, "pins": profile.pins}
+        for name, profile in sorted(context.runtime.config.profiles.items())
+        if isinstance(profile, Profile)
+    ]
+    return json_response({"active": context.names.profile, "profiles": profiles})
+
+
+async def activate_profile(request: Request) -> Response:
+    context, body = context_of(request), await read_json(request)
+    name = body.get("name")
+    if "name" not in body.fields or not isinstance(name, str | None):
+        raise Refusal("invalid_request", 'Send {"name": "PROFILE"}, or {"name": null} for none.')
+    if name is not None and not isinstance(context.runtime.config.profiles.get(name), Profile):
+        raise Refusal("not_found", f"There is no profile {quote(name)}. See /api/profiles.")
+    context.names.profile = name
+    return json_response({"active": name})
+
+
+async def cancel(request: Request) -> Response:
+    number = request.path_params["number"]
+    call = runtime_of(request).calls.get(
+        int(number) if number.isdecimal() and len(number) < 19 else 0
+    )
+    if call is None:
+        raise Refusal("not_found", f"No request {quote(number)} is open. See /api/status.")
+    call.interrupt(Refusal("cancelled", "The request was cancelled by an operator."))
+    return json_response({"msg": "ok"})
+
+
+async def version(request: Request) -> Response:
+    return json_response({"version": __version__, "commit": "unknown", "build_date": "unknown"})
+
+
+routes = [
+    Route("/running", running),
+    Route("/unload", unload_all),
+    Route("/api/models/unload", unload_all, methods=["POST"]),
+    Route("/api/profiles", list_profiles),
+    Route("/api/profiles/active", activate_profile, methods=["PUT"]),
+    Route("/api/inflight/{number}/cancel", cancel, methods=["POST"]),
+    Route("/api/version", version),
+]

@@ -1,0 +1,123 @@
+"""/upstream/MODEL/PATH and /comfyui/PATH: any route of a model's own server."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import RedirectResponse
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.types import ASGIApp
+from starlette.websockets import WebSocket
+
+from swapper.api.context import context_of, runtime_of
+from swapper.api.dialects.base import dialect_of, error_response
+from swapper.api.dialects.body import read_json
+from swapper.api.relay.endpoint import Relaying
+from swapper.api.relay.exchange import Outbound
+from swapper.api.relay.payloads import spool
+from swapper.api.routes import resuming
+from swapper.api.routes.inference import CONTROL_PATH, relay
+from swapper.config.types import COMFYUI, Config, Model, PeerModel
+from swapper.engines.llama.flags import mentions_llama
+from swapper.errors import Refusal, not_loaded
+
+_POLLED = ("/metrics", "/slots", "/props")
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+
+
+@dataclass(frozen=True)
+class Address:
+    target: Model | PeerModel
+    path: str  # as the client wrote it, still percent-encoded
+    may_load: bool
+
+
+def address_of(request: HTTPConnection) -> Address:
+    context = context_of(request)
+    config, names = context.runtime.config, context.names
+    _, prefix, *segments = request.scope["raw_path"].decode("latin-1").split("/")
+    if prefix == "comfyui":
+        if COMFYUI not in config.models:
+            raise names.unknown(COMFYUI)
+        return Address(config.models[COMFYUI], _rest(segments), may_load=not any(segments))
+    splits = [
+        (names.pins.get(name, name) or "", _rest(segments[count:]))
+        for count in range(min(len(segments), 16), 0, -1)  # an id may hold slashes
+        if (name := unquote("/".join(segments[:count])))
+    ]
+    # A pattern would swallow the path, so it is tried on the first segment only.
+    for name, path in splits:
+        if target := config.destination(name, patterns=(name, path) == splits[-1]):
+            ignored = any(re.search(p, unquote(path)) for p in config.upstream.ignore_paths)
+            return Address(target, path, may_load=not ignored)
+    if splits and splits[-1][0] in config.selectors:
+        raise Refusal("model_not_found", "Selectors don't apply under /upstream. Name a model.")
+    raise names.unknown(splits[-1][0] if splits else "")
+
+
+def _rest(segments: list[str]) -> str:
+    return "".join(
+        f"/{quote(segment, safe='%:@!$&()*+,;=', encoding='latin-1')}" for segment in segments
+    )
+
+
+def _check_path(request: Request, path: str, target: Model | PeerModel, config: Config) -> None:
+    segments = re.split(r"[/\\]", path)
+    if {".", ".."} & set(segments) or "\0" in path:
+        raise Refusal("invalid_request", "The path must not hold `.` or `..` segments.")
+    if "slots" in segments and isinstance(target, Model):
+        is_read = request.method in ("GET", "HEAD")
+        if len(config.api_keys) > 1 or (config.snapshots and not is_read):
+            raise Refusal(
+                "slots_are_managed",
+                "swapper manages this model's slots and their files. See /api/status, or set "
+                "`snapshots: false` and at most one API key to manage them yourself.",
+            )
+
+
+async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp:
+    runtime, address = runtime_of(request), address_of(request)
+    target, is_read = address.target, request.method in ("GET", "HEAD")
+    if not address.path:
+        last = request.scope["raw_path"].decode("latin-1").rpartition("/")[2]
+        query = f"?{request.url.query}" if request.url.query else ""
+        return RedirectResponse(f"./{last}/{query}", 301 if is_read else 308)
+    path = unquote(address.path)
+    _check_path(request, path, target, runtime.config)
+    handler = resuming.HANDLERS.get((request.method, path))
+    if handler and isinstance(target, Model):
+        history = runtime.histories[target.id]
+        if history.capabilities or (not history.loads and mentions_llama(target)):
+            return await handler(request)
+    generates = request.method == "POST" and dialect_of(path) != "other"
+    payload = await read_json(request) if generates else await spool(request, cleanup)
+    outbound = Outbound.of(request, path if generates else address.path, payload)
+    if isinstance(target, Model) and not address.may_load and not runtime.serving(target.id):
+        raise not_loaded(target.id)
+    is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or path in _POLLED))
+    return relay(request, outbound, target, is_poll=is_poll)
+
+
+async def pass_socket(socket: WebSocket) -> None:
+    from swapper.api.relay import sockets  # few set-ups ever need its imports
+
+    try:
+        address = address_of(socket)
+        await sockets.bridge(socket, address.target, address.path, may_load=address.may_load)
+    except Refusal as refusal:
+        await socket.send_denial_response(error_response(socket.scope["path"], refusal))
+
+
+routes: list[BaseRoute] = [
+    Route("/comfyui", Relaying(pass_through), methods=_METHODS),
+    *(
+        route
+        for path in ("/upstream/{rest:path}", "/comfyui/{rest:path}")
+        for route in (
+            Route(path, Relaying(pass_through), methods=_METHODS),
+            WebSocketRoute(path, pass_socket),
+        )
+    ),
+]

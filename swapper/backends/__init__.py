@@ -1,1 +1,0 @@
-"""Child processes, and all that is known of llama-server's flags, routes and files."""

@@ -1,0 +1,1 @@
+"""Keeping each conversation's KV cache, in a slot or in a snapshot."""

@@ -1,0 +1,121 @@
+"""What a slot or a snapshot holds, and how much of it a prompt can use."""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from swapper.cache.prompts import Prompt, shared_length
+
+
+class Scope(msgspec.Struct, frozen=True):
+    """Caches are shared within a scope only."""
+
+    owner: str = ""  # a digest of the API key
+    lora: tuple[float, ...] = ()
+
+
+class Record(msgspec.Struct, frozen=True):
+    scope: Scope
+    text: bytes  # the prompt, then the reply
+    prompt_end: int
+    tokens: int
+    conversation: str  # swapper's own id for it
+    session: str | None = None  # from X-Swapper-Session or the cookie
+    hint: str | None = None  # a digest of an id that the client sends for its own reasons
+    transient: bool = False  # an editor's completion, which the next keystroke replaces
+    rewound: bool = False  # cut back to the part of the prompt that the next turn will share
+    # Where its file holds only the model's last window: a prompt must start with these very tokens.
+    token_digest: str | None = None
+
+    def tokens_in(self, length: int) -> int:
+        return self.tokens * length // max(1, len(self.text))
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """The conversations that a user wants forgotten."""
+
+    is_owner: Callable[[str], bool]
+    name: str | None  # a conversation's id or a session's name; None for all
+
+    def covers(self, owner: str, conversation: str | None, session: str | None) -> bool:
+        return self.is_owner(owner) and (self.name is None or self.name in (conversation, session))
+
+    def covers_record(self, record: Record) -> bool:
+        return self.covers(record.scope.owner, record.conversation, record.session)
+
+
+@dataclass(eq=False)
+class Snapshot:
+    record: Record
+    identity: str
+    path: Path
+    size: int
+    used_at: float  # wall-clock time, as it must outlive the process
+    checksum: str | None = None  # None until the file has been read back
+    superseded: bool = False
+
+
+def is_continued(record: Record, text: bytes, shared: int) -> bool:
+    """Whether `text` is this conversation's next turn, even if it tells the reply differently."""
+    return shared == len(record.text) or record.prompt_end <= min(shared, len(text) - 1)
+
+
+def is_useful(prompt: Prompt, shared: int) -> bool:
+    """llama-server itself ignores a match of under a tenth of the prompt."""
+    return shared - prompt.content_start >= max(4, min(32, len(prompt.text) // 10))
+
+
+def can_restore(record: Record, text: bytes, shared: int, rewind_limit: int | None) -> bool:
+    """A hybrid or windowed cache can't be cut back far, unless its file has checkpoints."""
+    rewind_limit = 0 if record.token_digest else rewind_limit
+    if rewind_limit is None:
+        return True
+    dropped = len(record.text) - shared
+    if rewind_limit:
+        return record.tokens_in(dropped) <= rewind_limit
+    # The server must evaluate at least one token, and aborts if it has to step back to do so.
+    return not dropped and (record.rewound or len(text) > shared)
+
+
+class PrefixIndex:
+    """Snapshots in the order of their text, where the longest match is always a neighbour."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Snapshot] = []
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._sorted)
+
+    def add(self, snapshot: Snapshot) -> None:
+        insort(self._sorted, snapshot, key=_text)
+
+    def remove(self, snapshot: Snapshot) -> None:
+        del self._sorted[self._sorted.index(snapshot, self._position(_text(snapshot)))]
+
+    def near(self, text: bytes) -> list[Snapshot]:
+        """A few around the longest match, enough to choose among equally good ones."""
+        at = self._position(text)
+        return self._sorted[max(0, at - 3) : at + 3]
+
+    def prefixes_of(self, text: bytes) -> Iterator[Snapshot]:
+        """Those whose whole text starts `text`, longest first."""
+        at = self._position(text + b"\0") - 1
+        while at >= 0:
+            snapshot = self._sorted[at]
+            shared = shared_length(_text(snapshot), text)
+            if shared == len(_text(snapshot)):
+                yield snapshot
+                at -= 1
+            else:
+                at = self._position(text[:shared] + b"\0") - 1
+
+    def _position(self, text: bytes) -> int:
+        return bisect_left(self._sorted, text, key=_text)
+
+
+def _text(snapshot: Snapshot) -> bytes:
+    return snapshot.record.text

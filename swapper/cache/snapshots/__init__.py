@@ -1,0 +1,1 @@
+"""Where saved slots are kept."""

@@ -1,0 +1,134 @@
+"""Snapshots on disk. Everything here blocks, so it runs in worker threads.
+
+A snapshot is `NAME.kv`, as llama-server wrote it, and `NAME.json`, which describes it. A name is
+never used twice and the description is written last, so a `.kv` file without one is unfinished.
+A file is deleted only if both its name and its first bytes show that it is one of these.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from swapper.cache.records import Record, Snapshot
+from swapper.system import descriptors
+from swapper.system.storage import checksum, stamps, write_atomically
+
+VERSION = 1
+_NAME = re.compile(r"[0-9a-f]{16}\.(kv|json|part)")
+_DESCRIPTION_START = b'{"version":%d,"identity":"' % VERSION
+_SLOT_FILE_START = b"qsgg"
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Description(_Versioned):
+    identity: str
+    size: int
+    checksum: str
+    record: Record
+
+
+def scan(folder: Path) -> list[Snapshot]:
+    """The whole snapshots in a locked folder. Raises OSError."""
+    snapshots = []
+    for path in _named_like_ours(folder):
+        note = path.with_suffix(".json")
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError, ValueError):
+            found = msgspec.json.decode(note.read_bytes(), type=_Description)
+            if found.version == VERSION and path.stat().st_size == found.size:
+                used_at = note.stat().st_mtime
+                snapshots.append(
+                    Snapshot(
+                        found.record, found.identity, path, found.size, used_at, found.checksum
+                    )
+                )
+    return snapshots
+
+
+def unfinished(folder: Path, whole: Collection[Snapshot]) -> list[Path]:
+    """The files that swapper began there, and that belong to no whole snapshot."""
+    found = []
+    for path in set(_named_like_ours(folder)) - {snapshot.path for snapshot in whole}:
+        with contextlib.suppress(PermissionError):
+            notes = [path.with_suffix(".json"), path.with_suffix(".part")]
+            notes = [note for note in notes if _starts_with(note, _DESCRIPTION_START)]
+            if notes:
+                found += [path, *notes]
+            elif _starts_with(path, _SLOT_FILE_START) and not _is_from_a_later_release(path):
+                found.append(path)
+    return found
+
+
+def _named_like_ours(folder: Path) -> list[Path]:
+    return sorted({p.with_suffix(".kv") for p in folder.iterdir() if _NAME.fullmatch(p.name)})
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def _is_from_a_later_release(path: Path) -> bool:
+    try:
+        data = path.with_suffix(".json").read_bytes()
+        return msgspec.json.decode(data, type=_Versioned).version > VERSION
+    except (FileNotFoundError, IsADirectoryError, ValueError):
+        return False
+
+
+def accept(path: Path, size: int) -> bool:
+    """Whether llama-server wrote all that it says it did. It also leaves files world-readable."""
+    with contextlib.suppress(OSError):  # a container's files may not be ours to change
+        path.chmod(0o600)
+    try:
+        return path.stat().st_size == size
+    except OSError:
+        return False
+
+
+def commit(snapshot: Snapshot) -> None:
+    assert snapshot.checksum
+    with snapshot.path.open("rb") as file:
+        os.fsync(file.fileno())
+    description = _Description(
+        VERSION, snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record
+    )
+    write_atomically(snapshot.path.with_suffix(".json"), msgspec.json.encode(description))
+
+
+def stamp_if_intact(snapshot: Snapshot) -> object | None:
+    """The file's size and times, by which a later change would show."""
+    stamp = stamps([snapshot.path])
+    try:
+        whole = snapshot.path.stat().st_size == snapshot.size
+        return stamp if whole and checksum(snapshot.path) == snapshot.checksum else None
+    except OSError as error:
+        if descriptors.ran_out(error):  # which says nothing of the file
+            raise
+        return None
+
+
+def touch(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path.with_suffix(".json"))
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The description comes last, as it is what proves the rest to be swapper's."""
+    return [path.with_suffix(suffix) for suffix in (".kv", ".part", ".json")]
+
+
+def delete(paths: Collection[Path]) -> None:
+    """Raises OSError. A read-only disk refuses even for a file that isn't there."""
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()
+            path.unlink()

@@ -1,0 +1,298 @@
+"""The snapshot store: which snapshots exist, and which must go."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import anyio
+from anyio.to_thread import run_sync
+
+from swapper.cache.prompts import Prompt, shared_length
+from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
+from swapper.cache.snapshots import files, folders
+from swapper.cache.snapshots.claims import Claims, Files
+from swapper.config.sections import Snapshots
+from swapper.system.storage import cache_home, checksum, stamps
+
+
+class Store:
+    def __init__(
+        self, setting: Snapshots | bool, start: Callable[..., None], warn: Callable[[str], None]
+    ) -> None:
+        """`start` runs a named job in the background."""
+        self.configure(setting)
+        base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
+        self.root = (base or cache_home()) / "snapshots"
+        self.size = 0
+        self.written = 0
+        self._start, self._warn = start, warn
+        self._earlier_roots: list[Path] = []
+        self._claims = Claims(self.root, self._replace_folder, warn)
+        self._snapshots: dict[Snapshot, None] = {}  # least recently used first
+        self._indexes: defaultdict[tuple[Path, str, Scope], PrefixIndex] = defaultdict(PrefixIndex)
+        self._hashing: dict[Snapshot, anyio.Event] = {}
+        self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
+        self._disk = anyio.Lock()  # so that a deletion never overtakes the commit before it
+
+    def configure(self, setting: Snapshots | bool) -> None:
+        """Turned off, it only knows what is on the disk, so that that can be forgotten."""
+        self.is_on = bool(setting)
+        self.settings = setting if isinstance(setting, Snapshots) else Snapshots()
+
+    def __len__(self) -> int:
+        return len(self._snapshots)
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._snapshots)
+
+    def __reversed__(self) -> Iterator[Snapshot]:
+        return reversed(self._snapshots)
+
+    def __contains__(self, snapshot: Snapshot) -> bool:
+        return snapshot in self._snapshots
+
+    async def open(self, keys: Iterable[str], config_name: str) -> None:
+        """Take over what earlier runs left for these commands, and count the rest as strays."""
+        in_use = self.root if self.is_on else None
+        self._earlier_roots = await run_sync(folders.roots_used_by, config_name, in_use)
+        try:
+            for key in keys if self.is_on else ():
+                if await anyio.Path(self.root / key).exists():
+                    await self.folder(key)
+            self._register(await run_sync(self._claims.scan_strays, [self.root]))
+        except OSError as error:
+            self._warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
+        await self.maintain()
+
+    async def close(self) -> None:
+        await self.flush()
+        self._claims.release()
+
+    async def flush(self) -> None:
+        """Wait for the file work that has been asked for so far."""
+        await anyio.lowlevel.checkpoint()
+        for hashed in list(self._hashing.values()):
+            await hashed.wait()
+        async with self._disk:
+            pass
+
+    async def folder(self, key: str) -> Path:
+        """Raises OSError if it can't be made."""
+        return await self._claims.take(key)
+
+    def folder_if_open(self, key: str) -> Path | None:
+        return self._claims.get(key)
+
+    def problem(self, folder: Path | None = None) -> str:
+        return self._claims.problem(folder) if self.is_on else ""
+
+    async def look(self) -> None:
+        if self.is_on:
+            await self._claims.look(self.size)
+
+    async def maintain(self) -> None:
+        """Take back folders that have returned, and delete what is due."""
+        if self.is_on:
+            await self.look()
+            await self._claims.take_back()
+            for paths in list(self._claims.undeleted):
+                await self._delete_quietly(paths)
+            await self.trim()
+
+    def candidates(self, folder: Path, identity: str, scope: Scope, text: bytes) -> list[Snapshot]:
+        if (index := self._indexes.get((folder, identity, scope))) is None:
+            return []
+        found = [*index.near(text), *itertools.islice(index.prefixes_of(text), 6)]
+        return [snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot)]
+
+    async def make_room(self, size: int) -> bool:
+        """Delete what must go for `size` more bytes, unless even deleting all would not do."""
+        spare = await run_sync(folders.spare_space, self.root)
+        limit = min(self.settings.max_size, self.size + spare)
+        if size > limit or limit <= 0:
+            return False
+        self._shrink_to(limit - size)
+        return True
+
+    async def trim(self) -> None:
+        for snapshot in list(itertools.takewhile(self._expired, self._snapshots)):
+            self.discard(snapshot)
+        if self._snapshots and not await self.make_room(0):
+            self._shrink_to(0)
+
+    async def add(
+        self, path: Path, size: int, identity: str, record: Record, *, can_rewind: bool
+    ) -> Snapshot | None:
+        """Take a file that the server has written. Its checksum and sync follow by themselves."""
+        self.written += size
+        if not await run_sync(files.accept, path, size) or size > self.settings.max_size:
+            self.discard_file(path)
+            return None
+        snapshot = Snapshot(record, identity, path, size, time.time())
+        for older in self.candidates(path.parent, identity, record.scope, record.text):
+            if _supersedes(record, older.record):
+                # A cache that can't be cut back needs the previous turn's for an edit.
+                if can_rewind or older.superseded:
+                    self.discard(older)
+                older.superseded = True
+        self._register([snapshot])
+        self._hashing[snapshot] = anyio.Event()
+        self._start("storing a snapshot", self._commit, snapshot)
+        self._claims.loss = ""
+        await self.trim()
+        return snapshot if snapshot in self else None
+
+    def likeliest(self, folder: Path, owner: str, prompt: Prompt) -> Snapshot | None:
+        """A guess, from before the server has said which snapshots it can take."""
+        indexes = (
+            i for (f, _, scope), i in self._indexes.items() if (f, scope.owner) == (folder, owner)
+        )
+        shared = {
+            s: shared_length(s.record.text, prompt.text)
+            for i in indexes
+            for s in i.near(prompt.text)
+        }
+        best = max(shared, key=lambda snapshot: (shared[snapshot], snapshot.used_at), default=None)
+        return best if best and is_useful(prompt, shared[best]) else None
+
+    def check_ahead(self, snapshot: Snapshot) -> None:
+        """Read and check it now. If the file stays as it is, `verify` has nothing left to do."""
+
+        async def check() -> None:
+            try:
+                if (stamp := await run_sync(files.stamp_if_intact, snapshot)) and snapshot in self:
+                    self._checked[snapshot] = stamp
+            finally:
+                self._hashing.pop(snapshot).set()
+
+        if snapshot not in self._hashing and snapshot not in self._checked:
+            self._hashing[snapshot] = anyio.Event()
+            self._start("checking a snapshot", check)
+
+    async def verify(self, snapshot: Snapshot) -> bool:
+        """A damaged file can abort the server or change its answers, so none is ever restored."""
+        if hashed := self._hashing.get(snapshot):
+            await hashed.wait()
+        stamp = self._checked.pop(snapshot, None)
+        is_checked = stamp is not None and stamp == stamps([snapshot.path])
+        if not is_checked and not await run_sync(files.stamp_if_intact, snapshot):
+            self.discard(snapshot)
+        return snapshot in self
+
+    def touch(self, snapshot: Snapshot) -> None:
+        if snapshot in self:
+            snapshot.used_at = time.time()
+            self._snapshots[snapshot] = self._snapshots.pop(snapshot)
+            self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
+
+    def discard(self, snapshot: Snapshot) -> None:
+        if snapshot in self:
+            self._unregister(snapshot)
+            self.discard_file(snapshot.path, snapshot.record)
+
+    def discard_file(self, path: Path, record: Record | None = None) -> None:
+        paths = tuple(files.parts_of(path))
+        self._claims.undeleted[paths] = record
+        self._start("deleting a snapshot", self._delete_quietly, paths)
+
+    async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
+        """Delete these wherever this config has kept any. Raises OSError if one may be left."""
+        await self.flush()
+        async with self._claims.claiming, self._disk:
+            strays = await run_sync(self._claims.scan_strays, {self.root, *self._earlier_roots})
+            by_path = {snapshot.path: snapshot for snapshot in (*strays, *self)}
+            meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
+            doomed = [(tuple(files.parts_of(snapshot.path)), snapshot) for snapshot in meant]
+            earlier = [
+                p for p, r in list(self._claims.undeleted.items()) if r is None or is_meant(r)
+            ]
+            failures = []
+            for paths, snapshot in (*doomed, *((paths, None) for paths in earlier)):
+                try:
+                    await run_sync(self._claims.delete, paths)
+                except OSError as error:
+                    failures.append(error)
+                    continue
+                self._claims.undeleted.pop(paths, None)
+                if snapshot and snapshot in self:
+                    self._unregister(snapshot)
+        if failures:
+            raise failures[0]
+        return meant
+
+    async def _delete_quietly(self, paths: Files) -> None:
+        async with self._disk:
+            try:
+                await run_sync(self._claims.delete, paths)
+            except BlockingIOError:  # they are the other swapper's to look after
+                pass
+            except OSError:
+                return
+            self._claims.undeleted.pop(paths, None)
+
+    async def _commit(self, snapshot: Snapshot) -> None:
+        is_stored = False
+        try:
+            snapshot.checksum = await run_sync(checksum, snapshot.path)
+            self._hashing.pop(snapshot).set()
+            async with self._disk:
+                if snapshot in self:
+                    await run_sync(files.commit, snapshot)
+            is_stored = True
+        except OSError as error:
+            if snapshot in self:
+                self._warn(f"A snapshot could not be stored in {self.root}: {error.strerror}.")
+        finally:
+            if not is_stored:
+                self.discard(snapshot)
+            if snapshot.checksum is None:
+                self._hashing.pop(snapshot).set()
+
+    def _shrink_to(self, limit: int) -> None:
+        if self.size <= limit:
+            return
+        for snapshot in sorted(
+            self._snapshots, key=lambda s: (not s.superseded, s.path.parent in self._claims)
+        ):
+            self.discard(snapshot)
+            if self.size <= limit:
+                return
+
+    def _expired(self, snapshot: Snapshot) -> bool:
+        return 0 < self.settings.ttl < time.time() - snapshot.used_at
+
+    def _register(self, snapshots: list[Snapshot]) -> None:
+        newest = next(reversed(self._snapshots), None)
+        for snapshot in snapshots:
+            self._snapshots[snapshot] = None
+            self._indexes[_index_key(snapshot)].add(snapshot)
+            self.size += snapshot.size
+        if len(snapshots) > 1 or (newest and snapshots and snapshots[0].used_at < newest.used_at):
+            self._snapshots = dict.fromkeys(sorted(self._snapshots, key=lambda s: s.used_at))
+
+    def _unregister(self, snapshot: Snapshot) -> None:
+        del self._snapshots[snapshot]
+        self._checked.pop(snapshot, None)
+        self._indexes[key := _index_key(snapshot)].remove(snapshot)
+        if not any(self._indexes[key]):
+            del self._indexes[key]
+        self.size -= snapshot.size
+
+    def _replace_folder(self, folder: Path, found: list[Snapshot]) -> None:
+        for snapshot in [s for s in self if s.path.parent == folder]:
+            self._unregister(snapshot)
+        self._register(found)
+
+
+def _index_key(snapshot: Snapshot) -> tuple[Path, str, Scope]:
+    return snapshot.path.parent, snapshot.identity, snapshot.record.scope
+
+
+def _supersedes(newer: Record, older: Record) -> bool:
+    if newer.rewound != older.rewound or older.session not in (None, newer.session):
+        return False
+    shared = shared_length(older.text, newer.text)
+    later_turn = newer.prompt_end > older.prompt_end and is_continued(older, newer.text, shared)
+    return later_turn or shared == len(older.text)

@@ -1,0 +1,72 @@
+"""What one model has taught us about the cost and worth of its cache."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from swapper.config.units import MIB
+
+ALWAYS_WORTH_IT = 64 * MIB
+GIVE_UP_AFTER = 4  # restores in a row that the server made no use of
+
+
+@dataclass
+class Rate:
+    """Recent work per second, in which large jobs weigh more than small ones."""
+
+    amount: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, amount: float, seconds: float) -> None:
+        self.amount = self.amount * 0.9 + amount
+        self.seconds = self.seconds * 0.9 + seconds
+
+    def time_for(self, amount: float) -> float | None:
+        return amount * self.seconds / self.amount if self.amount else None
+
+
+@dataclass
+class CacheStats:
+    evaluating: Rate = field(default_factory=Rate)  # tokens
+    saving: Rate = field(default_factory=Rate)  # bytes
+    restoring: Rate = field(default_factory=Rate)  # bytes, with the checksum
+    bytes_per_token: float = 0.0
+    saves: int = 0
+    restores: int = 0
+    useless_restores: int = 0  # in a row
+    whole_replies_fail: bool = False  # a hybrid's template rewrites replies, so don't save them
+    saves_only_window: bool = False  # its files lack the cells that a step back would need
+    failure: str = ""  # why the last save failed, if it did
+    reply_lengths: deque[int] = field(default_factory=lambda: deque(maxlen=50))
+
+    @property
+    def never_helps(self) -> bool:
+        return self.useless_restores >= GIVE_UP_AFTER
+
+    def note_restore(self, useless: bool, *, rewound: bool) -> None:
+        self.useless_restores = self.useless_restores + 1 if useless else 0
+        if useless and not rewound:
+            self.whole_replies_fail = True
+
+    def size_of(self, tokens: int) -> int:
+        return int(tokens * self.bytes_per_token)
+
+    def worth_saving(self, tokens: int, at_stake: int) -> bool:
+        """`at_stake` counts the tokens that no other snapshot holds."""
+        size = self.size_of(tokens)
+        evaluate, save = self.evaluating.time_for(at_stake), self.saving.time_for(size)
+        if size < ALWAYS_WORTH_IT or evaluate is None or save is None:
+            return True
+        chance = min(1.0, (self.restores + 1) / (self.saves + 1))
+        return chance * (evaluate - (self.restoring.time_for(size) or 0)) > save
+
+    def worth_restoring(self, tokens: int, gained: int, *, needs_saving: bool = False) -> bool:
+        size = self.size_of(tokens)
+        evaluate, restore = self.evaluating.time_for(gained), self.restoring.time_for(size)
+        if size < ALWAYS_WORTH_IT or evaluate is None:
+            return True
+        save = self.saving.time_for(size) or 0
+        return evaluate > (save if restore is None else restore) + (save if needs_saving else 0)
+
+    def generous_reply(self, context: int) -> int:
+        """Room for a reply whose request gives no usable limit."""
+        return max(2 * max(self.reply_lengths, default=0), min(2048, context // 4))

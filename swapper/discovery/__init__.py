@@ -1,1 +1,0 @@
-"""A folder of GGUF files in, a config out."""

@@ -1,0 +1,1 @@
+"""The kinds of server that a model can run on."""

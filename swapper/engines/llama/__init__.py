@@ -1,0 +1,1 @@
+"""llama-server: its flags, routes, output and files."""

@@ -1,0 +1,86 @@
+"""Trying a running server's caches out with a few tokens, as no route describes them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swapper.engines.llama.client import LlamaError, LlamaServer, Lora
+from swapper.system.storage import new_snapshot_path
+
+_TOKENS = list(range(1, 13))  # enough for a checkpoint, which falls 4 before a prompt's end
+
+
+class WrongFolder(Exception):
+    """The server saved a slot, but not where swapper looks."""
+
+
+@dataclass(frozen=True)
+class FileSizes:
+    """How a slot's file grows while it holds the cells of every token."""
+
+    empty: float
+    per_token: float
+    has_checkpoints: bool
+
+    def holds_every_token(self, size: int, tokens: int) -> bool:
+        return size >= self.empty + self.per_token * tokens
+
+
+@dataclass(frozen=True)
+class CacheProbe:
+    """It works in slot 0, before any request has."""
+
+    server: LlamaServer
+    lora: Lora
+
+    async def likeliest_tokens(self) -> Any:
+        """They tell apart set-ups that differ in a way that the command doesn't show."""
+        options = {"n_probs": 5, "temperature": 0, "cache_prompt": False}
+        answer = await self.server.evaluate(0, [1, 2, 3, 4], self.lora, **options)
+        return answer.get("completion_probabilities") if isinstance(answer, dict) else None
+
+    async def saved_size(self, folder: Path) -> int:
+        """Raises WrongFolder."""
+        path = new_snapshot_path(folder)
+        try:
+            size = (await self.server.save(0, path.name)).size
+            if not path.exists():
+                raise WrongFolder
+            if not size:
+                raise LlamaError("it wrote nothing", 500)
+            return size
+        finally:
+            if path.exists():
+                path.unlink()
+
+    async def clears_idle_slots(self, slots: int) -> bool:
+        """Slot 0 must hold something."""
+        if slots > 1:
+            await self.server.reset(1, self.lora)
+            await self.server.erase(1)
+        return await self.server.erase(0) == 0
+
+    async def file_sizes(self, folder: Path) -> FileSizes:
+        sizes = []
+        for count in (1, 2, len(_TOKENS)):
+            await self.server.evaluate(0, _TOKENS[:count], self.lora, cache_prompt=False)
+            sizes.append(await self.saved_size(folder))
+        one, two, all_of_them = sizes
+        # Where the two rates differ, the higher one never takes a partial file for a whole one.
+        per_token = max(two - one, (all_of_them - two) / (len(_TOKENS) - 2))
+        return FileSizes(one - per_token, per_token, has_checkpoints=per_token > two - one)
+
+    async def can_cut_back(self) -> bool:
+        """Whether a live slot can lose its last tokens, which a recurrent state can't."""
+        await self.server.evaluate(0, _TOKENS, self.lora, cache_prompt=False)
+        return await self._reused([*_TOKENS[:-2], 20, 21]) == len(_TOKENS) - 2
+
+    async def fills_slots_from_ram(self) -> bool:
+        """Whether a pinned request gets a prompt that had left its slot, whoever sent that."""
+        await self._reused(_TOKENS)
+        await self._reused([20])
+        return await self._reused([*_TOKENS, 21]) > 0
+
+    async def _reused(self, tokens: list[int]) -> int:
+        answer = await self.server.evaluate(0, tokens, self.lora, cache_prompt=True)
+        return int(answer.get("timings", {}).get("cache_n", 0))

@@ -1,0 +1,100 @@
+"""A name for everything that shapes a KV cache.
+
+llama-server restores any file of the right shape, and then answers wrongly. So a snapshot is used
+only by a server with the same program, files, flags, environment and config.ini files.
+"""
+
+import re
+import secrets
+import shutil
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from swapper.config.types import Model
+from swapper.engines.llama import flags, program
+from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.gguf import shards
+from swapper.system.storage import checksum, stamps
+
+# Files that the server writes or that can't change a cache.
+_UNRELATED = flags.Flag(("--log-file", "--api-key-file", "-lcd", "--lookup-cache-dynamic"))
+
+
+def digest(*parts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts, order="sorted"))
+
+
+def command_key(model: Model) -> str:
+    """The same for the same command, whatever its port and the state of its files."""
+    return digest(model.cmd, model.env)[:16]
+
+
+def settings(model: Model) -> dict[str, str]:
+    """The environment that reaches llama.cpp."""
+    inherited = Flags.of(model).env.items()
+    ours = {k: v for k, v in inherited if k.startswith(("LLAMA_", "GGML_"))}
+    return ours | dict(model.env)
+
+
+def named_files(model: Model, server: Flags) -> list[Path]:
+    """The program, and every existing file that its arguments or settings name."""
+    unrelated = {*server.values(_UNRELATED), server.env.get("LLAMA_LOG_FILE")}
+    programs = (*model.cmd[:1], server.program or "")
+    names = [shutil.which(name, path=server.env.get("PATH")) or "" for name in programs]
+    values = (*settings(model).values(), *server.configured.values())
+    for word in (*model.cmd[1:], *server.words, *values):
+        if word not in unrelated:  # lists such as a.gguf:0.5,b.gguf:1 too
+            names += [word, *re.split(r"[,:=]", word)]
+    paths = (path for name in dict.fromkeys(names) if name for path in shards(Path(name)))
+    return [path for path in paths if _is_file(path)]
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # an argument that is too long to be a name
+        return False
+
+
+def launch_identity(model: Model) -> str:
+    server = program.inspect(model)
+    files = stamps(named_files(model, server))
+    return digest(model.cmd, settings(model), files, *server.config_texts)
+
+
+def local_identity(model: Model, model_path: str) -> str:
+    """`model_path` is what the server says it has loaded, which -hf or a script may hide."""
+    return digest(launch_identity(model), model_path, stamps(shards(Path(model_path))))
+
+
+def portable_identity(model: Model, model_path: str) -> str:
+    """The same on any machine with the same settings and weights, wherever its files are.
+
+    It reads each file once. The server's own build, from /props, stands in for its program.
+    """
+    server = program.inspect(model)
+    binary = Path(shutil.which(server.program or "", path=server.env.get("PATH")) or "")
+    files = {*named_files(model, server), *filter(_is_file, shards(Path(model_path)))} - {binary}
+    contents = {str(path): _content(path, tuple(stamps([path]))) for path in files}
+
+    def by_content(word: str) -> str:
+        for name in sorted(contents, key=len, reverse=True):
+            word = word.replace(name, contents[name])
+        return word
+
+    words = [by_content(word) for word in (server.words if server.program else model.cmd)]
+    variables = {name: by_content(value) for name, value in settings(model).items()}
+    configured = map(by_content, server.config_texts)
+    return digest(words, variables, sorted(contents.values()), *configured)
+
+
+@lru_cache(maxsize=1024)
+def _content(path: Path, _stamp: object) -> str:
+    try:
+        return checksum(path)
+    except OSError:
+        return secrets.token_hex()  # unreadable, so like nothing else

@@ -1,0 +1,111 @@
+"""What a llama.cpp program says that it accepts. Asking it blocks."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from swapper.config.types import Model
+from swapper.engines.llama import config_files
+from swapper.engines.llama.flags import Flags, Option
+from swapper.system.storage import stamps
+
+TIMEOUT = 20
+_NAMES = re.compile(r"^(-[\w.-]+(?:, +-[\w.-]+)*)(.*(?:\n {8}.*)*)", re.MULTILINE)
+_DESCRIPTION_COLUMN = 40
+
+
+def inspect(model: Model) -> Flags:
+    """The command's flags, with what its program accepts and what `config.ini` files add."""
+    command = Flags.of(model)
+    if not command.runs_llama_here:
+        return command
+    program = binary(command.local_program, command.env)
+    options = options_of([program, *command.subcommand], command.env) if program else None
+    texts = config_files.read(command.env)
+    if texts and program and options:
+        reads_them = _reads_config_files(*_cache_key([program, *command.subcommand], command.env))
+        texts = texts if reads_them else ()
+    return replace(
+        command, options=options, config_texts=texts, configured=config_files.settings(texts)
+    )
+
+
+def installed_server() -> tuple[str, ...]:
+    """llama.cpp's own installer gives only `llama`."""
+    only_llama = shutil.which("llama") and not shutil.which("llama-server")
+    return ("llama", "serve") if only_llama else ("llama-server",)
+
+
+def binary(name: str, env: Mapping[str, str]) -> str | None:
+    """Its path, unless it is a script: one that ignores `--help` would start a model."""
+    path = shutil.which(name, path=env.get("PATH"))
+    if path is None or not os.access(path, os.R_OK):
+        return None
+    with Path(path).open("rb") as file:
+        return None if file.read(2) == b"#!" else path
+
+
+def options_of(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, Option] | None:
+    """By each of their names. None if the program doesn't say."""
+    try:
+        return _options(*_cache_key(argv, env))
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def parse_help(text: str) -> dict[str, Option]:
+    options: dict[str, Option] = {}
+    for names, rest in _NAMES.findall(text):
+        # The names of its values follow a flag; a long row's description is on the next line.
+        row, room = rest.partition("\n")[0], _DESCRIPTION_COLUMN - len(names)
+        values = row[:room] if room > 2 and row[:room].endswith("  ") else row
+        count = len(re.sub(r"\[.*\]|<.*>|\{.*\}", "X", values).split())
+        option = Option(count, " ".join(rest[len(values) :].split()))
+        options |= dict.fromkeys(re.split(r", +", names), option)
+    return options
+
+
+_Variables = tuple[tuple[str, str], ...]
+
+
+def _cache_key(
+    argv: Sequence[str], env: Mapping[str, str]
+) -> tuple[tuple[str, ...], _Variables, object]:
+    """llama.cpp's own variables are left out, as a wrong one stops it before its help."""
+    variables = tuple(item for item in env.items() if not item[0].startswith("LLAMA_"))
+    return tuple(argv), variables, tuple(stamps([Path(argv[0])]))
+
+
+def _help(argv: Sequence[str], variables: _Variables, config: str) -> str | None:
+    with tempfile.TemporaryDirectory(prefix="swapper-") as folder:
+        env = {**dict(variables), "XDG_CONFIG_HOME": folder}
+        config_files.user_file(env).parent.mkdir()
+        config_files.user_file(env).write_text(config)
+        run = subprocess.run(
+            [*argv, "--help"],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TIMEOUT,
+        )
+    return None if run.returncode else run.stdout.decode(errors="replace")
+
+
+@lru_cache(maxsize=64)
+def _options(
+    argv: tuple[str, ...], variables: _Variables, _stamp: object
+) -> dict[str, Option] | None:
+    options = parse_help(_help(argv, variables, "") or "")
+    return options if "--ctx-size" in options else None
+
+
+@lru_cache(maxsize=64)
+def _reads_config_files(argv: tuple[str, ...], variables: _Variables, _stamp: object) -> bool:
+    """A build that does is stopped by a broken one."""
+    return _help(argv, variables, "[[[") is None

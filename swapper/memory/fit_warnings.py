@@ -1,0 +1,37 @@
+"""Saying that a model doesn't fit."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from swapper.config.types import Model
+from swapper.config.units import format_size
+from swapper.memory.accountant import Accountant
+
+
+def shortfall(
+    need: Mapping[str, int],
+    budget: Mapping[str, int],
+    foreign: Mapping[str, int] | None = None,
+    resident: Mapping[str, int] | None = None,
+) -> str:
+    """What it needs and what there is, on each device where that is too little."""
+    parts = []
+    for device, size in sorted(need.items()):
+        held = (resident or {}).get(device, 0)
+        if device in budget and size + held > budget[device]:
+            text = f"it needs {format_size(size)} on {device}"
+            text += f", where the budget is {format_size(budget[device])}"
+            if foreign and device in foreign:
+                text += f" as other programs hold {format_size(foreign[device])}"
+            parts.append(
+                text + (f", and resident models hold {format_size(held)} of that" * bool(held))
+            )
+    return "; ".join(parts)
+
+
+def fit_warnings(models: Iterable[Model], accountant: Accountant) -> Iterator[str]:
+    budget = accountant.budget or {}
+    for model in models:
+        cause = shortfall(accountant.need(model).memory or {}, budget, accountant.taken)
+        if cause and not model.cpu_fallback:
+            advice = accountant.advice(model, budget)
+            yield f'Model "{model.id}" will not fit: {cause}. {advice}'.strip()

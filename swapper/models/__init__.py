@@ -1,0 +1,1 @@
+"""Finding model files: a folder of GGUF files in, a config out."""

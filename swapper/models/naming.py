@@ -1,0 +1,86 @@
+"""Names for model files, and which projector belongs to which. Pure."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from swapper.models.scan import Found
+
+_QUANTISATION = re.compile(r"[-._](ud-|i1-)?(i?q\d(_\w+)?|b?f16|f32|mxfp4(_moe)?)$", re.IGNORECASE)
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+
+
+def _folders(path: Path) -> list[str]:
+    """Those that say something about the model, the nearest first."""
+    for parent in path.parents:
+        if parent.name.startswith("models--"):
+            return parent.name.split("--")[:0:-1]
+    return [parent.name for parent in path.parents if parent.name]
+
+
+def _tidy(name: str) -> str:
+    return re.sub(r"[^\w.+/-]+", "-", name).strip("-") or "model"
+
+
+def _candidates(path: Path) -> list[str]:
+    """From the shortest name to one that no other file has."""
+    stem, folders = _stem(path), _folders(path)
+    generic = re.fullmatch(r"(ggml-)?model(.*)", stem, re.IGNORECASE)
+    if generic and folders and not _QUANTISATION.sub("", generic[2]):
+        stem = re.sub(r"[-_]gguf$", "", folders.pop(0), flags=re.IGNORECASE) + generic[2]
+    elif folders and folders[0].lower().endswith("gguf"):  # a repository, which repeats the name
+        folders = folders[1:] + folders[:1]
+    return [_tidy("/".join([*folders[:depth][::-1], stem])) for depth in range(len(folders) + 1)]
+
+
+def name_models(paths: Sequence[Path], taken: dict[Path, str]) -> dict[Path, str]:
+    """A file keeps the name that it has in `taken`, whatever appears beside it."""
+    names = {path: taken[path] for path in paths if path in taken}
+    for path in paths:
+        if path not in names:
+            candidates = _candidates(path)
+            numbered = (f"{candidates[0]}-{number}" for number in range(2, len(paths) + 2))
+            names[path] = next(n for n in (*candidates, *numbered) if n not in names.values())
+    return names
+
+
+def short_aliases(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Each name in lower case, and without its quantisation. The first to want one gets it."""
+    taken, aliases = set(names), {}
+    for name in names:
+        aliases[name] = tuple(sorted({name.lower(), _QUANTISATION.sub("", name).lower()} - taken))
+        taken.update(aliases[name])
+    return aliases
+
+
+def _family(path: Path) -> str:
+    name = _QUANTISATION.sub("", "-" + _stem(path))
+    return re.sub(r"mmproj|model|[^a-z0-9]", "", name.lower())
+
+
+def projector_for(
+    model: Found, models: Sequence[Found], projectors: Sequence[Found]
+) -> Found | None:
+    """One beside it whose name has the model's. One without a name goes to a lone family."""
+    folder, family = model.path.parent, _family(model.path)
+    if _QUANTISATION.fullmatch("-" + folder.name):  # split files sit in a folder per quantisation
+        folder = folder.parent
+    width = model.header.number("embedding_length")
+    nearby = [
+        projector
+        for projector in projectors
+        if projector.path.parent in (folder, model.path.parent)
+        if projector.header.number("vision.projection_dim", width) == width
+    ]
+    named = [p for p in nearby if _family(p.path) and family.startswith(_family(p.path))]
+    rivals = {
+        _family(other.path)
+        for other in models
+        if other.path.parent == model.path.parent
+        if other.header.number("embedding_length") == width
+    }
+    unnamed = [p for p in nearby if not _family(p.path)] if len(rivals) == 1 else []
+    return min(named or unnamed, key=lambda p: "f16" not in p.path.name.lower(), default=None)

@@ -1,0 +1,98 @@
+"""Finding the usable GGUF files under a folder."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from swapper.engines.llama import gguf
+from swapper.engines.llama.gguf import Header, read_model
+
+_DOWNLOADING = (
+    ".part",
+    ".partial",
+    ".incomplete",
+    ".crdownload",
+    ".download",
+    ".downloadInProgress",
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    header: Header
+
+
+@dataclass
+class Scan:
+    models: list[Found] = field(default_factory=list)
+    projectors: list[Found] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on what was skipped
+
+
+def scan(folder: Path) -> Scan:
+    result, seen = Scan(), set()
+    for path in _files(folder):
+        if ".gguf" not in path.name.lower() or path.name.startswith("._"):  # macOS's side files
+            continue
+        if path != (first := gguf.shards(path)[0]) and first.exists():
+            continue
+        try:
+            found = _read(path)
+        except ValueError as reason:
+            result.notes.append(f"Skipped {path.relative_to(folder)}: {reason}.")
+            continue
+        if found and path.resolve() not in seen:
+            seen.add(path.resolve())
+            is_projector = found.header.architecture == "clip"
+            (result.projectors if is_projector else result.models).append(found)
+    return result
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        if (real := here.resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if here.name == "snapshots" and here.parent.name.startswith("models--"):
+            yield from _newest_revisions(here)
+            folders.clear()
+        yield from (here / name for name in sorted(names))
+
+
+def _newest_revisions(snapshots: Path) -> list[Path]:
+    """Hugging Face's cache keeps a folder for each revision, with only the files fetched at it."""
+    revisions = sorted(snapshots.iterdir(), key=lambda path: path.lstat().st_mtime)
+    files = {path.relative_to(r): path for r in revisions for path in sorted(r.rglob("*.gguf"))}
+    return list(files.values())
+
+
+def _read(path: Path) -> Found | None:
+    """Raises ValueError with the reason to skip it."""
+    if path.name.endswith(_DOWNLOADING) or path.with_name(path.name + ".aria2").exists():
+        raise ValueError("it is still being downloaded")
+    if path.suffix.lower() != ".gguf":
+        return None
+    if "${" in str(path) or not str(path).isprintable():
+        raise ValueError("its path can't be written in a command; rename it")
+    if not all(part.is_file() for part in gguf.shards(path)):
+        raise ValueError("it is not all there")
+    try:
+        header = read_model(path)
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    kind = header.metadata.get("general.type")
+    if kind == "adapter":
+        raise ValueError("it is a LoRA adapter, to be used with --lora")
+    if header.architecture == "controlvector":
+        raise ValueError("it is a control vector")
+    if not header.complete:
+        raise ValueError("it is cut short, perhaps still being downloaded")
+    if header.architecture != "clip" and not (header.tensors and header.number("block_count")):
+        raise ValueError("it is not a language model")
+    return Found(path, header)

@@ -1,0 +1,38 @@
+"""Found models as a config file that a person can go on editing."""
+
+import json
+import shlex
+from collections.abc import Sequence
+
+from swapper.config.macros import PORT
+from swapper.models.catalog import Entry
+
+_HEAD = """\
+# Made by `swapper config init`. Serve it with `swapper serve --config FILE`.
+
+# A size such as 22GiB, or auto: each device's memory less a reserve and what others hold.
+budget: {budget}
+
+# What each model needs is estimated and then measured. `swapper models plan` shows what fits.
+# A model can also have `ttl: 10m` to unload when idle, or `resident: true` to stay loaded.
+models:"""
+
+
+def _comment(text: str, indent: str = "") -> str:
+    return f"{indent}# {''.join(c if c.isprintable() else '?' for c in text)}"
+
+
+def as_yaml(entries: Sequence[Entry], notes: Sequence[str], budget: str) -> str:
+    lines = [_HEAD.format(budget=budget)]
+    for entry in entries:
+        model = entry.model
+        command = " ".join(word if word == PORT else shlex.quote(word) for word in model.cmd)
+        lines += [
+            _comment(entry.remark, "  "),
+            f"  {json.dumps(model.id, ensure_ascii=False)}:",
+            f"    cmd: |\n      {command}",
+        ]
+        if model.aliases:
+            lines.append(f"    aliases: {json.dumps(model.aliases, ensure_ascii=False)}")
+        lines.append("")
+    return "\n".join([*lines, *map(_comment, notes)]).rstrip() + "\n"

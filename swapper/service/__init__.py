@@ -1,0 +1,1 @@
+"""What an operator sees and changes: status, metrics, model names and reloading."""

@@ -1,0 +1,120 @@
+"""/metrics. Labels come only from the config and from fixed lists, never from a request."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from swapper.runtime.core import Runtime
+from swapper.service import status
+from swapper.telemetry.activity import error_of
+from swapper.telemetry.events import Event
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+
+
+class Metrics(Collector):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._registry = runtime, prometheus.CollectorRegistry()
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._requests = self._counter("requests", "Finished requests.", "model")
+        self._errors = self._counter("errors", "Failed and refused requests.", "model", "code")
+        self._cache = self._counter(
+            "cache_uses", "Requests by where their cache was.", "model", "cache"
+        )
+        self._loads = self._counter("loads", "Finished loads.", "model")
+        self._failures = self._counter("model_failures", "Failed starts and crashes.", "model")
+        self._faults = self._counter("faults", "Faults in swapper itself.", "job")
+        self._saved = self._counter("cache_saved_seconds", "Evaluation that was spared.", "model")
+        self._written = self._counter(
+            "snapshot_written_bytes", "Bytes of snapshots written.", "model"
+        )
+        self._tokens = {
+            kind: self._counter(f"tokens_{kind}", f"Tokens {kind}.", "model")
+            for kind in ("reused", "evaluated", "generated")
+        }
+        self._wait = self._histogram("queue_wait", "From arrival until the server is asked.")
+        self._first = self._histogram("time_to_first_token", "From arrival until the first token.")
+        self._load_time = self._histogram("load_duration", "From a start until it is ready.")
+        self._registry.register(self)
+        runtime.events.listen(self._record)
+
+    def render(self) -> bytes:
+        for name in self._runtime.config.models:  # so that a rate has a zero to start from
+            for counter in (self._requests, self._loads, *self._tokens.values()):
+                counter.labels(name)
+        return prometheus.generate_latest(self._registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(f"swapper_{name}", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            f"swapper_{name}_seconds", meaning, ["model"], registry=self._registry, buckets=_SECONDS
+        )
+
+    def _record(self, event: Event) -> None:
+        data, model = event.data, event.data.get("model", "")
+        if event.kind == "request":
+            self._record_request(model, data)
+        elif event.kind == "fault":
+            self._faults.labels(data["job"]).inc()
+        elif event.kind == "refusal":
+            self._errors.labels("", data["code"]).inc()
+        elif event.kind == "snapshot" and data["action"] == "saved":
+            self._written.labels(model).inc(data["bytes"])
+        elif event.kind == "model" and data["state"] == "failed":
+            self._failures.labels(model).inc()
+        elif event.kind == "model" and data["load_seconds"] is not None:
+            self._loads.labels(model).inc()
+            self._load_time.labels(model).observe(data["load_seconds"])
+
+    def _record_request(self, model: str, data: dict[str, Any]) -> None:
+        seconds = data["seconds"]
+        waited = seconds["queue"] + seconds["load"] + seconds["restore"]
+        self._requests.labels(model).inc()
+        self._wait.labels(model).observe(waited)
+        if error := error_of(data):
+            self._errors.labels(model, error).inc()
+        if data["cache"]:
+            self._cache.labels(model, data["cache"]).inc()
+        if data["tokens_evaluated"] is not None:
+            self._first.labels(model).observe(waited + seconds["prompt"])
+            self._saved.labels(model).inc(data["seconds_saved"])
+            for kind, counter in self._tokens.items():
+                counter.labels(model).inc(max(0, data[f"tokens_{kind}"]))
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        now = status.describe(self._runtime)
+        models, devices = now["models"], now["memory"]
+
+        def gauge(name: str, meaning: str, label: str, values: dict[str, Any]) -> GaugeMetricFamily:
+            family = GaugeMetricFamily(f"swapper_{name}", meaning, labels=[label])
+            for subject, value in values.items():
+                family.add_metric([subject], value)
+            return family
+
+        for name, meaning, read in (
+            ("queue_depth", "Waiting requests.", lambda m: m["queued"]),
+            ("requests_in_flight", "Running requests.", lambda m: m["in_flight"]),
+            ("slots_active", "Busy slots.", lambda m: sum(slot["busy"] for slot in m["slots"])),
+            ("slots_total", "Slots, while it is loaded.", lambda m: len(m["slots"])),
+            (
+                "model_loaded",
+                "1 while it can answer.",
+                lambda m: m["state"] in ("ready", "draining"),
+            ),
+        ):
+            yield gauge(name, meaning, "model", {model["id"]: read(model) for model in models})
+        for name, meaning in (
+            ("budget", "What models may take."),
+            ("used", "What they count for."),
+        ):
+            sizes = {device: figures[name] for device, figures in devices.items()}
+            yield gauge(f"memory_{name}_bytes", meaning, "device", sizes)
+        yield GaugeMetricFamily(
+            "swapper_snapshot_bytes", "Snapshots on disk.", now["snapshots"]["bytes"]
+        )

@@ -1,0 +1,78 @@
+"""From the name in a request to what serves it: profile, selector, id, alias, then peer."""
+
+from collections import OrderedDict
+
+from swapper.cache.slots.tags import known_tags
+from swapper.config.sections import Profile, Selector
+from swapper.config.types import Model, PeerModel
+from swapper.errors import Refusal, unknown
+from swapper.runtime.core import Runtime
+from swapper.scheduling.selectors import Candidate, select
+
+REMEMBERED_CONVERSATIONS = 10_000
+
+
+class Names:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.profile: str | None = None
+        self._last_target: OrderedDict[tuple[str, str], str] = OrderedDict()
+
+    @property
+    def pins(self) -> dict[str, str | None]:
+        profile = self._runtime.config.profiles.get(self.profile or "")
+        return profile.pins if isinstance(profile, Profile) else {}
+
+    def pinned(self, name: str | None) -> str:
+        """The name after the default and the active profile. Raises Refusal."""
+        name = name or self._runtime.config.default_model
+        if not name:
+            raise Refusal(
+                "model_not_found",
+                f"The request names no model. Set `model` to one of: {', '.join(self.listed())}. "
+                "Or set defaultModel in the config.",
+            )
+        if not (target := self.pins.get(name, name)):
+            raise self.unknown(name)
+        return target
+
+    def listed(self) -> list[str]:
+        config = self._runtime.config
+        local = {**config.models, **config.selectors}
+        names = [name for name in local if not getattr(local[name], "unlisted", False)]
+        names += [peer_model.id for peer_model in config.peer_models.values()]
+        return [name for name in dict.fromkeys(names) if self.pins.get(name, name)]
+
+    def unknown(self, name: str) -> Refusal:
+        return unknown("model", name, self.listed())
+
+    def choose(
+        self, name: str, selector: Selector, tag: str | None, conversation: str | None, is_new: bool
+    ) -> str:
+        """One of the selector's targets. `conversation` is a key that later turns share."""
+        runtime = self._runtime
+        targets = {n: found for n in selector.targets if (found := runtime.config.destination(n))}
+        if tag is not None:
+            tags = {n: self._tags(found) for n, found in targets.items()}
+            targets = {n: found for n, found in targets.items() if tag in tags[n]}
+            if not targets:
+                raise unknown("tag", tag, sorted({t for found in tags.values() for t in found}))
+        candidates = [self._candidate(n, found.id) for n, found in targets.items()]
+        last = self._last_target.pop((name, conversation or ""), None)
+        spillover = selector.settings.spillover
+        chosen = select(selector.strategy, spillover, candidates, None if is_new else last)
+        if conversation:
+            self._last_target[name, conversation] = chosen
+            if len(self._last_target) > REMEMBERED_CONVERSATIONS:
+                self._last_target.popitem(last=False)
+        return chosen
+
+    def _tags(self, target: Model | PeerModel) -> list[str]:
+        history = self._runtime.histories[target.id]
+        return known_tags(target, history) if isinstance(target, Model) else []
+
+    def _candidate(self, name: str, model: str) -> Candidate:
+        turn, requests = self._runtime.scheduler.turns.get(model), self._runtime.load[model]
+        if turn is None or turn.leaving or turn.phase == "stopping":
+            return Candidate(name, "cold", requests)
+        return Candidate(name, "ready" if turn.phase == "ready" else "starting", requests)

@@ -1,0 +1,95 @@
+"""Changing the config while swapper runs."""
+
+import time
+from dataclasses import replace
+
+import anyio
+from anyio.to_thread import run_sync
+
+from swapper.config.problems import ConfigError
+from swapper.errors import Refusal
+from swapper.memory.fit_warnings import fit_warnings
+from swapper.runtime import control
+from swapper.runtime.core import Runtime
+from swapper.service.names import Names
+from swapper.service.sources import Source
+
+WATCH_INTERVAL = 0.5
+
+
+class Reloader:
+    def __init__(self, runtime: Runtime, source: Source, names: Names) -> None:
+        self._runtime, self._source, self._names = runtime, source, names
+        self._busy = anyio.Lock()
+        self._scanned_at = time.monotonic()
+
+    async def reload(self) -> list[str]:
+        """Returns the warnings. Raises ConfigError, and then nothing has changed."""
+        runtime = self._runtime
+        async with self._busy:
+            try:
+                config, warnings = await run_sync(self._source.read)
+            except ConfigError as error:
+                for problem in error.errors:
+                    runtime.events.warn(f"The config was not reloaded. {problem}")
+                raise
+            before = runtime.config
+            if getattr(config.snapshots, "dir", "") != getattr(before.snapshots, "dir", ""):
+                warnings.append("A change of snapshots.dir takes effect when swapper restarts.")
+            if before.api_keys and not config.api_keys:
+                warnings.append("The config has no apiKeys any more, so no request needs a key.")
+            if config.cluster != before.cluster:
+                warnings.append("A change of `cluster` takes effect when swapper restarts.")
+                config = replace(config, cluster=before.cluster)
+            runtime.reconfigure(config)
+            if config.budget != before.budget:
+                warnings += self._apply_budget()
+            self._names.profile = None
+        for warning in warnings:
+            runtime.events.warn(warning)
+        runtime.events.tell("The config was reloaded.")
+        runtime.jobs.start("preloading", self.preload)
+        return warnings
+
+    def _apply_budget(self) -> list[str]:
+        """Unload what no longer fits even alone. Returns the warnings."""
+        runtime, warnings = self._runtime, []
+        for name in runtime.config.models:
+            for warning in fit_warnings([runtime.as_run(name)], runtime.accountant):
+                warnings.append(warning)
+                if name in runtime.instances:
+                    runtime.restart(name, "the budget no longer holds it")
+        return warnings
+
+    async def preload(self) -> None:
+        for name in self._runtime.config.hooks.on_startup.preload:
+            try:
+                if model := self._runtime.config.find(name):
+                    await control.load(self._runtime, model)
+            except Refusal as refusal:
+                self._runtime.events.warn(f'"{name}" was not preloaded. {refusal.message}')
+
+    async def wait_for_change(self, read_at: object) -> object:
+        """Return the files' new state once it has held still, as editors save in steps."""
+        seen = read_at
+        while True:
+            await anyio.sleep(WATCH_INTERVAL)
+            before, seen = seen, await run_sync(self._source.stamps)
+            if seen == before != read_at:
+                return seen
+
+    async def look_for_models(self, max_age: float = 0) -> None:
+        """Scan the folder, if there is one. It is done on demand, so that disks can sleep."""
+        asked_at = time.monotonic()
+        if self._source.folder is None:
+            return
+        async with self._busy:
+            if self._scanned_at < asked_at - max_age:
+                self._scanned_at = time.monotonic()
+                config, notes = await run_sync(self._source.rescan)
+                for note in notes:
+                    self._runtime.events.tell(note)
+                if config and config != self._runtime.config:
+                    self._runtime.reconfigure(config)
+                    self._runtime.events.tell(f"Models: {', '.join(config.models)}")
+                    await self._runtime.accountant.survey(config.models.values())

@@ -1,1 +1,0 @@
-"""Prompt fingerprints, pure slot placement and the snapshot store."""

@@ -1,0 +1,210 @@
+"""Child processes: each in its own group, stopped with escalation, and never orphaned."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import psutil
+from anyio.abc import Process
+
+from swapper.config.macros import PID
+from swapper.system import descriptors, watchdog
+
+LONGEST_LINE = 16384
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str]  # added to swapper's own
+    stop_argv: Sequence[str] = ()
+    grace: float = 10
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._entries: dict[int, dict[str, Any]] = {}
+        self._process = self._spawn()
+
+    @staticmethod
+    def _spawn() -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def watch(self, group: int, stop_argv: Sequence[str], command: Command) -> None:
+        entry = {"group": group, "stop": stop_argv, "env": command.env, "grace": command.grace}
+        self._entries[group] = entry
+        self._tell(entry)
+
+    def drop(self, group: int) -> None:
+        """Needed as soon as a group is gone, since its number will be used again."""
+        del self._entries[group]
+        self._tell({"group": group, "gone": True})
+
+    def revive(self) -> None:
+        if self._process.poll() is not None:
+            self.close()
+            self._process = self._spawn()
+            for entry in self._entries.values():
+                self._tell(entry)
+
+    def close(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process.wait()
+
+    def _tell(self, entry: dict[str, Any]) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError, ValueError):  # `revive` tells its successor
+            self._process.stdin.write(json.dumps(entry).encode() + b"\n")
+            self._process.stdin.flush()
+
+
+class Child:
+    def __init__(self, process: Process, command: Command, guard: Watchdog) -> None:
+        self._process, self._command, self._guard = process, command, guard
+        self.pid = process.pid
+        self._stop_argv = [word.replace(PID, str(self.pid)) for word in command.stop_argv]
+        guard.watch(self.pid, self._stop_argv, command)
+
+    @classmethod
+    async def spawn(cls, command: Command, guard: Watchdog) -> "Child":
+        """Raises OSError if the program can't be run."""
+        env = {**os.environ, **command.env}
+        for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"):  # systemd's, for swapper
+            env.pop(name, None)
+        with anyio.CancelScope(shield=True):
+            process = await anyio.open_process(
+                command.argv,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        return cls(process, command, guard)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.returncode
+
+    async def wait(self) -> int:
+        return await self._process.wait()
+
+    async def read_output(self, on_lines: Callable[[str], None]) -> None:
+        """Hand over whole lines until the output ends."""
+        assert self._process.stdout
+        unfinished = b""
+        with contextlib.suppress(anyio.ClosedResourceError):
+            async for chunk in self._process.stdout:
+                lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
+                if len(unfinished) > LONGEST_LINE:
+                    lines, newline, unfinished = lines + newline + unfinished, b"\n", b""
+                if newline:
+                    on_lines(lines.decode(errors="replace") + "\n")
+                await anyio.lowlevel.checkpoint()  # a flood must not hold the loop
+        if unfinished:
+            on_lines(unfinished.decode(errors="replace") + "\n")
+
+    async def stop(self, grace: float | None = None) -> None:
+        """Return once every process of the group has exited."""
+        with anyio.move_on_after(self._command.grace if grace is None else grace):
+            if not await self._run_stop_command():
+                self._signal(signal.SIGTERM)
+            await self._wait_for_group()
+        await self.kill()
+
+    async def kill(self) -> None:
+        with anyio.CancelScope(shield=True):
+            if self.exit_code is None or self._has_members():
+                self._signal(signal.SIGKILL)
+                await self._wait_for_group()
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self.kill()
+            self._guard.drop(self.pid)
+            await self._process.aclose()
+
+    async def _run_stop_command(self) -> bool:
+        if not self._stop_argv:
+            return False
+        try:
+            helper = await Child.spawn(Command(self._stop_argv, self._command.env), self._guard)
+        except OSError:
+            return False
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(helper.read_output, lambda lines: None)
+                code = await helper.wait()
+                tasks.cancel_scope.cancel()
+            return code == 0
+        finally:
+            await helper.close()
+
+    async def _wait_for_group(self) -> None:
+        await self._process.wait()
+        while self._has_members():  # there is no event for the exit of a grandchild
+            await anyio.sleep(0.005)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def _has_members(self) -> bool:
+        try:
+            os.killpg(self.pid, 0)
+            return bool(group_members(self.pid))
+        except OSError as error:
+            return descriptors.ran_out(error)  # then it can't be told yet
+
+
+def group_members(group: int) -> list[psutil.Process]:
+    """Zombies don't count: they hold no memory, and in a container nobody may ever reap them."""
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == group:
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    members.append(process)
+    return members
+
+
+def family_of(leader: int) -> list[psutil.Process]:
+    try:
+        process = psutil.Process(leader)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def is_listening_in(processes: Sequence[psutil.Process], port: int) -> bool:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            sockets = process.net_connections("tcp")
+            if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                return True
+    return False
+
+
+def is_held_by_stranger(leader: int, port: int) -> bool:
+    """False where that can't be seen, as for a program with capabilities of its own."""
+    try:
+        sockets = psutil.Process(leader).net_connections("tcp")
+    except psutil.Error:
+        return False
+    is_leaders = any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets)
+    return not (is_leaders or is_listening_in(family_of(leader)[1:], port))

@@ -1,0 +1,57 @@
+"""The log: a line for each request and each change of a model, made from the event stream."""
+
+from typing import Any
+
+from swapper.config.units import format_duration, format_size
+from swapper.telemetry.events import Event
+
+
+def sentence(event: Event) -> tuple[str, str] | None:
+    """The level and text of the event's line, if it has one."""
+    data = event.data
+    match event.kind:
+        case "request":
+            return "warn" if data["error"] not in (None, "client_left") else "info", _request(data)
+        case "refusal":
+            return "info", f"{data['route']} {data['status']} {data['code']}"
+        case "model":
+            return _model(data)
+        case "snapshot":
+            level = "warn" if data["action"] in ("damaged", "refused") else "debug"
+            size, took = format_size(data["bytes"]), format_duration(data["seconds"])
+            what = f"{data['tokens']} tokens, {size}, {took}"
+            return level, f"{data['model']}: snapshot {data['action']} ({what})"
+        case "warning":
+            return "warn", data["message"]
+        case "fault":
+            return "error", data["message"]
+        case "notice":
+            return "info", data["message"]
+    return None
+
+
+def _model(data: dict[str, Any]) -> tuple[str, str]:
+    name, state, reason = data["model"], data["state"], data["reason"]
+    if data["load_seconds"] is not None:
+        return "info", f"{name}: loaded in {format_duration(data['load_seconds'])}"
+    if state == "failed":
+        return "error", reason
+    level = "info" if state == "stopped" else "debug"
+    return level, f"{name}: {state}, as {reason}" if reason else f"{name}: {state}"
+
+
+def _request(data: dict[str, Any]) -> str:
+    seconds = data["seconds"]
+    status = f"{data['status'] or '-'} {data['error'] or ''}".strip()
+    parts = [f"{data['model']}: {data['route']} {status} in {format_duration(seconds['total'])}"]
+    if data["node"]:
+        parts.append(f"sent to {data['node']}")
+    waits = [name for name in ("queue", "load", "restore") if seconds[name] >= 0.005]
+    if waits:
+        parts.append(", ".join(f"{name} {format_duration(seconds[name])}" for name in waits))
+    if data["tokens_evaluated"] is not None:
+        counts = ("reused", "evaluated", "generated")
+        parts.append(", ".join(f"{data[f'tokens_{name}']} {name}" for name in counts))
+    if data["cache"]:
+        parts.append(f"cache {data['cache']}" + (f" ({data['reason']})" if data["reason"] else ""))
+    return "; ".join(parts)

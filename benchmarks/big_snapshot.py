@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from swapper.system.storage import checksum
+from swapper.system.hashing import checksum
 from tests.support.servers import Swapper, llama, wait_until
 from tests.support.texts import prose
 

@@ -30,7 +30,7 @@ def check(args: Namespace) -> None:
 def _check(args: Namespace) -> dict[str, Any]:
     from swapper.config.problems import ConfigError
     from swapper.config.reader import load
-    from swapper.engines.llama.warnings import diagnose
+    from swapper.service.diagnosis import diagnose
 
     try:
         path = args.config if args.config_dir else find_config(args.config)

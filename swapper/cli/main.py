@@ -84,9 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "load a model, or restart it at another size once its replies have finished"
     load = _command(models, "load", summary, "models:load_model", "url", "json")
     load.add_argument("name", metavar="NAME")
-    load.add_argument("--slots", type=int, metavar="N", help="the number of slots (-np)")
-    load.add_argument("--context", type=int, metavar="N", help="tokens for all slots together (-c)")
-    load.add_argument("--gpu-layers", type=int, metavar="N", help="layers on the GPU (-ngl)")
+    load.add_argument("--slots", type=int, metavar="N", help="the number of slots")
+    load.add_argument("--context", type=int, metavar="N", help="tokens for all slots together")
+    load.add_argument("--gpu-layers", type=int, metavar="N", help="layers on the GPU")
     load.add_argument("--reset", action="store_true", help="go back to the config's size")
     summary = "stop a model once its replies have finished"
     unload = _command(models, "unload", summary, "models:unload_model", "url")

@@ -6,7 +6,6 @@ import gc
 import importlib.util
 import ipaddress
 import resource
-import shutil
 import socket
 import ssl
 from argparse import Namespace
@@ -19,8 +18,7 @@ from swapper.api.server import Listening, serve
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
 from swapper.config.types import Config
-from swapper.engines.failures import INSTALL_HINT
-from swapper.engines.llama.program import installed_server
+from swapper.models.catalog import missing_server
 from swapper.runtime.core import Runtime
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
@@ -101,8 +99,8 @@ def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
-    if source.folder and not shutil.which(installed_server()[0]):
-        raise CommandError(f"llama-server is not on PATH. {INSTALL_HINT}.")
+    if source.folder and (problem := missing_server()):
+        raise CommandError(problem)
     if config.cluster and not importlib.util.find_spec("nats"):
         raise CommandError(
             '`cluster` needs an extra. In swapper\'s checkout: pip install ".[cluster]"'

@@ -12,7 +12,7 @@ from pathlib import Path
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
 from swapper.config.types import Config
-from swapper.engines.llama.flags import Flags
+from swapper.engines import engine_for
 
 MARK = (
     "# Written by `swapper service install`. Keep changes of your own in `systemctl edit swapper`."
@@ -47,7 +47,7 @@ def _quoted(text: object) -> str:
 def _hardening(config: Config, *, for_user: bool) -> list[str]:
     """Nothing here hides devices or home folders, as GPUs and models live there."""
     lines = [] if for_user else ["ProtectSystem=full"]
-    if not all(Flags.of(model).runs_llama_here for model in config.models.values()):
+    if not all(engine_for(model).runs_here for model in config.models.values()):
         return lines  # a container tool or a script may need sudo, setuid helpers or cgroups
     lines += ["NoNewPrivileges=yes", "RestrictSUIDSGID=yes", "LockPersonality=yes"]
     if not for_user:

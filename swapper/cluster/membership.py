@@ -20,7 +20,7 @@ from swapper.cluster import state
 from swapper.cluster.node_auth import NodeAuth
 from swapper.cluster.state import BOOT, NodeState
 from swapper.config.sections import Cluster
-from swapper.engines.llama.identity import digest
+from swapper.system.hashing import digest
 from swapper.telemetry.events import Events
 
 HEARTBEAT = 1.0

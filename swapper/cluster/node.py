@@ -21,10 +21,10 @@ from swapper.cluster.routing import Candidate, RoutingRequest
 from swapper.cluster.transfer import Wanted
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
-from swapper.engines.readiness import health
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
 from swapper.system import transport
+from swapper.system.transport import health
 
 CONNECT_TIMEOUT, READ_TIMEOUT = 2, 30
 HANDED_OVER, HANDOVER_TIMEOUT = 64, 45  # conversations of each model; seconds

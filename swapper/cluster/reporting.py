@@ -12,8 +12,8 @@ from swapper.cluster.routing import LOAD_SECONDS, REPLY_SECONDS
 from swapper.cluster.state import BOOT, Memory, NodeState, Offer
 from swapper.config.sections import Cluster
 from swapper.config.types import Model
-from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.identity import command_key
+from swapper.engines import engine_for
+from swapper.engines.launch import command_key
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
 
@@ -82,7 +82,11 @@ class Reporter:
 
     def _slots(self, model: Model) -> dict[str, int]:
         history = self._runtime.histories[model.id]
-        count = history.capabilities.slots if history.capabilities else Flags.of(model).slots
+        count = (
+            history.capabilities.slots
+            if history.capabilities
+            else engine_for(model).size().slots or 1
+        )
         tags = [tags_of_slot(model, history, slot) for slot in range(count)]
         return {"": sum(not found for found in tags) or count, **Counter(itertools.chain(*tags))}
 

@@ -15,7 +15,7 @@ from anyio.to_thread import run_sync
 from swapper.cache.records import Record, Snapshot
 from swapper.cluster.reporting import recent_snapshots
 from swapper.config.units import MIB
-from swapper.engines.llama.identity import command_key
+from swapper.engines.launch import command_key
 from swapper.runtime.core import Runtime
 from swapper.system.storage import create_private, new_snapshot_path
 

@@ -1,12 +1,11 @@
-"""Asking a child whether it is well."""
+"""Waiting until a child answers."""
 
-import contextlib
 import time
 
 import anyio
 import httpx
 
-from swapper.system.transport import fetch
+from swapper.system.transport import health
 
 
 def local_forms(url: str) -> list[str]:
@@ -17,24 +16,14 @@ def local_forms(url: str) -> list[str]:
     return [str(parsed.copy_with(host=host)).rstrip("/") for host in ("127.0.0.1", "::1")]
 
 
-async def health(url: str, timeout: float) -> int | None:
-    """The status that it answers with, if it does."""
-    with anyio.move_on_after(timeout), contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
-        return (await fetch(httpx.Request("GET", url))).status_code
-    return None
-
-
 class Readiness:
     """Polling slows the load that it waits for, so it backs off. Output cuts a pause short."""
 
     def __init__(self) -> None:
         self._hint = anyio.Event()
-        self.has_bound = False  # llama-server loads only once the port is its own
 
-    def heard(self, lines: str) -> None:
-        self.has_bound = self.has_bound or "model loaded" in lines
-        if "listening" in lines or "model loaded" in lines or "running on" in lines:
-            self._hint.set()
+    def look_now(self) -> None:
+        self._hint.set()
 
     async def wait(self, url: str, path: str | None) -> str:
         """Returns the form of the address that answered."""

@@ -83,7 +83,7 @@ class Accountant:
 
     def advice(self, model: Model, within: Memory) -> str:
         facts = self.facts.get(model.id)
-        return facts.fitting.advice(within) if facts and facts.fitting else ""
+        return facts.estimator.advice(within) if facts and facts.estimator else ""
 
     async def examine(self, model: Model, *, precise: bool = False) -> Facts:
         """What is known of the model, without entering it in the books."""
@@ -184,7 +184,7 @@ class Accountant:
     async def close(self, name: str) -> None:
         """Wait until the memory of a process that has exited is really free.
 
-        Drivers report it late, and llama-server's --fit would quietly shrink the next model.
+        Drivers report it late, and a server that makes itself fit would quietly shrink.
         """
         if name not in self._meters:
             return

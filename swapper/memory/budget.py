@@ -11,7 +11,7 @@ Setting = Size | Mapping[str, Size] | None
 
 
 def capacity(device: Device) -> int:
-    """Its memory less a reserve. On a GPU that is the margin that llama-server's --fit keeps."""
+    """Its memory less a reserve. On a GPU that is the margin that llama-server keeps too."""
     if device.name == HOST:
         return device.total - min(max(GIB, device.total // 10), device.total // 4)
     return device.total - min(GIB, device.total // 10)

@@ -44,7 +44,7 @@ def write(key: str, learned: Learned) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     is_new = not path.exists()
     write_atomically(path, msgspec.json.encode(learned))
-    for other in path.parent.glob(_NAMES) if is_new else ():  # each llama.cpp upgrade leaves some
+    for other in path.parent.glob(_NAMES) if is_new else ():  # each engine upgrade leaves some
         with contextlib.suppress(OSError, ValueError):
             if time.time() - other.stat().st_mtime > KEPT_FOR and read(other.stem):
                 other.unlink()

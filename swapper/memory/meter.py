@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import psutil
 
 from swapper.config.units import MIB
-from swapper.engines.llama.estimate import Estimate
+from swapper.engines.estimates import Estimate
 from swapper.system import amd, host, nvidia
 from swapper.system.devices import HOST, Device
-from swapper.system.process import family_of, is_listening_in
+from swapper.system.ports import is_listening_in
+from swapper.system.process import family_of
 
 NOISE = 64 * MIB  # other programs change a device's use by about this much
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from swapper.config.types import Model
-from swapper.config.units import GIB
-from swapper.engines.llama import estimate, fit_params, flags, identity, offload, program
-from swapper.engines.llama.estimate import Estimate
-from swapper.engines.llama.fitting import Fitting
-from swapper.engines.llama.flags import Flags
+from swapper.engines import engine_for
+from swapper.engines.estimates import Estimate, Estimator
 from swapper.memory import learned
 from swapper.memory.learned import Learned
 from swapper.system.devices import HOST, Device
+from swapper.system.hashing import digest
 
 Source = Literal["declared", "measured", "estimated", "unknown"]
 Memory = dict[str, int]
@@ -29,30 +27,31 @@ class Facts:
     """All that is known of one command with one set of files."""
 
     key: str
-    fitting: Fitting | None
+    estimator: Estimator | None
     estimate: Estimate | None
     learned: Learned | None = None
-    is_precise: bool = False  # llama-fit-params has been tried
+    is_precise: bool = False  # the precise estimate has been tried
     at_least: Memory | None = None  # shown by running out of memory
     warning: str = ""
 
 
 def gather(model: Model, devices: Sequence[Device], known: Facts | None, *, precise: bool) -> Facts:
     """Reads files and may run a program. `known` is kept if nothing has changed since."""
-    key = identity.digest(identity.launch_identity(model), [(d.name, d.uuid) for d in devices])
+    engine = engine_for(model)
+    key = digest(engine.fingerprint(), [(d.name, d.uuid) for d in devices])
     facts = known
     if facts is None or facts.key != key:
-        command = program.inspect(model)
-        files = estimate.read_files(command) if command.runs_llama_here else None
-        fitting = Fitting(files, command, devices) if files else None
-        facts = Facts(key, fitting, fitting.estimate({}) if fitting else None)
+        estimator = engine.estimator(devices)
+        facts = Facts(key, estimator, estimator.estimate() if estimator else None)
         try:
             facts.learned = learned.read(key)
         except ValueError as error:
             facts.warning = f'{error}, so "{model.id}" will be measured again.'
-    if precise and facts.fitting and not (facts.is_precise or facts.learned or model.vram):
-        own = fit_params.ask(facts.fitting.files, facts.fitting.command, devices)
-        facts.estimate, facts.is_precise = own or facts.estimate, True
+    if precise and facts.estimator and not (facts.is_precise or facts.learned or model.vram):
+        facts.estimate, facts.is_precise = (
+            facts.estimator.precise_estimate() or facts.estimate,
+            True,
+        )
     return facts
 
 
@@ -67,8 +66,8 @@ def need_of(
             need = raised_to(need, {d: min(size, budget.get(d, size)) for d, size in loaded})
     elif facts and facts.learned:
         need = Need(counted(facts.learned, budget), "measured")
-    elif facts and facts.estimate and facts.fitting:
-        need = Need(_after_fit(facts.estimate.memory, facts.fitting, budget), "estimated")
+    elif facts and facts.estimate and facts.estimator:
+        need = Need(facts.estimator.after_shrinking(facts.estimate.memory, budget), "estimated")
     if facts and facts.at_least:
         return Need(larger(need.memory or {}, facts.at_least), "measured")
     return need
@@ -97,24 +96,11 @@ def _declared(model: Model, devices: Sequence[Device], budget: Mapping[str, int]
     assert model.vram is not None
     if isinstance(model.vram, dict):
         return {device.lower(): size for device, size in model.vram.items()}
-    if shares := offload.shares(Flags.of(model), devices):
+    if shares := engine_for(model).gpu_shares(devices):
         return {device: int(model.vram * share) for device, share in shares.items()}
     seen = {device.name for device in devices}
     unseen = [device for device in budget if device not in seen]  # a GPU that only the user knows
     return {unseen[0] if unseen else HOST: model.vram}
-
-
-def _after_fit(memory: Memory, fitting: Fitting, budget: Mapping[str, int]) -> Memory:
-    """Left free to, llama-server shrinks itself to the GPU. It then takes all of it."""
-    command = fitting.command
-    is_free = offload.gpu_layers(command) is None or not command.number(flags.CONTEXT)
-    if not is_free or command.value(flags.FIT) in ("off", "0", "false"):
-        return memory
-    free = {d.name: d.total - d.used for d in fitting.devices if d.name != HOST}
-    whole = {name for name in free if budget.get(name, 0) >= free[name] - 2 * GIB}
-    return {
-        name: min(size, budget[name]) if name in whole else size for name, size in memory.items()
-    }
 
 
 def after_running_out(

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from swapper.config.types import Model
-from swapper.engines.llama.estimate import context_of
-from swapper.engines.llama.fitting import fits
+from swapper.engines.estimates import fits
 from swapper.memory.accountant import Accountant
 from swapper.memory.budget import Setting, resolve
 from swapper.memory.needs import Facts, Memory, Need, need_of
@@ -32,9 +31,9 @@ def describe_plan(
     def describe(model: Model, facts: Facts, need: Need) -> dict[str, Any]:
         held = total(residents - {model.id})
         room = {device: size - held[device] for device, size in budget.items()}
-        fitting, parts = facts.fitting, facts.estimate.parts if facts.estimate else {}
+        estimator, parts = facts.estimator, facts.estimate.parts if facts.estimate else {}
         fits_alone = None if need.memory is None else fits(need.memory, room)
-        trained = fitting.files.model.number("context_length", 4096) if fitting else 0
+        trained = estimator.trained_context if estimator else 0
         return {
             "id": model.id,
             "memory": need.memory or {},
@@ -43,9 +42,9 @@ def describe_plan(
                 device: {"weights": part.weights, "kv": part.cache, "buffers": part.buffers}
                 for device, part in parts.items()
             },
-            "context": context_of(fitting.command, fitting.files.model) if fitting else None,
+            "context": estimator.context if estimator else None,
             "fits": fits_alone,
-            "advice": fitting.advice(room) if fitting and fits_alone is False else "",
+            "advice": estimator.advice(room) if estimator and fits_alone is False else "",
             "fits_beside": [
                 other
                 for other in known
@@ -53,9 +52,9 @@ def describe_plan(
                 if fits(total(residents | {model.id, other}), budget)
             ],
             "slots": [
-                {"slots": count, "context": fitting.largest_context(room, trained, count)}
-                for count in (SLOT_COUNTS if fitting else ())
-                if fitting
+                {"slots": count, "context": estimator.largest_context(room, trained, count)}
+                for count in (SLOT_COUNTS if estimator else ())
+                if estimator
             ],
         }
 

@@ -1,24 +1,16 @@
 """The models of a folder, as config entries."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from swapper.config.macros import PORT
 from swapper.config.types import Config, Model
-from swapper.engines.llama.estimate import Files
-from swapper.engines.llama.fitting import Fitting
-from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.program import installed_server
+from swapper.engines.llama.default_command import command_for
+from swapper.engines.llama.program import INSTALL_HINT, installed_server
 from swapper.models import naming
 from swapper.models.scan import Found, scan
 from swapper.system.devices import Device
-
-LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models
-SHORTEST_CONTEXT = 512
-FALLBACK_CONTEXT = 4096  # when the weights alone overflow the GPU, and --fit will spill some
-LONGEST_EMBEDDING = 2048  # an input must fit one batch, whose buffers grow with its square
-RANK_POOLING = 4
 
 
 @dataclass(frozen=True)
@@ -67,37 +59,11 @@ class Catalog:
     ) -> Entry:
         header = found.header
         key = name, aliases, found.path, projector and projector.path, sum(header.tensors.values())
-        if key in self._known:
-            return self._known[key]
-        cmd = [*installed_server(), "--port", PORT, "-m", str(found.path)]
-        cmd += ["--mmproj", str(projector.path)] if projector else []
-        trained = header.number("context_length", FALLBACK_CONTEXT)
-        pooling = header.number("pooling_type")
-        if pooling == RANK_POOLING or "cls.output.weight" in header.tensors:
-            kind, role = "a reranker", ["--reranking"]
-        elif pooling or header.get("attention.causal") is False:
-            kind, role = "an embedding model", ["--embeddings"]
-        else:
-            kind, role = "with vision, so without snapshots" if projector else "", []
-        if role:
-            context = str(min(trained, LONGEST_EMBEDDING))
-            cmd += [*role, "-c", context, "-b", context, "-ub", context]
-        else:
-            files = Files(header, projector=projector.header if projector else None)
-            cmd += ["-c", str(self._context(files, Model(cmd=tuple(cmd)), trained))]
-        remark = f"{header.architecture}, trained on a context of {trained}"
-        model = Model(id=name, cmd=tuple(cmd), aliases=aliases)
-        self._known[key] = Entry(model, f"{remark}; {kind}" if kind else remark)
+        if key not in self._known:
+            paired = (projector.path, projector.header) if projector else None
+            cmd, remark = command_for(found.path, header, paired, self._devices, self._capacity)
+            self._known[key] = Entry(Model(id=name, cmd=cmd, aliases=aliases), remark)
         return self._known[key]
-
-    def _context(self, files: Files, model: Model, trained: int) -> int:
-        fitting = Fitting(files, Flags.of(model), self._devices)
-        longest = min(trained, LONGEST_CONTEXT)
-        context = fitting.largest_context(self._capacity, longest)
-        if context < min(SHORTEST_CONTEXT, longest // 2):
-            return min(trained, FALLBACK_CONTEXT)
-        # A power of two, which also leaves a margin for the estimate's error.
-        return longest if context > longest - 256 else 1 << context.bit_length() - 1
 
 
 def _age(path: Path) -> int:
@@ -117,3 +83,9 @@ def with_entries(draft: Config, entries: Sequence[Entry]) -> Config:
             aliases = (*own.aliases, *(alias for alias in found.aliases if alias not in taken))
             models[found.id] = replace(own, cmd=found.cmd, aliases=aliases)
     return replace(draft, models=models, budget="auto" if draft.budget is None else draft.budget)
+
+
+def missing_server() -> str:
+    """Why no found model could start, if so."""
+    is_there = shutil.which(installed_server()[0])
+    return "" if is_there else f"llama-server is not on PATH. {INSTALL_HINT}."

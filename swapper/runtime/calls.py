@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from swapper.cache.prompts import Prompt
 from swapper.cache.slots.placement import CacheUse
-from swapper.engines.llama.client import Fields
+from swapper.engines.capabilities import Fields
 from swapper.errors import Refusal
 
 

@@ -7,7 +7,8 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
-from swapper.engines.llama.flags import Flags
+from swapper.engines import engine_for
+from swapper.engines.base import Size
 from swapper.errors import Refusal
 from swapper.memory.budget import Setting
 from swapper.memory.fit_warnings import shortfall
@@ -15,7 +16,7 @@ from swapper.memory.needs import need_of
 from swapper.memory.plan import describe_plan
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
-from swapper.runtime.sizing import Options, Sizing
+from swapper.runtime.sizing import Sizing
 from swapper.scheduling import messages
 
 
@@ -35,14 +36,14 @@ async def load(runtime: Runtime, model: Model) -> None:
         raise refusals[0]
 
 
-async def resize(runtime: Runtime, model: Model, options: Options) -> None:
+async def resize(runtime: Runtime, model: Model, options: Size) -> None:
     """Restart with these options after a drain. If they don't work, the old ones come back."""
     history = runtime.histories[model.id]
     before, sizing = history.sizing, Sizing(options)
     if sizing.applied_to(model) == before.applied_to(model):
         await load(runtime, model)
         return
-    if Flags.of(model).program is None:
+    if not engine_for(model).can_resize:
         message = f'"{model.id}" does not run llama-server directly. Change its `cmd` instead.'
         raise Refusal("invalid_request", message)
     await _check_fit(runtime, sizing.applied_to(model))
@@ -59,8 +60,9 @@ async def _check_fit(runtime: Runtime, model: Model) -> None:
     facts, budget = await accountant.examine(model), accountant.budget or {}
     need = need_of(model, facts, accountant.devices, budget).memory or {}
     if cause := shortfall(need, budget, accountant.taken):
-        advice = facts.fitting.advice(budget) if facts.fitting else ""
-        advice = advice.replace("(-c ", "(--context ").replace("(-ngl ", "(--gpu-layers ")
+        advice = (
+            facts.estimator.advice(budget, ("--context", "--gpu-layers")) if facts.estimator else ""
+        )
         message = f'"{model.id}" stays as it is, as that size does not fit: {cause}. {advice}'
         raise Refusal("model_never_fits", message.strip())
 

@@ -22,7 +22,7 @@ from swapper.cache.slots.tags import known_tags
 from swapper.cache.snapshots.slot_folder import why_no_snapshots
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
-from swapper.engines.llama import identity
+from swapper.engines.launch import command_key
 from swapper.errors import Refusal, shutting_down, unknown
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings
@@ -96,7 +96,7 @@ class Runtime:
         with contextlib.closing(Watchdog()) as guard:
             async with anyio.create_task_group() as tasks:
                 runtime = cls(config, events, tasks, guard)
-                keys = map(identity.command_key, config.models.values())
+                keys = map(command_key, config.models.values())
                 with events.containing_faults("opening the snapshots"):
                     await runtime.store.open(keys, config_name)
                 with events.containing_faults("sizing a model"):
@@ -214,13 +214,13 @@ class Runtime:
                 raise (instance or shutting_down()).with_traceback(None)
             loaded_at = instance.ready_at or 0
             call.load_seconds += max(0.0, loaded_at - max(instance.started_at, queued_at))
-            if call.conversation and instance.ram_cache.needs_restart_for(call.owner):
+            if call.conversation and instance.needs_restart_for(call.owner):
                 instance.history.has_several_owners = True
                 self.restart(call.model, "its RAM cache holds another key's prompts")
                 self.dispatch(messages.Left(call.number))
                 continue
             if call.conversation:
-                instance.ram_cache.owners.add(call.owner)
+                instance.owners.add(call.owner)
             if instance.pool is None or call.conversation is None:
                 return Lease(instance, None)
             call.phase = "slot"

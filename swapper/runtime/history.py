@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from swapper.cache.stats import CacheStats
-from swapper.engines.llama.probe import Capabilities
+from swapper.engines.capabilities import Capabilities
 from swapper.runtime.sizing import Sizing
 
 KEPT_OUTPUT = 256 * 1024
@@ -42,7 +42,6 @@ class History:
     identity: str | None = None  # of the snapshots that its latest process could take
     failure: str = ""
     loads: int = 0
-    launch_identity: str = ""  # of the process that `capabilities` is of
     has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
     no_snapshots_reason: str | None = None  # of the latest start, whatever the cause

@@ -16,18 +16,18 @@ from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.snapshots.slot_folder import SlotFolder, why_no_snapshots
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
-from swapper.engines import failures, launch
-from swapper.engines.llama import flags, identity, program
-from swapper.engines.llama.client import LlamaError, LlamaServer
-from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.probe import Capabilities, probe, probe_snapshots
-from swapper.engines.llama.ram_cache import RamCache, size_within
-from swapper.engines.readiness import Readiness, health
+from swapper.engines import engine_for, failures
+from swapper.engines.base import Server
+from swapper.engines.capabilities import EngineError
+from swapper.engines.launch import Setup, Started
+from swapper.engines.readiness import Readiness
 from swapper.memory.accountant import Accountant
 from swapper.runtime.history import History, Tail
 from swapper.scheduling import messages
 from swapper.system import descriptors
-from swapper.system.process import Child, Watchdog, is_held_by_stranger
+from swapper.system.ports import is_listening
+from swapper.system.process import Child, Watchdog
+from swapper.system.transport import health
 from swapper.telemetry.events import Events
 from swapper.telemetry.jobs import Jobs
 
@@ -57,12 +57,10 @@ class Instance:
         self.model, self.port, self.history, self.services = model, port, history, services
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
-        self.server = LlamaServer("", None)
-        self.capabilities: Capabilities | None = None
+        self.engine, self.server = engine_for(model), Server("", {})
         self.pool: SlotPool | None = None
         self.leases = 0
-        self.ram_cache = RamCache()
-        self._command = Flags.of(model)
+        self.owners: set[str] = set()  # whose prompts the process has seen
         self.exit_code: int | None = None  # if it ended by itself
         self.failure: str | None = None
         self.child: Child | None = None
@@ -91,19 +89,11 @@ class Instance:
         self._life.deadline = min(self._life.deadline, now + LAST_GRACE)
         self._stopping.deadline = min(self._stopping.deadline, now + 2 * LAST_GRACE)
 
-    @property
-    def reason_not_to_reuse(self) -> str:
-        """Why every prompt must be evaluated in full, if so."""
-        stuck = self.capabilities is not None and self.capabilities.keeps_ram_cache
-        if stuck and (len(self.ram_cache.owners) > 1 or self._command.has(flags.FULL_WINDOW)):
-            return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
-        if len(self.ram_cache.owners) > 1 and not self.pool and self.is_llama:
-            return "several keys use it, and swapper does not manage its slots"
-        return ""
-
-    @property
-    def is_llama(self) -> bool:
-        return self.capabilities is not None or self._command.runs_llama_here
+    def needs_restart_for(self, owner: str) -> bool:
+        """Whether its RAM cache may hold another key's prompts, and could be turned off."""
+        return bool(
+            self.pool and self.pool.capabilities.ram_cache == "on" and self.owners - {owner}
+        )
 
     def update(self, model: Model) -> None:
         """Take on settings that need no restart."""
@@ -154,7 +144,7 @@ class Instance:
             jobs = Jobs(tasks, events)
             try:
                 await self._start(background, jobs, cleanup)
-            except LlamaError as error:
+            except EngineError as error:
                 with anyio.move_on_after(1):  # its exit, if that is the cause, says more
                     await self.failed.wait()
                 self._fail(f"could not start: {error}")
@@ -192,146 +182,91 @@ class Instance:
         folder = await SlotFolder.open(
             model, services.store, cleanup, is_wanted=not disabled_reason
         )
-        files_before, self._command, key = await run_sync(self._inspect)
-        plan = self._plan(folder, snapshots=not disabled_reason)
-        port = launch.own_port(model, plan)
-        if port and not model.port and launch.is_listening(port):
+        setup = Setup(
+            self.port,
+            slot_dir=folder.path if folder else None,
+            snapshots=not disabled_reason,
+            has_saved=self.history.stats.saves > 0,
+            can_write=bool(folder and not folder.stands_in),
+            is_shared=len(config.api_keys) > 1 or self.history.has_several_owners,
+            spare_ram=services.accountant.spare_ram(model),
+            earlier=self.history.capabilities,
+        )
+        launch = await run_sync(self.engine.plan, setup)
+        if (port := launch.own_port) and not model.port and is_listening(port):
             raise _Failure(
                 f"another program is listening on its port {port}. Stop that, or use ${{PORT}}."
             )
         meter = await services.accountant.open(model)
         try:
-            self.child = await Child.spawn(plan.command, services.watchdog)
+            self.child = await Child.spawn(launch.command, services.watchdog)
             meter.pid = self.child.pid
         except OSError as error:
-            raise _Failure(failures.unusable_program(plan.command.argv, error)) from None
+            name, fix = launch.command.argv[0], self.engine.how_to_install()
+            raise _Failure(failures.unusable_program(name, error, fix)) from None
         Jobs(background, services.events).keep_running(
             "reading a model's output", self._read_output, self.child
         )
         jobs.start("watching a model", self._notice_exit, self.child)
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
-            await self._connect(plan, port, key)
-            if self.capabilities and folder and not disabled_reason:
-                is_same = files_before == self.history.launch_identity
-                earlier = self.history.capabilities if is_same else None
-                self.capabilities = await probe_snapshots(
-                    self.server, self._command, folder.path, self.capabilities, earlier
-                )
+            url = await self._readiness.wait(launch.url, launch.health_path)
+            patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
+            started = Started(setup, launch, self.child.pid, url, patience, self._give_up)
+            self.server, self._health_path = await self.engine.connect(started), launch.health_path
         if loading.cancelled_caught:
             raise _Failure(
                 f"it was still not ready after {config.health_check_timeout:g} s, so swapper "
-                f"stopped it. {failures.explain(self.output.text())} If it is only slow, raise "
-                f"healthCheckTimeout; else check that it answers at {plan.url}{plan.health_path}."
+                f"stopped it. {self.engine.explain(self.output.text())} If it is only slow, raise "
+                f"healthCheckTimeout; else check that {launch.url}{launch.health_path} answers."
             )
-        disabled_reason = disabled_reason or await self._identify(files_before)
+        disabled_reason = disabled_reason or await self._identify()
         if folder:
             folder.redirect()
-        self.history.capabilities, self.history.launch_identity = self.capabilities, files_before
+        self.history.capabilities = self.server.capabilities
         self.history.no_snapshots_reason = disabled_reason
-        if self.capabilities and self.capabilities.generates:
-            self._open_pool(
-                self.capabilities, folder.key if folder and not disabled_reason else None, jobs
-            )
+        self._open_pool(folder.key if folder and not disabled_reason else None, jobs)
 
-    def _inspect(self) -> tuple[str, Flags, str | None]:
-        command = program.inspect(self.model)
-        return identity.launch_identity(self.model), command, command.api_key()
-
-    def _plan(self, folder: SlotFolder | None, *, snapshots: bool) -> launch.Launch:
-        # Without snapshots the server's own caching reuses more, so a doubtful one keeps that.
-        has_saved = self.history.stats.saves > 0
-        can_save = snapshots and (has_saved or not self._command.may_have_projector)
-        is_shared = len(self.services.config.api_keys) > 1 or self.history.has_several_owners
-        if is_shared or (can_save and folder and not folder.stands_in):
-            self.ram_cache.size = 0
-        else:
-            room = self.services.accountant.spare_ram(self.model)
-            self.ram_cache.size = size_within(self._command, room)
-        return launch.plan_launch(
-            self.model,
-            self.port,
-            folder.path if folder else None,
-            snapshots=snapshots,
-            keep_idle_slots=can_save,
-            ram_cache=self.ram_cache.size,
-        )
-
-    async def _connect(self, plan: launch.Launch, port: int | None, key: str | None) -> None:
-        assert self.child
-        url = await self._readiness.wait(plan.url, plan.health_path)
-        # Looking the port up means reading the kernel's whole table of sockets.
-        in_doubt = self._command.runs_llama_here and not self._readiness.has_bound
-        if (
-            port
-            and plan.health_path
-            and in_doubt
-            and await run_sync(is_held_by_stranger, self.child.pid, port)
-        ):
-            raise _Failure(f"another program took its port {port}. Try again.")
-        stall_timeout = self.services.config.stall_timeout
-        patience = max(stall_timeout, HEALTH_PATIENCE) if stall_timeout else None
-        self.server = LlamaServer(url, key, patience, self._give_up)
-        self._health_path = plan.health_path
-        if plan.health_path:  # else it may not even be listening yet
-            is_off = self.ram_cache.size == 0
-            self.capabilities = await probe(self.server, self._command, ram_cache_off=is_off)
-
-    async def _identify(self, files_before: str) -> str | None:
+    async def _identify(self) -> str | None:
         """Work out which snapshots it can take. Returns why it can take none, if so."""
-        if self.capabilities is None:
+        if (found := self.server.capabilities) is None:
             unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
             return "it does not answer like llama-server" if self._health_path else unprobed
-        if self.capabilities.no_snapshots_reason:
+        if found.no_snapshots_reason:
             await self.services.store.look()
             if not self.services.store.problem():  # else the next start may do better
-                self.history.cannot_save = self.capabilities.no_snapshots_reason
-            return self.capabilities.no_snapshots_reason
-        in_cluster = self.services.config.cluster is not None
-        identify = identity.portable_identity if in_cluster else identity.local_identity
-        model_path = self.capabilities.model_path
-        files = await run_sync(identify, self.model, model_path, abandon_on_cancel=True)
-        self.history.identity = identity.digest(files, self.capabilities.identity)
-        if files_before != await run_sync(identity.launch_identity, self.model):
-            return "its files changed while it was loading"
-        return None
+                self.history.cannot_save = found.no_snapshots_reason
+            return found.no_snapshots_reason
+        identify = partial(self.engine.cache_identity, portable=bool(self.services.config.cluster))
+        self.history.identity = await run_sync(identify, found, abandon_on_cancel=True)
+        is_same = found.fingerprint == await run_sync(self.engine.fingerprint)
+        return None if is_same else "its files changed while it was loading"
 
-    def _open_pool(self, capabilities: Capabilities, key: str | None, jobs: Jobs) -> None:
+    def _open_pool(self, key: str | None, jobs: Jobs) -> None:
         """`key` names its folder, if it has snapshots."""
         model, history, events, mover = self.model, self.history, self.services.events, None
+        found, slots = self.server.capabilities, self.server.slots
+        if not (found and slots):
+            return
         if key and history.identity:
             store, stats = self.services.store, history.stats
             mover = SnapshotMover(
-                model.id, self.server, capabilities, store, key, history.identity, stats, events
+                model.id, slots, found, store, key, history.identity, stats, events
             )
-        is_stuck_on = capabilities.keeps_ram_cache or capabilities.clears_idle_slots
-        self.ram_cache.is_on = self.ram_cache.size != 0 or is_stuck_on
-        self.pool = SlotPool(
-            model,
-            self.server,
-            capabilities,
-            mover,
-            history,
-            jobs,
-            events,
-            has_ram_cache=self.ram_cache.is_on,
-        )
+        self.pool = SlotPool(model, slots, found, mover, history, jobs, events)
         jobs.keep_running("managing slots", self.pool.run)
-        if history.loads == 0 and capabilities.keeps_ram_cache:
-            events.warn(
-                f'"{model.id}" keeps prompts in RAM that the budget can\'t limit and that keys '
-                "would share. Give its llama-server `--cache-ram 0`."
-            )
+        if history.loads == 0 and self.server.warning:
+            events.warn(f'"{model.id}" {self.server.warning}')
         for name, tag in model.slot_tags.items():
-            if history.loads == 0 and max(tag.slots or [0]) >= capabilities.slots:
+            if history.loads == 0 and max(tag.slots or [0]) >= found.slots:
                 events.warn(
                     f'The tag "{name}" of "{model.id}" names slot {max(tag.slots or [0])}, '
-                    f"but its slots are 0 to {capabilities.slots - 1}. Change slotTags, or -np."
+                    f"but its slots are 0 to {found.slots - 1}. Change slotTags, or add slots."
                 )
 
     async def _measure(self, *, quickly: bool = False) -> None:
-        accountant, is_here = self.services.accountant, Flags.of(self.model).runs_llama_here
-        port = None if is_here else httpx.URL(self.server.url).port
+        accountant = self.services.accountant
+        port = None if self.engine.runs_here else httpx.URL(self.server.url).port
         need = await accountant.measure(self.model, port, self._load_seconds, quickly=quickly)
         if need is not None and need != self._counted:
             self._counted = need
@@ -353,7 +288,7 @@ class Instance:
             await anyio.sleep(patience / 4)
             status = await health(self.server.url + self._health_path, timeout=patience / 2)
             if (
-                self.leases and self.capabilities is None
+                self.leases and not self.server.capabilities
             ):  # another server may answer nothing while it works
                 patience = stall_timeout
             is_our_fault = status is None and not descriptors.are_spare()
@@ -371,8 +306,8 @@ class Instance:
             lines = self.services.config.redact(lines)
             self.output.add(lines)
             self.history.output.add(lines)
-            if self.ready_at is None:
-                self._readiness.heard(lines)
+            if self.ready_at is None and self.engine.hear(lines):
+                self._readiness.look_now()
             self.services.events.publish("output", model=self.model.id, text=lines)
 
         await child.read_output(on_lines)
@@ -384,7 +319,7 @@ class Instance:
             await self._output_ended.wait()
         when = "while loading" if self.ready_at is None else "while serving"
         output = self.output.text()
-        cause = failures.explain(output if self.ready_at is None else output[-2000:])
+        cause = self.engine.explain(output if self.ready_at is None else output[-2000:])
         self._fail(f"{failures.describe_exit(code)} {when}. {cause}")
 
     def _fail(self, what: str) -> None:

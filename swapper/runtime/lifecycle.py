@@ -5,13 +5,14 @@ from collections import defaultdict
 import anyio
 
 from swapper.config.types import Model
-from swapper.engines import failures, launch
+from swapper.engines import failures
 from swapper.runtime import sizing
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Spec, usage
 from swapper.scheduling.scheduler import Scheduler
+from swapper.system.ports import choose_port
 
 
 class Lifecycle:
@@ -46,7 +47,7 @@ class Lifecycle:
         if history.sizing.degraded:
             self._services.events.warn(f'"{model.id}" runs degraded: {history.sizing.degraded}.')
         taken = {instance.port for instance in self.instances.values()}
-        port = model.port and launch.choose_port(model.port, taken, config.ports)
+        port = model.port and choose_port(model.port, taken, config.ports)
         self.instances[model.id] = Instance(model, port, history, self._services)
         self.stop_reasons.pop(model.id, None)
         self._services.jobs.start("running a model", self._run, self.instances[model.id])

@@ -7,8 +7,8 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
-from swapper.engines.llama import identity
-from swapper.engines.llama.flags import Flags
+from swapper.engines import engine_for
+from swapper.engines.launch import command_key
 from swapper.memory.budget import capacity
 from swapper.runtime.calls import Call
 from swapper.runtime.instance import Services
@@ -52,9 +52,7 @@ class Prefetcher:
         mapped = self._services.accountant.mapped()
 
         def read() -> None:
-            named = identity.named_files(model, Flags.of(model))
-            paths = [path for path in named if path.suffix == ".gguf"]
-            ram = host.read()
+            paths, ram = engine_for(model).weights(), host.read()
             # Running models' mapped weights count as free, but pushing them out would stall them.
             if page_cache.size_of(paths) <= capacity(ram) - ram.used - mapped:
                 page_cache.warm(paths, lambda: self._reading == model.id and not self._is_closing())
@@ -67,7 +65,7 @@ class Prefetcher:
 
     def check_snapshots(self, model: Model, calls: Iterable[Call]) -> None:
         store = self._services.store
-        if (folder := store.folder_if_open(identity.command_key(model))) is None:
+        if (folder := store.folder_if_open(command_key(model))) is None:
             return
         waiting = (call for call in calls if call.model == model.id and call.conversation)
         for call in itertools.islice(waiting, CHECKED_AHEAD):

@@ -4,40 +4,26 @@ from dataclasses import dataclass, replace
 
 from swapper.config.types import Model
 from swapper.config.units import format_size
-from swapper.engines import failures
-from swapper.engines.llama import flags, offload
-from swapper.engines.llama.fitting import fits
-from swapper.engines.llama.flags import Flags
+from swapper.engines import engine_for, failures
+from swapper.engines.base import Size
+from swapper.engines.estimates import fits
 from swapper.memory import needs
 from swapper.memory.accountant import Accountant
 from swapper.memory.needs import Facts, Memory
 
 
-@dataclass(frozen=True)
-class Options:
-    slots: int | None = None
-    context: int | None = None
-    gpu_layers: int | None = None
-
-    def applied_to(self, model: Model) -> Model:
-        """The last of two equal flags wins. A declared size no longer holds."""
-        given = zip(
-            (flags.PARALLEL, flags.CONTEXT, flags.GPU_LAYERS),
-            (self.slots, self.context, self.gpu_layers),
-            strict=True,
-        )
-        words = [w for flag, n in given if n is not None for w in (flag.names[0], str(n))]
-        return replace(model, cmd=(*model.cmd, *words), vram=None) if words else model
-
-
 @dataclass
 class Sizing:
-    asked: Options = Options()
+    asked: Size = Size()
     fallback_layers: int | None = None  # set while it runs degraded
     layers: int = 0
 
     def applied_to(self, model: Model) -> Model:
-        return Options(gpu_layers=self.fallback_layers).applied_to(self.asked.applied_to(model))
+        """A declared size no longer holds then."""
+        for size in (self.asked, Size(gpu_layers=self.fallback_layers)):
+            if size != Size():
+                model = replace(engine_for(model).resized(size), vram=None)
+        return model
 
     @property
     def degraded(self) -> str:
@@ -49,13 +35,13 @@ class Sizing:
 async def assess(model: Model, sizing: Sizing, accountant: Accountant) -> Facts:
     """Bring the books up to date, and shed layers if the model may and has to."""
     facts = await accountant.assess(sizing.applied_to(model))
-    budget, fitting = accountant.budget, facts.fitting
+    budget, estimator = accountant.budget, facts.estimator
     need = accountant.need(sizing.applied_to(model)).memory
-    if not (model.cpu_fallback and budget and need and fitting and fitting.command.program):
+    if not (model.cpu_fallback and budget and need and estimator and engine_for(model).can_resize):
         return facts
-    if fits(need, budget) or (layers := fitting.most_layers(budget)) is None:
+    if fits(need, budget) or (layers := estimator.most_layers(budget)) is None:
         return facts
-    sizing.fallback_layers, sizing.layers = layers, fitting.files.layers
+    sizing.fallback_layers, sizing.layers = layers, estimator.layers
     return await accountant.assess(sizing.applied_to(model))
 
 
@@ -81,12 +67,10 @@ def shrink_or_evict(
     if raised := needs.after_running_out(need, beside, budget, on_host):
         facts.at_least = needs.larger(facts.at_least or {}, raised)
         return "after unloading more"
-    fitting, command = facts.fitting, Flags.of(sizing.applied_to(model))
-    if is_sure and not on_host and model.cpu_fallback and fitting and command.program:
-        sizing.layers, asked = fitting.files.layers, offload.gpu_layers(command)
-        if layers := sizing.layers if asked is None else min(asked, sizing.layers):
-            sizing.fallback_layers = layers * 3 // 4
-            return f"with {sizing.fallback_layers} of its {sizing.layers} layers on the GPU"
+    estimator = facts.estimator if model.cpu_fallback and engine_for(model).can_resize else None
+    if is_sure and not on_host and estimator and estimator.gpu_layers:
+        sizing.fallback_layers, sizing.layers = estimator.gpu_layers * 3 // 4, estimator.layers
+        return f"with {sizing.fallback_layers} of its {sizing.layers} layers on the GPU"
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import anyio
 
 from swapper.cache.records import Forgetting, Record, Snapshot
-from swapper.engines.llama.identity import command_key
+from swapper.engines.launch import command_key
 from swapper.errors import Refusal
 from swapper.runtime.core import Runtime
 from swapper.runtime.instance import Instance
@@ -79,10 +79,12 @@ async def forget(runtime: Runtime, forgetting: Forgetting) -> int:
     for instance, found in in_slots.items():
         mover = instance.pool.mover if instance.pool else None
         was_saved = mover is not None and mover.folder in folders
-        has_served = forgetting.name is None and any(
-            map(forgetting.is_owner, instance.ram_cache.owners)
-        )
-        if instance.ram_cache.is_on and (found or was_saved or has_served):
+        has_served = forgetting.name is None and any(map(forgetting.is_owner, instance.owners))
+        if (
+            instance.pool
+            and instance.pool.capabilities.has_ram_cache
+            and (found or was_saved or has_served)
+        ):
             await _empty_ram_cache(runtime, instance)
     return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
 

@@ -10,10 +10,10 @@ from swapper.config.problems import ConfigError, Report
 from swapper.config.reader import Loaded
 from swapper.config.truncation import check_whole
 from swapper.config.types import Config
-from swapper.engines.llama.warnings import diagnose
 from swapper.memory.budget import Setting, resolve
 from swapper.memory.meter import read_devices
 from swapper.models.catalog import Catalog, with_entries
+from swapper.service.diagnosis import diagnose
 from swapper.system.storage import stamps
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from swapper import __version__
 from swapper.cache.snapshots.slot_folder import why_no_snapshots
 from swapper.config.types import Config, Model
-from swapper.engines.llama import flags
-from swapper.engines.llama.flags import Flags
+from swapper.engines import engine_for
 from swapper.memory.needs import Need, raised_to
 from swapper.runtime import explain
 from swapper.runtime.core import Runtime
@@ -24,10 +23,8 @@ def describe_stopped(
     """What can be said of a model without a process, and so also without a server."""
     disabled_reason = why_no_snapshots(model, history, config) or history.no_snapshots_reason
     disabled_reason = disabled_reason or disk_problem or history.stats.failure or None
-    if not history.capabilities and Flags.of(model).value(flags.PROJECTOR):
-        disabled_reason = (
-            disabled_reason or "with --mmproj, older builds refuse them; its first load will tell"
-        )
+    if not history.capabilities:
+        disabled_reason = disabled_reason or engine_for(model).why_no_snapshots(with_doubts=True)
     return {
         "id": model.id,
         "local": True,
@@ -43,21 +40,11 @@ def describe_stopped(
         "memory": need.memory or {},
         "memory_source": need.source,
         "degraded": history.sizing.degraded,
-        "context": _context_in_flags(model)
+        "context": engine_for(model).size().context
         or (history.capabilities and history.capabilities.context),
         "slots": [],
         "snapshots": {"enabled": disabled_reason is None, "reason": disabled_reason or ""},
     }
-
-
-def _context_in_flags(model: Model) -> int | None:
-    command = Flags.of(model)
-    context = command.number(flags.CONTEXT)
-    limits = (
-        (context or 0) // (1 if command.shares_pool else command.slots),
-        command.number(flags.CONTEXT_PER_SLOT) or 0,
-    )
-    return min((limit for limit in limits if limit > 0), default=None)
 
 
 def _load_progress(model: ModelState) -> float | None:

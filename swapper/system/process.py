@@ -189,22 +189,3 @@ def family_of(leader: int) -> list[psutil.Process]:
         return [process, *process.children(recursive=True)]
     except psutil.Error:
         return []
-
-
-def is_listening_in(processes: Sequence[psutil.Process], port: int) -> bool:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            sockets = process.net_connections("tcp")
-            if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
-                return True
-    return False
-
-
-def is_held_by_stranger(leader: int, port: int) -> bool:
-    """False where that can't be seen, as for a program with capabilities of its own."""
-    try:
-        sockets = psutil.Process(leader).net_connections("tcp")
-    except psutil.Error:
-        return False
-    is_leaders = any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets)
-    return not (is_leaders or is_listening_in(family_of(leader)[1:], port))

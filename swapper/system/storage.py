@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-import xxhash
-
 
 def _home(variable: str, from_systemd: str, default: str) -> Path:
     """Under systemd the XDG variables are left alone, as they would move the models' caches too."""
@@ -58,11 +56,3 @@ def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:
         except OSError:
             found.append(())
     return found
-
-
-def checksum(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()

@@ -102,3 +102,10 @@ async def fetch(request: httpx.Request) -> httpx.Response:
     finally:
         await response.aclose()
     return response
+
+
+async def health(url: str, timeout: float) -> int | None:
+    """The status that it answers with, if it does."""
+    with anyio.move_on_after(timeout), contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
+        return (await fetch(httpx.Request("GET", url))).status_code
+    return None

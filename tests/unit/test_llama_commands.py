@@ -7,7 +7,8 @@ import pytest
 from swapper.config.command import split_command
 from swapper.config.types import Model
 from swapper.config.units import MIB
-from swapper.engines.launch import plan_launch
+from swapper.engines import engine_for
+from swapper.engines.launch import Setup
 from swapper.engines.llama.fit_params import shared_flags
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.program import parse_help
@@ -63,15 +64,15 @@ def test_the_ram_caches_size(flags, room, size):
 @pytest.mark.parametrize(
     ("command", "run"),
     [
-        ("llama-server --cache_ram -1 -c 8", "llama-server --cache_ram 7 -c 8"),
-        ("docker run llama.cpp:server -cram 99", "docker run llama.cpp:server -cram 7"),
-        ("sh -c 'llama-server -cram \"9\" >log'", "sh -c 'llama-server -cram \"7\" >log'"),
+        ("llama-server --cache_ram -1 -c 8", "llama-server --cache_ram 3 -c 8"),
+        ("docker run llama.cpp:server -cram 99", "docker run llama.cpp:server -cram 3"),
+        ("sh -c 'llama-server -cram \"9\" >log'", "sh -c 'llama-server -cram \"3\" >log'"),
         ("llama-server -m my-cram 9", "llama-server -m my-cram 9"),
         ("python comfy/main.py --cache-ram 4", "python comfy/main.py --cache-ram 4"),
     ],
 )
 def test_only_llama_servers_ram_cache_is_resized(command, run):
-    plan = plan_launch(model(command), 1, None, snapshots=False, keep_idle_slots=False, ram_cache=7)
+    plan = engine_for(model(command)).plan(Setup(1, spare_ram=3 * MIB))
     assert plan.command.argv == list(split_command(run))
 
 

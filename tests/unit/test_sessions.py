@@ -8,7 +8,7 @@ from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
 from swapper.cache.slots.placement import Blocked, NeedsCount, Slot, SlotRequest, place
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
-from swapper.engines.llama.probe import Capabilities
+from swapper.engines.capabilities import Capabilities
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
 

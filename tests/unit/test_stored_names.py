@@ -20,16 +20,11 @@ from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.transfer import Wanted
 from swapper.config.types import Model
-from swapper.engines.llama.identity import (
-    command_key,
-    digest,
-    launch_identity,
-    local_identity,
-    portable_identity,
-)
+from swapper.engines.launch import command_key
+from swapper.engines.llama.identity import launch_identity, local_identity, portable_identity
 from swapper.memory.needs import gather
 from swapper.system.devices import Device
-from swapper.system.storage import checksum
+from swapper.system.hashing import checksum, digest
 
 MODEL = Model(
     id="a",

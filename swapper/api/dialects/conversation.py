@@ -8,8 +8,8 @@ from starlette.requests import cookie_parser
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.cache.prompts import Format, read_prompt
-from swapper.engines.llama.identity import digest
 from swapper.runtime.calls import Conversation
+from swapper.system.hashing import digest
 
 SESSION_COOKIE = "swapper_session"
 LONGEST_SESSION = 128

@@ -9,8 +9,6 @@ from swapper.api.dialects.base import Dialect
 from swapper.cache.prompts import chat_content, response_turns
 from swapper.runtime.calls import Usage
 
-OVERFLOW = "Context size has been exceeded"
-
 
 class Function(Struct):
     name: str | None = None

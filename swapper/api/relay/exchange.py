@@ -15,13 +15,14 @@ from starlette.requests import Request
 from swapper.api.dialects import anthropic, sse
 from swapper.api.dialects.base import Dialect, dialect_of, error_event
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.replies import OVERFLOW, ReplyReader
+from swapper.api.dialects.replies import ReplyReader
 from swapper.api.relay import streams
 from swapper.api.relay.downstream import Downstream, Headers
 from swapper.api.relay.payloads import Payload
 from swapper.cluster import node_auth
 from swapper.config.sections import Peer
 from swapper.config.types import Config
+from swapper.engines.base import Server
 from swapper.runtime.calls import Call, Outcome
 from swapper.runtime.instance import Instance
 from swapper.system import transport
@@ -77,8 +78,9 @@ class Target:
     connect_timeout: float = 30
     header_timeout: float = 0
     fields: Mapping[str, object] = field(default_factory=dict)  # to set in the body
-    is_llama: bool = False
+    server: Server | None = None
     may_keep_streams: bool = False  # else it is not told a stream's name
+    is_planned: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
     receipt: str | None = None  # what another node must answer with, to show that it is one
 
@@ -89,15 +91,14 @@ class Target:
         timeouts, server = instance.model.timeouts, instance.server
         # Without keys of swapper's own, the server's key is what guards it.
         auth = server.auth if config.api_keys else {}
-        is_llama = instance.capabilities is not None
         return cls(
             server.url,
             auth,
             timeouts.connect,
             timeouts.response_header or 0,
             fields or {},
-            is_llama,
-            may_keep_streams=not instance.is_llama and len(config.api_keys) < 2,
+            server,
+            may_keep_streams=not server.shares_streams and len(config.api_keys) < 2,
         )
 
     @classmethod
@@ -108,8 +109,8 @@ class Target:
         return cls(peer.proxy, auth, peer.timeouts.connect, wait, may_keep_streams=is_unshared)
 
     @property
-    def pinned(self) -> bool:
-        return "id_slot" in self.fields
+    def is_llama(self) -> bool:
+        return bool(self.server and self.server.capabilities)
 
 
 class Overflowed(Exception):
@@ -136,7 +137,7 @@ class Exchange:
     ) -> None:
         self._outbound, self._target, self._call = outbound, target, call
         self._outcome, self._down, self._own_headers = outcome, downstream, own_headers
-        self._chat = outbound.chat if target.pinned or "cache_prompt" in target.fields else None
+        self._chat = outbound.chat if target.is_planned else None
         self._reader = ReplyReader("chat" if self._chat else outbound.dialect)
         self._translator = anthropic.StreamTranslator()
         self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
@@ -292,6 +293,7 @@ class Exchange:
         return events
 
     def _check_overflow(self) -> None:
-        if OVERFLOW in (self._reader.error or "") and not self._call.alone:
+        server = self._target.server
+        if server and server.has_overflowed(self._reader.error or "") and not self._call.alone:
             self._outcome.end, self._call.error = "broken", None
             raise Overflowed

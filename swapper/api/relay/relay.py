@@ -5,6 +5,7 @@ It is one raw ASGI response because nothing else cancels a handler whose client 
 
 import contextlib
 import time
+from dataclasses import replace
 from urllib.parse import quote
 
 import anyio
@@ -176,11 +177,15 @@ class Relay:
         while True:
             async with runtime.lease(call) as lease:
                 self._granted()
-                fields = lease.grant.fields if lease.grant else {}
-                if call.conversation and (reason := lease.instance.reason_not_to_reuse):
-                    fields = {**fields, "cache_prompt": False}
-                    call.cache, call.reason = "miss", reason
+                server, grant = lease.instance.server, lease.grant
+                use_cache, is_shared = not grant or grant.use_cache, len(lease.instance.owners) > 1
+                if call.conversation and (reason := server.why_no_reuse(is_shared=is_shared)):
+                    use_cache, call.cache, call.reason = False, "miss", reason
+                lora = grant.want.scope.lora if grant else ()
+                fields = server.request_fields(call.slot, lora, use_cache=use_cache)
+                is_planned = call.slot is not None or not use_cache
                 target = Target.of_instance(lease.instance, runtime.config, fields)
+                target = replace(target, is_planned=is_planned)
                 exchange = Exchange(self._outbound, target, call, lease.outcome, down, self._report)
                 try:
                     await exchange.run()
@@ -192,8 +197,9 @@ class Relay:
                         raise self._broken(cut, lease.instance.failure) from None
                     tried_before = True
                 else:
-                    if self._outbound.path == "/lora-adapters" and lease.instance.pool:
-                        await lease.instance.pool.read_default_lora()
+                    await server.after_request(self._outbound.path)
+                    if lease.instance.pool and server.capabilities:
+                        lease.instance.pool.capabilities = server.capabilities
                     return exchange
 
     def _granted(self) -> None:

@@ -16,9 +16,9 @@ from swapper.api.guards.access import owner_for
 from swapper.cache.slots.tags import tags_of_slot
 from swapper.config.problems import ConfigError
 from swapper.config.values import parse_budget
+from swapper.engines.base import Size
 from swapper.errors import Refusal, quote, shutting_down
 from swapper.runtime import control
-from swapper.runtime.sizing import Options
 from swapper.service import conversations, status
 
 
@@ -64,8 +64,8 @@ async def load_model(request: Request) -> Response:
                 "invalid_request",
                 f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error}).",
             ) from None
-        kept = Options() if asked.reset else runtime.histories[model.id].sizing.asked
-        given = {f.name: getattr(asked, f.name) for f in fields(Options)}
+        kept = Size() if asked.reset else runtime.histories[model.id].sizing.asked
+        given = {f.name: getattr(asked, f.name) for f in fields(Size)}
         options = replace(kept, **{name: n for name, n in given.items() if n is not None})
         await control.resize(runtime, model, options)
     else:

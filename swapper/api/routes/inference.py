@@ -22,9 +22,9 @@ from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
 from swapper.cluster.overview import remote_models
 from swapper.config.types import Model, PeerModel
-from swapper.engines.llama.identity import digest
 from swapper.errors import not_loaded, unknown
 from swapper.runtime.calls import Call
+from swapper.system.hashing import digest
 
 CONTROL_PATH = "/v1/chat/completions/control"  # acts on a running reply, so it never waits
 _VERSIONED = (

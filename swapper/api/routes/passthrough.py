@@ -20,10 +20,9 @@ from swapper.api.relay.payloads import spool
 from swapper.api.routes import resuming
 from swapper.api.routes.inference import CONTROL_PATH, relay
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
-from swapper.engines.llama.flags import mentions_llama
+from swapper.engines import engine_for
 from swapper.errors import Refusal, not_loaded
 
-_POLLED = ("/metrics", "/slots", "/props")
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
@@ -67,7 +66,7 @@ def _check_path(request: Request, path: str, target: Model | PeerModel, config: 
     segments = re.split(r"[/\\]", path)
     if {".", ".."} & set(segments) or "\0" in path:
         raise Refusal("invalid_request", "The path must not hold `.` or `..` segments.")
-    if "slots" in segments and isinstance(target, Model):
+    if isinstance(target, Model) and engine_for(target).slot_route in segments:
         is_read = request.method in ("GET", "HEAD")
         if len(config.api_keys) > 1 or (config.snapshots and not is_read):
             raise Refusal(
@@ -89,14 +88,15 @@ async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> 
     handler = resuming.HANDLERS.get((request.method, path))
     if handler and isinstance(target, Model):
         history = runtime.histories[target.id]
-        if history.capabilities or (not history.loads and mentions_llama(target)):
+        if history.capabilities or (not history.loads and engine_for(target).is_named()):
             return await handler(request)
     generates = request.method == "POST" and dialect_of(path) != "other"
     payload = await read_json(request) if generates else await spool(request, cleanup)
     outbound = Outbound.of(request, path if generates else address.path, payload)
     if isinstance(target, Model) and not address.may_load and not runtime.serving(target.id):
         raise not_loaded(target.id)
-    is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or path in _POLLED))
+    is_polled = isinstance(target, Model) and path in engine_for(target).polled_paths
+    is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or is_polled))
     return relay(request, outbound, target, is_poll=is_poll)
 
 

@@ -2,11 +2,9 @@
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
 
 from swapper.cache.records import Record
 from swapper.cache.slots.placement import Placement, SlotRequest
-from swapper.engines.llama.client import lora_field
 from swapper.runtime.calls import Outcome
 
 
@@ -16,16 +14,14 @@ class Grant:
     want: SlotRequest
     pinned: bool
     conversation: str = field(init=False)
-    fields: dict[str, Any] = field(init=False)  # to set in the request
+    use_cache: bool = field(init=False)
 
     def __post_init__(self) -> None:
         slot, scope = self.placement.slot, self.want.scope
         self.conversation = self._conversation()
-        self.fields = {"id_slot": slot.id} if self.pinned else {}
-        if scope.lora:  # leaving them out would change the scales and keep the old cache
-            self.fields["lora"] = lora_field(scope.lora)
-        if self.pinned and (slot.dirty or (slot.record and slot.record.scope != scope)):
-            self.fields["cache_prompt"] = False
+        self.use_cache = not (
+            self.pinned and (slot.dirty or (slot.record and slot.record.scope != scope))
+        )
 
     def _conversation(self) -> str:
         match, record, session = self.placement.match, self.placement.slot.record, self.want.session
@@ -39,7 +35,7 @@ class Grant:
         """None where it can't be known what the slot holds."""
         slot, want, usage = self.placement.slot, self.want, outcome.usage
         may_not_have_begun = outcome.end != "answered" and not outcome.reply
-        if may_not_have_begun and "cache_prompt" in self.fields:
+        if may_not_have_begun and not self.use_cache:
             return None  # another scope's cache may still be there
         if outcome.end == "broken":  # most such errors come before the slot is touched
             return slot.record if may_not_have_begun else None

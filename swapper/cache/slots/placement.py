@@ -7,7 +7,7 @@ from typing import Literal
 from swapper.cache.prompts import Prompt, shared_length
 from swapper.cache.records import Record, Scope, Snapshot, can_restore, is_continued, is_useful
 from swapper.cache.stats import CacheStats
-from swapper.engines.llama.probe import Capabilities
+from swapper.engines.capabilities import Capabilities
 
 CacheUse = Literal["slot", "restored", "seeded", "miss"]
 

@@ -28,8 +28,7 @@ from swapper.cache.slots.reuse import record_reuse
 from swapper.cache.slots.tags import lora_for, no_slot_with, tags_of_slot
 from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.config.types import Model
-from swapper.engines.llama.client import Fields, LlamaError, LlamaServer
-from swapper.engines.llama.probe import Capabilities
+from swapper.engines.capabilities import Capabilities, EngineError, Fields, Slots
 from swapper.errors import Refusal, internal_error
 from swapper.runtime.calls import Call, Conversation, Outcome
 from swapper.runtime.history import History
@@ -60,18 +59,16 @@ class SlotPool:
     def __init__(
         self,
         model: Model,
-        server: LlamaServer,
+        server: Slots,
         capabilities: Capabilities,
         mover: SnapshotMover | None,
         history: History,
         jobs: Jobs,
         events: Events,
-        *,
-        has_ram_cache: bool,
     ) -> None:
         self.model, self.capabilities, self.mover = model, capabilities, mover
         self._server, self._history, self._jobs, self._events = server, history, jobs, events
-        self._has_ram_cache = has_ram_cache
+        self._has_ram_cache = capabilities.has_ram_cache
         # A slot that has never run anything has no scales, which counts as different from any.
         lora = None if capabilities.default_lora else ()
         self.slots = [Slot(index, lora=lora) for index in range(capabilities.slots)]
@@ -106,13 +103,6 @@ class SlotPool:
     def set_draining(self, draining: bool) -> None:
         self._draining = draining
         self._wake.set()
-
-    async def read_default_lora(self) -> None:
-        """A client may have changed the server's scales, which every request must then repeat."""
-        with contextlib.suppress(LlamaError):
-            self.capabilities = replace(
-                self.capabilities, default_lora=await self._server.default_lora()
-            )
 
     async def acquire(self, call: Call, asks: Conversation) -> Grant:
         if self._closed:
@@ -276,7 +266,7 @@ class SlotPool:
 
     async def _count(self, asks: Conversation) -> int:
         prompt = asks.prompt
-        with contextlib.suppress(LlamaError):
+        with contextlib.suppress(EngineError):
             if asks.source is not None and not prompt.media:
                 return len(await self._server.tokens(asks.source))
             text = prompt.text.decode(errors="replace")
@@ -340,7 +330,7 @@ class SlotPool:
             await mover.erase(slot)
             if call.cache != "miss":
                 call.cache = "miss"
-                call.reason = "with --swa-full, this build's snapshots can only be continued"
+                call.reason = self.capabilities.window_reason
 
     def _must_pin(self, asks: Conversation, scope: Scope) -> bool:
         """With only its RAM cache the server's own choice reuses more, so pin only for a reason."""
@@ -389,10 +379,10 @@ class SlotPool:
     async def _linger(self, held: list[Slot], pinned: bool) -> None:
         """The server may go on generating for a client that has left. Wait until it stops."""
         pauses = iter(LINGER_CHECKS)
-        with self._events.containing_faults("watching a slot"), contextlib.suppress(LlamaError):
+        with self._events.containing_faults("watching a slot"), contextlib.suppress(EngineError):
             while True:
                 await anyio.sleep(next(pauses, SLOW_LINGER_CHECK))
-                busy = await self._server.busy_slots()
+                busy = await self._server.busy()
                 if (
                     busy.isdisjoint(s.id for s in held)
                     if pinned
@@ -412,7 +402,7 @@ class SlotPool:
             self._forgotten.remove(slot)
             # Its RAM cache would take a copy, and there may be no `erase` without snapshots.
             if slot.record is None and not self._has_ram_cache:
-                with contextlib.suppress(LlamaError):
+                with contextlib.suppress(EngineError):
                     slot.lora = None
                     await self._server.reset(slot.id, self.capabilities.default_lora)
                     slot.lora = self.capabilities.default_lora

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from swapper.cache.slots.placement import Slot
 from swapper.config.types import Model
-from swapper.engines.llama.client import Lora
-from swapper.engines.llama.probe import Capabilities
+from swapper.engines.capabilities import Capabilities, Lora
 from swapper.errors import Refusal, quote
 from swapper.runtime.calls import Conversation
 from swapper.runtime.history import History
@@ -41,7 +40,7 @@ def lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> Lo
             raise Refusal(
                 "model_failed",
                 f'The tag "{asks.tag}" scales adapter {max(scales)}, but "{model.id}" has loaded '
-                f"{len(capabilities.default_lora)}. Add --lora to its cmd; ids start at 0.",
+                f"{len(capabilities.default_lora)}. Load it in its cmd; ids start at 0.",
             )
     if scales is None:
         return capabilities.default_lora

@@ -14,13 +14,14 @@ from pathlib import Path
 import msgspec
 
 from swapper.cache.records import Record, Snapshot
+from swapper.engines import SLOT_FILE_STARTS
 from swapper.system import descriptors
-from swapper.system.storage import checksum, stamps, write_atomically
+from swapper.system.hashing import checksum
+from swapper.system.storage import stamps, write_atomically
 
 VERSION = 1
 _NAME = re.compile(r"[0-9a-f]{16}\.(kv|json|part)")
 _DESCRIPTION_START = b'{"version":%d,"identity":"' % VERSION
-_SLOT_FILE_START = b"qsgg"
 
 
 class _Versioned(msgspec.Struct):
@@ -60,7 +61,7 @@ def unfinished(folder: Path, whole: Collection[Snapshot]) -> list[Path]:
             notes = [note for note in notes if _starts_with(note, _DESCRIPTION_START)]
             if notes:
                 found += [path, *notes]
-            elif _starts_with(path, _SLOT_FILE_START) and not _is_from_a_later_release(path):
+            elif _starts_with(path, SLOT_FILE_STARTS) and not _is_from_a_later_release(path):
                 found.append(path)
     return found
 
@@ -69,11 +70,11 @@ def _named_like_ours(folder: Path) -> list[Path]:
     return sorted({p.with_suffix(".kv") for p in folder.iterdir() if _NAME.fullmatch(p.name)})
 
 
-def _starts_with(path: Path, start: bytes) -> bool:
+def _starts_with(path: Path, start: bytes | tuple[bytes, ...]) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(start)) == start
+        return file.read(64).startswith(start)
 
 
 def _is_from_a_later_release(path: Path) -> bool:

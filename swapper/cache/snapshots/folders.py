@@ -1,6 +1,6 @@
 """The folders of snapshots: which are swapper's, who may use each, and what is wrong with one.
 
-Each model command has a folder of its own, which is also its --slot-save-path. A running swapper
+Each model command has a folder of its own, where its server saves slots. A running swapper
 holds a lock on the folders of its models, so two swappers never touch each other's files.
 Everything here blocks.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from swapper.engines.llama.identity import digest
+from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 
 _NAME = re.compile(r"[0-9a-f]{16}(\.\d+)?")

@@ -15,9 +15,8 @@ from swapper.cache.slots.placement import Slot
 from swapper.cache.snapshots.store import Store
 from swapper.cache.stats import CacheStats
 from swapper.config.units import format_size
-from swapper.engines.llama.client import Fields, LlamaError, LlamaServer, Lora
-from swapper.engines.llama.identity import digest
-from swapper.engines.llama.probe import Capabilities
+from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora, Slots
+from swapper.system.hashing import digest
 from swapper.system.storage import new_snapshot_path
 from swapper.telemetry.events import Events
 
@@ -29,7 +28,7 @@ class SnapshotMover:
     def __init__(
         self,
         model: str,
-        server: LlamaServer,
+        server: Slots,
         capabilities: Capabilities,
         store: Store,
         key: str,
@@ -74,7 +73,7 @@ class SnapshotMover:
         return [snapshot for snapshot in found if self._is_safe(snapshot.record, snapshot.size)]
 
     def _is_safe(self, record: Record, size: int) -> bool:
-        """With --swa-full, newer builds save one window, and later go back into what is missing."""
+        """Some servers save one window, and later go back into what is missing."""
         sizes = self._profile.file_sizes
         return (
             not sizes or bool(record.token_digest) or sizes.holds_every_token(size, record.tokens)
@@ -82,7 +81,7 @@ class SnapshotMover:
 
     async def extends(self, restored: Record, request: Fields | None) -> bool:
         """Whether the request starts with all the tokens of a restored last window."""
-        with contextlib.suppress(LlamaError):
+        with contextlib.suppress(EngineError):
             tokens = await self._server.tokens(request) if request else []
             return digest(tokens[: restored.tokens]) == restored.token_digest
         return False
@@ -99,7 +98,7 @@ class SnapshotMover:
                     return snapshot
             if request and slot.record:
                 return await self._save_with_rewind(slot, slot.record, request)
-        except LlamaError as error:
+        except EngineError as error:
             if error.status:
                 self._note_failure(f"llama-server failed: {error}")
         return None
@@ -113,7 +112,7 @@ class SnapshotMover:
             return None  # an image's tokens can't be compared
         try:
             tokens, lasting = await self._server.lasting_tokens(request)
-        except LlamaError:
+        except EngineError:
             return await self._write(slot)
         reply = record.text[record.prompt_end :]
         repeatable = CALL in reply or (lasting == len(tokens) and REASONING not in reply)
@@ -159,7 +158,7 @@ class SnapshotMover:
         path, snapshot = new_snapshot_path(self.folder), None
         try:
             snapshot = await self._write_to(path, slot, record)
-        except LlamaError as error:
+        except EngineError as error:
             if error.status:
                 await self._explain_failure(f"llama-server could not write it ({error})")
         finally:
@@ -185,22 +184,22 @@ class SnapshotMover:
 
     async def _write_to(self, path: Path, slot: Slot, record: Record) -> Snapshot | None:
         stats, began = self._stats, time.monotonic()
-        saved = await self._server.save(slot.id, path.name)
+        tokens, size = await self._server.save(slot.id, path.name)
         seconds = time.monotonic() - began
-        if not saved.tokens:  # the server has dropped it
+        if not tokens:  # the server has dropped it
             slot.record = None
             return None
-        if record.token_digest and saved.tokens != record.tokens:
+        if record.token_digest and tokens != record.tokens:
             return None  # it is not what the digest is of
-        record = slot.record = replace(record, tokens=saved.tokens)
-        if saved.size:
-            stats.saving.add(saved.size, seconds)
-            stats.bytes_per_token = saved.size / saved.tokens
-            if not self._is_safe(record, saved.size):
+        record = slot.record = replace(record, tokens=tokens)
+        if size:
+            stats.saving.add(size, seconds)
+            stats.bytes_per_token = size / tokens
+            if not self._is_safe(record, size):
                 stats.saves_only_window = True
                 return None
         snapshot = await self._store.add(
-            path, saved.size, self.identity, record, can_rewind=self.rewind_limit is None
+            path, size, self.identity, record, can_rewind=self.rewind_limit is None
         )
         if snapshot is None:
             await self._explain_failure(
@@ -209,7 +208,7 @@ class SnapshotMover:
             return None
         slot.saved, stats.failure = True, ""
         stats.saves += 1
-        self._publish("saved", record, saved.size, seconds)
+        self._publish("saved", record, size, seconds)
         return snapshot
 
     async def restore(self, slot: Slot, snapshot: Snapshot, lora: Lora) -> bool:
@@ -225,7 +224,7 @@ class SnapshotMover:
                 await self._server.reset(slot.id, lora)
                 slot.lora = lora
             await self._server.restore(slot.id, snapshot.path.name)
-        except LlamaError:
+        except EngineError:
             self._store.discard(snapshot)
             self._publish("refused", snapshot.record, snapshot.size, 0)
             await self.erase(slot)  # a refused restore leaves its cells behind
@@ -241,7 +240,7 @@ class SnapshotMover:
 
     async def erase(self, slot: Slot) -> None:
         slot.record, slot.dirty = None, True
-        with contextlib.suppress(LlamaError):
+        with contextlib.suppress(EngineError):
             await self._server.erase(slot.id)
             slot.dirty, slot.restored = False, None
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
-from swapper.engines import launch
-from swapper.engines.llama import identity
+from swapper.engines import engine_for
+from swapper.engines.launch import command_key, uses_slot_dir
 from swapper.runtime.history import History
 
 
@@ -20,7 +20,7 @@ def why_no_snapshots(model: Model, history: History, config: Config) -> str | No
         return "snapshots.maxSize is 0"
     if history.stats.never_helps:
         return "restoring them never saved this model any work"
-    return history.cannot_save or launch.no_snapshots_reason(model)
+    return history.cannot_save or engine_for(model).why_no_snapshots()
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class SlotFolder:
     async def open(
         cls, model: Model, store: Store, cleanup: contextlib.ExitStack, *, is_wanted: bool
     ) -> "SlotFolder | None":
-        if not (is_wanted or launch.uses_slot_dir(model)):
+        if not (is_wanted or uses_slot_dir(model)):
             return None
-        key = identity.command_key(model)
+        key = command_key(model)
         real = None
         with contextlib.suppress(OSError):
             real = await store.folder(key)

@@ -14,7 +14,8 @@ from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_conti
 from swapper.cache.snapshots import files, folders
 from swapper.cache.snapshots.claims import Claims, Files
 from swapper.config.sections import Snapshots
-from swapper.system.storage import cache_home, checksum, stamps
+from swapper.system.hashing import checksum
+from swapper.system.storage import cache_home, stamps
 
 
 class Store:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swapper.engines.llama.client import LlamaError, LlamaServer, Lora
+from swapper.engines.capabilities import EngineError, FileSizes, Lora
+from swapper.engines.llama.client import LlamaClient
 from swapper.system.storage import new_snapshot_path
 
 _TOKENS = list(range(1, 13))  # enough for a checkpoint, which falls 4 before a prompt's end
@@ -15,22 +16,10 @@ class WrongFolder(Exception):
 
 
 @dataclass(frozen=True)
-class FileSizes:
-    """How a slot's file grows while it holds the cells of every token."""
-
-    empty: float
-    per_token: float
-    has_checkpoints: bool
-
-    def holds_every_token(self, size: int, tokens: int) -> bool:
-        return size >= self.empty + self.per_token * tokens
-
-
-@dataclass(frozen=True)
 class CacheProbe:
     """It works in slot 0, before any request has."""
 
-    server: LlamaServer
+    server: LlamaClient
     lora: Lora
 
     async def likeliest_tokens(self) -> Any:
@@ -43,11 +32,11 @@ class CacheProbe:
         """Raises WrongFolder."""
         path = new_snapshot_path(folder)
         try:
-            size = (await self.server.save(0, path.name)).size
+            _, size = await self.server.save(0, path.name)
             if not path.exists():
                 raise WrongFolder
             if not size:
-                raise LlamaError("it wrote nothing", 500)
+                raise EngineError("it wrote nothing", 500)
             return size
         finally:
             if path.exists():

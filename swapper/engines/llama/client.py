@@ -1,47 +1,28 @@
 """llama-server's own routes: slots, snapshots and tokens."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import anyio
 import httpx
 import msgspec
 
+from swapper.engines.capabilities import EngineError, Fields, Lora
 from swapper.system.transport import fetch, send
-
-Lora = tuple[float, ...]  # a scale for each loaded adapter
-Fields = Mapping[str, Any]  # of a JSON request
-
-
-class LlamaError(Exception):
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
-        self.status = status  # 0 if it did not answer at all
-
-
-@dataclass(frozen=True)
-class Saved:
-    tokens: int
-    size: int
 
 
 def lora_field(lora: Lora) -> list[dict[str, float]]:
     return [{"id": index, "scale": scale} for index, scale in enumerate(lora)]
 
 
-class LlamaServer:
+class LlamaClient:
     def __init__(
-        self,
-        url: str,
-        api_key: str | None,
-        patience: float | None = None,
-        on_silence: Callable[[], None] = lambda: None,
+        self, url: str, auth: dict[str, str], patience: float | None, on_silence: Callable[[], None]
     ) -> None:
         """`on_silence` hears of a call that got no answer within `patience` seconds."""
         self.url, self._patience, self._on_silence = url, patience, on_silence
-        self.auth = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self.auth = auth
 
     async def call(self, path: str, body: Fields | None = None, shape: Any = Any) -> Any:
         request = httpx.Request(
@@ -56,7 +37,7 @@ class LlamaServer:
         except httpx.HTTPError as error:
             if isinstance(error, httpx.TimeoutException):
                 self._on_silence()
-            raise LlamaError(f"no answer to {path}: {error!r}") from None
+            raise EngineError(f"no answer to {path}: {error!r}") from None
         try:
             if response.status_code == 200:
                 return msgspec.json.decode(response.content, type=shape)
@@ -65,13 +46,13 @@ class LlamaServer:
         said = ""
         with contextlib.suppress(msgspec.DecodeError):
             said = f": {msgspec.json.decode(response.content, type=_Failure).error.message}"
-        raise LlamaError(f"{path} gave {response.status_code}{said}", response.status_code)
+        raise EngineError(f"{path} gave {response.status_code}{said}", response.status_code)
 
     async def resumes_streams(self) -> bool:
         """A build that has the route misses its parameter, and any other the route."""
         try:
             await self.call("/v1/stream")
-        except LlamaError as error:
+        except EngineError as error:
             return error.status == 400
         return False
 
@@ -93,10 +74,10 @@ class LlamaServer:
         answer: _SlotAnswer = await self.call(path, {"filename": filename}, _SlotAnswer)
         return answer
 
-    async def save(self, slot: int, filename: str) -> Saved:
+    async def save(self, slot: int, filename: str) -> tuple[int, int]:
         """Older builds answer 200 to a failed save too, so compare the result with the file."""
         answer = await self._act(slot, "save", filename)
-        return Saved(answer.n_saved, answer.n_written)
+        return answer.n_saved, answer.n_written
 
     async def restore(self, slot: int, filename: str) -> None:
         await self._act(slot, "restore", filename)
@@ -110,28 +91,24 @@ class LlamaServer:
         return await self.call("/completion", body | options)
 
     async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
-        """Cut a slot that has checkpoints back to `tokens`, with which it starts.
-
-        The server aborts if a checkpoint holds exactly the prompt, and where they fall depends on
-        what else was in the batch. A wrong last token first clears any that is there.
+        """The server aborts if a checkpoint holds exactly the prompt, and where they fall depends
+        on what else was in the batch. A wrong last token first clears any that is there.
         """
         await self.evaluate(slot, [*tokens[:-1], 0 if tokens[-1] else 1], lora)
         await self.evaluate(slot, tokens, lora)
 
     async def reset(self, slot: int, lora: Lora) -> None:
-        """Set the slot's adapter scales and clear its checkpoints, which `erase` leaves."""
         await self.evaluate(slot, [0], lora, cache_prompt=False)
 
     async def default_lora(self) -> Lora:
         adapters: list[_Adapter] = await self.call("/lora-adapters", shape=list[_Adapter])
         return tuple(adapter.scale for adapter in adapters)
 
-    async def busy_slots(self) -> set[int]:
+    async def busy(self) -> set[int]:
         slots: list[_Slot] = await self.call("/slots", shape=list[_Slot])
         return {slot.id for slot in slots if slot.is_processing}
 
     async def tokens(self, request: Fields) -> list[int]:
-        """The prompt of a chat or completion request, as the server would evaluate it."""
         if "messages" in request:
             request = await self.call("/apply-template", request, dict[str, Any])
         body = {"content": request.get("prompt"), "add_special": True}
@@ -139,10 +116,7 @@ class LlamaServer:
         return answer.tokens
 
     async def lasting_tokens(self, request: Fields) -> tuple[list[int], int]:
-        """A prompt's tokens, and how many of them its next turn will start with.
-
-        Templates that open a reply with `<think>` leave that out once the reply is history.
-        """
+        """Templates that open a reply with `<think>` leave that out once the reply is history."""
         tokens = later = await self.tokens(request)
         if "messages" in request:
             turn = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]

@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
 from swapper.config.units import MIB
+from swapper.engines.estimates import Estimate
 from swapper.engines.llama import flags, gguf, offload
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import Header
@@ -29,27 +30,6 @@ FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "c
 MOST_LAYERS = 1024
 _LAYER = re.compile(r"blk\.(\d{1,4})\.")
 _EXPERTS = re.compile(r"\.ffn_\w+_(ch)?exps")
-
-
-@dataclass
-class Parts:
-    weights: int = 0
-    cache: int = 0
-    buffers: int = 0
-    growth: int = 0  # the part of `buffers` that RAM shows only after a long prompt
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.cache + self.buffers
-
-
-@dataclass
-class Estimate:
-    parts: defaultdict[str, Parts] = field(default_factory=lambda: defaultdict(Parts))
-
-    @property
-    def memory(self) -> dict[str, int]:
-        return {device: parts.total for device, parts in self.parts.items()}
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from swapper.config.units import MIB
+from swapper.engines.estimates import Estimate
 from swapper.engines.llama import offload, program
-from swapper.engines.llama.estimate import Estimate, Files, add_companions, context_of, from_headers
+from swapper.engines.llama.estimate import Files, add_companions, context_of, from_headers
 from swapper.engines.llama.flags import Flags, Option, normalized
 from swapper.system.devices import HOST, Device
 

@@ -1,64 +1,65 @@
-"""What would fit: the largest context, the most layers. Pure."""
+"""What would fit: the largest context, the most layers."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from swapper.engines.llama import flags, offload
-from swapper.engines.llama.estimate import Estimate, Files, context_of, from_headers
+from swapper.config.units import GIB
+from swapper.engines.estimates import Estimate, Memory, fits
+from swapper.engines.llama import fit_params, flags, offload
+from swapper.engines.llama.estimate import Files, context_of, from_headers
 from swapper.engines.llama.flags import Flags
-from swapper.system.devices import Device
+from swapper.system.devices import Device, gpus_of
 
 CONTEXT_STEP = 256
 
 
-def fits(memory: Mapping[str, int], budget: Mapping[str, int]) -> bool:
-    return all(size <= budget.get(device, size) for device, size in memory.items())
+class LlamaEstimator:
+    def __init__(self, files: Files, command: Flags, devices: Sequence[Device]) -> None:
+        self._files, self._command, self._devices = files, command, devices
+        self.context, self.layers = context_of(command, files.model), files.layers
+        self.trained_context = files.model.number("context_length", 4096)
+        asked = offload.gpu_layers(command)
+        self.gpu_layers = self.layers if asked is None else min(asked, self.layers)
 
+    def estimate(self, **size: int | None) -> Estimate:
+        words = (*self._command.words, *flags.size_words(**size))
+        return from_headers(self._files, replace(self._command, words=words), self._devices)
 
-@dataclass(frozen=True)
-class Fitting:
-    files: Files
-    command: Flags
-    devices: Sequence[Device]
+    def precise_estimate(self) -> Estimate | None:
+        return fit_params.ask(self._files, self._command, self._devices)
 
-    def estimate(self, changes: Mapping[flags.Flag, int]) -> Estimate:
-        words = [word for flag, value in changes.items() for word in (flag.names[0], str(value))]
-        command = replace(self.command, words=(*self.command.words, *words))
-        return from_headers(self.files, command, self.devices)
+    def after_shrinking(self, memory: dict[str, int], budget: Memory) -> dict[str, int]:
+        """Left free to, llama-server shrinks itself to the GPU. It then takes all of it."""
+        command = self._command
+        is_free = offload.gpu_layers(command) is None or not command.number(flags.CONTEXT)
+        if not is_free or command.value(flags.FIT) in ("off", "0", "false"):
+            return memory
+        free = {gpu.name: gpu.total - gpu.used for gpu in gpus_of(self._devices)}
+        whole = {name for name in free if budget.get(name, 0) >= free[name] - 2 * GIB}
+        return {d: min(size, budget[d]) if d in whole else size for d, size in memory.items()}
 
-    def largest_context(self, budget: Mapping[str, int], most: int = 0, slots: int = 0) -> int:
-        """Per slot, if `slots` is given. 0 if none fits."""
-        most = most or context_of(self.command, self.files.model)
-        contexts = range(CONTEXT_STEP, most + 1, CONTEXT_STEP)
-
+    def largest_context(self, budget: Memory, most: int = 0, slots: int = 0) -> int:
         def too_large(context: int) -> bool:
-            changes = {flags.CONTEXT: context * (slots or 1)} | (
-                {flags.PARALLEL: slots} if slots else {}
-            )
-            return not fits(self.estimate(changes).memory, budget)
+            estimate = self.estimate(context=context * (slots or 1), slots=slots or None)
+            return not fits(estimate.memory, budget)
 
+        contexts = range(CONTEXT_STEP, (most or self.context) + 1, CONTEXT_STEP)
         return bisect_left(contexts, True, key=too_large) * CONTEXT_STEP
 
-    def most_layers(self, budget: Mapping[str, int]) -> int | None:
-        """None if it uses no GPU, or doesn't fit with any number."""
-        if not offload.shares(self.command, self.devices):
-            return None
-        most = min(offload.gpu_layers(self.command) or self.files.layers, self.files.layers)
-        counts = range(most, -1, -1)
-        return next(
-            (n for n in counts if fits(self.estimate({flags.GPU_LAYERS: n}).memory, budget)), None
-        )
+    def most_layers(self, budget: Memory) -> int | None:
+        uses_gpu = offload.shares(self._command, self._devices)
+        counts = range(self.gpu_layers, -1, -1) if uses_gpu else ()
+        return next((n for n in counts if fits(self.estimate(gpu_layers=n).memory, budget)), None)
 
-    def advice(self, budget: Mapping[str, int]) -> str:
-        """A sentence on how to make it smaller, or nothing if by this estimate it fits."""
-        if fits(self.estimate({}).memory, budget):
+    def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
+        if fits(self.estimate().memory, budget):
             return ""
-        options = []
+        options, (for_context, for_layers) = [], names or ("-c", "-ngl")
         if context := self.largest_context(budget):
-            options.append(f"a context of {context} (-c {context})")
-        if (layers := self.most_layers(budget)) is not None:
-            options.append(f"{layers} of its {self.files.layers} layers on the GPU (-ngl {layers})")
+            options.append(f"a context of {context} ({for_context} {context})")
+        if (n := self.most_layers(budget)) is not None:
+            options.append(f"{n} of its {self.layers} layers on the GPU ({for_layers} {n})")
         if not options:
             return "No context size is small enough; it needs a smaller quantisation."
         return f"It would fit with {', or with '.join(options)}."

@@ -54,7 +54,6 @@ PROJECTOR_ON_CPU = _flag("--no-mmproj-offload")
 KEY_TYPE = _flag("-ctk --cache-type-k", "CACHE_TYPE_K")
 VALUE_TYPE = _flag("-ctv --cache-type-v", "CACHE_TYPE_V")
 FLASH_ATTENTION = _flag("-fa --flash-attn", "FLASH_ATTN")
-BATCH = _flag("-b --batch-size", "BATCH")
 MICRO_BATCH = _flag("-ub --ubatch-size", "UBATCH")
 FIT = _flag("-fit --fit", "FIT")
 PREDICT = _flag("-n --predict --n-predict", "N_PREDICT")
@@ -201,6 +200,14 @@ class Flags:
             lines = map(str.strip, Path(path).read_text(encoding="utf-8").splitlines())
             return next((line for line in lines if line and not line.startswith("#")), None)
         return None
+
+
+def size_words(
+    slots: int | None = None, context: int | None = None, gpu_layers: int | None = None
+) -> list[str]:
+    """To add to a command, as the last of two equal flags wins."""
+    given = {PARALLEL: slots, CONTEXT: context, GPU_LAYERS: gpu_layers}
+    return [word for flag, n in given.items() if n is not None for word in (flag.names[0], str(n))]
 
 
 def normalized(word: str) -> str:

@@ -9,28 +9,16 @@ import secrets
 import shutil
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
-
-import msgspec
-import xxhash
 
 from swapper.config.types import Model
 from swapper.engines.llama import flags, program
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import shards
-from swapper.system.storage import checksum, stamps
+from swapper.system.hashing import checksum, digest
+from swapper.system.storage import stamps
 
 # Files that the server writes or that can't change a cache.
 _UNRELATED = flags.Flag(("--log-file", "--api-key-file", "-lcd", "--lookup-cache-dynamic"))
-
-
-def digest(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts, order="sorted"))
-
-
-def command_key(model: Model) -> str:
-    """The same for the same command, whatever its port and the state of its files."""
-    return digest(model.cmd, model.env)[:16]
 
 
 def settings(model: Model) -> dict[str, str]:

@@ -1,41 +1,20 @@
 """Finding out what a server that has just started can do."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import anyio
 import msgspec
 
+from swapper.engines.capabilities import Capabilities, EngineError, FileSizes, Lora
 from swapper.engines.llama import flags, gguf
-from swapper.engines.llama.cache_probe import CacheProbe, FileSizes, WrongFolder
-from swapper.engines.llama.client import LlamaError, LlamaServer, Lora
+from swapper.engines.llama.cache_probe import CacheProbe, WrongFolder
+from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.identity import digest
+from swapper.system.hashing import digest
 
 REWIND_IN_WINDOW = 128  # tokens that a restored sliding-window cache is trusted to go back
-
-
-@dataclass(frozen=True)
-class Capabilities:
-    slots: int
-    context: int  # tokens per slot
-    pool: int | None  # tokens for all slots together, where they share them
-    generates: bool = True
-    default_lora: Lora = ()
-    rewind_limit: int | None = None  # None: a restored cache serves any prefix that a live one does
-    # Set where a file may hold only the last window of a cache that the server takes for whole.
-    file_sizes: FileSizes | None = None
-    clears_idle_slots: bool = False
-    keeps_ram_cache: bool = False  # though swapper turned it off, and pinned requests draw on it
-    resumes_streams: bool = False
-    sleeps_after: int | None = None
-    longest_reply: int | None = None
-    identity: str = ""  # what the running server adds to the identity of its command
-    model_path: str = ""
-    props: Any = None  # for those who poll /props while it is not running
-    no_snapshots_reason: str | None = None
 
 
 class _Settings(msgspec.Struct):
@@ -50,16 +29,16 @@ class _Props(msgspec.Struct):
     chat_template: str = ""
 
 
-async def probe(server: LlamaServer, command: Flags, *, ram_cache_off: bool) -> Capabilities | None:
+async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> Capabilities | None:
     """None for a server that is not llama-server, which is then only relayed to.
 
-    Raises LlamaError if it has stopped answering.
+    Raises EngineError if it has stopped answering.
     """
     try:
         with anyio.fail_after(None if command.runs_llama_here else 5):
             answer = await server.call("/props")
         props = msgspec.convert(answer, _Props)
-    except LlamaError as error:
+    except EngineError as error:
         if command.runs_llama_here and not error.status:
             raise  # it is dying, and must not be taken for another kind of server
         return None
@@ -69,11 +48,11 @@ async def probe(server: LlamaServer, command: Flags, *, ram_cache_off: bool) -> 
         return None
     default_lora: Lora = ()
     if not command.shows_everything or command.mentions("lora"):
-        with contextlib.suppress(LlamaError):
+        with contextlib.suppress(EngineError):
             default_lora = await server.default_lora()
     keeps_ram_cache = False
     if ram_cache_off and command.generates and not command.shows_everything:
-        with contextlib.suppress(LlamaError):
+        with contextlib.suppress(EngineError):
             keeps_ram_cache = await CacheProbe(server, default_lora).fills_slots_from_ram()
     context = props.default_generation_settings.n_ctx
     sleep, predict = command.number(flags.SLEEP) or 0, command.number(flags.PREDICT) or 0
@@ -81,18 +60,17 @@ async def probe(server: LlamaServer, command: Flags, *, ram_cache_off: bool) -> 
         slots=props.total_slots,
         context=context,
         pool=await _shared_pool(server, command, props.total_slots, context),
-        generates=command.generates,
         default_lora=default_lora,
-        keeps_ram_cache=keeps_ram_cache,
+        ram_cache="stuck on" if keeps_ram_cache else "off" if ram_cache_off else "on",
+        window_reason="with --swa-full, this build's snapshots can only be continued",
         resumes_streams=await server.resumes_streams(),
         sleeps_after=sleep if sleep > 0 else None,
         longest_reply=predict if predict > 0 else None,
         props=answer,
-        model_path=props.model_path,
     )
 
 
-async def _shared_pool(server: LlamaServer, command: Flags, slots: int, context: int) -> int | None:
+async def _shared_pool(server: LlamaClient, command: Flags, slots: int, context: int) -> int | None:
     """The server is asked only where the flags leave doubt: that delays its exit for a second."""
     if slots == 1:
         return None
@@ -104,18 +82,18 @@ async def _shared_pool(server: LlamaServer, command: Flags, slots: int, context:
 
 
 async def probe_snapshots(
-    server: LlamaServer,
+    server: LlamaClient,
     command: Flags,
     folder: Path,
     capabilities: Capabilities,
     earlier: Capabilities | None,
 ) -> Capabilities:
-    """`earlier` is of a process with the same command and files. Raises LlamaError, as `probe`."""
+    """`earlier` is of the model's last process. Raises EngineError, as `probe`."""
     try:
         return await _probe_snapshots(server, command, folder, capabilities, earlier)
     except WrongFolder:
         reason = "its --slot-save-path is not the folder that ${SLOT_DIR} names"
-    except LlamaError as error:
+    except EngineError as error:
         if not error.status:
             raise
         reason = f"its slot routes don't work ({error})"
@@ -125,7 +103,7 @@ async def probe_snapshots(
 
 
 async def _probe_snapshots(
-    server: LlamaServer,
+    server: LlamaClient,
     command: Flags,
     folder: Path,
     capabilities: Capabilities,
@@ -147,17 +125,17 @@ async def _probe_snapshots(
     # Not the context size: --fit may change it from one start to the next, and that is harmless.
     props = msgspec.convert(capabilities.props, _Props)
     identity = digest((props.build_info, props.chat_template, capabilities.default_lora), behaviour)
-    if earlier and earlier.identity == identity:
+    if earlier and (earlier.fingerprint, earlier.identity) == (capabilities.fingerprint, identity):
         limit, sizes = earlier.rewind_limit, earlier.file_sizes
     else:
-        limit, sizes = await _probe_rewinding(trial, command, folder, Path(capabilities.model_path))
+        limit, sizes = await _probe_rewinding(trial, command, folder, Path(props.model_path))
     return replace(capabilities, rewind_limit=limit, file_sizes=sizes, identity=identity)
 
 
 async def _probe_rewinding(
     trial: CacheProbe, command: Flags, folder: Path, model: Path
 ) -> tuple[int | None, FileSizes | None]:
-    """A capabilities's `rewind_limit` and `file_sizes`."""
+    """The `rewind_limit` and `file_sizes`."""
     header = await anyio.to_thread.run_sync(_header, model)
     window = header.number("attention.sliding_window") if header else 0
     may_keep_all_cells = command.has(flags.FULL_WINDOW) or not command.shows_everything

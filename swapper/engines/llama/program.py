@@ -16,6 +16,10 @@ from swapper.engines.llama.flags import Flags, Option
 from swapper.system.storage import stamps
 
 TIMEOUT = 20
+INSTALL_HINT = (
+    "Install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, "
+    "or put your own build on PATH"
+)
 _NAMES = re.compile(r"^(-[\w.-]+(?:, +-[\w.-]+)*)(.*(?:\n {8}.*)*)", re.MULTILINE)
 _DESCRIPTION_COLUMN = 40
 
@@ -40,6 +44,12 @@ def installed_server() -> tuple[str, ...]:
     """llama.cpp's own installer gives only `llama`."""
     only_llama = shutil.which("llama") and not shutil.which("llama-server")
     return ("llama", "serve") if only_llama else ("llama-server",)
+
+
+def how_to_install(name: str) -> str | None:
+    if name == "llama-server" and shutil.which("llama"):
+        return "Write `llama serve` in its place, which is on PATH"
+    return INSTALL_HINT if "llama-server" in name else None
 
 
 def binary(name: str, env: Mapping[str, str]) -> str | None:

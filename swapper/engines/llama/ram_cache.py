@@ -1,15 +1,20 @@
-"""llama-server's own cache of prompts that have left their slot, for one process.
+"""llama-server's own cache of prompts that have left their slot.
 
 It grows by gigabytes, gives a prompt to whoever sends the same, and only a restart empties it.
 """
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
 
 from swapper.config.units import MIB
 from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
 
 DEFAULT_SIZE = 8192  # MiB
+# As two arguments, which are joined by NUL, or within a shell's script.
+_SIZE = re.compile(
+    r"""((?<![^\s\0])(?:(?:-cram|--cache[-_]ram)[\s\0]+|LLAMA_ARG_CACHE_RAM=)["']?)-?\d+"""
+)
 
 
 def size_within(command: Flags, room: int | None) -> int | None:
@@ -21,12 +26,5 @@ def size_within(command: Flags, room: int | None) -> int | None:
     return None if room is None or 0 < asked <= room // MIB else max(0, room // MIB)
 
 
-@dataclass
-class RamCache:
-    size: int | None = None  # MiB, where swapper has set one
-    is_on: bool = False  # known once the server has been tried
-    owners: set[str] = field(default_factory=set)  # whose prompts the process has seen
-
-    def needs_restart_for(self, owner: str) -> bool:
-        """Whether it may hold another key's prompts, and the next process could do without it."""
-        return self.is_on and self.size != 0 and bool(self.owners - {owner})
+def with_size(argv: Sequence[str], size: int) -> list[str]:
+    return _SIZE.sub(rf"\g<1>{size}", "\0".join(argv)).split("\0")

@@ -1,0 +1,119 @@
+"""The interface to a model's server: an `Engine` until it answers, and a `Server` from then on.
+
+As they stand, the two run any command that answers HTTP. A kind of server overrides what it knows
+better, and is listed in `ENGINES`.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from swapper.config.types import Model
+from swapper.engines import failures
+from swapper.engines.capabilities import Capabilities, Fields, Lora, Slots
+from swapper.engines.estimates import Estimator
+from swapper.engines.launch import Launch, Setup, Started, fill_in
+from swapper.system.devices import Device, gpus_of
+from swapper.system.hashing import digest
+
+
+@dataclass(frozen=True)
+class Size:
+    slots: int | None = None
+    context: int | None = None
+    gpu_layers: int | None = None
+
+
+@dataclass
+class Server:
+    url: str
+    auth: dict[str, str]  # the headers that it asks for, if it has a key of its own
+    capabilities: Capabilities | None = None  # None: requests are only relayed to it
+    slots: Slots | None = None
+    shares_streams: bool = False  # it would give a stream to anyone who knows its name
+    warning: str = ""  # to follow the model's name, once
+
+    def request_fields(self, slot: int | None, lora: Lora, *, use_cache: bool) -> Fields:
+        """What to set in a request's body, so that it runs as swapper has planned."""
+        return {}
+
+    def why_no_reuse(self, *, is_shared: bool) -> str:
+        """Why every prompt must be evaluated in full, if so. Several keys make it `is_shared`."""
+        return ""
+
+    def has_overflowed(self, error: str) -> bool:
+        """Whether a request failed only for want of room beside the others."""
+        return False
+
+    async def after_request(self, path: str) -> None:
+        """A client's request may have changed the server's settings."""
+
+
+class Engine:
+    """Each start has its own. Only `fingerprint` to `plan` may touch the disk or run a program."""
+
+    runs_here = False  # as a plain child, and not in a container or behind a script
+    can_resize = False
+    polled_paths: tuple[str, ...] = ("/metrics",)  # a GET of these doesn't load the model
+    slot_route: str | None = None  # the path segment of routes that only swapper may use
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @classmethod
+    def may_run(cls, model: Model) -> bool:
+        return True
+
+    def is_named(self) -> bool:
+        """Whether the command names a server that will have `Capabilities`."""
+        return False
+
+    def size(self) -> Size:
+        """Its slots and the context of each, as far as the command shows."""
+        return Size(slots=1)
+
+    def resized(self, size: Size) -> Model:
+        return self.model
+
+    def why_no_snapshots(self, *, with_doubts: bool = False) -> str | None:
+        return "its server can't save slots"
+
+    def gpu_shares(self, devices: Sequence[Device]) -> dict[str, float]:
+        """How a size that the config declares is spread. Empty if all stays in RAM."""
+        return {gpu.name: 1.0 for gpu in gpus_of(devices)[:1]}
+
+    def explain(self, text: str) -> str:
+        """The likeliest cause of a failure."""
+        return failures.explain(text, {failures.OUT_OF_MEMORY.pattern: "Free some memory"})
+
+    def how_to_install(self) -> str:
+        return "Install it, or give its full path"
+
+    def fingerprint(self) -> str:
+        """It changes whenever the command, or a file that it reads, does."""
+        return digest(self.model.cmd, self.model.env)
+
+    def cache_identity(self, capabilities: Capabilities, *, portable: bool) -> str:
+        """Snapshots are shared only by servers for which this is equal."""
+        return digest(capabilities.fingerprint, capabilities.identity)
+
+    def weights(self) -> list[Path]:
+        return []
+
+    def estimator(self, devices: Sequence[Device]) -> Estimator | None:
+        return None
+
+    def warnings(self, *, snapshots: bool) -> Iterable[str]:
+        """What will go wrong at a start, as far as the command shows."""
+        return ()
+
+    def plan(self, setup: Setup) -> Launch:
+        return fill_in(self.model, setup)
+
+    def hear(self, lines: str) -> bool:
+        """Output during the load. Returns whether the server may be ready now."""
+        return "listening" in lines or "running on" in lines
+
+    async def connect(self, started: Started) -> Server:
+        """Raises EngineError."""
+        return Server(started.url, {})

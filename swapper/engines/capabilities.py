@@ -1,0 +1,80 @@
+"""What a running server can do with its KV cache, as found by trying it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+Lora = tuple[float, ...]  # a scale for each loaded adapter
+Fields = Mapping[str, Any]  # of a JSON request
+
+
+class EngineError(Exception):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status  # 0 if it did not answer at all
+
+
+@dataclass(frozen=True)
+class FileSizes:
+    """How a slot's file grows while it holds the cells of every token."""
+
+    empty: float
+    per_token: float
+    has_checkpoints: bool
+
+    def holds_every_token(self, size: int, tokens: int) -> bool:
+        return size >= self.empty + self.per_token * tokens
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    slots: int
+    context: int  # tokens per slot
+    pool: int | None  # tokens for all slots together, where they share them
+    default_lora: Lora = ()
+    rewind_limit: int | None = None  # None: a restored cache serves any prefix that a live one does
+    # Set where a file may hold only the last window of a cache that the server takes for whole.
+    file_sizes: FileSizes | None = None
+    window_reason: str = ""  # of a miss that comes from such a file
+    clears_idle_slots: bool = False
+    # Its own store of prompts that have left their slot, which only a restart empties.
+    ram_cache: Literal["off", "on", "stuck on"] = "off"
+    resumes_streams: bool = False
+    sleeps_after: int | None = None
+    longest_reply: int | None = None
+    fingerprint: str = ""  # of its command and files, when it was started
+    identity: str = ""  # what the running server adds to that
+    props: Any = None  # for those who poll /props while it is not running
+    no_snapshots_reason: str | None = None
+
+    @property
+    def has_ram_cache(self) -> bool:
+        return self.ram_cache != "off" or self.clears_idle_slots
+
+
+class Slots(Protocol):
+    """The calls that move caches. A file is named within the folder that the server was given.
+
+    Each raises EngineError.
+    """
+
+    async def save(self, slot: int, filename: str) -> tuple[int, int]:
+        """The tokens and the bytes that it says it has written."""
+
+    async def restore(self, slot: int, filename: str) -> None: ...
+
+    async def erase(self, slot: int) -> int: ...
+
+    async def reset(self, slot: int, lora: Lora) -> None:
+        """Set the slot's adapter scales and clear its checkpoints, which `erase` leaves."""
+
+    async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
+        """Cut a slot that has checkpoints back to `tokens`, with which it starts."""
+
+    async def busy(self) -> set[int]: ...
+
+    async def tokens(self, request: Fields) -> list[int]:
+        """The prompt of a chat or completion request, as the server would evaluate it."""
+
+    async def lasting_tokens(self, request: Fields) -> tuple[list[int], int]:
+        """A prompt's tokens, and how many of them its next turn will start with."""

@@ -1,0 +1,57 @@
+"""What an engine can tell of a model's memory before it has run."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+Memory = Mapping[str, int]  # bytes by device
+
+
+@dataclass
+class Parts:
+    weights: int = 0
+    cache: int = 0
+    buffers: int = 0
+    growth: int = 0  # the part of `buffers` that RAM shows only after a long prompt
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.buffers
+
+
+@dataclass
+class Estimate:
+    parts: defaultdict[str, Parts] = field(default_factory=lambda: defaultdict(Parts))
+
+    @property
+    def memory(self) -> dict[str, int]:
+        return {device: parts.total for device, parts in self.parts.items()}
+
+
+class Estimator(Protocol):
+    context: int  # tokens for all slots together
+    trained_context: int
+    layers: int
+    gpu_layers: int  # of those, as many as the command asks for
+
+    def estimate(self) -> Estimate: ...
+
+    def precise_estimate(self) -> Estimate | None:
+        """It may run a program."""
+
+    def after_shrinking(self, memory: dict[str, int], budget: Memory) -> dict[str, int]:
+        """Where the server makes itself fit a GPU."""
+
+    def largest_context(self, budget: Memory, most: int = 0, slots: int = 0) -> int:
+        """Per slot, if `slots` is given. 0 if none fits."""
+
+    def most_layers(self, budget: Memory) -> int | None:
+        """None if it uses no GPU, or doesn't fit with any number."""
+
+    def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
+        """How to make it fit, if it doesn't. `names` replace the flags for context and layers."""
+
+
+def fits(memory: Memory, budget: Memory) -> bool:
+    return all(size <= budget.get(device, size) for device, size in memory.items())

@@ -1,0 +1,59 @@
+"""The command for a model that was found as a file, and so has none of its own."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from swapper.config.macros import PORT
+from swapper.config.types import Model
+from swapper.engines.estimates import Memory
+from swapper.engines.llama.estimate import Files
+from swapper.engines.llama.fitting import LlamaEstimator
+from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.gguf import Header
+from swapper.engines.llama.program import installed_server
+from swapper.system.devices import Device
+
+LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models
+SHORTEST_CONTEXT = 512
+FALLBACK_CONTEXT = 4096  # when the weights alone overflow the GPU, and --fit will spill some
+LONGEST_EMBEDDING = 2048  # an input must fit one batch, whose buffers grow with its square
+RANK_POOLING = 4
+
+
+def command_for(
+    path: Path,
+    header: Header,
+    projector: tuple[Path, Header] | None,
+    devices: Sequence[Device],
+    capacity: Memory,
+) -> tuple[tuple[str, ...], str]:
+    """With a remark on what kind of model it is."""
+    cmd = [*installed_server(), "--port", PORT, "-m", str(path)]
+    cmd += ["--mmproj", str(projector[0])] if projector else []
+    trained, pooling = (
+        header.number("context_length", FALLBACK_CONTEXT),
+        header.number("pooling_type"),
+    )
+    if pooling == RANK_POOLING or "cls.output.weight" in header.tensors:
+        kind, role = "; a reranker", ["--reranking"]
+    elif pooling or header.get("attention.causal") is False:
+        kind, role = "; an embedding model", ["--embeddings"]
+    else:
+        kind, role = "; with vision, so without snapshots" if projector else "", []
+    if role:
+        context = str(min(trained, LONGEST_EMBEDDING))
+        cmd += [*role, "-c", context, "-b", context, "-ub", context]
+    else:
+        files = Files(header, projector=projector and projector[1])
+        estimator = LlamaEstimator(files, Flags.of(Model(cmd=tuple(cmd))), devices)
+        cmd += ["-c", str(_context(estimator, capacity, trained))]
+    return tuple(cmd), f"{header.architecture}, trained on a context of {trained}{kind}"
+
+
+def _context(estimator: LlamaEstimator, capacity: Memory, trained: int) -> int:
+    longest = min(trained, LONGEST_CONTEXT)
+    context = estimator.largest_context(capacity, longest)
+    if context < min(SHORTEST_CONTEXT, longest // 2):
+        return min(trained, FALLBACK_CONTEXT)
+    # A power of two, which also leaves a margin for the estimate's error.
+    return longest if context > longest - 256 else 1 << context.bit_length() - 1

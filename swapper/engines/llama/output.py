@@ -1,0 +1,18 @@
+"""What llama-server's log lines mean."""
+
+from swapper.engines.failures import OUT_OF_MEMORY
+from swapper.engines.llama.refused_flags import REPLACEMENTS
+
+LOADED = "model loaded"  # it loads only once the port is its own
+FAILURES = {
+    "failed to open GGUF file '[~$]": "No shell expands ~ or $ here; write ${env.HOME}",
+    "failed to open GGUF file": "Check the path after -m",
+    "invalid magic characters": "That file is not a GGUF model",
+    "not within the file bounds": "The model file is incomplete; download it again",
+    'error while handling argument "-fa"': "Newer builds need `-fa on`",
+    **{f"invalid argument: {flag}$": advice for flag, advice in REPLACEMENTS.items()},
+    "failed to parse server config file": "Correct that file",
+    "invalid argument: |error while handling argument": "Check that flag in `cmd`",
+    "couldn't bind HTTP server socket": "Another program holds its port",
+    OUT_OF_MEMORY.pattern: "Lower -c or -ngl, or free some memory",
+}

@@ -1,0 +1,46 @@
+"""A running llama-server behind the engine interface."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from swapper.engines.base import Server
+from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora
+from swapper.engines.llama import flags
+from swapper.engines.llama.client import LlamaClient, lora_field
+from swapper.engines.llama.flags import Flags
+
+
+class LlamaServer(Server):
+    def __init__(self, client: LlamaClient, command: Flags, found: Capabilities | None) -> None:
+        slots = client if found and command.generates else None
+        super().__init__(client.url, client.auth, found, slots, shares_streams=True)
+        self._client, self._command = client, command
+        self._is_stuck = found is not None and found.ram_cache == "stuck on"
+        if self._is_stuck:
+            self.warning = (
+                "keeps prompts in RAM that the budget can't limit and that keys would share. "
+                "Give its llama-server `--cache-ram 0`."
+            )
+
+    def request_fields(self, slot: int | None, lora: Lora, *, use_cache: bool) -> Fields:
+        fields: dict[str, Any] = {} if slot is None else {"id_slot": slot}
+        if lora:  # leaving them out would change the scales and keep the old cache
+            fields["lora"] = lora_field(lora)
+        return fields if use_cache else fields | {"cache_prompt": False}
+
+    def why_no_reuse(self, *, is_shared: bool) -> str:
+        if self._is_stuck and (is_shared or self._command.has(flags.FULL_WINDOW)):
+            return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
+        is_unmanaged = is_shared and not self.slots
+        return "several keys use it, and swapper does not manage its slots" if is_unmanaged else ""
+
+    def has_overflowed(self, error: str) -> bool:
+        return "Context size has been exceeded" in error
+
+    async def after_request(self, path: str) -> None:
+        """New default scales must be repeated in every later request."""
+        if path == "/lora-adapters" and self.capabilities:
+            with contextlib.suppress(EngineError):
+                lora = await self._client.default_lora()
+                self.capabilities = replace(self.capabilities, default_lora=lora)

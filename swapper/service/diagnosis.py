@@ -1,0 +1,33 @@
+"""What will go wrong with a valid config, as far as that can be told before anything runs."""
+
+import importlib.util
+import shutil
+from collections.abc import Iterator
+
+from swapper.config.problems import Report
+from swapper.config.types import Config, Model
+from swapper.engines import engine_for
+
+
+def diagnose(config: Config, report: Report) -> None:
+    if config.cluster and not importlib.util.find_spec("nats"):
+        report.warn(
+            "cluster", 'this needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
+        )
+    if config.cluster and len(config.cluster.secret) < 16:
+        report.warn("cluster.secret", "this is short enough to guess. Use `openssl rand -hex 32`")
+    for model in config.models.values():
+        for problem in _problems(model, bool(config.snapshots)) if model.cmd else ():
+            report.warn(f"models.{model.id}.cmd", problem)
+
+
+def _problems(model: Model, snapshots: bool) -> Iterator[str]:
+    engine = engine_for(model)
+    if not shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
+        yield f'the program "{model.cmd[0]}" was not found. {engine.how_to_install()}'
+    yield from engine.warnings(snapshots=snapshots)
+    if "#" in model.cmd or any(word.startswith(" -") for word in model.cmd):
+        yield (
+            "a comment or a final \\ has become an argument. "
+            "Write `cmd: |`, with comments on lines of their own"
+        )

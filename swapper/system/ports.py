@@ -1,0 +1,60 @@
+"""TCP ports on this machine."""
+
+import contextlib
+import socket
+from collections.abc import Container, Sequence
+
+import psutil
+
+from swapper.system import descriptors
+from swapper.system.process import family_of
+
+
+def is_listening(port: int) -> bool:
+    for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+        try:
+            with socket.socket(family) as probe:
+                probe.settimeout(0.2)
+                if probe.connect_ex((host, port)) == 0:
+                    return True
+        except OSError:  # no IPv6 here
+            continue
+    return False
+
+
+def _can_bind(port: int) -> bool:
+    try:
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+    except OSError as error:
+        return descriptors.ran_out(error)  # then it can't be told, and no other port is better
+    return True
+
+
+def choose_port(preferred: int, taken: Container[int], reserved: Container[int]) -> int:
+    """The model's own port if it is free, else the next that no other model counts on."""
+    for port in range(preferred, 65536):
+        wanted_elsewhere = port in taken or (port != preferred and port in reserved)
+        if not wanted_elsewhere and _can_bind(port) and not is_listening(port):
+            return port
+    return preferred
+
+
+def is_listening_in(processes: Sequence[psutil.Process], port: int) -> bool:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            sockets = process.net_connections("tcp")
+            if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                return True
+    return False
+
+
+def is_held_by_stranger(leader: int, port: int) -> bool:
+    """False where that can't be seen, as for a program with capabilities of its own."""
+    try:
+        sockets = psutil.Process(leader).net_connections("tcp")
+    except psutil.Error:
+        return False
+    is_leaders = any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets)
+    return not (is_leaders or is_listening_in(family_of(leader)[1:], port))

@@ -42,6 +42,11 @@ class Prompt:
         """An upper bound on the tokens that the text doesn't show."""
         return 128 + 8 * self.messages + TOKENS_PER_MEDIA * self.media
 
+    @property
+    def most_tokens(self) -> int:
+        """No tokenizer makes more than one token of a byte."""
+        return len(self.text) + self.overhead
+
     def describe_change(self, shared: int) -> str:
         if not self.messages:
             return f"prompt changed after {shared - self.content_start} bytes"

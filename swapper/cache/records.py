@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from swapper.cache.prompts import Prompt, shared_length
+from swapper.engines.capabilities import FileSizes
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -79,6 +80,11 @@ def can_restore(record: Record, text: bytes, shared: int, rewind_limit: int | No
         return record.tokens_in(dropped) <= rewind_limit
     # The server must evaluate at least one token, and aborts if it has to step back to do so.
     return not dropped and (record.rewound or len(text) > shared)
+
+
+def is_safe(record: Record, size: int, sizes: FileSizes | None) -> bool:
+    """Some servers save only a last window, and later go back into what is missing."""
+    return not sizes or bool(record.token_digest) or sizes.holds_every_token(size, record.tokens)
 
 
 class PrefixIndex:

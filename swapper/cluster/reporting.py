@@ -87,7 +87,7 @@ class Reporter:
             if history.capabilities
             else engine_for(model).size().slots or 1
         )
-        tags = [tags_of_slot(model, history, slot) for slot in range(count)]
+        tags = [tags_of_slot(model, history.slot_tags, slot) for slot in range(count)]
         return {"": sum(not found for found in tags) or count, **Counter(itertools.chain(*tags))}
 
     def _eviction_seconds(self, name: str) -> float:
@@ -97,7 +97,7 @@ class Reporter:
 
     def _records(self, name: str) -> Iterator[Record]:
         instance = self._runtime.instances.get(name)
-        slots = instance.pool.slots if instance and instance.pool else ()
+        slots = instance.pool.scheduler.slots if instance and instance.pool else ()
         yield from (slot.record for slot in slots if slot.record)
         yield from (snapshot.record for snapshot in recent_snapshots(self._runtime, name))
 

@@ -13,6 +13,7 @@ import xxhash
 from anyio.to_thread import run_sync
 
 from swapper.cache.records import Record, Snapshot
+from swapper.cache.slots.messages import SaveAsked
 from swapper.cluster.reporting import recent_snapshots
 from swapper.config.units import MIB
 from swapper.engines.launch import command_key
@@ -53,7 +54,7 @@ async def find(
     instance, snapshot = runtime.instances.get(wanted.model), best()
     if instance and instance.pool:
         to_beat = rank(snapshot.record) if snapshot else 0
-        await instance.pool.save_idle(lambda record: rank(record) > to_beat)
+        await instance.pool.ask(SaveAsked(lambda record: rank(record) > to_beat))
     snapshot = best()
     return snapshot if snapshot and await runtime.store.verify(snapshot) else None
 

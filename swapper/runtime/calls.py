@@ -5,45 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from swapper.cache.prompts import Prompt
+from swapper.cache.conversations import Conversation, Usage
 from swapper.cache.slots.placement import CacheUse
-from swapper.engines.capabilities import Fields
+from swapper.cache.slots.state import SlotRequest
 from swapper.errors import Refusal
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """What a request that generates text asks of a slot."""
-
-    prompt: Prompt
-    source: Fields | None = None  # the request, where the server can turn it into tokens
-    session: str | None = None
-    hint: str | None = None
-    tag: str | None = None
-    slot: int | None = None
-    lora: dict[int, float] | None = None
-    max_tokens: int | None = None
-    use_cache: bool = True
-    transient: bool = False
-    choices: int = 1
-
-
-@dataclass(frozen=True)
-class Usage:
-    reused: int
-    evaluated: int
-    generated: int
-    prompt_seconds: float | None = None
-    reply_seconds: float | None = None
-
-
-@dataclass
-class Outcome:
-    """How far the server got. `refused` means that it left the slot as it was."""
-
-    end: Literal["unsent", "abandoned", "refused", "broken", "answered"] = "unsent"
-    reply: bytes = b""
-    usage: Usage | None = None
 
 
 @dataclass(eq=False)
@@ -58,6 +23,7 @@ class Call:
     number: int = 0
     phase: Literal["queued", "slot", "running"] = "queued"
     waits_for: str = ""  # while it waits for a slot
+    slot_request: SlotRequest | None = None
     alone: bool = False
     node: str | None = None  # another node that has it, or "" while one is being chosen
 

@@ -7,19 +7,24 @@ in tasks of its own and comes back as another event.
 import contextlib
 import itertools
 import math
+import secrets
 import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import anyio
 from anyio.abc import TaskGroup
 
+from swapper.cache.conversations import Outcome
+from swapper.cache.records import Scope
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.pool import ServerGone
-from swapper.cache.slots.tags import known_tags
-from swapper.cache.snapshots.slot_folder import why_no_snapshots
+from swapper.cache.slots.messages import Closed, DrainChanged
+from swapper.cache.slots.messages import Left as SlotLeft
+from swapper.cache.slots.scheduler import ServerGone
+from swapper.cache.slots.state import SlotRequest
+from swapper.cache.slots.tags import known_tags, lora_for
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
@@ -27,8 +32,8 @@ from swapper.errors import Refusal, shutting_down, unknown
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings
 from swapper.runtime import explain
-from swapper.runtime.calls import Call, Outcome
-from swapper.runtime.history import History
+from swapper.runtime.calls import Call
+from swapper.runtime.history import History, why_no_snapshots
 from swapper.runtime.instance import Instance, Services
 from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.prefetch import Prefetcher
@@ -194,7 +199,7 @@ class Runtime:
                 lease.instance.count_lease(-1)
             if lease and lease.grant and lease.instance.pool:
                 with self.events.containing_faults("freeing a slot"):
-                    lease.instance.pool.release(call, lease.grant, lease.outcome)
+                    self._release(call, lease, lease.grant)
             self._admissions.pop(call.number, None)
             answered = lease is not None and lease.outcome.end == "answered"
             self.dispatch(messages.Left(call.number, answered))
@@ -225,16 +230,50 @@ class Runtime:
                 return Lease(instance, None)
             call.phase = "slot"
             try:
-                return Lease(instance, await instance.pool.acquire(call, call.conversation))
+                return Lease(instance, await self._take_slot(call, instance))
             except ServerGone:
                 self.dispatch(messages.Left(call.number))
                 if self.serving(call.model) is instance:  # the scheduler has yet to hear of it
                     await instance.gone.wait()
 
+    async def _take_slot(self, call: Call, instance: Instance) -> Grant:
+        asks, pool, found = call.conversation, instance.pool, instance.server.capabilities
+        assert asks and pool and found
+        asks = asks if asks.choices <= found.slots else replace(asks, choices=1)
+        scope = Scope(call.owner, lora_for(asks, instance.model, found))
+        call.slot_request = SlotRequest(call.number, asks, scope, secrets.token_hex(4), call.alone)
+        try:
+            grant = await pool.acquire(call.slot_request)
+        except BaseException:
+            pool.tell(SlotLeft(call.number, Outcome()))
+            raise
+        call.cache, call.reason, call.conversation_id = (
+            grant.cache,
+            grant.reason,
+            grant.conversation,
+        )
+        call.slot = grant.placement.slot.id if grant.pinned else None
+        call.restore_seconds += grant.seconds
+        return grant
+
+    def _release(self, call: Call, lease: Lease, grant: Grant) -> None:
+        assert lease.instance.pool
+        stats, usage = lease.instance.history.stats, lease.outcome.usage
+        had_given_up, grant.cache, grant.reason = stats.never_helps, call.cache, call.reason
+        lease.instance.pool.tell(SlotLeft(call.number, lease.outcome, call.is_forgotten))
+        call.cache, call.reason = grant.cache, grant.reason
+        spared = stats.evaluating.time_for(usage.reused if usage else 0) or 0.0
+        call.saved_seconds = max(0.0, spared - call.restore_seconds)
+        if stats.never_helps and not had_given_up:
+            self.events.warn(
+                f'"{call.model}" made no use of several restored caches in a row, so it now runs '
+                "without snapshots. Its chat template may change from one request to the next."
+            )
+
     def _check_tag(self, call: Call) -> None:
         model = self.config.models.get(call.model)
         if call.tag and model:
-            known = known_tags(model, self.histories[model.id])
+            known = known_tags(model, self.histories[model.id].slot_tags)
             if call.tag not in known:
                 raise unknown("tag", call.tag, known)
 
@@ -291,7 +330,7 @@ class Runtime:
             seconds = model.load_seconds if loaded else None
             self._shown_states[name] = model.state
             if model.turn and (pool := self.instances[name].pool):
-                pool.set_draining(model.state == "draining")
+                pool.tell(DrainChanged(model.state == "draining"))
             follower = self._prefetcher.likely_after(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
                 self.jobs.start(
@@ -334,7 +373,7 @@ class Runtime:
         self.dispatch(messages.ShutdownBegan())
         for instance in self.instances.values():
             if instance.pool:
-                instance.pool.close(shutting_down())
+                instance.pool.tell(Closed(shutting_down()))
         with anyio.move_on_after(self.config.shutdown_timeout):
             await self._all_stopped()
             while self.calls:  # those to peers, and last bytes to slow clients

@@ -50,7 +50,9 @@ def state_reason(model: ModelState, stop_reason: str) -> str:
 def waiting_reason(call: Call, scheduler: Scheduler) -> str:
     """What the call waits for. It completes the words "waiting for"."""
     if call.phase == "slot":
-        return call.waits_for or "a free slot"
+        return call.waits_for or (
+            call.slot_request.waits_for if call.slot_request else "a free slot"
+        )
     turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
     if turn and turn.phase == "starting":
         return "its model to load"

@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from swapper.cache.stats import CacheStats
+from swapper.config.types import Config, Model
+from swapper.engines import engine_for
 from swapper.engines.capabilities import Capabilities
 from swapper.runtime.sizing import Sizing
 
@@ -49,3 +51,14 @@ class History:
     def after_a_change(self) -> "History":
         """What still holds for another command."""
         return History(output=self.output, loads=self.loads, slot_tags=self.slot_tags)
+
+
+def why_no_snapshots(model: Model, history: History, config: Config) -> str | None:
+    """Why the model's next start will have no snapshots, if that is known already."""
+    if not config.snapshots:
+        return "snapshots are turned off in the config"
+    if getattr(config.snapshots, "max_size", None) == 0:
+        return "snapshots.maxSize is 0"
+    if history.stats.never_helps:
+        return "restoring them never saved this model any work"
+    return history.cannot_save or engine_for(model).why_no_snapshots()

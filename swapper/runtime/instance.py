@@ -5,15 +5,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import anyio
 import httpx
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
-from swapper.cache.slots.pool import ServerGone, SlotPool
+from swapper.cache.slots.messages import Closed, Retagged
+from swapper.cache.slots.pool import SlotPool
+from swapper.cache.slots.scheduler import ServerGone
+from swapper.cache.slots.tags import tags_of_slot
 from swapper.cache.snapshots.mover import SnapshotMover
-from swapper.cache.snapshots.slot_folder import SlotFolder, why_no_snapshots
+from swapper.cache.snapshots.slot_folder import SlotFolder
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for, failures
@@ -22,7 +26,7 @@ from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import Setup, Started
 from swapper.engines.readiness import Readiness
 from swapper.memory.accountant import Accountant
-from swapper.runtime.history import History, Tail
+from swapper.runtime.history import History, Tail, why_no_snapshots
 from swapper.scheduling import messages
 from swapper.system import descriptors
 from swapper.system.ports import is_listening
@@ -59,6 +63,7 @@ class Instance:
         self.ready_at: float | None = None
         self.engine, self.server = engine_for(model), Server("", {})
         self.pool: SlotPool | None = None
+        self.folder: Path | None = None  # of its snapshots
         self.leases = 0
         self.owners: set[str] = set()  # whose prompts the process has seen
         self.exit_code: int | None = None  # if it ended by itself
@@ -91,16 +96,17 @@ class Instance:
 
     def needs_restart_for(self, owner: str) -> bool:
         """Whether its RAM cache may hold another key's prompts, and could be turned off."""
-        return bool(
-            self.pool and self.pool.capabilities.ram_cache == "on" and self.owners - {owner}
-        )
+        found = self.server.capabilities
+        return bool(self.pool and found and found.ram_cache == "on" and self.owners - {owner})
 
     def update(self, model: Model) -> None:
         """Take on settings that need no restart."""
         self.model = model
         if self.pool:
-            self.pool.model = model
-            self.pool.retag()
+            tags = [
+                tags_of_slot(model, self.history.slot_tags, s.id) for s in self.pool.scheduler.slots
+            ]
+            self.pool.tell(Retagged(tags))
 
     def count_lease(self, change: int) -> None:
         self.leases += change
@@ -127,7 +133,7 @@ class Instance:
                         self._fail(f"was stopped by {fault}. See swapper's log.")
                     finally:
                         if self.pool:
-                            self.pool.close(ServerGone())
+                            self.pool.tell(Closed(ServerGone()))
                     with self._stopping:
                         await self._end()
                     background.cancel_scope.cancel()
@@ -225,7 +231,7 @@ class Instance:
             folder.redirect()
         self.history.capabilities = self.server.capabilities
         self.history.no_snapshots_reason = disabled_reason
-        self._open_pool(folder.key if folder and not disabled_reason else None, jobs)
+        self._open_pool(None if disabled_reason else folder, jobs)
 
     async def _identify(self) -> str | None:
         """Work out which snapshots it can take. Returns why it can take none, if so."""
@@ -242,18 +248,19 @@ class Instance:
         is_same = found.fingerprint == await run_sync(self.engine.fingerprint)
         return None if is_same else "its files changed while it was loading"
 
-    def _open_pool(self, key: str | None, jobs: Jobs) -> None:
-        """`key` names its folder, if it has snapshots."""
+    def _open_pool(self, folder: SlotFolder | None, jobs: Jobs) -> None:
+        """With no `folder` it has no snapshots."""
         model, history, events, mover = self.model, self.history, self.services.events, None
         found, slots = self.server.capabilities, self.server.slots
         if not (found and slots):
             return
-        if key and history.identity:
-            store, stats = self.services.store, history.stats
+        if folder and history.identity:
+            store, sizes, self.folder = self.services.store, found.file_sizes, folder.real
             mover = SnapshotMover(
-                model.id, slots, found, store, key, history.identity, stats, events
+                model.id, slots, sizes, store, folder, history.identity, history.stats, events
             )
-        self.pool = SlotPool(model, slots, found, mover, history, jobs, events)
+        self.pool = SlotPool(slots, found, history.stats, mover, jobs)
+        self.update(model)
         jobs.keep_running("managing slots", self.pool.run)
         if history.loads == 0 and self.server.warning:
             events.warn(f'"{model.id}" {self.server.warning}')
@@ -332,7 +339,9 @@ class Instance:
 
     async def _end(self) -> None:
         if self.child:
-            is_stuck = self._hangs or (self.pool is not None and self.pool.lingers)
+            is_stuck = self._hangs or (
+                self.pool is not None and bool(self.pool.scheduler.lingering)
+            )
             await self.child.stop(SHORT_GRACE if is_stuck and not self.model.cmd_stop else None)
             with anyio.move_on_after(0.05):
                 await self._output_ended.wait()

@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 
 from swapper.cache.records import Forgetting, Record, Snapshot
+from swapper.cache.slots.messages import ForgetAsked
 from swapper.engines.launch import command_key
 from swapper.errors import Refusal
 from swapper.runtime.core import Runtime
@@ -43,7 +44,7 @@ def list_sessions(runtime: Runtime, owner: str) -> list[dict[str, Any]]:
             found["bytes"] += snapshot.size
     clock_offset = time.time() - time.monotonic()
     for name, instance in runtime.instances.items():
-        for slot in instance.pool.slots if instance.pool else ():
+        for slot in instance.pool.scheduler.slots if instance.pool else ():
             if slot.record and slot.record.scope.owner == owner:
                 entry(name, slot.record, slot.used_at + clock_offset)["slot"] = slot.id
     return sorted(sessions.values(), key=lambda session: -session["last_used"])
@@ -66,7 +67,7 @@ async def forget(runtime: Runtime, forgetting: Forgetting) -> int:
             call.is_forgotten = True
     instances = list(runtime.instances.values())
     with anyio.CancelScope(shield=True):
-        in_slots = {i: await i.pool.forget(forgetting) for i in instances if i.pool}
+        in_slots = {i: await i.pool.ask(ForgetAsked(forgetting)) for i in instances if i.pool}
         try:
             deleted = await runtime.store.forget(forgetting.covers_record)
         except OSError as error:
@@ -77,14 +78,9 @@ async def forget(runtime: Runtime, forgetting: Forgetting) -> int:
             ) from None
     folders = {snapshot.path.parent for snapshot in deleted}
     for instance, found in in_slots.items():
-        mover = instance.pool.mover if instance.pool else None
-        was_saved = mover is not None and mover.folder in folders
+        was_saved, limits = instance.folder in folders, instance.server.capabilities
         has_served = forgetting.name is None and any(map(forgetting.is_owner, instance.owners))
-        if (
-            instance.pool
-            and instance.pool.capabilities.has_ram_cache
-            and (found or was_saved or has_served)
-        ):
+        if limits and limits.has_ram_cache and (found or was_saved or has_served):
             await _empty_ram_cache(runtime, instance)
     return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
 

@@ -69,7 +69,7 @@ class Names:
 
     def _tags(self, target: Model | PeerModel) -> list[str]:
         history = self._runtime.histories[target.id]
-        return known_tags(target, history) if isinstance(target, Model) else []
+        return known_tags(target, history.slot_tags) if isinstance(target, Model) else []
 
     def _candidate(self, name: str, model: str) -> Candidate:
         turn, requests = self._runtime.scheduler.turns.get(model), self._runtime.load[model]

@@ -5,13 +5,12 @@ from collections import Counter
 from typing import Any
 
 from swapper import __version__
-from swapper.cache.snapshots.slot_folder import why_no_snapshots
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.memory.needs import Need, raised_to
 from swapper.runtime import explain
 from swapper.runtime.core import Runtime
-from swapper.runtime.history import History
+from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling.state import ModelState
 
 LISTED_CALLS = 200
@@ -76,12 +75,14 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
         history, state = runtime.histories[name], runtime.scheduler.models[name]
         model = history.sizing.applied_to(model)
         pool = runtime.instances[name].pool if name in runtime.instances else None
-        problem = store.problem(pool.mover.folder if pool and pool.mover else store.root)
+        problem = store.problem((pool and runtime.instances[name].folder) or store.root)
         entry = describe_stopped(model, runtime.config, history, _memory(runtime, model), problem)
         entry |= {
             "state": state.state,
             "reason": explain.state_reason(state, history.failure * (state.state == "failed")),
-            "context": pool.capabilities.context if pool else entry["context"],
+            "context": history.capabilities.context
+            if pool and history.capabilities
+            else entry["context"],
             "queued": counts[name, False],
             "in_flight": counts[name, True],
             "load_progress": _load_progress(state),
@@ -94,7 +95,7 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
                     "tags": sorted(slot.tags),
                     "session": slot.record and slot.record.conversation,
                 }
-                for slot in (pool.slots if pool else ())
+                for slot in (pool.scheduler.slots if pool else ())
             ],
         }
         described.append(entry)

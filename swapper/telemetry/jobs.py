@@ -14,7 +14,7 @@ PAUSE_AFTER_FAULT = 1.0
 
 class Jobs:
     def __init__(self, tasks: TaskGroup, events: Events) -> None:
-        self._tasks, self._events = tasks, events
+        self._tasks, self.events = tasks, events
 
     def start(self, name: str, job: Job, *args: Any) -> None:
         """`name` completes the words "a fault in"."""
@@ -25,7 +25,7 @@ class Jobs:
         self._tasks.start_soon(self._until_done, name, job, args)
 
     async def _once(self, name: str, job: Job, args: tuple[Any, ...]) -> bool:
-        with self._events.containing_faults(name):
+        with self.events.containing_faults(name):
             await job(*args)
             return True
         return False

@@ -3,9 +3,11 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
+from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import read_prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
-from swapper.cache.slots.placement import Blocked, NeedsCount, Slot, SlotRequest, place
+from swapper.cache.slots.placement import Blocked, NeedsCount, place
+from swapper.cache.slots.state import Holds, Slot, SlotRequest
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
 from swapper.engines.capabilities import Capabilities
@@ -71,21 +73,24 @@ def test_a_change_is_named_by_its_message():
     assert change(chat(system("s"), user("one"), tools=[2])) == "the tool definitions changed"
 
 
-def placed(slots, prompt, **want):
-    wanted = SlotRequest(prompt, Scope(), frozenset(range(len(slots))), **want)
+def placed(slots, prompt, max_tokens, **want):
+    wanted = SlotRequest(1, Conversation(prompt, max_tokens=max_tokens), Scope(), **want)
+    wanted.allowed = frozenset(range(len(slots)))
     return place(
         wanted, slots, [], Capabilities(len(slots), 1000, 1000), CacheStats(), can_save=True
     )
 
 
 def test_the_template_alone_is_a_miss():
-    slots = [Slot(0, record=record(chat(system("Alpha"), user("x")).text)), Slot(1)]
+    slots = [Slot(0, contents=Holds(record(chat(system("Alpha"), user("x")).text))), Slot(1)]
     plan = placed(slots, chat(system("Beta"), user("x")), max_tokens=1)
     assert (plan.cache, plan.slot.id, plan.save) == ("miss", 1, [])
 
 
 def test_the_pool_is_counted_exactly_before_anything_is_evicted_or_kept_waiting():
-    old, new = (Slot(n, record=record(prose(n, 50).encode(), 300), used_at=n) for n in (0, 1))
+    old, new = (
+        Slot(n, contents=Holds(record(prose(n, 50).encode(), 300)), used_at=n) for n in (0, 1)
+    )
     slots, prompt = [old, new, Slot(2, busy=True, reserved=200), Slot(3)], chat(user("x" * 900))
     assert isinstance(placed(slots, prompt, max_tokens=50), NeedsCount)
     assert placed(slots, prompt, max_tokens=50, exact_tokens=150).erase == []

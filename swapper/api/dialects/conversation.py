@@ -7,8 +7,8 @@ from starlette.requests import cookie_parser
 
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
+from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import Format, read_prompt
-from swapper.runtime.calls import Conversation
 from swapper.system.hashing import digest
 
 SESSION_COOKIE = "swapper_session"

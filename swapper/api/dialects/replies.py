@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from swapper.api.dialects.base import Dialect
+from swapper.cache.conversations import Usage
 from swapper.cache.prompts import chat_content, response_turns
-from swapper.runtime.calls import Usage
 
 
 class Function(Struct):

@@ -19,11 +19,12 @@ from swapper.api.dialects.replies import ReplyReader
 from swapper.api.relay import streams
 from swapper.api.relay.downstream import Downstream, Headers
 from swapper.api.relay.payloads import Payload
+from swapper.cache.conversations import Outcome
 from swapper.cluster import node_auth
 from swapper.config.sections import Peer
 from swapper.config.types import Config
 from swapper.engines.base import Server
-from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.calls import Call
 from swapper.runtime.instance import Instance
 from swapper.system import transport
 

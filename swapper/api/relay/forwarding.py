@@ -15,11 +15,12 @@ from swapper.api.context import context_of, token_of
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Target
 from swapper.api.relay.relay import Relay
+from swapper.cache.conversations import Outcome
 from swapper.cluster import node_auth, transfer
 from swapper.cluster.routing import RoutingRequest
 from swapper.config.types import Model
 from swapper.errors import Refusal, shutting_down, unknown
-from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
 
 if TYPE_CHECKING:

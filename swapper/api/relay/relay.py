@@ -17,10 +17,11 @@ from swapper.api.dialects.keepalive import keep_alives, loading_state
 from swapper.api.relay.downstream import Downstream, Headers
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Overflowed, Target
 from swapper.api.relay.streams import Stream
+from swapper.cache.conversations import Outcome
 from swapper.config.types import Model, PeerModel
 from swapper.errors import Refusal, internal_error, not_loaded
 from swapper.runtime import explain
-from swapper.runtime.calls import Call, Outcome
+from swapper.runtime.calls import Call
 from swapper.runtime.core import Runtime
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
@@ -181,7 +182,7 @@ class Relay:
                 use_cache, is_shared = not grant or grant.use_cache, len(lease.instance.owners) > 1
                 if call.conversation and (reason := server.why_no_reuse(is_shared=is_shared)):
                     use_cache, call.cache, call.reason = False, "miss", reason
-                lora = grant.want.scope.lora if grant else ()
+                lora = grant.request.scope.lora if grant else ()
                 fields = server.request_fields(call.slot, lora, use_cache=use_cache)
                 is_planned = call.slot is not None or not use_cache
                 target = Target.of_instance(lease.instance, runtime.config, fields)
@@ -198,8 +199,6 @@ class Relay:
                     tried_before = True
                 else:
                     await server.after_request(self._outbound.path)
-                    if lease.instance.pool and server.capabilities:
-                        lease.instance.pool.capabilities = server.capabilities
                     return exchange
 
     def _granted(self) -> None:

@@ -122,8 +122,8 @@ async def set_slot_tags(request: Request) -> Response:
             raise Refusal("invalid_request", 'Send the tags like this: {"tags": ["batch"]}.')
         history.slot_tags[slot] = frozenset(tags)
     if (instance := runtime.instances.get(model.id)) and instance.pool:
-        instance.pool.retag()
-    return json_response({"id": slot, "tags": sorted(tags_of_slot(model, history, slot))})
+        instance.update(instance.model)
+    return json_response({"id": slot, "tags": sorted(tags_of_slot(model, history.slot_tags, slot))})
 
 
 routes = [

@@ -1,54 +1,86 @@
-"""A slot as it was given to one request, and what is in it afterwards."""
+"""A slot as it was given to one request, what is in it afterwards, and what it was worth. Pure."""
 
-import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
+from swapper.cache.conversations import Outcome, Usage
 from swapper.cache.records import Record
-from swapper.cache.slots.placement import Placement, SlotRequest
-from swapper.runtime.calls import Outcome
+from swapper.cache.slots.placement import CacheUse, Placement
+from swapper.cache.slots.state import Contents, Holds, Slot, SlotRequest
+from swapper.cache.stats import CacheStats
+
+SHORTEST_TIMED_PROMPT = 16  # tokens; shorter ones say more about overhead than about speed
 
 
 @dataclass(eq=False)
 class Grant:
+    request: SlotRequest
     placement: Placement
-    want: SlotRequest
-    pinned: bool
-    conversation: str = field(init=False)
-    use_cache: bool = field(init=False)
+    pinned: bool  # else the server chooses, and the placement is only a guess
+    placed_at: float
+    has_left: bool = False
+    is_forgotten: bool = False
+    # `begin` fills in the rest.
+    conversation: str = ""
+    cache: CacheUse | None = None
+    reason: str = ""
+    use_cache: bool = True
+    seconds: float = 0.0  # that its saves and its restore took
 
-    def __post_init__(self) -> None:
-        slot, scope = self.placement.slot, self.want.scope
-        self.conversation = self._conversation()
-        self.use_cache = not (
-            self.pinned and (slot.dirty or (slot.record and slot.record.scope != scope))
-        )
+    @property
+    def held(self) -> list[Slot]:
+        return [self.placement.slot, *self.placement.borrowed]
 
-    def _conversation(self) -> str:
-        match, record, session = self.placement.match, self.placement.slot.record, self.want.session
+    def begin(self, miss: str, now: float) -> None:
+        """Once the slot is prepared. `miss` says why it lacks the cache that was planned, if so."""
+        plan, session = self.placement, self.request.asks.session
+        match, record, self.seconds = plan.match, plan.slot.record, now - self.placed_at
         if match and match.own and match.record.session in (None, session):
-            return match.record.conversation
-        if record and session and record.session == session:
-            return record.conversation
-        return secrets.token_hex(4)
+            self.conversation = match.record.conversation
+        elif record and session and record.session == session:
+            self.conversation = record.conversation
+        else:
+            self.conversation = self.request.new_id
+        if self.pinned:
+            self.use_cache = not plan.slot.may_hold_other_than(self.request.scope)
+            has_failed = miss and plan.cache != "miss"
+            self.cache, self.reason = ("miss", miss) if has_failed else (plan.cache, plan.reason)
 
-    def record_after(self, outcome: Outcome, context: int) -> Record | None:
-        """None where it can't be known what the slot holds."""
-        slot, want, usage = self.placement.slot, self.want, outcome.usage
+    def contents_after(self, outcome: Outcome, context: int, *, keep_request: bool) -> Contents:
+        slot, asks, usage = self.placement.slot, self.request.asks, outcome.usage
         may_not_have_begun = outcome.end != "answered" and not outcome.reply
         if may_not_have_begun and not self.use_cache:
-            return None  # another scope's cache may still be there
+            return "unknown"  # another scope's cache may still be there
         if outcome.end == "broken":  # most such errors come before the slot is touched
-            return slot.record if may_not_have_begun else None
+            before = slot.contents if may_not_have_begun else None
+            return replace(before, is_saved=False) if isinstance(before, Holds) else "unknown"
         if may_not_have_begun and slot.record and slot.record.rewound:
-            return None  # to be rewound again, it would have to be evaluated in full
+            return "unknown"  # to be rewound again, it would have to be evaluated in full
         tokens = usage.reused + usage.evaluated + usage.generated if usage else slot.reserved
-        return Record(
-            scope=want.scope,
-            text=want.prompt.text + outcome.reply,
-            prompt_end=len(want.prompt.text),
+        record = Record(
+            scope=self.request.scope,
+            text=asks.prompt.text + outcome.reply,
+            prompt_end=len(asks.prompt.text),
             tokens=min(tokens, context),
             conversation=self.conversation,
-            session=want.session,
-            hint=want.hint,
-            transient=want.transient,
+            session=asks.session,
+            hint=asks.hint,
+            transient=asks.transient,
         )
+        return Holds(record, request=asks.source if keep_request else None)
+
+    def record_reuse(self, usage: Usage, stats: CacheStats) -> None:
+        """Learn from the reply's token counts what the cache was really worth."""
+        stats.reply_lengths.append(usage.generated)
+        if usage.prompt_seconds and usage.evaluated >= SHORTEST_TIMED_PROMPT:
+            stats.evaluating.add(usage.evaluated, usage.prompt_seconds)
+        if not self.pinned:
+            self.cache = "slot" if usage.reused > usage.evaluated else "miss"
+            if self.cache == "miss":
+                self.reason = "this model has no snapshots, and the server had little to reuse"
+        elif (match := self.placement.match) and self.cache != "miss":
+            expected = min(match.record.tokens_in(match.shared), usage.reused + usage.evaluated)
+            if useless := usage.reused < expected // 10:
+                self.cache = "miss"
+                self.reason = self.reason or "the server could not use the cache that it was given"
+            if match.source is not self.placement.slot and match.own:
+                stats.note_restore(useless, rewound=match.record.rewound)

@@ -4,46 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from swapper.cache.prompts import Prompt, shared_length
-from swapper.cache.records import Record, Scope, Snapshot, can_restore, is_continued, is_useful
+from swapper.cache.conversations import Conversation
+from swapper.cache.prompts import shared_length
+from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
+from swapper.cache.slots.state import Slot, SlotRequest
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
+from swapper.errors import Refusal, quote
 
 CacheUse = Literal["slot", "restored", "seeded", "miss"]
-
-
-@dataclass(eq=False)
-class Slot:
-    id: int
-    tags: frozenset[str] = frozenset()
-    record: Record | None = None
-    saved: bool = False  # whether a snapshot holds the record
-    dirty: bool = False  # it holds something that the record doesn't describe
-    lora: tuple[float, ...] | None = None  # the scales of its last request, if known
-    restored: Record | None = None  # a last window, before which the slot now has no cells
-    used: bool = False  # whether the server has ever run anything in it
-    busy: bool = False
-    reserved: int = 0  # tokens of the pool, while busy
-    used_at: float = 0.0
-
-    @property
-    def tokens(self) -> int:
-        return self.record.tokens if self.record else 0
-
-
-@dataclass(frozen=True)
-class SlotRequest:
-    prompt: Prompt
-    scope: Scope
-    allowed: frozenset[int]
-    session: str | None = None
-    hint: str | None = None
-    max_tokens: int | None = None
-    exact_tokens: int | None = None
-    use_cache: bool = True
-    transient: bool = False
-    choices: int = 1  # `n`; the server runs the others in slots of its own choosing
-    alone: bool = False  # it overflowed the pool beside others
 
 
 @dataclass(frozen=True)
@@ -76,11 +45,18 @@ class NeedsCount:
     """The pool is too tight to go by an upper bound: ask for the prompt's exact length."""
 
 
-def allowed_slots(slots: Sequence[Slot], tag: str | None, asked: int | None) -> frozenset[int]:
-    if tag is not None:
-        allowed = {slot.id for slot in slots if tag in slot.tags}
-    else:
+def allowed_slots(slots: Sequence[Slot], asks: Conversation) -> frozenset[int]:
+    """Raises Refusal."""
+    tag, asked = asks.tag, asks.slot
+    if tag is None:
         allowed = {slot.id for slot in slots if not slot.tags} or {slot.id for slot in slots}
+    elif not (allowed := {slot.id for slot in slots if tag in slot.tags}):
+        carried = ", ".join(sorted(set().union(*(slot.tags for slot in slots)))) or "none"
+        raise Refusal(
+            "tag_not_found",
+            f"None of this model's {len(slots)} slots has the tag {quote(tag)}. "
+            f"Their tags: {carried}. Check the slot numbers in slotTags; they start at 0.",
+        )
     if asked is not None and asked % len(slots) in allowed:  # the server wraps around too
         return frozenset({asked % len(slots)})
     return frozenset(allowed)
@@ -99,11 +75,13 @@ def place(
     free = [slot for slot in idle if slot.id in want.allowed]
     if not free:
         return Blocked("a free slot")
-    if (want.alone or want.choices > 1) and len(idle) < len(slots):
+    if (want.alone or want.asks.choices > 1) and len(idle) < len(slots):
         return Blocked("the other slots to finish, as it needs them too", by_pool=True)
 
     sources = idle if can_save else free
-    match = _best_match(want, sources, snapshots, capabilities, stats) if want.use_cache else None
+    match = (
+        _best_match(want, sources, snapshots, capabilities, stats) if want.asks.use_cache else None
+    )
     target = _target(want, free, match, capabilities, stats, can_save)
     if match and not can_save and match.source is not target:
         match = _match(want, target, target.record)
@@ -121,12 +99,12 @@ def place(
     erase = (
         others if capabilities.clears_idle_slots else _to_erase(others, room - reserved, crowded)
     )
-    if match and match.source in erase and match.source in free and not want.session:
+    if match and match.source in erase and match.source in free and not want.asks.session:
         # The sibling would have to leave anyway, so take its place and spare a restore.
         erase = [s for s in (*erase, target) if s is not match.source and s.record]
         target = match.source
 
-    borrowed = [slot for slot in idle if slot is not target] if want.choices > 1 else []
+    borrowed = [slot for slot in idle if slot is not target] if want.asks.choices > 1 else []
     at_risk = [*erase, *borrowed]
     if open_ended and capabilities.pool and reserved + sum(s.tokens for s in others) > room / 2:
         at_risk += others  # a long reply makes the server drop them without a word
@@ -147,13 +125,13 @@ def place(
 def _match(want: SlotRequest, source: Slot | Snapshot, record: Record | None) -> Match | None:
     if record is None or record.scope != want.scope:
         return None
-    shared = shared_length(record.text, want.prompt.text)
-    if not is_useful(want.prompt, shared):
+    shared = shared_length(record.text, want.asks.prompt.text)
+    if not is_useful(want.asks.prompt, shared):
         return None
-    if want.session and record.session:
-        return Match(source, record, shared, want.session == record.session)
-    editing = want.transient and record.transient
-    return Match(source, record, shared, editing or shared >= want.prompt.opening_end)
+    if want.asks.session and record.session:
+        return Match(source, record, shared, want.asks.session == record.session)
+    editing = want.asks.transient and record.transient
+    return Match(source, record, shared, editing or shared >= want.asks.prompt.opening_end)
 
 
 def _best_match(
@@ -165,7 +143,7 @@ def _best_match(
 ) -> Match | None:
     def quality(match: Match) -> tuple[int, bool, bool, bool, int]:
         in_slot = isinstance(match.source, Slot) and match.source.id in want.allowed
-        hinted = want.hint is not None and match.record.hint == want.hint
+        hinted = want.asks.hint is not None and match.record.hint == want.asks.hint
         return match.shared, match.own, in_slot, hinted, -match.record.tokens
 
     def usable(match: Match) -> bool:
@@ -173,7 +151,7 @@ def _best_match(
         gained = record.tokens_in(match.shared - (at_hand.shared if at_hand else 0))
         return (
             record.tokens <= capabilities.context
-            and can_restore(record, want.prompt.text, match.shared, capabilities.rewind_limit)
+            and can_restore(record, want.asks.prompt.text, match.shared, capabilities.rewind_limit)
             and stats.worth_restoring(record.tokens, gained)
         )
 
@@ -195,18 +173,24 @@ def _target(
 ) -> Slot:
     for slot in free:
         record = slot.record
-        if record and want.session and _session_of(record) == (want.scope.owner, want.session):
+        if (
+            record
+            and want.asks.session
+            and _session_of(record) == (want.scope.owner, want.asks.session)
+        ):
             return slot
     if match and isinstance(match.source, Slot) and match.source in free:
         gained = match.record.tokens_in(match.shared)
         can_copy = (
             can_save
-            and can_restore(match.record, want.prompt.text, match.shared, capabilities.rewind_limit)
+            and can_restore(
+                match.record, want.asks.prompt.text, match.shared, capabilities.rewind_limit
+            )
             and stats.worth_restoring(
-                match.record.tokens, gained, needs_saving=not match.source.saved
+                match.record.tokens, gained, needs_saving=not match.source.is_saved
             )
         )
-        someone_elses = match.record.session not in (None, want.session)
+        someone_elses = match.record.session not in (None, want.asks.session)
         if (match.own and not someone_elses) or (not can_copy and (can_save or not someone_elses)):
             return match.source
     return min(free, key=_worth)
@@ -234,22 +218,21 @@ def _reservation(
 ) -> tuple[int, bool]:
     """Tokens for the prompt and its reply, and whether the reply may outgrow them."""
     tokens = want.exact_tokens
-    if tokens is None:  # no tokenizer makes more than one token of a byte
-        unknown = len(want.prompt.text) - (match.shared if match else 0)
-        known = min(match.record.tokens, match.shared) if match else 0
-        tokens = known + unknown + want.prompt.overhead
-    limit = want.max_tokens or capabilities.longest_reply
+    if tokens is None:
+        spared = max(0, match.shared - match.record.tokens) if match else 0
+        tokens = want.asks.prompt.most_tokens - spared
+    limit = want.asks.max_tokens or capabilities.longest_reply
     least = tokens if want.exact_tokens is not None else 0
     open_ended = limit is None or least + limit > capabilities.context
     reply = stats.generous_reply(capabilities.context) if open_ended or not limit else limit
-    needed = max(tokens + reply * want.choices, match.record.tokens if match else 0)
+    needed = max(tokens + reply * want.asks.choices, match.record.tokens if match else 0)
     return min(needed, capabilities.context), open_ended
 
 
 def _would_lose(slot: Slot, want: SlotRequest, capabilities: Capabilities) -> bool:
     """Whether running in this slot overwrites something that may be asked for again."""
-    record, text = slot.record, want.prompt.text
-    if record is None or (record.transient and want.transient):
+    record, text = slot.record, want.asks.prompt.text
+    if record is None or (record.transient and want.asks.transient):
         return False
     if record.scope != want.scope:
         return True
@@ -269,22 +252,22 @@ def _cache_use(match: Match | None, target: Slot) -> CacheUse:
 
 
 def _reason(want: SlotRequest, match: Match | None, slots: Sequence[Slot]) -> str:
-    if not want.use_cache:
+    if not want.asks.use_cache:
         return "the request set cache_prompt to false"
     if match:
-        whole = match.shared in (len(match.record.text), len(want.prompt.text))
-        return "" if whole else want.prompt.describe_change(match.shared)
+        whole = match.shared in (len(match.record.text), len(want.asks.prompt.text))
+        return "" if whole else want.asks.prompt.describe_change(match.shared)
     for slot in slots:
         record = slot.record
         if record is None or record.scope.owner != want.scope.owner:
             continue
-        shared = shared_length(record.text, want.prompt.text)
-        if is_useful(want.prompt, shared):
+        shared = shared_length(record.text, want.asks.prompt.text)
+        if is_useful(want.asks.prompt, shared):
             if record.scope != want.scope:
                 return "its cache was made with other LoRA scales"
             return "the slot that holds its prefix was busy or not open to it"
-        if (want.session and record.session == want.session) or (
-            want.hint and record.hint == want.hint
+        if (want.asks.session and record.session == want.asks.session) or (
+            want.asks.hint and record.hint == want.asks.hint
         ):
-            return want.prompt.describe_change(max(shared, want.prompt.content_start))
+            return want.asks.prompt.describe_change(max(shared, want.asks.prompt.content_start))
     return "no earlier prompt starts the same way"

@@ -1,33 +1,23 @@
 """Slot tags, and the LoRA scales that come with them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from swapper.cache.slots.placement import Slot
+from swapper.cache.conversations import Conversation
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, Lora
-from swapper.errors import Refusal, quote
-from swapper.runtime.calls import Conversation
-from swapper.runtime.history import History
+from swapper.errors import Refusal
 
 
-def tags_of_slot(model: Model, history: History, slot: int) -> frozenset[str]:
-    if slot in history.slot_tags:
-        return history.slot_tags[slot]
+def tags_of_slot(model: Model, changed: Mapping[int, frozenset[str]], slot: int) -> frozenset[str]:
+    """`changed` has the tags that were set at run time."""
+    if slot in changed:
+        return changed[slot]
     tags = model.slot_tags.items()
     return frozenset(name for name, tag in tags if tag.slots is None or slot in tag.slots)
 
 
-def known_tags(model: Model, history: History) -> list[str]:
-    return sorted(set(model.slot_tags).union(*history.slot_tags.values()))
-
-
-def no_slot_with(tag: str, model: Model, slots: Sequence[Slot]) -> Refusal:
-    carried = ", ".join(sorted(set().union(*(slot.tags for slot in slots)))) or "none"
-    return Refusal(
-        "tag_not_found",
-        f'None of the {len(slots)} slots of "{model.id}" has the tag {quote(tag)}. '
-        f"Their tags: {carried}. Check the slot numbers in slotTags; they start at 0.",
-    )
+def known_tags(model: Model, changed: Mapping[int, frozenset[str]]) -> list[str]:
+    return sorted(set(model.slot_tags).union(*changed.values()))
 
 
 def lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> Lora:

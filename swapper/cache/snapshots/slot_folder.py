@@ -6,21 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swapper.cache.snapshots.store import Store
-from swapper.config.types import Config, Model
-from swapper.engines import engine_for
+from swapper.config.types import Model
 from swapper.engines.launch import command_key, uses_slot_dir
-from swapper.runtime.history import History
-
-
-def why_no_snapshots(model: Model, history: History, config: Config) -> str | None:
-    """Why the model's next start will have no snapshots, if that is known already."""
-    if not config.snapshots:
-        return "snapshots are turned off in the config"
-    if getattr(config.snapshots, "max_size", None) == 0:
-        return "snapshots.maxSize is 0"
-    if history.stats.never_helps:
-        return "restoring them never saved this model any work"
-    return history.cannot_save or engine_for(model).why_no_snapshots()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""What a request asks of the cache, and what the cache is told of its reply."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from swapper.cache.prompts import Prompt
+from swapper.engines.capabilities import Fields
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a request that generates text asks of a slot."""
+
+    prompt: Prompt
+    source: Fields | None = None  # the request, where the server can turn it into tokens
+    session: str | None = None
+    hint: str | None = None
+    tag: str | None = None
+    slot: int | None = None
+    lora: dict[int, float] | None = None
+    max_tokens: int | None = None
+    use_cache: bool = True
+    transient: bool = False
+    choices: int = 1
+
+
+@dataclass(frozen=True)
+class Usage:
+    reused: int
+    evaluated: int
+    generated: int
+    prompt_seconds: float | None = None
+    reply_seconds: float | None = None
+
+
+@dataclass
+class Outcome:
+    """How far the server got. `refused` means that it left the slot as it was."""
+
+    end: Literal["unsent", "abandoned", "refused", "broken", "answered"] = "unsent"
+    reply: bytes = b""
+    usage: Usage | None = None

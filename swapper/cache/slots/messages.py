@@ -1,0 +1,141 @@
+"""What the slot scheduler is told (events, in the past tense) and what it answers (actions)."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from swapper.cache.conversations import Conversation, Outcome
+from swapper.cache.records import Forgetting, Record, Snapshot
+from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.state import SlotRequest
+from swapper.engines.capabilities import Fields, Lora
+
+
+class Event(Struct): ...
+
+
+class Arrived(Event):
+    request: SlotRequest
+
+
+class Left(Event):
+    """The request was answered, or its client gave up, at any stage."""
+
+    number: int
+    outcome: Outcome
+    is_forgotten: bool = False
+
+
+class Polled(Event):
+    number: int
+    busy: set[int] | None  # None: the server didn't say
+
+
+class Retagged(Event):
+    tags: Sequence[frozenset[str]]  # by slot
+
+
+class DrainChanged(Event):
+    is_draining: bool
+
+
+class SaveAsked(Event):
+    is_meant: Callable[[Record], bool] = lambda record: True
+
+
+class ForgetAsked(Event):
+    forgetting: Forgetting
+
+
+class Closed(Event):
+    """Whoever has no slot yet gets the error. After ServerGone, no more work is asked for."""
+
+    error: Exception
+
+
+class TimePassed(Event): ...
+
+
+class Finished(Event):
+    """The end of a piece of `Work`, with what it has found."""
+
+    is_done: bool = True
+    fault: str = ""
+    tokens: Sequence[int] = ()  # of Tokenize
+    count: int = 0  # of tokens: those that Count found or Save wrote, or that last to the next turn
+    is_stored: bool = False
+    is_partial: bool = False  # the file held only a last window
+    is_untouched: bool = False  # a restore failed before it reached the slot
+
+
+class Action(Struct): ...
+
+
+class Granted(Action):
+    grant: Grant
+
+
+class Refused(Action):
+    number: int
+    error: Exception
+
+
+class Answer(Action):
+    asked: SaveAsked | ForgetAsked
+    conversations: set[str]  # that were forgotten
+
+
+class Poll(Action):
+    """Ask which slots are busy: the server may go on generating for a client that has left."""
+
+    number: int
+    after: float
+
+
+class Touch(Action):
+    snapshot: Snapshot
+
+
+class Skip(Action):
+    record: Record
+    size: int
+
+
+class Work(Action):
+    """A call to the server. The next is asked for only after `Finished`."""
+
+
+class Count(Work):
+    asks: Conversation
+
+
+class Tokenize(Work):
+    request: Fields
+    with_next_turn: bool
+
+
+class Save(Work):
+    slot: int
+    record: Record
+    can_rewind: bool
+
+
+class Rewind(Work):
+    slot: int
+    tokens: list[int]
+    lora: Lora
+
+
+class Restore(Work):
+    slot: int
+    snapshot: Snapshot
+    reset_to: Lora | None
+
+
+class Erase(Work):
+    slot: int
+
+
+class Reset(Work):
+    slot: int
+    lora: Lora

@@ -1,0 +1,303 @@
+"""The slots of one running server: events in, actions out, no I/O and no clock of its own.
+
+Invariants, which the property test checks after every event:
+
+1. One piece of `Work` is under way at a time, so a request never sees a cache that is half moved.
+2. A slot has one request at a time, and nothing else is done to it meanwhile.
+3. A request may reuse only what its own scope has left in the slot.
+4. Requests that may use the same slots get them in the order of their arrival.
+"""
+
+import math
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from swapper.cache.conversations import Outcome
+from swapper.cache.records import Record, Scope
+from swapper.cache.slots import messages as m
+from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, allowed_slots, place
+from swapper.cache.slots.state import Slot, SlotRequest
+from swapper.cache.slots.transfers import SnapshotIndex, Transfers
+from swapper.cache.stats import CacheStats
+from swapper.engines.capabilities import Capabilities
+
+# Each look at the slots resets the timer by which llama-server notices that a client has left, so
+# after a few quick looks they must be over a second apart.
+POLL_PAUSES = (0.01, 0.03, 0.06, 0.1, 1.25)
+
+
+class ServerGone(Exception):
+    """The server ended before the request began, so the request queues again."""
+
+
+class SlotScheduler:
+    def __init__(
+        self, capabilities: Capabilities, stats: CacheStats, index: SnapshotIndex | None
+    ) -> None:
+        self._capabilities, self._stats = capabilities, stats
+        self.transfers = Transfers(capabilities, stats, index)
+        # A slot that has never run anything has no scales, which counts as different from any.
+        lora = None if capabilities.default_lora else ()
+        self.slots = [Slot(number, lora=lora) for number in range(capabilities.slots)]
+        self.waiting: dict[int, SlotRequest] = {}  # with the one whose slot is being prepared
+        self.lingering: dict[int, tuple[Grant, int]] = {}  # with the polls so far
+        self._running: dict[int, Grant] = {}
+        # A queue for each choice of slots, so that one tag's backlog doesn't hold up another's.
+        self._queues: defaultdict[object, list[SlotRequest]] = defaultdict(list)
+        self._preparing: Grant | None = None
+        self._counting: SlotRequest | None = None
+        self._asked: deque[m.SaveAsked | m.ForgetAsked] = deque()
+        self._answer: m.Answer | None = None  # due when the steps are done
+        self._forgotten: set[Slot] = set()  # to be overwritten as soon as they are free
+        self._scopes: set[Scope] = set()
+        self._has_guessed = False  # which slot an unpinned request took
+        self._closed: Exception | None = None
+        self._is_working = self._is_draining = self._is_tidy_due = self._is_save_due = False
+        self._active_at, self._is_saved_for_sleep = math.inf, True
+
+    def handle(self, event: m.Event, now: float) -> list[m.Action]:
+        actions = list(self._apply(event, now))
+        while not self._is_working and (more := self._next(now)) is not None:
+            actions += more
+            self._is_working = any(isinstance(action, m.Work) for action in more)
+        return actions
+
+    def next_deadline(self) -> float:
+        """When TimePassed is next due: slots are saved well before the server goes to sleep."""
+        sleeps_after = self._capabilities.sleeps_after
+        if self._is_saved_for_sleep or not sleeps_after:
+            return math.inf
+        return self._active_at + min(sleeps_after / 4, 5)
+
+    # Events
+
+    def _apply(self, event: m.Event, now: float) -> Iterator[m.Action]:
+        if isinstance(event, m.Arrived | m.Left | m.Polled | m.Retagged | m.DrainChanged):
+            self._is_tidy_due = self._is_save_due = True
+        match event:
+            case m.Arrived(request) if self._closed:
+                yield m.Refused(request.number, self._closed)
+            case m.Arrived(request):
+                self.waiting[request.number] = request
+                insort(self._queue_of(request), request, key=lambda other: other.number)
+            case m.Left(number, outcome, is_forgotten) if grant := self._running.pop(number, None):
+                grant.is_forgotten |= is_forgotten
+                yield from self._release(grant, outcome, now)
+            case m.Left(number):
+                self._drop(number)
+            case m.Polled(number, busy):
+                yield from self._keep_polling(*self.lingering.pop(number), busy)
+            case m.Retagged(tags):
+                for slot, given in zip(self.slots, tags, strict=True):
+                    slot.tags = given
+            case m.DrainChanged(is_draining):
+                self._is_draining = is_draining
+            case m.SaveAsked() | m.ForgetAsked():
+                self._asked.append(event)
+            case m.TimePassed() if now >= self.next_deadline():
+                self._active_at, self._is_saved_for_sleep = now, True
+                self._asked.append(m.SaveAsked())
+            case m.Closed(error) if not self._is_gone:
+                self._closed = error
+                self._is_working &= not self._is_gone
+                for number in list(self.waiting):
+                    self._drop(number)
+                    yield m.Refused(number, error)
+            case m.Finished() if self._is_working:
+                counted, self._counting, self._is_working = self._counting, None, False
+                if counted:
+                    counted.exact_tokens = event.count or counted.asks.prompt.most_tokens
+                else:
+                    self.transfers.finish(event)
+
+    @property
+    def _is_gone(self) -> bool:
+        return isinstance(self._closed, ServerGone)
+
+    def _queue_of(self, request: SlotRequest) -> list[SlotRequest]:
+        asks = request.asks
+        return self._queues[asks.tag, None if asks.slot is None else asks.slot % len(self.slots)]
+
+    def _drop(self, number: int) -> None:
+        if request := self.waiting.pop(number, None):
+            if self._preparing and self._preparing.request is request:
+                self._preparing.has_left = True
+            else:
+                self._queue_of(request).remove(request)
+
+    # What comes next
+
+    def _next(self, now: float) -> list[m.Action] | None:
+        """The most urgent thing is begun. None when there is nothing to do."""
+        if self._is_gone:
+            self.transfers.steps.clear()
+        if self.transfers.steps:
+            return [action] if (action := self.transfers.begin_next()) else []
+        if grant := self._preparing:
+            self._preparing = None
+            return self._hand_over(grant, now)
+        if answer := self._answer:
+            self._answer = None
+            return [answer]
+        if self._asked:
+            self._answer = self._take_up(self._asked.popleft(), now)
+        elif self._is_tidy_due:
+            self._tidy(now)
+        elif (actions := self._serve_oldest(now)) is not None:
+            return actions
+        elif self._is_save_due and self._is_draining and self._running and not self.waiting:
+            self._is_save_due = False  # so that only the last replies are left to save
+            self._save_idle(lambda record: True)
+        else:
+            return None
+        return []
+
+    def _take_up(self, asked: m.SaveAsked | m.ForgetAsked, now: float) -> m.Answer:
+        if isinstance(asked, m.SaveAsked):
+            self._save_idle(asked.is_meant)
+            return m.Answer(asked, set())
+        slots = [s for s in self.slots if s.record and asked.forgetting.covers_record(s.record)]
+        found = {slot.record.conversation for slot in slots if slot.record}
+        for grant in self._running.values():  # their replies go on, and are not kept
+            request = grant.request
+            if asked.forgetting.covers(
+                request.scope.owner, grant.conversation, request.asks.session
+            ):
+                grant.is_forgotten = True
+                found.add(grant.conversation)
+        self._forget(slots)
+        if slots and not self._closed:  # a request would hold up the server's exit
+            self._tidy(now)
+        return m.Answer(asked, found)
+
+    def _save_idle(self, is_meant: Callable[[Record], bool]) -> None:
+        idle = (s for s in self.slots if not s.busy and s.record and is_meant(s.record))
+        self.transfers.add("save", sorted(idle, key=lambda slot: slot.used_at))
+
+    def _forget(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            slot.contents = "unknown"
+        self._forgotten.update(slots)
+
+    def _tidy(self, now: float) -> None:
+        idle, self._is_tidy_due = [slot for slot in self.slots if not slot.busy], False
+        # Its RAM cache would take a copy, and there may be no `erase` without snapshots.
+        if not self._capabilities.has_ram_cache:
+            self.transfers.add("reset", (s for s in idle if s in self._forgotten and not s.record))
+        self._forgotten.difference_update(idle)
+        if self.transfers.is_on:
+            sleeps_after = self._capabilities.sleeps_after or math.inf
+            if now - self._active_at > sleeps_after * 0.75 and not self._running:
+                for slot in self.slots:  # it may have gone to sleep, which empties them
+                    if slot.is_saved:
+                        slot.contents, slot.lora = "unknown", None
+            self.transfers.add("erase", (slot for slot in idle if slot.contents == "unknown"))
+
+    # Placing
+
+    def _serve_oldest(self, now: float) -> list[m.Action] | None:
+        """Find a slot for the oldest request that can have one. None if none can."""
+        owed: set[int] = set()  # slots that an older request waits for
+        for queue in sorted(filter(None, self._queues.values()), key=lambda q: q[0].number):
+            request = queue[0]
+            try:
+                request.allowed = allowed_slots(self.slots, request.asks) - owed
+                plan = self._place(request)
+            except Exception as error:  # it costs this request, and not those behind it
+                self._drop(request.number)
+                return [m.Refused(request.number, error)]
+            if isinstance(plan, NeedsCount):
+                self._counting = request
+                return [m.Count(request.asks)]
+            if isinstance(plan, Placement):
+                self._prepare(Grant(queue.pop(0), plan, self._must_pin(request), now))
+                return []
+            request.waits_for = plan.reason
+            if plan.by_pool:
+                break
+            owed |= request.allowed
+        return None
+
+    def _place(self, request: SlotRequest) -> Placement | Blocked | NeedsCount:
+        transfers, limits = self.transfers, self._capabilities
+        if transfers.is_on and transfers.rewind_limit != limits.rewind_limit:
+            limits = replace(limits, rewind_limit=transfers.rewind_limit)
+        found = transfers.candidates(request.scope, request.asks.prompt.text)
+        can_write = transfers.is_on and transfers.index is not None and transfers.index.can_write()
+        can_save = can_write or bool(found)  # a read-only disk still restores
+        return place(request, self.slots, found, limits, self._stats, can_save=can_save)
+
+    def _must_pin(self, request: SlotRequest) -> bool:
+        """With only its RAM cache the server's own choice reuses more, so pin only for a reason."""
+        if request.scope not in self._scopes and len(self._scopes) < 2:
+            self._scopes.add(request.scope)
+            if len(self._scopes) == 2 and self._has_guessed:
+                for slot in self.slots:
+                    slot.contents = "unknown"
+        asked = request.asks.session is not None or request.asks.slot is not None
+        tagged = any(slot.tags for slot in self.slots)
+        is_ours = self.transfers.index is not None or not self._capabilities.has_ram_cache
+        return is_ours or asked or tagged or len(self._scopes) > 1
+
+    def _prepare(self, grant: Grant) -> None:
+        for slot in grant.held:
+            slot.busy = True
+        grant.placement.slot.reserved = grant.placement.reserved
+        grant.request.waits_for = "its cache to be put in a slot"
+        self._preparing, self._has_guessed = grant, self._has_guessed or not grant.pinned
+        self.transfers.prepare(grant)
+
+    def _hand_over(self, grant: Grant, now: float) -> list[m.Action]:
+        if grant.has_left:
+            return list(self._release(grant, Outcome(), now))
+        grant.begin(self.transfers.miss, now)
+        self._running[self.waiting.pop(grant.request.number).number] = grant
+        return [m.Granted(grant)]
+
+    # Keeping the records true
+
+    def _release(self, grant: Grant, outcome: Outcome, now: float) -> Iterator[m.Action]:
+        self._active_at, self._is_saved_for_sleep = now, not self.transfers.is_on
+        if outcome.end == "refused":
+            grant.placement.slot.lora = None
+        elif outcome.end != "unsent":
+            self._note_contents(grant, outcome, now)
+        if grant.is_forgotten:
+            self._forget(grant.held)
+        if outcome.usage:
+            grant.record_reuse(outcome.usage, self._stats)
+        is_abandoned = outcome.end == "abandoned"
+        yield from self._keep_polling(
+            grant, 0, set(range(len(self.slots))) if is_abandoned else None
+        )
+
+    def _note_contents(self, grant: Grant, outcome: Outcome, now: float) -> None:
+        slot, limits = grant.placement.slot, self._capabilities
+        may_rewind = limits.rewind_limit is not None or limits.file_sizes is not None
+        contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
+        for changed in grant.held:
+            changed.contents, changed.used, changed.lora = "unknown", True, None
+        slot.used_at, slot.lora = now, grant.request.scope.lora if outcome.usage else None
+        if grant.pinned or len(self._scopes) == 1:
+            slot.contents = contents
+        if limits.pool and sum(other.tokens for other in self.slots) > limits.pool:
+            for other in self.slots:  # the reply outgrew its room, and the server made more
+                if other.is_saved and not other.busy:
+                    other.contents = "unknown"
+
+    def _keep_polling(self, grant: Grant, polls: int, busy: set[int] | None) -> Iterator[m.Poll]:
+        """Until the server has stopped working for the request; then its slots are free."""
+        busy = set() if busy is None or self._is_gone else busy
+        if (
+            any(s.id in busy for s in grant.held)
+            if grant.pinned
+            else len(busy) > len(self._running)
+        ):
+            self.lingering[grant.request.number] = grant, polls + 1
+            yield m.Poll(grant.request.number, POLL_PAUSES[min(polls, len(POLL_PAUSES) - 1)])
+        else:
+            for slot in grant.held:
+                slot.busy, slot.reserved = False, 0

@@ -1,0 +1,59 @@
+"""A slot and a request for one, as the slot scheduler sees them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from swapper.cache.conversations import Conversation
+from swapper.cache.records import Record, Scope
+from swapper.engines.capabilities import Fields, Lora
+
+
+@dataclass(frozen=True)
+class Holds:
+    record: Record
+    is_saved: bool = False
+    request: Fields | None = None  # the one that filled the slot, where a save needs it
+
+
+Contents = Holds | Literal["empty", "unknown"]
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    tags: frozenset[str] = frozenset()
+    contents: Contents = "empty"
+    lora: Lora | None = None  # the scales of its last request, if known
+    window: Record | None = None  # a restored last window, before which the slot has no cells
+    used: bool = False  # whether the server has ever run anything in it
+    busy: bool = False
+    reserved: int = 0  # tokens of the pool, while busy
+    used_at: float = 0.0
+
+    @property
+    def record(self) -> Record | None:
+        return self.contents.record if isinstance(self.contents, Holds) else None
+
+    @property
+    def tokens(self) -> int:
+        return self.record.tokens if self.record else 0
+
+    @property
+    def is_saved(self) -> bool:
+        return isinstance(self.contents, Holds) and self.contents.is_saved
+
+    def may_hold_other_than(self, scope: Scope) -> bool:
+        return self.record.scope != scope if self.record else self.contents == "unknown"
+
+
+@dataclass(eq=False)
+class SlotRequest:
+    number: int  # they rise with arrival
+    asks: Conversation
+    scope: Scope
+    new_id: str = ""  # for its conversation, if that turns out to be a new one
+    alone: bool = False  # it overflowed the pool beside others
+    # The slot scheduler fills in the rest.
+    allowed: frozenset[int] = frozenset()
+    exact_tokens: int | None = None
+    waits_for: str = "a free slot"

@@ -1,0 +1,235 @@
+"""The steps that save, restore and erase slots, taken one at a time. Pure.
+
+What a step does is decided when its turn comes, from what the earlier ones have left.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Literal, Protocol
+
+from msgspec.structs import replace
+
+from swapper.cache.prompts import CALL, MEDIA, REASONING, shared_length
+from swapper.cache.records import Record, Scope, Snapshot, is_safe
+from swapper.cache.slots import messages as m
+from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.state import Contents, Holds, Slot
+from swapper.cache.stats import CacheStats
+from swapper.engines.capabilities import Capabilities
+from swapper.system.hashing import digest
+
+# The server keeps a checkpoint 4 tokens before a prompt's end, so going back 3 costs little.
+CHEAP_REWIND = 3
+LOST = "its snapshot was damaged or could not be kept"
+
+Step = Literal[
+    "save",  # unless a snapshot holds it. It takes the next three, as far as they are needed
+    "write",
+    "tokenize",
+    "rewind",
+    "copy",  # write it as it is, for another slot
+    "restore",
+    "erase",
+    "clear",  # erase it, if it may hold another scope's cache
+    "check window",
+    "reset",
+]
+
+
+class SnapshotIndex(Protocol):
+    """The snapshots that this server could take. Asking does no I/O."""
+
+    def is_on(self) -> bool: ...
+
+    def can_write(self) -> bool: ...
+
+    def near(self, scope: Scope, text: bytes) -> list[Snapshot]: ...
+
+
+class Transfers:
+    def __init__(
+        self, capabilities: Capabilities, stats: CacheStats, index: SnapshotIndex | None
+    ) -> None:
+        self._capabilities, self._stats, self.index = capabilities, stats, index
+        self.steps: deque[tuple[Step, Slot]] = deque()
+        self.miss = ""  # why the slot that was last prepared lacks its cache, if so
+        self._grant: Grant  # that one
+        self._doing: tuple[Step, Slot, Contents]  # with what the slot held before
+        self._restoring: Record
+        self._kept: list[int] = []  # the tokens to rewind to
+
+    @property
+    def is_on(self) -> bool:
+        return self.index is not None and self.index.is_on() and not self._stats.never_helps
+
+    @property
+    def rewind_limit(self) -> int | None:
+        return 0 if self._stats.saves_only_window else self._capabilities.rewind_limit
+
+    def candidates(self, scope: Scope, text: bytes) -> list[Snapshot]:
+        found = self._near(scope, text) if self.is_on else []
+        return [s for s in found if s.record.rewound and self._stats.whole_replies_fail] or found
+
+    def add(self, step: Step, slots: Iterable[Slot]) -> None:
+        self.steps.extend((step, slot) for slot in slots)
+
+    def prepare(self, grant: Grant) -> None:
+        self._grant, self.miss, plan = grant, "", grant.placement
+        source = plan.match.source if plan.match else plan.slot
+        if self.is_on:
+            self.add(
+                "copy", [source] if isinstance(source, Slot) and source is not plan.slot else []
+            )
+            self.add("save", plan.save)
+            self.add("erase", plan.erase)
+            self.add("restore", [] if source is plan.slot else [plan.slot])
+            self.add("clear", [plan.slot])
+        self.add("check window", [plan.slot])
+
+    def begin_next(self) -> m.Action | None:
+        """None if that step has nothing to do."""
+        step, slot = self.steps.popleft()
+        held = slot.contents
+        self._doing = step, slot, held
+        match step, held:
+            case "save", Holds() if self.is_on and not (
+                held.is_saved and self._copies(held.record)
+            ):
+                self._do_next(slot, "tokenize")
+                if not self._must_rewind(held):  # though that write may show that it must
+                    self._do_next(slot, "write")
+            case (("write" | "copy"), Holds(record)):
+                return self._write(slot, record)
+            case "tokenize", Holds(record, request=request) if request and self._must_rewind(held):
+                # An image's tokens can't be compared with a later prompt's.
+                if not (self._stats.saves_only_window and MEDIA in record.text):
+                    return m.Tokenize(request, with_next_turn=True)
+            case "rewind", Holds(record):
+                slot.contents = "unknown"
+                return m.Rewind(slot.id, self._kept, record.scope.lora)
+            case "restore", _:
+                return self._restore(slot)
+            case "clear", _ if slot.may_hold_other_than(self._grant.request.scope):
+                self._do_next(slot, "erase")
+            case "erase", _:
+                slot.contents = "unknown"
+                return m.Erase(slot.id)
+            case "check window", _ if slot.window:
+                asks = self._grant.request.asks
+                if asks.source and not asks.prompt.media:
+                    return m.Tokenize(asks.source, with_next_turn=False)
+                self.finish(m.Finished(is_done=False))
+            case "reset", _:
+                slot.lora = None
+                return m.Reset(slot.id, self._capabilities.default_lora)
+        return None
+
+    def finish(self, result: m.Finished) -> None:
+        step, slot, before = self._doing
+        match step, before, result.is_done:
+            case (("write" | "copy"), Holds(record), True) if slot.contents is before:
+                self._stats.saves_only_window |= result.is_partial
+                if not result.count:  # the server has dropped it
+                    slot.contents = "empty"
+                elif not record.token_digest or result.count == record.tokens:
+                    self._mark(
+                        slot, replace(record, tokens=result.count), is_saved=result.is_stored
+                    )
+            case "tokenize", Holds(record), True:
+                self._plan_rewind(slot, record, list(result.tokens), result.count)
+            case "tokenize", _, False:
+                self._do_next(slot, "write")
+            case "rewind", Holds(record), True:
+                text, kept = record.text[: record.prompt_end], self._kept
+                check = digest(kept) if self._capabilities.file_sizes else None
+                slot.contents = Holds(
+                    replace(record, text=text, tokens=len(kept), rewound=True, token_digest=check)
+                )
+                self._do_next(slot, "write")
+            case "restore", _, _:
+                self._note_restore(slot, result)
+            case "erase", _, True:
+                slot.contents, slot.window = "empty", None
+            # Unless the prompt extends the window, the server goes back into cells that it lacks.
+            case "check window", _, _ if window := slot.window:
+                if digest(result.tokens[: window.tokens]) != window.token_digest:
+                    self.miss = self.miss or self._capabilities.window_reason
+                    self._do_next(slot, "erase")
+            case "reset", _, True:
+                slot.lora = self._capabilities.default_lora
+
+    def _do_next(self, slot: Slot, step: Step) -> None:
+        self.steps.appendleft((step, slot))
+
+    def _near(self, scope: Scope, text: bytes) -> list[Snapshot]:
+        found = self.index.near(scope, text) if self.index else []
+        return [s for s in found if is_safe(s.record, s.size, self._capabilities.file_sizes)]
+
+    def _copies(self, record: Record) -> list[Snapshot]:
+        return [s for s in self._near(record.scope, record.text) if s.record.text == record.text]
+
+    def _copy_of(self, record: Record) -> Snapshot | None:
+        return next((s for s in self._copies(record) if s.record.rewound == record.rewound), None)
+
+    # Saving
+
+    def _must_rewind(self, held: Holds) -> bool:
+        return self.rewind_limit is not None and bool(held.request) and not held.record.rewound
+
+    def _write(self, slot: Slot, record: Record) -> m.Action | None:
+        stats, can_rewind = self._stats, self.rewind_limit is None
+        if stats.saves_only_window and not record.token_digest:
+            return None
+        if same := self._copy_of(record):
+            self._mark(slot, record, is_saved=True)
+            return m.Touch(same)
+        others = self._near(record.scope, record.text) if can_rewind else []
+        kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
+        if stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
+            return m.Save(slot.id, record, can_rewind)
+        return m.Skip(record, stats.size_of(record.tokens))
+
+    def _mark(self, slot: Slot, record: Record, *, is_saved: bool) -> None:
+        step, _, before = self._doing
+        assert isinstance(before, Holds)
+        is_owed = step == "copy" and self._must_rewind(before)  # its rewound snapshot
+        slot.contents = Holds(record, is_saved and not is_owed, before.request)
+
+    def _plan_rewind(self, slot: Slot, record: Record, tokens: list[int], lasting: int) -> None:
+        """A restored hybrid cache helps only a prompt that extends it exactly, so save the part
+        that will last, and the whole only where the next turn may repeat the reply as it was."""
+        least = slot.window.tokens if slot.window else 0
+        self._kept = tokens[: max(least, min(lasting, len(tokens) - CHEAP_REWIND))]
+        if self._kept:
+            self._do_next(slot, "rewind")
+        reply = record.text[record.prompt_end :]
+        repeatable = CALL in reply or (lasting == len(tokens) and REASONING not in reply)
+        if reply and repeatable and not self._stats.whole_replies_fail:
+            self._do_next(slot, "write")
+
+    # Restoring
+
+    def _restore(self, slot: Slot) -> m.Restore | None:
+        match, lora = self._grant.placement.match, self._grant.request.scope.lora
+        assert match
+        source = match.source if isinstance(match.source, Snapshot) else self._copy_of(match.record)
+        if source is None:
+            self.miss = LOST
+            return None
+        # Other scales would drop the restored cache, and old checkpoints would corrupt it.
+        must_reset = slot.lora != lora or (
+            slot.used and self._capabilities.rewind_limit is not None
+        )
+        self._restoring = source.record
+        return m.Restore(slot.id, source, lora if must_reset else None)
+
+    def _note_restore(self, slot: Slot, result: m.Finished) -> None:
+        if result.is_done:
+            record = self._restoring
+            slot.contents, slot.lora = Holds(record, is_saved=True), record.scope.lora
+            slot.window = record if record.token_digest else None
+            self._stats.saves_only_window |= slot.window is not None
+            return
+        self.miss = result.fault or LOST
+        if not result.is_untouched:  # a refused restore leaves its cells behind
+            slot.contents, slot.lora = "unknown", None

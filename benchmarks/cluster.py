@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from statistics import fmean, quantiles
 
 from swapper.cluster import routing, state
-from swapper.cluster.membership import HEARTBEAT, PAUSE_PER_NODE
-from swapper.cluster.reporting import OFFERED_CONVERSATIONS
+from swapper.cluster.membership import PAUSE_PER_NODE
 from swapper.cluster.routing import BYTES_OF_TEXT_PER_TOKEN, Candidate, RoutingRequest
-from swapper.cluster.state import NodeState, Offer
+from swapper.cluster.state import HEARTBEAT, NodeState, Offer
+from swapper.runtime.conversations import RECENT_SNAPSHOTS
 
 SLOTS, TURNS, UTILISATION = 4, 4, 0.7
 OPENING, GROWTH = 14_000, 1_400  # bytes of prompt
@@ -104,7 +104,7 @@ def main(count: int = 100, conversations: int = 10_000) -> None:
         heapq.heappush(chosen.free_at, end)
         chosen.ends.append(end)
         chosen.caches[conversation], chosen.served, chosen.has_news = turn, chosen.served + 1, True
-        if len(chosen.caches) > OFFERED_CONVERSATIONS:
+        if len(chosen.caches) > RECENT_SNAPSHOTS:
             chosen.caches.popitem(last=False)
         evaluated += tokens
         waits.append(start - now)

@@ -9,34 +9,13 @@ from swapper.api.context import Context
 from swapper.api.guards.access import Access
 from swapper.api.guards.limits import BodyLimits
 from swapper.api.guards.refusals import Faults, handle
-from swapper.api.relay import forwarding
-from swapper.api.routes import (
-    admin,
-    dashboard,
-    inference,
-    listing,
-    llama_swap,
-    logs,
-    passthrough,
-    resuming,
-)
+from swapper.api.routes import ROUTES
 from swapper.errors import Refusal
 
 
 def create_app(context: Context) -> Starlette:
-    parts = (
-        inference,
-        resuming,
-        listing,
-        admin,
-        llama_swap,
-        logs,
-        dashboard,
-        forwarding,
-        passthrough,
-    )
     app = Starlette(
-        routes=[route for part in parts for route in part.routes],
+        routes=ROUTES,
         middleware=[
             Middleware(Faults, context.runtime),
             Middleware(Access, context.runtime, context.node.auth if context.node else None),

@@ -1,24 +1,21 @@
 """What every route needs to know about its request."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from starlette.requests import HTTPConnection
 
 from swapper.api.relay.streams import Streams
+from swapper.cluster.node import Node
 from swapper.cluster.node_auth import NodeToken
 from swapper.cluster.overview import with_cluster
 from swapper.config.types import Model
 from swapper.errors import Refusal, quote
-from swapper.runtime.core import Runtime
-from swapper.service import status
+from swapper.runtime import Runtime
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.reloading import Reloader
 from swapper.telemetry.log import Log
-
-if TYPE_CHECKING:  # it needs the extra `cluster`
-    from swapper.cluster.node import Node
 
 
 @dataclass(frozen=True)
@@ -28,11 +25,11 @@ class Context:
     reloader: Reloader
     log: Log
     metrics: Metrics
-    node: "Node | None" = None
+    node: Node | None = None
     streams: Streams = field(default_factory=Streams)
 
     def status(self) -> dict[str, Any]:
-        own = status.describe(self.runtime)
+        own = self.runtime.view.status()
         return with_cluster(own, self.node) if self.node else own
 
 
@@ -65,7 +62,6 @@ async def find_model(request: HTTPConnection, name: str) -> Model:
         return model
     if context.node and (elsewhere := context.node.model_named(name)):
         nodes = ", ".join(other.node for other in context.node.others(elsewhere))
-        raise Refusal(
-            "model_not_found", f"{quote(name)} is not on this node. RoutingRequest one of: {nodes}."
-        )
+        message = f"{quote(name)} is not on this node. Ask one of: {nodes}."
+        raise Refusal("model_not_found", message)
     raise context.names.unknown(name)

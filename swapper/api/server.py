@@ -16,7 +16,7 @@ from swapper import __version__
 from swapper.api.app import create_app
 from swapper.api.context import Context
 from swapper.config.problems import ConfigError
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 from swapper.system import systemd
 from swapper.telemetry.jobs import Jobs
 from swapper.telemetry.log import one_line
@@ -72,8 +72,8 @@ def _server(context: Context, listening: Listening) -> _Server:
 
 
 def _status_line(runtime: Runtime, listening: Listening) -> str:
-    loaded = one_line(", ".join(runtime.instances)) or "none"
-    return f"STATUS={listening.url}; loaded: {loaded}; open requests: {len(runtime.calls)}"
+    loaded = one_line(", ".join(model.id for model, *_ in runtime.view.processes())) or "none"
+    return f"STATUS={listening.url}; loaded: {loaded}; open requests: {len(runtime.view.calls)}"
 
 
 async def _keep_systemd_informed(runtime: Runtime, listening: Listening) -> None:
@@ -81,7 +81,7 @@ async def _keep_systemd_informed(runtime: Runtime, listening: Listening) -> None
     interval = systemd.watchdog_interval()
     while "NOTIFY_SOCKET" in os.environ:
         await anyio.sleep(min(interval or 2, 2))
-        status = [] if runtime.scheduler.closing else [_status_line(runtime, listening)]
+        status = [] if runtime.view.is_closing else [_status_line(runtime, listening)]
         systemd.notify(*(["WATCHDOG=1"] if interval else []), *status)
 
 
@@ -94,7 +94,7 @@ async def serve(
 
     async def shut_down() -> None:
         systemd.notify("STOPPING=1", "STATUS=Finishing replies and saving caches")
-        if running := sum(call.phase == "running" for call in runtime.calls.values()):
+        if running := sum(call.is_running for call in runtime.view.calls):
             runtime.events.tell(
                 f"Shutting down once replies have finished ({running} running). "
                 "Signal again to cut them short."
@@ -102,7 +102,7 @@ async def serve(
         try:
             if context.node:
                 context.node.membership.report_soon()
-            await runtime.shut_down()
+            await runtime.commands.shut_down()
             if context.node:
                 with handing_over:
                     await context.node.leave()
@@ -110,7 +110,7 @@ async def serve(
             server.should_exit = True
 
     async def reload() -> None:
-        if runtime.scheduler.closing:  # systemd must not hear READY after STOPPING
+        if runtime.view.is_closing:  # systemd must not hear READY after STOPPING
             return
         with (
             runtime.events.containing_faults("reloading the config"),
@@ -125,7 +125,7 @@ async def serve(
             if number == signal.SIGHUP:
                 jobs.start("reloading the config", reload)
             elif is_leaving:
-                runtime.hurry()
+                runtime.commands.hurry()
                 handing_over.cancel()
             else:
                 is_leaving = True

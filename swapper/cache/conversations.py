@@ -40,3 +40,4 @@ class Outcome:
     end: Literal["unsent", "abandoned", "refused", "broken", "answered"] = "unsent"
     reply: bytes = b""
     usage: Usage | None = None
+    could_reuse: bool = True

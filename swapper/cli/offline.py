@@ -12,8 +12,7 @@ from swapper.config.types import Config
 from swapper.memory.accountant import Accountant
 from swapper.memory.needs import gather
 from swapper.memory.plan import describe_plan
-from swapper.runtime.history import History
-from swapper.service.status import describe_stopped
+from swapper.runtime import describe_stopped
 
 
 def books_of(config: Config) -> Accountant:
@@ -33,7 +32,7 @@ def _books(args: Namespace) -> tuple[Config, Accountant]:
 def list_models(args: Namespace) -> list[dict[str, Any]]:
     config, accountant = _books(args)
     models = config.models.values()
-    return [describe_stopped(model, config, History(), accountant.need(model)) for model in models]
+    return [describe_stopped(model, config, accountant.need(model)) for model in models]
 
 
 def plan(args: Namespace) -> dict[str, Any]:

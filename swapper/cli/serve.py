@@ -9,7 +9,6 @@ import resource
 import socket
 import ssl
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -17,17 +16,15 @@ from swapper.api.context import Context
 from swapper.api.server import Listening, serve
 from swapper.cli.configs import read_source, source_of, split_address
 from swapper.cli.errors import CommandError
+from swapper.cluster.node import Node
 from swapper.config.types import Config
 from swapper.models.catalog import missing_server
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.reloading import Reloader
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Log, Writer
-
-if TYPE_CHECKING:
-    from swapper.cluster.node import Node
 
 
 def listen(address: str) -> socket.socket:
@@ -87,14 +84,6 @@ def exposure_warnings(host: str, config: Config) -> list[str]:
     ]
 
 
-def _node(runtime: Runtime) -> "Node | None":
-    if runtime.config.cluster is None:
-        return None
-    from swapper.cluster.node import Node
-
-    return Node(runtime, runtime.config.cluster)
-
-
 def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
@@ -122,15 +111,9 @@ def run(args: Namespace) -> None:
             events.tell(f"Models: {', '.join(config.models)}")
         async with Runtime.running(config, source.name, events) as runtime:
             log.config = lambda: runtime.config
-            names = Names(runtime)
-            context = Context(
-                runtime,
-                names,
-                Reloader(runtime, source, names),
-                log,
-                Metrics(runtime),
-                _node(runtime),
-            )
+            names, node = Names(runtime), Node(runtime, config.cluster) if config.cluster else None
+            reloader = Reloader(runtime, source, names)
+            context = Context(runtime, names, reloader, log, Metrics(runtime), node)
             await serve(context, listening, watch_from, args.early_signals)
 
     gc.freeze()  # modules never go, so collections needn't stop a stream to look through them

@@ -5,7 +5,6 @@ import logging
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -18,25 +17,15 @@ from nats.js.kv import KeyValue
 
 from swapper.cluster import state
 from swapper.cluster.node_auth import NodeAuth
-from swapper.cluster.state import BOOT, NodeState
+from swapper.cluster.state import BOOT, FORGOTTEN_AFTER, HEARTBEAT, SILENT_AFTER, Member, NodeState
 from swapper.config.sections import Cluster
 from swapper.system.hashing import digest
 from swapper.telemetry.events import Events
 
-HEARTBEAT = 1.0
-SILENT_AFTER, FORGOTTEN_AFTER = 4.0, 60.0
 KEY_LIFETIME = 10
 # Every report goes to every node, so each node reports less often as there are more.
 PAUSE_PER_NODE = 0.005
 TIMEOUT = 3
-
-
-@dataclass
-class Member:
-    state: NodeState
-    heard_at: float
-    sent: dict[str, int]  # by model, since then
-    failed_at: float = -FORGOTTEN_AFTER
 
 
 class Membership:

@@ -12,17 +12,16 @@ import anyio
 import httpx
 import msgspec
 
-from swapper.cluster import node_auth, routing, transfer
-from swapper.cluster.membership import HEARTBEAT, SILENT_AFTER, Member, Membership
+from swapper.cache.records import Record
+from swapper.cluster import node_auth, routing
 from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
-from swapper.cluster.reporting import Reporter, recent_snapshots
+from swapper.cluster.reporting import Reporter
 from swapper.cluster.routing import Candidate, RoutingRequest
-from swapper.cluster.transfer import Wanted
+from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Member, Wanted
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
-from swapper.runtime.calls import Call
-from swapper.runtime.core import Runtime
+from swapper.runtime import Call, Runtime
 from swapper.system import transport
 from swapper.system.transport import health
 
@@ -33,11 +32,11 @@ SNAPSHOT_PATH, HANDOVER_PATH = "/api/cluster/snapshot", "/api/cluster/handover"
 
 class Node:
     def __init__(self, runtime: Runtime, settings: Cluster) -> None:
+        from swapper.cluster.membership import Membership  # it needs the extra `cluster`
+
         self._runtime, self.name = runtime, settings.name
-        self.auth, self._hasher = (
-            NodeAuth(settings.secret, settings.name),
-            PrefixHasher(settings.secret),
-        )
+        self.auth = NodeAuth(settings.secret, settings.name)
+        self._hasher = PrefixHasher(settings.secret)
         self.reporter = Reporter(runtime, settings, self._hasher)
         self.membership = Membership(settings, self.auth, runtime.events, self.reporter.state)
         runtime.events.listen(
@@ -76,11 +75,8 @@ class Node:
     def others(self, model: str, tag: str = "") -> list[Candidate]:
         now = time.monotonic()
         # A report that crossed a request on its way has reset `sent`, and doesn't count it either.
-        forwarded = Counter(
-            call.node
-            for call in self._runtime.calls.values()
-            if call.node and (call.model, call.tag) == (model, tag)
-        )
+        calls = self._runtime.view.calls
+        forwarded = Counter(c.progress.node for c in calls if (c.model, c.tag) == (model, tag))
         return [
             Candidate(
                 name,
@@ -93,18 +89,17 @@ class Node:
             if (offer := member.state.models.get(model)) is not None
         ]
 
-    def choose(self, model: str, ask: RoutingRequest, tried: Collection[str]) -> str | None:
-        candidates = self.others(model, ask.tag)
-        if model in self._runtime.config.models:
-            is_leaving = self._runtime.scheduler.closing
-            candidates.append(
-                Candidate(self.name, self.reporter.offer(model), is_leaving=is_leaving)
-            )
-        chosen = routing.choose(
-            ask, sorted((c for c in candidates if c.node not in tried), key=lambda c: c.node)
-        )
+    def candidates(self, call: Call) -> list[Candidate]:
+        found = self.others(call.model, call.tag)
+        if call.model in self._runtime.config.models:
+            own = self.reporter.offer(call.model, without=call)
+            found.append(Candidate(self.name, own, is_leaving=self._runtime.view.is_closing))
+        return sorted(found, key=lambda candidate: candidate.node)
+
+    def choose(self, call: Call, ask: RoutingRequest, tried: Collection[str]) -> str | None:
+        chosen = routing.choose(ask, [c for c in self.candidates(call) if c.node not in tried])
         if member := self.members.get(chosen or ""):
-            member.sent[model] = member.sent.get(model, 0) + 1
+            member.sent[call.model] = member.sent.get(call.model, 0) + 1
         return chosen
 
     async def wait_until_lost(self, member: Member) -> None:
@@ -120,7 +115,7 @@ class Node:
 
     async def bring_cache(self, model: str, ask: RoutingRequest) -> None:
         """Fetch the conversation's snapshot from another node, if that beats evaluating."""
-        if not ask.marks or not self._runtime.may_have_snapshots(model):
+        if not ask.marks or not self._can_take(model):
             return
         own = self.reporter.offer(model)
         if holder := routing.source(ask, own, self.others(model)):
@@ -128,16 +123,27 @@ class Node:
             marks = [mark for length, mark in ask.marks if length > at_hand]
             await self.fetch(Wanted(model, marks, holder=holder))
 
+    def _can_take(self, model: str) -> bool:
+        runtime = self._runtime
+        return model in runtime.config.models and runtime.view.model(model).may_have_snapshots()
+
+    async def give(self, wanted: Wanted) -> AsyncIterator[bytes] | None:
+        ranks = {mark: len(wanted.marks) - index for index, mark in enumerate(wanted.marks)}
+
+        def rank(record: Record) -> int:
+            return max((ranks.get(mark, 0) for mark in self.reporter.hashes_of(record)), default=0)
+
+        return await self._runtime.commands.export_snapshot(wanted.model, wanted.identity, rank)
+
     async def fetch(self, wanted: Wanted) -> bool:
-        if wanted.model not in self._runtime.config.models or not self._runtime.may_have_snapshots(
-            wanted.model
-        ):
+        if not self._can_take(wanted.model):
             return False
-        wanted.identity = self._runtime.histories[wanted.model].identity
+        commands = self._runtime.commands
+        wanted.identity = self._runtime.view.model(wanted.model).identity
         with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
             async with self._asking(wanted.holder, SNAPSHOT_PATH, wanted) as answer:
                 if answer.status_code == 200:
-                    return await transfer.receive(self._runtime, wanted.model, answer.aiter_raw())
+                    return await commands.import_snapshot(wanted.model, answer.aiter_raw())
         return False
 
     @contextlib.asynccontextmanager
@@ -167,16 +173,11 @@ class Node:
         count = 0
         with anyio.move_on_after(HANDOVER_TIMEOUT):
             for model in self._runtime.config.models:
-                for snapshot in list(
-                    itertools.islice(recent_snapshots(self._runtime, model), HANDED_OVER)
-                ):
-                    marks = self._hasher.asked(
-                        snapshot.record.scope.owner,
-                        snapshot.record.text[: snapshot.record.prompt_end],
-                    )
-                    count += await self._hand_over(
-                        model, [mark for _, mark in marks[:1]], snapshot.identity
-                    )
+                for record, identity in self._runtime.view.model(model).in_snapshots()[
+                    :HANDED_OVER
+                ]:
+                    marks = self._hasher.asked(record.scope.owner, record.text[: record.prompt_end])
+                    count += await self._hand_over(model, [mark for _, mark in marks[:1]], identity)
         if count:
             self._runtime.events.tell(f"Snapshots handed over to other nodes: {count}.")
         await self.membership.leave()

@@ -1,29 +1,26 @@
 """The cluster, added to this node's status."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from swapper.cluster.node import Node
 from swapper.cluster.state import NodeState, Offer
 from swapper.config.types import Config, Model
 from swapper.memory.needs import Need
-from swapper.runtime.history import History
-from swapper.service.status import describe_stopped
-
-if TYPE_CHECKING:
-    from swapper.cluster.node import Node
+from swapper.runtime import describe_stopped
 
 Json = dict[str, Any]
 _WARMEST_FIRST = ("ready", "draining", "starting", "stopping", "stopped", "failed")
 
 
-def remote_models(node: "Node") -> dict[str, Offer]:
+def remote_models(node: Node) -> dict[str, Offer]:
     """Each model of the other nodes, as it is where it is nearest to answering."""
     offers = [pair for member in node.members.values() for pair in member.state.models.items()]
     return dict(sorted(offers, key=lambda pair: -_WARMEST_FIRST.index(pair[1].state)))
 
 
-def with_cluster(status: Json, node: "Node") -> Json:
+def with_cluster(status: Json, node: Node) -> Json:
     states = [(node.reporter.state(), "up")]
     for _, member in sorted(node.members.items()):
         states.append((member.state, "silent" if node.membership.is_silent(member) else "up"))
@@ -49,7 +46,7 @@ def with_cluster(status: Json, node: "Node") -> Json:
 
 
 def _elsewhere(name: str, offer: Offer) -> Json:
-    blank = describe_stopped(Model(id=name, aliases=offer.aliases), Config(), History(), Need())
+    blank = describe_stopped(Model(id=name, aliases=offer.aliases), Config(), Need())
     return blank | {
         "local": False,
         "state": offer.state,

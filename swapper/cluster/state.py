@@ -7,6 +7,7 @@ from msgspec import Struct
 
 VERSION = 1
 BOOT = secrets.token_hex(8)
+HEARTBEAT, SILENT_AFTER, FORGOTTEN_AFTER = 1.0, 4.0, 60.0
 
 
 class Offer(Struct, omit_defaults=True):
@@ -47,6 +48,24 @@ class NodeState(Struct):
     memory: dict[str, Memory] = {}
     models: dict[str, Offer] = {}
     version: int = VERSION
+
+
+class Member(Struct):
+    """Another node, as this one knows it."""
+
+    state: NodeState
+    heard_at: float
+    sent: dict[str, int]  # by model, since then
+    failed_at: float = -FORGOTTEN_AFTER
+
+
+class Wanted(Struct):
+    """A request for a snapshot. It goes over HTTP, as NATS is far too slow for those."""
+
+    model: str
+    marks: list[int]  # the best first
+    identity: str | None = None  # the taker's, if it knows it
+    holder: str = ""  # in a handover: the node to fetch it from
 
 
 def encode(state: NodeState) -> bytes:

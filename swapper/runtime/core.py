@@ -4,36 +4,24 @@
 in tasks of its own and comes back as another event.
 """
 
-import contextlib
-import itertools
+import asyncio
 import math
-import secrets
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass, field, replace
 
 import anyio
 from anyio.abc import TaskGroup
 
-from swapper.cache.conversations import Outcome
-from swapper.cache.records import Scope
-from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.messages import Closed, DrainChanged
-from swapper.cache.slots.messages import Left as SlotLeft
-from swapper.cache.slots.scheduler import ServerGone
-from swapper.cache.slots.state import SlotRequest
-from swapper.cache.slots.tags import known_tags, lora_for
+from swapper.cache.slots.messages import DrainChanged
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
-from swapper.engines.launch import command_key
-from swapper.errors import Refusal, shutting_down, unknown
+from swapper.errors import Refusal
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings
 from swapper.runtime import explain
 from swapper.runtime.calls import Call
-from swapper.runtime.history import History, why_no_snapshots
+from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
 from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.prefetch import Prefetcher
@@ -42,7 +30,6 @@ from swapper.scheduling import messages
 from swapper.scheduling.eviction import Limits, Spec
 from swapper.scheduling.holding import STRICT, Holding
 from swapper.scheduling.scheduler import Scheduler
-from swapper.system import descriptors
 from swapper.system.process import Watchdog
 from swapper.telemetry.activity import Activity
 from swapper.telemetry.events import Events
@@ -51,20 +38,7 @@ from swapper.telemetry.jobs import Jobs
 HOUSEKEEPING_INTERVAL = 2
 
 
-@dataclass
-class Lease:
-    instance: Instance
-    grant: Grant | None
-    outcome: Outcome = field(default_factory=Outcome)
-
-
-@dataclass
-class _Admission:
-    decided: anyio.Event = field(default_factory=anyio.Event)
-    result: Instance | Refusal | None = None
-
-
-class Runtime:
+class Core:
     def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
         self.events, self.jobs = events, Jobs(tasks, events)
         self.node = config.cluster.name if config.cluster else socket.gethostname()
@@ -81,11 +55,9 @@ class Runtime:
         self.instances = self._lifecycle.instances
         self._prefetcher = Prefetcher(self.services, lambda: self.scheduler.closing)
         self.calls: dict[int, Call] = {}
-        self.load: Counter[str] = Counter()  # open calls by model
+        self.open_calls: Counter[str] = Counter()  # by model
         self.has_shut_down = False
-        self._most_requests = descriptors.most_requests()
-        self._numbers = itertools.count(1)
-        self._admissions: dict[int, _Admission] = {}
+        self._admissions: dict[int, asyncio.Future[Instance | Refusal]] = {}
         self._shown_states: dict[str, str] = {}  # of models that have a process
         self._alarm = anyio.CancelScope()
 
@@ -93,35 +65,21 @@ class Runtime:
     def config(self) -> Config:
         return self.services.config
 
-    @classmethod
-    @contextlib.asynccontextmanager
-    async def running(
-        cls, config: Config, config_name: str, events: Events
-    ) -> AsyncIterator["Runtime"]:
-        with contextlib.closing(Watchdog()) as guard:
-            async with anyio.create_task_group() as tasks:
-                runtime = cls(config, events, tasks, guard)
-                keys = map(command_key, config.models.values())
-                with events.containing_faults("opening the snapshots"):
-                    await runtime.store.open(keys, config_name)
-                with events.containing_faults("sizing a model"):
-                    await runtime.accountant.survey(config.models.values())
-                for warning in fit_warnings(config.models.values(), runtime.accountant):
-                    events.warn(warning)
-                runtime.jobs.keep_running("keeping time", runtime._keep_time)
-                runtime.jobs.keep_running("housekeeping", runtime._keep_house)
-                yield runtime
-                await runtime.store.close()
-                await runtime.accountant.write()
-                tasks.cancel_scope.cancel()
+    async def open(self, config_name: str) -> None:
+        models = self.config.models.values()
+        with self.events.containing_faults("opening the snapshots"):
+            await self.store.open(models, config_name)
+        with self.events.containing_faults("sizing a model"):
+            await self.accountant.survey(models)
+        for warning in fit_warnings(models, self.accountant):
+            self.events.warn(warning)
+        self.jobs.keep_running("keeping time", self._keep_time)
+        self.jobs.keep_running("housekeeping", self._keep_house)
 
     def serving(self, name: str) -> Instance | None:
         """The model's process, if it can answer now."""
         turn = self.scheduler.turns.get(name)
         return self.instances[name] if turn and turn.phase == "ready" else None
-
-    def may_have_snapshots(self, name: str) -> bool:
-        return why_no_snapshots(self.as_run(name), self.histories[name], self.config) is None
 
     def as_run(self, name: str) -> Model:
         """The model with the options that were set at run time."""
@@ -156,128 +114,17 @@ class Runtime:
         holding = Holding() if self.config.hold_turns else STRICT
         return specs, Limits(self.accountant.budget, self.config.combinations, holding)
 
-    # Requests
-
-    @contextlib.contextmanager
-    def tracking(self, call: Call, *, publish: bool = True) -> Iterator[None]:
-        """Give the call its place in line, and publish how it ended."""
-        model = self.config.models.get(call.model)
-        if publish and model and 0 < model.concurrency_limit <= self.load[call.model]:
-            message = f'"{model.id}" is at its concurrencyLimit of {model.concurrency_limit}.'
-            raise Refusal("concurrency_limit", message, retry_after=1)
-        if len(self.calls) >= (most := self.config.limits.queued_requests):
-            message = f"{most} requests are open already, which is limits.queuedRequests."
-            raise Refusal("queue_full", message, retry_after=5)
-        if len(self.calls) >= self._most_requests:
-            message = (
-                f"{len(self.calls)} requests are open already, which is all that swapper's limit "
-                "of open files allows. Raise it with `ulimit -n`, or LimitNOFILE under systemd."
-            )
-            raise Refusal("queue_full", message, retry_after=5)
-        call.number = next(self._numbers)
-        self.load[call.model] += 1
-        self.calls[call.number] = call
+    async def admit(self, request: int, name: str) -> Instance:
+        """Wait for the model's turn. Raises Refusal. However it ends, `Left` must be sent."""
+        admission = self._admissions[request] = asyncio.get_running_loop().create_future()
         try:
-            yield
+            self.dispatch(messages.Arrived(request, name))
+            result: Instance | Refusal = await admission
+            if isinstance(result, Refusal):
+                raise result.with_traceback(None)
+            return result
         finally:
-            del self.calls[call.number]
-            self.load[call.model] -= 1
-            if publish:
-                self.events.publish("request", **call.describe())
-
-    @contextlib.asynccontextmanager
-    async def lease(self, call: Call) -> AsyncIterator[Lease]:
-        """The use of a running model, and of a slot if the call needs one. Raises Refusal."""
-        lease = None
-        try:
-            lease = await self._acquire(call)
-            call.phase, call.granted_at = "running", time.monotonic()
-            lease.instance.count_lease(+1)
-            yield lease
-        finally:
-            if lease:
-                lease.instance.count_lease(-1)
-            if lease and lease.grant and lease.instance.pool:
-                with self.events.containing_faults("freeing a slot"):
-                    self._release(call, lease, lease.grant)
-            self._admissions.pop(call.number, None)
-            answered = lease is not None and lease.outcome.end == "answered"
-            self.dispatch(messages.Left(call.number, answered))
-
-    async def _acquire(self, call: Call) -> Lease:
-        if call.model not in self.config.models:  # a reload has just taken it away
-            raise unknown("model", call.model, list(self.config.models))
-        self._check_tag(call)
-        while True:
-            call.phase, call.granted_at, queued_at = "queued", None, time.monotonic()
-            admission = self._admissions[call.number] = _Admission()
-            self.dispatch(messages.Arrived(call.number, call.model))
-            if not admission.decided.is_set():
-                await admission.decided.wait()
-            instance = admission.result
-            if not isinstance(instance, Instance):
-                raise (instance or shutting_down()).with_traceback(None)
-            loaded_at = instance.ready_at or 0
-            call.load_seconds += max(0.0, loaded_at - max(instance.started_at, queued_at))
-            if call.conversation and instance.needs_restart_for(call.owner):
-                instance.history.has_several_owners = True
-                self.restart(call.model, "its RAM cache holds another key's prompts")
-                self.dispatch(messages.Left(call.number))
-                continue
-            if call.conversation:
-                instance.owners.add(call.owner)
-            if instance.pool is None or call.conversation is None:
-                return Lease(instance, None)
-            call.phase = "slot"
-            try:
-                return Lease(instance, await self._take_slot(call, instance))
-            except ServerGone:
-                self.dispatch(messages.Left(call.number))
-                if self.serving(call.model) is instance:  # the scheduler has yet to hear of it
-                    await instance.gone.wait()
-
-    async def _take_slot(self, call: Call, instance: Instance) -> Grant:
-        asks, pool, found = call.conversation, instance.pool, instance.server.capabilities
-        assert asks and pool and found
-        asks = asks if asks.choices <= found.slots else replace(asks, choices=1)
-        scope = Scope(call.owner, lora_for(asks, instance.model, found))
-        call.slot_request = SlotRequest(call.number, asks, scope, secrets.token_hex(4), call.alone)
-        try:
-            grant = await pool.acquire(call.slot_request)
-        except BaseException:
-            pool.tell(SlotLeft(call.number, Outcome()))
-            raise
-        call.cache, call.reason, call.conversation_id = (
-            grant.cache,
-            grant.reason,
-            grant.conversation,
-        )
-        call.slot = grant.placement.slot.id if grant.pinned else None
-        call.restore_seconds += grant.seconds
-        return grant
-
-    def _release(self, call: Call, lease: Lease, grant: Grant) -> None:
-        assert lease.instance.pool
-        stats, usage = lease.instance.history.stats, lease.outcome.usage
-        had_given_up, grant.cache, grant.reason = stats.never_helps, call.cache, call.reason
-        lease.instance.pool.tell(SlotLeft(call.number, lease.outcome, call.is_forgotten))
-        call.cache, call.reason = grant.cache, grant.reason
-        spared = stats.evaluating.time_for(usage.reused if usage else 0) or 0.0
-        call.saved_seconds = max(0.0, spared - call.restore_seconds)
-        if stats.never_helps and not had_given_up:
-            self.events.warn(
-                f'"{call.model}" made no use of several restored caches in a row, so it now runs '
-                "without snapshots. Its chat template may change from one request to the next."
-            )
-
-    def _check_tag(self, call: Call) -> None:
-        model = self.config.models.get(call.model)
-        if call.tag and model:
-            known = known_tags(model, self.histories[model.id].slot_tags)
-            if call.tag not in known:
-                raise unknown("tag", call.tag, known)
-
-    # The scheduler
+            del self._admissions[request]
 
     def dispatch(self, event: messages.Event) -> None:
         now = time.monotonic()
@@ -309,9 +156,8 @@ class Runtime:
                 self._lifecycle.stop(name, reason)
 
     def _decide(self, request: int, result: Instance | Refusal) -> None:
-        admission = self._admissions.pop(request)
-        admission.result = result
-        admission.decided.set()
+        if not self._admissions[request].cancelled():
+            self._admissions[request].set_result(result)
 
     def _refusal(self, why: messages.Rejection, name: str, now: float) -> Refusal:
         if why != "never_fits":
@@ -333,14 +179,11 @@ class Runtime:
                 pool.tell(DrainChanged(model.state == "draining"))
             follower = self._prefetcher.likely_after(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
-                self.jobs.start(
-                    "reading weights ahead", self._prefetcher.guess, self.as_run(follower)
-                )
+                self._prefetcher.read_weights_later(self.as_run(follower))
             if model.turn is None:
                 del self._shown_states[name]
-            self.events.publish(
-                "model", model=name, state=model.state, reason=reason, load_seconds=seconds
-            )
+            change = {"state": model.state, "reason": reason, "load_seconds": seconds}
+            self.events.publish("model", model=name, **change)
 
     def _set_alarm(self) -> None:
         due = self.scheduler.next_deadline()
@@ -365,34 +208,3 @@ class Runtime:
             with self.events.containing_faults("maintaining the snapshots"):
                 await self.store.maintain()
             await self.accountant.write()
-
-    # Shutting down
-
-    async def shut_down(self) -> None:
-        """Turn away whoever waits, let running replies finish, save, and stop every model."""
-        self.dispatch(messages.ShutdownBegan())
-        for instance in self.instances.values():
-            if instance.pool:
-                instance.pool.tell(Closed(shutting_down()))
-        with anyio.move_on_after(self.config.shutdown_timeout):
-            await self._all_stopped()
-            while self.calls:  # those to peers, and last bytes to slow clients
-                await anyio.sleep(0.02)
-        self._interrupt_all()
-        await self._all_stopped()
-        self.has_shut_down = True
-
-    def hurry(self) -> None:
-        """Cut the running replies, and don't wait long for any model to save or to stop."""
-        self._interrupt_all()
-        for instance in self.instances.values():
-            instance.hurry()
-
-    def _interrupt_all(self) -> None:
-        message = "swapper shut down before this reply was finished. See shutdownTimeout."
-        for call in list(self.calls.values()):
-            call.interrupt(Refusal("shutting_down", message))
-
-    async def _all_stopped(self) -> None:
-        for instance in list(self.instances.values()):
-            await instance.gone.wait()

@@ -49,10 +49,10 @@ def state_reason(model: ModelState, stop_reason: str) -> str:
 
 def waiting_reason(call: Call, scheduler: Scheduler) -> str:
     """What the call waits for. It completes the words "waiting for"."""
-    if call.phase == "slot":
-        return call.waits_for or (
-            call.slot_request.waits_for if call.slot_request else "a free slot"
-        )
+    if call.progress.phase == "fetching":
+        return "its cache to come from another node"
+    if call.progress.phase == "slot" and call.progress.slot_request:
+        return call.progress.slot_request.waits_for
     turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
     if turn and turn.phase == "starting":
         return "its model to load"

@@ -1,6 +1,5 @@
 """What is remembered of a model from one of its processes to the next."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
 from swapper.cache.stats import CacheStats
@@ -8,28 +7,7 @@ from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.engines.capabilities import Capabilities
 from swapper.runtime.sizing import Sizing
-
-KEPT_OUTPUT = 256 * 1024
-
-
-class Tail:
-    """The end of a stream of lines, in bounded memory."""
-
-    def __init__(self, limit: int = KEPT_OUTPUT) -> None:
-        self._limit, self._size = limit, 0
-        self._pieces: deque[str] = deque()
-
-    def add(self, lines: str) -> None:
-        if self._pieces and len(self._pieces[-1]) < 4096:  # a short string is mostly overhead
-            self._pieces[-1] += lines
-        else:
-            self._pieces.append(lines)
-        self._size += len(lines)
-        while self._size > self._limit and len(self._pieces) > 1:
-            self._size -= len(self._pieces.popleft())
-
-    def text(self) -> str:
-        return "".join(self._pieces)
+from swapper.telemetry.log import Tail
 
 
 @dataclass
@@ -47,6 +25,13 @@ class History:
     has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
     no_snapshots_reason: str | None = None  # of the latest start, whatever the cause
+
+    def tags_of(self, model: Model, slot: int) -> frozenset[str]:
+        given = (n for n, tag in model.slot_tags.items() if tag.slots is None or slot in tag.slots)
+        return self.slot_tags.get(slot, frozenset(given))
+
+    def known_tags(self, model: Model) -> list[str]:
+        return sorted(set(model.slot_tags).union(*self.slot_tags.values()))
 
     def after_a_change(self) -> "History":
         """What still holds for another command."""

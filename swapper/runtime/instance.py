@@ -2,10 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import anyio
 import httpx
@@ -15,7 +14,7 @@ from anyio.to_thread import run_sync
 from swapper.cache.slots.messages import Closed, Retagged
 from swapper.cache.slots.pool import SlotPool
 from swapper.cache.slots.scheduler import ServerGone
-from swapper.cache.slots.tags import tags_of_slot
+from swapper.cache.slots.state import Slot
 from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.snapshots.slot_folder import SlotFolder
 from swapper.cache.snapshots.store import Store
@@ -23,10 +22,10 @@ from swapper.config.types import Config, Model
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Server
 from swapper.engines.capabilities import EngineError
-from swapper.engines.launch import Setup, Started
+from swapper.engines.launch import Setup, Started, uses_slot_dir
 from swapper.engines.readiness import Readiness
 from swapper.memory.accountant import Accountant
-from swapper.runtime.history import History, Tail, why_no_snapshots
+from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling import messages
 from swapper.system import descriptors
 from swapper.system.ports import is_listening
@@ -34,6 +33,7 @@ from swapper.system.process import Child, Watchdog
 from swapper.system.transport import health
 from swapper.telemetry.events import Events
 from swapper.telemetry.jobs import Jobs
+from swapper.telemetry.log import Tail
 
 SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 MEASURING_INTERVAL = 1.0
@@ -63,13 +63,12 @@ class Instance:
         self.ready_at: float | None = None
         self.engine, self.server = engine_for(model), Server("", {})
         self.pool: SlotPool | None = None
-        self.folder: Path | None = None  # of its snapshots
-        self.leases = 0
+        self._leases = 0
         self.owners: set[str] = set()  # whose prompts the process has seen
         self.exit_code: int | None = None  # if it ended by itself
         self.failure: str | None = None
         self.child: Child | None = None
-        self.failed = anyio.Event()  # set once `failure` says why
+        self._failed = anyio.Event()  # set once `failure` says why
         self.gone = anyio.Event()
         self._health_path: str | None = None
         self.output = Tail()
@@ -82,6 +81,10 @@ class Instance:
         self._stop_asked = anyio.Event()
         self._life = anyio.CancelScope()
         self._stopping = anyio.CancelScope()
+
+    @property
+    def slots(self) -> list[Slot]:
+        return self.pool.scheduler.slots if self.pool else []
 
     def ask_to_stop(self) -> None:
         self._stop_asked.set()
@@ -103,23 +106,24 @@ class Instance:
         """Take on settings that need no restart."""
         self.model = model
         if self.pool:
-            tags = [
-                tags_of_slot(model, self.history.slot_tags, s.id) for s in self.pool.scheduler.slots
-            ]
-            self.pool.tell(Retagged(tags))
+            self.pool.tell(Retagged([self.history.tags_of(model, slot.id) for slot in self.slots]))
 
-    def count_lease(self, change: int) -> None:
-        self.leases += change
+    @contextlib.contextmanager
+    def leased(self) -> Iterator[None]:
+        self._leases += 1
         self._used.set()
+        try:
+            yield
+        finally:
+            self._leases -= 1
 
-    async def has_failed(self) -> bool:
-        """After a broken connection: whether the server itself is at fault."""
+    async def wait_for_failure(self) -> str | None:
+        """After a broken connection: what has happened to the server, if it is at fault."""
         path = self._health_path
-        if path and not self.failure and await health(self.server.url + path, timeout=2) == 200:
-            return False
-        with anyio.move_on_after(1):  # its sockets close a moment before its exit is reported
-            await self.failed.wait()
-        return self.failed.is_set()
+        if self.failure or not path or await health(self.server.url + path, timeout=2) != 200:
+            with anyio.move_on_after(1):  # its sockets close a moment before its exit is reported
+                await self._failed.wait()
+        return self.failure
 
     async def run(self) -> None:
         try:
@@ -152,7 +156,7 @@ class Instance:
                 await self._start(background, jobs, cleanup)
             except EngineError as error:
                 with anyio.move_on_after(1):  # its exit, if that is the cause, says more
-                    await self.failed.wait()
+                    await self._failed.wait()
                 self._fail(f"could not start: {error}")
                 return
             except _Failure as failure:
@@ -185,9 +189,8 @@ class Instance:
             raise _Failure("it has no `cmd` in the config. Add one.")
         await descriptors.wait_for_spare()
         disabled_reason = why_no_snapshots(model, self.history, config)
-        folder = await SlotFolder.open(
-            model, services.store, cleanup, is_wanted=not disabled_reason
-        )
+        needs_folder = not disabled_reason or uses_slot_dir(model)
+        folder = await SlotFolder.open(model, services.store, cleanup) if needs_folder else None
         setup = Setup(
             self.port,
             slot_dir=folder.path if folder else None,
@@ -255,10 +258,8 @@ class Instance:
         if not (found and slots):
             return
         if folder and history.identity:
-            store, sizes, self.folder = self.services.store, found.file_sizes, folder.real
-            mover = SnapshotMover(
-                model.id, slots, sizes, store, folder, history.identity, history.stats, events
-            )
+            where = self.services.store, folder.real, history.identity
+            mover = SnapshotMover(model, slots, found.file_sizes, *where, history.stats, events)
         self.pool = SlotPool(slots, found, history.stats, mover, jobs)
         self.update(model)
         jobs.keep_running("managing slots", self.pool.run)
@@ -283,7 +284,7 @@ class Instance:
         """While it is used: llama.cpp reserves its buffers again when its graph changes."""
         while True:
             await anyio.sleep(MEASURING_INTERVAL)
-            self._used, is_busy = anyio.Event(), self.leases > 0
+            self._used, is_busy = anyio.Event(), self._leases > 0
             await self._measure()
             if not is_busy:
                 await self._used.wait()
@@ -294,12 +295,10 @@ class Instance:
             patience = min(stall_timeout, HEALTH_PATIENCE)
             await anyio.sleep(patience / 4)
             status = await health(self.server.url + self._health_path, timeout=patience / 2)
-            if (
-                self.leases and not self.server.capabilities
-            ):  # another server may answer nothing while it works
+            if self._leases and not self.server.capabilities:  # it may be silent while it works
                 patience = stall_timeout
             is_our_fault = status is None and not descriptors.are_spare()
-            if status == 200 or is_our_fault or (status is not None and self.leases):
+            if status == 200 or is_our_fault or (status is not None and self._leases):
                 healthy_at = time.monotonic()
             elif time.monotonic() - healthy_at > patience:
                 self._give_up()
@@ -334,14 +333,12 @@ class Instance:
             message = self.services.config.redact(f'Model "{self.model.id}" {what}')
             self.failure = self.history.failure = message
             self.services.dispatch(messages.Broke(self.model.id))
-            self.failed.set()
+            self._failed.set()
         self._life.cancel()
 
     async def _end(self) -> None:
         if self.child:
-            is_stuck = self._hangs or (
-                self.pool is not None and bool(self.pool.scheduler.lingering)
-            )
+            is_stuck = self._hangs or (self.pool and self.pool.scheduler.lingering)
             await self.child.stop(SHORT_GRACE if is_stuck and not self.model.cmd_stop else None)
             with anyio.move_on_after(0.05):
                 await self._output_ended.wait()

@@ -8,7 +8,6 @@ from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
 from swapper.engines import engine_for
-from swapper.engines.launch import command_key
 from swapper.memory.budget import capacity
 from swapper.runtime.calls import Call
 from swapper.runtime.instance import Services
@@ -41,12 +40,15 @@ class Prefetcher:
             self._reading = model.id
             self._services.jobs.start("reading weights ahead", self._read_weights, model)
 
-    async def guess(self, model: Model) -> None:
-        """Read the likely next model, once the one that has just loaded is under way."""
-        current = self._last_started
-        await anyio.sleep(GUESS_DELAY)
-        if self._reading is None and self._last_started == current:
-            self.read_weights(model)
+    def read_weights_later(self, model: Model) -> None:
+        """For the likely next model, once the one that has just loaded is under way."""
+
+        async def guess(current: str | None) -> None:
+            await anyio.sleep(GUESS_DELAY)
+            if self._reading is None and self._last_started == current:
+                self.read_weights(model)
+
+        self._services.jobs.start("reading weights ahead", guess, self._last_started)
 
     async def _read_weights(self, model: Model) -> None:
         mapped = self._services.accountant.mapped()
@@ -64,11 +66,7 @@ class Prefetcher:
                 self._reading = None
 
     def check_snapshots(self, model: Model, calls: Iterable[Call]) -> None:
-        store = self._services.store
-        if (folder := store.folder_if_open(command_key(model))) is None:
-            return
-        waiting = (call for call in calls if call.model == model.id and call.conversation)
-        for call in itertools.islice(waiting, CHECKED_AHEAD):
-            assert call.conversation
-            if snapshot := store.likeliest(folder, call.owner, call.conversation.prompt):
-                store.check_ahead(snapshot)
+        waiting = ((call.owner, call.conversation) for call in calls if call.model == model.id)
+        prompts = ((owner, asks.prompt) for owner, asks in waiting if asks)
+        for owner, prompt in itertools.islice(prompts, CHECKED_AHEAD):
+            self._services.store.check_ahead(model, owner, prompt)

@@ -7,8 +7,10 @@ from swapper.config.units import format_size
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Size
 from swapper.engines.estimates import fits
+from swapper.errors import Refusal
 from swapper.memory import needs
 from swapper.memory.accountant import Accountant
+from swapper.memory.fit_warnings import shortfall
 from swapper.memory.needs import Facts, Memory
 
 
@@ -43,6 +45,19 @@ async def assess(model: Model, sizing: Sizing, accountant: Accountant) -> Facts:
         return facts
     sizing.fallback_layers, sizing.layers = layers, estimator.layers
     return await accountant.assess(sizing.applied_to(model))
+
+
+async def check_fit(resized: Model, model: Model, accountant: Accountant) -> None:
+    """Raises Refusal."""
+    if not engine_for(model).can_resize:
+        message = f'"{model.id}" does not run llama-server directly. Change its `cmd` instead.'
+        raise Refusal("invalid_request", message)
+    facts, budget = await accountant.examine(resized), accountant.budget or {}
+    need = needs.need_of(resized, facts, accountant.devices, budget).memory or {}
+    if cause := shortfall(need, budget, accountant.taken):
+        advice = facts.estimator and facts.estimator.advice(budget, ("--context", "--gpu-layers"))
+        message = f'"{model.id}" stays as it is, as that size does not fit: {cause}. {advice or ""}'
+        raise Refusal("model_never_fits", message.strip())
 
 
 def shrink_or_evict(

@@ -7,8 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from swapper.runtime.core import Runtime
-from swapper.service import status
+from swapper.runtime import Runtime
 from swapper.telemetry.activity import error_of
 from swapper.telemetry.events import Event
 
@@ -88,7 +87,7 @@ class Metrics(Collector):
                 counter.labels(model).inc(max(0, data[f"tokens_{kind}"]))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = status.describe(self._runtime)
+        now = self._runtime.view.status()
         models, devices = now["models"], now["memory"]
 
         def gauge(name: str, meaning: str, label: str, values: dict[str, Any]) -> GaugeMetricFamily:

@@ -2,11 +2,10 @@
 
 from collections import OrderedDict
 
-from swapper.cache.slots.tags import known_tags
 from swapper.config.sections import Profile, Selector
 from swapper.config.types import Model, PeerModel
 from swapper.errors import Refusal, unknown
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 from swapper.scheduling.selectors import Candidate, select
 
 REMEMBERED_CONVERSATIONS = 10_000
@@ -68,11 +67,10 @@ class Names:
         return chosen
 
     def _tags(self, target: Model | PeerModel) -> list[str]:
-        history = self._runtime.histories[target.id]
-        return known_tags(target, history.slot_tags) if isinstance(target, Model) else []
+        return self._runtime.view.model(target.id).tags() if isinstance(target, Model) else []
 
-    def _candidate(self, name: str, model: str) -> Candidate:
-        turn, requests = self._runtime.scheduler.turns.get(model), self._runtime.load[model]
-        if turn is None or turn.leaving or turn.phase == "stopping":
-            return Candidate(name, "cold", requests)
-        return Candidate(name, "ready" if turn.phase == "ready" else "starting", requests)
+    def _candidate(self, name: str, id: str) -> Candidate:
+        model = self._runtime.view.model(id)
+        if model.is_leaving or model.state not in ("ready", "starting"):
+            return Candidate(name, "cold", model.open_calls)
+        return Candidate(name, "ready" if model.state == "ready" else "starting", model.open_calls)

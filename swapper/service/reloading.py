@@ -8,9 +8,7 @@ from anyio.to_thread import run_sync
 
 from swapper.config.problems import ConfigError
 from swapper.errors import Refusal
-from swapper.memory.fit_warnings import fit_warnings
-from swapper.runtime import control
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 from swapper.service.names import Names
 from swapper.service.sources import Source
 
@@ -41,9 +39,7 @@ class Reloader:
             if config.cluster != before.cluster:
                 warnings.append("A change of `cluster` takes effect when swapper restarts.")
                 config = replace(config, cluster=before.cluster)
-            runtime.reconfigure(config)
-            if config.budget != before.budget:
-                warnings += self._apply_budget()
+            warnings += runtime.commands.reconfigure(config)
             self._names.profile = None
         for warning in warnings:
             runtime.events.warn(warning)
@@ -51,21 +47,11 @@ class Reloader:
         runtime.jobs.start("preloading", self.preload)
         return warnings
 
-    def _apply_budget(self) -> list[str]:
-        """Unload what no longer fits even alone. Returns the warnings."""
-        runtime, warnings = self._runtime, []
-        for name in runtime.config.models:
-            for warning in fit_warnings([runtime.as_run(name)], runtime.accountant):
-                warnings.append(warning)
-                if name in runtime.instances:
-                    runtime.restart(name, "the budget no longer holds it")
-        return warnings
-
     async def preload(self) -> None:
         for name in self._runtime.config.hooks.on_startup.preload:
             try:
                 if model := self._runtime.config.find(name):
-                    await control.load(self._runtime, model)
+                    await self._runtime.commands.load(model)
             except Refusal as refusal:
                 self._runtime.events.warn(f'"{name}" was not preloaded. {refusal.message}')
 
@@ -90,6 +76,6 @@ class Reloader:
                 for note in notes:
                     self._runtime.events.tell(note)
                 if config and config != self._runtime.config:
-                    self._runtime.reconfigure(config)
+                    self._runtime.commands.reconfigure(config)
                     self._runtime.events.tell(f"Models: {', '.join(config.models)}")
-                    await self._runtime.accountant.survey(config.models.values())
+                    await self._runtime.commands.estimate_memory()

@@ -5,6 +5,7 @@ import os
 import queue
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import datetime
 
@@ -12,11 +13,10 @@ import msgspec
 
 from swapper.config.types import Config
 from swapper.config.values import LOG_LEVELS
-from swapper.runtime.history import Tail
 from swapper.telemetry.events import Event, Events
 from swapper.telemetry.log_lines import sentence
 
-MOST_UNWRITTEN = 4 << 20
+KEPT_OUTPUT, MOST_UNWRITTEN = 256 << 10, 4 << 20
 # llama-swap names Go's layouts.
 _TIME_FORMATS = {
     "ansic": "%a %b %e %H:%M:%S %Y",
@@ -57,6 +57,26 @@ def _writes_to_journal() -> bool:
         stat = os.fstat(1)
         return os.environ.get("JOURNAL_STREAM") == f"{stat.st_dev}:{stat.st_ino}"
     return False
+
+
+class Tail:
+    """The end of a stream of lines, in bounded memory."""
+
+    def __init__(self, limit: int = KEPT_OUTPUT) -> None:
+        self._limit, self._size = limit, 0
+        self._pieces: deque[str] = deque()
+
+    def add(self, lines: str) -> None:
+        if self._pieces and len(self._pieces[-1]) < 4096:  # a short string is mostly overhead
+            self._pieces[-1] += lines
+        else:
+            self._pieces.append(lines)
+        self._size += len(lines)
+        while self._size > self._limit and len(self._pieces) > 1:
+            self._size -= len(self._pieces.popleft())
+
+    def text(self) -> str:
+        return "".join(self._pieces)
 
 
 class Writer:

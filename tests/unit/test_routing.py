@@ -5,13 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from swapper.cache.prompts import read_prompt
-from swapper.cluster.membership import Member
 from swapper.cluster.node import Node
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import Candidate, RoutingRequest, choose, source
-from swapper.cluster.state import NodeState, Offer
+from swapper.cluster.state import Member, NodeState, Offer
 from swapper.config.sections import Cluster
-from swapper.runtime.calls import Call
+from swapper.runtime.calls import Call, Progress
 from swapper.telemetry.events import Events
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
@@ -109,9 +108,9 @@ def test_marks_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
 
 @pytest.mark.parametrize(("reported", "unreported"), [({}, 1), ({"batch": 1}, 1), ({"": 1}, 0)])
 def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unreported):
-    calls = {1: Call("a", "/", node="far"), 2: Call("b", "/", node="far")}
+    calls = [Call(name, "/", progress=Progress(node="far")) for name in "ab"]
     settings = Cluster(name="entry", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
-    entry = Node(SimpleNamespace(calls=calls, events=Events()), settings)
+    entry = Node(SimpleNamespace(view=SimpleNamespace(calls=calls), events=Events()), settings)
     state = NodeState("far", "", models={"a": Offer(open=reported)})
     entry.membership.members["far"] = Member(state, time.monotonic(), sent={})
     assert [other.sent for other in entry.others("a")] == [unreported]

@@ -18,7 +18,7 @@ from swapper.cache.prompts import read_prompt
 from swapper.cluster import state
 from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
-from swapper.cluster.transfer import Wanted
+from swapper.cluster.state import Wanted
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
 from swapper.engines.llama.identity import launch_identity, local_identity, portable_identity

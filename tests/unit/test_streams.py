@@ -7,7 +7,7 @@ from swapper.runtime.calls import Call
 
 
 async def finished(kept, name, size):
-    stream = kept.open(name, Call("a", "/"))
+    stream = kept.open(name, Call("a", "/"), print)
     stream.has_client = False
     await stream.recording(None)({"body": bytes(size)})
     stream.finish()
@@ -27,7 +27,7 @@ def test_finished_streams_go_by_age_and_by_size(monkeypatch):
 
     async def names_kept(ages):
         kept = streams.Streams()
-        kept.open("running", Call("a", "/"))
+        kept.open("running", Call("a", "/"), print)
         for name, age in ages.items():
             (await finished(kept, name, 10)).completed_at -= age
         return set(kept.of(""))

@@ -22,7 +22,7 @@ from swapper.api.guards.refusals import refuse
 from swapper.cluster import node_auth
 from swapper.config.types import Config
 from swapper.errors import Refusal, quote
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 
 OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"

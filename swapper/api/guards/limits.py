@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from swapper.config.units import format_size
 from swapper.errors import Refusal
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 
 IS_UPLOAD = "swapper.upload"  # set in the scope by a route that spools the body to disk
 

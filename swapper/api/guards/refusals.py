@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from swapper.api.context import runtime_of
 from swapper.api.dialects.base import error_response
 from swapper.errors import Refusal, internal_error, quote
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 
 
 def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:

@@ -7,8 +7,9 @@ from starlette.types import Send
 
 from swapper.api.dialects import replies
 from swapper.api.dialects.base import error_event, error_response
+from swapper.cache.conversations import Usage
 from swapper.errors import Refusal
-from swapper.runtime.calls import Call
+from swapper.runtime.calls import Result
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -16,8 +17,10 @@ STREAM_HEADERS = ((b"content-type", b"text/event-stream"), (b"x-accel-buffering"
 
 
 class Downstream:
-    def __init__(self, send: Send, call: Call, path: str, cookies: Headers) -> None:
-        self._send, self._call, self._path, self._cookies = send, call, path, cookies
+    """The only writer of a request's `Result`."""
+
+    def __init__(self, send: Send, result: Result, path: str, cookies: Headers) -> None:
+        self._send, self._result, self._path, self._cookies = send, result, path, cookies
         self.started = False  # the status has been sent, if only for keep-alives
         self.relaying = False  # the model's own reply has begun
         self.ended = False
@@ -42,7 +45,7 @@ class Downstream:
         self, status: int, headers: Headers, report: Headers, *, is_stream: bool
     ) -> None:
         """After keep-alives it is too late for headers, so swapper's own go in a comment."""
-        self.relaying = True
+        self.relaying, self._result.first_byte_at = True, time.monotonic()
         if not self.started:
             await self._start(status, [*headers, *report], is_stream=is_stream)
         elif is_stream:
@@ -54,6 +57,9 @@ class Downstream:
         self.moved_at = time.monotonic()
         await self._body(data, more=True)
 
+    def note(self, usage: Usage | None, error: str | None) -> None:
+        self._result.usage, self._result.error = usage or self._result.usage, error
+
     async def end(self, data: bytes = b"") -> None:
         self.ended = True
         await self._body(data, more=False)
@@ -61,7 +67,7 @@ class Downstream:
     async def whole(self, status: int, headers: Headers, report: Headers, data: bytes) -> None:
         if self.started and (piece := replies.decode(data)) and piece.error:
             self.relaying, code = True, "invalid_request" if status < 500 else "model_failed"
-            self._call.error = code
+            self._result.error = code
             await self.end(error_event(self._path, status, code, replies.error_text(piece)))
             return
         length = (b"content-length", str(len(data)).encode())
@@ -70,7 +76,7 @@ class Downstream:
 
     async def fail(self, refusal: Refusal) -> None:
         """Once a reply that is no event stream has begun, only a broken connection can tell."""
-        self._call.error = refusal.code
+        self._result.error = refusal.code
         if not self.started:
             response = error_response(self._path, refusal)
             await self._start(response.status_code, response.raw_headers, is_stream=False)
@@ -79,7 +85,7 @@ class Downstream:
             await self.end(error_event(self._path, refusal.status, refusal.code, refusal.message))
 
     async def _start(self, status: int, headers: Headers, *, is_stream: bool) -> None:
-        self.started, self.is_stream, self._call.status = True, is_stream, status
+        self.started, self.is_stream, self._result.status = True, is_stream, status
         headers = [*headers, *self._cookies]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 

@@ -1,6 +1,5 @@
 """Passing one request to a server, and its reply back as the bytes come."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -23,9 +22,7 @@ from swapper.cache.conversations import Outcome
 from swapper.cluster import node_auth
 from swapper.config.sections import Peer
 from swapper.config.types import Config
-from swapper.engines.base import Server
-from swapper.runtime.calls import Call
-from swapper.runtime.instance import Instance
+from swapper.runtime import Lease
 from swapper.system import transport
 
 _HOP_BY_HOP = frozenset(
@@ -78,40 +75,31 @@ class Target:
     auth: dict[str, str]  # replaces the client's credentials, if not empty
     connect_timeout: float = 30
     header_timeout: float = 0
-    fields: Mapping[str, object] = field(default_factory=dict)  # to set in the body
-    server: Server | None = None
     may_keep_streams: bool = False  # else it is not told a stream's name
-    is_planned: bool = False
+    lease: Lease | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     receipt: str | None = None  # what another node must answer with, to show that it is one
 
     @classmethod
-    def of_instance(
-        cls, instance: Instance, config: Config, fields: Mapping[str, object] | None = None
-    ) -> "Target":
-        timeouts, server = instance.model.timeouts, instance.server
+    def of_lease(cls, lease: Lease, config: Config) -> "Target":
+        timeouts, server = lease.model.timeouts, lease.server
         # Without keys of swapper's own, the server's key is what guards it.
         auth = server.auth if config.api_keys else {}
-        return cls(
-            server.url,
-            auth,
-            timeouts.connect,
-            timeouts.response_header or 0,
-            fields or {},
-            server,
-            may_keep_streams=not server.shares_streams and len(config.api_keys) < 2,
-        )
+        is_unshared = not server.shares_streams and len(config.api_keys) < 2
+        waits = timeouts.connect, timeouts.response_header or 0
+        return cls(server.url, auth, *waits, is_unshared, lease)
 
     @classmethod
     def of_peer(cls, peer: Peer, config: Config) -> "Target":
         key, wait = peer.api_key, peer.timeouts.response_header
         auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
         wait, is_unshared = 60 if wait is None else wait, len(config.api_keys) < 2
-        return cls(peer.proxy, auth, peer.timeouts.connect, wait, may_keep_streams=is_unshared)
+        return cls(peer.proxy, auth, peer.timeouts.connect, wait, is_unshared)
 
     @property
-    def is_llama(self) -> bool:
-        return bool(self.server and self.server.capabilities)
+    def is_known(self) -> bool:
+        """Whether it is known to write a whole reply, and the end of a stream, at once."""
+        return bool(self.receipt or (self.lease and self.lease.server.capabilities))
 
 
 class Overflowed(Exception):
@@ -128,17 +116,12 @@ class Cut(Exception):
 
 class Exchange:
     def __init__(
-        self,
-        outbound: Outbound,
-        target: Target,
-        call: Call,
-        outcome: Outcome,
-        downstream: Downstream,
-        own_headers: Callable[[], Headers],
+        self, outbound: Outbound, target: Target, down: Downstream, report: Callable[[], Headers]
     ) -> None:
-        self._outbound, self._target, self._call = outbound, target, call
-        self._outcome, self._down, self._own_headers = outcome, downstream, own_headers
-        self._chat = outbound.chat if target.is_planned else None
+        """`report` gives swapper's own headers for the reply."""
+        self._outbound, self._target, self._down, self._report = outbound, target, down, report
+        self._outcome = target.lease.outcome if target.lease else Outcome()
+        self._chat = outbound.chat if target.lease and target.lease.is_planned else None
         self._reader = ReplyReader("chat" if self._chat else outbound.dialect)
         self._translator = anthropic.StreamTranslator()
         self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
@@ -152,7 +135,7 @@ class Exchange:
             response = await self._send()
             self._check_node(response)
             await self._relay(response)
-            self._outcome.usage = self._call.usage = self._reader.usage
+            self._outcome.usage = self._reader.usage
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             self._outcome.end = "broken"
             reached = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
@@ -163,10 +146,13 @@ class Exchange:
                 await response.aclose()
 
     async def finish(self) -> None:
+        usage = None if self._target.receipt else self._reader.usage  # that node counts it
+        is_broken = self._whole is None and self._reader.error is not None
+        self._down.note(usage, "model_failed" if is_broken else None)
         if self._whole is None:
             await self._down.end(self._last)
         else:
-            await self._down.whole(*self._whole, self._own_headers(), self._last)
+            await self._down.whole(*self._whole, self._report(), self._last)
 
     async def _send(self) -> httpx.Response:
         with anyio.move_on_after(self._target.header_timeout or None):
@@ -184,7 +170,9 @@ class Exchange:
         outbound, target = self._outbound, self._target
         body = self._chat or outbound.body
         if isinstance(body, Body):
-            options: dict[str, Any] = {"content": body.encode(target.fields)}
+            options: dict[str, Any] = {
+                "content": body.encode(target.lease.fields if target.lease else {})
+            }
             own = {"content-type": "application/json"}
         else:
             options = body.options()
@@ -218,10 +206,8 @@ class Exchange:
         is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
         if response.headers.get("content-type", "").startswith("text/event-stream"):
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
-        elif self._chat or (
-            is_short and (self._target.is_llama or self._target.receipt or self._down.started)
-        ):
-            await self._read_whole(response, headers)  # llama-server writes it in one piece anyway
+        elif self._chat or (is_short and (self._target.is_known or self._down.started)):
+            await self._read_whole(response, headers)
         else:
             if length:
                 headers.append((b"content-length", length.encode()))
@@ -232,14 +218,12 @@ class Exchange:
         self._outcome.end = "refused" if 400 <= status < 500 else "broken" if failed else "answered"
 
     async def _begin(self, status: int, headers: Headers, *, is_stream: bool) -> None:
-        self._call.first_byte_at = time.monotonic()
-        await self._down.begin(status, headers, self._own_headers(), is_stream=is_stream)
+        await self._down.begin(status, headers, self._report(), is_stream=is_stream)
 
     async def _read_whole(
         self, response: httpx.Response, headers: list[tuple[bytes, bytes]]
     ) -> None:
         data = b"".join([chunk async for chunk in response.aiter_raw()])
-        self._call.first_byte_at = time.monotonic()
         piece = self._reader.read(data) if self._outbound.dialect != "other" else None
         self._check_overflow()
         if self._chat and piece and piece.choices:
@@ -252,7 +236,7 @@ class Exchange:
         async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
             events = splitter.feed(chunk)
             if events.startswith(b":") and self._is_only_comments(events):
-                await self._down.comment(events, response.status_code, headers, self._own_headers)
+                await self._down.comment(events, response.status_code, headers, self._report)
             elif events := self._read_events(events):
                 if not self._down.relaying:
                     self._check_overflow()
@@ -274,8 +258,8 @@ class Exchange:
 
         So that event waits for the body's end, where the server is known to send it at once.
         """
-        reader, is_known = self._reader, self._target.is_llama or self._target.receipt is not None
-        return is_known and (reader.complete if self._chat else reader.has_last_event)
+        reader = self._reader
+        return self._target.is_known and (reader.complete if self._chat else reader.has_last_event)
 
     def _is_only_comments(self, events: bytes) -> bool:
         """llama-server sends them while a prompt is evaluated, and also while it is stuck."""
@@ -283,18 +267,18 @@ class Exchange:
 
     def _read_events(self, events: bytes) -> bytes:
         """What the client gets for these events."""
+        had_failed = self._reader.error is not None
         pieces = [self._reader.read(data) for data in sse.payloads(events)]
         if self._chat:
             events = b"".join(self._translator.translate(piece) for piece in pieces if piece)
         error = self._reader.error
-        if error is not None and self._call.error is None:
-            self._call.error = "model_failed"
-            if self._outbound.dialect == "messages":  # the server's own is one that SDKs skip
-                return events + error_event(self._outbound.path, 502, "model_failed", error)
+        if error is not None and not had_failed and self._outbound.dialect == "messages":
+            # The server's own is one that SDKs skip.
+            return events + error_event(self._outbound.path, 502, "model_failed", error)
         return events
 
     def _check_overflow(self) -> None:
-        server = self._target.server
-        if server and server.has_overflowed(self._reader.error or "") and not self._call.alone:
-            self._outcome.end, self._call.error = "broken", None
+        lease = self._target.lease
+        if lease and not lease.is_alone and lease.server.has_overflowed(self._reader.error or ""):
+            self._outcome.end = "broken"
             raise Overflowed

@@ -1,108 +1,81 @@
 """A request in a cluster: it goes to the best node, and to another if that one fails it unbegun."""
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import anyio
-import msgspec
-from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route
 
-from swapper.api.context import context_of, token_of
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Target
 from swapper.api.relay.relay import Relay
-from swapper.cache.conversations import Outcome
-from swapper.cluster import node_auth, transfer
+from swapper.cluster import node_auth
+from swapper.cluster.node import Node
 from swapper.cluster.routing import RoutingRequest
 from swapper.config.types import Model
 from swapper.errors import Refusal, shutting_down, unknown
-from swapper.runtime.calls import Call
-from swapper.runtime.core import Runtime
-
-if TYPE_CHECKING:
-    from swapper.cluster.node import Node
+from swapper.runtime import Call, Runtime
 
 CONNECT_TIMEOUT = 2
+_WORTH_ANOTHER_NODE = ("shutting_down", "node_failed", "model_not_found")
+
+
+class Onward(NamedTuple):
+    request: Outbound  # as the client sent it, since each node applies its own filters
+    name: str  # of the model, after any profile and selector
 
 
 class ClusterRelay(Relay):
     def __init__(
-        self,
-        runtime: Runtime,
-        node: "Node",
-        call: Call,
-        outbound: Outbound,
-        name: str,
-        make_local: Callable[[], Outbound],
-        *,
-        was_forwarded: bool,
+        self, runtime: Runtime, node: Node, call: Call, local: Outbound, onward: Onward | None
     ) -> None:
-        """`outbound` is the request as the client sent it: each node applies its own filters."""
-        super().__init__(runtime, call, outbound, runtime.config.models.get(call.model) or Model())
-        self._node, self._name, self._make_local = node, name, make_local
-        self._sent, self._was_forwarded = outbound, was_forwarded
-        self.keeps_alive = not was_forwarded  # the entry node does, so it can try elsewhere
-        call.node = None if was_forwarded else ""
+        """`onward` is None for a request that another node has sent here."""
+        super().__init__(runtime, call, local, runtime.config.models.get(call.model) or Model())
+        self._node, self._onward = node, onward
+        self._is_here = onward is None
+        self.keeps_alive = onward is not None  # the entry node does, so it can try elsewhere
 
     async def _answer(self, down: Downstream) -> None:
-        node, call = self._node, self._call
+        node, call, failure = self._node, self._call, None
         ask = node.routing_request(call)
-        if self._was_forwarded:
+        if self._onward is None:
             return await self._answer_here(ask, down)
         tried: list[str] = []
-        failure = None
-        while chosen := node.choose(call.model, ask, tried):
+        while chosen := node.choose(call, ask, tried):
             tried.append(chosen)
+            self._is_here = chosen == node.name
             try:
-                here = chosen == node.name
-                return await (self._answer_here(ask, down) if here else self._forward(chosen, down))
+                if self._is_here:
+                    return await self._answer_here(ask, down)
+                return await self._forward(chosen, self._onward, down)
             except Refusal as refusal:
-                if down.relaying or refusal.code not in (
-                    "shutting_down",
-                    "node_failed",
-                    "model_not_found",
-                ):
+                if down.relaying or refusal.code not in _WORTH_ANOTHER_NODE:
                     raise
-                failure, call.node, call.error = refusal, "", None
-        raise failure or self._nowhere(ask)
+                failure = refusal
+        tags = sorted({tag for c in node.candidates(call) for tag in c.offer.slots if tag})
+        if not failure and call.tag and call.tag not in tags:
+            raise unknown("tag", call.tag, tags)
+        raise failure or shutting_down()
 
     def _is_resumable(self) -> bool | None:
         """This node keeps the stream, as it is here that the client will ask again."""
-        return True if self._call.node is not None else super()._is_resumable()
-
-    def _nowhere(self, ask: RoutingRequest) -> Refusal:
-        offers = [other.offer for other in self._node.others(self._call.model)]
-        if self._call.model in self._runtime.config.models:
-            offers.append(self._node.reporter.offer(self._call.model))
-        tags = sorted({tag for offer in offers for tag in offer.slots if tag})
-        return unknown("tag", ask.tag, tags) if ask.tag and ask.tag not in tags else shutting_down()
+        return super()._is_resumable() if self._is_here else True
 
     async def _answer_here(self, ask: RoutingRequest, down: Downstream) -> None:
-        call, began = self._call, time.monotonic()
-        call.node, call.phase, self._outbound = None, "slot", self._make_local()
-        call.waits_for = "its cache to come from another node"
-        self._node.membership.report_soon()
-        await self._node.bring_cache(call.model, ask)
-        call.waits_for, call.restore_seconds = "", time.monotonic() - began
+        with self._runtime.requests.fetching_cache(self._call):
+            self._node.membership.report_soon()
+            await self._node.bring_cache(self._call.model, ask)
         await super()._answer(down)
 
     def _granted(self) -> None:
         self._node.membership.report_soon()
 
-    async def _forward(self, name: str, down: Downstream) -> None:
-        node, call, sent = self._node, self._call, self._sent
-        member = node.members[name]
-        given = node_auth.NodeToken(name, sent.path, call.owner, self._name)
-        own = {node_auth.HEADER: node.auth.header(given)}
-        target = Target(
-            member.state.url, {}, CONNECT_TIMEOUT, headers=own, receipt=node.auth.receipt(given)
-        )
-        call.node, call.phase, call.granted_at, call.alone = name, "running", time.monotonic(), True
-        exchange = Exchange(replace(sent, chat=None), target, call, Outcome(), down, lambda: ())
+    async def _forward(self, name: str, onward: Onward, down: Downstream) -> None:
+        node, member = self._node, self._node.members[name]
+        given = node_auth.NodeToken(name, onward.request.path, self._call.owner, onward.name)
+        own, receipt = {node_auth.HEADER: node.auth.header(given)}, node.auth.receipt(given)
+        target = Target(member.state.url, {}, CONNECT_TIMEOUT, headers=own, receipt=receipt)
+        self._runtime.requests.bypass(self._call, name)
+        exchange = Exchange(onward.request, target, down, lambda: ())
         cause = "it stopped answering"
         async with anyio.create_task_group() as tasks:
 
@@ -117,32 +90,7 @@ class ClusterRelay(Relay):
             except (Cut, Refusal) as error:
                 cause = str(error)
             tasks.cancel_scope.cancel()
-        call.usage, call.alone = None, False  # the node that did the work counts it
         if not cause:
             return await exchange.finish()
         member.failed_at = time.monotonic()
         raise Refusal("node_failed", f'Node "{name}" failed this request: {cause}.')
-
-
-async def _wanted(request: Request) -> tuple["Node", transfer.Wanted]:
-    node = context_of(request).node
-    if node is None or token_of(request) is None:
-        raise Refusal("not_a_node", "Only the nodes of this cluster may use this route.")
-    return node, msgspec.json.decode(await request.body(), type=transfer.Wanted)
-
-
-async def give_snapshot(request: Request) -> Response:
-    node, wanted = await _wanted(request)
-    snapshot = await transfer.find(context_of(request).runtime, wanted, node.reporter.hashes_of)
-    return StreamingResponse(transfer.send(snapshot)) if snapshot else Response(status_code=204)
-
-
-async def take_over(request: Request) -> Response:
-    node, wanted = await _wanted(request)
-    return Response(status_code=200 if await node.fetch(wanted) else 204)
-
-
-routes = [
-    Route("/api/cluster/snapshot", give_snapshot, methods=["POST"]),
-    Route("/api/cluster/handover", take_over, methods=["POST"]),
-]

@@ -5,7 +5,6 @@ It is one raw ASGI response because nothing else cancels a handler whose client 
 
 import contextlib
 import time
-from dataclasses import replace
 from urllib.parse import quote
 
 import anyio
@@ -17,12 +16,9 @@ from swapper.api.dialects.keepalive import keep_alives, loading_state
 from swapper.api.relay.downstream import Downstream, Headers
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Overflowed, Target
 from swapper.api.relay.streams import Stream
-from swapper.cache.conversations import Outcome
 from swapper.config.types import Model, PeerModel
-from swapper.errors import Refusal, internal_error, not_loaded
-from swapper.runtime import explain
-from swapper.runtime.calls import Call
-from swapper.runtime.core import Runtime
+from swapper.errors import Refusal, internal_error
+from swapper.runtime import Call, Runtime
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
 LONGEST_KEEP_ALIVE_GAP = 10
@@ -49,14 +45,13 @@ class Relay:
         self._refusal: Refusal | None = None
         self._work = anyio.CancelScope()
         self._stream: Stream | None = None
-        call.interrupt = self._interrupt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name, streams = self._outbound.stream_name, context_of(HTTPConnection(scope)).streams
         if name is None or self._is_resumable() is False:
             await self._relay(receive, self._downstream(send))
             return
-        self._stream = streams.open(name, self._call)
+        self._stream = streams.open(name, self._call, self._interrupt)
         down = self._downstream(self._stream.recording(send))
         try:
             await self._relay(receive, down)
@@ -66,20 +61,23 @@ class Relay:
                 streams.drop(self._stream)
 
     def _downstream(self, send: Send) -> Downstream:
-        return Downstream(send, self._call, self._outbound.path, self._outbound.reply_headers)
+        return Downstream(
+            send, self._call.result, self._outbound.path, self._outbound.reply_headers
+        )
 
     def _is_resumable(self) -> bool | None:
         """Whether its server would go on without the client. None before its first load."""
         if isinstance(self._model, PeerModel):
             return False
-        history = self._runtime.histories[self._call.model]
-        if history.capabilities is None:
-            return False if history.loads else None
-        return history.capabilities.resumes_streams
+        model = self._runtime.view.model(self._call.model)
+        if model.capabilities is None:
+            return False if model.has_loaded else None
+        return model.capabilities.resumes_streams
 
     async def _relay(self, receive: Receive, down: Downstream) -> None:
         with contextlib.ExitStack() as tracked:
-            tracked.enter_context(self._runtime.tracking(self._call, publish=not self._is_poll))
+            track = self._runtime.requests.track
+            tracked.enter_context(track(self._call, self._interrupt, publish=not self._is_poll))
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._notice_disconnect, receive, down)
                 tasks.start_soon(self._keep_time, down)
@@ -109,7 +107,7 @@ class Relay:
             self._stream.has_client = False
         goes_on = self._stream and self._stream.is_listed and self._is_resumable()
         if not down.ended and not goes_on:
-            self._call.error = "client_left"
+            down.note(None, "client_left")
             self._work.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
@@ -131,8 +129,8 @@ class Relay:
             and model.send_loading_state
             and self._outbound.dialect == "chat"
         ):
-            while call.phase == "queued" and not down.relaying:
-                reason = explain.waiting_reason(call, self._runtime.scheduler)
+            while call.progress.phase == "queued" and not down.relaying:
+                reason = self._runtime.view.waiting_reason(call)
                 text = "." if reason == said else f"\nWaiting for {reason}."
                 await down.keep_alive(loading_state(model.id, text if said else text.lstrip()))
                 said = reason
@@ -154,52 +152,36 @@ class Relay:
     async def _answer(self, down: Downstream) -> None:
         runtime, model = self._runtime, self._model
         if isinstance(model, PeerModel):
-            exchange = await self._pass_unleased(Target.of_peer(model.peer, runtime.config), down)
-        elif not self._is_poll:
-            exchange = await self._pass_leased(down)
-        elif instance := runtime.serving(model.id):
-            exchange = await self._pass_unleased(Target.of_instance(instance, runtime.config), down)
+            target = Target.of_peer(model.peer, runtime.config)
+        elif self._is_poll:
+            target = Target.of_lease(runtime.requests.peek(model.id), runtime.config)
         else:
-            raise not_loaded(model.id)
-        await exchange.finish()
-
-    async def _pass_unleased(self, target: Target, down: Downstream) -> Exchange:
-        call = self._call
-        call.phase, call.granted_at, call.alone = "running", time.monotonic(), True
-        exchange = Exchange(self._outbound, target, call, Outcome(), down, self._report)
+            return await (await self._pass_leased(down)).finish()
+        runtime.requests.bypass(self._call)
+        exchange = Exchange(self._outbound, target, down, self._report)
         try:
             await exchange.run()
         except Cut as cut:
             raise self._broken(cut) from None
-        return exchange
+        return await exchange.finish()
 
     async def _pass_leased(self, down: Downstream) -> Exchange:
-        runtime, call, tried_before = self._runtime, self._call, False
+        runtime, alone, tried_before = self._runtime, False, False
         while True:
-            async with runtime.lease(call) as lease:
+            async with runtime.requests.lease(self._call, alone=alone) as lease:
                 self._granted()
-                server, grant = lease.instance.server, lease.grant
-                use_cache, is_shared = not grant or grant.use_cache, len(lease.instance.owners) > 1
-                if call.conversation and (reason := server.why_no_reuse(is_shared=is_shared)):
-                    use_cache, call.cache, call.reason = False, "miss", reason
-                lora = grant.request.scope.lora if grant else ()
-                fields = server.request_fields(call.slot, lora, use_cache=use_cache)
-                is_planned = call.slot is not None or not use_cache
-                target = Target.of_instance(lease.instance, runtime.config, fields)
-                target = replace(target, is_planned=is_planned)
-                exchange = Exchange(self._outbound, target, call, lease.outcome, down, self._report)
+                target = Target.of_lease(lease, runtime.config)
+                exchange = Exchange(self._outbound, target, down, self._report)
                 try:
                     await exchange.run()
-                except Overflowed:
-                    call.alone = True
-                except Cut as cut:
-                    died = await lease.instance.has_failed()
-                    if down.relaying or tried_before or (cut.reached and not died):
-                        raise self._broken(cut, lease.instance.failure) from None
-                    tried_before = True
-                else:
-                    await server.after_request(self._outbound.path)
                     return exchange
+                except Overflowed:
+                    alone = True
+                except Cut as cut:
+                    failure = await lease.wait_for_failure()
+                    if down.relaying or tried_before or (cut.reached and not failure):
+                        raise self._broken(cut, failure) from None
+                    tried_before = True
 
     def _granted(self) -> None:
         """The request has its model and slot."""
@@ -210,20 +192,13 @@ class Relay:
         return Refusal("model_failed", self._runtime.config.redact(message))
 
     def _report(self) -> Headers:
-        call = self._call
-        timings = {
-            "queue": call.queue_seconds,
-            "load": call.load_seconds,
-            "restore": call.restore_seconds,
+        call, progress = self._call, self._call.progress
+        waits = (f"{name};dur={seconds * 1000:.1f}" for name, seconds in call.waits().items())
+        facts = {
+            b"x-swapper-model": call.model,
+            b"x-swapper-node": self._runtime.view.node,
+            b"server-timing": ", ".join(waits),
+            b"x-swapper-slot": progress.slot,
+            b"x-swapper-cache": progress.cache,
         }
-        timing = ", ".join(f"{name};dur={seconds * 1000:.1f}" for name, seconds in timings.items())
-        headers = [
-            (b"x-swapper-model", header_text(call.model)),
-            (b"x-swapper-node", header_text(self._runtime.node)),
-            (b"server-timing", timing.encode()),
-        ]
-        if call.slot is not None:
-            headers.append((b"x-swapper-slot", str(call.slot).encode()))
-        if call.cache is not None:
-            headers.append((b"x-swapper-cache", call.cache.encode()))
-        return headers
+        return [(name, header_text(str(fact))) for name, fact in facts.items() if fact is not None]

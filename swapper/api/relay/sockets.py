@@ -16,7 +16,7 @@ from swapper.api.guards.access import without_keys
 from swapper.api.relay.exchange import Target
 from swapper.config.types import COMFYUI, Model, PeerModel
 from swapper.errors import Refusal, not_loaded
-from swapper.runtime.calls import Call
+from swapper.runtime import Call
 
 GOING_AWAY, SERVER_ERROR = 1001, 1011
 
@@ -27,31 +27,26 @@ async def bridge(socket: WebSocket, model: Model | PeerModel, path: str, *, may_
     if isinstance(model, PeerModel):
         link = _Bridge(socket, withheld_keys=runtime.config.api_keys)
         return await link.run(Target.of_peer(model.peer, runtime.config), path)
-    instance = runtime.serving(model.id)
-    is_ignored = model.compat.ignore_websockets or model.id == COMFYUI
-    if instance is None and (is_ignored or not may_load):
+    if model.compat.ignore_websockets or model.id == COMFYUI:
+        target = Target.of_lease(runtime.requests.peek(model.id), runtime.config)
+        return await _Bridge(socket).run(target, path)
+    if not (may_load or runtime.view.model(model.id).is_serving):
         raise not_loaded(model.id)
-    if instance and is_ignored:
-        return await _Bridge(socket).run(Target.of_instance(instance, runtime.config), path)
-
-    link = _Bridge(socket)
-    call = Call(model.id, path, owner_of(socket), interrupt=lambda refusal: link.scope.cancel())
+    link, call = _Bridge(socket), Call(model.id, path, owner_of(socket))
 
     async def give_way_when_silent() -> None:
         """A page that is merely left open must not keep other models waiting for ever."""
         while limit := runtime.config.stall_timeout:
             await anyio.sleep(min(limit, 1))
-            is_wanted_gone = runtime.scheduler.models[model.id].state == "draining"
+            is_wanted_gone = runtime.view.model(model.id).state == "draining"
             if is_wanted_gone and time.monotonic() - link.moved_at > limit:
                 link.scope.cancel()
 
-    with runtime.tracking(call):
-        async with runtime.lease(call) as lease:
-            call.status = 101
-            await link.run(
-                Target.of_instance(lease.instance, runtime.config), path, give_way_when_silent
-            )
-    return None
+    with runtime.requests.track(call, lambda refusal: link.scope.cancel()):
+        async with runtime.requests.lease(call) as lease:
+            call.result.status = 101
+            target = Target.of_lease(lease, runtime.config)
+            return await link.run(target, path, give_way_when_silent)
 
 
 class _Bridge:

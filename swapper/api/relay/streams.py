@@ -5,7 +5,7 @@ does the same itself: so the reply counts as running, belongs to one key, and ou
 """
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import anyio
@@ -14,7 +14,7 @@ from starlette.types import Message, Send
 from swapper.cache.records import Forgetting
 from swapper.config.units import MIB
 from swapper.errors import Refusal
-from swapper.runtime.calls import Call
+from swapper.runtime import Call
 
 HEADER = b"x-conversation-id"
 KEPT_BYTES, KEPT_SECONDS = 4 * MIB, 300  # of one stream, as in llama-server
@@ -22,11 +22,12 @@ FINISHED_BYTES, FINISHED_COUNT = 64 * MIB, 1000  # of all those that have ended
 
 
 class Stream:
-    def __init__(self, name: str, call: Call) -> None:
+    def __init__(self, name: str, call: Call, interrupt: Callable[[Refusal], None]) -> None:
         self.name, self.owner = name, call.owner
+        self._interrupt: Callable[[Refusal], None] | None = interrupt
         self.call: Call | None = call  # until it ends
         self.session = call.conversation.session if call.conversation else None
-        self.conversation: str | None = None
+        self._conversation: str | None = None
         self.started_at, self.completed_at = int(time.time()), 0
         self.data, self.dropped = bytearray(), 0  # its end, and the bytes before that
         self.is_listed = True
@@ -36,6 +37,11 @@ class Stream:
     @property
     def size(self) -> int:
         return self.dropped + len(self.data)
+
+    @property
+    def conversation(self) -> str | None:
+        grant = self.call.progress.grant if self.call else None
+        return grant.conversation if grant else self._conversation
 
     def recording(self, send: Send) -> Send:
         async def record(message: Message) -> None:
@@ -50,13 +56,13 @@ class Stream:
         return record
 
     def finish(self) -> None:
-        self.conversation = self.call.conversation_id if self.call else None
-        self.call, self.completed_at = None, int(time.time())
+        self._conversation, self.completed_at = self.conversation, int(time.time())
+        self.call = self._interrupt = None  # they hold the whole request
         self._wake_readers()
 
     def stop(self) -> None:
-        if self.call:
-            self.call.interrupt(Refusal("cancelled", "The reply was stopped by its client."))
+        if self._interrupt:
+            self._interrupt(Refusal("cancelled", "The reply was stopped by its client."))
 
     async def follow(self, offset: int) -> AsyncIterator[bytes]:
         """It ends early, and so without the last event, for a reader that has fallen behind."""
@@ -85,12 +91,12 @@ class Streams:
     def __init__(self) -> None:
         self._streams: dict[tuple[str, str], Stream] = {}  # by owner and name; the oldest first
 
-    def open(self, name: str, call: Call) -> Stream:
+    def open(self, name: str, call: Call, interrupt: Callable[[Refusal], None]) -> Stream:
         """A conversation has one stream at a time."""
         self._expire()
         if earlier := self._streams.get((call.owner, name)):
             self.drop(earlier)
-        stream = self._streams[call.owner, name] = Stream(name, call)
+        stream = self._streams[call.owner, name] = Stream(name, call, interrupt)
         return stream
 
     def of(self, owner: str) -> dict[str, Stream]:
@@ -107,8 +113,7 @@ class Streams:
 
     def forget(self, forgetting: Forgetting) -> None:
         for stream in list(self._streams.values()):
-            conversation = stream.call.conversation_id if stream.call else stream.conversation
-            if forgetting.covers(stream.owner, conversation, stream.session):
+            if forgetting.covers(stream.owner, stream.conversation, stream.session):
                 self.drop(stream)
 
     def _expire(self) -> None:

@@ -1,9 +1,7 @@
 """swapper's own routes: its state, sessions and slots."""
 
-from dataclasses import fields, replace
 from typing import Annotated
 
-import anyio
 import msgspec
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -13,13 +11,11 @@ from swapper.api.context import context_of, find_model, owner_of, runtime_of
 from swapper.api.dialects.base import json_response
 from swapper.api.dialects.body import read_json
 from swapper.api.guards.access import owner_for
-from swapper.cache.slots.tags import tags_of_slot
+from swapper.cache.records import Forgetting
 from swapper.config.problems import ConfigError
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
 from swapper.errors import Refusal, quote, shutting_down
-from swapper.runtime import control
-from swapper.service import conversations, status
 
 
 class _Resize(msgspec.Struct, forbid_unknown_fields=True):
@@ -30,16 +26,14 @@ class _Resize(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def health(request: Request) -> Response:
-    if runtime_of(request).scheduler.closing:
+    if runtime_of(request).view.is_closing:
         raise shutting_down()
     return PlainTextResponse("OK")
 
 
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
-    await runtime_of(request).accountant.refresh(max_age=1)
-    with anyio.move_on_after(1):  # the disk may hang
-        await runtime_of(request).store.look()
+    await runtime_of(request).view.refresh(max_age=1, disk=True)
     return json_response(context_of(request).status())
 
 
@@ -50,7 +44,7 @@ async def get_plan(request: Request) -> Response:
         budget = parse_budget(text) if (text := request.query_params.get("budget")) else None
     except ValueError as error:
         raise Refusal("invalid_request", f"budget: {error}.") from None
-    return json_response(await control.plan(runtime_of(request), only, budget))
+    return json_response(await runtime_of(request).view.plan(only, budget))
 
 
 async def load_model(request: Request) -> Response:
@@ -64,18 +58,16 @@ async def load_model(request: Request) -> Response:
                 "invalid_request",
                 f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error}).",
             ) from None
-        kept = Size() if asked.reset else runtime.histories[model.id].sizing.asked
-        given = {f.name: getattr(asked, f.name) for f in fields(Size)}
-        options = replace(kept, **{name: n for name, n in given.items() if n is not None})
-        await control.resize(runtime, model, options)
+        size = Size(asked.slots, asked.context, asked.gpu_layers)
+        await runtime.commands.resize(model, size, reset=asked.reset)
     else:
-        await control.load(runtime, model)
-    return json_response(next(m for m in status.describe_models(runtime) if m["id"] == model.id))
+        await runtime.commands.load(model)
+    return json_response(next(m for m in runtime.view.status()["models"] if m["id"] == model.id))
 
 
 async def unload_model(request: Request) -> Response:
     model = await find_model(request, request.path_params["name"])
-    await control.unload(runtime_of(request), [model.id])
+    await runtime_of(request).commands.unload(model.id)
     return PlainTextResponse("OK")
 
 
@@ -88,16 +80,21 @@ async def reload(request: Request) -> Response:
 
 
 async def list_sessions(request: Request) -> Response:
-    sessions = conversations.list_sessions(runtime_of(request), owner_of(request))
-    return json_response({"sessions": sessions})
+    return json_response({"sessions": runtime_of(request).view.sessions(owner_of(request))})
 
 
 async def forget_sessions(request: Request) -> Response:
+    """Any key may also forget what is left from before there were keys, or from one that has gone.
+
+    In a cluster that can't be told, as other nodes may have more keys.
+    """
     context, name = context_of(request), request.path_params.get("name")
-    owners = None if context.node else set(map(owner_for, context.runtime.config.api_keys))
-    forgetting = conversations.forgetting_of(owner_of(request), name, owners)
+    own, known = (owner_of(request), ""), set(map(owner_for, context.runtime.config.api_keys))
+    forgetting = Forgetting(
+        lambda owner: owner in own or not (context.node or owner in known), name
+    )
     context.streams.forget(forgetting)
-    count = await conversations.forget(context.runtime, forgetting)
+    count = await context.runtime.commands.forget(forgetting)
     if name is not None and not count:
         message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
         raise Refusal("not_found", message)
@@ -106,24 +103,13 @@ async def forget_sessions(request: Request) -> Response:
 
 async def set_slot_tags(request: Request) -> Response:
     """PUT replaces a slot's tags until swapper restarts; DELETE goes back to the config's."""
-    runtime, slot = runtime_of(request), request.path_params["slot"]
+    runtime, slot, tags = runtime_of(request), request.path_params["slot"], None
     model = await find_model(request, request.path_params["name"])
-    history = runtime.histories[model.id]
-    if history.capabilities and slot >= history.capabilities.slots:
-        message = (
-            f'"{model.id}" has slots 0 to {history.capabilities.slots - 1}, and no slot {slot}.'
-        )
-        raise Refusal("not_found", message)
-    if request.method == "DELETE":
-        history.slot_tags.pop(slot, None)
-    else:
+    if request.method == "PUT":
         tags = (await read_json(request)).get("tags")
         if not isinstance(tags, list) or not all(isinstance(tag, str) and tag for tag in tags):
             raise Refusal("invalid_request", 'Send the tags like this: {"tags": ["batch"]}.')
-        history.slot_tags[slot] = frozenset(tags)
-    if (instance := runtime.instances.get(model.id)) and instance.pool:
-        instance.update(instance.model)
-    return json_response({"id": slot, "tags": sorted(tags_of_slot(model, history.slot_tags, slot))})
+    return json_response({"id": slot, "tags": runtime.commands.set_slot_tags(model, slot, tags)})
 
 
 routes = [

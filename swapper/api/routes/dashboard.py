@@ -60,8 +60,8 @@ async def live(request: Request) -> Response:
                 news.set()
 
         with runtime.events.listening(on_event):
-            while not runtime.has_shut_down:
-                await runtime.accountant.refresh(max_age=2)
+            while not runtime.view.has_shut_down:
+                await runtime.view.refresh(max_age=2)
                 news, unsent = anyio.Event(), activity.totals["requests"] - sent_requests
                 update = {
                     "status": context.status(),
@@ -71,7 +71,7 @@ async def live(request: Request) -> Response:
                 sent_requests, sent_until = activity.totals["requests"], time.time()
                 yield sse.event(update)
                 await anyio.sleep(SHORTEST_INTERVAL)
-                with anyio.move_on_after(BUSY_INTERVAL if runtime.calls else IDLE_INTERVAL):
+                with anyio.move_on_after(BUSY_INTERVAL if runtime.view.calls else IDLE_INTERVAL):
                     await news.wait()
 
     await context.reloader.look_for_models(max_age=2)

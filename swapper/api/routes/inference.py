@@ -17,16 +17,17 @@ from swapper.api.guards.access import without_keys
 from swapper.api.relay.endpoint import Relaying
 from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.filters import apply_filters
-from swapper.api.relay.forwarding import ClusterRelay
+from swapper.api.relay.forwarding import ClusterRelay, Onward
 from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
 from swapper.cluster.overview import remote_models
 from swapper.config.types import Model, PeerModel
 from swapper.errors import not_loaded, unknown
-from swapper.runtime.calls import Call
+from swapper.runtime import Call
 from swapper.system.hashing import digest
 
 CONTROL_PATH = "/v1/chat/completions/control"  # acts on a running reply, so it never waits
+POLL_PATHS = ("/props", CONTROL_PATH)
 _VERSIONED = (
     "chat/completions",
     "completions",
@@ -79,24 +80,13 @@ async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp
             "model", name, sorted({*context.names.listed(), *(remote_models(node) if node else ())})
         )
 
-    def filtered() -> Outbound:
-        return _filtered(outbound, target, name, renamed=name != asked)
-
-    is_poll = path in ("/props", CONTROL_PATH)
+    local, is_poll = _filtered(outbound, target, name, renamed=name != asked), path in POLL_PATHS
     if node is None or isinstance(target, PeerModel) or is_poll:
-        return relay(request, filtered(), target, is_poll=is_poll)
-    call = _call(request, outbound, target)
-
-    def make_local() -> Outbound:
-        local = filtered()
-        if local.body is not outbound.body:
-            _read_conversation(local, call)
-        return local
-
-    as_sent = replace(outbound, path=request.scope["path"])
-    return ClusterRelay(
-        context.runtime, node, call, as_sent, name, make_local, was_forwarded=bool(given)
-    )
+        return relay(request, local, target, is_poll=is_poll)
+    call = _call(request, local, target)
+    as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
+    onward = None if given else Onward(as_sent, name)
+    return ClusterRelay(context.runtime, node, call, local, onward)
 
 
 def _filtered(
@@ -144,33 +134,28 @@ def relay(
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
         return Relay(runtime, Call(target.id, outbound.path, owner_of(request)), outbound, target)
-    if is_poll and not runtime.serving(target.id):
-        if outbound.path == "/props" and (
-            capabilities := runtime.histories[target.id].capabilities
-        ):
-            return json_response(capabilities.props)
+    if is_poll and not (model := runtime.view.model(target.id)).is_serving:
+        if outbound.path == "/props" and model.capabilities:
+            return json_response(model.capabilities.props)
         raise not_loaded(target.id)
     return Relay(runtime, _call(request, outbound, target), outbound, target, is_poll=is_poll)
 
 
 def _call(request: Request, outbound: Outbound, model: Model) -> Call:
-    call = Call(model.id, outbound.path, owner_of(request))
+    if outbound.dialect == "other" or not isinstance(body := outbound.body, Body):
+        return Call(model.id, outbound.path, owner_of(request))
     hands_out = runtime_of(request).config.session_cookie and not token_of(request)
-    if outbound.dialect != "other" and hands_out and not conversation.session_of(request.headers):
+    if hands_out and not conversation.session_of(request.headers):
         session = secrets.token_urlsafe(16)
         cookie = f"{conversation.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
-    _read_conversation(outbound, call)
-    return call
-
-
-def _read_conversation(outbound: Outbound, call: Call) -> None:
-    if outbound.dialect != "other" and isinstance(body := outbound.body, Body):
-        if outbound.dialect == "messages":
-            body = outbound.chat = anthropic.as_chat(body)
-        headers = Headers(raw=list(outbound.headers))
-        call.conversation = conversation.read_conversation(headers, outbound.dialect, body)
+    if outbound.dialect == "messages":
+        body = outbound.chat = anthropic.as_chat(body)
+    asks = conversation.read_conversation(
+        Headers(raw=list(outbound.headers)), outbound.dialect, body
+    )
+    return Call(model.id, outbound.path, owner_of(request), asks)
 
 
 routes = [

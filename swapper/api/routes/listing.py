@@ -71,7 +71,7 @@ def _entries(context: Context) -> Iterator[Json]:
                 map(is_loaded, selector.targets[: 1 if selector.strategy == "pin" else None])
             )
         model = config.find(name)
-        return model is not None and runtime.serving(model.id) is not None
+        return model is not None and runtime.view.model(model.id).is_serving
 
     for name, peer_model in config.peer_models.items():
         if name == peer_model.id:

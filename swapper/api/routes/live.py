@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 import anyio
 from starlette.responses import StreamingResponse
 
-from swapper.runtime.core import Runtime
+from swapper.runtime import Runtime
 from swapper.telemetry.events import Event
 
 MOST_UNSENT = 1 << 20
@@ -31,7 +31,7 @@ async def follow(
 
     with runtime.events.listening(on_event):
         yield first()
-        while not runtime.has_shut_down:
+        while not runtime.view.has_shut_down:
             with anyio.move_on_after(IDLE_CHECK):
                 await news.wait()
             batch, size, news = b"".join(unsent), 0, anyio.Event()

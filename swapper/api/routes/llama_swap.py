@@ -13,20 +13,18 @@ from swapper.api.dialects.body import read_json
 from swapper.config.macros import PORT
 from swapper.config.sections import Profile
 from swapper.errors import Refusal, quote
-from swapper.runtime import control
 
 
 async def running(request: Request) -> Response:
     runtime, rows = runtime_of(request), []
-    for name, instance in sorted(runtime.instances.items()):
-        model, port = instance.model, str(instance.port)
-        command = shlex.join(word.replace(PORT, port) for word in model.cmd)
+    for model, port, phase in runtime.view.processes():
+        command = shlex.join(word.replace(PORT, str(port)) for word in model.cmd)
         rows.append(
             {
-                "model": name,
-                "state": runtime.scheduler.turns[name].phase,
+                "model": model.id,
+                "state": phase,
                 "cmd": runtime.config.redact(command),
-                "proxy": runtime.config.redact(model.proxy.replace(PORT, port)),
+                "proxy": runtime.config.redact(model.proxy.replace(PORT, str(port))),
                 "ttl": int(model.ttl or 0),
                 "name": model.name,
                 "description": model.description,
@@ -36,8 +34,7 @@ async def running(request: Request) -> Response:
 
 
 async def unload_all(request: Request) -> Response:
-    runtime = runtime_of(request)
-    await control.unload(runtime, list(runtime.instances))
+    await runtime_of(request).commands.unload()
     return json_response({"msg": "ok"}) if request.method == "POST" else PlainTextResponse("OK")
 
 
@@ -63,13 +60,11 @@ async def activate_profile(request: Request) -> Response:
 
 
 async def cancel(request: Request) -> Response:
-    number = request.path_params["number"]
-    call = runtime_of(request).calls.get(
-        int(number) if number.isdecimal() and len(number) < 19 else 0
-    )
-    if call is None:
-        raise Refusal("not_found", f"No request {quote(number)} is open. See /api/status.")
-    call.interrupt(Refusal("cancelled", "The request was cancelled by an operator."))
+    text = request.path_params["number"]
+    number = int(text) if text.isdecimal() and len(text) < 19 else 0
+    refusal = Refusal("cancelled", "The request was cancelled by an operator.")
+    if not runtime_of(request).requests.interrupt(number, refusal):
+        raise Refusal("not_found", f"No request {quote(text)} is open. See /api/status.")
     return json_response({"msg": "ok"})
 
 

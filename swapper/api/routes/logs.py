@@ -1,5 +1,7 @@
 """/logs: swapper's own lines and its models' output."""
 
+from collections.abc import Callable
+
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
@@ -7,17 +9,16 @@ from starlette.routing import Route
 from swapper.api.context import context_of
 from swapper.api.routes.live import follow, live_response
 from swapper.errors import Refusal, quote
-from swapper.runtime.history import Tail
 from swapper.telemetry.events import Event
 
 
-def _source(request: Request) -> tuple[str, str | None, Tail]:
+def _source(request: Request) -> tuple[str, str | None, Callable[[], str]]:
     """`all`, `proxy` or `upstream`; the one model that is meant, if any; and the history."""
     context, name = context_of(request), request.path_params.get("source") or "all"
     if name in ("proxy", "upstream") or not request.path_params.get("source"):
-        return name, None, context.log.tails[name]
+        return name, None, context.log.tails[name].text
     if model := context.runtime.config.find(name):
-        return "upstream", model.id, context.runtime.histories[model.id].output
+        return "upstream", model.id, context.runtime.view.model(model.id).output
     known = ", ".join(["proxy", "upstream", *context.runtime.config.models])
     raise Refusal("invalid_request", f"{quote(name)} has no log on this node. Use one of: {known}.")
 
@@ -25,16 +26,14 @@ def _source(request: Request) -> tuple[str, str | None, Tail]:
 async def history(request: Request) -> Response:
     if request.scope["path"] == "/logs" and "text/html" in request.headers.get("accept", ""):
         return RedirectResponse("ui/", 302)
-    return PlainTextResponse(
-        _source(request)[2].text(), headers={"x-content-type-options": "nosniff"}
-    )
+    return PlainTextResponse(_source(request)[2](), headers={"x-content-type-options": "nosniff"})
 
 
 async def stream(request: Request) -> Response:
     context, (source, model, tail) = context_of(request), _source(request)
 
     def first() -> bytes:
-        return b"" if "no-history" in request.query_params else tail.text().encode(errors="replace")
+        return b"" if "no-history" in request.query_params else tail().encode(errors="replace")
 
     def render(event: Event) -> bytes | None:
         if event.kind != "output":

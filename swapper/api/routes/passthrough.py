@@ -21,7 +21,7 @@ from swapper.api.routes import resuming
 from swapper.api.routes.inference import CONTROL_PATH, relay
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
 from swapper.engines import engine_for
-from swapper.errors import Refusal, not_loaded
+from swapper.errors import Refusal
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
@@ -87,14 +87,14 @@ async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> 
     _check_path(request, path, target, runtime.config)
     handler = resuming.HANDLERS.get((request.method, path))
     if handler and isinstance(target, Model):
-        history = runtime.histories[target.id]
-        if history.capabilities or (not history.loads and engine_for(target).is_named()):
+        model = runtime.view.model(target.id)
+        if model.capabilities or (not model.has_loaded and engine_for(target).is_named()):
             return await handler(request)
     generates = request.method == "POST" and dialect_of(path) != "other"
     payload = await read_json(request) if generates else await spool(request, cleanup)
     outbound = Outbound.of(request, path if generates else address.path, payload)
-    if isinstance(target, Model) and not address.may_load and not runtime.serving(target.id):
-        raise not_loaded(target.id)
+    if isinstance(target, Model) and not address.may_load:
+        runtime.requests.peek(target.id)  # which refuses unless it is loaded
     is_polled = isinstance(target, Model) and path in engine_for(target).polled_paths
     is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or is_polled))
     return relay(request, outbound, target, is_poll=is_poll)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from swapper.cache.conversations import Outcome, Usage
+from swapper.cache.conversations import Outcome
 from swapper.cache.records import Record
 from swapper.cache.slots.placement import CacheUse, Placement
 from swapper.cache.slots.state import Contents, Holds, Slot, SlotRequest
@@ -68,8 +68,10 @@ class Grant:
         )
         return Holds(record, request=asks.source if keep_request else None)
 
-    def record_reuse(self, usage: Usage, stats: CacheStats) -> None:
+    def record_reuse(self, outcome: Outcome, stats: CacheStats) -> None:
         """Learn from the reply's token counts what the cache was really worth."""
+        if (usage := outcome.usage) is None:
+            return
         stats.reply_lengths.append(usage.generated)
         if usage.prompt_seconds and usage.evaluated >= SHORTEST_TIMED_PROMPT:
             stats.evaluating.add(usage.evaluated, usage.prompt_seconds)
@@ -77,7 +79,7 @@ class Grant:
             self.cache = "slot" if usage.reused > usage.evaluated else "miss"
             if self.cache == "miss":
                 self.reason = "this model has no snapshots, and the server had little to reuse"
-        elif (match := self.placement.match) and self.cache != "miss":
+        elif (match := self.placement.match) and self.cache != "miss" and outcome.could_reuse:
             expected = min(match.record.tokens_in(match.shared), usage.reused + usage.evaluated)
             if useless := usage.reused < expected // 10:
                 self.cache = "miss"

@@ -267,12 +267,9 @@ class SlotScheduler:
             self._note_contents(grant, outcome, now)
         if grant.is_forgotten:
             self._forget(grant.held)
-        if outcome.usage:
-            grant.record_reuse(outcome.usage, self._stats)
-        is_abandoned = outcome.end == "abandoned"
-        yield from self._keep_polling(
-            grant, 0, set(range(len(self.slots))) if is_abandoned else None
-        )
+        grant.record_reuse(outcome, self._stats)
+        maybe_busy = set(range(len(self.slots))) if outcome.end == "abandoned" else None
+        yield from self._keep_polling(grant, 0, maybe_busy)
 
     def _note_contents(self, grant: Grant, outcome: Outcome, now: float) -> None:
         slot, limits = grant.placement.slot, self._capabilities

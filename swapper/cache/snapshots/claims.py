@@ -35,8 +35,8 @@ class Claims:
     def __contains__(self, folder: Path) -> bool:
         return folder in self._locks
 
-    def get(self, key: str) -> Path | None:
-        return self._folders.get(key)
+    def get(self, key: str) -> Path:
+        return self._folders.get(key) or self._root / key
 
     async def take(self, key: str) -> Path:
         """Raises OSError if it can't be made."""

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from swapper.cache.records import Record, Scope, Snapshot, is_safe
 from swapper.cache.slots import messages as m
-from swapper.cache.snapshots.slot_folder import SlotFolder
 from swapper.cache.snapshots.store import Store
 from swapper.cache.stats import CacheStats
+from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.engines.capabilities import EngineError, FileSizes, Slots
 from swapper.system.storage import new_snapshot_path
@@ -19,11 +19,11 @@ from swapper.telemetry.events import Events
 
 @dataclass
 class SnapshotMover:
-    model: str
+    model: Model
     server: Slots
     file_sizes: FileSizes | None
     store: Store
-    folder: SlotFolder
+    folder: Path
     identity: str
     stats: CacheStats
     events: Events
@@ -32,10 +32,10 @@ class SnapshotMover:
         return self.store.is_on
 
     def can_write(self) -> bool:
-        return not self.store.problem(self.folder.real)
+        return not self.store.problem(self.model)
 
     def near(self, scope: Scope, text: bytes) -> list[Snapshot]:
-        return self.store.candidates(self.folder.real, self.identity, scope, text)
+        return self.store.candidates(self.folder, self.identity, scope, text)
 
     def note(self, action: m.Touch | m.Skip) -> None:
         if isinstance(action, m.Touch):
@@ -44,7 +44,7 @@ class SnapshotMover:
             announce(self.events, self.model, "skipped", action.record, action.size)
 
     async def save(self, work: m.Save) -> m.Finished:
-        result, path = m.Finished(is_done=False), new_snapshot_path(self.folder.real)
+        result, path = m.Finished(is_done=False), new_snapshot_path(self.folder)
         if cause := await self._make_room(self.stats.size_of(work.record.tokens)):
             await self._explain_failure(cause)
             return result
@@ -61,11 +61,11 @@ class SnapshotMover:
     async def _make_room(self, size: int) -> str:
         """Returns why there is none, if so."""
         try:
-            if await self.store.folder(self.folder.key) != self.folder.real:
-                return f"another swapper has taken {self.folder.real}. Unload the model"
+            if await self.store.claim(self.model) != self.folder:
+                return f"another swapper has taken {self.folder}. Unload the model"
             has_room = await self.store.make_room(size)
         except OSError as error:
-            return f"{self.folder.real} can't be used ({error.strerror})"
+            return f"{self.folder} can't be used ({error.strerror})"
         fix = "Raise snapshots.maxSize, or free some of that disk"
         return "" if has_room else f"there is no room for {format_size(size)} more. {fix}"
 
@@ -117,12 +117,12 @@ class SnapshotMover:
     def note_failure(self, cause: str) -> None:
         if not self.stats.failure:
             where = self.store.root
-            self.events.warn(f'A snapshot of "{self.model}" was not kept in {where}: {cause}.')
+            self.events.warn(f'A snapshot of "{self.model.id}" was not kept in {where}: {cause}.')
         self.stats.failure = f"its last snapshot was not kept: {cause}"
 
 
 def announce(
-    events: Events, model: str, action: str, record: Record, size: int, seconds: float = 0
+    events: Events, model: Model, action: str, record: Record, size: int, seconds: float = 0
 ) -> None:
     about = {"session": record.conversation, "tokens": record.tokens, "bytes": size}
-    events.publish("snapshot", model=model, action=action, **about, seconds=seconds)
+    events.publish("snapshot", model=model.id, action=action, **about, seconds=seconds)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Model
-from swapper.engines.launch import command_key, uses_slot_dir
 
 
 @dataclass(frozen=True)
@@ -18,26 +17,20 @@ class SlotFolder:
     becomes a link. It can save as soon as the real one is back.
     """
 
-    key: str
     path: Path  # as the server is given it
     real: Path
 
     @classmethod
-    async def open(
-        cls, model: Model, store: Store, cleanup: contextlib.ExitStack, *, is_wanted: bool
-    ) -> "SlotFolder | None":
-        if not (is_wanted or uses_slot_dir(model)):
-            return None
-        key = command_key(model)
+    async def open(cls, model: Model, store: Store, cleanup: contextlib.ExitStack) -> "SlotFolder":
         real = None
         with contextlib.suppress(OSError):
-            real = await store.folder(key)
+            real = await store.claim(model)
         await store.look()
-        if real and not store.problem(real):
-            return cls(key, real, real)
+        if real and not store.problem(model):
+            return cls(real, real)
         parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swapper-"))
         Path(parent, "slots").mkdir()
-        return cls(key, Path(parent, "slots"), store.folder_if_open(key) or store.root / key)
+        return cls(Path(parent, "slots"), store.folder_of(model))
 
     @property
     def stands_in(self) -> bool:

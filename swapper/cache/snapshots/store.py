@@ -14,6 +14,8 @@ from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_conti
 from swapper.cache.snapshots import files, folders
 from swapper.cache.snapshots.claims import Claims, Files
 from swapper.config.sections import Snapshots
+from swapper.config.types import Model
+from swapper.engines.launch import command_key
 from swapper.system.hashing import checksum
 from swapper.system.storage import cache_home, stamps
 
@@ -46,22 +48,20 @@ class Store:
         return len(self._snapshots)
 
     def __iter__(self) -> Iterator[Snapshot]:
-        return iter(self._snapshots)
-
-    def __reversed__(self) -> Iterator[Snapshot]:
+        """The most recently used first."""
         return reversed(self._snapshots)
 
     def __contains__(self, snapshot: Snapshot) -> bool:
         return snapshot in self._snapshots
 
-    async def open(self, keys: Iterable[str], config_name: str) -> None:
+    async def open(self, models: Iterable[Model], config_name: str) -> None:
         """Take over what earlier runs left for these commands, and count the rest as strays."""
         in_use = self.root if self.is_on else None
         self._earlier_roots = await run_sync(folders.roots_used_by, config_name, in_use)
         try:
-            for key in keys if self.is_on else ():
-                if await anyio.Path(self.root / key).exists():
-                    await self.folder(key)
+            for model in models if self.is_on else ():
+                if await anyio.Path(self.folder_of(model)).exists():
+                    await self.claim(model)
             self._register(await run_sync(self._claims.scan_strays, [self.root]))
         except OSError as error:
             self._warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
@@ -79,15 +79,22 @@ class Store:
         async with self._disk:
             pass
 
-    async def folder(self, key: str) -> Path:
-        """Raises OSError if it can't be made."""
-        return await self._claims.take(key)
+    async def claim(self, model: Model) -> Path:
+        """Its folder. Raises OSError if that can't be made."""
+        return await self._claims.take(command_key(model))
 
-    def folder_if_open(self, key: str) -> Path | None:
-        return self._claims.get(key)
+    def folder_of(self, model: Model) -> Path:
+        """It may not exist yet."""
+        return self._claims.get(command_key(model))
 
-    def problem(self, folder: Path | None = None) -> str:
-        return self._claims.problem(folder) if self.is_on else ""
+    def model_of(self, models: Iterable[Model]) -> Callable[[Snapshot], str | None]:
+        """Tells which of these a snapshot was made for."""
+        names = {self.folder_of(model): model.id for model in models}
+        return lambda snapshot: names.get(snapshot.path.parent)
+
+    def problem(self, model: Model | None = None) -> str:
+        """Why it could save nothing at the last look. With no model, anything amiss."""
+        return self._claims.problem(self.folder_of(model) if model else None) if self.is_on else ""
 
     async def look(self) -> None:
         if self.is_on:
@@ -145,21 +152,15 @@ class Store:
         await self.trim()
         return snapshot if snapshot in self else None
 
-    def likeliest(self, folder: Path, owner: str, prompt: Prompt) -> Snapshot | None:
-        """A guess, from before the server has said which snapshots it can take."""
-        indexes = (
-            i for (f, _, scope), i in self._indexes.items() if (f, scope.owner) == (folder, owner)
-        )
-        shared = {
-            s: shared_length(s.record.text, prompt.text)
-            for i in indexes
-            for s in i.near(prompt.text)
-        }
-        best = max(shared, key=lambda snapshot: (shared[snapshot], snapshot.used_at), default=None)
-        return best if best and is_useful(prompt, shared[best]) else None
-
-    def check_ahead(self, snapshot: Snapshot) -> None:
-        """Read and check it now. If the file stays as it is, `verify` has nothing left to do."""
+    def check_ahead(self, model: Model, owner: str, prompt: Prompt) -> None:
+        """Read and check the likeliest snapshot. If it stays as it is, `verify` needn't do so."""
+        mine = self.folder_of(model), owner
+        indexes = (i for (f, _, scope), i in self._indexes.items() if (f, scope.owner) == mine)
+        near = (snapshot for index in indexes for snapshot in index.near(prompt.text))
+        shared = {snapshot: shared_length(snapshot.record.text, prompt.text) for snapshot in near}
+        useful = (snapshot for snapshot in shared if is_useful(prompt, shared[snapshot]))
+        if (snapshot := max(useful, key=lambda s: (shared[s], s.used_at), default=None)) is None:
+            return
 
         async def check() -> None:
             try:

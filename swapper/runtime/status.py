@@ -4,12 +4,16 @@ import time
 from collections import Counter
 from typing import Any
 
+from anyio.to_thread import run_sync
+
 from swapper import __version__
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
+from swapper.memory.budget import Setting
 from swapper.memory.needs import Need, raised_to
+from swapper.memory.plan import describe_plan
 from swapper.runtime import explain
-from swapper.runtime.core import Runtime
+from swapper.runtime.core import Core
 from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling.state import ModelState
 
@@ -17,9 +21,10 @@ LISTED_CALLS = 200
 
 
 def describe_stopped(
-    model: Model, config: Config, history: History, need: Need, disk_problem: str = ""
+    model: Model, config: Config, need: Need, history: History | None = None, disk_problem: str = ""
 ) -> dict[str, Any]:
     """What can be said of a model without a process, and so also without a server."""
+    history = history or History()
     disabled_reason = why_no_snapshots(model, history, config) or history.no_snapshots_reason
     disabled_reason = disabled_reason or disk_problem or history.stats.failure or None
     if not history.capabilities:
@@ -53,40 +58,35 @@ def _load_progress(model: ModelState) -> float | None:
     return min(0.99, (time.monotonic() - model.turn.started_at) / model.load_seconds)
 
 
-def _memory(runtime: Runtime, model: Model) -> Need:
+def _memory(core: Core, model: Model) -> Need:
     """What it is counted for, or what it has really taken where that is more."""
-    need, turn = runtime.accountant.need(model), runtime.scheduler.turns.get(model.id)
+    need, turn = core.accountant.need(model), core.scheduler.turns.get(model.id)
     if turn and turn.spec.need is not None:
         need = Need(dict(turn.spec.need), need.source)
-    return raised_to(need, runtime.accountant.taken_by(model))
+    return raised_to(need, core.accountant.taken_by(model))
 
 
-def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
-    counts = Counter(
-        (call.model, call.phase == "running") for call in runtime.calls.values() if not call.node
-    )
-    leaving = {
-        name: instance.model
-        for name, instance in runtime.instances.items()
-        if name not in runtime.config.models
-    }
-    described, store = [], runtime.store
-    for name, model in (runtime.config.models | leaving).items():
-        history, state = runtime.histories[name], runtime.scheduler.models[name]
-        model = history.sizing.applied_to(model)
-        pool = runtime.instances[name].pool if name in runtime.instances else None
-        problem = store.problem((pool and runtime.instances[name].folder) or store.root)
-        entry = describe_stopped(model, runtime.config, history, _memory(runtime, model), problem)
+def describe_models(core: Core) -> list[dict[str, Any]]:
+    calls = (call for call in core.calls.values() if not call.progress.node)
+    counts = Counter((call.model, call.is_running) for call in calls)
+    described = []
+    for name in dict.fromkeys([*core.config.models, *core.instances]):
+        history, state = core.histories[name], core.scheduler.models[name]
+        instance = core.instances.get(name)
+        model = history.sizing.applied_to(
+            core.config.models.get(name) or core.instances[name].model
+        )
+        need, problem = _memory(core, model), core.store.problem(model)
+        entry = describe_stopped(model, core.config, need, history, problem)
+        if instance and instance.pool and history.capabilities:
+            entry["context"] = history.capabilities.context
         entry |= {
             "state": state.state,
             "reason": explain.state_reason(state, history.failure * (state.state == "failed")),
-            "context": history.capabilities.context
-            if pool and history.capabilities
-            else entry["context"],
             "queued": counts[name, False],
             "in_flight": counts[name, True],
             "load_progress": _load_progress(state),
-            "average_reply_seconds": runtime.activity.average_reply_seconds(name),
+            "average_reply_seconds": core.activity.average_reply_seconds(name),
             "slots": [
                 {
                     "id": slot.id,
@@ -95,23 +95,23 @@ def describe_models(runtime: Runtime) -> list[dict[str, Any]]:
                     "tags": sorted(slot.tags),
                     "session": slot.record and slot.record.conversation,
                 }
-                for slot in (pool.scheduler.slots if pool else ())
+                for slot in (instance.slots if instance else ())
             ],
         }
         described.append(entry)
     return described
 
 
-def describe(runtime: Runtime) -> dict[str, Any]:
-    scheduler, store, now = runtime.scheduler, runtime.store, time.monotonic()
-    models, budget = describe_models(runtime), runtime.accountant.budget or {}
+def describe(core: Core) -> dict[str, Any]:
+    scheduler, store, now = core.scheduler, core.store, time.monotonic()
+    models, budget = describe_models(core), core.accountant.budget or {}
     used = sum((Counter(m["memory"]) for m in models if m["id"] in scheduler.turns), Counter[str]())
-    totals = {device.name: device.total for device in runtime.accountant.devices}
-    waiting = [call for call in runtime.calls.values() if call.phase != "running"]
-    running = [call for call in runtime.calls.values() if call.phase == "running"]
+    totals = {device.name: device.total for device in core.accountant.devices}
+    waiting = [call for call in core.calls.values() if not call.is_running]
+    running = [call for call in core.calls.values() if call.is_running]
     return {
         "version": __version__,
-        "node": runtime.node,
+        "node": core.node,
         "now": time.time(),
         "memory": {
             device: {
@@ -125,7 +125,7 @@ def describe(runtime: Runtime) -> dict[str, Any]:
         "models": models,
         "queue": [
             {
-                "id": call.number,
+                "id": call.progress.number,
                 "model": call.model,
                 "seconds": now - call.arrived_at,
                 "waiting_for": explain.waiting_reason(call, scheduler),
@@ -133,7 +133,7 @@ def describe(runtime: Runtime) -> dict[str, Any]:
             for call in waiting[:LISTED_CALLS]
         ],
         "running": [call.describe() for call in running[:LISTED_CALLS]],
-        "totals": dict(runtime.activity.totals),
+        "totals": dict(core.activity.totals),
         "snapshots": {
             "count": len(store),
             "bytes": store.size,
@@ -142,3 +142,10 @@ def describe(runtime: Runtime) -> dict[str, Any]:
             "problem": store.problem(),
         },
     }
+
+
+async def plan(core: Core, only: str | None, setting: Setting) -> dict[str, Any]:
+    await core.accountant.refresh()
+    models = [core.as_run(name) for name in core.config.models]
+    examined = [(m, await core.accountant.examine(m, precise=m.id == only)) for m in models]
+    return await run_sync(describe_plan, core.accountant, examined, only, setting)

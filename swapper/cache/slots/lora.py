@@ -1,23 +1,9 @@
-"""Slot tags, and the LoRA scales that come with them."""
-
-from collections.abc import Mapping
+"""The LoRA scales of a request. A cache is valid only for those that it was made with."""
 
 from swapper.cache.conversations import Conversation
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, Lora
 from swapper.errors import Refusal
-
-
-def tags_of_slot(model: Model, changed: Mapping[int, frozenset[str]], slot: int) -> frozenset[str]:
-    """`changed` has the tags that were set at run time."""
-    if slot in changed:
-        return changed[slot]
-    tags = model.slot_tags.items()
-    return frozenset(name for name, tag in tags if tag.slots is None or slot in tag.slots)
-
-
-def known_tags(model: Model, changed: Mapping[int, frozenset[str]]) -> list[str]:
-    return sorted(set(model.slot_tags).union(*changed.values()))
 
 
 def lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> Lora:

@@ -1,0 +1,35 @@
+"""The routes by which nodes get each other's snapshots."""
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from swapper.api.context import context_of, token_of
+from swapper.cluster.node import HANDOVER_PATH, SNAPSHOT_PATH, Node
+from swapper.cluster.state import Wanted
+from swapper.errors import Refusal
+
+
+async def _wanted(request: Request) -> tuple[Node, Wanted]:
+    node = context_of(request).node
+    if node is None or token_of(request) is None:
+        raise Refusal("not_a_node", "Only the nodes of this cluster may use this route.")
+    return node, msgspec.json.decode(await request.body(), type=Wanted)
+
+
+async def give_snapshot(request: Request) -> Response:
+    node, wanted = await _wanted(request)
+    chunks = await node.give(wanted)
+    return StreamingResponse(chunks) if chunks else Response(status_code=204)
+
+
+async def take_over(request: Request) -> Response:
+    node, wanted = await _wanted(request)
+    return Response(status_code=200 if await node.fetch(wanted) else 204)
+
+
+routes = [
+    Route(SNAPSHOT_PATH, give_snapshot, methods=["POST"]),
+    Route(HANDOVER_PATH, take_over, methods=["POST"]),
+]

@@ -1,0 +1,66 @@
+"""A snapshot as a stream of bytes, for another node: a line of JSON about it, and then its file."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import anyio
+import msgspec
+import xxhash
+from anyio.to_thread import run_sync
+
+from swapper.cache.records import Record, Snapshot
+from swapper.cache.snapshots.store import Store
+from swapper.config.types import Model
+from swapper.config.units import MIB
+from swapper.system.storage import create_private, new_snapshot_path
+
+
+class _Description(msgspec.Struct):
+    identity: str
+    size: int
+    checksum: str
+    record: Record
+
+
+async def send(snapshot: Snapshot) -> AsyncIterator[bytes]:
+    assert snapshot.checksum
+    description = _Description(snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record)
+    with contextlib.suppress(OSError):  # the taker will find it short
+        async with await anyio.open_file(snapshot.path, "rb") as file:
+            yield msgspec.json.encode(description) + b"\n"
+            while chunk := await file.read(MIB):
+                yield chunk
+
+
+async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> Snapshot | None:
+    """Raises OSError and ValueError. The snapshot is kept only if it is whole."""
+    head = bytearray()
+    async for chunk in chunks:
+        head += chunk
+        if b"\n" in chunk:
+            break
+    line, _, batch = head.partition(b"\n")
+    sent = msgspec.json.decode(line, type=_Description)
+    path, digest, kept = new_snapshot_path(await store.claim(model)), xxhash.xxh3_128(), None
+    if not await store.make_room(sent.size):
+        return None
+    try:
+        with create_private(path) as file:
+
+            def write() -> None:
+                digest.update(batch)
+                file.write(batch)
+                batch.clear()
+
+            async for chunk in chunks:
+                batch.extend(chunk)
+                if len(batch) >= MIB:
+                    await run_sync(write)
+            await run_sync(write)
+        if digest.hexdigest() == sent.checksum:
+            found = sent.size, sent.identity, sent.record
+            kept = await store.add(path, *found, can_rewind=not sent.record.rewound)
+    finally:
+        if not kept:
+            store.discard_file(path, sent.record)
+    return kept

@@ -1,0 +1,109 @@
+"""The conversations that swapper remembers, in slots and in snapshots."""
+
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import anyio
+
+from swapper.cache.records import Forgetting, Record, Snapshot
+from swapper.cache.slots.messages import ForgetAsked, SaveAsked
+from swapper.cache.snapshots import transfer
+from swapper.cache.snapshots.mover import announce
+from swapper.errors import Refusal
+from swapper.runtime.core import Core
+from swapper.runtime.instance import Instance
+from swapper.runtime.leases import Requests
+
+RECENT_SNAPSHOTS = 256  # of each model, which other nodes can have
+
+
+def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
+    sessions: dict[tuple[str | None, str], dict[str, Any]] = {}
+
+    def entry(model: str | None, record: Record, used_at: float) -> dict[str, Any]:
+        blank = {"slot": None, "snapshots": 0, "bytes": 0, "last_used": 0.0}
+        found = sessions.setdefault((model, record.conversation), blank)
+        if used_at >= found["last_used"]:
+            found |= {
+                "id": record.conversation,
+                "session": record.session,
+                "model": model,
+                "tokens": record.tokens,
+                "last_used": used_at,
+            }
+        return found
+
+    model_of = core.store.model_of(map(core.as_run, core.config.models))
+    for snapshot in core.store:
+        if snapshot.record.scope.owner == owner:
+            found = entry(model_of(snapshot), snapshot.record, snapshot.used_at)
+            found["snapshots"] += 1
+            found["bytes"] += snapshot.size
+    clock_offset = time.time() - time.monotonic()
+    for name, instance in core.instances.items():
+        for slot in instance.slots:
+            if slot.record and slot.record.scope.owner == owner:
+                entry(name, slot.record, slot.used_at + clock_offset)["slot"] = slot.id
+    return sorted(sessions.values(), key=lambda session: -session["last_used"])
+
+
+async def forget(core: Core, requests: Requests, forgetting: Forgetting) -> int:
+    """Returns how many conversations that was. Raises Refusal if a copy may be left on disk."""
+    requests.forget(forgetting)
+    instances = list(core.instances.values())
+    with anyio.CancelScope(shield=True):
+        in_slots = {i: await i.pool.ask(ForgetAsked(forgetting)) for i in instances if i.pool}
+        try:
+            deleted = await core.store.forget(forgetting.covers_record)
+        except OSError as error:
+            raise Refusal(
+                "not_forgotten",
+                f"Not everything was forgotten: {error.filename} is still there "
+                f"({error.strerror}). Mend that, and try again.",
+            ) from None
+    for instance, found in in_slots.items():
+        was_saved = any(map(core.store.model_of([instance.model]), deleted))
+        limits = instance.server.capabilities
+        has_served = forgetting.name is None and any(map(forgetting.is_owner, instance.owners))
+        if limits and limits.has_ram_cache and (found or was_saved or has_served):
+            await _empty_ram_cache(core, instance)
+    return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
+
+
+async def _empty_ram_cache(core: Core, instance: Instance) -> None:
+    """llama-server has no route for that. A busy one stops when its replies have finished."""
+    if core.instances.get(instance.model.id) is instance:
+        core.restart(instance.model.id, "its RAM cache holds a forgotten conversation")
+        if core.scheduler.turns[instance.model.id].phase == "stopping":
+            await instance.gone.wait()
+
+
+def recent_snapshots(core: Core, name: str) -> Iterator[Snapshot]:
+    found = filter(core.store.model_of([core.as_run(name)]), core.store)
+    return itertools.islice((s for s in found if not s.superseded), RECENT_SNAPSHOTS)
+
+
+async def export_snapshot(
+    core: Core, name: str, identity: str | None, rank: Callable[[Record], int]
+) -> AsyncIterator[bytes] | None:
+    """The one that ranks highest above 0. If that is only in a slot, it is saved first."""
+
+    def best() -> Snapshot | None:
+        found = recent_snapshots(core, name) if name in core.config.models else ()
+        usable = (s for s in found if identity in (None, s.identity) and rank(s.record))
+        return max(usable, key=lambda s: (rank(s.record), s.record.rewound), default=None)
+
+    if (instance := core.instances.get(name)) and instance.pool:
+        to_beat = rank(saved.record) if (saved := best()) else 0
+        await instance.pool.ask(SaveAsked(lambda record: rank(record) > to_beat))
+    return transfer.send(found) if (found := best()) and await core.store.verify(found) else None
+
+
+async def import_snapshot(core: Core, name: str, chunks: AsyncIterator[bytes]) -> bool:
+    """Raises OSError and ValueError."""
+    model, began = core.as_run(name), time.monotonic()
+    if kept := await transfer.receive(core.store, model, chunks):
+        announce(core.events, model, "fetched", kept.record, kept.size, time.monotonic() - began)
+    return kept is not None

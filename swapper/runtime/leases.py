@@ -1,0 +1,176 @@
+"""Open requests: their places in line, and their use of a model and a slot."""
+
+import contextlib
+import itertools
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from swapper.cache.conversations import Outcome
+from swapper.cache.records import Forgetting, Scope
+from swapper.cache.slots import messages as slot_messages
+from swapper.cache.slots.lora import lora_for
+from swapper.cache.slots.scheduler import ServerGone
+from swapper.cache.slots.state import SlotRequest
+from swapper.config.types import Model
+from swapper.engines.base import Server
+from swapper.engines.capabilities import Fields
+from swapper.errors import Refusal, not_loaded, unknown
+from swapper.runtime.calls import Call
+from swapper.runtime.core import Core
+from swapper.runtime.instance import Instance
+from swapper.scheduling import messages
+from swapper.system import descriptors
+
+
+@dataclass(frozen=True)
+class Lease:
+    model: Model
+    server: Server
+    wait_for_failure: Callable[[], Awaitable[str | None]]
+    fields: Fields = field(default_factory=dict)  # to set in the request's body
+    is_planned: bool = False  # the server must heed them, or it may use the wrong cache
+    is_alone: bool = True  # so another try would have no more room
+    outcome: Outcome = field(default_factory=Outcome)  # for the holder to fill in
+
+
+class Requests:
+    def __init__(self, core: Core) -> None:
+        self._core, self._most_requests = core, descriptors.most_requests()
+        self._numbers = itertools.count(1)
+        self._interrupts: dict[int, Callable[[Refusal], None]] = {}
+
+    @contextlib.contextmanager
+    def track(
+        self, call: Call, interrupt: Callable[[Refusal], None], *, publish: bool = True
+    ) -> Iterator[None]:
+        """Give the call its place in line, and publish how it ended. Raises Refusal."""
+        core, model = self._core, self._core.config.models.get(call.model)
+        if publish and model and 0 < model.concurrency_limit <= core.open_calls[call.model]:
+            message = f'"{model.id}" is at its concurrencyLimit of {model.concurrency_limit}.'
+            raise Refusal("concurrency_limit", message, retry_after=1)
+        if len(core.calls) >= (most := core.config.limits.queued_requests):
+            message = f"{most} requests are open already, which is limits.queuedRequests."
+            raise Refusal("queue_full", message, retry_after=5)
+        if len(core.calls) >= self._most_requests:
+            message = (
+                f"{len(core.calls)} requests are open already, which is all that swapper's limit "
+                "of open files allows. Raise it with `ulimit -n`, or LimitNOFILE under systemd."
+            )
+            raise Refusal("queue_full", message, retry_after=5)
+        number = call.progress.number = next(self._numbers)
+        core.calls[number], self._interrupts[number] = call, interrupt
+        core.open_calls[call.model] += 1
+        try:
+            yield
+        finally:
+            del core.calls[number], self._interrupts[number]
+            core.open_calls[call.model] -= 1
+            if publish:
+                core.events.publish("request", **call.describe())
+
+    def interrupt(self, number: int, refusal: Refusal) -> bool:
+        """Returns whether there was such a request."""
+        if interrupt := self._interrupts.get(number):
+            interrupt(refusal)
+        return interrupt is not None
+
+    def forget(self, forgetting: Forgetting) -> None:
+        for call in self._core.calls.values():
+            if call.conversation and forgetting.covers(call.owner, None, call.conversation.session):
+                call.progress.is_forgotten = True
+
+    def peek(self, name: str) -> Lease:
+        """A lease that neither loads the model nor keeps it loaded. Raises Refusal."""
+        if (instance := self._core.serving(name)) is None:
+            raise not_loaded(name)
+        return Lease(instance.model, instance.server, instance.wait_for_failure)
+
+    def bypass(self, call: Call, node: str | None = None) -> None:
+        """The call runs without a turn here: as a poll, on a peer, or on another node."""
+        progress = call.progress
+        progress.phase, progress.granted_at, progress.node = "running", time.monotonic(), node
+
+    @contextlib.contextmanager
+    def fetching_cache(self, call: Call) -> Iterator[None]:
+        progress, began = call.progress, time.monotonic()
+        progress.phase, progress.node = "fetching", None
+        yield
+        progress.restore_seconds = time.monotonic() - began
+
+    @contextlib.asynccontextmanager
+    async def lease(self, call: Call, *, alone: bool = False) -> AsyncIterator[Lease]:
+        """The use of a running model, and of a slot if the call needs one. Raises Refusal."""
+        while True:
+            outcome = Outcome()
+            with contextlib.ExitStack() as held:
+                held.callback(self._leave, call, outcome)
+                instance = await self._wait_for_turn(call)
+                if call.conversation and instance.needs_restart_for(call.owner):
+                    instance.history.has_several_owners = True
+                    self._core.restart(call.model, "its RAM cache holds another key's prompts")
+                    continue
+                if call.conversation:
+                    instance.owners.add(call.owner)
+                    held.callback(self._free_slot, call, instance, outcome)
+                with contextlib.suppress(ServerGone):
+                    await self._take_slot(call, instance, alone)
+                    held.enter_context(instance.leased())
+                    yield self._begin(call, instance, alone, outcome)
+                    await instance.server.after_request(call.route)
+                    return
+            if self._core.serving(call.model) is instance:  # the scheduler has yet to hear of it
+                await instance.gone.wait()
+
+    async def _wait_for_turn(self, call: Call) -> Instance:
+        core, progress, queued_at = self._core, call.progress, time.monotonic()
+        progress.phase, progress.granted_at, progress.grant = "queued", None, None
+        if (model := core.config.models.get(call.model)) is None:  # a reload has just taken it
+            raise unknown("model", call.model, list(core.config.models))
+        if call.tag and call.tag not in (tags := core.histories[model.id].known_tags(model)):
+            raise unknown("tag", call.tag, tags)
+        instance = await core.admit(progress.number, call.model)
+        load_began = max(instance.started_at, queued_at)
+        progress.load_seconds += max(0.0, (instance.ready_at or 0) - load_began)
+        return instance
+
+    async def _take_slot(self, call: Call, instance: Instance, alone: bool) -> None:
+        asks, found, progress = call.conversation, instance.server.capabilities, call.progress
+        if asks and found and instance.pool:
+            asks = asks if asks.choices <= found.slots else replace(asks, choices=1)
+            scope = Scope(call.owner, lora_for(asks, instance.model, found))
+            request = SlotRequest(progress.number, asks, scope, secrets.token_hex(4), alone)
+            progress.phase, progress.slot_request = "slot", request
+            progress.grant = await instance.pool.acquire(request)
+            progress.restore_seconds += progress.grant.seconds
+
+    def _begin(self, call: Call, instance: Instance, alone: bool, outcome: Outcome) -> Lease:
+        progress, server, grant = call.progress, instance.server, call.progress.grant
+        progress.phase, progress.granted_at = "running", time.monotonic()
+        if call.conversation:
+            progress.no_reuse_reason = server.why_no_reuse(is_shared=len(instance.owners) > 1)
+        outcome.could_reuse = not progress.no_reuse_reason
+        use_cache = outcome.could_reuse and (not grant or grant.use_cache)
+        lora = grant.request.scope.lora if grant else ()
+        fields = server.request_fields(progress.slot, lora, use_cache=use_cache)
+        plan = fields, progress.slot is not None or not use_cache, alone
+        return Lease(instance.model, server, instance.wait_for_failure, *plan, outcome)
+
+    def _free_slot(self, call: Call, instance: Instance, outcome: Outcome) -> None:
+        events, progress, stats = self._core.events, call.progress, instance.history.stats
+        if instance.pool is None:
+            return
+        had_given_up = stats.never_helps
+        with events.containing_faults("freeing a slot"):
+            instance.pool.tell(slot_messages.Left(progress.number, outcome, progress.is_forgotten))
+        spared = stats.evaluating.time_for(outcome.usage.reused if outcome.usage else 0) or 0.0
+        progress.saved_seconds = max(0.0, spared - progress.restore_seconds)
+        if stats.never_helps and not had_given_up:
+            events.warn(
+                f'"{call.model}" made no use of several restored caches in a row, so it now runs '
+                "without snapshots. Its chat template may change from one request to the next."
+            )
+
+    def _leave(self, call: Call, outcome: Outcome) -> None:
+        self._core.dispatch(messages.Left(call.progress.number, outcome.end == "answered"))

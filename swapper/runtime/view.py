@@ -1,0 +1,101 @@
+"""What the layers above may know of the runtime's state. None of it changes that state."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Final
+
+import anyio
+
+from swapper.cache.records import Record
+from swapper.config.types import Model
+from swapper.engines import engine_for
+from swapper.engines.estimates import Memory
+from swapper.runtime import conversations, explain, status
+from swapper.runtime.calls import Call
+from swapper.runtime.core import Core
+from swapper.runtime.history import why_no_snapshots
+
+
+class ModelView:
+    """One model at one moment, so don't keep it across an `await`."""
+
+    def __init__(self, core: Core, name: str) -> None:
+        self._core, self._history, self.name = core, core.histories[name], name
+        known, instance = core.scheduler.models.get(name), core.instances.get(name)
+        self.state: Final = known.state if known else "stopped"
+        self.is_serving: Final = core.serving(name) is not None
+        self.is_leaving: Final = bool(known and known.turn and known.turn.leaving)
+        self.load_seconds: Final = known.load_seconds if known else None
+        self.open_calls: Final = core.open_calls[name]
+        self.has_loaded: Final = self._history.loads > 0
+        self.capabilities: Final = self._history.capabilities  # of its latest process
+        self.identity: Final = self._history.identity
+        self.seconds_per_token: Final = self._history.stats.evaluating.time_for(1)
+        self.bytes_per_token: Final = self._history.stats.bytes_per_token
+        self.output = self._history.output.text
+        self._slots = instance.slots if instance else []
+
+    # The rest is only for models that are in the config.
+
+    def tags(self) -> list[str]:
+        return self._history.known_tags(self._core.as_run(self.name))
+
+    def tags_by_slot(self) -> list[frozenset[str]]:
+        model, found = self._core.as_run(self.name), self.capabilities
+        count = found.slots if found else engine_for(model).size().slots or 1
+        return [self._history.tags_of(model, slot) for slot in range(count)]
+
+    def need(self) -> Memory | None:
+        return self._core.accountant.need(self._core.as_run(self.name)).memory
+
+    def would_evict(self) -> list[str] | None:
+        """None if it can never fit."""
+        return self._core.scheduler.would_evict(self.name, self.need())
+
+    def may_have_snapshots(self) -> bool:
+        return not why_no_snapshots(self._core.as_run(self.name), self._history, self._core.config)
+
+    def in_slots(self) -> list[Record]:
+        return [slot.record for slot in self._slots if slot.record]
+
+    def in_snapshots(self) -> list[tuple[Record, str]]:
+        """The most recent ones, each with the identity of the server that made it."""
+        found = conversations.recent_snapshots(self._core, self.name)
+        return [(snapshot.record, snapshot.identity) for snapshot in found]
+
+
+class View:
+    def __init__(self, core: Core) -> None:
+        self._core, self.node = core, core.node
+        self.calls: Final[Collection[Call]] = core.calls.values()
+        self.model = partial(ModelView, core)
+        self.waiting_reason = partial(explain.waiting_reason, scheduler=core.scheduler)
+        self.status = partial(status.describe, core)
+        self.plan = partial(status.plan, core)
+        self.sessions = partial(conversations.list_sessions, core)
+
+    @property
+    def is_closing(self) -> bool:
+        return self._core.scheduler.closing
+
+    @property
+    def has_shut_down(self) -> bool:
+        return self._core.has_shut_down
+
+    def processes(self) -> list[tuple[Model, int, str]]:
+        """Each one's model as it was started, its port and its phase."""
+        turns, instances = self._core.scheduler.turns, sorted(self._core.instances.items())
+        return [(instance.model, instance.port, turns[name].phase) for name, instance in instances]
+
+    def memory(self) -> dict[str, tuple[int, int]]:
+        """By device: what models may take, and what they count for now."""
+        accountant, used = self._core.accountant, self._core.scheduler.used()
+        budget = accountant.budget or accountant.capacity
+        return {device: (size, used.get(device, 0)) for device, size in budget.items()}
+
+    async def refresh(self, max_age: float, *, disk: bool = False) -> None:
+        """Look again at what other programs have done to the devices, and perhaps to the disk."""
+        await self._core.accountant.refresh(max_age)
+        if disk:
+            with anyio.move_on_after(1):  # it may hang
+                await self._core.store.look()

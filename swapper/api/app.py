@@ -1,5 +1,7 @@
 """The Starlette app."""
 
+from functools import partial
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -14,15 +16,14 @@ from swapper.errors import Refusal
 
 
 def create_app(context: Context) -> Starlette:
-    app = Starlette(
-        routes=ROUTES,
-        middleware=[
-            Middleware(Faults, context.runtime),
-            Middleware(Access, context.runtime, context.node.auth if context.node else None),
-            Middleware(BodyLimits, context.runtime),
-        ],
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), handle),
-    )
+    runtime, refused = context.runtime, (Refusal, HTTPException, ClientDisconnect)
+    guards = [
+        Middleware(Faults, runtime),
+        Middleware(Access, runtime, context.node.auth if context.node else None),
+        Middleware(BodyLimits, runtime),
+    ]
+    handlers = dict.fromkeys(refused, partial(handle, runtime))
+    app = Starlette(routes=ROUTES, middleware=guards, exception_handlers=handlers)
     app.router.redirect_slashes = False  # its redirects would lose a reverse proxy's prefix
     app.state.context = context
     return app

@@ -7,7 +7,6 @@ from starlette.requests import HTTPConnection
 
 from swapper.api.relay.streams import Streams
 from swapper.cluster.node import Node
-from swapper.cluster.node_auth import NodeToken
 from swapper.cluster.overview import with_cluster
 from swapper.config.types import Model
 from swapper.errors import Refusal, quote
@@ -40,17 +39,6 @@ def context_of(request: HTTPConnection) -> Context:
 
 def runtime_of(request: HTTPConnection) -> Runtime:
     return context_of(request).runtime
-
-
-def owner_of(request: HTTPConnection) -> str:
-    """A digest of the request's API key, or nothing where there are no keys."""
-    return str(request.scope.get("swapper.owner", ""))
-
-
-def token_of(request: HTTPConnection) -> NodeToken | None:
-    """Present if the request comes from another node."""
-    given: NodeToken | None = request.scope.get("swapper.token")
-    return given
 
 
 async def find_model(request: HTTPConnection, name: str) -> Model:

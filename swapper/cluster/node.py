@@ -34,7 +34,7 @@ class Node:
     def __init__(self, runtime: Runtime, settings: Cluster) -> None:
         from swapper.cluster.membership import Membership  # it needs the extra `cluster`
 
-        self._runtime, self.name = runtime, settings.name
+        self.runtime, self.name = runtime, settings.name
         self.auth = NodeAuth(settings.secret, settings.name)
         self._hasher = PrefixHasher(settings.secret)
         self.reporter = Reporter(runtime, settings, self._hasher)
@@ -75,7 +75,7 @@ class Node:
     def others(self, model: str, tag: str = "") -> list[Candidate]:
         now = time.monotonic()
         # A report that crossed a request on its way has reset `sent`, and doesn't count it either.
-        calls = self._runtime.view.calls
+        calls = self.runtime.view.calls
         forwarded = Counter(c.progress.node for c in calls if (c.model, c.tag) == (model, tag))
         return [
             Candidate(
@@ -91,9 +91,9 @@ class Node:
 
     def candidates(self, call: Call) -> list[Candidate]:
         found = self.others(call.model, call.tag)
-        if call.model in self._runtime.config.models:
+        if call.model in self.runtime.config.models:
             own = self.reporter.offer(call.model, without=call)
-            found.append(Candidate(self.name, own, is_leaving=self._runtime.view.is_closing))
+            found.append(Candidate(self.name, own, is_leaving=self.runtime.view.is_closing))
         return sorted(found, key=lambda candidate: candidate.node)
 
     def choose(self, call: Call, ask: RoutingRequest, tried: Collection[str]) -> str | None:
@@ -124,7 +124,7 @@ class Node:
             await self.fetch(Wanted(model, marks, holder=holder))
 
     def _can_take(self, model: str) -> bool:
-        runtime = self._runtime
+        runtime = self.runtime
         return model in runtime.config.models and runtime.view.model(model).may_have_snapshots()
 
     async def give(self, wanted: Wanted) -> AsyncIterator[bytes] | None:
@@ -133,13 +133,13 @@ class Node:
         def rank(record: Record) -> int:
             return max((ranks.get(mark, 0) for mark in self.reporter.hashes_of(record)), default=0)
 
-        return await self._runtime.commands.export_snapshot(wanted.model, wanted.identity, rank)
+        return await self.runtime.commands.export_snapshot(wanted.model, wanted.identity, rank)
 
     async def fetch(self, wanted: Wanted) -> bool:
         if not self._can_take(wanted.model):
             return False
-        commands = self._runtime.commands
-        wanted.identity = self._runtime.view.model(wanted.model).identity
+        commands = self.runtime.commands
+        wanted.identity = self.runtime.view.model(wanted.model).identity
         with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
             async with self._asking(wanted.holder, SNAPSHOT_PATH, wanted) as answer:
                 if answer.status_code == 200:
@@ -172,14 +172,12 @@ class Node:
         """Once the models have saved and stopped: hand the recent conversations over, and go."""
         count = 0
         with anyio.move_on_after(HANDOVER_TIMEOUT):
-            for model in self._runtime.config.models:
-                for record, identity in self._runtime.view.model(model).in_snapshots()[
-                    :HANDED_OVER
-                ]:
+            for model in self.runtime.config.models:
+                for record, identity in self.runtime.view.model(model).in_snapshots()[:HANDED_OVER]:
                     marks = self._hasher.asked(record.scope.owner, record.text[: record.prompt_end])
                     count += await self._hand_over(model, [mark for _, mark in marks[:1]], identity)
         if count:
-            self._runtime.events.tell(f"Snapshots handed over to other nodes: {count}.")
+            self.runtime.events.tell(f"Snapshots handed over to other nodes: {count}.")
         await self.membership.leave()
 
     async def _hand_over(self, model: str, marks: list[int], identity: str) -> bool:

@@ -152,7 +152,7 @@ reply_keys = st.sampled_from(
     st.lists(values(reply_keys, st.none() | st.integers(0, 9) | st.text(max_size=2)), max_size=3)
 )
 def test_any_reply_can_be_read(pieces):
-    reader = ReplyReader("native")
+    reader = ReplyReader()
     for piece in pieces:
         reader.read(json.dumps(piece).encode())
     assert isinstance(reader.text(), bytes)

@@ -6,19 +6,20 @@ the server would have made of it, and the reply is turned back. Contract tests h
 to the server's own.
 """
 
+import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from swapper.api.dialects import sse
+from swapper.api.dialects.base import ERROR_TYPES, Dialect, Json
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import Message, Piece, Timings
 from swapper.errors import Refusal
 
-Json = dict[str, Any]
-
+_OWN_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+_ERROR_TYPES = ERROR_TYPES | _OWN_ERROR_TYPES
 _KEPT_FIELDS = ("model", "temperature", "top_p", "top_k", "stream", "chat_template_kwargs")
 _OWN_FIELDS = ("id_slot", "cache_prompt", "lora")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "tool": "required"}
@@ -27,15 +28,33 @@ _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 _STAMP = re.compile(r"\A(x-anthropic-billing-header:.{0,500}?cch=).{5};", re.DOTALL)
 
 
-def as_chat(body: Body) -> Body:
-    try:
-        extra = body.get("extra_params")
-        return Body(_chat_fields(body) | (extra if isinstance(extra, dict) else {}))
-    except (AttributeError, TypeError):
-        message = (
-            "This is not a Messages request: `messages` must be a list of objects with blocks."
-        )
-        raise Refusal("invalid_request", message) from None
+class Messages(Dialect):
+    def as_chat(self, body: Body) -> Body:
+        try:
+            extra = body.get("extra_params")
+            return Body(_chat_fields(body) | (extra if isinstance(extra, dict) else {}))
+        except (AttributeError, TypeError):
+            wanted = "`messages` must be a list of objects with blocks"
+            raise Refusal("invalid_request", f"This is not a Messages request: {wanted}.") from None
+
+    def from_chat(self, reply: Piece) -> bytes:
+        return _as_message(reply)
+
+    def from_chat_stream(self) -> Callable[[Piece], bytes]:
+        return _StreamTranslator().translate
+
+    def keep_alives(self) -> Iterator[bytes]:
+        return itertools.repeat(sse.named({"type": "ping"}))
+
+    def error_body(self, status: int, code: str, message: str) -> Json:
+        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        return {"type": "error", "error": {"message": message, "type": kind, "code": code}}
+
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return sse.named(self.error_body(status, code, message))
+
+    def after_server_error(self, message: str) -> bytes:
+        return self.error_event(502, "model_failed", message)
 
 
 def _chat_fields(body: Body) -> Json:
@@ -132,7 +151,7 @@ def _stop_reason(finish_reason: str | None) -> str:
     return _STOP_REASONS.get(finish_reason or "", "max_tokens")
 
 
-def as_message(piece: Piece) -> bytes:
+def _as_message(piece: Piece) -> bytes:
     choice = piece.choices[0]
     message = choice.message or Message()
     blocks: list[Json] = []
@@ -151,7 +170,7 @@ def as_message(piece: Piece) -> bytes:
     return msgspec.json.encode(_envelope(piece, piece.timings or Timings(), blocks, stop))
 
 
-class StreamTranslator:
+class _StreamTranslator:
     def __init__(self) -> None:
         self._started = False
         self._open: str | int | None = None  # thinking, text, or a tool call's index

@@ -1,77 +1,56 @@
-"""The APIs that swapper relays, and the shape that an error takes in each."""
+"""The interface to an API that clients speak."""
 
-import math
-from typing import Any, Literal
-
-import msgspec
-from starlette.responses import Response
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from swapper.api.dialects import sse
-from swapper.errors import Refusal
+from swapper.api.dialects.body import Body
+from swapper.api.dialects.replies import Piece
+from swapper.cache.prompts import Format
 
-Dialect = Literal["chat", "completions", "responses", "messages", "native", "infill", "other"]
-
-GENERATING: dict[str, Dialect] = {
-    "/v1/chat/completions": "chat",
-    "/chat/completions": "chat",
-    "/api/chat": "chat",
-    "/v1/completions": "completions",
-    "/v1/responses": "responses",
-    "/responses": "responses",
-    "/v1/messages": "messages",
-    "/messages": "messages",
-    "/completion": "native",
-    "/completions": "native",
-    "/infill": "infill",
-}
-
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+Json = dict[str, Any]
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def dialect_of(path: str) -> Dialect:
-    return GENERATING.get(path, "other")
+@dataclass(frozen=True)
+class Dialect:
+    """As it stands, the server speaks it too, and its errors are OpenAI's."""
 
+    # Those that generate text. swapper serves the first, and the others under /upstream.
+    paths: tuple[str, ...] = ()
+    prompt_format: Format = "chat"  # of the body, or of the one that `as_chat` gives
+    other_paths: tuple[str, ...] = ()  # whose errors have its shape
+    is_native: bool = True  # else `as_chat` is always sent, and not only to pin a slot
 
-def _is_anthropic(path: str) -> bool:
-    return path.endswith(("/messages", "/messages/count_tokens"))
+    def as_chat(self, body: Body) -> Body | None:
+        """The same as a chat request, where the server needs that. Raises Refusal."""
+        return None
 
+    def from_chat(self, reply: Piece) -> bytes:
+        """A whole reply to what `as_chat` gave."""
+        raise NotImplementedError
 
-def error_body(path: str, status: int, code: str, message: str) -> dict[str, Any]:
-    if _is_anthropic(path):
-        kinds, fault = _ERROR_TYPES | _ANTHROPIC_ERROR_TYPES, "api_error"
-    else:
-        kinds, fault = _ERROR_TYPES, "server_error"
-    kind = kinds.get(status, "invalid_request_error" if status < 500 else fault)
-    error = {"message": message, "type": kind, "code": code}
-    if _is_anthropic(path):
-        return {"type": "error", "error": error}
-    return {"error": error | {"param": None}}
+    def from_chat_stream(self) -> Callable[[Piece], bytes]:
+        """Translates the events of one such reply."""
+        raise NotImplementedError
 
+    def keep_alives(self) -> Iterator[bytes]:
+        """What a stream is sent while it waits."""
+        return itertools.repeat(b": keep-alive\n\n")
 
-def error_event(path: str, status: int, code: str, message: str) -> bytes:
-    body = error_body(path, status, code, message)
-    if _is_anthropic(path):
-        return sse.named(body)
-    if dialect_of(path) != "responses":
-        return sse.event(body)
-    # OpenAI's SDKs raise on the first, by its `error` field; Codex reads only the second.
-    failed = {"object": "response", "status": "failed", "output": [], **body}
-    first = sse.named({"type": "error", "code": code, "message": message, **body})
-    return first + sse.named({"type": "response.failed", "response": failed})
+    def progress(self, model: str, text: str) -> bytes:
+        """For `sendLoadingState`, if its clients can show that."""
+        return b""
 
+    def error_body(self, status: int, code: str, message: str) -> Json:
+        kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        return {"error": {"message": message, "type": kind, "code": code, "param": None}}
 
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return sse.event(self.error_body(status, code, message))
 
-
-def error_response(path: str, refusal: Refusal) -> Response:
-    body = error_body(path, refusal.status, refusal.code, refusal.message)
-    response = json_response(body, refusal.status)
-    if refusal.retry_after is not None:
-        response.headers["retry-after"] = str(math.ceil(refusal.retry_after))
-    if refusal.code == "queue_full":  # an idle connection would keep its descriptor
-        response.headers["connection"] = "close"
-    if refusal.status == 401:
-        response.headers["www-authenticate"] = 'Basic realm="swapper"'
-    return response
+    def after_server_error(self, message: str) -> bytes:
+        """To follow the server's own error event, where clients would miss that."""
+        return b""

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
 
-from swapper.api.context import runtime_of
-from swapper.api.guards.limits import check_nesting
 from swapper.errors import Refusal
 
 _top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -56,9 +53,3 @@ class Body:
                 name: value for name, value in extra.items() if name not in changes
             }
         return msgspec.json.encode(fields)
-
-
-async def read_json(request: Request) -> Body:
-    data = await request.body()
-    check_nesting(data, runtime_of(request).config.limits.json_depth)
-    return Body.parse(data)

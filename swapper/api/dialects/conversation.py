@@ -5,7 +5,6 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.requests import cookie_parser
 
-from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import Format, read_prompt
@@ -24,14 +23,6 @@ _HINT_HEADERS = (
     "x-litellm-session-id",
     "x-session-id",
 )
-_FORMATS: dict[Dialect, Format] = {
-    "chat": "chat",
-    "messages": "chat",
-    "responses": "responses",
-    "completions": "completion",
-    "native": "completion",
-    "infill": "infill",
-}
 
 
 def _asked(headers: Headers, header: str, cookie: str) -> str | None:
@@ -50,9 +41,7 @@ def tag_of(headers: Headers) -> str | None:
     return _asked(headers, "x-swapper-tag", "swapper_tag")
 
 
-def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Conversation:
-    """For the Messages API, `body` is the chat request made of it."""
-    kind = _FORMATS[dialect]
+def read_conversation(headers: Headers, kind: Format, body: Body) -> Conversation:
     body = body.with_extra_params() if kind == "responses" else body
     hints = [headers.get(name) for name in _HINT_HEADERS]
     hints += [body.get("prompt_cache_key"), body.get("user")]

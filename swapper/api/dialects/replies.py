@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from swapper.api.dialects.base import Dialect
 from swapper.cache.conversations import Usage
 from swapper.cache.prompts import chat_content, response_turns
 
@@ -91,8 +90,7 @@ def error_text(piece: Piece) -> str:
 
 
 class ReplyReader:
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
+    def __init__(self) -> None:
         self.complete = False
         self.has_last_event = False  # at which a client may hang up
         self.error: str | None = None
@@ -126,7 +124,7 @@ class ReplyReader:
             self.complete |= choice.finish_reason is not None
             if choice.index == 0:
                 self._note_message(choice.delta or choice.message or Message(choice.text))
-        if self._dialect in ("native", "infill") and isinstance(piece.content, str):
+        if isinstance(piece.content, str):  # of /completion and /infill
             self._text.append(piece.content)
         if piece.error:
             self.error = error_text(piece)

@@ -15,6 +15,7 @@ from functools import cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -26,6 +27,17 @@ from swapper.runtime import Runtime
 
 OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
+
+
+def owner_of(request: HTTPConnection) -> str:
+    """A digest of the request's API key, or nothing where there are no keys."""
+    return str(request.scope.get("swapper.owner", ""))
+
+
+def token_of(request: HTTPConnection) -> node_auth.NodeToken | None:
+    """Present if the request comes from another node."""
+    given: node_auth.NodeToken | None = request.scope.get("swapper.token")
+    return given
 
 
 def is_open(path: str) -> bool:

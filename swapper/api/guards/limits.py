@@ -4,13 +4,16 @@ from itertools import accumulate
 
 import anyio
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from swapper.api.dialects.body import Body
 from swapper.config.units import format_size
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 
 IS_UPLOAD = "swapper.upload"  # set in the scope by a route that spools the body to disk
+_JSON_DEPTH = "swapper.json_depth"
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -31,11 +34,13 @@ def _count_up_to(most: int, byte: bytes, text: bytes) -> int:
     return count
 
 
-def check_nesting(json: bytes, limit: int) -> None:
+async def read_json(request: Request) -> Body:
+    json, limit = await request.body(), request.scope[_JSON_DEPTH]
     openings = sum(_count_up_to(limit + 1, bracket, json) for bracket in (b"[", b"{"))
     if openings > limit and nesting(json) > limit:
         message = f"The JSON is nested over {limit} levels deep, which is limits.jsonDepth."
         raise Refusal("invalid_request", message)
+    return Body.parse(json)
 
 
 class BodyLimits:
@@ -46,26 +51,20 @@ class BodyLimits:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits = self._runtime.config.limits
         deadline = anyio.current_time() + (limits.body_timeout or float("inf"))
-        size = held = 0
+        scope[_JSON_DEPTH], size, held = limits.json_depth, 0, 0
         is_read = scope["type"] != "http"
 
         def check(total: int) -> None:
             nonlocal held
-            name, most = (
-                ("uploadSize", limits.upload_size)
-                if IS_UPLOAD in scope
-                else ("bodySize", limits.body_size)
-            )
-            if total > most:
+            if total > (most := limits.upload_size if IS_UPLOAD in scope else limits.body_size):
+                name = "uploadSize" if IS_UPLOAD in scope else "bodySize"
                 message = f"The body is over {format_size(most)}, which is limits.{name}."
                 raise Refusal("request_too_large", message)
             if IS_UPLOAD not in scope and size > held:
                 self._held, held = self._held + size - held, size
                 if self._held > max(limits.queued_bytes, size):
-                    message = (
-                        f"Open requests hold {format_size(limits.queued_bytes)}, "
-                        "which is limits.queuedBytes."
-                    )
+                    shown = format_size(limits.queued_bytes)
+                    message = f"Open requests hold {shown}, which is limits.queuedBytes."
                     raise Refusal("queue_full", message, retry_after=5)
 
         async def limited() -> Message:

@@ -5,8 +5,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from swapper.api.context import runtime_of
-from swapper.api.dialects.base import error_response
+from swapper.api.dialects import error_response
 from swapper.errors import Refusal, internal_error, quote
 from swapper.runtime import Runtime
 
@@ -19,9 +18,9 @@ def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
     return error_response(path, refusal)
 
 
-async def handle(request: Request, error: Exception) -> Response:
+async def handle(runtime: Runtime, request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    response = refuse(runtime_of(request), path, _as_refusal(error, path))
+    response = refuse(runtime, path, _as_refusal(error, path))
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 
 from starlette.types import Send
 
-from swapper.api.dialects import replies
-from swapper.api.dialects.base import error_event, error_response
+from swapper.api.dialects import error_response, errors_of, replies
 from swapper.cache.conversations import Usage
 from swapper.errors import Refusal
-from swapper.runtime.calls import Result
+from swapper.runtime import Result
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -68,7 +67,9 @@ class Downstream:
         if self.started and (piece := replies.decode(data)) and piece.error:
             self.relaying, code = True, "invalid_request" if status < 500 else "model_failed"
             self._result.error = code
-            await self.end(error_event(self._path, status, code, replies.error_text(piece)))
+            await self.end(
+                errors_of(self._path).error_event(status, code, replies.error_text(piece))
+            )
             return
         length = (b"content-length", str(len(data)).encode())
         await self.begin(status, [*headers, length], report, is_stream=False)
@@ -82,7 +83,8 @@ class Downstream:
             await self._start(response.status_code, response.raw_headers, is_stream=False)
             await self.end(bytes(response.body))
         elif self.is_stream and not self.ended:
-            await self.end(error_event(self._path, refusal.status, refusal.code, refusal.message))
+            event = errors_of(self._path).error_event(refusal.status, refusal.code, refusal.message)
+            await self.end(event)
 
     async def _start(self, status: int, headers: Headers, *, is_stream: bool) -> None:
         self.started, self.is_stream, self._result.status = True, is_stream, status

@@ -9,16 +9,18 @@ from urllib.parse import quote
 import anyio
 import httpx
 import msgspec
+from starlette.datastructures import Headers as HeaderMap
 from starlette.requests import Request
 
-from swapper.api.dialects import anthropic, sse
-from swapper.api.dialects.base import Dialect, dialect_of, error_event
+from swapper.api.dialects import CHAT, dialect_of, sse
+from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
+from swapper.api.dialects.conversation import read_conversation
 from swapper.api.dialects.replies import ReplyReader
 from swapper.api.relay import streams
 from swapper.api.relay.downstream import Downstream, Headers
 from swapper.api.relay.payloads import Payload
-from swapper.cache.conversations import Outcome
+from swapper.cache.conversations import Conversation, Outcome
 from swapper.cluster import node_auth
 from swapper.config.sections import Peer
 from swapper.config.types import Config
@@ -45,28 +47,33 @@ class Outbound:
     query: bytes
     headers: Headers
     body: Payload
-    chat: Body | None = None  # a Messages request, as a chat request
+    dialect: Dialect | None = None  # if it generates text, and then the body is JSON
+    chat: Body | None = None  # the body, as that dialect translates it
+    is_poll: bool = False  # it neither loads the model nor keeps it loaded
     reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
 
     @classmethod
     def of(cls, request: Request, path: str, body: Payload) -> "Outbound":
-        scope = request.scope
-        return cls(request.method, path, scope["query_string"], scope["headers"], body)
-
-    @property
-    def dialect(self) -> Dialect:
-        return dialect_of(self.path) if isinstance(self.body, Body) else "other"
+        scope, dialect = request.scope, dialect_of(path) if isinstance(body, Body) else None
+        return cls(request.method, path, scope["query_string"], scope["headers"], body, dialect)
 
     @property
     def wants_stream(self) -> bool:
         stream = self.body.fields.get("stream") if isinstance(self.body, Body) else None
-        return self.dialect != "other" and msgspec.json.encode(stream) == b"true"
+        return self.dialect is not None and msgspec.json.encode(stream) == b"true"
 
     @property
     def stream_name(self) -> str | None:
         """By which its client may ask for the reply again."""
         names = (value for name, value in self.headers if name == streams.HEADER)
         return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
+
+    def read_conversation(self) -> Conversation | None:
+        """It also sets `chat`."""
+        if not (self.dialect and isinstance(self.body, Body)):
+            return None
+        self.chat, headers = self.dialect.as_chat(self.body), HeaderMap(raw=list(self.headers))
+        return read_conversation(headers, self.dialect.prompt_format, self.chat or self.body)
 
 
 @dataclass(frozen=True)
@@ -121,9 +128,10 @@ class Exchange:
         """`report` gives swapper's own headers for the reply."""
         self._outbound, self._target, self._down, self._report = outbound, target, down, report
         self._outcome = target.lease.outcome if target.lease else Outcome()
-        self._chat = outbound.chat if target.lease and target.lease.is_planned else None
-        self._reader = ReplyReader("chat" if self._chat else outbound.dialect)
-        self._translator = anthropic.StreamTranslator()
+        self._dialect, self._reader = outbound.dialect or CHAT, ReplyReader()
+        must_translate = not self._dialect.is_native or (target.lease and target.lease.is_planned)
+        self._chat = outbound.chat if must_translate else None
+        self._translate = self._dialect.from_chat_stream() if self._chat else None
         self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
         self._last = b""
 
@@ -184,7 +192,7 @@ class Exchange:
             (name.encode(), value.encode())
             for name, value in {**own, **target.auth, **target.headers}.items()
         ]
-        path = "/v1/chat/completions" if self._chat else outbound.path
+        path = CHAT.paths[0] if self._chat else outbound.path
         query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
         timeout = {"connect": target.connect_timeout or None}
         return httpx.Request(
@@ -224,10 +232,10 @@ class Exchange:
         self, response: httpx.Response, headers: list[tuple[bytes, bytes]]
     ) -> None:
         data = b"".join([chunk async for chunk in response.aiter_raw()])
-        piece = self._reader.read(data) if self._outbound.dialect != "other" else None
+        piece = self._reader.read(data) if self._outbound.dialect else None
         self._check_overflow()
         if self._chat and piece and piece.choices:
-            data = anthropic.as_message(piece)
+            data = self._dialect.from_chat(piece)
         self._whole, self._last = (response.status_code, headers), data
 
     async def _relay_events(self, response: httpx.Response, headers: Headers) -> None:
@@ -246,8 +254,7 @@ class Exchange:
                 else:
                     await self._down.write(events)
         self._last += self._read_events(splitter.rest())
-        reader = self._reader
-        if not (reader.complete or reader.error or self._outbound.dialect == "other"):
+        if self._outbound.dialect and not (self._reader.complete or self._reader.error):
             self._outcome.end = "broken"
             raise Cut("its stream ended without its last event")
         if not self._down.relaying:
@@ -263,18 +270,16 @@ class Exchange:
 
     def _is_only_comments(self, events: bytes) -> bool:
         """llama-server sends them while a prompt is evaluated, and also while it is stuck."""
-        return self._outbound.dialect != "other" and not sse.payloads(events)
+        return self._outbound.dialect is not None and not sse.payloads(events)
 
     def _read_events(self, events: bytes) -> bytes:
         """What the client gets for these events."""
         had_failed = self._reader.error is not None
         pieces = [self._reader.read(data) for data in sse.payloads(events)]
-        if self._chat:
-            events = b"".join(self._translator.translate(piece) for piece in pieces if piece)
-        error = self._reader.error
-        if error is not None and not had_failed and self._outbound.dialect == "messages":
-            # The server's own is one that SDKs skip.
-            return events + error_event(self._outbound.path, 502, "model_failed", error)
+        if self._translate:
+            events = b"".join(self._translate(piece) for piece in pieces if piece)
+        if self._reader.error is not None and not had_failed:
+            events += self._dialect.after_server_error(self._reader.error)
         return events
 
     def _check_overflow(self) -> None:

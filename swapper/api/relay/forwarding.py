@@ -8,12 +8,12 @@ import anyio
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Target
 from swapper.api.relay.relay import Relay
+from swapper.api.relay.streams import Streams
 from swapper.cluster import node_auth
 from swapper.cluster.node import Node
 from swapper.cluster.routing import RoutingRequest
-from swapper.config.types import Model
 from swapper.errors import Refusal, shutting_down, unknown
-from swapper.runtime import Call, Runtime
+from swapper.runtime import Call
 
 CONNECT_TIMEOUT = 2
 _WORTH_ANOTHER_NODE = ("shutting_down", "node_failed", "model_not_found")
@@ -26,10 +26,10 @@ class Onward(NamedTuple):
 
 class ClusterRelay(Relay):
     def __init__(
-        self, runtime: Runtime, node: Node, call: Call, local: Outbound, onward: Onward | None
+        self, node: Node, streams: Streams, call: Call, local: Outbound, onward: Onward | None
     ) -> None:
         """`onward` is None for a request that another node has sent here."""
-        super().__init__(runtime, call, local, runtime.config.models.get(call.model) or Model())
+        super().__init__(node.runtime, streams, call, local, None)
         self._node, self._onward = node, onward
         self._is_here = onward is None
         self.keeps_alive = onward is not None  # the entry node does, so it can try elsewhere

@@ -11,8 +11,8 @@ from urllib.parse import unquote_plus
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 
-from swapper.api.dialects.body import Body, read_json
-from swapper.api.guards.limits import IS_UPLOAD
+from swapper.api.dialects.body import Body
+from swapper.api.guards.limits import IS_UPLOAD, read_json
 from swapper.config.units import MIB
 from swapper.errors import Refusal
 

@@ -5,18 +5,17 @@ It is one raw ASGI response because nothing else cancels a handler whose client 
 
 import contextlib
 import time
+from collections.abc import Iterator
 from urllib.parse import quote
 
 import anyio
-from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
-from swapper.api.context import context_of
-from swapper.api.dialects.keepalive import keep_alives, loading_state
+from swapper.api.dialects.base import Dialect
 from swapper.api.relay.downstream import Downstream, Headers
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Overflowed, Target
-from swapper.api.relay.streams import Stream
-from swapper.config.types import Model, PeerModel
+from swapper.api.relay.streams import Stream, Streams
+from swapper.config.sections import Peer
 from swapper.errors import Refusal, internal_error
 from swapper.runtime import Call, Runtime
 
@@ -32,22 +31,16 @@ class Relay:
     keeps_alive = True
 
     def __init__(
-        self,
-        runtime: Runtime,
-        call: Call,
-        outbound: Outbound,
-        model: Model | PeerModel,
-        *,
-        is_poll: bool = False,
+        self, runtime: Runtime, streams: Streams, call: Call, outbound: Outbound, peer: Peer | None
     ) -> None:
-        self._runtime, self._call, self._outbound = runtime, call, outbound
-        self._model, self._is_poll = model, is_poll
+        self._runtime, self._streams, self._call = runtime, streams, call
+        self._outbound, self._peer, self._is_poll = outbound, peer, outbound.is_poll
         self._refusal: Refusal | None = None
         self._work = anyio.CancelScope()
         self._stream: Stream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name, streams = self._outbound.stream_name, context_of(HTTPConnection(scope)).streams
+        name, streams = self._outbound.stream_name, self._streams
         if name is None or self._is_resumable() is False:
             await self._relay(receive, self._downstream(send))
             return
@@ -67,7 +60,7 @@ class Relay:
 
     def _is_resumable(self) -> bool | None:
         """Whether its server would go on without the client. None before its first load."""
-        if isinstance(self._model, PeerModel):
+        if self._peer:
             return False
         model = self._runtime.view.model(self._call.model)
         if model.capabilities is None:
@@ -111,9 +104,9 @@ class Relay:
             self._work.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
-        if self._outbound.wants_stream and self.keeps_alive:
-            await self._show_loading(down)
-            await self._keep_alive(down)
+        if (dialect := self._outbound.dialect) and self._outbound.wants_stream and self.keeps_alive:
+            await self._show_loading(down, dialect)
+            await self._keep_alive(down, dialect.keep_alives())
         while limit := self._runtime.config.stall_timeout:
             still_for = time.monotonic() - down.moved_at if down.moved_at else 0
             if still_for >= limit:
@@ -122,27 +115,24 @@ class Relay:
                 return
             await anyio.sleep(limit - still_for)
 
-    async def _show_loading(self, down: Downstream) -> None:
-        model, call, said = self._model, self._call, ""
-        if (
-            isinstance(model, Model)
-            and model.send_loading_state
-            and self._outbound.dialect == "chat"
-        ):
-            while call.progress.phase == "queued" and not down.relaying:
-                reason = self._runtime.view.waiting_reason(call)
-                text = "." if reason == said else f"\nWaiting for {reason}."
-                await down.keep_alive(loading_state(model.id, text if said else text.lstrip()))
-                said = reason
-                await anyio.sleep(0.5)
+    async def _show_loading(self, down: Downstream, dialect: Dialect) -> None:
+        call, said = self._call, ""
+        model = self._runtime.config.models.get(call.model)
+        while model and model.send_loading_state and call.progress.phase == "queued":
+            reason = self._runtime.view.waiting_reason(call)
+            text = "." if reason == said else f"\nWaiting for {reason}."
+            if not (event := dialect.progress(model.id, text if said else text.lstrip())):
+                return
+            await down.keep_alive(event)
+            said = reason
+            await anyio.sleep(0.5)
 
-    async def _keep_alive(self, down: Downstream) -> None:
+    async def _keep_alive(self, down: Downstream, signs_of_life: Iterator[bytes]) -> None:
         config = self._runtime.config
         if not (patience := config.keep_alive_after):
             return
         # It must wake in time to start watching for a stall, too.
         gap = min(patience, LONGEST_KEEP_ALIVE_GAP, config.stall_timeout or patience)
-        signs_of_life = keep_alives(self._outbound.dialect)
         while not down.relaying:
             left = patience - (time.monotonic() - self._call.arrived_at)
             if left <= 0:
@@ -150,11 +140,11 @@ class Relay:
             await anyio.sleep(gap if left <= 0 else min(gap, left + 0.002))
 
     async def _answer(self, down: Downstream) -> None:
-        runtime, model = self._runtime, self._model
-        if isinstance(model, PeerModel):
-            target = Target.of_peer(model.peer, runtime.config)
+        runtime = self._runtime
+        if self._peer:
+            target = Target.of_peer(self._peer, runtime.config)
         elif self._is_poll:
-            target = Target.of_lease(runtime.requests.peek(model.id), runtime.config)
+            target = Target.of_lease(runtime.requests.peek(self._call.model), runtime.config)
         else:
             return await (await self._pass_leased(down)).finish()
         runtime.requests.bypass(self._call)

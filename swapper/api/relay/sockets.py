@@ -11,19 +11,19 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from swapper.api.context import owner_of, runtime_of
-from swapper.api.guards.access import without_keys
+from swapper.api.guards.access import owner_of, without_keys
 from swapper.api.relay.exchange import Target
 from swapper.config.types import COMFYUI, Model, PeerModel
 from swapper.errors import Refusal, not_loaded
-from swapper.runtime import Call
+from swapper.runtime import Call, Runtime
 
 GOING_AWAY, SERVER_ERROR = 1001, 1011
 
 
-async def bridge(socket: WebSocket, model: Model | PeerModel, path: str, *, may_load: bool) -> None:
+async def bridge(
+    runtime: Runtime, socket: WebSocket, model: Model | PeerModel, path: str, *, may_load: bool
+) -> None:
     """An open socket counts as a running request. Raises Refusal before it is accepted."""
-    runtime = runtime_of(socket)
     if isinstance(model, PeerModel):
         link = _Bridge(socket, withheld_keys=runtime.config.api_keys)
         return await link.run(Target.of_peer(model.peer, runtime.config), path)

@@ -7,10 +7,10 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from swapper.api.context import context_of, find_model, owner_of, runtime_of
-from swapper.api.dialects.base import json_response
-from swapper.api.dialects.body import read_json
-from swapper.api.guards.access import owner_for
+from swapper.api.context import context_of, find_model, runtime_of
+from swapper.api.dialects import json_response
+from swapper.api.guards.access import owner_for, owner_of
+from swapper.api.guards.limits import read_json
 from swapper.cache.records import Forgetting
 from swapper.config.problems import ConfigError
 from swapper.config.values import parse_budget

@@ -5,7 +5,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from swapper.api.context import context_of, token_of
+from swapper.api.context import context_of
+from swapper.api.guards.access import token_of
 from swapper.cluster.node import HANDOVER_PATH, SNAPSHOT_PATH, Node
 from swapper.cluster.state import Wanted
 from swapper.errors import Refusal

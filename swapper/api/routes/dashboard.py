@@ -10,8 +10,7 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from swapper.api.context import context_of, runtime_of
-from swapper.api.dialects import sse
-from swapper.api.dialects.base import json_response
+from swapper.api.dialects import json_response, sse
 from swapper.api.routes.live import live_response
 from swapper.errors import Refusal, quote
 from swapper.service import metrics

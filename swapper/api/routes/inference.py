@@ -4,16 +4,14 @@ import contextlib
 import secrets
 from dataclasses import replace
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from swapper.api.context import context_of, owner_of, runtime_of, token_of
-from swapper.api.dialects import anthropic, conversation
-from swapper.api.dialects.base import dialect_of, json_response
+from swapper.api.context import context_of, runtime_of
+from swapper.api.dialects import DIALECTS, conversation, dialect_of, json_response
 from swapper.api.dialects.body import Body
-from swapper.api.guards.access import without_keys
+from swapper.api.guards.access import owner_of, token_of, without_keys
 from swapper.api.relay.endpoint import Relaying
 from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.filters import apply_filters
@@ -28,31 +26,15 @@ from swapper.system.hashing import digest
 
 CONTROL_PATH = "/v1/chat/completions/control"  # acts on a running reply, so it never waits
 POLL_PATHS = ("/props", CONTROL_PATH)
-_VERSIONED = (
-    "chat/completions",
-    "completions",
-    "responses",
-    "messages",
-    "messages/count_tokens",
-    "embeddings",
-    "rerank",
-    "reranking",
-)
+_GENERATING = [dialect.paths[0] for dialect in DIALECTS]
+_VERSIONED = ["/v1/messages/count_tokens", "/v1/embeddings", "/v1/rerank", "/v1/reranking"]
 POST_PATHS = (
-    *(f"/{prefix}/{path}" for prefix in ("v1", "v") for path in _VERSIONED),
-    CONTROL_PATH,
-    "/completion",
-    "/infill",
-    "/rerank",
-    "/reranking",
-    "/v1/audio/speech",
-    "/v1/audio/transcriptions",
-    "/v1/audio/voices",
-    "/v1/images/generations",
-    "/v1/images/edits",
-    "/sdapi/v1/txt2img",
-    "/sdapi/v1/img2img",
-    "/audioapi/v1/tasks/run",
+    *_GENERATING,
+    *_VERSIONED,
+    *(f"/v{path[3:]}" for path in _GENERATING + _VERSIONED if path.startswith("/v1/")),
+    *(CONTROL_PATH, "/rerank", "/reranking", "/audioapi/v1/tasks/run"),
+    *("/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/voices"),
+    *("/v1/images/generations", "/v1/images/edits", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
 )
 GET_PATHS = ("/props", "/v1/audio/voices", "/sdapi/v1/loras")
 
@@ -65,7 +47,7 @@ def server_path(path: str) -> str:
 async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp:
     context, given = context_of(request), token_of(request)
     path = server_path(request.scope["path"])
-    payload, asked = await read_payload(request, cleanup, must_be_json=dialect_of(path) != "other")
+    payload, asked = await read_payload(request, cleanup, must_be_json=bool(dialect_of(path)))
     outbound = Outbound.of(request, path, payload)
     name = given.model if given else _select(request, outbound, asked)
     target, node = context.runtime.config.destination(name), context.node
@@ -76,17 +58,17 @@ async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp
     if elsewhere and not context.runtime.config.destination(name, patterns=False):
         target = context.runtime.config.models.get(elsewhere) or Model(id=elsewhere)
     if target is None:
-        raise unknown(
-            "model", name, sorted({*context.names.listed(), *(remote_models(node) if node else ())})
-        )
+        known = {*context.names.listed(), *(remote_models(node) if node else ())}
+        raise unknown("model", name, sorted(known))
 
-    local, is_poll = _filtered(outbound, target, name, renamed=name != asked), path in POLL_PATHS
-    if node is None or isinstance(target, PeerModel) or is_poll:
-        return relay(request, local, target, is_poll=is_poll)
+    local = _filtered(outbound, target, name, renamed=name != asked)
+    local.is_poll = path in POLL_PATHS
+    if node is None or isinstance(target, PeerModel) or local.is_poll:
+        return relay(request, local, target)
     call = _call(request, local, target)
     as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
     onward = None if given else Onward(as_sent, name)
-    return ClusterRelay(context.runtime, node, call, local, onward)
+    return ClusterRelay(node, context.streams, call, local, onward)
 
 
 def _filtered(
@@ -98,9 +80,7 @@ def _filtered(
         filters, model_name = target.filters, target.use_model_name or name * renamed
     if isinstance(body := outbound.body, Body):
         return replace(outbound, body=apply_filters(body, filters, name, model_name))
-    return (
-        replace(outbound, body=Form(body.parts, model_name)) if isinstance(body, Form) else outbound
-    )
+    return replace(outbound, body=Form(body.parts, model_name) if isinstance(body, Form) else body)
 
 
 def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
@@ -109,9 +89,8 @@ def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
     name = context.names.pinned(asked)
     if selector := context.runtime.config.selectors.get(name):
         key, is_new = _conversation_key(request, outbound)
-        return context.names.choose(
-            name, selector, conversation.tag_of(request.headers), key, is_new
-        )
+        tag = conversation.tag_of(request.headers)
+        return context.names.choose(name, selector, tag, key, is_new)
     return name
 
 
@@ -119,43 +98,33 @@ def _conversation_key(request: Request, outbound: Outbound) -> tuple[str | None,
     """What the conversation's turns have in common, and whether this is its first."""
     if session := conversation.session_of(request.headers):
         return digest(owner_of(request), session), False
-    if outbound.dialect == "other" or not isinstance(body := outbound.body, Body):
+    if (asks := replace(outbound).read_conversation()) is None:
         return None, True
-    body = anthropic.as_chat(body) if outbound.dialect == "messages" else body
-    prompt = conversation.read_conversation(request.headers, outbound.dialect, body).prompt
+    prompt = asks.prompt
     return digest(owner_of(request), prompt.text[: prompt.opening_end]), not prompt.has_history
 
 
-def relay(
-    request: Request, outbound: Outbound, target: Model | PeerModel, *, is_poll: bool = False
-) -> ASGIApp:
-    """A poll neither loads the model nor keeps it loaded."""
-    runtime = runtime_of(request)
+def relay(request: Request, outbound: Outbound, target: Model | PeerModel) -> ASGIApp:
+    runtime, streams = runtime_of(request), context_of(request).streams
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
-        return Relay(runtime, Call(target.id, outbound.path, owner_of(request)), outbound, target)
-    if is_poll and not (model := runtime.view.model(target.id)).is_serving:
+        call = Call(target.id, outbound.path, owner_of(request))
+        return Relay(runtime, streams, call, outbound, target.peer)
+    if outbound.is_poll and not (model := runtime.view.model(target.id)).is_serving:
         if outbound.path == "/props" and model.capabilities:
             return json_response(model.capabilities.props)
         raise not_loaded(target.id)
-    return Relay(runtime, _call(request, outbound, target), outbound, target, is_poll=is_poll)
+    return Relay(runtime, streams, _call(request, outbound, target), outbound, None)
 
 
 def _call(request: Request, outbound: Outbound, model: Model) -> Call:
-    if outbound.dialect == "other" or not isinstance(body := outbound.body, Body):
-        return Call(model.id, outbound.path, owner_of(request))
     hands_out = runtime_of(request).config.session_cookie and not token_of(request)
-    if hands_out and not conversation.session_of(request.headers):
+    if outbound.dialect and hands_out and not conversation.session_of(request.headers):
         session = secrets.token_urlsafe(16)
         cookie = f"{conversation.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
-    if outbound.dialect == "messages":
-        body = outbound.chat = anthropic.as_chat(body)
-    asks = conversation.read_conversation(
-        Headers(raw=list(outbound.headers)), outbound.dialect, body
-    )
-    return Call(model.id, outbound.path, owner_of(request), asks)
+    return Call(model.id, outbound.path, owner_of(request), outbound.read_conversation())
 
 
 routes = [

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from swapper.api.context import Context, context_of
-from swapper.api.dialects.base import json_response
+from swapper.api.dialects import json_response
 from swapper.cluster.overview import remote_models
 from swapper.config.sections import Capabilities, Selector
 from swapper.config.types import Model, is_pattern

@@ -8,8 +8,8 @@ from starlette.routing import Route
 
 from swapper import __version__
 from swapper.api.context import context_of, runtime_of
-from swapper.api.dialects.base import json_response
-from swapper.api.dialects.body import read_json
+from swapper.api.dialects import json_response
+from swapper.api.guards.limits import read_json
 from swapper.config.macros import PORT
 from swapper.config.sections import Profile
 from swapper.errors import Refusal, quote

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from starlette.requests import HTTPConnection, Request
@@ -12,8 +12,8 @@ from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
 from swapper.api.context import context_of, runtime_of
-from swapper.api.dialects.base import dialect_of, error_response
-from swapper.api.dialects.body import read_json
+from swapper.api.dialects import dialect_of, error_response
+from swapper.api.guards.limits import read_json
 from swapper.api.relay.endpoint import Relaying
 from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.payloads import spool
@@ -26,8 +26,7 @@ from swapper.errors import Refusal
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     target: Model | PeerModel
     path: str  # as the client wrote it, still percent-encoded
     may_load: bool
@@ -90,34 +89,28 @@ async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> 
         model = runtime.view.model(target.id)
         if model.capabilities or (not model.has_loaded and engine_for(target).is_named()):
             return await handler(request)
-    generates = request.method == "POST" and dialect_of(path) != "other"
+    generates = request.method == "POST" and dialect_of(path)
     payload = await read_json(request) if generates else await spool(request, cleanup)
     outbound = Outbound.of(request, path if generates else address.path, payload)
     if isinstance(target, Model) and not address.may_load:
         runtime.requests.peek(target.id)  # which refuses unless it is loaded
     is_polled = isinstance(target, Model) and path in engine_for(target).polled_paths
-    is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or is_polled))
-    return relay(request, outbound, target, is_poll=is_poll)
+    outbound.is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or is_polled))
+    return relay(request, outbound, target)
 
 
 async def pass_socket(socket: WebSocket) -> None:
     from swapper.api.relay import sockets  # few set-ups ever need its imports
 
     try:
-        address = address_of(socket)
-        await sockets.bridge(socket, address.target, address.path, may_load=address.may_load)
+        target, path, may_load = address_of(socket)
+        await sockets.bridge(runtime_of(socket), socket, target, path, may_load=may_load)
     except Refusal as refusal:
         await socket.send_denial_response(error_response(socket.scope["path"], refusal))
 
 
+_PATHS = ("/upstream/{rest:path}", "/comfyui/{rest:path}")
 routes: list[BaseRoute] = [
-    Route("/comfyui", Relaying(pass_through), methods=_METHODS),
-    *(
-        route
-        for path in ("/upstream/{rest:path}", "/comfyui/{rest:path}")
-        for route in (
-            Route(path, Relaying(pass_through), methods=_METHODS),
-            WebSocketRoute(path, pass_socket),
-        )
-    ),
+    *(Route(path, Relaying(pass_through), methods=_METHODS) for path in ("/comfyui", *_PATHS)),
+    *(WebSocketRoute(path, pass_socket) for path in _PATHS),
 ]

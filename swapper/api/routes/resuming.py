@@ -4,9 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from swapper.api.context import context_of, owner_of
-from swapper.api.dialects.base import json_response
-from swapper.api.dialects.body import read_json
+from swapper.api.context import context_of
+from swapper.api.dialects import json_response
+from swapper.api.guards.access import owner_of
+from swapper.api.guards.limits import read_json
 from swapper.api.relay.streams import Stream
 from swapper.api.routes.live import live_response
 from swapper.errors import Refusal, quote

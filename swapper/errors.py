@@ -35,6 +35,10 @@ class Refusal(Exception):
         self.status = STATUS[code]
 
 
+class CommandError(Exception):
+    """Ends a command with a message that names the cause and the fix."""
+
+
 def shutting_down() -> Refusal:
     return Refusal("shutting_down", "swapper is shutting down. Try again shortly.", retry_after=5)
 
@@ -44,16 +48,18 @@ def internal_error(fault: str) -> Refusal:
 
 
 def not_loaded(model: str) -> Refusal:
-    message = (
-        f'"{model}" is not loaded, and this request does not load it. Use `swapper models load`.'
-    )
-    return Refusal("model_not_loaded", message)
+    cause = f'"{model}" is not loaded, and this request does not load it'
+    return Refusal("model_not_loaded", f"{cause}. Use `swapper models load`.")
+
+
+def printable(text: str) -> str:
+    """Text from files and clients must not be able to end a line or to steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def quote(name: str) -> str:
     """A client's text, short and on one line, for a message."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name[:200])
-    return f'"{shown}…"' if len(name) > 200 else f'"{shown}"'
+    return f'"{printable(name[:200])}{"…" if len(name) > 200 else ""}"'
 
 
 def unknown(kind: str, name: str, known: list[str]) -> Refusal:

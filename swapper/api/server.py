@@ -16,10 +16,10 @@ from swapper import __version__
 from swapper.api.app import create_app
 from swapper.api.context import Context
 from swapper.config.problems import ConfigError
+from swapper.errors import printable
 from swapper.runtime import Runtime
 from swapper.system import systemd
 from swapper.telemetry.jobs import Jobs
-from swapper.telemetry.log import one_line
 
 
 class _Server(uvicorn.Server):
@@ -72,7 +72,7 @@ def _server(context: Context, listening: Listening) -> _Server:
 
 
 def _status_line(runtime: Runtime, listening: Listening) -> str:
-    loaded = one_line(", ".join(model.id for model, *_ in runtime.view.processes())) or "none"
+    loaded = printable(", ".join(model.id for model, *_ in runtime.view.processes())) or "none"
     return f"STATUS={listening.url}; loaded: {loaded}; open requests: {len(runtime.view.calls)}"
 
 
@@ -95,10 +95,8 @@ async def serve(
     async def shut_down() -> None:
         systemd.notify("STOPPING=1", "STATUS=Finishing replies and saving caches")
         if running := sum(call.is_running for call in runtime.view.calls):
-            runtime.events.tell(
-                f"Shutting down once replies have finished ({running} running). "
-                "Signal again to cut them short."
-            )
+            when = f"once replies have finished ({running} running)"
+            runtime.events.tell(f"Shutting down {when}. Signal again to cut them short.")
         try:
             if context.node:
                 context.node.membership.report_soon()
@@ -112,11 +110,7 @@ async def serve(
     async def reload() -> None:
         if runtime.view.is_closing:  # systemd must not hear READY after STOPPING
             return
-        with (
-            runtime.events.containing_faults("reloading the config"),
-            systemd.reloading(),
-            contextlib.suppress(ConfigError),  # it has been logged
-        ):
+        with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
             await context.reloader.reload()
 
     async def handle_signals(signals: AsyncIterator[signal.Signals]) -> None:
@@ -135,20 +129,20 @@ async def serve(
         nonlocal watch_from
         while True:
             watch_from = await context.reloader.wait_for_change(watch_from)
-            await reload()
+            jobs.start("reloading the config", reload)
 
     async def begin() -> None:
         await server.listening.wait()
         if context.node:  # so that the first requests know of the other nodes
             jobs.keep_running("the cluster's membership", context.node.membership.run)
             await context.node.membership.has_tried.wait()
-        runtime.events.tell(
-            f"swapper {__version__} is listening on {listening.url} (dashboard: /ui)"
-        )
+        where = f"{listening.url} (dashboard: /ui)"
+        runtime.events.tell(f"swapper {__version__} is listening on {where}")
         systemd.notify("READY=1", _status_line(runtime, listening))
         jobs.keep_running("informing systemd", _keep_systemd_informed, runtime, listening)
         if early_signals:  # the config may have changed since it was read
-            await reload()
+            with runtime.events.containing_faults("reloading the config"):
+                await reload()
         await context.reloader.preload()
 
     on_hangup = signal.getsignal(signal.SIGHUP)

@@ -87,11 +87,8 @@ def read_prompt(kind: Format, field: Callable[[str], Any]) -> Prompt:
 
 def chat_content(message: dict[str, Any]) -> bytes:
     calls = (call.get("function") for call in _objects(message.get("tool_calls")))
-    return (
-        _reasoning(_content(message.get("reasoning_content")))
-        + _content(message.get("content"))
-        + b"".join(map(_call, _objects(list(calls))))
-    )
+    said = _reasoning(_content(message.get("reasoning_content"))) + _content(message.get("content"))
+    return said + b"".join(map(_call, _objects(list(calls))))
 
 
 def response_turns(items: Any) -> list[Turn]:

@@ -6,7 +6,7 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from swapper.cli.errors import CommandError
+from swapper.errors import CommandError
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 
@@ -34,19 +34,15 @@ class Client:
             connection.request(method, url.path + path, data, headers)
             response = connection.getresponse()
         except (ValueError, http.client.InvalidURL):
-            raise CommandError(
-                f'"{self.url}" is no address. Write it like {DEFAULT_URL}.'
-            ) from None
+            message = f'"{self.url}" is no address. Write it like {DEFAULT_URL}.'
+            raise CommandError(message) from None
         except (OSError, http.client.HTTPException) as error:
-            raise NotRunning(
-                f"No swapper answers at {self.url} ({error}). Start one with `swapper serve`, "
-                "or give its address with --url or SWAPPER_URL."
-            ) from None
+            fix = "Start one with `swapper serve`, or give its address with --url or SWAPPER_URL"
+            raise NotRunning(f"No swapper answers at {self.url} ({error}). {fix}.") from None
         if response.status == 401:
             raise CommandError(f"{self.url} needs a valid API key. Put one in SWAPPER_API_KEY.")
         if response.status >= 400:
-            refusal = self._decode(response)
-            raise CommandError(refusal["error"]["message"])
+            raise CommandError(self._decode(response)["error"]["message"])
         return response
 
     def ask(self, method: str, path: str, body: Any = None, timeout: float | None = 10) -> Any:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from swapper.cli.client import Client
 from swapper.cli.configs import budget_of, find_config, folder_of
-from swapper.cli.errors import CommandError
-from swapper.cli.output import print_json, printable
+from swapper.cli.output import print_json
+from swapper.errors import CommandError, printable
 
 if TYPE_CHECKING:
     from swapper.config.types import Config
@@ -94,7 +94,6 @@ def init(args: Namespace) -> None:
         with args.output.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
-        raise CommandError(
-            f"Can't write {args.output}: {error.strerror}. Name a new file."
-        ) from None
+        message = f"Can't write {args.output}: {error.strerror}. Name a new file."
+        raise CommandError(message) from None
     print(f"Wrote {args.output}. Serve it with: swapper serve --config {args.output}")

@@ -5,7 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from swapper.cli.errors import CommandError
+from swapper.errors import CommandError
+from swapper.system.storage import config_home
 
 if TYPE_CHECKING:
     from swapper.config.types import Config
@@ -13,34 +14,22 @@ if TYPE_CHECKING:
     from swapper.service.sources import Source
 
 
-def usual_places() -> list[Path]:
-    home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    return [
-        Path("swapper.yaml"),
-        Path("config.yaml"),
-        home / "swapper/config.yaml",
-        Path("/etc/swapper/config.yaml"),
-    ]
-
-
 def find_config(given: Path | None) -> Path:
     if named := given or os.environ.get("SWAPPER_CONFIG"):
         return Path(named)
-    if found := next((path for path in usual_places() if path.is_file()), None):
+    places = [Path("swapper.yaml"), Path("config.yaml")]
+    places += [home / "swapper/config.yaml" for home in (config_home(), Path("/etc"))]
+    if found := next((path for path in places if path.is_file()), None):
         return found
-    looked = ", ".join(map(str, usual_places()))
-    raise CommandError(
-        f"There is no config in {looked}. Name one with --config FILE, "
-        "or serve a folder of models with `swapper serve FOLDER`."
-    )
+    fix = "Name one with --config FILE, or serve a folder of models with `swapper serve FOLDER`"
+    raise CommandError(f"There is no config in {', '.join(map(str, places))}. {fix}.")
 
 
 def folder_of(args: Namespace) -> Path | None:
     folder: Path | None = getattr(args, "folder", None)
     if folder and not folder.expanduser().is_dir():
-        hint = (
-            f"--config {folder}" if folder.suffix in (".yaml", ".yml") else "a folder of GGUF files"
-        )
+        is_config = folder.suffix in (".yaml", ".yml")
+        hint = f"--config {folder}" if is_config else "a folder of GGUF files"
         raise CommandError(f"{folder} is not a folder. Give {hint}.")
     return folder and folder.expanduser()
 

@@ -10,32 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from swapper import __version__
-from swapper.cli.errors import CommandError
+from swapper.errors import CommandError
 
 CONFIG_DIR = "merge this folder's .yaml files, after --config"
 _GO_FLAG = re.compile(r"-(config|config-dir|listen|watch-config|tls-cert-file|tls-key-file)(=.*)?")
+_URL = "the running swapper (default: $SWAPPER_URL, else http://127.0.0.1:8080)"
+_PLACES = "./swapper.yaml, ./config.yaml, ~/.config/swapper/config.yaml or /etc/swapper/config.yaml"
+_SHARED: dict[str, dict[str, Any]] = {
+    "url": {"help": f"{_URL}; its key is read from $SWAPPER_API_KEY"},
+    "config": {"type": Path, "metavar": "FILE", "help": f"default: $SWAPPER_CONFIG, {_PLACES}"},
+    "config-dir": {"type": Path, "metavar": "DIR", "help": CONFIG_DIR},
+    "budget": {"metavar": "SIZE", "help": "auto, or a size such as 22GiB"},
+    "json": {"action": "store_true", "help": "print JSON"},
+}
 
 
-def _command(parent: Any, name: str, summary: str, runs: str, *options: str) -> Any:
-    parser = parent.add_parser(
-        name, help=summary, description=summary[0].upper() + summary[1:] + "."
-    )
+def _command(parent: Any, name: str, summary: str, runs: str, shared: str = "") -> Any:
+    sentence = f"{summary[0].upper()}{summary[1:]}."
+    parser = parent.add_parser(name, help=summary, description=sentence)
     parser.set_defaults(runs=runs)
-    if "url" in options:
-        where = "the running swapper (default: $SWAPPER_URL, else http://127.0.0.1:8080)"
-        parser.add_argument("--url", help=f"{where}; its key is read from $SWAPPER_API_KEY")
-    if "config" in options:
-        parser.add_argument(
-            "--config",
-            type=Path,
-            metavar="FILE",
-            help="default: $SWAPPER_CONFIG, ./swapper.yaml, ./config.yaml, "
-            "~/.config/swapper/config.yaml or /etc/swapper/config.yaml",
-        )
-    if "budget" in options:
-        parser.add_argument("--budget", metavar="SIZE", help="auto, or a size such as 22GiB")
-    if "json" in options:
-        parser.add_argument("--json", action="store_true", help="print JSON")
+    for option in shared.split():
+        parser.add_argument(f"--{option}", **_SHARED[option])
     return parser
 
 
@@ -57,32 +52,28 @@ def build_parser() -> argparse.ArgumentParser:
     parser.set_defaults(runs=None, help_of=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
 
-    serve = _command(commands, "serve", "run the proxy", "serve:run", "config", "budget")
-    serve.add_argument(
-        "folder", nargs="?", type=Path, metavar="FOLDER", help="serve the GGUF models under it"
-    )
+    serve = _command(commands, "serve", "run the proxy", "serve:run", "config config-dir budget")
+    summary = "serve the GGUF models under it"
+    serve.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help=summary)
     serve.set_defaults(as_llama_swap=False)
     serve.add_argument("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:8080")
-    serve.add_argument("--config-dir", type=Path, metavar="DIR", help=CONFIG_DIR)
     serve.add_argument("--watch-config", action="store_true", help="reload when the config changes")
     serve.add_argument("--tls-cert-file", type=Path, metavar="FILE", help="serve HTTPS with this")
     serve.add_argument("--tls-key-file", type=Path, metavar="FILE", help="the certificate's key")
     serve.add_argument("--log-format", choices=("text", "json"), help="default: the config's")
 
     summary = "show memory, models, who waits for what, and what the cache has saved"
-    status = _command(commands, "status", summary, "status:show_status", "url", "json")
+    status = _command(commands, "status", summary, "status:show_status", "url json")
     status.add_argument("--watch", "-w", action="store_true", help="show it again every second")
     logs = _command(commands, "logs", "show swapper's log, or a model's", "status:show_logs", "url")
-    logs.add_argument(
-        "name", nargs="?", metavar="NAME", help="a model, or `upstream` for all of them"
-    )
+    logs.add_argument("name", nargs="?", metavar="NAME", help="a model, or `upstream` for all")
     logs.add_argument("--follow", "-f", action="store_true", help="keep showing new lines")
 
     models = _group(commands, "models", "list, load, unload or plan the models")
     summary = "show each model's state, memory, slots and queue"
-    _command(models, "list", summary, "models:list_models", "url", "config", "json")
+    _command(models, "list", summary, "models:list_models", "url config json")
     summary = "load a model, or restart it at another size once its replies have finished"
-    load = _command(models, "load", summary, "models:load_model", "url", "json")
+    load = _command(models, "load", summary, "models:load_model", "url json")
     load.add_argument("name", metavar="NAME")
     load.add_argument("--slots", type=int, metavar="N", help="the number of slots")
     load.add_argument("--context", type=int, metavar="N", help="tokens for all slots together")
@@ -92,17 +83,15 @@ def build_parser() -> argparse.ArgumentParser:
     unload = _command(models, "unload", summary, "models:unload_model", "url")
     unload.add_argument("name", metavar="NAME")
     summary = "show what the models need and what fits, without loading any"
-    plan = _command(models, "plan", summary, "plan:run", "url", "config", "budget", "json")
+    plan = _command(models, "plan", summary, "plan:run", "url config budget json")
     plan.add_argument("name", nargs="?", metavar="NAME", help="a model, or the path of a folder")
 
     config = _group(commands, "config", "check, write or reload a config")
     summary = "check a config, and warn of what will fail when its models start"
-    check = _command(config, "check", summary, "config_commands:check", "config", "json")
-    check.add_argument("--config-dir", type=Path, metavar="DIR", help=CONFIG_DIR)
+    _command(config, "check", summary, "config_commands:check", "config config-dir json")
     _command(config, "schema", "print a JSON Schema for editors", "config_commands:schema")
-    _command(
-        config, "reload", "make the server read its config again", "config_commands:reload", "url"
-    )
+    summary = "make the server read its config again"
+    _command(config, "reload", summary, "config_commands:reload", "url")
     summary = "print a commented config for the GGUF models under a folder"
     init = _command(config, "init", summary, "config_commands:init", "budget")
     init.add_argument("folder", type=Path, metavar="FOLDER")
@@ -110,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sessions = _group(commands, "sessions", "list or forget cached conversations")
     _command(
-        sessions, "list", "show the cached conversations", "sessions:list_sessions", "url", "json"
+        sessions, "list", "show the cached conversations", "sessions:list_sessions", "url json"
     )
     summary = "erase conversations from slots and from disk"
     forget = _command(sessions, "forget", summary, "sessions:forget_sessions", "url")
@@ -121,9 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "write a systemd unit for this installation and config"
     install = _command(service, "install", summary, "service:install", "config")
     install.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help="as for `serve`")
-    install.add_argument(
-        "--user", action="store_true", help="for your own systemd, not the system's"
-    )
+    install.add_argument("--user", action="store_true", help="for your systemd, not the system's")
     install.add_argument("--print", action="store_true", help="print the unit, and write nothing")
     install.add_argument("--listen", default="127.0.0.1:8080", metavar="HOST:PORT")
     return parser

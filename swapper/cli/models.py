@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
 from swapper.cli.configs import find_config
-from swapper.cli.errors import CommandError
-from swapper.cli.output import print_json, printable, table
+from swapper.cli.output import print_json, table
 from swapper.cli.progress import showing_progress
 from swapper.config.units import format_size
+from swapper.errors import CommandError, printable
 
 
 def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str) -> Any:
@@ -61,31 +61,9 @@ def unload_model(args: Namespace) -> None:
 
 
 def models_table(models: list[dict[str, Any]]) -> str:
-    heads: tuple[str, ...] = (
-        "MODEL",
-        "STATE",
-        "MEMORY",
-        "SLOTS IN USE",
-        "CONTEXT/SLOT",
-        "QUEUED",
-        "SNAPSHOTS",
-    )
-    rows: list[tuple[object, ...]] = [
-        (
-            model["id"],
-            model["state"],
-            memory_text(model),
-            _slots(model),
-            model["context"] or "-",
-            model["queued"],
-            ("on" if model["snapshots"]["enabled"] else "off") if model["local"] else "-",
-        )
-        for model in models
-    ]
-    if any("nodes" in model for model in models):
-        heads += ("NODES",)
-        where = (", ".join(f"{node} {state}" for node, state in m["nodes"].items()) for m in models)
-        rows = [(*row, nodes) for row, nodes in zip(rows, where, strict=True)]
+    heads = ["MODEL", "STATE", "MEMORY", "SLOTS IN USE", "CONTEXT/SLOT", "QUEUED", "SNAPSHOTS"]
+    heads += ["NODES"] if any("nodes" in model for model in models) else []
+    rows = [_row(model)[: len(heads)] for model in models]
     without_snapshots = defaultdict(list)
     for model in models:
         if not model["snapshots"]["enabled"]:
@@ -104,6 +82,13 @@ def memory_text(model: dict[str, Any]) -> str:
         return f"{format_size(memory['host'])} {model['memory_source']}"
     sizes = ", ".join(f"{device} {format_size(size)}" for device, size in memory.items())
     return f"{sizes} {model['memory_source']}".strip()
+
+
+def _row(model: dict[str, Any]) -> list[object]:
+    snapshots = ("on" if model["snapshots"]["enabled"] else "off") if model["local"] else "-"
+    nodes = ", ".join(f"{node} {state}" for node, state in model.get("nodes", {}).items())
+    use = memory_text(model), _slots(model), model["context"] or "-", model["queued"]
+    return [model["id"], model["state"], *use, snapshots, nodes]
 
 
 def _slots(model: dict[str, Any]) -> str:

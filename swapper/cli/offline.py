@@ -5,10 +5,9 @@ from argparse import Namespace
 from typing import Any
 
 from swapper.cli.configs import read_source, source_of
-from swapper.cli.errors import CommandError
-from swapper.cli.output import printable
 from swapper.config.checks import unknown_model
 from swapper.config.types import Config
+from swapper.errors import CommandError, printable
 from swapper.memory.accountant import Accountant
 from swapper.memory.needs import gather
 from swapper.memory.plan import describe_plan
@@ -44,4 +43,4 @@ def plan(args: Namespace) -> dict[str, Any]:
         only = model.id
         gather(model, accountant.devices, accountant.facts[only], precise=True)
     examined = [(model, accountant.facts[name]) for name, model in config.models.items()]
-    return describe_plan(accountant, examined, only)
+    return describe_plan(accountant, examined, only, None)

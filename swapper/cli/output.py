@@ -6,16 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from swapper.errors import printable
+
 _COLOURS = {"ready": 32, "starting": 33, "draining": 33, "stopping": 33, "failed": 31}
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
     print(json.dumps(value, indent=None if one_line else 2))
-
-
-def printable(text: str) -> str:
-    """Names come from files and clients, and must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _paint(text: str, code: int | None) -> str:

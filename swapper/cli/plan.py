@@ -6,8 +6,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from swapper.cli.models import ask_or_work_out, memory_text
-from swapper.cli.output import print_json, printable, table
+from swapper.cli.output import print_json, table
 from swapper.config.units import format_size
+from swapper.errors import printable
 
 
 def run(args: Namespace) -> None:

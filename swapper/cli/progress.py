@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swapper.cli.client import Client
-from swapper.cli.errors import CommandError
-from swapper.cli.output import printable
+from swapper.errors import CommandError, printable
 
 INTERVAL = 0.2
 

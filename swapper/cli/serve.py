@@ -5,7 +5,6 @@ import errno
 import gc
 import importlib.util
 import ipaddress
-import resource
 import socket
 import ssl
 from argparse import Namespace
@@ -15,14 +14,16 @@ import anyio
 from swapper.api.context import Context
 from swapper.api.server import Listening, serve
 from swapper.cli.configs import read_source, source_of, split_address
-from swapper.cli.errors import CommandError
 from swapper.cluster.node import Node
 from swapper.config.types import Config
+from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.runtime import Runtime
+from swapper.service.diagnosis import NEEDS_EXTRA
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.reloading import Reloader
+from swapper.system import descriptors
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Log, Writer
 
@@ -37,19 +38,8 @@ def listen(address: str) -> socket.socket:
     except OSError as error:
         taken = error.errno == errno.EADDRINUSE
         cause = "another program is using it" if taken else error.strerror
-        raise CommandError(
-            f"Can't listen on {address}: {cause}. Choose another address with --listen."
-        ) from None
-
-
-def _allow_many_connections() -> None:
-    """Each waiting request holds a descriptor, and the usual soft limit is 1,024 or 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (65536, 10240):  # macOS allows no more than the second
-        with contextlib.suppress(ValueError, OSError):
-            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
-            return
+        message = f"Can't listen on {address}: {cause}. Choose another address with --listen."
+        raise CommandError(message) from None
 
 
 def _check_tls(args: Namespace) -> None:
@@ -60,10 +50,8 @@ def _check_tls(args: Namespace) -> None:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(args.tls_cert_file, args.tls_key_file)
         except OSError as error:
-            raise CommandError(
-                f"Can't use {args.tls_cert_file} and {args.tls_key_file} for TLS: {error}. "
-                "They must be a PEM certificate and its key."
-            ) from None
+            cause = f"Can't use {args.tls_cert_file} and {args.tls_key_file} for TLS: {error}"
+            raise CommandError(f"{cause}. They must be a PEM certificate and its key.") from None
 
 
 def _listening(args: Namespace, address: str) -> Listening:
@@ -78,10 +66,8 @@ def _listening(args: Namespace, address: str) -> Listening:
 def exposure_warnings(host: str, config: Config) -> list[str]:
     if ipaddress.ip_address(host).is_loopback or config.api_keys:
         return []
-    return [
-        f"Listening on {host} with no apiKeys: anyone who can reach this port can use the models. "
-        "Set apiKeys, or listen on 127.0.0.1."
-    ]
+    risk = "anyone who can reach this port can use the models"
+    return [f"Listening on {host} with no apiKeys: {risk}. Set apiKeys, or listen on 127.0.0.1."]
 
 
 def run(args: Namespace) -> None:
@@ -91,11 +77,9 @@ def run(args: Namespace) -> None:
     if source.folder and (problem := missing_server()):
         raise CommandError(problem)
     if config.cluster and not importlib.util.find_spec("nats"):
-        raise CommandError(
-            '`cluster` needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
-        )
+        raise CommandError(f"`cluster` {NEEDS_EXTRA}")
     _check_tls(args)
-    _allow_many_connections()
+    descriptors.raise_limit()
     address = args.listen or "127.0.0.1:8080"
     if args.as_llama_swap and not args.listen:
         address = ":8443" if args.tls_cert_file else ":8080"

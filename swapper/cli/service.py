@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from swapper.cli.configs import read_source, source_of, split_address
-from swapper.cli.errors import CommandError
 from swapper.config.types import Config
 from swapper.engines import engine_for
+from swapper.errors import CommandError
+from swapper.system.storage import config_home
 
 MARK = (
     "# Written by `swapper service install`. Keep changes of your own in `systemctl edit swapper`."
@@ -103,11 +104,7 @@ def install(args: Namespace) -> None:
     argv: list[object] = [sys.executable, "-P", "-m", "swapper", "serve", "--listen", args.listen]
     argv += [source.folder.absolute()] if source.folder else []
     argv += ["--config", source.file.absolute()] if source.file else []
-    home = (
-        Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        if args.user
-        else Path("/etc")
-    )
+    home = config_home() if args.user else Path("/etc")
     env_file = home / "swapper/swapper.env"
     text = unit_text(argv, config, env_file, for_user=args.user)
     if args.print:

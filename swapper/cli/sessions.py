@@ -5,9 +5,9 @@ from argparse import Namespace
 from urllib.parse import quote
 
 from swapper.cli.client import Client
-from swapper.cli.errors import CommandError
 from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration, format_size
+from swapper.errors import CommandError
 
 
 def list_sessions(args: Namespace) -> None:

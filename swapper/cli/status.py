@@ -10,10 +10,10 @@ from typing import Any
 from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
-from swapper.cli.errors import CommandError
 from swapper.cli.models import models_table
-from swapper.cli.output import print_json, printable, table
+from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration, format_size
+from swapper.errors import CommandError, printable
 
 SHOWN_WAITING = 15
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -44,30 +44,17 @@ def show_status(args: Namespace) -> None:
 
 def describe(status: dict[str, Any], url: str) -> str:
     totals, snapshots = status["totals"], status["snapshots"]
-    memory = [
-        (
-            device,
-            _bar(m["used"], m["budget"]),
-            format_size(m["used"]),
-            format_size(m["budget"]) if m["limited"] else "none",
-        )
-        for device, m in status["memory"].items()
-    ]
+    memory = [(device, *_memory(figures)) for device, figures in status["memory"].items()]
     parts = [
         f"swapper {status['version']} on {printable(status['node'])}. Dashboard: {url}/ui/",
         table(("DEVICE", "", "USED", "BUDGET"), memory),
         models_table(status["models"]),
     ]
     if "nodes" in status:
-        lost = (
-            ""
-            if status["nats_connected"]
-            else "\nNATS is not connected; this is the last that was heard."
-        )
-        parts.append(
-            table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), list(map(_node, status["nodes"])))
-            + lost
-        )
+        nodes = list(map(_node, status["nodes"]))
+        parts.append(table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), nodes))
+        if not status["nats_connected"]:
+            parts[-1] += "\nNATS is not connected; this is the last that was heard."
     if waiting := status["queue"][:SHOWN_WAITING]:
         rows = [
             (r["id"], r["model"], format_duration(r["seconds"]), r["waiting_for"]) for r in waiting
@@ -96,9 +83,11 @@ def _node(node: dict[str, Any]) -> tuple[object, ...]:
     return node["name"], node["state"], node["url"], loaded or "-", requests
 
 
-def _bar(used: int, budget: int, width: int = 20) -> str:
+def _memory(figures: dict[str, Any], width: int = 20) -> tuple[str, str, str]:
+    used, budget = figures["used"], figures["budget"]
     filled = min(width, round(width * used / budget)) if budget else 0
-    return "[" + "#" * filled + "." * (width - filled) + "]"
+    bar = "[" + "#" * filled + "." * (width - filled) + "]"
+    return bar, format_size(used), format_size(budget) if figures["limited"] else "none"
 
 
 def show_logs(args: Namespace) -> None:

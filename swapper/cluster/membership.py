@@ -11,7 +11,7 @@ import anyio
 import nats
 import nats.errors
 from nats.aio.client import Client
-from nats.js import api
+from nats.js import JetStreamContext, api
 from nats.js.errors import BucketNotFoundError
 from nats.js.kv import KeyValue
 
@@ -64,11 +64,8 @@ class Membership:
             except* (nats.errors.Error, OSError, ValueError, ImportError) as failures:
                 cause = str(failures.exceptions[0]) or "no answer"
                 fix = "" if self.is_connected else " It must run with -js; check cluster.nats too."
-                self._warn_once(
-                    "nats",
-                    f"NATS can't be used ({cause}). Serving on with what is known of the other "
-                    f"nodes, and trying again.{fix}",
-                )
+                plan = "Serving on with what is known of the other nodes, and trying again"
+                self._warn_once("nats", f"NATS can't be used ({cause}). {plan}.{fix}")
             finally:
                 self.is_connected = False
                 self.has_tried.set()
@@ -91,10 +88,7 @@ class Membership:
 
     def _options(self) -> dict[str, Any]:
         settings = self._settings
-        options: dict[str, Any] = {
-            "servers": list(settings.servers),
-            "name": f"swapper {settings.name}",
-        }
+        options: dict[str, Any] = {"servers": settings.servers, "name": f"swapper {settings.name}"}
         if settings.credentials:
             options["user_credentials"] = settings.credentials
         if settings.tls_ca or settings.tls_cert:
@@ -103,25 +97,19 @@ class Membership:
                 tls.load_cert_chain(settings.tls_cert, settings.tls_key or None)
         return options | {"allow_reconnect": False, "connect_timeout": TIMEOUT}
 
-    async def _open_bucket(self, jetstream: Any) -> KeyValue:
-        settings = self._settings
+    async def _open_bucket(self, jetstream: JetStreamContext) -> KeyValue:
         try:
-            bucket: KeyValue = await jetstream.key_value(settings.bucket)
+            return await jetstream.key_value(self._settings.bucket)
         except BucketNotFoundError:
-            bucket = await jetstream.create_key_value(
-                bucket=settings.bucket,
-                ttl=KEY_LIFETIME,
-                storage=api.StorageType.MEMORY,
-                replicas=settings.replicas,
-            )
-        return bucket
+            new = api.KeyValueConfig(self._settings.bucket, replicas=self._settings.replicas)
+            new.ttl, new.storage = KEY_LIFETIME, api.StorageType.MEMORY
+            return await jetstream.create_key_value(new)
 
     async def _keep_reporting(self) -> None:
         while self._bucket:
             self._changed = anyio.Event()
-            await self._bucket.put(
-                self._key, self._auth.seal(b"state", state.encode(self._own_state()))
-            )
+            report = self._auth.seal(b"state", state.encode(self._own_state()))
+            await self._bucket.put(self._key, report)
             pause = PAUSE_PER_NODE * (len(self.members) + 1)
             await anyio.sleep(pause)
             with anyio.move_on_after(HEARTBEAT - pause):
@@ -153,9 +141,8 @@ class Membership:
             known.state, known.heard_at, known.sent = heard, now, {}
             return
         if self.is_connected and heard.boot != BOOT:
-            self._warn_once(
-                "name", f'Another node is called "{heard.name}" too. Change cluster.name.'
-            )
+            message = f'Another node is called "{heard.name}" too. Change cluster.name.'
+            self._warn_once("name", message)
         if not self.is_connected and heard.boot == BOOT:
             self.is_connected = True
             self._warned.discard("nats")

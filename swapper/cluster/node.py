@@ -1,7 +1,6 @@
 """This machine as a member of a cluster."""
 
 import contextlib
-import itertools
 import random
 import time
 from collections import Counter
@@ -39,9 +38,8 @@ class Node:
         self._hasher = PrefixHasher(settings.secret)
         self.reporter = Reporter(runtime, settings, self._hasher)
         self.membership = Membership(settings, self.auth, runtime.events, self.reporter.state)
-        runtime.events.listen(
-            lambda event: None if event.kind == "output" else self.membership.report_soon()
-        )
+        report = self.membership.report_soon
+        runtime.events.listen(lambda event: None if event.kind == "output" else report())
 
     @property
     def members(self) -> dict[str, Member]:
@@ -50,16 +48,10 @@ class Node:
     def model_named(self, name: str) -> str | None:
         """The id of another node's model with this id or alias."""
         offers = [pair for member in self.members.values() for pair in member.state.models.items()]
-        by_id = (id for id, _ in offers if id == name)
-        by_alias = (id for id, offer in offers if name in offer.aliases)
-        patterns = sorted(
-            ((a, id) for id, o in offers for a in o.aliases if is_pattern(a)),
-            key=lambda p: -len(p[0]),
-        )
-        return next(
-            itertools.chain(by_id, by_alias, (id for p, id in patterns if fnmatchcase(name, p))),
-            None,
-        )
+        names = {alias: id for id, offer in reversed(offers) for alias in offer.aliases}
+        names |= {id: id for id, _ in offers}
+        patterns = (alias for alias in names if is_pattern(alias) and fnmatchcase(name, alias))
+        return names.get(name) or names.get(max(patterns, key=len, default=name))
 
     # Routing
 
@@ -77,17 +69,13 @@ class Node:
         # A report that crossed a request on its way has reset `sent`, and doesn't count it either.
         calls = self.runtime.view.calls
         forwarded = Counter(c.progress.node for c in calls if (c.model, c.tag) == (model, tag))
-        return [
-            Candidate(
-                name,
-                offer,
-                max(member.sent.get(model, 0), forwarded[name] - offer.open.get(tag, 0)),
-                self.membership.is_silent(member) or now - member.failed_at < SILENT_AFTER,
-                member.state.leaving,
-            )
-            for name, member in self.members.items()
-            if (offer := member.state.models.get(model)) is not None
-        ]
+        found = []
+        for name, member in self.members.items():
+            if (offer := member.state.models.get(model)) is not None:
+                sent = max(member.sent.get(model, 0), forwarded[name] - offer.open.get(tag, 0))
+                doubt = self.membership.is_silent(member) or now - member.failed_at < SILENT_AFTER
+                found.append(Candidate(name, offer, sent, doubt, member.state.leaving))
+        return found
 
     def candidates(self, call: Call) -> list[Candidate]:
         found = self.others(call.model, call.tag)
@@ -161,12 +149,10 @@ class Node:
         except httpx.HTTPError:
             member.failed_at = time.monotonic()
             raise
-        try:
+        async with contextlib.aclosing(answer):
             if answer.headers.get(node_auth.HEADER) != self.auth.receipt(given):
                 raise ValueError(f"{member.state.url} is not that node")
             yield answer
-        finally:
-            await answer.aclose()
 
     async def leave(self) -> None:
         """Once the models have saved and stopped: hand the recent conversations over, and go."""
@@ -181,18 +167,13 @@ class Node:
         await self.membership.leave()
 
     async def _hand_over(self, model: str, marks: list[int], identity: str) -> bool:
-        heirs = [
-            other
-            for other in self.others(model)
-            if not (other.is_leaving or other.is_doubtful)
-            and other.offer.identity in (None, identity)
-        ]
+        staying = (c for c in self.others(model) if not (c.is_leaving or c.is_doubtful))
+        heirs = [other for other in staying if other.offer.identity in (None, identity)]
         if not marks or not heirs or any(marks[0] in heir.offer.marks for heir in heirs):
             return False
         heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(marks[0], c.node)))
         with contextlib.suppress(httpx.HTTPError, ValueError, KeyError):
-            async with self._asking(
-                heir.node, HANDOVER_PATH, Wanted(model, marks, holder=self.name)
-            ) as answer:
+            wanted = Wanted(model, marks, holder=self.name)
+            async with self._asking(heir.node, HANDOVER_PATH, wanted) as answer:
                 return answer.status_code == 200
         return False

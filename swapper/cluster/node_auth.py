@@ -46,21 +46,13 @@ class NodeAuth:
 
     def accept(self, header: str, path: str) -> NodeToken:
         """Raises ValueError."""
-        given, now = (
-            msgspec.json.decode(self.unseal(b"pass", base64.b64decode(header)), type=NodeToken),
-            time.time(),
-        )
-        if abs(now - given.at) > CLOCK_TOLERANCE:
+        given = msgspec.json.decode(self.unseal(b"pass", base64.b64decode(header)), type=NodeToken)
+        if abs((now := time.time()) - given.at) > CLOCK_TOLERANCE:
             raise ValueError("the two clocks are over five minutes apart")
-        while (
-            self._seen and self._seen[oldest := next(iter(self._seen))] < now - 2 * CLOCK_TOLERANCE
-        ):
-            del self._seen[oldest]
-        if (given.to, given.path, given.version) != (
-            self._node,
-            path,
-            VERSION,
-        ) or given.nonce in self._seen:
+        while self._seen and next(iter(self._seen.values())) < now - 2 * CLOCK_TOLERANCE:
+            del self._seen[next(iter(self._seen))]
+        is_for_this = (given.to, given.path, given.version) == (self._node, path, VERSION)
+        if not is_for_this or given.nonce in self._seen:
             raise ValueError("it was made for another request")
         self._seen[given.nonce] = now
         return given

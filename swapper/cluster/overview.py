@@ -24,34 +24,19 @@ def with_cluster(status: Json, node: Node) -> Json:
     states = [(node.reporter.state(), "up")]
     for _, member in sorted(node.members.items()):
         states.append((member.state, "silent" if node.membership.is_silent(member) else "up"))
-    own = {model["id"] for model in status["models"]}
-    others = [
-        _elsewhere(id, offer) for id, offer in sorted(remote_models(node).items()) if id not in own
-    ]
-    models = [
-        model
-        | {
-            "nodes": {
-                s.name: s.models[model["id"]].state for s, _ in states if model["id"] in s.models
-            }
-        }
-        for model in status["models"] + others
-    ]
-    nodes = [_describe(state, condition) for state, condition in states]
-    return status | {
-        "models": models,
-        "nodes": nodes,
-        "nats_connected": node.membership.is_connected,
-    }
+    models = {model["id"]: model for model in status["models"]}
+    for name, offer in sorted(remote_models(node).items()):
+        models.setdefault(name, _elsewhere(name, offer))
+    for name, model in models.items():
+        model["nodes"] = {s.name: s.models[name].state for s, _ in states if name in s.models}
+    nodes, is_connected = [_describe(*pair) for pair in states], node.membership.is_connected
+    return status | {"models": [*models.values()], "nodes": nodes, "nats_connected": is_connected}
 
 
 def _elsewhere(name: str, offer: Offer) -> Json:
     blank = describe_stopped(Model(id=name, aliases=offer.aliases), Config(), Need())
-    return blank | {
-        "local": False,
-        "state": offer.state,
-        "snapshots": {"enabled": True, "reason": ""},
-    }
+    snapshots = {"enabled": True, "reason": ""}
+    return blank | {"local": False, "state": offer.state, "snapshots": snapshots}
 
 
 def _describe(state: NodeState, condition: str) -> Json:

@@ -29,11 +29,8 @@ class PrefixHasher:
         self._key = hashlib.sha256(b"marks " + secret.encode()).digest()
 
     def _marks(self, owner: str, text: bytes, cuts: Sequence[int]) -> list[PrefixHash]:
-        digest, done, marks = (
-            hashlib.blake2b(f"{owner} ".encode(), key=self._key, digest_size=6),
-            0,
-            [],
-        )
+        digest = hashlib.blake2b(f"{owner} ".encode(), key=self._key, digest_size=6)
+        done, marks = 0, []
         for cut in cuts:
             digest.update(text[done:cut])
             marks.append((done := cut, int.from_bytes(digest.digest())))

@@ -26,11 +26,8 @@ class Reporter:
     def offer(self, name: str, without: Call | None = None) -> Offer:
         """`without` is a request whose node is still to be chosen."""
         runtime, model = self._runtime, self._runtime.view.model(name)
-        calls = [
-            call
-            for call in (runtime.view.calls if model.open_calls else ())
-            if call.model == name and not call.progress.node and call is not without
-        ]
+        calls = [c for c in runtime.view.calls if c.model == name] if model.open_calls else []
+        calls = [call for call in calls if not call.progress.node and call is not without]
         victims, tags = model.would_evict(), model.tags_by_slot()
         return Offer(
             aliases=runtime.config.models[name].aliases,

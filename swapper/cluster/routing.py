@@ -66,13 +66,11 @@ def choose(ask: RoutingRequest, candidates: Sequence[Candidate]) -> str | None:
 
     seconds = {}
     for candidate in usable:
-        missing = ask.length - lengths[candidate.node]
-        prompt = _evaluation(missing, candidate.offer, typical)
-        if lengths[holder.node] > lengths[candidate.node] and can_use(
-            candidate.offer, holder.offer
-        ):
-            rest = _evaluation(ask.length - lengths[holder.node], candidate.offer, typical)
-            prompt = min(prompt, rest + _transfer(lengths[holder.node], holder.offer))
+        offer, own, best = candidate.offer, lengths[candidate.node], lengths[holder.node]
+        prompt = _evaluation(ask.length - own, offer, typical)
+        if best > own and can_use(offer, holder.offer):
+            rest = _evaluation(ask.length - best, offer, typical)
+            prompt = min(prompt, rest + _transfer(best, holder.offer))
         seconds[candidate.node] = _wait(candidate, ask.tag, typical) + prompt
     limit = min(seconds.values()) * TOLERANCE + TOLERANCE_SECONDS
     at_home = [c for c in usable if is_home(c) and c.offer.is_loaded and _backlog(c, ask.tag) < 1]
@@ -127,19 +125,15 @@ def _wait(candidate: Candidate, tag: str, typical: Offer) -> float:
     load = offer.load_seconds or typical.load_seconds or 0
     if offer.state == "ready":
         return queue
-    if offer.state == "starting" or (
-        offer.state == "stopped" and backlog and not offer.eviction_seconds
-    ):
+    is_about_to_start = offer.state == "stopped" and backlog and not offer.eviction_seconds
+    if offer.state == "starting" or is_about_to_start:
         return queue + load / 2
     return queue + load * (2 if offer.state == "draining" else 1) + offer.eviction_seconds
 
 
 def _evaluation(length: int, offer: Offer, typical: Offer) -> float:
-    return (
-        length
-        / BYTES_OF_TEXT_PER_TOKEN
-        * (offer.seconds_per_token or typical.seconds_per_token or 0)
-    )
+    tokens = length / BYTES_OF_TEXT_PER_TOKEN
+    return tokens * (offer.seconds_per_token or typical.seconds_per_token or 0)
 
 
 def _transfer(length: int, holder: Offer) -> float:

@@ -61,9 +61,8 @@ def _check_profiles(config: Config, report: Report) -> None:
 
 
 def unknown_model(name: str, config: Config) -> str:
-    return f'there is no model "{name}"' + (
-        nearest(name, config.models) or ". Name one of those under `models`"
-    )
+    fix = nearest(name, config.models) or ". Name one of those under `models`"
+    return f'there is no model "{name}"{fix}'
 
 
 def _check_command(model: Model, report: Report) -> None:
@@ -75,11 +74,9 @@ def _check_command(model: Model, report: Report) -> None:
     if not model.port and PORT in model.proxy and not model.cmd:
         report.error(here, "there is no `cmd`. Add the command that starts this model's server")
     elif not model.port and PORT in model.proxy:
-        report.error(
-            f"{here}.cmd",
-            f"swapper can't tell where this model listens. Add `--port {PORT}` to `cmd`, "
-            "or give its fixed address as `proxy: http://127.0.0.1:9000`",
-        )
+        fixed = "give its fixed address as `proxy: http://127.0.0.1:9000`"
+        fix = f"Add `--port {PORT}` to `cmd`, or {fixed}"
+        report.error(f"{here}.cmd", f"swapper can't tell where this model listens. {fix}")
     elif not model.port and any(PORT in value for _, value in model.env):
         report.error(f"{here}.env", f"{PORT} is set only where `cmd` uses it. Use it there too")
 
@@ -93,18 +90,14 @@ def _check_aliases(config: Config, report: Report) -> None:
                 report.error(key, "this is another model's id. Choose another name")
         for alias in model.aliases:
             if owners.setdefault(alias, model.id) != model.id:
-                report.error(
-                    f"models.{model.id}.aliases",
-                    f'"{alias}" is already an alias of "{owners[alias]}". Remove one of the two',
-                )
+                clash = f'"{alias}" is already an alias of "{owners[alias]}"'
+                report.error(f"models.{model.id}.aliases", f"{clash}. Remove one of the two")
 
 
 def _check_shared_addresses(config: Config, report: Report) -> None:
     residents = {m.fixed_address: m.id for m in config.models.values() if m.resident}
     for model in config.models.values():
         if model.fixed_address and residents.get(model.fixed_address, model.id) != model.id:
-            report.error(
-                f"models.{model.id}.proxy",
-                f'the resident model "{residents[model.fixed_address]}" keeps this address, '
-                f"so this one could never start. Use {PORT}, or another port",
-            )
+            cause = f'the resident model "{residents[model.fixed_address]}" keeps this address'
+            message = f"{cause}, so this one could never start. Use {PORT}, or another port"
+            report.error(f"models.{model.id}.proxy", message)

@@ -19,11 +19,9 @@ def settle_coexistence(config: Config, report: Report) -> Config:
         at, uses_matrix = "routing.router.settings.", router.use == "matrix"
         if uses_matrix and router.settings.matrix is None:
             report.error("routing.router.use", "there is no matrix. Add `settings.matrix`")
-        config = replace(
-            config,
-            groups={} if uses_matrix else router.settings.groups,
-            matrix=router.settings.matrix if uses_matrix else None,
-        )
+        config = replace(config, groups=router.settings.groups, matrix=None)
+        if uses_matrix:
+            config = replace(config, groups={}, matrix=router.settings.matrix)
     _check_groups(config, at, report)
     for name in config.routing.scheduler.settings.fifo.priority:
         if not config.find(name):
@@ -53,9 +51,8 @@ def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Co
     for part, names in (("vars", section.vars), ("evict_costs", section.evict_costs)):
         for name in names:
             if not model_of(name):
-                report.error(
-                    f"{at}.{part}.{name}", unknown_model(section.vars.get(name, name), config)
-                )
+                meant = section.vars.get(name, name)
+                report.error(f"{at}.{part}.{name}", unknown_model(meant, config))
     if not section.sets:
         report.error(at, "a matrix needs `sets`. Add one, such as `both: a & b`")
     try:

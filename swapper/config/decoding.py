@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, dataclass_transform, get_args, get_origin
 
 from swapper.config.document import Entries, Items, Node, Scalar, child_key, is_empty, to_plain
 from swapper.config.problems import Report
@@ -21,6 +21,14 @@ class Parsed:
 
     parse: Callable[[str], Any]
     json_types: tuple[str, ...] = ("string",)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Section:
+    """A map in the file, as a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
 
 def key(default: Any, doc: str, *, name: str = "", unused: str = "") -> Any:

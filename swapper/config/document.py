@@ -80,15 +80,14 @@ def map_scalars(
     node: Node,
     key: str,
     change: Callable[[Scalar, str], Scalar],
-    renames_keys_of: Callable[[str], bool] = lambda key: False,
+    renames_keys_of: Callable[[str], bool],
 ) -> Node:
     """A copy of the tree with `change` applied to every value, and to the keys of some maps."""
     if isinstance(node, Scalar):
         return change(node, key)
     if isinstance(node, Items):
-        return Items(
-            node.place, tuple(map_scalars(i, key, change, renames_keys_of) for i in node.items)
-        )
+        items = (map_scalars(item, key, change, renames_keys_of) for item in node.items)
+        return Items(node.place, tuple(items))
     changed = Entries(node.place, {}, {})
     for name, value in node.entries.items():
         place = node.key_places[name]
@@ -119,10 +118,9 @@ def parse(data: bytes, file: str, max_size: int) -> Entries:
 def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, file: str) -> ConfigError:
     for pasted, what in (("\u00a0", "a no-break space"), ("```", "a Markdown fence")):
         if (at := data.find(pasted.encode())) >= 0:
-            message = (
-                f"this is not valid YAML, and this line has {what}, as pasted text does. Remove it"
-            )
-            return ConfigError.at(Place(file, data[:at].count(b"\n") + 1), "", message)
+            cause = f"this is not valid YAML, and this line has {what}, as pasted text does"
+            place = Place(file, data[:at].count(b"\n") + 1)
+            return ConfigError.at(place, "", f"{cause}. Remove it")
     mark = error.problem_mark or error.context_mark
     context = ""
     if error.context and error.context_mark:

@@ -5,14 +5,8 @@ from dataclasses import replace
 from swapper.config.document import Entries, Items, Node, Scalar, child_key, is_empty
 from swapper.config.problems import ConfigError
 
-_DEFINED_ONCE = (
-    "models",
-    "groups",
-    "peers",
-    "profiles",
-    "selectors",
-    "routing.router.settings.groups",
-)
+_DEFINED_ONCE = {"models", "peers", "profiles", "selectors"}
+_DEFINED_ONCE |= {"groups", "routing.router.settings.groups"}
 
 
 def merge(first: Entries, second: Entries, key: str = "") -> Entries:

@@ -1,6 +1,7 @@
 """From files to a Config: parse, expand macros, decode, then settle what keys mean together."""
 
 import functools
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -98,11 +99,8 @@ def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Load
 
 def settle(config: Config) -> Config:
     """Fill in what one key inherits from another, so that no reader of the config has to."""
-    needing_ports = sorted(
-        (name for name, model in config.models.items() if any(PORT in word for word in model.cmd)),
-        key=str.encode,
-    )
-    ports = {name: config.start_port + index for index, name in enumerate(needing_ports)}
+    needing = (name for name, model in config.models.items() if PORT in " ".join(model.cmd))
+    ports = dict(zip(sorted(needing, key=str.encode), itertools.count(config.start_port)))
 
     def settle_model(name: str, model: Model) -> Model:
         def fill_port(value: Any) -> Any:
@@ -113,7 +111,7 @@ def settle(config: Config) -> Config:
             return value.replace(PORT, str(ports.get(name))) if isinstance(value, str) else value
 
         by_id = (alias for alias in model.filters.set_params_by_id if alias != name)
-        shows_loading = model.send_loading_state
+        own = model.send_loading_state
         return replace(
             model,
             id=name,
@@ -123,9 +121,7 @@ def settle(config: Config) -> Config:
             name=fill_port(model.name),
             description=fill_port(model.description),
             metadata=fill_port(model.metadata),
-            send_loading_state=config.send_loading_state
-            if shows_loading is None
-            else shows_loading,
+            send_loading_state=config.send_loading_state if own is None else own,
             ttl=config.global_ttl if model.ttl is None else model.ttl,
             unload_timeout=model.unload_timeout or config.unload_timeout or Config.unload_timeout,
         )

@@ -24,9 +24,6 @@ def find_secrets(config: Config, environ: Mapping[str, str]) -> frozenset[str]:
         for name, value in pairwise(words):
             if _SECRET_FLAG.fullmatch(name) or (name.isupper() and _SECRET_NAME.search(name)):
                 secrets.update(value.strip("'\"").split(","))
-    secrets.update(
-        value
-        for name, value in variables
-        if _SECRET_NAME.search(name) and not _SETTING.fullmatch(value)
-    )
+    named = (value for name, value in variables if _SECRET_NAME.search(name))
+    secrets.update(value for value in named if not _SETTING.fullmatch(value))
     return frozenset(secret for secret in secrets if len(secret) >= SHORTEST)

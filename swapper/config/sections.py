@@ -1,9 +1,9 @@
 """The nested parts of the config. See `types` for the top level and a model."""
 
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING
 from typing import Any, Literal
 
-from swapper.config.decoding import key
+from swapper.config.decoding import Section, key
 from swapper.config.units import GIB, MIB
 from swapper.config.values import (
     Count,
@@ -21,27 +21,23 @@ from swapper.config.values import (
 NO_REUSE = "swapper opens a connection for each request"
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoraScale:
+class LoraScale(Section):
     id: Count = key(MISSING, "The adapter's position among the model's --lora flags, from 0.")
     scale: float = key(1.0, "How strongly it applies.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SlotTag:
+class SlotTag(Section):
     slots: tuple[Count, ...] | None = key(None, "The slots that carry the tag. Default: all.")
     lora: tuple[LoraScale, ...] | None = key(None, "Adapter scales for requests with the tag.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshots:
+class Snapshots(Section):
     dir: str = key("", "Their folder. Default: $XDG_CACHE_HOME/swapper.")
     max_size: Size = key(20 * GIB, "The most disk space that they may take.")
     ttl: Seconds = key(7 * 86400, "Delete one that has not been used for this long. 0: never.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Filters:
+class Filters(Section):
     strip_params: Names = key((), "Fields to remove from requests, separated by commas.")
     old_strip_params: Names = key((), "The old spelling of stripParams.", name="strip_params")
     set_params: dict[str, Any] = key({}, "Fields to set in requests. A key may be a dotted path.")
@@ -52,8 +48,7 @@ class Filters:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Timeouts:
+class Timeouts(Section):
     connect: Seconds = key(30, "For opening a connection to the server. 0: none.")
     response_header: Seconds | None = key(None, "For its reply to begin. Default: none; peers 60.")
     keepalive: Seconds = key(0, "", unused=NO_REUSE)
@@ -62,8 +57,7 @@ class Timeouts:
     expect_continue: Seconds = key(0, "", unused="swapper sends a body without asking first")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Capabilities:
+class Capabilities(Section):
     inputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it reads.", name="in")
     outputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it makes.", name="out")
     tools: bool = key(False, "Whether it calls tools.")
@@ -71,72 +65,60 @@ class Capabilities:
     context: Count = key(0, "Its context length.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Compat:
+class Compat(Section):
     ignore_websockets: bool = key(False, "Websockets neither load the model nor keep it loaded.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Group:
+class Group(Section):
     members: tuple[str, ...] = key((), "Model ids.")
     swap: bool = key(True, "Its members run one at a time.")
     exclusive: bool = key(True, "A request for a member unloads the other groups.")
     persistent: bool = key(False, "Exclusive groups don't unload it.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Matrix:
+class Matrix(Section):
     vars: dict[str, str] = key({}, "Short names for model ids.")
     evict_costs: dict[str, Positive] = key({}, "How dear each is to unload.", name="evict_costs")
     sets: dict[str, str] = key({}, "Models that may run together, such as `(a | b) & c & +other`.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RouterSettings:
+class RouterSettings(Section):
     groups: dict[str, Group] = key({}, "As the top-level key.")
     matrix: Matrix | None = key(None, "As the top-level key.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Router:
+class Router(Section):
     use: Literal["group", "matrix"] = key("group", "Which of the settings applies.")
     settings: RouterSettings = key(RouterSettings(), "Groups or a matrix.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fifo:
+class Fifo(Section):
     priority: dict[str, int] = key({}, "By model. A higher one takes its turn sooner.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SchedulerSettings:
+class SchedulerSettings(Section):
     fifo: Fifo = key(Fifo(), "The queue's settings.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scheduling:
+class Scheduling(Section):
     use: Literal["fifo"] = key("fifo", "The only scheduler.")
     settings: SchedulerSettings = key(SchedulerSettings(), "Its settings.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Routing:
+class Routing(Section):
     router: Router = key(Router(), "Which models may run together.")
     scheduler: Scheduling = key(Scheduling(), "The order of their turns.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class OnStartup:
+class OnStartup(Section):
     preload: tuple[str, ...] = key((), "Models to load, in order, at start and after a reload.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hooks:
+class Hooks(Section):
     on_startup: OnStartup = key(OnStartup(), "What to do at start.", name="on_startup")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Peer:
+class Peer(Section):
     proxy: Url = key(MISSING, "The remote server's address.")
     models: tuple[str, ...] = key(MISSING, "The models that it serves.")
     api_key: str = key("", "Sent in place of the client's key.")
@@ -144,13 +126,11 @@ class Peer:
     timeouts: Timeouts = key(Timeouts(), "Towards the peer.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelectorSettings:
+class SelectorSettings(Section):
     spillover: Positive = key(1, "Requests on each live target before the next is started.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Selector:
+class Selector(Section):
     strategy: Literal["pin", "warm", "spillover"] = key(MISSING, "How a target is chosen.")
     targets: tuple[str, ...] = key(MISSING, "Models, aliases or peers' models.")
     settings: SelectorSettings = key(SelectorSettings(), "The strategy's settings.")
@@ -160,22 +140,19 @@ class Selector:
     metadata: dict[str, Any] = key({}, "Shown in listings.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Profile:
+class Profile(Section):
     pins: dict[str, str | None] = key(MISSING, "Names to redirect while active; null disables one.")
     description: str = key("", "A description for listings.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Upstream:
+class Upstream(Section):
     ignore_paths: tuple[Pattern, ...] = key(
         (r".*\.(js|json|css|png|gif|jpg|jpeg|ico|txt)$",),
         "Paths under /upstream that load no model.",
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(Section):
     body_size: Size = key(64 * MIB, "A JSON body.")
     upload_size: Size = key(4 * GIB, "A body that is spooled to disk.")
     json_depth: Depth = key(128, "Levels of nesting in a JSON body.")
@@ -185,8 +162,7 @@ class Limits:
     matrix_combinations: Positive = key(100_000, "Steps in writing out a matrix's combinations.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cluster:
+class Cluster(Section):
     name: str = key(MISSING, "This node's name, which no other has.")
     nats: NatsUrls | tuple[NatsUrls, ...] = key(MISSING, "The NATS server, or several.")
     advertise: Url = key(MISSING, "The address at which the other nodes reach this one.")

@@ -16,12 +16,9 @@ def check_whole(before: Config, after: Config, old: Texts, new: Texts) -> None:
         return
     for path, text in new.items():
         if path in old and (damage := _damage(old[path], text, has_lost_models)):
-            raise ConfigError.at(
-                Place(str(path)),
-                "",
-                f"this file {damage}, as a failed save leaves it, so keys or models would be lost. "
-                "Save it again; to have none, write `apiKeys: []` or `models: {}`",
-            )
+            risk = "as a failed save leaves it, so keys or models would be lost"
+            fix = "Save it again; to have none, write `apiKeys: []` or `models: {}`"
+            raise ConfigError.at(Place(str(path)), "", f"this file {damage}, {risk}. {fix}")
 
 
 def _damage(old: bytes, new: bytes, has_lost_models: bool) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from swapper.config.decoding import key
+from swapper.config.decoding import Section, key
 from swapper.config.macros import PORT
 from swapper.config.sections import (
     Capabilities,
@@ -47,8 +47,7 @@ COMFYUI = "comfyui_auto"  # the model behind /comfyui
 FOR_ITS_UI = "it belongs to llama-swap's own web page"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Model:
+class Model(Section):
     id: str = ""
     port: int = field(default=0, compare=False)  # the first choice for ${PORT}; 0 without it
 
@@ -107,8 +106,7 @@ class PeerModel:
         return f"{self.peer_id}/{self.name}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(Section):
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     combinations: tuple[frozenset[str], ...] | None = None  # what the matrix lets run together
     evict_costs: dict[str, int] = field(default_factory=dict)

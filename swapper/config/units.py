@@ -25,10 +25,8 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
     if not match:
         if re.search(r"\d,\d", text):
-            raise ValueError(
-                f'the comma in "{text}" could mark decimals or thousands. '
-                "Write it like 1.5GiB or 1500MiB"
-            )
+            fix = "Write it like 1.5GiB or 1500MiB"
+            raise ValueError(f'the comma in "{text}" could mark decimals or thousands. {fix}')
         raise ValueError(f'"{text}" is not a size. Write it like 22GiB or 600MiB')
     number, prefix, suffix, in_bytes = match.groups()
     if prefix:

@@ -94,9 +94,8 @@ def _pattern(text: str) -> str:
     try:
         return re.compile(re.sub(r"\(\?<(?=\w)", "(?P<", text.replace(r"\z", r"\Z"))).pattern
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(
-            f"this is not a regular expression ({error}). Use Python's syntax"
-        ) from None
+        message = f"this is not a regular expression ({error}). Use Python's syntax"
+        raise ValueError(message) from None
 
 
 LOG_LEVELS = ("debug", "info", "warn", "error")

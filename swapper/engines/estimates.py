@@ -1,11 +1,10 @@
 """What an engine can tell of a model's memory before it has run."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-Memory = Mapping[str, int]  # bytes by device
+from swapper.system.devices import Memory
 
 
 @dataclass

@@ -13,10 +13,6 @@ _ANY_ERROR = re.compile(r"error|failed|fatal|abort|assert", re.IGNORECASE)
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]{8,} [A-Z] ")
 
 
-def ran_out_of_memory(output: str) -> bool:
-    return bool(OUT_OF_MEMORY.search(output))
-
-
 def ran_out_on_host(output: str) -> bool | None:
     """Whether it was RAM and not a GPU, if the output says."""
     lines = " ".join(line for line in output.splitlines() if OUT_OF_MEMORY.search(line))

@@ -1,7 +1,7 @@
 """The books: what each model needs, what the running ones hold, and what the budget is."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import anyio
 from anyio.to_thread import run_sync
@@ -10,8 +10,8 @@ from swapper.config.types import Model
 from swapper.memory import budget, learned, needs
 from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
-from swapper.memory.needs import Facts, Memory, Need
-from swapper.system.devices import HOST, Device, gpus_of
+from swapper.memory.needs import Facts, Need
+from swapper.system.devices import HOST, Device, Memory, gpus_of
 
 RELEASE_TIMEOUT = 20
 WORTH_WRITING = 1.01  # growth of a peak
@@ -65,7 +65,9 @@ class Accountant:
         """
         if (room := (self.budget or {}).get(HOST)) is None:
             return None
-        room -= sum(held.get(HOST, 0) for held in self._counted_beside(model.id))
+        for meter, facts in (pair for name, pair in self._meters.items() if name != model.id):
+            held = meter.held or (facts.estimate.memory if facts and facts.estimate else {})
+            room -= held.get(HOST, 0)
         facts = self.facts.get(model.id)
         if model.vram is not None and HOST in (declared := self.need(model).memory or {}):
             room = min(room, declared[HOST])
@@ -75,11 +77,6 @@ class Accountant:
         if estimate is None:
             return room // 4 if loaded is None else (room - loaded) * 3 // 4
         return (room - max(estimate.total, (loaded or 0) + estimate.growth)) * 3 // 4
-
-    def _counted_beside(self, name: str) -> Iterator[Memory]:
-        for other, (meter, facts) in self._meters.items():
-            if other != name:
-                yield meter.held or (facts.estimate.memory if facts and facts.estimate else {})
 
     def advice(self, model: Model, within: Memory) -> str:
         facts = self.facts.get(model.id)
@@ -111,9 +108,7 @@ class Accountant:
             async with self._reading:
                 meters = [meter for meter, _ in self._meters.values()]
                 self.devices = await run_sync(self._read_devices, meters)
-                self.foreign = {
-                    device.name: self._foreign(device, meters) for device in self.devices
-                }
+                self.foreign = {d.name: self._foreign(d, meters) for d in self.devices}
 
     @staticmethod
     def _read_devices(meters: list[Meter]) -> list[Device]:
@@ -162,9 +157,7 @@ class Accountant:
         if before is None and facts.estimate:  # RAM that the first long prompt will touch
             peak[HOST] += facts.estimate.parts[HOST].growth
         loaded = held if is_first or before is None else before.loaded
-        grew = before is None or any(
-            n > before.peak.get(d, 0) * WORTH_WRITING for d, n in peak.items()
-        )
+        grew = not before or any(n > before.peak.get(d, 0) * WORTH_WRITING for d, n in peak.items())
         if grew or is_first:
             facts.learned = Learned(learned.VERSION, loaded, peak, load_seconds)
             self._unwritten[facts.key] = facts.learned
@@ -188,24 +181,19 @@ class Accountant:
         """
         if name not in self._meters:
             return
+        meter, began = self._meters[name][0], time.monotonic()
         try:
-            await self._wait_for_release(name)
+            while gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
+                if (waited := time.monotonic() - began) > RELEASE_TIMEOUT:
+                    where = f"{' and '.join(gpus)} still shows its memory in use"
+                    fix = "Going on; if it is a container, give it a cmdStop"
+                    self._warn(f'{RELEASE_TIMEOUT} s after "{name}" ended, {where}. {fix}.')
+                    break
+                await anyio.sleep(min(0.1, 0.005 + waited / 10))
         finally:
             del self._meters[name]
             for other, _ in self._meters.values():
                 other.is_disturbed = True
-
-    async def _wait_for_release(self, name: str) -> None:
-        meter, began = self._meters[name][0], time.monotonic()
-        while gpus_of(self.devices) and (unreleased := await run_sync(meter.unreleased)):
-            waited = time.monotonic() - began
-            if waited > RELEASE_TIMEOUT:
-                self._warn(
-                    f'{RELEASE_TIMEOUT} s after "{name}" ended, {" and ".join(unreleased)} still '
-                    "shows its memory in use. Going on; if it is a container, give it a cmdStop."
-                )
-                break
-            await anyio.sleep(min(0.1, 0.005 + waited / 10))
 
     def _warn_once(self, message: str) -> None:
         if message and message not in self._warned:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from swapper.config.units import GIB
-from swapper.system.devices import HOST, Device, gpus_of
+from swapper.system.devices import HOST, Device, Memory, gpus_of
 
 Size = int | Literal["auto"]
 Setting = Size | Mapping[str, Size] | None
@@ -17,9 +17,7 @@ def capacity(device: Device) -> int:
     return device.total - min(GIB, device.total // 10)
 
 
-def resolve(
-    setting: Setting, devices: Sequence[Device], foreign: Mapping[str, int]
-) -> dict[str, int] | None:
+def resolve(setting: Setting, devices: Sequence[Device], foreign: Memory) -> dict[str, int] | None:
     """`foreign` is what other programs hold. A device that the result leaves out has no limit."""
     if setting is None:
         return None

@@ -1,18 +1,14 @@
 """Saying that a model doesn't fit."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.memory.accountant import Accountant
+from swapper.system.devices import Memory
 
 
-def shortfall(
-    need: Mapping[str, int],
-    budget: Mapping[str, int],
-    foreign: Mapping[str, int] | None = None,
-    resident: Mapping[str, int] | None = None,
-) -> str:
+def shortfall(need: Memory, budget: Memory, foreign: Memory, resident: Memory | None = None) -> str:
     """What it needs and what there is, on each device where that is too little."""
     parts = []
     for device, size in sorted(need.items()):
@@ -20,11 +16,10 @@ def shortfall(
         if device in budget and size + held > budget[device]:
             text = f"it needs {format_size(size)} on {device}"
             text += f", where the budget is {format_size(budget[device])}"
-            if foreign and device in foreign:
+            if device in foreign:
                 text += f" as other programs hold {format_size(foreign[device])}"
-            parts.append(
-                text + (f", and resident models hold {format_size(held)} of that" * bool(held))
-            )
+            text += f", and resident models hold {format_size(held)} of that" if held else ""
+            parts.append(text)
     return "; ".join(parts)
 
 

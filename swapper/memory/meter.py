@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -24,10 +24,9 @@ def read_gpus(pids: Collection[int] = ()) -> list[Device]:
     return [*nvidia.read(), *amd.read(pids)]
 
 
-@dataclass(frozen=True)
-class _Resident:
-    private: int = 0
-    mapped: int = 0
+class _Resident(NamedTuple):
+    private: int
+    mapped: int
 
 
 def _resident(processes: Sequence[psutil.Process]) -> _Resident:
@@ -81,9 +80,8 @@ class Meter:
                 held[gpu.name] = own
             elif gpu.name in held and not self.is_disturbed:  # it may have grown
                 held[gpu.name] = max(held[gpu.name], self._change(gpu))
-            self._freed_at[gpu.name] = (
-                gpu.not_held_by_others(self.pids) - held.get(gpu.name, 0) * 9 // 10
-            )
+            most_of_it = held.get(gpu.name, 0) * 9 // 10
+            self._freed_at[gpu.name] = gpu.not_held_by_others(self.pids) - most_of_it
         on_gpu = any(name != HOST for name in held)
         held[HOST] = max(held.get(HOST, 0), self._ram(resident, on_gpu))
         self.held = held
@@ -96,9 +94,7 @@ class Meter:
         """For devices that can't say what is ours."""
         expected = self._estimate.memory if self._estimate else None
         is_attributed = any(gpu.held_by(self.pids) is not None for gpu in gpus)
-        suspects = [
-            g for g in gpus if not is_attributed and (expected is None or len(expected) > 1)
-        ]
+        suspects = gpus if not is_attributed and (expected is None or len(expected) > 1) else []
         if self.is_disturbed and expected:
             return {gpu.name: expected[gpu.name] for gpu in suspects if gpu.name in expected}
         # Across a container's wall a process has another id, but it is the one that has appeared.
@@ -119,13 +115,10 @@ class Meter:
 
     def unreleased(self) -> list[str]:
         """The GPUs that have not yet got back the memory of the process, which has exited."""
-        return [
-            gpu.name
-            for gpu in self._gpus(self.pids)
-            if gpu.held_by(self.pids)
-            or (
-                (gpu.name in self.held or (not self.held and not self.is_disturbed))
-                and gpu.not_held_by_others(self.pids)
-                > max(self._before.get(gpu.name, 0) + NOISE, self._freed_at.get(gpu.name, 0))
-            )
-        ]
+        return [gpu.name for gpu in self._gpus(self.pids) if self._still_holds(gpu)]
+
+    def _still_holds(self, gpu: Device) -> bool:
+        may_be_ours = gpu.name in self.held or not (self.held or self.is_disturbed)
+        limit = max(self._before.get(gpu.name, 0) + NOISE, self._freed_at.get(gpu.name, 0))
+        is_above = gpu.not_held_by_others(self.pids) > limit
+        return bool(gpu.held_by(self.pids)) or (may_be_ours and is_above)

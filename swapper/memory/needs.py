@@ -1,6 +1,6 @@
 """What a model needs: declared, else measured, else estimated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,11 +9,10 @@ from swapper.engines import engine_for
 from swapper.engines.estimates import Estimate, Estimator
 from swapper.memory import learned
 from swapper.memory.learned import Learned
-from swapper.system.devices import HOST, Device
+from swapper.system.devices import HOST, Device, Memory
 from swapper.system.hashing import digest
 
 Source = Literal["declared", "measured", "estimated", "unknown"]
-Memory = dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -48,16 +47,12 @@ def gather(model: Model, devices: Sequence[Device], known: Facts | None, *, prec
         except ValueError as error:
             facts.warning = f'{error}, so "{model.id}" will be measured again.'
     if precise and facts.estimator and not (facts.is_precise or facts.learned or model.vram):
-        facts.estimate, facts.is_precise = (
-            facts.estimator.precise_estimate() or facts.estimate,
-            True,
-        )
+        facts.estimate = facts.estimator.precise_estimate() or facts.estimate
+        facts.is_precise = True
     return facts
 
 
-def need_of(
-    model: Model, facts: Facts | None, devices: Sequence[Device], budget: Mapping[str, int]
-) -> Need:
+def need_of(model: Model, facts: Facts | None, devices: Sequence[Device], budget: Memory) -> Need:
     need = Need()
     if model.vram is not None:
         need = Need(_declared(model, devices, budget), "declared")
@@ -73,7 +68,7 @@ def need_of(
     return need
 
 
-def counted(figures: Learned, budget: Mapping[str, int]) -> Memory:
+def counted(figures: Learned, budget: Memory) -> Memory:
     """The peak. But growth past the budget only makes a model run alone; it doesn't ban it."""
     return {
         device: min(peak, max(budget.get(device, peak), figures.loaded.get(device, 0)))
@@ -81,18 +76,18 @@ def counted(figures: Learned, budget: Mapping[str, int]) -> Memory:
     }
 
 
-def raised_to(need: Need, taken: Mapping[str, int]) -> Need:
+def raised_to(need: Need, taken: Memory) -> Need:
     """On the devices that it counts on, no less than what it has been seen to take."""
     known = need.memory or {}
     beyond = {device: size for device, size in taken.items() if size > known.get(device, size)}
-    return Need(known | beyond, "measured") if beyond else need
+    return Need({**known, **beyond}, "measured") if beyond else need
 
 
-def larger(one: Mapping[str, int], other: Mapping[str, int]) -> Memory:
+def larger(one: Memory, other: Memory) -> dict[str, int]:
     return {device: max(one.get(device, 0), other.get(device, 0)) for device in {**one, **other}}
 
 
-def _declared(model: Model, devices: Sequence[Device], budget: Mapping[str, int]) -> Memory:
+def _declared(model: Model, devices: Sequence[Device], budget: Memory) -> Memory:
     assert model.vram is not None
     if isinstance(model.vram, dict):
         return {device.lower(): size for device, size in model.vram.items()}
@@ -104,10 +99,7 @@ def _declared(model: Model, devices: Sequence[Device], budget: Mapping[str, int]
 
 
 def after_running_out(
-    need: Mapping[str, int],
-    others: Mapping[str, int],
-    budget: Mapping[str, int],
-    on_host: bool | None,
+    need: Memory, others: Memory, budget: Memory, on_host: bool | None
 ) -> Memory | None:
     """A figure that would not have fitted beside `others`. None if they were not in its way."""
     shared = [device for device in need if others.get(device) and device in budget]

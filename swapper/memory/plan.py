@@ -7,7 +7,8 @@ from swapper.config.types import Model
 from swapper.engines.estimates import fits
 from swapper.memory.accountant import Accountant
 from swapper.memory.budget import Setting, resolve
-from swapper.memory.needs import Facts, Memory, Need, need_of
+from swapper.memory.needs import Facts, need_of
+from swapper.system.devices import Memory
 
 SLOT_COUNTS = (1, 2, 4, 8)
 
@@ -16,7 +17,7 @@ def describe_plan(
     accountant: Accountant,
     examined: Sequence[tuple[Model, Facts]],
     only: str | None,
-    setting: Setting = None,
+    setting: Setting,
 ) -> dict[str, Any]:
     """`setting` tries another budget than the config's."""
     other = resolve(setting, accountant.devices, accountant.foreign)
@@ -28,8 +29,8 @@ def describe_plan(
     def total(names: set[str]) -> Memory:
         return {d: sum(known.get(name, {}).get(d, 0) for name in names) for d in budget}
 
-    def describe(model: Model, facts: Facts, need: Need) -> dict[str, Any]:
-        held = total(residents - {model.id})
+    def describe(model: Model, facts: Facts) -> dict[str, Any]:
+        need, held = needs[model.id], total(residents - {model.id})
         room = {device: size - held[device] for device, size in budget.items()}
         estimator, parts = facts.estimator, facts.estimate.parts if facts.estimate else {}
         fits_alone = None if need.memory is None else fits(need.memory, room)
@@ -53,7 +54,7 @@ def describe_plan(
             ],
             "slots": [
                 {"slots": count, "context": estimator.largest_context(room, trained, count)}
-                for count in (SLOT_COUNTS if estimator else ())
+                for count in SLOT_COUNTS
                 if estimator
             ],
         }
@@ -62,7 +63,5 @@ def describe_plan(
         "budget": budget,
         "budget_is_set": (setting or accountant.setting) is not None,
         "all_fit_together": len(known) == len(needs) and fits(total(set(known)), budget),
-        "models": [
-            describe(m, facts, needs[m.id]) for m, facts in examined if only in (None, m.id)
-        ],
+        "models": [describe(m, facts) for m, facts in examined if only in (None, m.id)],
     }

@@ -1,16 +1,17 @@
 """The models of a folder, as config entries."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swapper.config.types import Config, Model
 from swapper.engines.llama.default_command import command_for
+from swapper.engines.llama.gguf import GgufFile
 from swapper.engines.llama.program import INSTALL_HINT, installed_server
 from swapper.models import naming
-from swapper.models.scan import Found, scan
-from swapper.system.devices import Device
+from swapper.models.scan import scan
+from swapper.system.devices import Device, Memory
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,7 @@ class Entry:
 
 
 class Catalog:
-    def __init__(
-        self, folder: Path, devices: Sequence[Device], capacity: Mapping[str, int]
-    ) -> None:
+    def __init__(self, folder: Path, devices: Sequence[Device], capacity: Memory) -> None:
         """`capacity` leaves out what other programs hold, so the result is the same every time."""
         self.folder, self._devices, self._capacity = folder.absolute(), devices, capacity
         self._names: dict[Path, str] = {}
@@ -41,9 +40,8 @@ class Catalog:
             projector = naming.projector_for(model, found.models, found.projectors)
             unpaired.discard(projector.path if projector else model.path)
             # A projector costs llama-server its snapshots, so text-only use gets an entry without.
-            entries.append(
-                self._entry(name, aliases[name], model, None if snapshots else projector)
-            )
+            attached = None if snapshots else projector
+            entries.append(self._entry(name, aliases[name], model, attached))
             if projector and snapshots:
                 short = tuple(f"{alias}:vision" for alias in aliases[name])
                 entries.append(self._entry(f"{name}:vision", short, model, projector))
@@ -55,13 +53,12 @@ class Catalog:
         return entries, found.notes + notes
 
     def _entry(
-        self, name: str, aliases: tuple[str, ...], found: Found, projector: Found | None
+        self, name: str, aliases: tuple[str, ...], found: GgufFile, projector: GgufFile | None
     ) -> Entry:
-        header = found.header
-        key = name, aliases, found.path, projector and projector.path, sum(header.tensors.values())
+        size = sum(found.header.tensors.values())
+        key = name, aliases, found.path, projector and projector.path, size
         if key not in self._known:
-            paired = (projector.path, projector.header) if projector else None
-            cmd, remark = command_for(found.path, header, paired, self._devices, self._capacity)
+            cmd, remark = command_for(found, projector, self._devices, self._capacity)
             self._known[key] = Entry(Model(id=name, cmd=cmd, aliases=aliases), remark)
         return self._known[key]
 

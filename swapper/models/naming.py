@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from swapper.models.scan import Found
+from swapper.engines.llama.gguf import GgufFile
 
 _QUANTISATION = re.compile(r"[-._](ud-|i1-)?(i?q\d(_\w+)?|b?f16|f32|mxfp4(_moe)?)$", re.IGNORECASE)
 
@@ -62,25 +62,17 @@ def _family(path: Path) -> str:
 
 
 def projector_for(
-    model: Found, models: Sequence[Found], projectors: Sequence[Found]
-) -> Found | None:
+    model: GgufFile, models: Sequence[GgufFile], projectors: Sequence[GgufFile]
+) -> GgufFile | None:
     """One beside it whose name has the model's. One without a name goes to a lone family."""
     folder, family = model.path.parent, _family(model.path)
     if _QUANTISATION.fullmatch("-" + folder.name):  # split files sit in a folder per quantisation
         folder = folder.parent
     width = model.header.number("embedding_length")
-    nearby = [
-        projector
-        for projector in projectors
-        if projector.path.parent in (folder, model.path.parent)
-        if projector.header.number("vision.projection_dim", width) == width
-    ]
+    nearby = [p for p in projectors if p.path.parent in (folder, model.path.parent)]
+    nearby = [p for p in nearby if p.header.number("vision.projection_dim", width) == width]
     named = [p for p in nearby if _family(p.path) and family.startswith(_family(p.path))]
-    rivals = {
-        _family(other.path)
-        for other in models
-        if other.path.parent == model.path.parent
-        if other.header.number("embedding_length") == width
-    }
+    beside = (other for other in models if other.path.parent == model.path.parent)
+    rivals = {_family(m.path) for m in beside if m.header.number("embedding_length") == width}
     unnamed = [p for p in nearby if not _family(p.path)] if len(rivals) == 1 else []
     return min(named or unnamed, key=lambda p: "f16" not in p.path.name.lower(), default=None)

@@ -1,33 +1,21 @@
 """Finding the usable GGUF files under a folder."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from swapper.engines.llama import gguf
-from swapper.engines.llama.gguf import Header, read_model
+from swapper.engines.llama.gguf import GgufFile, read_model
 
-_DOWNLOADING = (
-    ".part",
-    ".partial",
-    ".incomplete",
-    ".crdownload",
-    ".download",
-    ".downloadInProgress",
-)
-
-
-@dataclass(frozen=True)
-class Found:
-    path: Path
-    header: Header
+_DOWNLOADING = re.compile(r"\.(part(ial)?|incomplete|(cr)?download|downloadInProgress)")
 
 
 @dataclass
 class Scan:
-    models: list[Found] = field(default_factory=list)
-    projectors: list[Found] = field(default_factory=list)
+    models: list[GgufFile] = field(default_factory=list)
+    projectors: list[GgufFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on what was skipped
 
 
@@ -72,9 +60,9 @@ def _newest_revisions(snapshots: Path) -> list[Path]:
     return list(files.values())
 
 
-def _read(path: Path) -> Found | None:
+def _read(path: Path) -> GgufFile | None:
     """Raises ValueError with the reason to skip it."""
-    if path.name.endswith(_DOWNLOADING) or path.with_name(path.name + ".aria2").exists():
+    if _DOWNLOADING.fullmatch(path.suffix) or path.with_name(path.name + ".aria2").exists():
         raise ValueError("it is still being downloaded")
     if path.suffix.lower() != ".gguf":
         return None
@@ -95,4 +83,4 @@ def _read(path: Path) -> Found | None:
         raise ValueError("it is cut short, perhaps still being downloaded")
     if header.architecture != "clip" and not (header.tensors and header.number("block_count")):
         raise ValueError("it is not a language model")
-    return Found(path, header)
+    return GgufFile(path, header)

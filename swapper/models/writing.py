@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from swapper.config.macros import PORT
+from swapper.errors import printable
 from swapper.models.catalog import Entry
 
 _HEAD = """\
@@ -18,21 +19,14 @@ budget: {budget}
 models:"""
 
 
-def _comment(text: str, indent: str = "") -> str:
-    return f"{indent}# {''.join(c if c.isprintable() else '?' for c in text)}"
-
-
 def as_yaml(entries: Sequence[Entry], notes: Sequence[str], budget: str) -> str:
     lines = [_HEAD.format(budget=budget)]
     for entry in entries:
         model = entry.model
         command = " ".join(word if word == PORT else shlex.quote(word) for word in model.cmd)
-        lines += [
-            _comment(entry.remark, "  "),
-            f"  {json.dumps(model.id, ensure_ascii=False)}:",
-            f"    cmd: |\n      {command}",
-        ]
+        lines.append(f"  # {printable(entry.remark)}")
+        lines.append(f"  {json.dumps(model.id, ensure_ascii=False)}:\n    cmd: |\n      {command}")
         if model.aliases:
             lines.append(f"    aliases: {json.dumps(model.aliases, ensure_ascii=False)}")
         lines.append("")
-    return "\n".join([*lines, *map(_comment, notes)]).rstrip() + "\n"
+    return "\n".join([*lines, *(f"# {printable(note)}" for note in notes)]).rstrip() + "\n"

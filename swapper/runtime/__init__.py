@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import anyio
 
 from swapper.config.types import Config
-from swapper.runtime.calls import Call, Result
+from swapper.runtime.calls import Call
 from swapper.runtime.commands import Commands
 from swapper.runtime.core import Core
 from swapper.runtime.leases import Lease, Requests
@@ -15,7 +15,7 @@ from swapper.runtime.view import ModelView, View
 from swapper.system.process import Watchdog
 from swapper.telemetry.events import Events
 
-__all__ = ["Call", "Lease", "ModelView", "Result", "Runtime", "describe_stopped"]
+__all__ = ["Call", "Lease", "ModelView", "Runtime", "describe_stopped"]
 
 
 class Runtime:

@@ -45,14 +45,14 @@ class Commands:
         before, given = history.sizing, {k: n for k, n in asdict(size).items() if n is not None}
         sizing = Sizing(size if reset else replace(before.asked, **given))
         if sizing.applied_to(model) == before.applied_to(model):
-            return await self.load(model)
+            await self.load(model)
+            return
         await check_fit(sizing.applied_to(model), model, self._core.accountant)
         history.sizing, history.previous_sizing, history.resize_failure = sizing, before, ""
         self._core.restart(model.id, "it is being resized")
         await self.load(model)
         if failure := history.resize_failure:
             raise Refusal("model_failed", f"{failure} It is back at its earlier size.")
-        return None
 
     async def unload(self, name: str | None = None) -> None:
         """Wait until its running replies have finished and it has stopped. By default, all."""

@@ -58,11 +58,9 @@ async def forget(core: Core, requests: Requests, forgetting: Forgetting) -> int:
         try:
             deleted = await core.store.forget(forgetting.covers_record)
         except OSError as error:
-            raise Refusal(
-                "not_forgotten",
-                f"Not everything was forgotten: {error.filename} is still there "
-                f"({error.strerror}). Mend that, and try again.",
-            ) from None
+            cause = f"{error.filename} is still there ({error.strerror})"
+            message = f"Not everything was forgotten: {cause}. Mend that, and try again."
+            raise Refusal("not_forgotten", message) from None
     for instance, found in in_slots.items():
         was_saved = any(map(core.store.model_of([instance.model]), deleted))
         limits = instance.server.capabilities

@@ -42,13 +42,12 @@ class Core:
     def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
         self.events, self.jobs = events, Jobs(tasks, events)
         self.node = config.cluster.name if config.cluster else socket.gethostname()
-        self.store = Store(config.snapshots, self.jobs.start, events.warn)
+        self.store = Store(config.snapshots, self.jobs)
         self.activity = Activity(lambda: self.config.metrics_max_in_memory)
         events.listen(self.activity.record)
         self.accountant = Accountant(config.budget, events.warn)
-        self.services = Services(
-            config, events, self.store, self.accountant, guard, self.jobs, self.dispatch
-        )
+        parts = self.store, self.accountant, guard, self.jobs
+        self.services = Services(config, events, *parts, self.dispatch)
         self.histories: defaultdict[str, History] = defaultdict(History)
         self.scheduler = Scheduler(*self._for_scheduler())
         self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories)
@@ -94,11 +93,8 @@ class Core:
         before, self.services.config = self.config, config
         self.accountant.setting = config.budget
         self.store.configure(config.snapshots)
-        outdated = frozenset(
-            name
-            for name, model in before.models.items()
-            if name not in config.models or config.models[name].launch != model.launch
-        )
+        launches = {name: model.launch for name, model in config.models.items()}
+        outdated = frozenset(n for n, old in before.models.items() if old.launch != launches.get(n))
         for name in outdated:
             self.histories[name] = self.histories[name].after_a_change()
             self.accountant.facts.pop(name, None)

@@ -19,12 +19,9 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
     model = scheduler.models[name]
     if (pause := model.retry_at - now) <= 0:
         return Refusal("model_failed", failure)
-    return Refusal(
-        "model_failed",
-        f"{failure} It has failed {model.failures} times in a row, "
-        f"so swapper will not start it again for {max(pause, 1):.0f} s.",
-        retry_after=pause,
-    )
+    cause = f"{failure} It has failed {model.failures} times in a row"
+    message = f"{cause}, so swapper will not start it again for {max(pause, 1):.0f} s."
+    return Refusal("model_failed", message, retry_after=pause)
 
 
 def never_fits(model: Model, scheduler: Scheduler, accountant: Accountant) -> Refusal:
@@ -33,11 +30,8 @@ def never_fits(model: Model, scheduler: Scheduler, accountant: Accountant) -> Re
     cause = shortfall(need, budget, accountant.taken, held) or "a resident model is in its way"
     advice = accountant.advice(model, {d: size - held.get(d, 0) for d, size in budget.items()})
     fix = "remove `resident` from another model" if held else "correct the figure with `vram`"
-    return Refusal(
-        "model_never_fits",
-        f'Model "{model.id}" can never fit: {cause}. {advice or "Make it smaller."} '
-        f"Or raise `budget`, or {fix}.",
-    )
+    message = f'Model "{model.id}" can never fit: {cause}. {advice or "Make it smaller."}'
+    return Refusal("model_never_fits", f"{message} Or raise `budget`, or {fix}.")
 
 
 def state_reason(model: ModelState, stop_reason: str) -> str:

@@ -13,7 +13,7 @@ from anyio.to_thread import run_sync
 
 from swapper.cache.slots.messages import Closed, Retagged
 from swapper.cache.slots.pool import SlotPool
-from swapper.cache.slots.scheduler import ServerGone
+from swapper.cache.slots.scheduler import ServerGone, SlotScheduler
 from swapper.cache.slots.state import Slot
 from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.snapshots.slot_folder import SlotFolder
@@ -28,6 +28,7 @@ from swapper.memory.accountant import Accountant
 from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling import messages
 from swapper.system import descriptors
+from swapper.system.devices import Memory
 from swapper.system.ports import is_listening
 from swapper.system.process import Child, Watchdog
 from swapper.system.transport import health
@@ -75,7 +76,7 @@ class Instance:
         self._used = anyio.Event()
         self._load_seconds = 0.0
         self._hangs = False
-        self._counted: dict[str, int] | None = None
+        self._counted: Memory | None = None
         self._output_ended = anyio.Event()
         self._readiness = Readiness()
         self._stop_asked = anyio.Event()
@@ -153,14 +154,12 @@ class Instance:
         async with anyio.create_task_group() as tasks:
             jobs = Jobs(tasks, events)
             try:
-                await self._start(background, jobs, cleanup)
-            except EngineError as error:
-                with anyio.move_on_after(1):  # its exit, if that is the cause, says more
-                    await self._failed.wait()
+                await self._start(Jobs(background, events), jobs, cleanup)
+            except (EngineError, _Failure) as error:
+                if isinstance(error, EngineError):
+                    with anyio.move_on_after(1):  # its exit, if that is the cause, says more
+                        await self._failed.wait()
                 self._fail(f"could not start: {error}")
-                return
-            except _Failure as failure:
-                self._fail(f"could not start: {failure}")
                 return
             loaded_at = time.monotonic()
             self._load_seconds = loaded_at - self.started_at
@@ -181,9 +180,7 @@ class Instance:
                     await self.pool.save_all()
             tasks.cancel_scope.cancel()
 
-    async def _start(
-        self, background: TaskGroup, jobs: Jobs, cleanup: contextlib.ExitStack
-    ) -> None:
+    async def _start(self, background: Jobs, jobs: Jobs, cleanup: contextlib.ExitStack) -> None:
         model, services, config = self.model, self.services, self.services.config
         if not model.cmd:
             raise _Failure("it has no `cmd` in the config. Add one.")
@@ -203,9 +200,8 @@ class Instance:
         )
         launch = await run_sync(self.engine.plan, setup)
         if (port := launch.own_port) and not model.port and is_listening(port):
-            raise _Failure(
-                f"another program is listening on its port {port}. Stop that, or use ${{PORT}}."
-            )
+            cause = f"another program is listening on its port {port}"
+            raise _Failure(f"{cause}. Stop that, or use ${{PORT}}.")
         meter = await services.accountant.open(model)
         try:
             self.child = await Child.spawn(launch.command, services.watchdog)
@@ -213,9 +209,7 @@ class Instance:
         except OSError as error:
             name, fix = launch.command.argv[0], self.engine.how_to_install()
             raise _Failure(failures.unusable_program(name, error, fix)) from None
-        Jobs(background, services.events).keep_running(
-            "reading a model's output", self._read_output, self.child
-        )
+        background.keep_running("reading a model's output", self._read_output, self.child)
         jobs.start("watching a model", self._notice_exit, self.child)
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
@@ -260,13 +254,13 @@ class Instance:
         if folder and history.identity:
             where = self.services.store, folder.real, history.identity
             mover = SnapshotMover(model, slots, found.file_sizes, *where, history.stats, events)
-        self.pool = SlotPool(slots, found, history.stats, mover, jobs)
+        self.pool = SlotPool(SlotScheduler(found, history.stats, mover), slots, mover, jobs)
         self.update(model)
         jobs.keep_running("managing slots", self.pool.run)
-        if history.loads == 0 and self.server.warning:
+        if not history.loads and self.server.warning:
             events.warn(f'"{model.id}" {self.server.warning}')
         for name, tag in model.slot_tags.items():
-            if history.loads == 0 and max(tag.slots or [0]) >= found.slots:
+            if not history.loads and max(tag.slots or [0]) >= found.slots:
                 events.warn(
                     f'The tag "{name}" of "{model.id}" names slot {max(tag.slots or [0])}, '
                     f"but its slots are 0 to {found.slots - 1}. Change slotTags, or add slots."

@@ -17,13 +17,9 @@ from swapper.system.ports import choose_port
 
 class Lifecycle:
     def __init__(
-        self,
-        services: Services,
-        scheduler: Scheduler,
-        histories: defaultdict[str, History],
+        self, services: Services, scheduler: Scheduler, histories: dict[str, History]
     ) -> None:
-        self._services, self._scheduler = services, scheduler
-        self._histories = histories
+        self._services, self._scheduler, self._histories = services, scheduler, histories
         self.instances: dict[str, Instance] = {}
         self.stop_reasons: dict[str, str] = {}
         self._assessing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
@@ -36,7 +32,7 @@ class Lifecycle:
             asked, seconds = self._histories[name].sizing, None
             # An odd file or driver must not leave its requests waiting.
             with services.events.containing_faults("sizing a model"):
-                learned = (await sizing.assess(model, asked, accountant)).learned
+                learned = (await asked.assess(model, accountant)).learned
                 seconds = learned.load_seconds if learned else None
             if self._histories[name].sizing is asked:  # else a newer assessment follows
                 need = accountant.need(asked.applied_to(model)).memory
@@ -82,15 +78,14 @@ class Lifecycle:
         if (model := services.config.models.get(instance.model.id)) is None:
             return False
         held, accountant = usage(beside.values()), services.accountant
-        if change := sizing.shrink_or_evict(
-            model, history.sizing, accountant, held, output, instance.exit_code
-        ):
+        # The kernel's killer leaves no word, and a server often dies before it has written its own.
+        may_have = failures.OUT_OF_MEMORY.search(output) or (instance.exit_code or 0) < 0
+        if change := may_have and history.sizing.shrink_or_evict(model, accountant, held, output):
             history.failure = "it ran out of memory"
-            services.events.warn(
-                f'"{model.id}" ran out of memory while loading. Trying again {change}.'
-            )
+            again = f"Trying again {change}."
+            services.events.warn(f'"{model.id}" ran out of memory while loading. {again}')
             return True
-        if failures.ran_out_of_memory(output):
+        if failures.OUT_OF_MEMORY.search(output):
             history.failure += f" {sizing.shortage(instance.model, accountant)}".rstrip()
         if history.previous_sizing:
             history.sizing, history.previous_sizing = history.previous_sizing, None

@@ -11,7 +11,8 @@ from swapper.errors import Refusal
 from swapper.memory import needs
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
-from swapper.memory.needs import Facts, Memory
+from swapper.memory.needs import Facts
+from swapper.system.devices import Memory
 
 
 @dataclass
@@ -33,18 +34,37 @@ class Sizing:
             return ""
         return f"only {self.fallback_layers} of its {self.layers} layers fit on the GPU"
 
+    async def assess(self, model: Model, accountant: Accountant) -> Facts:
+        """Bring the books up to date, and shed layers if the model may and has to."""
+        facts = await accountant.assess(self.applied_to(model))
+        budget, need = accountant.budget, accountant.need(self.applied_to(model)).memory
+        if not (budget and need and facts.estimator and _may_shed_layers(model)):
+            return facts
+        if fits(need, budget) or (layers := facts.estimator.most_layers(budget)) is None:
+            return facts
+        self.fallback_layers, self.layers = layers, facts.estimator.layers
+        return await accountant.assess(self.applied_to(model))
 
-async def assess(model: Model, sizing: Sizing, accountant: Accountant) -> Facts:
-    """Bring the books up to date, and shed layers if the model may and has to."""
-    facts = await accountant.assess(sizing.applied_to(model))
-    budget, estimator = accountant.budget, facts.estimator
-    need = accountant.need(sizing.applied_to(model)).memory
-    if not (model.cpu_fallback and budget and need and estimator and engine_for(model).can_resize):
-        return facts
-    if fits(need, budget) or (layers := estimator.most_layers(budget)) is None:
-        return facts
-    sizing.fallback_layers, sizing.layers = layers, estimator.layers
-    return await accountant.assess(sizing.applied_to(model))
+    def shrink_or_evict(self, model: Model, books: Accountant, beside: Memory, output: str) -> str:
+        """After a load ran out of memory: what has changed for another try, if one is worth it.
+
+        `beside` is what other models held that could have been unloaded.
+        """
+        if (facts := books.facts.get(model.id)) is None:
+            return ""
+        need, on_host = books.need(self.applied_to(model)).memory, failures.ran_out_on_host(output)
+        if raised := needs.after_running_out(need or {}, beside, books.budget or {}, on_host):
+            facts.at_least = needs.larger(facts.at_least or {}, raised)
+            return "after unloading more"
+        estimator = facts.estimator if _may_shed_layers(model) and not on_host else None
+        if failures.OUT_OF_MEMORY.search(output) and estimator and estimator.gpu_layers:
+            self.fallback_layers, self.layers = estimator.gpu_layers * 3 // 4, estimator.layers
+            return f"with {self.fallback_layers} of its {self.layers} layers on the GPU"
+        return ""
+
+
+def _may_shed_layers(model: Model) -> bool:
+    return model.cpu_fallback and engine_for(model).can_resize
 
 
 async def check_fit(resized: Model, model: Model, accountant: Accountant) -> None:
@@ -58,35 +78,6 @@ async def check_fit(resized: Model, model: Model, accountant: Accountant) -> Non
         advice = facts.estimator and facts.estimator.advice(budget, ("--context", "--gpu-layers"))
         message = f'"{model.id}" stays as it is, as that size does not fit: {cause}. {advice or ""}'
         raise Refusal("model_never_fits", message.strip())
-
-
-def shrink_or_evict(
-    model: Model,
-    sizing: Sizing,
-    accountant: Accountant,
-    beside: Memory,
-    output: str,
-    exit_code: int | None,
-) -> str | None:
-    """After a failed load: what has been changed for another try, if one is worth it.
-
-    `beside` is what other models held that could have been unloaded.
-    """
-    facts, budget = accountant.facts.get(model.id), accountant.budget or {}
-    is_sure = failures.ran_out_of_memory(output)
-    # The kernel's killer leaves no word, and llama-server often dies before it has written its own.
-    if facts is None or not (is_sure or (exit_code or 0) < 0):
-        return None
-    need = accountant.need(sizing.applied_to(model)).memory or {}
-    on_host = failures.ran_out_on_host(output)
-    if raised := needs.after_running_out(need, beside, budget, on_host):
-        facts.at_least = needs.larger(facts.at_least or {}, raised)
-        return "after unloading more"
-    estimator = facts.estimator if model.cpu_fallback and engine_for(model).can_resize else None
-    if is_sure and not on_host and estimator and estimator.gpu_layers:
-        sizing.fallback_layers, sizing.layers = estimator.gpu_layers * 3 // 4, estimator.layers
-        return f"with {sizing.fallback_layers} of its {sizing.layers} layers on the GPU"
-    return None
 
 
 def shortage(model: Model, accountant: Accountant) -> str:

@@ -1,7 +1,8 @@
 """The config, in the scheduler's terms."""
 
 from swapper.config.types import Config, Model
-from swapper.scheduling.eviction import Group, Memory, Spec
+from swapper.scheduling.eviction import Group, Spec
+from swapper.system.devices import Memory
 
 ONE_AT_A_TIME = Group("")
 

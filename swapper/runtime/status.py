@@ -73,9 +73,7 @@ def describe_models(core: Core) -> list[dict[str, Any]]:
     for name in dict.fromkeys([*core.config.models, *core.instances]):
         history, state = core.histories[name], core.scheduler.models[name]
         instance = core.instances.get(name)
-        model = history.sizing.applied_to(
-            core.config.models.get(name) or core.instances[name].model
-        )
+        model = core.as_run(name) if name in core.config.models else core.instances[name].model
         need, problem = _memory(core, model), core.store.problem(model)
         entry = describe_stopped(model, core.config, need, history, problem)
         if instance and instance.pool and history.capabilities:
@@ -120,7 +118,7 @@ def describe(core: Core) -> dict[str, Any]:
                 "total": totals.get(device),
                 "limited": device in budget,
             }
-            for device in totals | budget
+            for device in {**totals, **budget}
         },
         "models": models,
         "queue": [

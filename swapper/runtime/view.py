@@ -9,11 +9,11 @@ import anyio
 from swapper.cache.records import Record
 from swapper.config.types import Model
 from swapper.engines import engine_for
-from swapper.engines.estimates import Memory
 from swapper.runtime import conversations, explain, status
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.history import why_no_snapshots
+from swapper.system.devices import Memory
 
 
 class ModelView:

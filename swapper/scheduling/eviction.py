@@ -1,11 +1,12 @@
 """What may run together, and who must leave so that a model can start."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 
 from swapper.scheduling.holding import Holding
-
-Memory = Mapping[str, int]  # bytes by device
+from swapper.system.devices import Memory
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,9 @@ class Limits:
 
 
 def usage(models: Iterable[Spec]) -> dict[str, int]:
-    used: dict[str, int] = {}
+    used: Counter[str] = Counter()
     for model in models:
-        for device, size in (model.need or {}).items():
-            used[device] = used.get(device, 0) + size
+        used.update(model.need or {})
     return used
 
 
@@ -99,7 +99,7 @@ def choose_victims(
 
     if any(_clashes(model, other, limits) for other in staying) or not has_room(staying):
         return None
-    options = []
+    options: dict[int, list[Spec]] = {}  # the first of each cost
     for allowed in _combinations_with(model, [*staying, *candidates], limits):
         if any(other.id not in allowed for other in staying):
             continue
@@ -108,17 +108,11 @@ def choose_victims(
         for other in candidates:
             may_stay = other.id in allowed and not _clashes(model, other, limits)
             (kept if may_stay and has_room([*kept, other]) else victims).append(other)
-        options.append(victims)
-    return min(
-        options,
-        key=lambda victims: sum(v.evict_cost for v in victims if v.id not in leaving),
-        default=None,
-    )
+        options.setdefault(sum(v.evict_cost for v in victims if v.id not in leaving), victims)
+    return options[min(options)] if options else None
 
 
 def independent(model: Spec, other: Spec, limits: Limits, contended: set[str]) -> bool:
     """Whether one can never be in the other's way. `contended` devices can't hold every model."""
     shared = contended.intersection(model.need or (), other.need or ())
-    return (
-        not shared and fits_beside(model, [other], limits) and fits_beside(other, [model], limits)
-    )
+    return not shared and all(fits_beside(a, [b], limits) for a, b in permutations((model, other)))

@@ -1,131 +1,104 @@
 """What the scheduler is told (events, in the past tense) and what it answers (actions)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
-from swapper.scheduling.eviction import Limits, Memory, Spec
+from msgspec import Struct
+
+from swapper.scheduling.eviction import Limits, Spec
+from swapper.system.devices import Memory
 
 
-@dataclass(frozen=True, slots=True)
-class Arrived:
+class Event(Struct): ...
+
+
+class Arrived(Event):
     """Request numbers rise with arrival. One that is tried again keeps its number and place."""
 
     request: int
     model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Left:
+class Left(Event):
     """The request was answered, or its client gave up, in the queue or after admission."""
 
     request: int
     answered: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Assessed:
+class Assessed(Event):
     model: str
     need: Memory | None
     budget: Memory | None
     load_seconds: float | None = None  # as remembered from an earlier run
 
 
-@dataclass(frozen=True, slots=True)
-class Measured:
+class Measured(Event):
     model: str
     need: Memory
     budget: Memory | None
 
 
-@dataclass(frozen=True, slots=True)
-class Started:
+class Started(Event):
     model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Broke:
+class Broke(Event):
     """The process died or hangs. Its memory stays counted until `Exited`."""
 
     model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Exited:
+class Exited(Event):
     """The process is gone and its memory is free."""
 
     model: str
     failed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class UnloadAsked:
+class UnloadAsked(Event):
     model: str
     reason: str
-    outdated: bool = (
-        False  # its command has changed, so even those who wait for its load go on waiting
-    )
+    outdated: bool = False  # its command has changed, so those who wait for its load wait on
 
 
-@dataclass(frozen=True, slots=True)
-class Reconfigured:
+class Reconfigured(Event):
     specs: Sequence[Spec]
     limits: Limits
     outdated: frozenset[str] = frozenset()  # models whose command has changed
 
 
-@dataclass(frozen=True, slots=True)
-class ShutdownBegan:
-    pass
+class ShutdownBegan(Event): ...
 
 
-@dataclass(frozen=True, slots=True)
-class TimePassed:
-    pass
+class TimePassed(Event): ...
 
 
-Event = (
-    Arrived
-    | Left
-    | Assessed
-    | Measured
-    | Started
-    | Broke
-    | Exited
-    | UnloadAsked
-    | Reconfigured
-    | ShutdownBegan
-    | TimePassed
-)
+class Action(Struct): ...
 
 
-@dataclass(frozen=True, slots=True)
-class Assess:
+class Assess(Action):
     """Find out what the model needs and what the budget is right now."""
 
     model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Prepare:
+class Prepare(Action):
     """The model is next, once others have made way."""
 
     model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Action):
     model: str
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Action):
     model: str
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Admit:
+class Admit(Action):
     request: int
     model: str
 
@@ -133,11 +106,7 @@ class Admit:
 Rejection = Literal["never_fits", "failed", "removed", "shutting_down"]
 
 
-@dataclass(frozen=True, slots=True)
-class Reject:
+class Reject(Action):
     request: int
     model: str
     why: Rejection
-
-
-Action = Assess | Prepare | Start | Stop | Admit | Reject

@@ -6,7 +6,7 @@ Invariants, which the property test checks after every event:
 2. While a model waits, any other that could be in its way gets at most one turn.
 3. A model counts against the budget from Start until Exited.
 
-A turn admits every request at once; they then queue for the model's slots in `sessions`. Claims
+A turn admits every request at once; they then queue for the model's slots in `cache`. Claims
 on victims are worked out afresh after each event, so a claim ends with the wait that made it.
 """
 
@@ -15,29 +15,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from swapper.scheduling import eviction
-from swapper.scheduling.eviction import Limits, Memory, Spec
-from swapper.scheduling.messages import (
-    Action,
-    Admit,
-    Arrived,
-    Assess,
-    Assessed,
-    Broke,
-    Event,
-    Exited,
-    Left,
-    Measured,
-    Prepare,
-    Reconfigured,
-    Reject,
-    Rejection,
-    ShutdownBegan,
-    Start,
-    Started,
-    Stop,
-    UnloadAsked,
-)
+from swapper.scheduling import messages as m
+from swapper.scheduling.eviction import Limits, Spec
 from swapper.scheduling.state import ModelState, Turn, Wait
+from swapper.system.devices import Memory
+
+Claims = dict[str, str]  # by victim: the model that needs it gone
 
 
 class Scheduler:
@@ -50,7 +33,7 @@ class Scheduler:
         self.waits: dict[str, Wait] = {}
         self._model_of: dict[int, str] = {}
 
-    def handle(self, event: Event, now: float) -> list[Action]:
+    def handle(self, event: m.Event, now: float) -> list[m.Action]:
         is_routine = self._is_routine(event)
         actions = list(self._apply(event, now))
         if not is_routine:
@@ -74,69 +57,69 @@ class Scheduler:
 
     # Events
 
-    def _is_routine(self, event: Event) -> bool:
+    def _is_routine(self, event: m.Event) -> bool:
         """Whether it only lengthens or shortens a line, which changes no plan."""
-        if isinstance(event, Arrived):
+        if isinstance(event, m.Arrived):
             turn = self.turns.get(event.model)
             is_serving = turn and turn.phase == "ready" and turn.admitted and not turn.leaving
             return bool(is_serving) or event.model in self.waits
-        if isinstance(event, Left) and (name := self._model_of.get(event.request)) is not None:
+        if isinstance(event, m.Left) and (name := self._model_of.get(event.request)) is not None:
             turn, wait = self.turns.get(name), self.waits.get(name)
             lines = (turn.admitted if turn else (), wait.requests if wait else ())
             return any(event.request in line and len(line) > 1 for line in lines)
         return False
 
-    def _apply(self, event: Event, now: float) -> Iterator[Action]:
+    def _apply(self, event: m.Event, now: float) -> Iterator[m.Action]:
         match event:
-            case Arrived(request, name):
+            case m.Arrived(request, name):
                 yield from self._arrive(request, name, now)
-            case Left(request, answered):
+            case m.Left(request, answered):
                 self._leave(request, answered, now)
-            case Assessed(name, need, budget, load_seconds):
+            case m.Assessed(name, need, budget, load_seconds):
                 self.limits = replace(self.limits, budget=budget)
                 self.models[name].spec = replace(self.models[name].spec, need=need)
                 self.models[name].load_seconds = self.models[name].load_seconds or load_seconds
                 if name in self.waits and self.waits[name].assessment == "running":
                     self.waits[name].assessment = "done"
-            case Measured(name, need, budget):
+            case m.Measured(name, need, budget):
                 self.limits = replace(self.limits, budget=budget)
                 self.turns[name].spec = replace(self.turns[name].spec, need=need)
-            case Started(name) if self.turns[name].phase == "starting":
+            case m.Started(name) if self.turns[name].phase == "starting":
                 turn = self.turns[name]
                 turn.phase, turn.ready_at = "ready", now
                 self.models[name].load_seconds = now - turn.started_at
                 self.models[name].last_used = now
                 if not turn.outdated:
                     yield from self._admit(name)  # whoever came during the load, claimed or not
-            case Broke(name):
+            case m.Broke(name):
                 self.turns[name].phase = "stopping"
-            case Exited(name, failed):
+            case m.Exited(name, failed):
                 yield from self._exit(name, failed, now)
-            case UnloadAsked(name, reason, outdated):
+            case m.UnloadAsked(name, reason, outdated):
                 if name in self.turns:
                     self.turns[name].unload_reason = reason
                     self.turns[name].outdated |= outdated
                 if outdated and name in self.waits:
                     self.waits[name].assessment = "due"
-            case Reconfigured(specs, limits, outdated):
+            case m.Reconfigured(specs, limits, outdated):
                 for name in outdated & self.turns.keys():
                     self.turns[name].unload_reason = "its config changed"
                     self.turns[name].outdated = True
                 yield from self._reconfigure(specs, limits)
-            case ShutdownBegan():
+            case m.ShutdownBegan():
                 self.closing = True
                 for name in list(self.waits):
                     yield from self._reject(name, "shutting_down")
                 for turn in self.turns.values():
                     turn.unload_reason = "swapper is shutting down"
 
-    def _arrive(self, request: int, name: str, now: float) -> Iterator[Action]:
+    def _arrive(self, request: int, name: str, now: float) -> Iterator[m.Action]:
         model = self.models[name]
         if self.closing or model.removed:
-            yield Reject(request, name, "shutting_down" if self.closing else "removed")
+            yield m.Reject(request, name, "shutting_down" if self.closing else "removed")
             return
         if now < model.retry_at:
-            yield Reject(request, name, "failed")
+            yield m.Reject(request, name, "failed")
             return
         if model.replied_at is not None:
             model.gap, model.replied_at = now - model.replied_at, None
@@ -159,7 +142,7 @@ class Scheduler:
             if not wait.requests:
                 del self.waits[name]
 
-    def _exit(self, name: str, failed: bool, now: float) -> Iterator[Action]:
+    def _exit(self, name: str, failed: bool, now: float) -> Iterator[m.Action]:
         model, turn = self.models[name], self.turns.pop(name)
         model.turn = None
         if failed:
@@ -171,7 +154,7 @@ class Scheduler:
         if wait := self.waits.get(name):
             wait.assessment = "due"
 
-    def _reconfigure(self, specs: Sequence[Spec], limits: Limits) -> Iterator[Action]:
+    def _reconfigure(self, specs: Sequence[Spec], limits: Limits) -> Iterator[m.Action]:
         self.limits = limits
         current = {spec.id: spec for spec in specs}
         for name, spec in current.items():
@@ -187,30 +170,28 @@ class Scheduler:
         for wait in self.waits.values():
             wait.assessment = "due"
 
-    def _admit(self, name: str) -> Iterator[Action]:
+    def _admit(self, name: str) -> Iterator[m.Action]:
         if wait := self.waits.pop(name, None):
             self.turns[name].admitted |= wait.requests
-            yield from (Admit(request, name) for request in sorted(wait.requests))
+            yield from (m.Admit(request, name) for request in sorted(wait.requests))
 
-    def _reject(self, name: str, why: Rejection) -> Iterator[Action]:
+    def _reject(self, name: str, why: m.Rejection) -> Iterator[m.Action]:
         if wait := self.waits.pop(name, None):
             for request in sorted(wait.requests):
                 del self._model_of[request]
-                yield Reject(request, name, why)
+                yield m.Reject(request, name, why)
 
     # Who starts next, and who must leave for it
 
-    def _plan(self, now: float) -> Iterator[Action]:
-        claims: dict[str, str] = {}
+    def _plan(self, now: float) -> Iterator[m.Action]:
+        claims: Claims = {}
         promised: list[Spec] = []  # models further up the line, whose room is spoken for
-        line = sorted(
-            (name for name in self.waits if name not in self.turns),
-            key=lambda name: (-self.models[name].spec.priority, self.waits[name].since),
-        )
+        line = [name for name in self.waits if name not in self.turns]
+        line.sort(key=lambda name: (-self.models[name].spec.priority, self.waits[name].since))
         for name in line:
             if self.waits[name].assessment == "due":
                 self.waits[name].assessment = "running"
-                yield Assess(name)
+                yield m.Assess(name)
         assessing = False
         for name in line:
             spec, wait = self.models[name].spec, self.waits[name]
@@ -228,14 +209,13 @@ class Scheduler:
                 wait.behind = tuple(other.id for other in promised)
                 continue
             claims |= {victim.id: name for victim in victims}
-            holding = [turn.spec for turn in self.turns.values()]
             # It may not take the room that an earlier model's victims have just left.
-            if not assessing and not victims and self._fits_now(spec, holding, promised, claims):
+            if not assessing and not victims and self._fits_now(spec, promised, claims):
                 yield self._start(name, now)
             else:
                 if not promised and not wait.is_announced:
                     wait.is_announced = True
-                    yield Prepare(name)
+                    yield m.Prepare(name)
                 promised.append(spec)
                 wait.behind = tuple(v.id for v in victims) or self._on_their_way_out(claims)
         for name, turn in self.turns.items():
@@ -243,7 +223,7 @@ class Scheduler:
                 turn.claimed_by = claims.get(name)
 
     def _never_fits(self, spec: Spec) -> bool:
-        residents = [t.spec for t in self.turns.values() if t.spec.resident and not self._gone(t)]
+        residents = [t.spec for t in self.turns.values() if t.spec.resident and not t.must_go]
         return not eviction.fits_beside(spec, residents, self.limits)
 
     def _owed_a_turn_before(self, name: str) -> tuple[str, ...]:
@@ -252,35 +232,30 @@ class Scheduler:
             self.models[other].spec
             for other, wait in self.waits.items()
             if wait.since < self.waits[name].since and name in wait.passed_by
-            if other not in self.turns or self.turns[other].leaving or self._gone(self.turns[other])
+            if not (turn := self.turns.get(other)) or turn.leaving or turn.must_go
         ]
         if not passed:
             return ()
         everyone = [model.spec for model in self.models.values()]
         contended = eviction.overfull(everyone, self.limits.budget)
         spec = self.models[name].spec
-        return tuple(
-            o.id for o in passed if not eviction.independent(spec, o, self.limits, contended)
-        )
+        rivals = (o for o in passed if not eviction.independent(spec, o, self.limits, contended))
+        return tuple(rival.id for rival in rivals)
 
-    def _victims(
-        self, spec: Spec, promised: list[Spec], claims: dict[str, str]
-    ) -> list[Spec] | None:
+    def _victims(self, spec: Spec, promised: list[Spec], claims: Claims) -> list[Spec] | None:
         unclaimed = [turn for name, turn in self.turns.items() if name not in claims]
-        residents = [t.spec for t in unclaimed if t.spec.resident and not self._gone(t)]
-        candidates = [t for t in unclaimed if not t.spec.resident or self._gone(t)]
+        residents = [t.spec for t in unclaimed if t.spec.resident and not t.must_go]
+        candidates = [t for t in unclaimed if not t.spec.resident or t.must_go]
         candidates.sort(key=self._worth_keeping, reverse=True)
-        leaving = frozenset(t.spec.id for t in candidates if t.leaving or self._gone(t))
+        leaving = frozenset(t.spec.id for t in candidates if t.leaving or t.must_go)
         specs = [turn.spec for turn in candidates]
         return eviction.choose_victims(spec, promised + residents, specs, self.limits, leaving)
 
-    def _fits_now(
-        self, spec: Spec, holding: list[Spec], promised: list[Spec], claims: dict[str, str]
-    ) -> bool:
+    def _fits_now(self, spec: Spec, promised: list[Spec], claims: Claims) -> bool:
+        holding = [turn.spec for turn in self.turns.values()]
         afterwards = [other for other in holding if other.id not in claims] + [spec]
-        return eviction.fits_beside(spec, holding, self.limits) and all(
-            eviction.fits_beside(earlier, afterwards, self.limits) for earlier in promised
-        )
+        leaves_room = (eviction.fits_beside(other, afterwards, self.limits) for other in promised)
+        return eviction.fits_beside(spec, holding, self.limits) and all(leaves_room)
 
     def _worth_keeping(self, turn: Turn) -> tuple[int, int, float]:
         """Busy before idle, then dear to bring back, then recently used."""
@@ -295,25 +270,21 @@ class Scheduler:
         awaited = turn.phase == "starting" and turn.spec.id in self.waits and not turn.outdated
         return bool(turn.admitted) or awaited
 
-    @staticmethod
-    def _gone(turn: Turn) -> bool:
-        return turn.phase == "stopping" or turn.unload_reason is not None
+    def _on_their_way_out(self, claims: Claims) -> tuple[str, ...]:
+        return tuple(name for name, t in self.turns.items() if name in claims or t.must_go)
 
-    def _on_their_way_out(self, claims: dict[str, str]) -> tuple[str, ...]:
-        return tuple(name for name, t in self.turns.items() if name in claims or self._gone(t))
-
-    def _start(self, name: str, now: float) -> Start:
+    def _start(self, name: str, now: float) -> m.Start:
         model = self.models[name]
         model.turn = self.turns[name] = Turn(model.spec, started_at=now)
         model.failed_at = None
         for wait in self.waits.values():
             wait.passed_by.add(name)
         self.waits[name].behind = ()
-        return Start(name)
+        return m.Start(name)
 
     # What the running models do
 
-    def _serve(self, now: float) -> Iterator[Action]:
+    def _serve(self, now: float) -> Iterator[m.Action]:
         self._shed_overgrowth()
         for name, turn in self.turns.items():
             if turn.phase == "ready" and name in self.waits and self._is_open(turn, now):
@@ -325,7 +296,7 @@ class Scheduler:
             if (turn.leaving and turn.phase == "starting") or now >= self._idle_until(name):
                 turn.phase = "stopping"
                 wanted = turn.claimed_by and f'"{turn.claimed_by}" needs its place'
-                yield Stop(name, turn.unload_reason or wanted or "it was idle for its ttl")
+                yield m.Stop(name, turn.unload_reason or wanted or "it was idle for its ttl")
 
     def _send_others_away(self, turn: Turn) -> None:
         """In llama-swap a request for an exclusive model evicts others even if it is loaded."""
@@ -335,7 +306,7 @@ class Scheduler:
 
     def _shed_overgrowth(self) -> None:
         """Models grow after loading. If they have outgrown the budget, an idle one goes."""
-        staying = [t for t in self.turns.values() if not t.leaving and not self._gone(t)]
+        staying = [t for t in self.turns.values() if not t.leaving and not t.must_go]
         for device in eviction.overfull((turn.spec for turn in staying), self.limits.budget):
             on_device = [turn for turn in staying if device in (turn.spec.need or ())]
             idle = [t for t in on_device if not (self._busy(t) or t.spec.resident)]

@@ -29,6 +29,10 @@ class Turn:
     def leaving(self) -> bool:
         return self.claimed_by is not None or self.unload_reason is not None
 
+    @property
+    def must_go(self) -> bool:
+        return self.phase == "stopping" or self.unload_reason is not None
+
 
 @dataclass
 class Wait:

@@ -8,12 +8,12 @@ from swapper.config.problems import Report
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 
+NEEDS_EXTRA = 'needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
+
 
 def diagnose(config: Config, report: Report) -> None:
     if config.cluster and not importlib.util.find_spec("nats"):
-        report.warn(
-            "cluster", 'this needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
-        )
+        report.warn("cluster", f"this {NEEDS_EXTRA}")
     if config.cluster and len(config.cluster.secret) < 16:
         report.warn("cluster.secret", "this is short enough to guess. Use `openssl rand -hex 32`")
     for model in config.models.values():
@@ -27,7 +27,5 @@ def _problems(model: Model, snapshots: bool) -> Iterator[str]:
         yield f'the program "{model.cmd[0]}" was not found. {engine.how_to_install()}'
     yield from engine.warnings(snapshots=snapshots)
     if "#" in model.cmd or any(word.startswith(" -") for word in model.cmd):
-        yield (
-            "a comment or a final \\ has become an argument. "
-            "Write `cmd: |`, with comments on lines of their own"
-        )
+        fix = "Write `cmd: |`, with comments on lines of their own"
+        yield f"a comment or a final \\ has become an argument. {fix}"

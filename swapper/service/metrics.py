@@ -12,6 +12,7 @@ from swapper.telemetry.activity import error_of
 from swapper.telemetry.events import Event
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_LOADED = ("ready", "draining")
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
 
@@ -19,22 +20,16 @@ class Metrics(Collector):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._registry = runtime, prometheus.CollectorRegistry()
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._requests = self._counter("requests", "Finished requests.", "model")
-        self._errors = self._counter("errors", "Failed and refused requests.", "model", "code")
-        self._cache = self._counter(
-            "cache_uses", "Requests by where their cache was.", "model", "cache"
-        )
-        self._loads = self._counter("loads", "Finished loads.", "model")
-        self._failures = self._counter("model_failures", "Failed starts and crashes.", "model")
+        self._requests = self._counter("requests", "Finished requests.")
+        self._errors = self._counter("errors", "Failed and refused requests.", "model code")
+        self._cache = self._counter("cache_uses", "Requests by their cache's place.", "model cache")
+        self._loads = self._counter("loads", "Finished loads.")
+        self._failures = self._counter("model_failures", "Failed starts and crashes.")
         self._faults = self._counter("faults", "Faults in swapper itself.", "job")
-        self._saved = self._counter("cache_saved_seconds", "Evaluation that was spared.", "model")
-        self._written = self._counter(
-            "snapshot_written_bytes", "Bytes of snapshots written.", "model"
-        )
-        self._tokens = {
-            kind: self._counter(f"tokens_{kind}", f"Tokens {kind}.", "model")
-            for kind in ("reused", "evaluated", "generated")
-        }
+        self._saved = self._counter("cache_saved_seconds", "Evaluation that was spared.")
+        self._written = self._counter("snapshot_written_bytes", "Bytes of snapshots written.")
+        kinds = ("reused", "evaluated", "generated")
+        self._tokens = {kind: self._counter(f"tokens_{kind}", f"Tokens {kind}.") for kind in kinds}
         self._wait = self._histogram("queue_wait", "From arrival until the server is asked.")
         self._first = self._histogram("time_to_first_token", "From arrival until the first token.")
         self._load_time = self._histogram("load_duration", "From a start until it is ready.")
@@ -47,8 +42,8 @@ class Metrics(Collector):
                 counter.labels(name)
         return prometheus.generate_latest(self._registry)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
-        return prometheus.Counter(f"swapper_{name}", meaning, labels, registry=self._registry)
+    def _counter(self, name: str, meaning: str, by: str = "model") -> prometheus.Counter:
+        return prometheus.Counter(f"swapper_{name}", meaning, by.split(), registry=self._registry)
 
     def _histogram(self, name: str, meaning: str) -> prometheus.Histogram:
         return prometheus.Histogram(
@@ -101,19 +96,11 @@ class Metrics(Collector):
             ("requests_in_flight", "Running requests.", lambda m: m["in_flight"]),
             ("slots_active", "Busy slots.", lambda m: sum(slot["busy"] for slot in m["slots"])),
             ("slots_total", "Slots, while it is loaded.", lambda m: len(m["slots"])),
-            (
-                "model_loaded",
-                "1 while it can answer.",
-                lambda m: m["state"] in ("ready", "draining"),
-            ),
+            ("model_loaded", "1 while it can answer.", lambda m: m["state"] in _LOADED),
         ):
             yield gauge(name, meaning, "model", {model["id"]: read(model) for model in models})
-        for name, meaning in (
-            ("budget", "What models may take."),
-            ("used", "What they count for."),
-        ):
+        for name, meaning in ("budget", "What models may take."), ("used", "What they count for."):
             sizes = {device: figures[name] for device, figures in devices.items()}
             yield gauge(f"memory_{name}_bytes", meaning, "device", sizes)
-        yield GaugeMetricFamily(
-            "swapper_snapshot_bytes", "Snapshots on disk.", now["snapshots"]["bytes"]
-        )
+        size = now["snapshots"]["bytes"]
+        yield GaugeMetricFamily("swapper_snapshot_bytes", "Snapshots on disk.", size)

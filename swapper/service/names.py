@@ -26,11 +26,8 @@ class Names:
         """The name after the default and the active profile. Raises Refusal."""
         name = name or self._runtime.config.default_model
         if not name:
-            raise Refusal(
-                "model_not_found",
-                f"The request names no model. Set `model` to one of: {', '.join(self.listed())}. "
-                "Or set defaultModel in the config.",
-            )
+            fix = f"Set `model` to one of: {', '.join(self.listed())}. Or set defaultModel"
+            raise Refusal("model_not_found", f"The request names no model. {fix} in the config.")
         if not (target := self.pins.get(name, name)):
             raise self.unknown(name)
         return target

@@ -20,10 +20,8 @@ def read(pids: Collection[int], root: Path = Path("/")) -> list[Device]:
     devices = []
     for index, folder in enumerate(folders):
         with contextlib.suppress(OSError, ValueError):
-            total, used = (
-                int((folder / f"mem_info_vram_{n}").read_text()) for n in ("total", "used")
-            )
-            if total > LARGEST_CARVE_OUT:
+            if (total := int((folder / "mem_info_vram_total").read_text())) > LARGEST_CARVE_OUT:
+                used = int((folder / "mem_info_vram_used").read_text())
                 processes = {pid: cards.get(folder.name) or None for pid, cards in held.items()}
                 devices.append(Device(f"rocm{index}", total, used, processes=processes))
     return devices

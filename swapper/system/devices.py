@@ -1,9 +1,10 @@
 """The memory of this machine, device by device. Reading it blocks, so do that in a thread."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 HOST = "host"
+Memory = Mapping[str, int]  # bytes by device
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Hashes. They name and validate what users have stored, so none may ever change."""
 
+import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import xxhash
@@ -12,8 +13,5 @@ def digest(*parts: Any) -> str:
 
 
 def checksum(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
+        return str(hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest())

@@ -64,10 +64,7 @@ class Loopback(httpcore.AsyncNetworkBackend):
         self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any
     ) -> httpcore.AsyncNetworkStream:
         loop, reader = asyncio.get_running_loop(), _Reader()
-        connecting = loop.create_connection(
-            lambda: asyncio.StreamReaderProtocol(reader), host, port
-        )
-        transport, protocol = await _within(
-            timeout, connecting, httpcore.ConnectTimeout, httpcore.ConnectError
-        )
-        return _Stream(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
+        protocol = asyncio.StreamReaderProtocol(reader)
+        opening = loop.create_connection(lambda: protocol, host, port)
+        opened = await _within(timeout, opening, httpcore.ConnectTimeout, httpcore.ConnectError)
+        return _Stream(reader, asyncio.StreamWriter(*opened, reader, loop))

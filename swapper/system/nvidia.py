@@ -1,5 +1,6 @@
 """NVIDIA GPUs, through NVML."""
 
+import contextlib
 from functools import cache
 
 import pynvml
@@ -9,21 +10,17 @@ from swapper.system.devices import Device
 
 @cache
 def _has_driver() -> bool:
-    try:
+    with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return False
-    return True
+        return True
+    return False
 
 
 def read() -> list[Device]:
-    if not _has_driver():
-        return []
-    try:
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError:
-        return []
-    return [device for index in range(count) if (device := _read_one(index))]
+    with contextlib.suppress(pynvml.NVMLError):
+        count = pynvml.nvmlDeviceGetCount() if _has_driver() else 0
+        return [device for index in range(count) if (device := _read_one(index))]
+    return []
 
 
 def _read_one(index: int) -> Device | None:
@@ -39,9 +36,7 @@ def _read_one(index: int) -> Device | None:
         pynvml.nvmlDeviceGetComputeRunningProcesses,
         pynvml.nvmlDeviceGetGraphicsRunningProcesses,
     ):
-        try:
+        with contextlib.suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # old drivers
             processes |= {process.pid: process.usedGpuMemory for process in query(handle)}
-        except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # the second: an old driver
-            continue
     # Not `used`: whether that includes the driver's own reserve depends on the call's version.
     return Device(f"cuda{index}", memory.total, memory.total - memory.free, uuid, processes)

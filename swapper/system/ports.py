@@ -12,13 +12,10 @@ from swapper.system.process import family_of
 
 def is_listening(port: int) -> bool:
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-        try:
-            with socket.socket(family) as probe:
-                probe.settimeout(0.2)
-                if probe.connect_ex((host, port)) == 0:
-                    return True
-        except OSError:  # no IPv6 here
-            continue
+        with contextlib.suppress(OSError), socket.socket(family) as probe:  # IPv6 may be off
+            probe.settimeout(0.2)
+            probe.connect((host, port))
+            return True
     return False
 
 

@@ -23,6 +23,10 @@ def state_home() -> Path:
     return _home("XDG_STATE_HOME", "STATE_DIRECTORY", ".local/state")
 
 
+def config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
 def new_snapshot_path(folder: Path) -> Path:
     return folder / f"{secrets.token_hex(8)}.kv"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -25,11 +26,6 @@ def reloading() -> Iterator[None]:
 
 def notify(*lines: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
-        if address.startswith("@"):
-            address = "\0" + address[1:]
-        with (
-            contextlib.suppress(OSError),
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel,
-        ):
-            channel.setblocking(False)
-            channel.sendto("\n".join(lines).encode(), address)
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.setblocking(False)
+            out.sendto("\n".join(lines).encode(), re.sub("^@", "\0", address))

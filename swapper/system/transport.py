@@ -96,11 +96,8 @@ async def send(request: httpx.Request) -> httpx.Response:
 
 
 async def fetch(request: httpx.Request) -> httpx.Response:
-    response = await send(request)
-    try:
+    async with contextlib.aclosing(await send(request)) as response:
         await response.aread()
-    finally:
-        await response.aclose()
     return response
 
 

@@ -1,6 +1,6 @@
 """The recent past, kept from the event stream."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
@@ -17,12 +17,8 @@ class Activity:
         self._kept_requests = kept_requests
         self.requests: deque[dict[str, Any]] = deque()
         self.changes: deque[dict[str, Any]] = deque(maxlen=KEPT_CHANGES)  # of models' states
-        self.totals: Counter[str] = Counter(
-            dict.fromkeys(("requests", "errors", "loads", "faults", *TOTALS), 0)
-        )
-        self._reply_times: defaultdict[str, deque[float]] = defaultdict(
-            lambda: deque(maxlen=AVERAGED_REPLIES)
-        )
+        self.totals = Counter(dict.fromkeys(("requests", "errors", "loads", "faults", *TOTALS), 0))
+        self._reply_times: dict[str, deque[float]] = {}
 
     def record(self, event: Event) -> None:
         data = event.data
@@ -39,8 +35,8 @@ class Activity:
             if error_of(data):
                 self.totals["errors"] += 1
             else:
-                seconds = data["seconds"]
-                self._reply_times[data["model"]].append(seconds["prompt"] + seconds["generation"])
+                times = self._reply_times.setdefault(data["model"], deque(maxlen=AVERAGED_REPLIES))
+                times.append(data["seconds"]["prompt"] + data["seconds"]["generation"])
 
     def average_reply_seconds(self, model: str) -> float | None:
         times = self._reply_times.get(model)

@@ -13,6 +13,7 @@ import msgspec
 
 from swapper.config.types import Config
 from swapper.config.values import LOG_LEVELS
+from swapper.errors import printable
 from swapper.telemetry.events import Event, Events
 from swapper.telemetry.log_lines import sentence
 
@@ -42,14 +43,6 @@ def _clock(at: float, layout: str) -> str:
     if layout == "stampmilli":
         return moment.strftime(_TIME_FORMATS["stampmicro"])[:-3]
     return moment.strftime(_TIME_FORMATS.get(layout, "%H:%M:%S"))
-
-
-def one_line(text: str) -> str:
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
 
 
 def _writes_to_journal() -> bool:
@@ -93,10 +86,8 @@ class Writer:
             self._dropped += text.count("\n")
             return
         if self._dropped:
-            text, self._dropped = (
-                f"({self._dropped} lines were dropped: the log was not read)\n{text}",
-                0,
-            )
+            text = f"({self._dropped} lines were dropped: the log was not read)\n{text}"
+            self._dropped = 0
         self._queued += len(text)
         self._texts.put(text)
 
@@ -129,7 +120,7 @@ class Log:
         said, config = sentence(event), self.config()
         if said is None or LOG_LEVELS.index(said[0]) < LOG_LEVELS.index(config.log_level):
             return None
-        return said[0], one_line(config.redact(said[1]))
+        return said[0], printable(config.redact(said[1]))
 
     def _as_text(self, event: Event, level: str, message: str) -> str:
         return f"{_clock(event.at, self.config().log_time_format)} {level.upper():5} {message}\n"

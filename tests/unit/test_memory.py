@@ -7,9 +7,8 @@ from swapper.config.units import GIB, MIB
 from swapper.engines.llama import fit_params
 from swapper.engines.llama.estimate import Files, from_headers, read_files
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.gguf import Header
+from swapper.engines.llama.gguf import GgufFile, Header
 from swapper.models.naming import name_models, projector_for, short_aliases
-from swapper.models.scan import Found
 from swapper.system import amd, host, page_cache
 from swapper.system.devices import Device
 from tests.support.servers import MODELS
@@ -157,7 +156,7 @@ def test_names_are_short_and_do_not_change_when_a_namesake_appears():
 
 def test_a_projector_is_paired_only_where_it_is_clear():
     gemma, qwen, named, unnamed = (
-        Found(Path(f"/m/{name}.gguf"), Header({}, {}, True))
+        GgufFile(Path(f"/m/{name}.gguf"), Header({}, {}, True))
         for name in ("gemma-Q4_0", "qwen-Q4_0", "mmproj-gemma-f16", "mmproj-F16")
     )
     assert projector_for(gemma, [gemma, qwen], [unnamed, named]) is named

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import read_prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
-from swapper.cache.slots.placement import Blocked, NeedsCount, place
+from swapper.cache.slots.placement import Blocked, NeedsCount, Placer
 from swapper.cache.slots.state import Holds, Slot, SlotRequest
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
@@ -76,9 +76,7 @@ def test_a_change_is_named_by_its_message():
 def placed(slots, prompt, max_tokens, **want):
     wanted = SlotRequest(1, Conversation(prompt, max_tokens=max_tokens), Scope(), **want)
     wanted.allowed = frozenset(range(len(slots)))
-    return place(
-        wanted, slots, [], Capabilities(len(slots), 1000, 1000), CacheStats(), can_save=True
-    )
+    return Placer(wanted, slots, Capabilities(len(slots), 1000, 1000), CacheStats(), True).place([])
 
 
 def test_the_template_alone_is_a_miss():

@@ -49,7 +49,5 @@ class Body:
             return self._original
         fields = {**self.fields, **changes}
         if changes and isinstance(extra := self.get("extra_params"), dict):  # or it would win
-            fields["extra_params"] = {
-                name: value for name, value in extra.items() if name not in changes
-            }
+            fields["extra_params"] = {name: extra[name] for name in extra if name not in changes}
         return msgspec.json.encode(fields)

@@ -25,6 +25,7 @@ from swapper.config.types import Config
 from swapper.errors import Refusal, quote
 from swapper.runtime import Runtime
 
+RawHeaders = list[tuple[bytes, bytes]]
 OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
 
@@ -38,11 +39,6 @@ def token_of(request: HTTPConnection) -> node_auth.NodeToken | None:
     """Present if the request comes from another node."""
     given: node_auth.NodeToken | None = request.scope.get("swapper.token")
     return given
-
-
-def is_open(path: str) -> bool:
-    """Health, and the dashboard's static files."""
-    return path in OPEN_PATHS or path.startswith("/ui/")
 
 
 def changes_state(method: str, path: str) -> bool:
@@ -73,9 +69,7 @@ def owner_for(key: str) -> str:
     return _digest(key.encode()).hex()[:32]
 
 
-def without_keys(
-    raw: Sequence[tuple[bytes, bytes]], keys: Sequence[str]
-) -> list[tuple[bytes, bytes]]:
+def without_keys(raw: RawHeaders, keys: Sequence[str]) -> RawHeaders:
     """The headers, less each that holds one of swapper's keys."""
     known = {key.encode() for key in keys}
 
@@ -138,11 +132,9 @@ def check_browser(headers: Headers, method: str, path: str, config: Config) -> N
     host, source = headers.get("host", "").lower(), source.lower()
     listed_as_origin = any(origin.endswith(f"://{host}") for origin in config.allowed_origins)
     if not (_is_our_host(host, config) or listed_as_origin):
-        raise Refusal(
-            "host_not_allowed",
-            f"Browsers may not reach swapper as {quote(_host_name(host))}. "
-            "Add that name to allowedHosts in the config, or set apiKeys.",
-        )
+        cause = f"Browsers may not reach swapper as {quote(_host_name(host))}"
+        fix = "Add that name to allowedHosts in the config, or set apiKeys"
+        raise Refusal("host_not_allowed", f"{cause}. {fix}.")
     netloc = source.partition("://")[2]
     if _is_listed_origin(source, config):
         return
@@ -153,11 +145,9 @@ def check_browser(headers: Headers, method: str, path: str, config: Config) -> N
     else:  # over plain HTTP a browser sends no Sec-Fetch-Site, and a page can hide its Referer
         own = not ("accept-language" in headers and changes_state(method, path))
     if not own:
-        raise Refusal(
-            "origin_not_allowed",
-            f"A page from {quote(source) if source else 'another site'} may not use swapper. "
-            "Add its origin to allowedOrigins in the config, or set apiKeys.",
-        )
+        cause = f"A page from {quote(source) if source else 'another site'} may not use swapper"
+        fix = "Add its origin to allowedOrigins in the config, or set apiKeys"
+        raise Refusal("origin_not_allowed", f"{cause}. {fix}.")
 
 
 class Access:
@@ -177,7 +167,7 @@ class Access:
                 app = _preflight(headers)
                 if not config.api_keys:
                     check_browser(headers, method, path, config)
-            elif not is_open(path):
+            elif not (path in OPEN_PATHS or path.startswith("/ui/")):  # health and static files
                 ambient = True
                 if config.api_keys:
                     scope["swapper.owner"], ambient = authenticate(headers, config.api_keys)
@@ -219,7 +209,7 @@ def _allowing(origin: str, with_cookies: bool, send: Send) -> Send:
     return _adding(extra, send)
 
 
-def _adding(extra: list[tuple[bytes, bytes]], send: Send) -> Send:
+def _adding(extra: RawHeaders, send: Send) -> Send:
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start":
             message = {**message, "headers": [*message.get("headers", ()), *extra]}

@@ -1,5 +1,6 @@
 """Limits on request bodies, applied as they arrive."""
 
+import contextlib
 from itertools import accumulate
 
 import anyio
@@ -12,8 +13,7 @@ from swapper.config.units import format_size
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 
-IS_UPLOAD = "swapper.upload"  # set in the scope by a route that spools the body to disk
-_JSON_DEPTH = "swapper.json_depth"
+_UPLOAD, _JSON_DEPTH = "swapper.upload", "swapper.json_depth"  # keys of the scope
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -43,6 +43,12 @@ async def read_json(request: Request) -> Body:
     return Body.parse(json)
 
 
+def as_upload(request: Request) -> contextlib.AsyncExitStack:
+    """For a body that is spooled to disk. The stack is closed once the reply has ended."""
+    request.scope[_UPLOAD] = cleanup = contextlib.AsyncExitStack()
+    return cleanup
+
+
 class BodyLimits:
     def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
         self._app, self._runtime = app, runtime
@@ -56,11 +62,11 @@ class BodyLimits:
 
         def check(total: int) -> None:
             nonlocal held
-            if total > (most := limits.upload_size if IS_UPLOAD in scope else limits.body_size):
-                name = "uploadSize" if IS_UPLOAD in scope else "bodySize"
+            if total > (most := limits.upload_size if _UPLOAD in scope else limits.body_size):
+                name = "uploadSize" if _UPLOAD in scope else "bodySize"
                 message = f"The body is over {format_size(most)}, which is limits.{name}."
                 raise Refusal("request_too_large", message)
-            if IS_UPLOAD not in scope and size > held:
+            if _UPLOAD not in scope and size > held:
                 self._held, held = self._held + size - held, size
                 if self._held > max(limits.queued_bytes, size):
                     shown = format_size(limits.queued_bytes)
@@ -86,3 +92,5 @@ class BodyLimits:
             await self._app(scope, limited, send)
         finally:
             self._held -= held
+            if _UPLOAD in scope:
+                await scope[_UPLOAD].aclose()

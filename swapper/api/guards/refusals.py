@@ -12,9 +12,8 @@ from swapper.runtime import Runtime
 
 def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
     if refusal.code != "model_not_loaded":  # polls would fill the log
-        runtime.events.publish(
-            "refusal", route=quote(path), status=refusal.status, code=refusal.code
-        )
+        status, code = refusal.status, refusal.code
+        runtime.events.publish("refusal", route=quote(path), status=status, code=code)
     return error_response(path, refusal)
 
 

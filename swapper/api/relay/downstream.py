@@ -1,25 +1,26 @@
 """The reply to one client, and how it can fail at each stage without looking complete."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from starlette.types import Send
 
 from swapper.api.dialects import error_response, errors_of, replies
+from swapper.api.guards.access import RawHeaders
 from swapper.cache.conversations import Usage
 from swapper.errors import Refusal
-from swapper.runtime import Result
+from swapper.runtime import Call
 
-Headers = Sequence[tuple[bytes, bytes]]
-
-STREAM_HEADERS = ((b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no"))
+Report = Callable[[], RawHeaders]  # swapper's own headers, as they are when the reply begins
+STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
 class Downstream:
     """The only writer of a request's `Result`."""
 
-    def __init__(self, send: Send, result: Result, path: str, cookies: Headers) -> None:
-        self._send, self._result, self._path, self._cookies = send, result, path, cookies
+    def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
+        self._send, self._result, self._path = send, call.result, call.route
+        self._cookies, self._report = cookies, report
         self.started = False  # the status has been sent, if only for keep-alives
         self.relaying = False  # the model's own reply has begun
         self.ended = False
@@ -30,31 +31,27 @@ class Downstream:
         if not self.started:
             await self._start(200, STREAM_HEADERS, is_stream=True)
         if not self.relaying:
-            await self._body(data, more=True)
+            await self._body(data)
 
-    async def comment(
-        self, data: bytes, status: int, headers: Headers, report: Callable[[], Headers]
-    ) -> None:
+    async def comment(self, data: bytes, status: int, headers: RawHeaders) -> None:
         """The server's own keep-alive, which neither begins the reply nor counts as progress."""
         if not self.started:
-            await self._start(status, [*headers, *report()], is_stream=True)
-        await self._body(data, more=True)
+            await self._start(status, [*headers, *self._report()], is_stream=True)
+        await self._body(data)
 
-    async def begin(
-        self, status: int, headers: Headers, report: Headers, *, is_stream: bool
-    ) -> None:
+    async def begin(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         """After keep-alives it is too late for headers, so swapper's own go in a comment."""
         self.relaying, self._result.first_byte_at = True, time.monotonic()
         if not self.started:
-            await self._start(status, [*headers, *report], is_stream=is_stream)
+            await self._start(status, [*headers, *self._report()], is_stream=is_stream)
         elif is_stream:
-            await self._body(b"".join(b": %s: %s\n" % pair for pair in report) + b"\n", more=True)
+            await self._body(b"".join(b": %s: %s\n" % pair for pair in self._report()) + b"\n")
         else:
             raise Refusal("model_failed", f"The model answered {status}, and not with a stream.")
 
     async def write(self, data: bytes) -> None:
         self.moved_at = time.monotonic()
-        await self._body(data, more=True)
+        await self._body(data)
 
     def note(self, usage: Usage | None, error: str | None) -> None:
         self._result.usage, self._result.error = usage or self._result.usage, error
@@ -63,16 +60,14 @@ class Downstream:
         self.ended = True
         await self._body(data, more=False)
 
-    async def whole(self, status: int, headers: Headers, report: Headers, data: bytes) -> None:
+    async def whole(self, status: int, headers: RawHeaders, data: bytes) -> None:
         if self.started and (piece := replies.decode(data)) and piece.error:
-            self.relaying, code = True, "invalid_request" if status < 500 else "model_failed"
-            self._result.error = code
-            await self.end(
-                errors_of(self._path).error_event(status, code, replies.error_text(piece))
-            )
+            code = "invalid_request" if status < 500 else "model_failed"
+            self.relaying, self._result.error, text = True, code, replies.error_text(piece)
+            await self.end(errors_of(self._path).error_event(status, code, text))
             return
         length = (b"content-length", str(len(data)).encode())
-        await self.begin(status, [*headers, length], report, is_stream=False)
+        await self.begin(status, [*headers, length], is_stream=False)
         await self.end(data)
 
     async def fail(self, refusal: Refusal) -> None:
@@ -86,10 +81,10 @@ class Downstream:
             event = errors_of(self._path).error_event(refusal.status, refusal.code, refusal.message)
             await self.end(event)
 
-    async def _start(self, status: int, headers: Headers, *, is_stream: bool) -> None:
+    async def _start(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         self.started, self.is_stream, self._result.status = True, is_stream, status
         headers = [*headers, *self._cookies]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def _body(self, data: bytes, *, more: bool) -> None:
+    async def _body(self, data: bytes, *, more: bool = True) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})

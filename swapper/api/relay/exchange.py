@@ -1,15 +1,15 @@
 """Passing one request to a server, and its reply back as the bytes come."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 from urllib.parse import quote
 
 import anyio
 import httpx
 import msgspec
-from starlette.datastructures import Headers as HeaderMap
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from swapper.api.dialects import CHAT, dialect_of, sse
@@ -17,9 +17,10 @@ from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.conversation import read_conversation
 from swapper.api.dialects.replies import ReplyReader
+from swapper.api.guards.access import RawHeaders
 from swapper.api.relay import streams
-from swapper.api.relay.downstream import Downstream, Headers
-from swapper.api.relay.payloads import Payload
+from swapper.api.relay.downstream import Downstream
+from swapper.api.relay.payloads import Options, Payload
 from swapper.cache.conversations import Conversation, Outcome
 from swapper.cluster import node_auth
 from swapper.config.sections import Peer
@@ -45,12 +46,12 @@ class Outbound:
     method: str
     path: str
     query: bytes
-    headers: Headers
+    headers: RawHeaders
     body: Payload
     dialect: Dialect | None = None  # if it generates text, and then the body is JSON
     chat: Body | None = None  # the body, as that dialect translates it
     is_poll: bool = False  # it neither loads the model nor keeps it loaded
-    reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    reply_headers: RawHeaders = field(default_factory=list)
 
     @classmethod
     def of(cls, request: Request, path: str, body: Payload) -> "Outbound":
@@ -72,7 +73,7 @@ class Outbound:
         """It also sets `chat`."""
         if not (self.dialect and isinstance(self.body, Body)):
             return None
-        self.chat, headers = self.dialect.as_chat(self.body), HeaderMap(raw=list(self.headers))
+        self.chat, headers = self.dialect.as_chat(self.body), Headers(raw=self.headers)
         return read_conversation(headers, self.dialect.prompt_format, self.chat or self.body)
 
 
@@ -122,27 +123,23 @@ class Cut(Exception):
 
 
 class Exchange:
-    def __init__(
-        self, outbound: Outbound, target: Target, down: Downstream, report: Callable[[], Headers]
-    ) -> None:
-        """`report` gives swapper's own headers for the reply."""
-        self._outbound, self._target, self._down, self._report = outbound, target, down, report
+    def __init__(self, outbound: Outbound, target: Target, down: Downstream) -> None:
+        self._outbound, self._target, self._down = outbound, target, down
         self._outcome = target.lease.outcome if target.lease else Outcome()
         self._dialect, self._reader = outbound.dialect or CHAT, ReplyReader()
         must_translate = not self._dialect.is_native or (target.lease and target.lease.is_planned)
         self._chat = outbound.chat if must_translate else None
         self._translate = self._dialect.from_chat_stream() if self._chat else None
-        self._whole: tuple[int, list[tuple[bytes, bytes]]] | None = None  # status and headers
+        self._whole: tuple[int, RawHeaders] | None = None  # status and headers
         self._last = b""
 
     async def run(self) -> None:
         """Raises Cut or Overflowed. Leaves the last bytes to `finish`, after the slot is free."""
         self._outcome.end = "abandoned"
-        response = None
         try:
-            response = await self._send()
-            self._check_node(response)
-            await self._relay(response)
+            async with contextlib.aclosing(await self._send()) as response:
+                self._check_node(response)
+                await self._relay(response)
             self._outcome.usage = self._reader.usage
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             self._outcome.end = "broken"
@@ -150,8 +147,6 @@ class Exchange:
             raise Cut(str(error) or type(error).__name__, reached=reached) from None
         finally:
             self._outcome.reply = self._reader.text()
-            if response is not None:
-                await response.aclose()
 
     async def finish(self) -> None:
         usage = None if self._target.receipt else self._reader.usage  # that node counts it
@@ -160,7 +155,7 @@ class Exchange:
         if self._whole is None:
             await self._down.end(self._last)
         else:
-            await self._down.whole(*self._whole, self._report(), self._last)
+            await self._down.whole(*self._whole, self._last)
 
     async def _send(self) -> httpx.Response:
         with anyio.move_on_after(self._target.header_timeout or None):
@@ -178,39 +173,26 @@ class Exchange:
         outbound, target = self._outbound, self._target
         body = self._chat or outbound.body
         if isinstance(body, Body):
-            options: dict[str, Any] = {
-                "content": body.encode(target.lease.fields if target.lease else {})
-            }
-            own = {"content-type": "application/json"}
+            content = body.encode(target.lease.fields if target.lease else {})
+            options: Options = {"content": content, "headers": {"content-type": "application/json"}}
         else:
             options = body.options()
-            own = options.pop("headers", {})
+        own = {**options.pop("headers", {}), **target.auth, **target.headers}
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
         dropped |= set() if target.may_keep_streams else {streams.HEADER}
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
-        headers += [
-            (name.encode(), value.encode())
-            for name, value in {**own, **target.auth, **target.headers}.items()
-        ]
+        headers += [(name.encode(), value.encode()) for name, value in own.items()]
         path = CHAT.paths[0] if self._chat else outbound.path
         query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
-        timeout = {"connect": target.connect_timeout or None}
-        return httpx.Request(
-            outbound.method,
-            target.url + path + query if query else _parsed(target.url + path),
-            headers=headers,
-            extensions={"timeout": timeout},
-            **options,
-        )
+        url = target.url + path + query if query else _parsed(target.url + path)
+        extra = {"timeout": {"connect": target.connect_timeout or None}}
+        return httpx.Request(outbound.method, url, headers=headers, extensions=extra, **options)
 
     async def _relay(self, response: httpx.Response) -> None:
-        headers = [
-            (name, value)
-            for name, value in ((name.lower(), value) for name, value in response.headers.raw)
-            if name not in _NOT_SENT_DOWN and not name.startswith(b"access-control-")
-        ]
-        length = response.headers.get("content-length")
-        status = response.status_code
+        lowered = ((name.lower(), value) for name, value in response.headers.raw)
+        headers = [pair for pair in lowered if pair[0] not in _NOT_SENT_DOWN]
+        headers = [pair for pair in headers if not pair[0].startswith(b"access-control-")]
+        length, status = response.headers.get("content-length"), response.status_code
         is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
         if response.headers.get("content-type", "").startswith("text/event-stream"):
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
@@ -219,18 +201,13 @@ class Exchange:
         else:
             if length:
                 headers.append((b"content-length", length.encode()))
-            await self._begin(status, headers, is_stream=False)
+            await self._down.begin(status, headers, is_stream=False)
             async for chunk in response.aiter_raw():
                 await self._down.write(chunk)
         failed = status >= 500 or self._reader.error is not None
         self._outcome.end = "refused" if 400 <= status < 500 else "broken" if failed else "answered"
 
-    async def _begin(self, status: int, headers: Headers, *, is_stream: bool) -> None:
-        await self._down.begin(status, headers, self._report(), is_stream=is_stream)
-
-    async def _read_whole(
-        self, response: httpx.Response, headers: list[tuple[bytes, bytes]]
-    ) -> None:
+    async def _read_whole(self, response: httpx.Response, headers: RawHeaders) -> None:
         data = b"".join([chunk async for chunk in response.aiter_raw()])
         piece = self._reader.read(data) if self._outbound.dialect else None
         self._check_overflow()
@@ -238,17 +215,17 @@ class Exchange:
             data = self._dialect.from_chat(piece)
         self._whole, self._last = (response.status_code, headers), data
 
-    async def _relay_events(self, response: httpx.Response, headers: Headers) -> None:
+    async def _relay_events(self, response: httpx.Response, headers: RawHeaders) -> None:
         splitter = sse.Splitter()
         assert isinstance(response.stream, httpx.AsyncByteStream)
         async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
             events = splitter.feed(chunk)
             if events.startswith(b":") and self._is_only_comments(events):
-                await self._down.comment(events, response.status_code, headers, self._report)
+                await self._down.comment(events, response.status_code, headers)
             elif events := self._read_events(events):
                 if not self._down.relaying:
                     self._check_overflow()
-                    await self._begin(response.status_code, headers, is_stream=True)
+                    await self._down.begin(response.status_code, headers, is_stream=True)
                 if self._is_at_end():
                     self._last += events
                 else:
@@ -258,7 +235,7 @@ class Exchange:
             self._outcome.end = "broken"
             raise Cut("its stream ended without its last event")
         if not self._down.relaying:
-            await self._begin(response.status_code, headers, is_stream=True)
+            await self._down.begin(response.status_code, headers, is_stream=True)
 
     def _is_at_end(self) -> bool:
         """A client that hangs up at the last event must find its request over, and not abandon it.

@@ -75,7 +75,7 @@ class ClusterRelay(Relay):
         own, receipt = {node_auth.HEADER: node.auth.header(given)}, node.auth.receipt(given)
         target = Target(member.state.url, {}, CONNECT_TIMEOUT, headers=own, receipt=receipt)
         self._runtime.requests.bypass(self._call, name)
-        exchange = Exchange(onward.request, target, down, lambda: ())
+        exchange = Exchange(onward.request, target, down)
         cause = "it stopped answering"
         async with anyio.create_task_group() as tasks:
 

@@ -1,6 +1,5 @@
 """Reading a request's body: JSON in memory, and uploads spooled to disk."""
 
-import contextlib
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 
 from swapper.api.dialects.body import Body
-from swapper.api.guards.limits import IS_UPLOAD, read_json
+from swapper.api.guards.limits import as_upload, read_json
 from swapper.config.units import MIB
 from swapper.errors import Refusal
 
@@ -56,27 +55,23 @@ class Opaque:
 Payload = Body | Form | Opaque
 
 
-async def spool(request: Request, cleanup: contextlib.AsyncExitStack) -> Opaque:
-    request.scope[IS_UPLOAD] = True
+async def spool(request: Request) -> Opaque:
     file = UploadFile(SpooledTemporaryFile(MIB), size=0)  # type: ignore[arg-type]  # noqa: SIM115
-    cleanup.push_async_callback(file.close)
+    as_upload(request).push_async_callback(file.close)
     async for chunk in request.stream():
         await file.write(chunk)
     return Opaque(file, request.headers.get("content-type"))
 
 
-async def read_payload(
-    request: Request, cleanup: contextlib.AsyncExitStack, *, must_be_json: bool
-) -> tuple[Payload, str | None]:
+async def read_payload(request: Request, *, must_be_json: bool) -> tuple[Payload, str | None]:
     """The body, and the model that it or the query names."""
     kind = request.headers.get("content-type", "").lower()
     name: object = None
     payload: Payload
     if request.method == "GET" or (kind.startswith(_MEDIA) and not must_be_json):
-        payload = await spool(request, cleanup)
+        payload = await spool(request)
     elif kind.startswith("multipart/form-data") and not must_be_json:
-        request.scope[IS_UPLOAD] = True
-        payload = Form(await cleanup.enter_async_context(request.form()))
+        payload = Form(await as_upload(request).enter_async_context(request.form()))
         name = payload.parts.get("model")
     else:
         data = await request.body()
@@ -85,10 +80,8 @@ async def read_payload(
             payload = await read_json(request)
             name = payload.get("model")
         else:
-            payload = await spool(request, cleanup)
-            name = next(
-                (unquote_plus(m[1].decode("latin-1")) for m in _FORM_MODEL.finditer(data)), None
-            )
+            payload = await spool(request)
+            name = unquote_plus(m[1].decode("latin-1")) if (m := _FORM_MODEL.search(data)) else None
     if not isinstance(name, str | None):
         raise Refusal("invalid_request", "`model` must be a string.")
     return payload, name or request.query_params.get("model")

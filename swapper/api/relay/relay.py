@@ -12,7 +12,8 @@ import anyio
 from starlette.types import Receive, Scope, Send
 
 from swapper.api.dialects.base import Dialect
-from swapper.api.relay.downstream import Downstream, Headers
+from swapper.api.guards.access import RawHeaders
+from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.exchange import Cut, Exchange, Outbound, Overflowed, Target
 from swapper.api.relay.streams import Stream, Streams
 from swapper.config.sections import Peer
@@ -54,9 +55,7 @@ class Relay:
                 streams.drop(self._stream)
 
     def _downstream(self, send: Send) -> Downstream:
-        return Downstream(
-            send, self._call.result, self._outbound.path, self._outbound.reply_headers
-        )
+        return Downstream(send, self._call, self._outbound.reply_headers, self._report)
 
     def _is_resumable(self) -> bool | None:
         """Whether its server would go on without the client. None before its first load."""
@@ -148,7 +147,7 @@ class Relay:
         else:
             return await (await self._pass_leased(down)).finish()
         runtime.requests.bypass(self._call)
-        exchange = Exchange(self._outbound, target, down, self._report)
+        exchange = Exchange(self._outbound, target, down)
         try:
             await exchange.run()
         except Cut as cut:
@@ -161,7 +160,7 @@ class Relay:
             async with runtime.requests.lease(self._call, alone=alone) as lease:
                 self._granted()
                 target = Target.of_lease(lease, runtime.config)
-                exchange = Exchange(self._outbound, target, down, self._report)
+                exchange = Exchange(self._outbound, target, down)
                 try:
                     await exchange.run()
                     return exchange
@@ -181,8 +180,10 @@ class Relay:
         message = cause or f'The connection to "{self._call.model}" {how}: {cut}.'
         return Refusal("model_failed", self._runtime.config.redact(message))
 
-    def _report(self) -> Headers:
+    def _report(self) -> RawHeaders:
         call, progress = self._call, self._call.progress
+        if progress.node:  # which sends its own
+            return []
         waits = (f"{name};dur={seconds * 1000:.1f}" for name, seconds in call.waits().items())
         facts = {
             b"x-swapper-model": call.model,

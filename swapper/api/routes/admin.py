@@ -49,15 +49,12 @@ async def get_plan(request: Request) -> Response:
 
 async def load_model(request: Request) -> Response:
     runtime, model = runtime_of(request), await find_model(request, request.path_params["name"])
-    data = await request.body()
-    if data.strip():
+    if (data := await request.body()).strip():
         try:
             asked = msgspec.json.decode(data, type=_Resize)
         except (ValueError, RecursionError) as error:
-            raise Refusal(
-                "invalid_request",
-                f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error}).",
-            ) from None
+            message = f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error})."
+            raise Refusal("invalid_request", message) from None
         size = Size(asked.slots, asked.context, asked.gpu_layers)
         await runtime.commands.resize(model, size, reset=asked.reset)
     else:
@@ -90,9 +87,7 @@ async def forget_sessions(request: Request) -> Response:
     """
     context, name = context_of(request), request.path_params.get("name")
     own, known = (owner_of(request), ""), set(map(owner_for, context.runtime.config.api_keys))
-    forgetting = Forgetting(
-        lambda owner: owner in own or not (context.node or owner in known), name
-    )
+    forgetting = Forgetting(lambda key: key in own or not (context.node or key in known), name)
     context.streams.forget(forgetting)
     count = await context.runtime.commands.forget(forgetting)
     if name is not None and not count:

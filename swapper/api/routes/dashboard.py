@@ -17,12 +17,7 @@ from swapper.service import metrics
 from swapper.telemetry.events import Event
 
 FILES = {path.name: path for path in Path(__file__).with_name("ui").iterdir()}
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "content-security-policy": "default-src 'self'; frame-ancestors 'self'; base-uri 'none'",
     "x-content-type-options": "nosniff",
@@ -42,7 +37,7 @@ async def file(request: Request) -> Response:
         return RedirectResponse("./" + "../" * name.count("/"), 302)
     if name not in FILES:
         raise Refusal("not_found", f"The dashboard has no file {quote(name)}.")
-    return FileResponse(FILES[name], media_type=_TYPES[FILES[name].suffix], headers=_HEADERS)
+    return FileResponse(FILES[name], media_type=_TYPES[name.split(".")[-1]], headers=_HEADERS)
 
 
 async def live(request: Request) -> Response:

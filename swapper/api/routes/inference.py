@@ -1,6 +1,5 @@
 """The routes that are relayed to the model that the request names."""
 
-import contextlib
 import secrets
 from dataclasses import replace
 
@@ -12,7 +11,6 @@ from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import DIALECTS, conversation, dialect_of, json_response
 from swapper.api.dialects.body import Body
 from swapper.api.guards.access import owner_of, token_of, without_keys
-from swapper.api.relay.endpoint import Relaying
 from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.filters import apply_filters
 from swapper.api.relay.forwarding import ClusterRelay, Onward
@@ -44,10 +42,10 @@ def server_path(path: str) -> str:
     return path[2:] if path.startswith("/v/") else path.removeprefix("/audioapi")
 
 
-async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp:
+async def infer(request: Request) -> ASGIApp:
     context, given = context_of(request), token_of(request)
     path = server_path(request.scope["path"])
-    payload, asked = await read_payload(request, cleanup, must_be_json=bool(dialect_of(path)))
+    payload, asked = await read_payload(request, must_be_json=bool(dialect_of(path)))
     outbound = Outbound.of(request, path, payload)
     name = given.model if given else _select(request, outbound, asked)
     target, node = context.runtime.config.destination(name), context.node
@@ -61,7 +59,7 @@ async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp
         known = {*context.names.listed(), *(remote_models(node) if node else ())}
         raise unknown("model", name, sorted(known))
 
-    local = _filtered(outbound, target, name, renamed=name != asked)
+    local = _filtered(outbound, target, name, asked)
     local.is_poll = path in POLL_PATHS
     if node is None or isinstance(target, PeerModel) or local.is_poll:
         return relay(request, local, target)
@@ -71,13 +69,14 @@ async def infer(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp
     return ClusterRelay(node, context.streams, call, local, onward)
 
 
-def _filtered(
-    outbound: Outbound, target: Model | PeerModel, name: str, *, renamed: bool
-) -> Outbound:
+def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: object) -> Outbound:
     if isinstance(target, PeerModel):
         filters, model_name = target.peer.filters, target.name
     else:
-        filters, model_name = target.filters, target.use_model_name or name * renamed
+        filters, model_name = (
+            target.filters,
+            target.use_model_name or (name if name != asked else ""),
+        )
     if isinstance(body := outbound.body, Body):
         return replace(outbound, body=apply_filters(body, filters, name, model_name))
     return replace(outbound, body=Form(body.parts, model_name) if isinstance(body, Form) else body)
@@ -127,8 +126,5 @@ def _call(request: Request, outbound: Outbound, model: Model) -> Call:
     return Call(model.id, outbound.path, owner_of(request), outbound.read_conversation())
 
 
-routes = [
-    Route(path, Relaying(infer), methods=[method])
-    for method, paths in (("POST", POST_PATHS), ("GET", GET_PATHS))
-    for path in paths
-]
+routes = [Route(path, infer, methods=["POST"]) for path in POST_PATHS]
+routes += [Route(path, infer) for path in GET_PATHS]

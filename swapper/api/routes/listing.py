@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -10,12 +9,12 @@ from starlette.routing import Route
 
 from swapper.api.context import Context, context_of
 from swapper.api.dialects import json_response
+from swapper.api.dialects.base import Json
 from swapper.cluster.overview import remote_models
 from swapper.config.sections import Capabilities, Selector
 from swapper.config.types import Model, is_pattern
 
 STARTED = int(time.time())
-Json = dict[str, Any]
 
 
 def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None = None) -> Json:
@@ -37,11 +36,7 @@ def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None =
 
 
 def _capabilities(can: Capabilities) -> Json:
-    architecture: Json = {}
-    if can.inputs:
-        architecture["input_modalities"] = can.inputs
-    if can.outputs:
-        architecture["output_modalities"] = can.outputs
+    architecture: Json = {"input_modalities": can.inputs, "output_modalities": can.outputs}
     if can.inputs and can.outputs:
         architecture["modality"] = f"{'+'.join(can.inputs)}->{'+'.join(can.outputs)}"
     abilities = {
@@ -54,7 +49,7 @@ def _capabilities(can: Capabilities) -> Json:
         "reranker": can.reranker,
     }
     fields = {
-        "architecture": architecture,
+        "architecture": {name: value for name, value in architecture.items() if value},
         "capabilities": {name: True for name, has in abilities.items() if has},
         "supported_parameters": ["tools", "tool_choice"] * can.tools,
         "context_length": can.context,
@@ -67,9 +62,8 @@ def _entries(context: Context) -> Iterator[Json]:
 
     def is_loaded(name: str) -> bool:
         if selector := config.selectors.get(name):
-            return any(
-                map(is_loaded, selector.targets[: 1 if selector.strategy == "pin" else None])
-            )
+            targets = selector.targets[:1] if selector.strategy == "pin" else selector.targets
+            return any(map(is_loaded, targets))
         model = config.find(name)
         return model is not None and runtime.view.model(model.id).is_serving
 
@@ -118,9 +112,5 @@ async def get_model(request: Request) -> Response:
     raise context.names.unknown(name)
 
 
-routes = [
-    Route("/v1/models", list_models),
-    Route("/v1/models/", list_models),
-    Route("/models", list_models),
-    Route("/v1/models/{name:path}", get_model),
-]
+routes = [Route(path, list_models) for path in ("/v1/models", "/v1/models/", "/models")]
+routes.append(Route("/v1/models/{name:path}", get_model))

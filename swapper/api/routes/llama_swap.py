@@ -19,17 +19,10 @@ async def running(request: Request) -> Response:
     runtime, rows = runtime_of(request), []
     for model, port, phase in runtime.view.processes():
         command = shlex.join(word.replace(PORT, str(port)) for word in model.cmd)
-        rows.append(
-            {
-                "model": model.id,
-                "state": phase,
-                "cmd": runtime.config.redact(command),
-                "proxy": runtime.config.redact(model.proxy.replace(PORT, str(port))),
-                "ttl": int(model.ttl or 0),
-                "name": model.name,
-                "description": model.description,
-            }
-        )
+        proxy = runtime.config.redact(model.proxy.replace(PORT, str(port)))
+        process = {"model": model.id, "state": phase, "cmd": runtime.config.redact(command)}
+        about = {"ttl": int(model.ttl or 0), "name": model.name, "description": model.description}
+        rows.append({**process, "proxy": proxy, **about})
     return json_response({"running": rows})
 
 

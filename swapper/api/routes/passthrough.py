@@ -1,6 +1,5 @@
 """/upstream/MODEL/PATH and /comfyui/PATH: any route of a model's own server."""
 
-import contextlib
 import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -14,7 +13,6 @@ from starlette.websockets import WebSocket
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import dialect_of, error_response
 from swapper.api.guards.limits import read_json
-from swapper.api.relay.endpoint import Relaying
 from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.payloads import spool
 from swapper.api.routes import resuming
@@ -56,9 +54,7 @@ def address_of(request: HTTPConnection) -> Address:
 
 
 def _rest(segments: list[str]) -> str:
-    return "".join(
-        f"/{quote(segment, safe='%:@!$&()*+,;=', encoding='latin-1')}" for segment in segments
-    )
+    return quote("/".join(["", *segments]), safe="/%:@!$&()*+,;=", encoding="latin-1")
 
 
 def _check_path(request: Request, path: str, target: Model | PeerModel, config: Config) -> None:
@@ -75,7 +71,7 @@ def _check_path(request: Request, path: str, target: Model | PeerModel, config: 
             )
 
 
-async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> ASGIApp:
+async def pass_through(request: Request) -> ASGIApp:
     runtime, address = runtime_of(request), address_of(request)
     target, is_read = address.target, request.method in ("GET", "HEAD")
     if not address.path:
@@ -90,7 +86,7 @@ async def pass_through(request: Request, cleanup: contextlib.AsyncExitStack) -> 
         if model.capabilities or (not model.has_loaded and engine_for(target).is_named()):
             return await handler(request)
     generates = request.method == "POST" and dialect_of(path)
-    payload = await read_json(request) if generates else await spool(request, cleanup)
+    payload = await read_json(request) if generates else await spool(request)
     outbound = Outbound.of(request, path if generates else address.path, payload)
     if isinstance(target, Model) and not address.may_load:
         runtime.requests.peek(target.id)  # which refuses unless it is loaded
@@ -111,6 +107,6 @@ async def pass_socket(socket: WebSocket) -> None:
 
 _PATHS = ("/upstream/{rest:path}", "/comfyui/{rest:path}")
 routes: list[BaseRoute] = [
-    *(Route(path, Relaying(pass_through), methods=_METHODS) for path in ("/comfyui", *_PATHS)),
+    *(Route(path, pass_through, methods=_METHODS) for path in ("/comfyui", *_PATHS)),
     *(WebSocketRoute(path, pass_socket) for path in _PATHS),
 ]

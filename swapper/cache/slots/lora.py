@@ -12,7 +12,7 @@ def lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> Lo
     tag = model.slot_tags.get(asks.tag or "")
     if tag and tag.lora is not None:
         scales = {entry.id: entry.scale for entry in tag.lora}
-        if any(index >= len(capabilities.default_lora) for index in scales):
+        if max(scales, default=-1) >= len(capabilities.default_lora):
             raise Refusal(
                 "model_failed",
                 f'The tag "{asks.tag}" scales adapter {max(scales)}, but "{model.id}" has loaded '

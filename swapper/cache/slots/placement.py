@@ -62,150 +62,146 @@ def allowed_slots(slots: Sequence[Slot], asks: Conversation) -> frozenset[int]:
     return frozenset(allowed)
 
 
-def place(
-    want: SlotRequest,
-    slots: Sequence[Slot],
-    snapshots: Iterable[Snapshot],
-    capabilities: Capabilities,
-    stats: CacheStats,
-    *,
-    can_save: bool,
-) -> Placement | Blocked | NeedsCount:
-    idle = [slot for slot in slots if not slot.busy]
-    free = [slot for slot in idle if slot.id in want.allowed]
-    if not free:
-        return Blocked("a free slot")
-    if (want.alone or want.asks.choices > 1) and len(idle) < len(slots):
-        return Blocked("the other slots to finish, as it needs them too", by_pool=True)
+@dataclass(frozen=True)
+class Placer:
+    request: SlotRequest
+    slots: Sequence[Slot]
+    limits: Capabilities
+    stats: CacheStats
+    can_save: bool
 
-    sources = idle if can_save else free
-    match = (
-        _best_match(want, sources, snapshots, capabilities, stats) if want.asks.use_cache else None
-    )
-    target = _target(want, free, match, capabilities, stats, can_save)
-    if match and not can_save and match.source is not target:
-        match = _match(want, target, target.record)
+    def place(self, snapshots: Iterable[Snapshot]) -> Placement | Blocked | NeedsCount:
+        request, pool, can_save = self.request, self.limits.pool, self.can_save
+        asks, idle = request.asks, [slot for slot in self.slots if not slot.busy]
+        free = [slot for slot in idle if slot.id in request.allowed]
+        running = len(idle) < len(self.slots)
+        if not free:
+            return Blocked("a free slot")
+        if (request.alone or asks.choices > 1) and running:
+            return Blocked("the other slots to finish, as it needs them too", by_pool=True)
 
-    reserved, open_ended = _reservation(want, match, capabilities, stats)
-    room = (capabilities.pool or 0) - sum(slot.reserved for slot in slots if slot.busy)
-    others = sorted((s for s in idle if s is not target and s.record), key=_worth)
-    crowded = capabilities.pool is not None and reserved + sum(s.tokens for s in others) > room
-    running = len(idle) < len(slots)
-    if crowded and want.exact_tokens is None and (running or (can_save and others)):
-        return NeedsCount()
-    if capabilities.pool and running and reserved > room:
-        return Blocked("room in the shared KV pool", by_pool=True)
+        match = self._best_match(idle if can_save else free, snapshots) if asks.use_cache else None
+        target = self._target(free, match)
+        if match and not can_save and match.source is not target:
+            match = self._match(target)
 
-    erase = (
-        others if capabilities.clears_idle_slots else _to_erase(others, room - reserved, crowded)
-    )
-    if match and match.source in erase and match.source in free and not want.asks.session:
-        # The sibling would have to leave anyway, so take its place and spare a restore.
-        erase = [s for s in (*erase, target) if s is not match.source and s.record]
-        target = match.source
+        reserved, open_ended = self._reservation(match)
+        room = (pool or 0) - sum(slot.reserved for slot in self.slots if slot.busy)
+        others = sorted((s for s in idle if s is not target and s.record), key=_worth)
+        wanted = reserved + sum(slot.tokens for slot in others)
+        crowded = pool is not None and wanted > room
+        if crowded and request.exact_tokens is None and (running or (can_save and others)):
+            return NeedsCount()
+        if pool and running and reserved > room:
+            return Blocked("room in the shared KV pool", by_pool=True)
 
-    borrowed = [slot for slot in idle if slot is not target] if want.asks.choices > 1 else []
-    at_risk = [*erase, *borrowed]
-    if open_ended and capabilities.pool and reserved + sum(s.tokens for s in others) > room / 2:
-        at_risk += others  # a long reply makes the server drop them without a word
-    if _would_lose(target, want, capabilities):
-        at_risk.append(target)
-    return Placement(
-        slot=target,
-        cache=_cache_use(match, target),
-        reason=_reason(want, match, slots),
-        reserved=capabilities.pool if want.alone and capabilities.pool else reserved,
-        match=match,
-        save=[slot for slot in dict.fromkeys(at_risk) if can_save and slot.record],
-        erase=erase if can_save else [],
-        borrowed=borrowed,
-    )
+        erase = _to_erase(others, room - reserved) if crowded else []
+        erase = others if self.limits.clears_idle_slots else erase
+        if match and match.source in erase and match.source in free and not asks.session:
+            # The sibling would have to leave anyway, so take its place and spare a restore.
+            erase = [s for s in (*erase, target) if s is not match.source and s.record]
+            target = match.source
+
+        borrowed = [slot for slot in idle if slot is not target] if asks.choices > 1 else []
+        at_risk = [*erase, *borrowed]
+        if open_ended and pool and wanted > room / 2:
+            at_risk += others  # a long reply makes the server drop them without a word
+        if self._would_lose(target.record):
+            at_risk.append(target)
+        save = [slot for slot in dict.fromkeys(at_risk) if can_save and slot.record]
+        reserved, erase = pool if request.alone and pool else reserved, erase if can_save else []
+        cache, reason = _cache_use(match, target), self._reason(match)
+        return Placement(target, cache, reason, reserved, match, save, erase, borrowed)
+
+    def _match(self, source: Slot | Snapshot) -> Match | None:
+        asks, record = self.request.asks, source.record
+        if record is None or record.scope != self.request.scope:
+            return None
+        if not is_useful(asks.prompt, shared := shared_length(record.text, asks.prompt.text)):
+            return None
+        if asks.session and record.session:
+            return Match(source, record, shared, asks.session == record.session)
+        editing = asks.transient and record.transient
+        return Match(source, record, shared, editing or shared >= asks.prompt.opening_end)
+
+    def _pays_to_restore(self, match: Match, at_hand: int = 0, *, must_save: bool = False) -> bool:
+        record, text = match.record, self.request.asks.prompt.text
+        gained = record.tokens_in(match.shared - at_hand)
+        pays = self.stats.worth_restoring(record.tokens, gained, needs_saving=must_save)
+        return pays and can_restore(record, text, match.shared, self.limits.rewind_limit)
+
+    def _best_match(self, slots: Sequence[Slot], snapshots: Iterable[Snapshot]) -> Match | None:
+        def is_here(match: Match) -> bool:
+            return isinstance(match.source, Slot) and match.source.id in self.request.allowed
+
+        def quality(match: Match) -> tuple[int, bool, bool, bool, int]:
+            hinted = match.record.hint is not None and match.record.hint == self.request.asks.hint
+            return match.shared, match.own, is_here(match), hinted, -match.record.tokens
+
+        found = list(filter(None, (*map(self._match, slots), *map(self._match, snapshots))))
+        at_hand = max((match.shared for match in found if is_here(match)), default=0)
+        fitting = (m for m in found if is_here(m) or m.record.tokens <= self.limits.context)
+        usable = (m for m in fitting if is_here(m) or self._pays_to_restore(m, at_hand))
+        return max(usable, key=quality, default=None)
+
+    def _target(self, free: Sequence[Slot], match: Match | None) -> Slot:
+        session, owner = self.request.asks.session, self.request.scope.owner
+        for slot in free if session else ():
+            if slot.record and (slot.record.scope.owner, slot.record.session) == (owner, session):
+                return slot
+        if match and isinstance(source := match.source, Slot) and source in free:
+            someone_elses = match.record.session not in (None, session)
+            if not someone_elses and (match.own or not self.can_save):
+                return source
+            if self.can_save and not self._pays_to_restore(match, must_save=not source.is_saved):
+                return source
+        return min(free, key=_worth)
+
+    def _reservation(self, match: Match | None) -> tuple[int, bool]:
+        """Tokens for the prompt and its reply, and whether the reply may outgrow them."""
+        asks, exact, context = self.request.asks, self.request.exact_tokens, self.limits.context
+        spared = max(0, match.shared - match.record.tokens) if match else 0
+        tokens = asks.prompt.most_tokens - spared if exact is None else exact
+        limit = asks.max_tokens or self.limits.longest_reply
+        open_ended = limit is None or (exact or 0) + limit > context
+        reply = self.stats.generous_reply(context) if open_ended or not limit else limit
+        needed = max(tokens + reply * asks.choices, match.record.tokens if match else 0)
+        return min(needed, context), open_ended
+
+    def _would_lose(self, record: Record | None) -> bool:
+        """Whether running where this is overwrites something that may be asked for again."""
+        text = self.request.asks.prompt.text
+        if record is None or (record.transient and self.request.asks.transient):
+            return False
+        if record.scope != self.request.scope:
+            return True
+        if (shared := shared_length(record.text, text)) == len(text) == record.prompt_end:
+            # Regenerating. Saving also rewinds a hybrid, which would abort on a cache of just this.
+            return self.limits.rewind_limit == 0 or 2 * shared < len(record.text)
+        return not is_continued(record, text, shared)
+
+    def _reason(self, match: Match | None) -> str:
+        asks, prompt, scope = self.request.asks, self.request.asks.prompt, self.request.scope
+        if not asks.use_cache:
+            return "the request set cache_prompt to false"
+        if match:
+            whole = match.shared in (len(match.record.text), len(prompt.text))
+            return "" if whole else prompt.describe_change(match.shared)
+        records = (slot.record for slot in self.slots if slot.record)
+        for record in (record for record in records if record.scope.owner == scope.owner):
+            if is_useful(prompt, shared := shared_length(record.text, prompt.text)):
+                if record.scope != scope:
+                    return "its cache was made with other LoRA scales"
+                return "the slot that holds its prefix was busy or not open to it"
+            is_same_session = asks.session and record.session == asks.session
+            if is_same_session or (asks.hint and record.hint == asks.hint):
+                return prompt.describe_change(max(shared, prompt.content_start))
+        return "no earlier prompt starts the same way"
 
 
-def _match(want: SlotRequest, source: Slot | Snapshot, record: Record | None) -> Match | None:
-    if record is None or record.scope != want.scope:
-        return None
-    shared = shared_length(record.text, want.asks.prompt.text)
-    if not is_useful(want.asks.prompt, shared):
-        return None
-    if want.asks.session and record.session:
-        return Match(source, record, shared, want.asks.session == record.session)
-    editing = want.asks.transient and record.transient
-    return Match(source, record, shared, editing or shared >= want.asks.prompt.opening_end)
-
-
-def _best_match(
-    want: SlotRequest,
-    slots: Sequence[Slot],
-    snapshots: Iterable[Snapshot],
-    capabilities: Capabilities,
-    stats: CacheStats,
-) -> Match | None:
-    def quality(match: Match) -> tuple[int, bool, bool, bool, int]:
-        in_slot = isinstance(match.source, Slot) and match.source.id in want.allowed
-        hinted = want.asks.hint is not None and match.record.hint == want.asks.hint
-        return match.shared, match.own, in_slot, hinted, -match.record.tokens
-
-    def usable(match: Match) -> bool:
-        record = match.record
-        gained = record.tokens_in(match.shared - (at_hand.shared if at_hand else 0))
-        return (
-            record.tokens <= capabilities.context
-            and can_restore(record, want.asks.prompt.text, match.shared, capabilities.rewind_limit)
-            and stats.worth_restoring(record.tokens, gained)
-        )
-
-    in_slots = [(slot, m) for slot in slots if (m := _match(want, slot, slot.record))]
-    here = [match for slot, match in in_slots if slot.id in want.allowed]
-    at_hand = max(here, key=quality, default=None)
-    elsewhere = [match for slot, match in in_slots if slot.id not in want.allowed]
-    elsewhere += [m for snapshot in snapshots if (m := _match(want, snapshot, snapshot.record))]
-    return max([*here, *filter(usable, elsewhere)], key=quality, default=None)
-
-
-def _target(
-    want: SlotRequest,
-    free: Sequence[Slot],
-    match: Match | None,
-    capabilities: Capabilities,
-    stats: CacheStats,
-    can_save: bool,
-) -> Slot:
-    for slot in free:
-        record = slot.record
-        if (
-            record
-            and want.asks.session
-            and _session_of(record) == (want.scope.owner, want.asks.session)
-        ):
-            return slot
-    if match and isinstance(match.source, Slot) and match.source in free:
-        gained = match.record.tokens_in(match.shared)
-        can_copy = (
-            can_save
-            and can_restore(
-                match.record, want.asks.prompt.text, match.shared, capabilities.rewind_limit
-            )
-            and stats.worth_restoring(
-                match.record.tokens, gained, needs_saving=not match.source.is_saved
-            )
-        )
-        someone_elses = match.record.session not in (None, want.asks.session)
-        if (match.own and not someone_elses) or (not can_copy and (can_save or not someone_elses)):
-            return match.source
-    return min(free, key=_worth)
-
-
-def _to_erase(idle: list[Slot], spare: int, crowded: bool) -> list[Slot]:
+def _to_erase(idle: list[Slot], spare: int) -> list[Slot]:
     """The least valued slots, until the rest fit in the spare tokens."""
-    count = 0
-    while crowded and count < len(idle) and sum(slot.tokens for slot in idle[count:]) > spare:
-        count += 1
-    return idle[:count]
-
-
-def _session_of(record: Record) -> tuple[str, str | None]:
-    return record.scope.owner, record.session
+    return [slot for at, slot in enumerate(idle) if sum(s.tokens for s in idle[at:]) > spare]
 
 
 def _worth(slot: Slot) -> tuple[bool, bool, float]:
@@ -213,61 +209,7 @@ def _worth(slot: Slot) -> tuple[bool, bool, float]:
     return slot.record is not None, bool(slot.record and slot.record.session), slot.used_at
 
 
-def _reservation(
-    want: SlotRequest, match: Match | None, capabilities: Capabilities, stats: CacheStats
-) -> tuple[int, bool]:
-    """Tokens for the prompt and its reply, and whether the reply may outgrow them."""
-    tokens = want.exact_tokens
-    if tokens is None:
-        spared = max(0, match.shared - match.record.tokens) if match else 0
-        tokens = want.asks.prompt.most_tokens - spared
-    limit = want.asks.max_tokens or capabilities.longest_reply
-    least = tokens if want.exact_tokens is not None else 0
-    open_ended = limit is None or least + limit > capabilities.context
-    reply = stats.generous_reply(capabilities.context) if open_ended or not limit else limit
-    needed = max(tokens + reply * want.asks.choices, match.record.tokens if match else 0)
-    return min(needed, capabilities.context), open_ended
-
-
-def _would_lose(slot: Slot, want: SlotRequest, capabilities: Capabilities) -> bool:
-    """Whether running in this slot overwrites something that may be asked for again."""
-    record, text = slot.record, want.asks.prompt.text
-    if record is None or (record.transient and want.asks.transient):
-        return False
-    if record.scope != want.scope:
-        return True
-    shared = shared_length(record.text, text)
-    if shared == len(text) == record.prompt_end:
-        # Regenerating. Saving also rewinds a hybrid, which would abort on a cache of just this.
-        return capabilities.rewind_limit == 0 or 2 * shared < len(record.text)
-    return not is_continued(record, text, shared)
-
-
 def _cache_use(match: Match | None, target: Slot) -> CacheUse:
     if match is None:
         return "miss"
-    if not match.own:
-        return "seeded"
-    return "slot" if match.source is target else "restored"
-
-
-def _reason(want: SlotRequest, match: Match | None, slots: Sequence[Slot]) -> str:
-    if not want.asks.use_cache:
-        return "the request set cache_prompt to false"
-    if match:
-        whole = match.shared in (len(match.record.text), len(want.asks.prompt.text))
-        return "" if whole else want.asks.prompt.describe_change(match.shared)
-    for slot in slots:
-        record = slot.record
-        if record is None or record.scope.owner != want.scope.owner:
-            continue
-        shared = shared_length(record.text, want.asks.prompt.text)
-        if is_useful(want.asks.prompt, shared):
-            if record.scope != want.scope:
-                return "its cache was made with other LoRA scales"
-            return "the slot that holds its prefix was busy or not open to it"
-        if (want.asks.session and record.session == want.asks.session) or (
-            want.asks.hint and record.hint == want.asks.hint
-        ):
-            return want.asks.prompt.describe_change(max(shared, want.asks.prompt.content_start))
-    return "no earlier prompt starts the same way"
+    return "seeded" if not match.own else "slot" if match.source is target else "restored"

@@ -13,26 +13,18 @@ from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.scheduler import POLL_PAUSES, ServerGone, SlotScheduler
 from swapper.cache.slots.state import SlotRequest
 from swapper.cache.snapshots.mover import SnapshotMover
-from swapper.cache.stats import CacheStats
-from swapper.engines.capabilities import Capabilities, EngineError, Slots
+from swapper.engines.capabilities import EngineError, Slots
 from swapper.errors import Refusal, internal_error
 from swapper.telemetry.jobs import Jobs
 
 
 class SlotPool:
     def __init__(
-        self,
-        server: Slots,
-        capabilities: Capabilities,
-        stats: CacheStats,
-        mover: SnapshotMover | None,
-        jobs: Jobs,
+        self, scheduler: SlotScheduler, server: Slots, mover: SnapshotMover | None, jobs: Jobs
     ) -> None:
-        self._server, self._mover, self._jobs, self._events = server, mover, jobs, jobs.events
-        self.scheduler = SlotScheduler(capabilities, stats, mover)
-        self._answers: dict[
-            int, asyncio.Future[Any]
-        ] = {}  # by a request's number, or an event's id
+        self.scheduler, self._server, self._mover = scheduler, server, mover
+        self._jobs, self._events = jobs, jobs.events
+        self._answers: dict[int, asyncio.Future[Any]] = {}  # by request number, or an event's id
         self._work: m.Work | None = None
         self._wake = anyio.Event()
 

@@ -18,9 +18,9 @@ from swapper.cache.conversations import Outcome
 from swapper.cache.records import Record, Scope
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, allowed_slots, place
+from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
 from swapper.cache.slots.state import Slot, SlotRequest
-from swapper.cache.slots.transfers import SnapshotIndex, Transfers
+from swapper.cache.slots.transfers import Index, Transfers
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 
@@ -34,14 +34,11 @@ class ServerGone(Exception):
 
 
 class SlotScheduler:
-    def __init__(
-        self, capabilities: Capabilities, stats: CacheStats, index: SnapshotIndex | None
-    ) -> None:
-        self._capabilities, self._stats = capabilities, stats
-        self.transfers = Transfers(capabilities, stats, index)
+    def __init__(self, limits: Capabilities, stats: CacheStats, index: Index | None) -> None:
+        self._limits, self._stats, self.transfers = limits, stats, Transfers(limits, stats, index)
         # A slot that has never run anything has no scales, which counts as different from any.
-        lora = None if capabilities.default_lora else ()
-        self.slots = [Slot(number, lora=lora) for number in range(capabilities.slots)]
+        lora = None if limits.default_lora else ()
+        self.slots = [Slot(number, lora=lora) for number in range(limits.slots)]
         self.waiting: dict[int, SlotRequest] = {}  # with the one whose slot is being prepared
         self.lingering: dict[int, tuple[Grant, int]] = {}  # with the polls so far
         self._running: dict[int, Grant] = {}
@@ -67,7 +64,7 @@ class SlotScheduler:
 
     def next_deadline(self) -> float:
         """When TimePassed is next due: slots are saved well before the server goes to sleep."""
-        sleeps_after = self._capabilities.sleeps_after
+        sleeps_after = self._limits.sleeps_after
         if self._is_saved_for_sleep or not sleeps_after:
             return math.inf
         return self._active_at + min(sleeps_after / 4, 5)
@@ -162,10 +159,8 @@ class SlotScheduler:
         slots = [s for s in self.slots if s.record and asked.forgetting.covers_record(s.record)]
         found = {slot.record.conversation for slot in slots if slot.record}
         for grant in self._running.values():  # their replies go on, and are not kept
-            request = grant.request
-            if asked.forgetting.covers(
-                request.scope.owner, grant.conversation, request.asks.session
-            ):
+            owner, session = grant.request.scope.owner, grant.request.asks.session
+            if asked.forgetting.covers(owner, grant.conversation, session):
                 grant.is_forgotten = True
                 found.add(grant.conversation)
         self._forget(slots)
@@ -185,11 +180,11 @@ class SlotScheduler:
     def _tidy(self, now: float) -> None:
         idle, self._is_tidy_due = [slot for slot in self.slots if not slot.busy], False
         # Its RAM cache would take a copy, and there may be no `erase` without snapshots.
-        if not self._capabilities.has_ram_cache:
+        if not self._limits.has_ram_cache:
             self.transfers.add("reset", (s for s in idle if s in self._forgotten and not s.record))
         self._forgotten.difference_update(idle)
         if self.transfers.is_on:
-            sleeps_after = self._capabilities.sleeps_after or math.inf
+            sleeps_after = self._limits.sleeps_after or math.inf
             if now - self._active_at > sleeps_after * 0.75 and not self._running:
                 for slot in self.slots:  # it may have gone to sleep, which empties them
                     if slot.is_saved:
@@ -222,13 +217,13 @@ class SlotScheduler:
         return None
 
     def _place(self, request: SlotRequest) -> Placement | Blocked | NeedsCount:
-        transfers, limits = self.transfers, self._capabilities
+        transfers, limits = self.transfers, self._limits
         if transfers.is_on and transfers.rewind_limit != limits.rewind_limit:
             limits = replace(limits, rewind_limit=transfers.rewind_limit)
         found = transfers.candidates(request.scope, request.asks.prompt.text)
         can_write = transfers.is_on and transfers.index is not None and transfers.index.can_write()
         can_save = can_write or bool(found)  # a read-only disk still restores
-        return place(request, self.slots, found, limits, self._stats, can_save=can_save)
+        return Placer(request, self.slots, limits, self._stats, can_save).place(found)
 
     def _must_pin(self, request: SlotRequest) -> bool:
         """With only its RAM cache the server's own choice reuses more, so pin only for a reason."""
@@ -239,7 +234,7 @@ class SlotScheduler:
                     slot.contents = "unknown"
         asked = request.asks.session is not None or request.asks.slot is not None
         tagged = any(slot.tags for slot in self.slots)
-        is_ours = self.transfers.index is not None or not self._capabilities.has_ram_cache
+        is_ours = self.transfers.index is not None or not self._limits.has_ram_cache
         return is_ours or asked or tagged or len(self._scopes) > 1
 
     def _prepare(self, grant: Grant) -> None:
@@ -272,7 +267,7 @@ class SlotScheduler:
         yield from self._keep_polling(grant, 0, maybe_busy)
 
     def _note_contents(self, grant: Grant, outcome: Outcome, now: float) -> None:
-        slot, limits = grant.placement.slot, self._capabilities
+        slot, limits = grant.placement.slot, self._limits
         may_rewind = limits.rewind_limit is not None or limits.file_sizes is not None
         contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
         for changed in grant.held:
@@ -288,11 +283,8 @@ class SlotScheduler:
     def _keep_polling(self, grant: Grant, polls: int, busy: set[int] | None) -> Iterator[m.Poll]:
         """Until the server has stopped working for the request; then its slots are free."""
         busy = set() if busy is None or self._is_gone else busy
-        if (
-            any(s.id in busy for s in grant.held)
-            if grant.pinned
-            else len(busy) > len(self._running)
-        ):
+        is_ours_busy = any(slot.id in busy for slot in grant.held)
+        if is_ours_busy if grant.pinned else len(busy) > len(self._running):
             self.lingering[grant.request.number] = grant, polls + 1
             yield m.Poll(grant.request.number, POLL_PAUSES[min(polls, len(POLL_PAUSES) - 1)])
         else:

@@ -36,7 +36,7 @@ Step = Literal[
 ]
 
 
-class SnapshotIndex(Protocol):
+class Index(Protocol):
     """The snapshots that this server could take. Asking does no I/O."""
 
     def is_on(self) -> bool: ...
@@ -47,10 +47,8 @@ class SnapshotIndex(Protocol):
 
 
 class Transfers:
-    def __init__(
-        self, capabilities: Capabilities, stats: CacheStats, index: SnapshotIndex | None
-    ) -> None:
-        self._capabilities, self._stats, self.index = capabilities, stats, index
+    def __init__(self, limits: Capabilities, stats: CacheStats, index: Index | None) -> None:
+        self._limits, self._stats, self.index = limits, stats, index
         self.steps: deque[tuple[Step, Slot]] = deque()
         self.miss = ""  # why the slot that was last prepared lacks its cache, if so
         self._grant: Grant  # that one
@@ -64,7 +62,7 @@ class Transfers:
 
     @property
     def rewind_limit(self) -> int | None:
-        return 0 if self._stats.saves_only_window else self._capabilities.rewind_limit
+        return 0 if self._stats.saves_only_window else self._limits.rewind_limit
 
     def candidates(self, scope: Scope, text: bytes) -> list[Snapshot]:
         found = self._near(scope, text) if self.is_on else []
@@ -77,9 +75,8 @@ class Transfers:
         self._grant, self.miss, plan = grant, "", grant.placement
         source = plan.match.source if plan.match else plan.slot
         if self.is_on:
-            self.add(
-                "copy", [source] if isinstance(source, Slot) and source is not plan.slot else []
-            )
+            if isinstance(source, Slot) and source is not plan.slot:
+                self.add("copy", [source])
             self.add("save", plan.save)
             self.add("erase", plan.erase)
             self.add("restore", [] if source is plan.slot else [plan.slot])
@@ -92,9 +89,9 @@ class Transfers:
         held = slot.contents
         self._doing = step, slot, held
         match step, held:
-            case "save", Holds() if self.is_on and not (
-                held.is_saved and self._copies(held.record)
-            ):
+            case "save", Holds(record, is_saved=True) if self._copies(record):
+                pass
+            case "save", Holds() if self.is_on:
                 self._do_next(slot, "tokenize")
                 if not self._must_rewind(held):  # though that write may show that it must
                     self._do_next(slot, "write")
@@ -121,7 +118,7 @@ class Transfers:
                 self.finish(m.Finished(is_done=False))
             case "reset", _:
                 slot.lora = None
-                return m.Reset(slot.id, self._capabilities.default_lora)
+                return m.Reset(slot.id, self._limits.default_lora)
         return None
 
     def finish(self, result: m.Finished) -> None:
@@ -132,19 +129,16 @@ class Transfers:
                 if not result.count:  # the server has dropped it
                     slot.contents = "empty"
                 elif not record.token_digest or result.count == record.tokens:
-                    self._mark(
-                        slot, replace(record, tokens=result.count), is_saved=result.is_stored
-                    )
+                    self._mark(replace(record, tokens=result.count), is_saved=result.is_stored)
             case "tokenize", Holds(record), True:
                 self._plan_rewind(slot, record, list(result.tokens), result.count)
             case "tokenize", _, False:
                 self._do_next(slot, "write")
             case "rewind", Holds(record), True:
                 text, kept = record.text[: record.prompt_end], self._kept
-                check = digest(kept) if self._capabilities.file_sizes else None
-                slot.contents = Holds(
-                    replace(record, text=text, tokens=len(kept), rewound=True, token_digest=check)
-                )
+                check = digest(kept) if self._limits.file_sizes else None
+                cut = replace(record, text=text, tokens=len(kept), rewound=True, token_digest=check)
+                slot.contents = Holds(cut)
                 self._do_next(slot, "write")
             case "restore", _, _:
                 self._note_restore(slot, result)
@@ -153,17 +147,17 @@ class Transfers:
             # Unless the prompt extends the window, the server goes back into cells that it lacks.
             case "check window", _, _ if window := slot.window:
                 if digest(result.tokens[: window.tokens]) != window.token_digest:
-                    self.miss = self.miss or self._capabilities.window_reason
+                    self.miss = self.miss or self._limits.window_reason
                     self._do_next(slot, "erase")
             case "reset", _, True:
-                slot.lora = self._capabilities.default_lora
+                slot.lora = self._limits.default_lora
 
     def _do_next(self, slot: Slot, step: Step) -> None:
         self.steps.appendleft((step, slot))
 
     def _near(self, scope: Scope, text: bytes) -> list[Snapshot]:
         found = self.index.near(scope, text) if self.index else []
-        return [s for s in found if is_safe(s.record, s.size, self._capabilities.file_sizes)]
+        return [s for s in found if is_safe(s.record, s.size, self._limits.file_sizes)]
 
     def _copies(self, record: Record) -> list[Snapshot]:
         return [s for s in self._near(record.scope, record.text) if s.record.text == record.text]
@@ -181,7 +175,7 @@ class Transfers:
         if stats.saves_only_window and not record.token_digest:
             return None
         if same := self._copy_of(record):
-            self._mark(slot, record, is_saved=True)
+            self._mark(record, is_saved=True)
             return m.Touch(same)
         others = self._near(record.scope, record.text) if can_rewind else []
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
@@ -189,8 +183,8 @@ class Transfers:
             return m.Save(slot.id, record, can_rewind)
         return m.Skip(record, stats.size_of(record.tokens))
 
-    def _mark(self, slot: Slot, record: Record, *, is_saved: bool) -> None:
-        step, _, before = self._doing
+    def _mark(self, record: Record, *, is_saved: bool) -> None:
+        step, slot, before = self._doing
         assert isinstance(before, Holds)
         is_owed = step == "copy" and self._must_rewind(before)  # its rewound snapshot
         slot.contents = Holds(record, is_saved and not is_owed, before.request)
@@ -217,9 +211,7 @@ class Transfers:
             self.miss = LOST
             return None
         # Other scales would drop the restored cache, and old checkpoints would corrupt it.
-        must_reset = slot.lora != lora or (
-            slot.used and self._capabilities.rewind_limit is not None
-        )
+        must_reset = slot.lora != lora or (slot.used and self._limits.rewind_limit is not None)
         self._restoring = source.record
         return m.Restore(slot.id, source, lora if must_reset else None)
 

@@ -12,19 +12,17 @@ from anyio.to_thread import run_sync
 
 from swapper.cache.records import Record, Snapshot
 from swapper.cache.snapshots import files, folders
+from swapper.telemetry.events import Events
 
 Files = tuple[Path, ...]
 
 
 class Claims:
     def __init__(
-        self,
-        root: Path,
-        on_change: Callable[[Path, list[Snapshot]], None],
-        warn: Callable[[str], None],
+        self, root: Path, on_change: Callable[[Path, list[Snapshot]], None], events: Events
     ) -> None:
         """`on_change` hears what a folder holds whenever it has been taken, or has gone."""
-        self._root, self._on_change, self._warn = root, on_change, warn
+        self._root, self._on_change, self._warn = root, on_change, events.warn
         self.claiming = anyio.Lock()
         self.undeleted: dict[Files, Record | None] = {}  # due for deletion, and still there
         self.loss = ""  # of a folder; said until something is saved again

@@ -43,12 +43,8 @@ def scan(folder: Path) -> list[Snapshot]:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError, ValueError):
             found = msgspec.json.decode(note.read_bytes(), type=_Description)
             if found.version == VERSION and path.stat().st_size == found.size:
-                used_at = note.stat().st_mtime
-                snapshots.append(
-                    Snapshot(
-                        found.record, found.identity, path, found.size, used_at, found.checksum
-                    )
-                )
+                file = path, found.size, note.stat().st_mtime, found.checksum
+                snapshots.append(Snapshot(found.record, found.identity, *file))
     return snapshots
 
 
@@ -89,20 +85,18 @@ def accept(path: Path, size: int) -> bool:
     """Whether llama-server wrote all that it says it did. It also leaves files world-readable."""
     with contextlib.suppress(OSError):  # a container's files may not be ours to change
         path.chmod(0o600)
-    try:
+    with contextlib.suppress(OSError):
         return path.stat().st_size == size
-    except OSError:
-        return False
+    return False
 
 
 def commit(snapshot: Snapshot) -> None:
     assert snapshot.checksum
     with snapshot.path.open("rb") as file:
         os.fsync(file.fileno())
-    description = _Description(
-        VERSION, snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record
-    )
-    write_atomically(snapshot.path.with_suffix(".json"), msgspec.json.encode(description))
+    facts = snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record
+    description = msgspec.json.encode(_Description(VERSION, *facts))
+    write_atomically(snapshot.path.with_suffix(".json"), description)
 
 
 def stamp_if_intact(snapshot: Snapshot) -> object | None:
@@ -122,9 +116,9 @@ def touch(path: Path) -> None:
         os.utime(path.with_suffix(".json"))
 
 
-def parts_of(path: Path) -> list[Path]:
+def parts_of(path: Path) -> tuple[Path, ...]:
     """The description comes last, as it is what proves the rest to be swapper's."""
-    return [path.with_suffix(suffix) for suffix in (".kv", ".part", ".json")]
+    return tuple(map(path.with_suffix, (".kv", ".part", ".json")))
 
 
 def delete(paths: Collection[Path]) -> None:

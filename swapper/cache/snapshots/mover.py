@@ -81,9 +81,8 @@ class SnapshotMover:
             if not is_safe(record, size, self.file_sizes):
                 return m.Finished(count=tokens, is_partial=True)
         if not await self.store.add(path, size, self.identity, record, can_rewind=work.can_rewind):
-            await self._explain_failure(
-                "it was cut short or too large. Check the disk's free space and snapshots.maxSize"
-            )
+            fix = "Check the disk's free space and snapshots.maxSize"
+            await self._explain_failure(f"it was cut short or too large. {fix}")
             return m.Finished(count=tokens)
         stats.saves, stats.failure = stats.saves + 1, ""
         announce(self.events, self.model, "saved", record, size, seconds)

@@ -18,21 +18,18 @@ from swapper.config.types import Model
 from swapper.engines.launch import command_key
 from swapper.system.hashing import checksum
 from swapper.system.storage import cache_home, stamps
+from swapper.telemetry.jobs import Jobs
 
 
 class Store:
-    def __init__(
-        self, setting: Snapshots | bool, start: Callable[..., None], warn: Callable[[str], None]
-    ) -> None:
-        """`start` runs a named job in the background."""
+    def __init__(self, setting: Snapshots | bool, jobs: Jobs) -> None:
         self.configure(setting)
         base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
         self.root = (base or cache_home()) / "snapshots"
-        self.size = 0
-        self.written = 0
-        self._start, self._warn = start, warn
+        self.size = self.written = 0
+        self._start, self._warn = jobs.start, jobs.events.warn
         self._earlier_roots: list[Path] = []
-        self._claims = Claims(self.root, self._replace_folder, warn)
+        self._claims = Claims(self.root, self._replace_folder, jobs.events)
         self._snapshots: dict[Snapshot, None] = {}  # least recently used first
         self._indexes: defaultdict[tuple[Path, str, Scope], PrefixIndex] = defaultdict(PrefixIndex)
         self._hashing: dict[Snapshot, anyio.Event] = {}
@@ -195,8 +192,7 @@ class Store:
             self.discard_file(snapshot.path, snapshot.record)
 
     def discard_file(self, path: Path, record: Record | None = None) -> None:
-        paths = tuple(files.parts_of(path))
-        self._claims.undeleted[paths] = record
+        self._claims.undeleted[paths := files.parts_of(path)] = record
         self._start("deleting a snapshot", self._delete_quietly, paths)
 
     async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
@@ -206,19 +202,16 @@ class Store:
             strays = await run_sync(self._claims.scan_strays, {self.root, *self._earlier_roots})
             by_path = {snapshot.path: snapshot for snapshot in (*strays, *self)}
             meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
-            doomed = [(tuple(files.parts_of(snapshot.path)), snapshot) for snapshot in meant]
-            earlier = [
-                p for p, r in list(self._claims.undeleted.items()) if r is None or is_meant(r)
-            ]
-            failures = []
-            for paths, snapshot in (*doomed, *((paths, None) for paths in earlier)):
+            earlier = [p for p, r in self._claims.undeleted.copy().items() if not r or is_meant(r)]
+            doomed, failures = {files.parts_of(snapshot.path): snapshot for snapshot in meant}, []
+            for paths in (*doomed, *earlier):
                 try:
                     await run_sync(self._claims.delete, paths)
                 except OSError as error:
                     failures.append(error)
                     continue
                 self._claims.undeleted.pop(paths, None)
-                if snapshot and snapshot in self:
+                if (snapshot := doomed.get(paths)) and snapshot in self:
                     self._unregister(snapshot)
         if failures:
             raise failures[0]
@@ -255,12 +248,10 @@ class Store:
     def _shrink_to(self, limit: int) -> None:
         if self.size <= limit:
             return
-        for snapshot in sorted(
-            self._snapshots, key=lambda s: (not s.superseded, s.path.parent in self._claims)
-        ):
-            self.discard(snapshot)
-            if self.size <= limit:
-                return
+        ranks = {s: (not s.superseded, s.path.parent in self._claims) for s in self._snapshots}
+        for snapshot in sorted(ranks, key=ranks.__getitem__):
+            if self.size > limit:
+                self.discard(snapshot)
 
     def _expired(self, snapshot: Snapshot) -> bool:
         return 0 < self.settings.ttl < time.time() - snapshot.used_at

@@ -1,7 +1,7 @@
 """llama-server's own routes: slots, snapshots and tokens."""
 
 import contextlib
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -9,43 +9,40 @@ import httpx
 import msgspec
 
 from swapper.engines.capabilities import EngineError, Fields, Lora
+from swapper.engines.launch import Started
 from swapper.system.transport import fetch, send
+
+_UNREADABLE = ValueError, LookupError, TypeError
 
 
 def lora_field(lora: Lora) -> list[dict[str, float]]:
     return [{"id": index, "scale": scale} for index, scale in enumerate(lora)]
 
 
+@dataclass(frozen=True)
 class LlamaClient:
-    def __init__(
-        self, url: str, auth: dict[str, str], patience: float | None, on_silence: Callable[[], None]
-    ) -> None:
-        """`on_silence` hears of a call that got no answer within `patience` seconds."""
-        self.url, self._patience, self._on_silence = url, patience, on_silence
-        self.auth = auth
+    started: Started
+    auth: dict[str, str]
 
     async def call(self, path: str, body: Fields | None = None, shape: Any = Any) -> Any:
         request = httpx.Request(
             "GET" if body is None else "POST",
-            self.url + path,
+            self.started.url + path,
             headers={**self.auth, "content-type": "application/json"},
             content=None if body is None else msgspec.json.encode(body),
-            extensions={"timeout": {"read": self._patience, "write": self._patience}},
+            extensions={"timeout": dict.fromkeys(("read", "write"), self.started.patience)},
         )
         try:
             response = await fetch(request)
         except httpx.HTTPError as error:
             if isinstance(error, httpx.TimeoutException):
-                self._on_silence()
+                self.started.on_silence()
             raise EngineError(f"no answer to {path}: {error!r}") from None
-        try:
+        said = ""
+        with contextlib.suppress(*_UNREADABLE):
             if response.status_code == 200:
                 return msgspec.json.decode(response.content, type=shape)
-        except msgspec.DecodeError:
-            pass
-        said = ""
-        with contextlib.suppress(msgspec.DecodeError):
-            said = f": {msgspec.json.decode(response.content, type=_Failure).error.message}"
+            said = f": {msgspec.json.decode(response.content)['error']['message']}"
         raise EngineError(f"{path} gave {response.status_code}{said}", response.status_code)
 
     async def resumes_streams(self) -> bool:
@@ -58,15 +55,12 @@ class LlamaClient:
 
     async def whole_context(self) -> int | None:
         """The tokens of all slots together, from a build that reports its memory."""
-        request = httpx.Request("GET", f"{self.url}/models/sse", headers=self.auth)
-        with anyio.move_on_after(1), contextlib.suppress(httpx.HTTPError, msgspec.DecodeError):
-            response = await send(request)
-            try:
+        request = httpx.Request("GET", f"{self.started.url}/models/sse", headers=self.auth)
+        with anyio.move_on_after(1), contextlib.suppress(httpx.HTTPError, *_UNREADABLE):
+            async with contextlib.aclosing(await send(request)) as response:
                 async for line in response.aiter_lines():
                     if line.startswith("data:") and '"memory"' in line:
-                        return msgspec.json.decode(line[5:], type=_Status).data.memory.n_ctx
-            finally:
-                await response.aclose()
+                        return int(msgspec.json.decode(line[5:])["data"]["memory"]["n_ctx"])
         return None
 
     async def _act(self, slot: int, action: str, filename: str = "") -> "_SlotAnswer":
@@ -130,26 +124,6 @@ class _SlotAnswer(msgspec.Struct):
     n_saved: int = 0
     n_written: int = 0
     n_erased: int = 0
-
-
-class _Message(msgspec.Struct):
-    message: str
-
-
-class _Failure(msgspec.Struct):
-    error: _Message
-
-
-class _Memory(msgspec.Struct):
-    n_ctx: int
-
-
-class _Loaded(msgspec.Struct):
-    memory: _Memory
-
-
-class _Status(msgspec.Struct):
-    data: _Loaded
 
 
 class _Adapter(msgspec.Struct):

@@ -1,17 +1,15 @@
 """The command for a model that was found as a file, and so has none of its own."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from swapper.config.macros import PORT
 from swapper.config.types import Model
-from swapper.engines.estimates import Memory
 from swapper.engines.llama.estimate import Files
 from swapper.engines.llama.fitting import LlamaEstimator
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.gguf import Header
+from swapper.engines.llama.gguf import GgufFile
 from swapper.engines.llama.program import installed_server
-from swapper.system.devices import Device
+from swapper.system.devices import Device, Memory
 
 LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models
 SHORTEST_CONTEXT = 512
@@ -21,19 +19,13 @@ RANK_POOLING = 4
 
 
 def command_for(
-    path: Path,
-    header: Header,
-    projector: tuple[Path, Header] | None,
-    devices: Sequence[Device],
-    capacity: Memory,
+    model: GgufFile, projector: GgufFile | None, devices: Sequence[Device], capacity: Memory
 ) -> tuple[tuple[str, ...], str]:
     """With a remark on what kind of model it is."""
-    cmd = [*installed_server(), "--port", PORT, "-m", str(path)]
-    cmd += ["--mmproj", str(projector[0])] if projector else []
-    trained, pooling = (
-        header.number("context_length", FALLBACK_CONTEXT),
-        header.number("pooling_type"),
-    )
+    cmd = [*installed_server(), "--port", PORT, "-m", str(model.path)]
+    cmd += ["--mmproj", str(projector.path)] if projector else []
+    header, pooling = model.header, model.header.number("pooling_type")
+    trained = header.number("context_length", FALLBACK_CONTEXT)
     if pooling == RANK_POOLING or "cls.output.weight" in header.tensors:
         kind, role = "; a reranker", ["--reranking"]
     elif pooling or header.get("attention.causal") is False:
@@ -44,7 +36,7 @@ def command_for(
         context = str(min(trained, LONGEST_EMBEDDING))
         cmd += [*role, "-c", context, "-b", context, "-ub", context]
     else:
-        files = Files(header, projector=projector and projector[1])
+        files = Files(header, projector=projector.header if projector else None)
         estimator = LlamaEstimator(files, Flags.of(Model(cmd=tuple(cmd))), devices)
         cmd += ["-c", str(_context(estimator, capacity, trained))]
     return tuple(cmd), f"{header.architecture}, trained on a context of {trained}{kind}"

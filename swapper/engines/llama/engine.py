@@ -1,7 +1,7 @@
 """llama-server behind the engine interface."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from anyio.to_thread import run_sync
@@ -13,21 +13,13 @@ from swapper.engines.base import Engine, Server, Size
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.estimates import Estimator
 from swapper.engines.launch import Launch, Setup, Started, fill_in, uses_slot_dir
-from swapper.engines.llama import (
-    estimate,
-    flags,
-    identity,
-    offload,
-    output,
-    program,
-    ram_cache,
-    warnings,
-)
+from swapper.engines.llama import estimate, flags, identity, offload, output, program, ram_cache
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.fitting import LlamaEstimator
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.probe import probe, probe_snapshots
+from swapper.engines.llama.probe import SnapshotProbe, probe
 from swapper.engines.llama.server import LlamaServer
+from swapper.engines.llama.warnings import command_warnings
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.ports import is_held_by_stranger
@@ -55,16 +47,14 @@ class LlamaEngine(Engine):
         return Size(command.slots, min((limit for limit in limits if limit > 0), default=None))
 
     def resized(self, size: Size) -> Model:
-        return replace(self.model, cmd=(*self.model.cmd, *flags.size_words(**asdict(size))))
+        return replace(self.model, cmd=(*self.model.cmd, *flags.size_words(size)))
 
     def why_no_snapshots(self, *, with_doubts: bool = False) -> str | None:
         if not self._command.generates:
             return "an embedding or reranking model has no conversations"
         if self._command.program is None and not uses_slot_dir(self.model):
-            return (
-                "the command doesn't run llama-server directly; "
-                f"to opt in, pass it --slot-save-path {SLOT_DIR}"
-            )
+            fix = f"to opt in, pass it --slot-save-path {SLOT_DIR}"
+            return f"the command doesn't run llama-server directly; {fix}"
         if with_doubts and self._command.value(flags.PROJECTOR):
             return "with --mmproj, older builds refuse them; its first load will tell"
         return None
@@ -95,7 +85,7 @@ class LlamaEngine(Engine):
         return LlamaEstimator(files, command, devices) if files else None
 
     def warnings(self, *, snapshots: bool) -> Iterable[str]:
-        return warnings.of_command(self.model, snapshots)
+        return command_warnings(self.model, snapshots)
 
     def plan(self, setup: Setup) -> Launch:
         """Settings go by variables where they can, as older builds die of flags that they lack."""
@@ -126,7 +116,7 @@ class LlamaEngine(Engine):
     async def connect(self, started: Started) -> Server:
         command, setup, launch = self._command, started.setup, started.launch
         auth = {"authorization": f"Bearer {self._key}"} if self._key else {}
-        client, found = LlamaClient(started.url, auth, started.patience, started.on_silence), None
+        client, found = LlamaClient(started, auth), None
         if launch.health_path:  # else it may not even be listening yet
             # Looking the port up means reading the kernel's whole table of sockets.
             port = launch.own_port if self.runs_here and not self._has_bound else None
@@ -135,9 +125,6 @@ class LlamaEngine(Engine):
             found = await probe(client, command, ram_cache_off=self._is_ram_cache_off)
         found = found and replace(found, fingerprint=launch.fingerprint)
         if found and setup.snapshots and setup.slot_dir:
-            found = await probe_snapshots(client, command, setup.slot_dir, found, setup.earlier)
-        return (
-            LlamaServer(client, command, found)
-            if found or self.runs_here
-            else Server(started.url, auth)
-        )
+            found = await SnapshotProbe(client, command, setup.slot_dir, setup.earlier).run(found)
+        is_llama = found or self.runs_here
+        return LlamaServer(client, command, found) if is_llama else Server(started.url, auth)

@@ -1,5 +1,6 @@
 """What a command will need, worked out from its GGUF headers. Pure, apart from `read_files`."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -83,11 +84,9 @@ def add_companions(
     gpus = [name for name in estimate.parts if name != HOST]
     if files.projector:
         size = sum(files.projector.tensors.values())
-        parts = estimate.parts[
-            gpus[0] if gpus and not command.has(flags.PROJECTOR_ON_CPU) else HOST
-        ]
-        parts.weights += size
-        parts.buffers += size // 2  # a guess at the encoder's buffers, until it is measured
+        home = gpus[0] if gpus and not command.has(flags.PROJECTOR_ON_CPU) else HOST
+        estimate.parts[home].weights += size
+        estimate.parts[home].buffers += size // 2  # a guess, until it is measured
     for name in gpus:
         estimate.parts[name].buffers += GPU_OVERHEAD
     estimate.parts[HOST].buffers += GPU_OVERHEAD if gpus else PROCESS_OVERHEAD
@@ -142,10 +141,8 @@ def _moved_tensors(command: Flags, visible: Sequence[Device]) -> list[tuple[re.P
     for rule in ",".join(command.values(flags.OVERRIDE_TENSOR)).split(","):
         pattern, _, target = rule.rpartition("=")
         gpu = offload.named_gpu(target, visible)
-        try:
+        with contextlib.suppress(re.error):
             moved += [(re.compile(pattern), gpu.name if gpu else HOST)] if pattern else []
-        except re.error:
-            continue
     return moved
 
 

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from subprocess import DEVNULL
 
 from swapper.config.units import MIB
 from swapper.engines.estimates import Estimate
@@ -36,12 +37,10 @@ def ask(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate | N
     if files.model.recurrent or not command.shares_pool:  # it has no flag for a shared pool
         argv += ["-np", str(command.slots)]
     try:
-        run = subprocess.run(
-            argv, env=command.env, capture_output=True, timeout=TIMEOUT, check=True
-        )
+        output = subprocess.check_output(argv, env=command.env, stderr=DEVNULL, timeout=TIMEOUT)
     except (OSError, subprocess.SubprocessError):
         return None
-    return read_output(run.stdout.decode(errors="replace"), files, command, devices)
+    return read_output(output.decode(errors="replace"), files, command, devices)
 
 
 def _program(command: Flags) -> list[str]:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swapper.config.units import GIB
-from swapper.engines.estimates import Estimate, Memory, fits
+from swapper.engines.base import Size
+from swapper.engines.estimates import Estimate, fits
 from swapper.engines.llama import fit_params, flags, offload
 from swapper.engines.llama.estimate import Files, context_of, from_headers
 from swapper.engines.llama.flags import Flags
-from swapper.system.devices import Device, gpus_of
+from swapper.system.devices import Device, Memory, gpus_of
 
 CONTEXT_STEP = 256
 
@@ -22,9 +23,12 @@ class LlamaEstimator:
         asked = offload.gpu_layers(command)
         self.gpu_layers = self.layers if asked is None else min(asked, self.layers)
 
-    def estimate(self, **size: int | None) -> Estimate:
-        words = (*self._command.words, *flags.size_words(**size))
+    def estimate(self, size: Size | None = None) -> Estimate:
+        words = (*self._command.words, *flags.size_words(size or Size()))
         return from_headers(self._files, replace(self._command, words=words), self._devices)
+
+    def _fits(self, size: Size, budget: Memory) -> bool:
+        return fits(self.estimate(size).memory, budget)
 
     def precise_estimate(self) -> Estimate | None:
         return fit_params.ask(self._files, self._command, self._devices)
@@ -41,8 +45,7 @@ class LlamaEstimator:
 
     def largest_context(self, budget: Memory, most: int = 0, slots: int = 0) -> int:
         def too_large(context: int) -> bool:
-            estimate = self.estimate(context=context * (slots or 1), slots=slots or None)
-            return not fits(estimate.memory, budget)
+            return not self._fits(Size(slots or None, context * (slots or 1)), budget)
 
         contexts = range(CONTEXT_STEP, (most or self.context) + 1, CONTEXT_STEP)
         return bisect_left(contexts, True, key=too_large) * CONTEXT_STEP
@@ -50,7 +53,7 @@ class LlamaEstimator:
     def most_layers(self, budget: Memory) -> int | None:
         uses_gpu = offload.shares(self._command, self._devices)
         counts = range(self.gpu_layers, -1, -1) if uses_gpu else ()
-        return next((n for n in counts if fits(self.estimate(gpu_layers=n).memory, budget)), None)
+        return next((n for n in counts if self._fits(Size(gpu_layers=n), budget)), None)
 
     def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
         if fits(self.estimate().memory, budget):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from swapper.config.command import split_command
 from swapper.config.types import Model
+from swapper.engines.base import Size
 
 
 class Flag(NamedTuple):
@@ -152,22 +153,12 @@ class Flags:
     @property
     def shares_pool(self) -> bool:
         """No route tells this. When in doubt it is the default, and the cautious answer."""
-        if self.has(UNIFIED):
-            return True
-        return (self.number(PARALLEL) or -1) < 0
+        return self.has(UNIFIED) or (self.number(PARALLEL) or -1) < 0
 
     @property
     def runs_llama_here(self) -> bool:
         """Whether the paths in its flags are this machine's."""
-        return bool(self.local_program)
-
-    @property
-    def local_program(self) -> str:
-        return self.program or self.shell_program or ""
-
-    @property
-    def in_shell(self) -> bool:
-        return self.shell_program is not None
+        return bool(self.program or self.shell_program)
 
     @property
     def shows_everything(self) -> bool:
@@ -202,11 +193,9 @@ class Flags:
         return None
 
 
-def size_words(
-    slots: int | None = None, context: int | None = None, gpu_layers: int | None = None
-) -> list[str]:
+def size_words(size: Size) -> list[str]:
     """To add to a command, as the last of two equal flags wins."""
-    given = {PARALLEL: slots, CONTEXT: context, GPU_LAYERS: gpu_layers}
+    given = {PARALLEL: size.slots, CONTEXT: size.context, GPU_LAYERS: size.gpu_layers}
     return [word for flag, n in given.items() if n is not None for word in (flag.names[0], str(n))]
 
 

@@ -49,6 +49,12 @@ class Header:
         return any(name.startswith(prefixes) for name in self.metadata)
 
 
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    header: Header
+
+
 def shards(path: Path) -> list[Path]:
     """Every file of a model that may be split."""
     if not (match := _SHARD.fullmatch(path.name)):

@@ -8,6 +8,7 @@ import re
 import secrets
 import shutil
 from functools import lru_cache
+from os.path import isfile
 from pathlib import Path
 
 from swapper.config.types import Model
@@ -38,14 +39,7 @@ def named_files(model: Model, server: Flags) -> list[Path]:
         if word not in unrelated:  # lists such as a.gguf:0.5,b.gguf:1 too
             names += [word, *re.split(r"[,:=]", word)]
     paths = (path for name in dict.fromkeys(names) if name for path in shards(Path(name)))
-    return [path for path in paths if _is_file(path)]
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # an argument that is too long to be a name
-        return False
+    return list(filter(isfile, paths))  # Path.is_file raises for a word that is too long
 
 
 def launch_identity(model: Model) -> str:
@@ -66,7 +60,7 @@ def portable_identity(model: Model, model_path: str) -> str:
     """
     server = program.inspect(model)
     binary = Path(shutil.which(server.program or "", path=server.env.get("PATH")) or "")
-    files = {*named_files(model, server), *filter(_is_file, shards(Path(model_path)))} - {binary}
+    files = {*named_files(model, server), *filter(isfile, shards(Path(model_path)))} - {binary}
     contents = {str(path): _content(path, tuple(stamps([path]))) for path in files}
 
     def by_content(word: str) -> str:

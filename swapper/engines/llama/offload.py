@@ -58,8 +58,6 @@ def shares(command: Flags, devices: Sequence[Device]) -> dict[str, float]:
         return {}
     if command.value(flags.SPLIT_MODE) == "none":
         return {gpus[min(max(command.number(flags.MAIN_GPU) or 0, 0), len(gpus) - 1)].name: 1.0}
-    parts = [
-        float(part) for part in re.findall(r"\d*\.?\d+", command.value(flags.TENSOR_SPLIT) or "")
-    ]
+    parts = list(map(float, re.findall(r"\d*\.?\d+", command.value(flags.TENSOR_SPLIT) or "")))
     parts = parts[: len(gpus)] if any(parts[: len(gpus)]) else [gpu.total for gpu in gpus]
     return {gpu.name: part / sum(parts) for gpu, part in zip(gpus, parts, strict=False) if part}

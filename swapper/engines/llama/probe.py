@@ -1,7 +1,7 @@
 """Finding out what a server that has just started can do."""
 
 import contextlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import anyio
@@ -81,77 +81,66 @@ async def _shared_pool(server: LlamaClient, command: Flags, slots: int, context:
     return context if command.shares_pool else None
 
 
-async def probe_snapshots(
-    server: LlamaClient,
-    command: Flags,
-    folder: Path,
-    capabilities: Capabilities,
-    earlier: Capabilities | None,
-) -> Capabilities:
-    """`earlier` is of the model's last process. Raises EngineError, as `probe`."""
-    try:
-        return await _probe_snapshots(server, command, folder, capabilities, earlier)
-    except WrongFolder:
-        reason = "its --slot-save-path is not the folder that ${SLOT_DIR} names"
-    except EngineError as error:
-        if not error.status:
-            raise
-        reason = f"its slot routes don't work ({error})"
-        if error.status == 501:
-            reason = "this server refuses to save slots; with --mmproj, older builds can't"
-    return replace(capabilities, no_snapshots_reason=reason)
+@dataclass(frozen=True)
+class SnapshotProbe:
+    server: LlamaClient
+    command: Flags
+    folder: Path
+    earlier: Capabilities | None  # of the model's last process
 
+    async def run(self, found: Capabilities) -> Capabilities:
+        """Raises EngineError, as `probe`."""
+        try:
+            return await self._try(found, CacheProbe(self.server, found.default_lora))
+        except WrongFolder:
+            reason = "its --slot-save-path is not the folder that ${SLOT_DIR} names"
+        except EngineError as error:
+            if not error.status:
+                raise
+            reason = f"its slot routes don't work ({error})"
+            if error.status == 501:
+                reason = "this server refuses to save slots; with --mmproj, older builds can't"
+        return replace(found, no_snapshots_reason=reason)
 
-async def _probe_snapshots(
-    server: LlamaClient,
-    command: Flags,
-    folder: Path,
-    capabilities: Capabilities,
-    earlier: Capabilities | None,
-) -> Capabilities:
-    trial, behaviour = CacheProbe(server, capabilities.default_lora), None
-    await server.erase(0)
-    # `llama serve` could once opt in as a wrapper, and its snapshots keep the identity of one.
-    opted_in = command.subcommand and command.has(flags.SLOT_SAVE_PATH)
-    is_wrapper = command.program is None or opted_in
-    if is_wrapper or command.has(flags.CACHE_IDLE_SLOTS) or command.may_have_projector:
-        # The command doesn't tell all, as a wrapper hides flags and files. So try the server out.
-        behaviour = await trial.likeliest_tokens()
-        await trial.saved_size(folder)
-        capabilities = replace(
-            capabilities, clears_idle_slots=await trial.clears_idle_slots(capabilities.slots)
-        )
+    async def _try(self, found: Capabilities, trial: CacheProbe) -> Capabilities:
+        command, earlier, behaviour = self.command, self.earlier, None
+        await self.server.erase(0)
+        # `llama serve` could once opt in as a wrapper, and its snapshots keep the identity of one.
+        opted_in = command.subcommand and command.has(flags.SLOT_SAVE_PATH)
+        is_wrapper = command.program is None or opted_in
+        if is_wrapper or command.has(flags.CACHE_IDLE_SLOTS) or command.may_have_projector:
+            # The command doesn't tell all, as a wrapper hides flags and files. So try it out.
+            behaviour = await trial.likeliest_tokens()
+            await trial.saved_size(self.folder)
+            found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
 
-    # Not the context size: --fit may change it from one start to the next, and that is harmless.
-    props = msgspec.convert(capabilities.props, _Props)
-    identity = digest((props.build_info, props.chat_template, capabilities.default_lora), behaviour)
-    if earlier and (earlier.fingerprint, earlier.identity) == (capabilities.fingerprint, identity):
-        limit, sizes = earlier.rewind_limit, earlier.file_sizes
-    else:
-        limit, sizes = await _probe_rewinding(trial, command, folder, Path(props.model_path))
-    return replace(capabilities, rewind_limit=limit, file_sizes=sizes, identity=identity)
+        # Not the context size: --fit may change it from one start to the next, which is harmless.
+        props = msgspec.convert(found.props, _Props)
+        identity = digest((props.build_info, props.chat_template, found.default_lora), behaviour)
+        if earlier and (earlier.fingerprint, earlier.identity) == (found.fingerprint, identity):
+            limit, sizes = earlier.rewind_limit, earlier.file_sizes
+        else:
+            limit, sizes = await self._limits(trial, Path(props.model_path))
+        return replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
 
-
-async def _probe_rewinding(
-    trial: CacheProbe, command: Flags, folder: Path, model: Path
-) -> tuple[int | None, FileSizes | None]:
-    """The `rewind_limit` and `file_sizes`."""
-    header = await anyio.to_thread.run_sync(_header, model)
-    window = header.number("attention.sliding_window") if header else 0
-    may_keep_all_cells = command.has(flags.FULL_WINDOW) or not command.shows_everything
-    if header and not (header.recurrent or window or may_keep_all_cells):
-        return None, None
-    sizes = await trial.file_sizes(folder)
-    is_recurrent = header.recurrent if header else not await trial.can_cut_back()
-    await trial.server.reset(0, trial.lora)
-    await trial.server.erase(0)
-    if sizes.has_checkpoints and (is_recurrent or not command.has(flags.FULL_WINDOW)):
-        return None, None
-    if is_recurrent:
-        return 0, None
-    has_limit = window and not command.has(flags.FULL_WINDOW)
-    limit = min(window, REWIND_IN_WINDOW) if has_limit else None
-    return limit, sizes if may_keep_all_cells else None
+    async def _limits(self, trial: CacheProbe, model: Path) -> tuple[int | None, FileSizes | None]:
+        """The `rewind_limit` and `file_sizes`."""
+        header = await anyio.to_thread.run_sync(_header, model)
+        window = header.number("attention.sliding_window") if header else 0
+        is_full = self.command.has(flags.FULL_WINDOW)
+        may_keep_all_cells = is_full or not self.command.shows_everything
+        if header and not (header.recurrent or window or may_keep_all_cells):
+            return None, None
+        sizes = await trial.file_sizes(self.folder)
+        is_recurrent = header.recurrent if header else not await trial.can_cut_back()
+        await self.server.reset(0, trial.lora)
+        await self.server.erase(0)
+        if sizes.has_checkpoints and (is_recurrent or not is_full):
+            return None, None
+        if is_recurrent:
+            return 0, None
+        limit = min(window, REWIND_IN_WINDOW) if window and not is_full else None
+        return limit, sizes if may_keep_all_cells else None
 
 
 def _header(path: Path) -> gguf.Header | None:

@@ -29,15 +29,14 @@ def inspect(model: Model) -> Flags:
     command = Flags.of(model)
     if not command.runs_llama_here:
         return command
-    program = binary(command.local_program, command.env)
+    program = binary(command.program or command.shell_program or "", command.env)
     options = options_of([program, *command.subcommand], command.env) if program else None
     texts = config_files.read(command.env)
-    if texts and program and options:
-        reads_them = _reads_config_files(*_cache_key([program, *command.subcommand], command.env))
+    if texts and program and options:  # a build that reads them is stopped by a broken one
+        reads_them = _help(_cache_key([program, *command.subcommand], command.env), "[[[") is None
         texts = texts if reads_them else ()
-    return replace(
-        command, options=options, config_texts=texts, configured=config_files.settings(texts)
-    )
+    configured = config_files.settings(texts)
+    return replace(command, options=options, config_texts=texts, configured=configured)
 
 
 def installed_server() -> tuple[str, ...]:
@@ -64,7 +63,7 @@ def binary(name: str, env: Mapping[str, str]) -> str | None:
 def options_of(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, Option] | None:
     """By each of their names. None if the program doesn't say."""
     try:
-        return _options(*_cache_key(argv, env))
+        return _options(_cache_key(argv, env))
     except (OSError, subprocess.SubprocessError):
         return None
 
@@ -81,41 +80,26 @@ def parse_help(text: str) -> dict[str, Option]:
     return options
 
 
-_Variables = tuple[tuple[str, str], ...]
+_Program = tuple[tuple[str, ...], tuple[tuple[str, str], ...], object]  # argv, variables, stamp
 
 
-def _cache_key(
-    argv: Sequence[str], env: Mapping[str, str]
-) -> tuple[tuple[str, ...], _Variables, object]:
+def _cache_key(argv: Sequence[str], env: Mapping[str, str]) -> _Program:
     """llama.cpp's own variables are left out, as a wrong one stops it before its help."""
     variables = tuple(item for item in env.items() if not item[0].startswith("LLAMA_"))
     return tuple(argv), variables, tuple(stamps([Path(argv[0])]))
 
 
-def _help(argv: Sequence[str], variables: _Variables, config: str) -> str | None:
+@lru_cache(maxsize=128)
+def _help(program: _Program, config: str) -> str | None:
     with tempfile.TemporaryDirectory(prefix="swapper-") as folder:
-        env = {**dict(variables), "XDG_CONFIG_HOME": folder}
+        argv, env = [*program[0], "--help"], {**dict(program[1]), "XDG_CONFIG_HOME": folder}
         config_files.user_file(env).parent.mkdir()
         config_files.user_file(env).write_text(config)
-        run = subprocess.run(
-            [*argv, "--help"],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=TIMEOUT,
-        )
+        run = subprocess.run(argv, env=env, input=b"", capture_output=True, timeout=TIMEOUT)
     return None if run.returncode else run.stdout.decode(errors="replace")
 
 
 @lru_cache(maxsize=64)
-def _options(
-    argv: tuple[str, ...], variables: _Variables, _stamp: object
-) -> dict[str, Option] | None:
-    options = parse_help(_help(argv, variables, "") or "")
+def _options(program: _Program) -> dict[str, Option] | None:
+    options = parse_help(_help(program, "") or "")
     return options if "--ctx-size" in options else None
-
-
-@lru_cache(maxsize=64)
-def _reads_config_files(argv: tuple[str, ...], variables: _Variables, _stamp: object) -> bool:
-    """A build that does is stopped by a broken one."""
-    return _help(argv, variables, "[[[") is None

@@ -28,7 +28,7 @@ def refusals(command: Flags) -> Iterator[str]:
     """A sentence for each flag that its program refuses, or may refuse if it can't be asked."""
     options, words = command.options, iter(map(normalized, command.words))
     for word in words:
-        if command.in_shell and _SHELL_OPERATOR.fullmatch(word):
+        if command.shell_program and _SHELL_OPERATOR.fullmatch(word):
             return
         if options is None:
             if word in REPLACEMENTS:

@@ -14,7 +14,7 @@ from swapper.engines.llama.flags import Flags
 class LlamaServer(Server):
     def __init__(self, client: LlamaClient, command: Flags, found: Capabilities | None) -> None:
         slots = client if found and command.generates else None
-        super().__init__(client.url, client.auth, found, slots, shares_streams=True)
+        super().__init__(client.started.url, client.auth, found, slots, shares_streams=True)
         self._client, self._command = client, command
         self._is_stuck = found is not None and found.ram_cache == "stuck on"
         if self._is_stuck:

@@ -11,9 +11,10 @@ from swapper.engines.llama import flags, program
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import shards
 from swapper.engines.llama.refused_flags import refusals
+from swapper.system.storage import stamps
 
 
-def of_command(model: Model, snapshots: bool) -> Iterator[str]:
+def command_warnings(model: Model, snapshots: bool) -> Iterator[str]:
     command = program.inspect(model)
     if flags.mentions_llama(model):
         yield from refusals(command)
@@ -22,7 +23,7 @@ def of_command(model: Model, snapshots: bool) -> Iterator[str]:
         for flag in (flags.MODEL, flags.DRAFT_MODEL, flags.PROJECTOR):
             named = command.value(flag)
             for path in shards(Path(named)) if named and not command.value(flags.HUB_REPO) else ():
-                if not _exists(path):
+                if not stamps([path])[0]:
                     hint = "; no shell expands ~ or $" if str(path)[0] in "~$" else ""
                     yield f'the file "{path}" does not exist{hint}. Check the path'
         if snapshots and command.value(flags.SLOT_SAVE_PATH) and not uses_slot_dir(model):
@@ -40,10 +41,3 @@ def _other_port(model: Model, command: Flags) -> Iterator[str]:
         port = urlsplit(model.proxy).port
         if port != int(default[1]):
             yield f"this llama-server listens on {default[1]}, unlike `proxy`. Add `--port {port}`"
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:
-        return False

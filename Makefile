@@ -16,7 +16,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-old test-clients soak bench lint test-setup clean
+.PHONY: run test test-unit test-old test-clients soak bench lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(ENV) $(SMALL) $(LARGE)
@@ -27,6 +27,9 @@ run: $(ENV) $(SMALL) $(LARGE)
 
 test: test-setup
 	$(PINNED_PATH) pytest -n 2 $(ARGS)
+
+test-unit: $(ENV)
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test-old:
 	$(MAKE) test LLAMA_BUILD=$(OLD_LLAMA)

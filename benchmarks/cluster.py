@@ -37,19 +37,19 @@ class Machine:
 
     def report(self, now: float) -> None:
         self.ends = [end for end in self.ends if end > now]
-        marks = frozenset(mark(c, turn) for c, turn in self.caches.items())
+        hashes = frozenset(hash_of(c, turn) for c, turn in self.caches.items())
         speeds = {
             "reply_seconds": REPLY,
             "seconds_per_token": SECONDS_PER_TOKEN,
             "bytes_per_token": BYTES_PER_TOKEN,
         }
         self.offer = Offer(
-            state="ready", slots={"": SLOTS}, open={"": len(self.ends)}, marks=marks, **speeds
+            state="ready", slots={"": SLOTS}, open={"": len(self.ends)}, hashes=hashes, **speeds
         )
         self.reported_at, self.has_news = now, False
 
 
-def mark(conversation: int, turn: int) -> int:
+def hash_of(conversation: int, turn: int) -> int:
     return 1 << 47 | conversation * TURNS + turn
 
 
@@ -67,7 +67,7 @@ def main(count: int = 100, conversations: int = 10_000) -> None:
     agenda = sorted(
         (rng.uniform(0, span), conversation, 0) for conversation in range(conversations)
     )
-    sent: dict[tuple[int, str], float] = {}  # when each door last sent to each node
+    sent: dict[tuple[int, str], float] = {}  # when each entry node last sent to each node
     evaluated, fetches, changes, waits = 0.0, 0, 0, []
     while agenda:
         now, conversation, turn = heapq.heappop(agenda)
@@ -76,17 +76,17 @@ def main(count: int = 100, conversations: int = 10_000) -> None:
             if (machine.has_news or has_ended) and now - machine.reported_at >= pause:
                 machine.report(now)
                 changes += 1
-        door = rng.randrange(count)
+        entry = rng.randrange(count)
         candidates = [
-            Candidate(name, m.offer, int(sent.get((door, name), -1) > m.reported_at))
+            Candidate(name, m.offer, int(sent.get((entry, name), -1) > m.reported_at))
             for name, m in machines.items()
         ]
-        marks = [
-            (length(earlier), mark(conversation, earlier)) for earlier in reversed(range(turn))
+        hashes = [
+            (length(earlier), hash_of(conversation, earlier)) for earlier in reversed(range(turn))
         ]
-        ask = RoutingRequest(length(turn), marks, key=conversation)
+        ask = RoutingRequest(length(turn), hashes, key=conversation)
         chosen = machines[routing.choose(ask, candidates) or ""]
-        sent[door, chosen.name] = now
+        sent[entry, chosen.name] = now
 
         cached, seconds = chosen.caches.pop(conversation, None), 0.0
         if holder := routing.source(
@@ -113,7 +113,7 @@ def main(count: int = 100, conversations: int = 10_000) -> None:
 
     served = [machine.served for machine in machines.values()]
     held = int(fmean(len(machine.caches) for machine in machines.values())) * MARKS_EACH
-    full = Offer(marks=frozenset(rng.getrandbits(48) for _ in range(held)))
+    full = Offer(hashes=frozenset(rng.getrandbits(48) for _ in range(held)))
     size = len(state.encode(NodeState("name", "http://10.0.0.1:8080", models={"model": full})))
     rate = min(
         1 / pause, max(1 / HEARTBEAT, changes / count / now)

@@ -17,7 +17,8 @@ settings.load_profile("quick")
 
 
 def pytest_sessionstart(session):
-    if not shutil.which("llama-server") or not (MODELS / "tiny-a.gguf").exists():
+    is_set_up = shutil.which("llama-server") and (MODELS / "tiny-a.gguf").exists()
+    if not is_set_up and not all("tests/unit" in path for path in session.config.args):
         pytest.exit("llama-server or the test models are missing. Run `make test`.", returncode=1)
 
 

@@ -61,8 +61,8 @@ class Node:
         text, owner = asks.prompt.text, call.owner
         session = self._hasher.name(owner, asks.session) if asks.session else None
         key = session or self._hasher.name(owner, text[: asks.prompt.opening_end])
-        marks = self._hasher.asked(owner, text) if asks.use_cache else ()
-        return RoutingRequest(len(text), marks, session, asks.tag or "", key)
+        hashes = self._hasher.asked(owner, text) if asks.use_cache else ()
+        return RoutingRequest(len(text), hashes, session, asks.tag or "", key)
 
     def others(self, model: str, tag: str = "") -> list[Candidate]:
         now = time.monotonic()
@@ -103,23 +103,23 @@ class Node:
 
     async def bring_cache(self, model: str, ask: RoutingRequest) -> None:
         """Fetch the conversation's snapshot from another node, if that beats evaluating."""
-        if not ask.marks or not self._can_take(model):
+        if not ask.hashes or not self._can_take(model):
             return
         own = self.reporter.offer(model)
         if holder := routing.source(ask, own, self.others(model)):
             at_hand = routing.held(ask, own)
-            marks = [mark for length, mark in ask.marks if length > at_hand]
-            await self.fetch(Wanted(model, marks, holder=holder))
+            hashes = [h for length, h in ask.hashes if length > at_hand]
+            await self.fetch(Wanted(model, hashes, holder=holder))
 
     def _can_take(self, model: str) -> bool:
         runtime = self.runtime
         return model in runtime.config.models and runtime.view.model(model).may_have_snapshots()
 
     async def give(self, wanted: Wanted) -> AsyncIterator[bytes] | None:
-        ranks = {mark: len(wanted.marks) - index for index, mark in enumerate(wanted.marks)}
+        ranks = {h: len(wanted.hashes) - index for index, h in enumerate(wanted.hashes)}
 
         def rank(record: Record) -> int:
-            return max((ranks.get(mark, 0) for mark in self.reporter.hashes_of(record)), default=0)
+            return max((ranks.get(h, 0) for h in self.reporter.hashes_of(record)), default=0)
 
         return await self.runtime.commands.export_snapshot(wanted.model, wanted.identity, rank)
 
@@ -160,20 +160,22 @@ class Node:
         with anyio.move_on_after(HANDOVER_TIMEOUT):
             for model in self.runtime.config.models:
                 for record, identity in self.runtime.view.model(model).in_snapshots()[:HANDED_OVER]:
-                    marks = self._hasher.asked(record.scope.owner, record.text[: record.prompt_end])
-                    count += await self._hand_over(model, [mark for _, mark in marks[:1]], identity)
+                    hashes = self._hasher.asked(
+                        record.scope.owner, record.text[: record.prompt_end]
+                    )
+                    count += await self._hand_over(model, [h for _, h in hashes[:1]], identity)
         if count:
             self.runtime.events.tell(f"Snapshots handed over to other nodes: {count}.")
         await self.membership.leave()
 
-    async def _hand_over(self, model: str, marks: list[int], identity: str) -> bool:
+    async def _hand_over(self, model: str, hashes: list[int], identity: str) -> bool:
         staying = (c for c in self.others(model) if not (c.is_leaving or c.is_doubtful))
         heirs = [other for other in staying if other.offer.identity in (None, identity)]
-        if not marks or not heirs or any(marks[0] in heir.offer.marks for heir in heirs):
+        if not hashes or not heirs or any(hashes[0] in heir.offer.hashes for heir in heirs):
             return False
-        heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(marks[0], c.node)))
+        heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(hashes[0], c.node)))
         with contextlib.suppress(httpx.HTTPError, ValueError, KeyError):
-            wanted = Wanted(model, marks, holder=self.name)
+            wanted = Wanted(model, hashes, holder=self.name)
             async with self._asking(heir.node, HANDOVER_PATH, wanted) as answer:
                 return answer.status_code == 200
         return False

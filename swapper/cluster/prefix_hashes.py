@@ -1,6 +1,6 @@
 """Compact fingerprints of prompts, which tell nothing of their text to anyone without the secret.
 
-A mark is a keyed hash of a prompt up to some cut. Cuts fall where messages begin and at powers of
+Each is a keyed hash of a prompt up to some cut. Cuts fall where messages begin and at powers of
 two, so two nodes make the same ones without agreeing on anything.
 """
 
@@ -28,26 +28,26 @@ class PrefixHasher:
     def __init__(self, secret: str) -> None:
         self._key = hashlib.sha256(b"marks " + secret.encode()).digest()
 
-    def _marks(self, owner: str, text: bytes, cuts: Sequence[int]) -> list[PrefixHash]:
+    def _hashes(self, owner: str, text: bytes, cuts: Sequence[int]) -> list[PrefixHash]:
         digest = hashlib.blake2b(f"{owner} ".encode(), key=self._key, digest_size=6)
-        done, marks = 0, []
+        done, hashes = 0, []
         for cut in cuts:
             digest.update(text[done:cut])
-            marks.append((done := cut, int.from_bytes(digest.digest())))
-        return marks
+            hashes.append((done := cut, int.from_bytes(digest.digest())))
+        return hashes
 
     def asked(self, owner: str, text: bytes) -> list[PrefixHash]:
         """All that could match, longest first."""
-        return self._marks(owner, text, _cuts(text, ASKED_BOUNDARIES, 32))[::-1]
+        return self._hashes(owner, text, _cuts(text, ASKED_BOUNDARIES, 32))[::-1]
 
     def offered(self, owner: str, text: bytes, session: str | None) -> list[int]:
         """A handful: enough for the next turn, an edit of the last, and a shared system prompt."""
-        marks = [mark for _, mark in self._marks(owner, text, _cuts(text, 2, 2))]
-        return [*marks, self.name(owner, session)] if session else marks
+        hashes = [h for _, h in self._hashes(owner, text, _cuts(text, 2, 2))]
+        return [*hashes, self.name(owner, session)] if session else hashes
 
     def of_record(self, record: Record) -> list[int]:
         return self.offered(record.scope.owner, record.text[: record.prompt_end], record.session)
 
     def name(self, owner: str, name: str | bytes) -> int:
         text = b"\0" + (name if isinstance(name, bytes) else name.encode())
-        return self._marks(owner, text, [len(text)])[0][1]
+        return self._hashes(owner, text, [len(text)])[0][1]

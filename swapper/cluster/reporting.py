@@ -45,7 +45,7 @@ class Reporter:
             seconds_per_token=model.seconds_per_token,
             bytes_per_token=model.bytes_per_token,
             identity=model.identity,
-            marks=frozenset(self._hashes(model, calls)),
+            hashes=frozenset(self._hashes(model, calls)),
         )
 
     def _eviction_seconds(self, name: str) -> float:

@@ -22,7 +22,7 @@ SMALLEST_GAIN = 32  # bytes of prompt
 @dataclass(frozen=True)
 class RoutingRequest:
     length: int = 0  # of the prompt, in bytes
-    marks: Sequence[PrefixHash] = ()
+    hashes: Sequence[PrefixHash] = ()
     session: int | None = None
     tag: str = ""
     key: int = 0  # the same for each turn of a conversation
@@ -39,7 +39,7 @@ class Candidate:
 
 def held(ask: RoutingRequest, offer: Offer) -> int:
     """How many bytes of the prompt the node has a cache for."""
-    return next((length for length, mark in ask.marks if mark in offer.marks), 0)
+    return next((length for length, h in ask.hashes if h in offer.hashes), 0)
 
 
 def affinity(key: int, node: str) -> int:
@@ -62,7 +62,7 @@ def choose(ask: RoutingRequest, candidates: Sequence[Candidate]) -> str | None:
     typical = _typical(candidates)
 
     def is_home(candidate: Candidate) -> bool:
-        return ask.session in candidate.offer.marks
+        return ask.session in candidate.offer.hashes
 
     seconds = {}
     for candidate in usable:

@@ -6,11 +6,12 @@ import msgspec
 from msgspec import Struct
 
 VERSION = 1
+_ON_THE_WIRE = {"hashes": "marks"}
 BOOT = secrets.token_hex(8)
 HEARTBEAT, SILENT_AFTER, FORGOTTEN_AFTER = 1.0, 4.0, 60.0
 
 
-class Offer(Struct, omit_defaults=True):
+class Offer(Struct, omit_defaults=True, rename=_ON_THE_WIRE):
     """One model on one node."""
 
     aliases: tuple[str, ...] = ()
@@ -28,7 +29,7 @@ class Offer(Struct, omit_defaults=True):
     seconds_per_token: float | None = None  # of a prompt
     bytes_per_token: float = 0  # of a snapshot
     identity: str | None = None  # of its weights and settings, once it has run
-    marks: frozenset[int] = frozenset()
+    hashes: frozenset[int] = frozenset()  # of the prompts whose caches it has
 
     @property
     def is_loaded(self) -> bool:
@@ -59,11 +60,11 @@ class Member(Struct):
     failed_at: float = -FORGOTTEN_AFTER
 
 
-class Wanted(Struct):
+class Wanted(Struct, rename=_ON_THE_WIRE):
     """A request for a snapshot. It goes over HTTP, as NATS is far too slow for those."""
 
     model: str
-    marks: list[int]  # the best first
+    hashes: list[int]  # the best first
     identity: str | None = None  # the taker's, if it knows it
     holder: str = ""  # in a handover: the node to fetch it from
 

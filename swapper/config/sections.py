@@ -22,7 +22,7 @@ NO_REUSE = "swapper opens a connection for each request"
 
 
 class LoraScale(Section):
-    id: Count = key(MISSING, "The adapter's position among the model's --lora flags, from 0.")
+    id: Count = key(MISSING, "The adapter's position among those that the model loads, from 0.")
     scale: float = key(1.0, "How strongly it applies.")
 
 

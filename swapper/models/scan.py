@@ -76,7 +76,7 @@ def _read(path: Path) -> GgufFile | None:
         raise ValueError(error.strerror) from None
     kind = header.metadata.get("general.type")
     if kind == "adapter":
-        raise ValueError("it is a LoRA adapter, to be used with --lora")
+        raise ValueError("it is a LoRA adapter, which a model's command must load")
     if header.architecture == "controlvector":
         raise ValueError("it is a control vector")
     if not header.complete:

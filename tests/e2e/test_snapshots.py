@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -164,12 +165,14 @@ def test_two_swappers_do_not_harm_each_others_files(serve, tmp_path):
     assert first.chat("a", PROMPT).evaluated == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts a process's reads")
 def test_damage_after_the_early_check_is_still_seen(serve, threads, gate):
     swapper = serve({"a": llama("tiny-a"), "b": fake()})
     answer, snapshot = saved(swapper)
     with swapper.stream("b", gate=str(gate)):
-        waiting = threads.submit(swapper.chat, "a", PROMPT)
-        swapper.wait_for("b", state="draining")
+        before, waiting = swapper.bytes_read(), threads.submit(swapper.chat, "a", PROMPT)
+        size = snapshot.stat().st_size
+        wait_until(lambda: swapper.bytes_read() - before >= size, "the snapshot to be checked")
         flip_the_middle(snapshot)
     assert (waiting.result().text, waiting.result().cache) == (answer, "miss")
 

@@ -1,9 +1,9 @@
 """Promises 1 to 3 against the real llama-server."""
 
 import re
-import threading
 
 import openai
+import pytest
 
 from tests.support.servers import fake, free_port, llama, streamed_text, user, wait_until
 
@@ -38,20 +38,27 @@ def test_a_burst_for_two_models_costs_two_loads(serve, bare, threads, gate):
     assert swapper.loads() == 2
 
 
-def test_steady_traffic_delays_another_model_by_one_turn(serve, threads):
-    swapper, stop = serve(TWO), threading.Event()
+@pytest.mark.parametrize("holds_turns", [True, False])
+def test_steady_traffic_delays_another_model_by_one_turn(serve, threads, holds_turns):
+    """There is always a request for a in flight or waiting, so only a closed turn lets b in."""
+    swapper = serve({"a": llama("tiny-a", "-c 65536"), "b": llama("tiny-b")}, holdTurns=holds_turns)
+    with swapper.stream("a", max_tokens=60_000, ignore_eos=True):
+        other, overtaking = threads.submit(swapper.chat, "b"), 0
+        swapper.wait_for("a", state="draining")
+        while True:
+            late = threads.submit(swapper.chat, "a")
+            wait_until(lambda late=late: late.done() or waits_for_the_next_turn(swapper))
+            if not late.done():
+                break
+            overtaking += 1
+            assert holds_turns and overtaking < 500, "the turn never closes"
+    assert other.result().text and late.result().text
+    swapper.wait_for_log(r"(?s)b: loaded.*a: loaded")
+    assert re.findall(r"(\w): loaded", swapper.log) == ["a", "b", "a"]
 
-    def keep_busy():
-        while not stop.is_set():
-            swapper.chat("a", max_tokens=100)
 
-    clients = [threads.submit(keep_busy) for _ in range(2)]
-    swapper.wait_for("a", in_flight=2)
-    swapper.chat("b")
-    stop.set()
-    for client in clients:
-        client.result()
-    assert re.findall(r"(\w): loaded", swapper.log)[:2] == ["a", "b"]
+def waits_for_the_next_turn(swapper):
+    return any("next turn" in request["waiting_for"] for request in swapper.status()["queue"])
 
 
 def test_the_least_recently_used_makes_way(serve):

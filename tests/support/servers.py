@@ -306,6 +306,10 @@ class Swapper(Server):
     def wait_for(self, name, **fields):
         wait_until(lambda: fields.items() <= self.model(name).items(), f"{name} to have {fields}")
 
+    def bytes_read(self):
+        """With those of its children that have ended. Only Linux counts them."""
+        return psutil.Process(self.process.pid).io_counters().read_chars
+
     def snapshots(self):
         """The files of the snapshots that have been committed."""
         return [path.with_suffix(".kv") for path in self.snapshot_dir.glob("*/*.json")]

@@ -11,7 +11,7 @@ from swapper.engines.llama.gguf import GgufFile, Header
 from swapper.models.naming import name_models, projector_for, short_aliases
 from swapper.system import amd, host, page_cache
 from swapper.system.devices import Device
-from tests.support.servers import MODELS
+from tools import tiny_gguf
 
 GPUS = [Device("cuda0", 24 * GIB, 0, "GPU-aaa"), Device("cuda1", 8 * GIB, 0, "GPU-bbb")]
 # Seven layers of 1 MiB of attention and 10 MiB of experts, and 1 MiB at either end.
@@ -59,34 +59,17 @@ def test_where_weights_and_cache_go(text, env, expected):
     assert {name: (p.weights / MIB, p.cache / MIB) for name, p in parts.items()} == expected
 
 
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [
-        ("smollm2-135m", "-c 8192"),
-        ("smollm2-135m", "-c 4096 -ctk q8_0"),
-        ("tiny-hybrid", "-c 65536"),
-        ("tiny-windowed", "-c 65536"),
-    ],
-)
-def test_the_header_estimate_agrees_with_llama_cpps_own(name, flags):
-    given = command(f"-m {MODELS / name}.gguf {flags} --port 1 --jinja")
-    files = read_files(given)
-    ours, theirs = from_headers(files, given, []), fit_params.ask(files, given, [])
-    for part in ("weights", "cache"):
-        assert (
-            abs(getattr(ours.parts["host"], part) - getattr(theirs.parts["host"], part)) < 1.1 * MIB
-        )
-
-
-def test_a_draft_model_and_a_projector_count():
-    base = f"-m {MODELS}/tiny-a.gguf"
+def test_a_draft_model_and_a_projector_count(tmp_path):
+    tiny_gguf.dense(tmp_path / "a.gguf", seed=1)
+    tiny_gguf.projector(tmp_path / "mmproj.gguf")
+    base = f"-m {tmp_path}/a.gguf"
 
     def weights(more):
         given = command(f"{base} {more}")
         return from_headers(read_files(given), given, []).parts["host"].weights
 
-    assert weights(f"-md {MODELS}/tiny-b.gguf") == 2 * weights("")
-    assert weights(f"--mmproj {MODELS}/tiny-mmproj.gguf") > weights("")
+    assert weights(f"-md {tmp_path}/a.gguf") == 2 * weights("")
+    assert weights(f"--mmproj {tmp_path}/mmproj.gguf") > weights("")
 
 
 def test_fit_params_names_gpus_as_the_process_sees_them():

@@ -6,6 +6,7 @@ import json
 import shlex
 
 import gguf as reference
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,9 +20,15 @@ from swapper.config.macros import Expander
 from swapper.config.problems import ConfigError, Report
 from swapper.config.types import Config, Model
 from swapper.engines.llama.gguf import GgufError, parse_header, read_header
-from tests.support.servers import MODELS
+from tools import tiny_gguf
 
-TINY = (MODELS / "tiny-hybrid.gguf").read_bytes()[:12_000]
+HEADER_SIZE = 12_000
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    tiny_gguf.hybrid(path := tmp_path_factory.mktemp("model") / "hybrid.gguf")
+    return path
 
 
 @given(st.lists(st.text(" \t'\"\\$#ab", max_size=6), max_size=5))
@@ -107,20 +114,19 @@ def test_any_document_gives_a_config_or_errors(data):
 
 
 @given(
-    st.lists(st.tuples(st.integers(4, len(TINY) - 1), st.integers(0, 255)), max_size=4),
-    st.integers(0, len(TINY)),
+    st.lists(st.tuples(st.integers(4, HEADER_SIZE - 1), st.integers(0, 255)), max_size=4),
+    st.integers(0, HEADER_SIZE),
 )
-def test_a_damaged_header_is_read_or_refused(changes, length):
-    data = bytearray(TINY)
+def test_a_damaged_header_is_read_or_refused(hybrid, changes, length):
+    data = bytearray(hybrid.read_bytes()[:HEADER_SIZE])
     for at, byte in changes:
         data[at % 600 if at % 2 else at] = byte
     with contextlib.suppress(GgufError):
         assert all(size >= 0 for size in parse_header(bytes(data[:length])).tensors.values())
 
 
-def test_a_header_reads_as_the_gguf_package_reads_it():
-    path = MODELS / "tiny-hybrid.gguf"
-    ours, theirs = read_header(path), reference.GGUFReader(path)
+def test_a_header_reads_as_the_gguf_package_reads_it(hybrid):
+    ours, theirs = read_header(hybrid), reference.GGUFReader(hybrid)
     assert ours.tensors == {tensor.name: tensor.n_bytes for tensor in theirs.tensors}
     assert ours.metadata == {
         n: f.contents() for n, f in theirs.fields.items() if not n.startswith("GGUF.")

@@ -15,8 +15,8 @@ from swapper.telemetry.events import Events
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
 
-LONG = RoutingRequest(length=35_000, marks=[(34_000, 7)])  # 20 s to evaluate
-MARKED = frozenset({7})
+LONG = RoutingRequest(length=35_000, hashes=[(34_000, 7)])  # 20 s to evaluate
+HELD = frozenset({7})
 
 
 def node(name, state="ready", busy=0, sent=0, doubtful=False, leaving=False, **offer):
@@ -47,15 +47,15 @@ CASES = {  # in each, "yes" is the node to choose
         RoutingRequest(),
         [node("no", sent=4), node("yes", busy=1)],
     ),
-    "where the cache is": (LONG, [node("no"), node("yes", busy=1, marks=MARKED)]),
-    "a fetch beats a queue": (LONG, [node("no", busy=4, marks=MARKED), node("yes")]),
+    "where the cache is": (LONG, [node("no"), node("yes", busy=1, hashes=HELD)]),
+    "a fetch beats a queue": (LONG, [node("no", busy=4, hashes=HELD), node("yes")]),
     "but not to other weights": (
         LONG,
-        [node("yes", busy=4, marks=MARKED, identity="x"), node("no", identity="y")],
+        [node("yes", busy=4, hashes=HELD, identity="x"), node("no", identity="y")],
     ),
     "a session's own slot": (
         RoutingRequest(session=7),
-        [node("no"), node("yes", busy=1, marks=MARKED)],
+        [node("no"), node("yes", busy=1, hashes=HELD)],
     ),
     "only slots with the tag": (
         RoutingRequest(tag="t"),
@@ -63,7 +63,7 @@ CASES = {  # in each, "yes" is the node to choose
     ),
     "a silent node comes last": (
         LONG,
-        [node("no", doubtful=True, marks=MARKED), node("yes", "stopped")],
+        [node("no", doubtful=True, hashes=HELD), node("yes", "stopped")],
     ),
     "but it is better than none": (
         RoutingRequest(),
@@ -79,19 +79,19 @@ def test_choose(ask, candidates):
         assert choose(RoutingRequest(**vars(ask) | {"key": key}), candidates) == "yes"
 
 
-def test_doors_with_the_same_stale_state_spread_their_requests():
+def test_entry_nodes_with_the_same_stale_state_spread_their_requests():
     nodes = [node(f"n{number}") for number in range(4)]
     assert max(Counter(choose(RoutingRequest(key=key), nodes) for key in range(400)).values()) < 130
 
 
 def test_a_large_snapshot_is_fetched_only_if_that_beats_evaluating():
-    holder = node("holder", marks=MARKED, bytes_per_token=250_000)  # 2.4 GB, so 24 s
+    holder = node("holder", hashes=HELD, bytes_per_token=250_000)  # 2.4 GB, so 24 s
     assert source(LONG, Offer(seconds_per_token=0.02), [holder]) == "holder"
     assert source(LONG, Offer(seconds_per_token=0.001), [holder]) is None
-    assert source(LONG, Offer(seconds_per_token=0.02, marks=MARKED), [holder]) is None
+    assert source(LONG, Offer(seconds_per_token=0.02, hashes=HELD), [holder]) is None
 
 
-def test_marks_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
+def test_hashes_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
     def text(*messages):
         return read_prompt("chat", {"messages": [system(prose(1, 300)), *messages]}.get).text
 
@@ -99,7 +99,9 @@ def test_marks_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only():
     offered = hasher.offered("alice", first, None)
 
     def held(owner, prompt):
-        return next((length for length, mark in hasher.asked(owner, prompt) if mark in offered), 0)
+        return next(
+            (length for length, hashed in hasher.asked(owner, prompt) if hashed in offered), 0
+        )
 
     assert held("alice", text(user(prose(2, 400)), assistant("Yes."), user("And?"))) == len(first)
     assert 300 < held("alice", text(user("Something else."))) < 330

@@ -144,3 +144,36 @@ def test_an_architect_that_hands_over_never_pays():
     bench.now += 10
     assert bench.loaded("a") + bench.after(1) + bench.done(1) == ["admit 1"]
     assert bench.ask("b") == ["stop a"]
+
+
+def test_a_changed_model_finishes_its_replies_and_its_waiters_get_the_new_command():
+    bench = sized(10, a=4, b=4)
+    bench.run("a", busy=True)
+    bench.run("b")
+    specs = [model.spec for model in bench.scheduler.models.values()]
+    assert bench.tell(m.Reconfigured(specs, bench.scheduler.limits, frozenset("a"))) == []
+    assert bench.ask("a") + bench.ask("b") == ["admit 4"]
+    assert bench.done(1) + bench.exited("a") + bench.loaded("a") == ["stop a", "start a", "admit 3"]
+
+
+def test_a_removed_model_turns_its_waiters_away_and_ends_its_drain():
+    bench = sized(10, a=6, b=6)
+    bench.run("a", busy=True)
+    assert bench.ask("b") + bench.ask("a") == []
+    only_a = m.Reconfigured([Spec("a", {"gpu": 6})], bench.scheduler.limits, frozenset("b"))
+    assert bench.tell(only_a) + bench.ask("b") == ["reject 2", "admit 3", "reject 4"]
+
+
+def test_when_models_outgrow_the_budget_an_idle_one_goes_and_never_a_busy_one():
+    bench = sized(10, a=4, b=4)
+    bench.run("a", busy=True)
+    bench.run("b", busy=True)
+    assert bench.tell(m.Measured("a", {"gpu": 7}, {"gpu": 10})) == []
+    assert bench.done(2) + bench.exited("b") + bench.done(1) == ["stop b"]
+
+
+def test_a_shutdown_turns_waiters_away_and_lets_replies_finish():
+    bench = sized(10, a=6, b=6)
+    bench.run("a", busy=True)
+    assert bench.ask("b") + bench.tell(m.ShutdownBegan()) == ["reject 2"]
+    assert bench.ask("a") + bench.done(1) + bench.exited("a") == ["reject 3", "stop a"]

@@ -1,11 +1,12 @@
-"""Promises 1 to 3 under random arrivals, cancellations, crashes, failed loads and unloads."""
+"""Promises 1 to 3 under random arrivals, cancellations, crashes, reloads, growth and shutdowns."""
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from swapper.scheduling import messages as m
 from swapper.scheduling.eviction import Group, Limits, Spec
@@ -14,6 +15,7 @@ from swapper.scheduling.scheduler import Scheduler
 NAMES = "abcde"
 GROUPS = [None, Group("one"), Group("together", swap=False, exclusive=False)]
 picks = st.integers(0, 1000)
+few_names = st.frozensets(st.sampled_from(NAMES), max_size=2)
 
 
 @st.composite
@@ -48,11 +50,15 @@ class World(RuleBasedStateMachine):
         self.processes = {}  # model: loading, ready, stopping or dead
         self.waiting, self.running = {}, {}  # request: model
         self.turns_ahead = {}  # waiting model: turns that others have begun since
+        self.started_as = {}  # model: its spec then, with what it has grown to
+        self.outdated, self.removed, self.is_closing = set(), set(), False
 
     def tell(self, event):
         self.now += 0.01
         for action in self.scheduler.handle(event, self.now):
             self.perform(action)
+        assert not (self.is_closing and self.waiting), "a request waits through a shutdown"
+        assert self.removed.isdisjoint(self.waiting.values())
         for name in set(self.turns_ahead) - set(self.waiting.values()):
             del self.turns_ahead[name]
         for name in set(self.waiting.values()) - set(self.processes):
@@ -66,14 +72,18 @@ class World(RuleBasedStateMachine):
             case m.Start():
                 assert name not in self.processes
                 assert name in self.waiting.values(), "a load that nobody waits for"
+                assert not self.is_closing and name not in self.removed
                 self.check_fairness(name)
-                self.processes[name] = "loading"
+                self.check_room(self.specs[name])
+                self.processes[name], self.started_as[name] = "loading", self.specs[name]
+                self.outdated.discard(name)
             case m.Stop():
                 assert name not in self.running.values(), "a reply was cut"
                 assert self.processes[name] in ("loading", "ready")
                 self.processes[name] = "stopping"
             case m.Admit(request):
                 assert self.processes[name] == "ready"
+                assert name not in self.outdated, "a request went to a replaced command"
                 assert request == min(r for r, model in self.waiting.items() if model == name)
                 self.running[request] = self.waiting.pop(request)
             case m.Reject(request):
@@ -155,16 +165,49 @@ class World(RuleBasedStateMachine):
         self.now += seconds
         self.tell(m.TimePassed())
 
-    @invariant()
-    def the_budget_and_the_limits_hold(self):
-        alive = [self.specs[name] for name in self.processes]
-        assert sum(spec.need["gpu"] for spec in alive if spec.need) <= 10
-        assert sum(spec.address is not None for spec in alive) <= 1
+    @precondition(lambda self: self.having("ready"))
+    @rule(pick=picks, size=st.sampled_from([2, 5, 8]))
+    def measure(self, pick, size):
+        name = self.having("ready")[pick % len(self.having("ready"))]
+        self.started_as[name] = replace(self.started_as[name], need={"gpu": size})
+        self.tell(m.Measured(name, {"gpu": size}, self.limits.budget))
+
+    @rule(set_up=set_ups(), changed=few_names, removed=few_names, pick=picks)
+    def reconfigure(self, set_up, changed, removed, pick):
+        if pick % 3:  # else little would ever get to run
+            return
+        specs, self.limits = set_up
+        self.specs |= {spec.id: spec for spec in specs if spec.id not in removed}
+        self.outdated, self.removed = self.outdated | changed | removed, removed
+        for name, old in self.started_as.items():  # a process keeps its memory and its port
+            self.started_as[name] = replace(self.specs[name], need=old.need, address=old.address)
+        kept = [spec for spec in specs if spec.id not in removed]
+        self.tell(m.Reconfigured(kept, self.limits, changed | removed))
+
+    @rule(pick=picks)
+    def shut_down(self, pick):
+        if pick % 8 == 7:
+            self.is_closing = True
+            self.tell(m.ShutdownBegan())
+
+    def check_room(self, new):
+        """By the config and the figures of this moment, which running models may have outgrown."""
+        alive = [self.started_as[name] for name in self.processes]
+        assert not new.need or sum(spec.need["gpu"] for spec in [new, *alive] if spec.need) <= 10
+        assert new.address is None or all(spec.address is None for spec in alive)
         others = [spec for spec in alive if not spec.resident]
-        assert len(others) <= 1 or all(spec.need for spec in others)
-        assert sum(spec.group == GROUPS[1] for spec in others) <= 1
-        if self.limits.combinations and len(others) > 1:
-            assert any({spec.id for spec in others} <= c for c in self.limits.combinations)
+        if others and not new.resident:
+            assert all(spec.need for spec in [new, *others])
+            assert new.group != GROUPS[1] or all(spec.group != new.group for spec in others)
+            names = {spec.id for spec in [new, *others]}
+            assert any(names <= allowed for allowed in self.limits.combinations or [names])
+
+    def check_the_end(self):
+        assert not (self.is_closing and self.processes), "a model outlives a shutdown"
+        assert self.outdated.isdisjoint(self.processes), "a replaced command runs on"
+        sized = [spec for name in self.processes if (spec := self.started_as[name]).need]
+        if len(sized) > 1 and not all(spec.resident for spec in sized):
+            assert sum(spec.need["gpu"] for spec in sized) <= 10, "idle models stay over the budget"
 
     def teardown(self):
         """With no more arrivals or faults, everyone who still waits is served."""
@@ -182,6 +225,7 @@ class World(RuleBasedStateMachine):
                 assert deadline < float("inf"), f"{self.waiting} would wait for ever"
                 self.pass_time(max(0, deadline - self.now))
             else:
+                self.check_the_end()
                 return
         assert not getattr(self, "waiting", None)
 

@@ -123,7 +123,7 @@ def test_a_nodes_state():
     offer = state.Offer(("x",), True, "ready", 1, 2, {"": 3}, {"": 4}, {"host": 5}, False)
     offer = msgspec.structs.replace(offer, eviction_seconds=6.0, load_seconds=7.0, identity="i")
     offer.reply_seconds, offer.seconds_per_token, offer.bytes_per_token = 8.0, 9.0, 10.0
-    offer.marks = frozenset({11})
+    offer.hashes = frozenset({11})
     own = state.NodeState("n", "http://n", "b", True, {"host": state.Memory(2, 1)}, {"a": offer})
     assert state.decode(state.encode(own)) == own
     assert msgspec.msgpack.decode(state.encode(own)) == {

@@ -108,7 +108,7 @@ class SlotPool:
             return await self._perform(work) or m.Finished()
         except EngineError as error:
             if error.status and self._mover and isinstance(work, m.Rewind):
-                self._mover.note_failure(f"llama-server failed: {error}")
+                self._mover.note_failure(f"its server failed: {error}")
             return m.Finished(is_done=False)
         except Exception as error:
             return m.Finished(is_done=False, fault=self._events.fault("moving a cache", error))

@@ -1,0 +1,120 @@
+"""The engine interface, asked of the real llama-server and of servers that are not one."""
+
+import contextlib
+import shlex
+
+import anyio
+import pytest
+
+from swapper.config.command import split_command
+from swapper.config.types import Model
+from swapper.config.units import MIB
+from swapper.engines import engine_for
+from swapper.engines.capabilities import EngineError
+from swapper.engines.launch import Setup, Started
+from swapper.engines.llama import fit_params
+from swapper.engines.llama.estimate import from_headers, read_files
+from swapper.engines.llama.flags import Flags
+from swapper.engines.readiness import Readiness
+from swapper.system.process import Child, Watchdog
+from tests.support.servers import MODELS, ROOT, fake, free_port, llama, llama_command, user
+from tests.support.texts import prose
+
+
+def with_server(command, folder, check):
+    async def run():
+        engine = engine_for(Model(cmd=split_command(command)))
+        setup = Setup(free_port(), folder, snapshots=not engine.why_no_snapshots(), can_write=True)
+        launch = engine.plan(setup)
+        with contextlib.closing(Watchdog()) as guard:
+            async with contextlib.AsyncExitStack() as stack:
+                child = await Child.spawn(launch.command, guard)
+                stack.push_async_callback(child.close)
+                url = await Readiness().wait(launch.url, launch.health_path)
+                started = Started(setup, launch, child.pid, url, 30, pytest.fail)
+                await check(await engine.connect(started))
+
+    anyio.run(run)
+
+
+def wrapped(command):
+    return shlex.join(["sh", "-c", f"exec {command} --slot-save-path ${{SLOT_DIR}}"])
+
+
+REAL = llama_command("tiny-a", "-np 2 -c 8192")
+
+
+@pytest.mark.parametrize("command", [REAL, fake("--slots 2")["cmd"]], ids=["real", "fake"])
+def test_a_server_with_slots_says_how_many_and_how_to_pin_one(command, tmp_path):
+    async def check(server):
+        assert (server.capabilities.slots, server.capabilities.context) == (2, 4096)
+        assert await server.slots.busy() == set()
+        assert server.request_fields(1, (), use_cache=True) == {"id_slot": 1}
+
+    with_server(command, tmp_path, check)
+
+
+@pytest.mark.parametrize("command", [REAL, wrapped(REAL)], ids=["direct", "wrapped"])
+def test_a_cache_moves_from_one_slot_to_another(command, tmp_path):
+    async def check(server):
+        assert server.capabilities.no_snapshots_reason is None
+        tokens, lasting = await server.slots.lasting_tokens({"messages": [user("Hello")]})
+        assert 5 < lasting <= len(tokens)
+        await server.slots.rewind(0, tokens, ())
+        saved = await server.slots.save(0, "a.kv")
+        assert saved == (len(tokens), (tmp_path / "a.kv").stat().st_size)
+        await server.slots.restore(1, "a.kv")
+        assert [await server.slots.erase(1), await server.slots.erase(1)] == [len(tokens), 0]
+        with pytest.raises(EngineError) as refused:
+            await server.slots.restore(1, "missing.kv")
+        assert refused.value.status == 400
+
+    with_server(command, tmp_path, check)
+
+
+def test_any_other_server_is_only_relayed_to(tmp_path):
+    async def check(server):
+        assert (server.capabilities, server.slots) == (None, None)
+        assert server.request_fields(None, (), use_cache=False) == {}
+
+    with_server(fake()["cmd"], tmp_path, check)
+
+
+EXTENDED = {"PYTHONPATH": str(ROOT / "tests/support/extended")}
+
+
+def test_a_new_engine_is_a_class_and_an_entry_in_its_list(serve):
+    swapper = serve({"a": fake("--toy"), "b": fake()}, env=EXTENDED)
+    assert swapper.chat("a").json["seen"]["body"]["toy"] == "planned"
+    assert swapper.model("a")["snapshots"]["reason"] == "toys forget"
+    assert "toy" not in swapper.chat("b").json["seen"]["body"]
+
+
+def test_a_new_dialect_is_a_class_and_an_entry_in_its_list(serve):
+    swapper = serve({"a": llama("tiny-a"), "b": fake()}, env=EXTENDED)
+    asked, expected = {"model": "a", "text": prose(1, 300)}, swapper.chat("a", prose(1, 300)).text
+    swapper.chat("b")
+    whole = swapper.http.post("/say", json=asked)
+    assert (whole.text, whole.headers["x-swapper-cache"]) == (expected, "restored")
+    assert swapper.http.post("/say", json=asked | {"stream": True}).text == expected
+    assert swapper.http.post("/say", json={"model": "c"}).json() == {"oops": "model_not_found"}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("smollm2-135m", "-c 8192"),
+        ("smollm2-135m", "-c 4096 -ctk q8_0"),
+        ("tiny-hybrid", "-c 65536"),
+        ("tiny-windowed", "-c 65536"),
+    ],
+)
+def test_the_header_estimate_agrees_with_llama_cpps_own(name, flags):
+    command = f"llama-server -m {MODELS / name}.gguf {flags} --port 1 --jinja"
+    given = Flags.of(Model(cmd=split_command(command)))
+    files = read_files(given)
+    ours, theirs = from_headers(files, given, []), fit_params.ask(files, given, [])
+    for part in ("weights", "cache"):
+        assert (
+            abs(getattr(ours.parts["host"], part) - getattr(theirs.parts["host"], part)) < 1.1 * MIB
+        )

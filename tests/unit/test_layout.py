@@ -1,0 +1,67 @@
+"""The rules of docs/architecture.md that the import check can't see."""
+
+import ast
+import re
+from dataclasses import fields
+
+import pytest
+
+from swapper.engines.failures import OUT_OF_MEMORY
+from swapper.engines.llama import flags, output
+from swapper.runtime.calls import Progress, Result
+from tests.support.servers import ROOT
+
+SOURCE = ROOT / "swapper"
+TREES = {str(p.relative_to(SOURCE)): ast.parse(p.read_text()) for p in SOURCE.rglob("*.py")}
+
+
+def writers(holder, kind):
+    """The files that assign to a field of something with that name."""
+    names = {field.name for field in fields(kind)}
+    return {
+        path
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if node.attr in names and ast.unparse(node.value).endswith(holder)
+    }
+
+
+def test_each_part_of_a_requests_record_has_one_writer():
+    assert writers("progress", Progress) == {"runtime/leases.py"}
+    assert writers("result", Result) == {"api/relay/downstream.py", "api/relay/sockets.py"}
+
+
+COMMON = {"--port", "-n"}  # which other programs have too
+FLAGS = {n for f in vars(flags).values() if isinstance(f, flags.Flag) for n in f.names} - COMMON
+LLAMA_SERVERS_OWN = {
+    "flags": rf"(?<![\w-])({'|'.join(FLAGS)})(?![\w-])|LLAMA_ARG_",
+    "slot routes": r"^/slots|action=|/apply-template|/tokenize|/lora-adapters",
+    "log lines": "|".join([output.LOADED, *output.FAILURES.keys() - {OUT_OF_MEMORY.pattern}]),
+}
+# swapper's own command line, and what it passes to Python.
+EXCEPTIONS = {"cli/main.py": {"--gpu-layers"}, "cli/service.py": {"-m"}}
+EXCEPTIONS["runtime/sizing.py"] = {"--gpu-layers"}
+
+
+@pytest.mark.parametrize("pattern", LLAMA_SERVERS_OWN.values(), ids=LLAMA_SERVERS_OWN)
+def test_only_the_engine_names_what_is_llama_servers(pattern):
+    def texts(tree):
+        described = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        return {node.value for node in constants if node not in described}
+
+    naming = {
+        path
+        for path, tree in TREES.items()
+        for text in texts(tree) - EXCEPTIONS.get(path, set())
+        if isinstance(text, str) and re.search(pattern, text)
+    }
+    assert naming
+    assert [path for path in naming if not path.startswith("engines/")] == []
+
+
+def test_the_architecture_page_names_every_folder_and_only_what_exists():
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text()))
+    assert [n for n in named if not ((SOURCE / n).exists() or (ROOT / n).exists())] == []
+    assert {path.removesuffix("__init__.py") for path in TREES if "/__init__" in path} <= named

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support.disks import UNPRIVILEGED, read_only
-from tests.support.servers import llama, wait_until
+from tests.support.servers import fake, llama, wait_until
 from tests.support.texts import prose
 
 SECRET, OTHER = prose(1, 600), prose(2, 600)
@@ -52,6 +52,17 @@ def test_during_its_first_reply(serve):
     swapper.unload()
     assert swapper.status()["snapshots"]["count"] == 1
     assert swapper.chat("a", SECRET).reused == 0
+
+
+def test_while_its_request_waits_in_line(serve, threads, gate):
+    swapper = serve({"a": llama(), "b": fake()})
+    with swapper.stream("b", gate=str(gate)):
+        waiting = threads.submit(swapper.chat, "a", SECRET)
+        swapper.wait_for("a", queued=1)
+        assert swapper.http.delete("/api/sessions").status_code == 200
+    assert waiting.result().text
+    swapper.unload()
+    assert (swapper.stop(), files_in(swapper.snapshot_dir.parent)) == (0, [])
 
 
 def test_on_a_read_only_disk_it_fails_and_can_be_tried_again(serve):

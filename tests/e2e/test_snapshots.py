@@ -1,12 +1,16 @@
 """Snapshots that can be trusted: restarts, damage, other weights, limits and sharing."""
 
+import contextlib
 import shutil
 import signal
 import sys
 
+import httpx
+import psutil
 import pytest
 
-from tests.support.servers import MODELS, fake, llama, wait_until
+from tests.support.builds import script
+from tests.support.servers import MODELS, fake, llama, llama_command, wait_until
 from tests.support.texts import prose
 
 PROMPT = prose(1, 1000)
@@ -59,6 +63,11 @@ def test_a_damaged_snapshot_means_evaluating_again(serve, damage):
     assert swapper.chat("a", PROMPT).evaluated == 1
 
 
+def is_healthy(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+
+
 def test_other_weights_under_the_same_name_never_restore(serve, bare, tmp_path):
     weights = tmp_path / "model.gguf"
     shutil.copy2(MODELS / "tiny-a.gguf", weights)
@@ -73,6 +82,28 @@ def test_other_weights_under_the_same_name_never_restore(serve, bare, tmp_path):
     )
     reply = swapper.chat("a", PROMPT)
     assert (reply.text, reply.reused) == (bare("tiny-b").chat("a", PROMPT).text, 0)
+
+
+def test_weights_replaced_during_a_load_never_get_the_old_ones_cache(
+    serve, threads, gate, tmp_path
+):
+    weights, newer = tmp_path / "model.gguf", tmp_path / "newer.gguf"
+    shutil.copy(MODELS / "tiny-a.gguf", weights)
+    shutil.copy(MODELS / "tiny-b.gguf", newer)
+    wait = f'case "$*" in *--port*) until [ -e {gate} ]; do sleep 0.01; done;; esac'
+    program = script(tmp_path / "llama-server", f'{wait}\nexec llama-server "$@"')
+    swapper = serve({"a": {"cmd": f"{program.parent}/{llama_command(weights)}"}})
+    first, itself = threads.submit(swapper.chat, "a", PROMPT), psutil.Process(swapper.process.pid)
+    wait_until(swapper.model_processes)
+    itself.suspend()  # so that the file changes after the server has read it, and before it looks
+    gate.touch()
+    wait_until(lambda: is_healthy(swapper.start_port))
+    newer.replace(weights)
+    itself.resume()
+    assert first.result().text
+    assert "changed while it was loading" in str(swapper.model("a"))
+    swapper.unload()
+    assert swapper.chat("a", PROMPT).reused == 0
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,20 @@ def test_sigterm_drains_saves_and_exits_0(serve, threads):
     assert swapper.chat("a", messages).evaluated == 1
 
 
+def test_sigterm_lets_a_peers_reply_finish(serve, bare, gate):
+    peers = {"far": {"proxy": bare(command=fake()["cmd"]).url, "models": ["x"]}}
+    swapper = serve({"a": fake()}, peers=peers)
+    swapper.chat("a")
+    (server,) = swapper.model_processes()
+    with swapper.stream("x", gate=str(gate)) as stream:
+        swapper.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not is_running(server))
+        assert swapper.post("a").json()["error"]["code"] == "shutting_down"
+        gate.touch()
+        assert stream.rest()[-1] == "[DONE]"
+    assert swapper.process.wait() == 0
+
+
 def test_shutdown_timeout_ends_a_stream_with_an_error(serve, gate):
     swapper = serve({"a": fake()}, shutdownTimeout="100ms")
     with swapper.stream("a", gate=str(gate)) as stream:
@@ -117,3 +131,15 @@ def test_no_orphan_after_sigkill(serve):
     assert len(children) == 4  # the watchdog, two servers and a shell
     swapper.stop(signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, children)))
+
+
+def test_no_orphan_even_if_the_watchdog_was_killed_first(serve):
+    swapper = serve({"a": llama()})
+    (first_watchdog,) = swapper.descendants()
+    swapper.chat("a")
+    (server,) = swapper.model_processes()
+    first_watchdog.kill()
+    wait_until(lambda: set(swapper.descendants()) - {first_watchdog, server}, "another watchdog")
+    swapper.status()  # it answers only once it has told the new one of the server
+    swapper.stop(signal.SIGKILL)
+    wait_until(lambda: not is_running(server))

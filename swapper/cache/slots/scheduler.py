@@ -195,11 +195,10 @@ class SlotScheduler:
 
     def _serve_oldest(self, now: float) -> list[m.Action] | None:
         """Find a slot for the oldest request that can have one. None if none can."""
-        owed: set[int] = set()  # slots that an older request waits for
         for queue in sorted(filter(None, self._queues.values()), key=lambda q: q[0].number):
             request = queue[0]
             try:
-                request.allowed = allowed_slots(self.slots, request.asks) - owed
+                request.allowed = allowed_slots(self.slots, request.asks)
                 plan = self._place(request)
             except Exception as error:  # it costs this request, and not those behind it
                 self._drop(request.number)
@@ -213,7 +212,6 @@ class SlotScheduler:
             request.waits_for = plan.reason
             if plan.by_pool:
                 break
-            owed |= request.allowed
         return None
 
     def _place(self, request: SlotRequest) -> Placement | Blocked | NeedsCount:

@@ -266,7 +266,7 @@ def test_what_is_published_has_a_version_and_no_prompt(cluster):
             return NodeAuth(SECRET, "").unseal(b"state", (await bucket.get(key)).value)
 
     data = wait_until(
-        lambda: state.decode(data := asyncio.run(published())).models["a"].marks and data
+        lambda: state.decode(data := asyncio.run(published())).models["a"].hashes and data
     )
     assert b"confidential" not in data
     with pytest.raises(ValueError, match="version 2"):

@@ -227,7 +227,7 @@ class Bare(Server):
 
 class Swapper(Server):
     def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=()):
-        self.folder, self.key, self.prefix = folder, key, prefix
+        self.folder, self.key, self.prefix, self._reader = folder, key, prefix, None
         folder.mkdir(parents=True, exist_ok=True)
         self.config_path, self.start_port = folder / "swapper.yaml", free_port()
         self.snapshot_dir = folder / "cache/swapper/snapshots"
@@ -248,6 +248,8 @@ class Swapper(Server):
         self.config_path.write_text(text)
 
     def start(self):
+        if self._reader:  # or the end of the last run's output would count as this one's
+            self._reader.join(PATIENCE)
         self.lines, self._heard = [], threading.Condition()
         self.process = subprocess.Popen(
             [*self.prefix, sys.executable, "-m", "swapper", *map(str, self.args)],

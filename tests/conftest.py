@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import settings
 
+from tests.support.clusters import Cluster, Nats
 from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
 RELEASES = ROOT / "tests/releases"
@@ -52,6 +53,16 @@ def bare():
     yield start
     for server in started:
         server.close()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path, Nats(tmp_path / "nats"))
+    yield cluster
+    cluster.close()
+    for node in cluster.nodes:
+        print(node.name, node.log[-3000:])
+    assert not any("Traceback" in node.log for node in cluster.nodes)
 
 
 @pytest.fixture

@@ -122,7 +122,8 @@ def decode(node: Node, kind: Any, path: str, report: Report) -> Any:
         try:
             return _decode_scalar(node.text, kind)
         except ValueError as error:
-            (report.warn if isinstance(error, Ignorable) else report.error)(path, str(error))
+            cause = ", or ".join([str(error), *(_describe_shape(o) for o in options if o != kind)])
+            (report.warn if isinstance(error, Ignorable) else report.error)(path, cause)
             return MISSING
     if isinstance(node, Items):
         items = []

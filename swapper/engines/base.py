@@ -1,11 +1,11 @@
 """The interface to a model's server: an `Engine` until it answers, and a `Server` from then on.
 
-As they stand, the two run any command that answers HTTP. A kind of server overrides what it knows
-better, and is listed in `ENGINES`.
+As they stand, the two run any command that answers HTTP. A kind of server claims its commands in
+`may_run`, overrides what it knows better, and is listed in `ENGINES`.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swapper.config.types import Model
@@ -62,7 +62,7 @@ class Engine:
 
     @classmethod
     def may_run(cls, model: Model) -> bool:
-        return True
+        return False
 
     def is_named(self) -> bool:
         """Whether the command names a server that will have `Capabilities`."""
@@ -95,7 +95,7 @@ class Engine:
 
     def cache_identity(self, capabilities: Capabilities, *, portable: bool) -> str:
         """Snapshots are shared only by servers for which this is equal."""
-        return digest(capabilities.fingerprint, capabilities.identity)
+        return digest(self.fingerprint(), capabilities.identity)
 
     def weights(self) -> list[Path]:
         return []
@@ -108,7 +108,7 @@ class Engine:
         return ()
 
     def plan(self, setup: Setup) -> Launch:
-        return fill_in(self.model, setup)
+        return replace(fill_in(self.model, setup), fingerprint=self.fingerprint())
 
     def hear(self, lines: str) -> bool:
         """Output during the load. Returns whether the server may be ready now."""

@@ -223,14 +223,14 @@ class Instance:
                 f"stopped it. {self.engine.explain(self.output.text())} If it is only slow, raise "
                 f"healthCheckTimeout; else check that {launch.url}{launch.health_path} answers."
             )
-        disabled_reason = disabled_reason or await self._identify()
+        disabled_reason = disabled_reason or await self._identify(launch.fingerprint)
         if folder:
             folder.redirect()
         self.history.capabilities = self.server.capabilities
         self.history.no_snapshots_reason = disabled_reason
         self._open_pool(None if disabled_reason else folder, jobs)
 
-    async def _identify(self) -> str | None:
+    async def _identify(self, fingerprint: str) -> str | None:
         """Work out which snapshots it can take. Returns why it can take none, if so."""
         if (found := self.server.capabilities) is None:
             unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
@@ -242,7 +242,7 @@ class Instance:
             return found.no_snapshots_reason
         identify = partial(self.engine.cache_identity, portable=bool(self.services.config.cluster))
         self.history.identity = await run_sync(identify, found, abandon_on_cancel=True)
-        is_same = found.fingerprint == await run_sync(self.engine.fingerprint)
+        is_same = fingerprint == await run_sync(self.engine.fingerprint)
         return None if is_same else "its files changed while it was loading"
 
     def _open_pool(self, folder: SlotFolder | None, jobs: Jobs) -> None:

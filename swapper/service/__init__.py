@@ -1,1 +1,1 @@
-"""What an operator sees and changes: status, metrics, model names and reloading."""
+"""What an operator sees and changes: metrics, model names and reloading."""

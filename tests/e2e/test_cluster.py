@@ -12,7 +12,7 @@ import pytest
 
 from swapper.cluster import state
 from swapper.cluster.node_auth import HEADER, NodeAuth, NodeToken
-from tests.support.clusters import SECRET, Cluster, Nats, node_of
+from tests.support.clusters import SECRET, Nats, node_of
 from tests.support.servers import (
     MODELS,
     assistant,
@@ -26,16 +26,6 @@ from tests.support.servers import (
 from tests.support.texts import prose
 
 ONE = {"a": llama("tiny-a")}
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    cluster = Cluster(tmp_path, Nats(tmp_path / "nats"))
-    yield cluster
-    cluster.close()
-    for node in cluster.nodes:
-        print(node.name, node.log[-3000:])
-    assert not any("Traceback" in node.log for node in cluster.nodes)
 
 
 def test_every_node_is_a_door_to_every_model(cluster, bare):

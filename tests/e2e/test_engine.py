@@ -1,6 +1,7 @@
 """The engine interface, asked of the real llama-server and of servers that are not one."""
 
 import contextlib
+import json
 import shlex
 
 import anyio
@@ -90,14 +91,34 @@ def test_a_new_engine_is_a_class_and_an_entry_in_its_list(serve):
     assert "toy" not in swapper.chat("b").json["seen"]["body"]
 
 
+def test_a_new_engine_that_offers_slots_gets_snapshots(serve):
+    flags = "-np 1 --alias saving-toy --slot-save-path ${SLOT_DIR}"
+    swapper = serve({"a": llama(flags=flags), "b": fake()}, env=EXTENDED)
+    first, _, again = (swapper.chat(name, prose(1, 300)) for name in "aba")
+    assert (again.text, again.cache, again.evaluated) == (first.text, "restored", 1)
+
+
 def test_a_new_dialect_is_a_class_and_an_entry_in_its_list(serve):
     swapper = serve({"a": llama("tiny-a"), "b": fake()}, env=EXTENDED)
     asked, expected = {"model": "a", "text": prose(1, 300)}, swapper.chat("a", prose(1, 300)).text
     swapper.chat("b")
     whole = swapper.http.post("/say", json=asked)
     assert (whole.text, whole.headers["x-swapper-cache"]) == (expected, "restored")
-    assert swapper.http.post("/say", json=asked | {"stream": True}).text == expected
+    lines = swapper.http.post("/say", json=asked | {"stream": True}).iter_lines()
+    assert "".join(map(json.loads, lines)) == expected
+    assert swapper.http.post("/say", json=asked | {"model": "b"}).text == "x" * 8
     assert swapper.http.post("/say", json={"model": "c"}).json() == {"oops": "model_not_found"}
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True], ids=["here", "on another node"])
+def test_a_dialects_stream_need_not_be_server_sent_events(cluster, gate, is_elsewhere):
+    models = [{"a": fake(f"--load-gate {gate}")}, {}]
+    node = cluster.start(*models, env=EXTENDED, keepAliveAfter="10ms")[is_elsewhere]
+    asked = {"model": "a", "text": "Hi", "stream": True}
+    with node.http.stream("POST", "/say", json=asked) as reply:  # begun by a keep-alive
+        gate.touch()
+        assert "".join(map(json.loads, reply.iter_lines())) == "x" * 8
+    assert reply.headers["content-type"] == "application/x-ndjson"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ DIALECTS = [
     CHAT,
     Dialect(("/v1/completions",), "completion"),
     Responses(("/v1/responses", "/responses"), "responses"),
-    Messages(("/v1/messages", "/messages"), other_paths=("/messages/count_tokens",)),
+    Messages(("/v1/messages", "/messages"), "chat", ("/messages/count_tokens",), pins_by_chat=True),
     Dialect(("/completion", "/completions"), "completion"),
     Dialect(("/infill",), "infill"),
 ]

@@ -22,7 +22,8 @@ class Dialect:
     paths: tuple[str, ...] = ()
     prompt_format: Format = "chat"  # of the body, or of the one that `as_chat` gives
     other_paths: tuple[str, ...] = ()  # whose errors have its shape
-    is_native: bool = True  # else `as_chat` is always sent, and not only to pin a slot
+    pins_by_chat: bool = False  # servers speak it too, so `as_chat` is sent only to pin a slot
+    stream_type: str = sse.CONTENT_TYPE
 
     def as_chat(self, body: Body) -> Body | None:
         """The same as a chat request, where the server needs that. Raises Refusal."""

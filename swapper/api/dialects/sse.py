@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+CONTENT_TYPE = "text/event-stream"
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from starlette.types import Send
 
-from swapper.api.dialects import error_response, errors_of, replies
+from swapper.api.dialects import error_response, errors_of, replies, sse
 from swapper.api.guards.access import RawHeaders
 from swapper.cache.conversations import Usage
 from swapper.errors import Refusal
@@ -16,11 +16,12 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering"
 
 
 class Downstream:
-    """The only writer of a request's `Result`."""
+    """It writes the `Result` of an HTTP request, and nothing else does."""
 
     def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
         self._send, self._result, self._path = send, call.result, call.route
-        self._cookies, self._report = cookies, report
+        self._cookies, self._report, self._dialect = cookies, report, errors_of(call.route)
+        self._is_sse = self._dialect.stream_type == sse.CONTENT_TYPE  # only that has comments
         self.started = False  # the status has been sent, if only for keep-alives
         self.relaying = False  # the model's own reply has begun
         self.ended = False
@@ -37,17 +38,17 @@ class Downstream:
         """The server's own keep-alive, which neither begins the reply nor counts as progress."""
         if not self.started:
             await self._start(status, [*headers, *self._report()], is_stream=True)
-        await self._body(data)
+        await self._body(data if self._is_sse else b"")
 
     async def begin(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         """After keep-alives it is too late for headers, so swapper's own go in a comment."""
         self.relaying, self._result.first_byte_at = True, time.monotonic()
         if not self.started:
             await self._start(status, [*headers, *self._report()], is_stream=is_stream)
-        elif is_stream:
-            await self._body(b"".join(b": %s: %s\n" % pair for pair in self._report()) + b"\n")
-        else:
+        elif not is_stream:
             raise Refusal("model_failed", f"The model answered {status}, and not with a stream.")
+        elif self._is_sse:
+            await self._body(b"".join(b": %s: %s\n" % pair for pair in self._report()) + b"\n")
 
     async def write(self, data: bytes) -> None:
         self.moved_at = time.monotonic()
@@ -64,7 +65,7 @@ class Downstream:
         if self.started and (piece := replies.decode(data)) and piece.error:
             code = "invalid_request" if status < 500 else "model_failed"
             self.relaying, self._result.error, text = True, code, replies.error_text(piece)
-            await self.end(errors_of(self._path).error_event(status, code, text))
+            await self.end(self._dialect.error_event(status, code, text))
             return
         length = (b"content-length", str(len(data)).encode())
         await self.begin(status, [*headers, length], is_stream=False)
@@ -78,12 +79,14 @@ class Downstream:
             await self._start(response.status_code, response.raw_headers, is_stream=False)
             await self.end(bytes(response.body))
         elif self.is_stream and not self.ended:
-            event = errors_of(self._path).error_event(refusal.status, refusal.code, refusal.message)
-            await self.end(event)
+            await self.end(self._dialect.error_event(refusal.status, refusal.code, refusal.message))
 
     async def _start(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         self.started, self.is_stream, self._result.status = True, is_stream, status
         headers = [*headers, *self._cookies]
+        if is_stream and not self._is_sse:
+            headers = [pair for pair in headers if pair[0] != b"content-type"]
+            headers.append((b"content-type", self._dialect.stream_type.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _body(self, data: bytes, *, more: bool = True) -> None:

@@ -127,8 +127,8 @@ class Exchange:
         self._outbound, self._target, self._down = outbound, target, down
         self._outcome = target.lease.outcome if target.lease else Outcome()
         self._dialect, self._reader = outbound.dialect or CHAT, ReplyReader()
-        must_translate = not self._dialect.is_native or (target.lease and target.lease.is_planned)
-        self._chat = outbound.chat if must_translate else None
+        must_pin = target.lease and target.lease.is_planned
+        self._chat = outbound.chat if must_pin or not self._dialect.pins_by_chat else None
         self._translate = self._dialect.from_chat_stream() if self._chat else None
         self._whole: tuple[int, RawHeaders] | None = None  # status and headers
         self._last = b""
@@ -194,14 +194,14 @@ class Exchange:
         headers = [pair for pair in headers if not pair[0].startswith(b"access-control-")]
         length, status = response.headers.get("content-length"), response.status_code
         is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
-        if response.headers.get("content-type", "").startswith("text/event-stream"):
+        if (kind := response.headers.get("content-type", "")).startswith(sse.CONTENT_TYPE):
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
         elif self._chat or (is_short and (self._target.is_known or self._down.started)):
             await self._read_whole(response, headers)
         else:
             if length:
                 headers.append((b"content-length", length.encode()))
-            await self._down.begin(status, headers, is_stream=False)
+            await self._down.begin(status, headers, is_stream=kind == self._dialect.stream_type)
             async for chunk in response.aiter_raw():
                 await self._down.write(chunk)
         failed = status >= 500 or self._reader.error is not None

@@ -53,7 +53,7 @@ async def load_model(request: Request) -> Response:
         try:
             asked = msgspec.json.decode(data, type=_Resize)
         except (ValueError, RecursionError) as error:
-            message = f"Give slots from 1 to 256, a context from 1, or gpu_layers from 0 ({error})."
+            message = f"Give slots from 1 to 256, a context from 1, or GPU layers from 0 ({error})."
             raise Refusal("invalid_request", message) from None
         size = Size(asked.slots, asked.context, asked.gpu_layers)
         await runtime.commands.resize(model, size, reset=asked.reset)

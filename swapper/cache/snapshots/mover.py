@@ -52,7 +52,7 @@ class SnapshotMover:
             result = await self._write(path, work)
         except EngineError as error:
             if error.status:
-                await self._explain_failure(f"llama-server could not write it ({error})")
+                await self._explain_failure(f"its server could not write it ({error})")
         finally:
             if not result.is_stored:
                 self.store.discard_file(path, work.record)

@@ -53,7 +53,7 @@ class LlamaEngine(Engine):
         if not self._command.generates:
             return "an embedding or reranking model has no conversations"
         if self._command.program is None and not uses_slot_dir(self.model):
-            fix = f"to opt in, pass it --slot-save-path {SLOT_DIR}"
+            fix = f"if it wraps one, pass that --slot-save-path {SLOT_DIR}"
             return f"the command doesn't run llama-server directly; {fix}"
         if with_doubts and self._command.value(flags.PROJECTOR):
             return "with --mmproj, older builds refuse them; its first load will tell"

@@ -1,10 +1,15 @@
-"""With this folder on PYTHONPATH, swapper has one more engine and one more dialect."""
+"""With this folder on PYTHONPATH, swapper has more engines and one more dialect."""
+
+import itertools
+import json
 
 from swapper.api.dialects import DIALECTS
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.engines import ENGINES
 from swapper.engines.base import Engine, Server
+from swapper.engines.capabilities import Capabilities
+from swapper.engines.llama.client import LlamaClient
 
 
 class ToyServer(Server):
@@ -24,8 +29,22 @@ class ToyEngine(Engine):
         return ToyServer(started.url, {})
 
 
+class SavingEngine(Engine):
+    """The least that gets snapshots. It borrows llama-server's slot routes."""
+
+    @classmethod
+    def may_run(cls, model):
+        return "saving-toy" in model.cmd
+
+    def why_no_snapshots(self, *, with_doubts=False):
+        return None
+
+    async def connect(self, started):
+        return Server(started.url, {}, Capabilities(1, 2048, None), LlamaClient(started, {}))
+
+
 class Say(Dialect):
-    """It takes a text, and answers with a bare text."""
+    """It takes a text, and answers with a bare text, or with a JSON string on each line."""
 
     def as_chat(self, body):
         messages = [{"role": "user", "content": body.get("text")}]
@@ -36,11 +55,14 @@ class Say(Dialect):
         return reply.choices[0].message.content.encode()
 
     def from_chat_stream(self):
-        return lambda piece: (piece.choices[0].delta.content or "").encode()
+        return lambda piece: json.dumps(piece.choices[0].delta.content or "").encode() + b"\n"
+
+    def keep_alives(self):
+        return itertools.repeat(b'""\n')
 
     def error_body(self, status, code, message):
         return {"oops": code}
 
 
-ENGINES.insert(0, ToyEngine)
-DIALECTS.append(Say(("/say",), is_native=False))
+ENGINES += [ToyEngine, SavingEngine]
+DIALECTS.append(Say(("/say",), stream_type="application/x-ndjson"))

@@ -13,7 +13,7 @@ from statistics import fmean
 
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Limits, Spec
-from swapper.scheduling.holding import STRICT, Holding
+from swapper.scheduling.hold_turns import STRICT, HoldPolicy
 from swapper.scheduling.scheduler import Scheduler
 
 LOAD_SECONDS = (5, 15, 30, 60)
@@ -36,15 +36,15 @@ TRACES = {
 POLICIES = {
     "strict": STRICT,
     **{
-        f"{t:g}, {i:g}": Holding(t, i)
+        f"{t:g}, {i:g}": HoldPolicy(t, i)
         for t, i in ((1, 0.1), (2, 0.02), (2, 0.1), (2, 0.3), (4, 0.1))
     },
-    "greedy": Holding(1e9, 0.1),
+    "greedy": HoldPolicy(1e9, 0.1),
 }
 
 
 class Simulation:
-    def __init__(self, holding: Holding, load: float, seed: int) -> None:
+    def __init__(self, holding: HoldPolicy, load: float, seed: int) -> None:
         self.limits = Limits({"gpu": 1}, holding=holding)
         self.scheduler = Scheduler([Spec(name, {"gpu": 1}) for name in "ab"], self.limits)
         self.load, self.seed, self.now, self.loads = load, seed, 0.0, 0

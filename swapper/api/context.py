@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.requests import HTTPConnection
 
-from swapper.api.relay.streams import Streams
+from swapper.api.relay.resumable import Streams
 from swapper.cluster.node import Node
 from swapper.cluster.overview import with_cluster
 from swapper.config.types import Model

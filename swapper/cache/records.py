@@ -36,7 +36,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Forgetting:
+class ToForget:
     """The conversations that a user wants forgotten."""
 
     is_owner: Callable[[str], bool]

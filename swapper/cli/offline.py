@@ -17,7 +17,7 @@ from swapper.runtime import describe_stopped
 def books_of(config: Config) -> Accountant:
     accountant = Accountant(config.budget, lambda warning: print(warning, file=sys.stderr))
     for model in config.models.values():
-        accountant.facts[model.id] = gather(model, accountant.devices, None, precise=False)
+        accountant.figures[model.id] = gather(model, accountant.devices, None, precise=False)
     return accountant
 
 
@@ -41,6 +41,6 @@ def plan(args: Namespace) -> dict[str, Any]:
         if (model := config.find(args.name)) is None:
             raise CommandError(f"In this config {unknown_model(args.name, config)}")
         only = model.id
-        gather(model, accountant.devices, accountant.facts[only], precise=True)
-    examined = [(model, accountant.facts[name]) for name, model in config.models.items()]
+        gather(model, accountant.devices, accountant.figures[only], precise=True)
+    examined = [(model, accountant.figures[name]) for name, model in config.models.items()]
     return describe_plan(accountant, examined, only, None)

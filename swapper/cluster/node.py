@@ -17,7 +17,7 @@ from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.reporting import Reporter
 from swapper.cluster.routing import Candidate, RoutingRequest
-from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Member, Wanted
+from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Member, SnapshotQuery
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
 from swapper.runtime import Call, Runtime
@@ -109,39 +109,41 @@ class Node:
         if holder := routing.source(ask, own, self.others(model)):
             at_hand = routing.held(ask, own)
             hashes = [h for length, h in ask.hashes if length > at_hand]
-            await self.fetch(Wanted(model, hashes, holder=holder))
+            await self.fetch(SnapshotQuery(model, hashes, holder=holder))
 
     def _can_take(self, model: str) -> bool:
         runtime = self.runtime
         return model in runtime.config.models and runtime.view.model(model).may_have_snapshots()
 
-    async def give(self, wanted: Wanted) -> AsyncIterator[bytes] | None:
-        ranks = {h: len(wanted.hashes) - index for index, h in enumerate(wanted.hashes)}
+    async def give(self, query: SnapshotQuery) -> AsyncIterator[bytes] | None:
+        ranks = {h: len(query.hashes) - index for index, h in enumerate(query.hashes)}
 
         def rank(record: Record) -> int:
             return max((ranks.get(h, 0) for h in self.reporter.hashes_of(record)), default=0)
 
-        return await self.runtime.commands.export_snapshot(wanted.model, wanted.identity, rank)
+        return await self.runtime.commands.export_snapshot(query.model, query.identity, rank)
 
-    async def fetch(self, wanted: Wanted) -> bool:
-        if not self._can_take(wanted.model):
+    async def fetch(self, query: SnapshotQuery) -> bool:
+        if not self._can_take(query.model):
             return False
         commands = self.runtime.commands
-        wanted.identity = self.runtime.view.model(wanted.model).identity
+        query.identity = self.runtime.view.model(query.model).identity
         with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
-            async with self._asking(wanted.holder, SNAPSHOT_PATH, wanted) as answer:
+            async with self._asking(query.holder, SNAPSHOT_PATH, query) as answer:
                 if answer.status_code == 200:
-                    return await commands.import_snapshot(wanted.model, answer.aiter_raw())
+                    return await commands.import_snapshot(query.model, answer.aiter_raw())
         return False
 
     @contextlib.asynccontextmanager
-    async def _asking(self, node: str, path: str, wanted: Wanted) -> AsyncIterator[httpx.Response]:
+    async def _asking(
+        self, node: str, path: str, query: SnapshotQuery
+    ) -> AsyncIterator[httpx.Response]:
         given, member = NodeToken(node, path), self.members[node]
         request = httpx.Request(
             "POST",
             member.state.url + path,
             headers={node_auth.HEADER: self.auth.header(given)},
-            content=msgspec.json.encode(wanted),
+            content=msgspec.json.encode(query),
             extensions={"timeout": {"connect": CONNECT_TIMEOUT, "read": READ_TIMEOUT}},
         )
         try:
@@ -175,7 +177,7 @@ class Node:
             return False
         heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(hashes[0], c.node)))
         with contextlib.suppress(httpx.HTTPError, ValueError, KeyError):
-            wanted = Wanted(model, hashes, holder=self.name)
-            async with self._asking(heir.node, HANDOVER_PATH, wanted) as answer:
+            query = SnapshotQuery(model, hashes, holder=self.name)
+            async with self._asking(heir.node, HANDOVER_PATH, query) as answer:
                 return answer.status_code == 200
         return False

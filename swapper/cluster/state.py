@@ -60,7 +60,7 @@ class Member(Struct):
     failed_at: float = -FORGOTTEN_AFTER
 
 
-class Wanted(Struct, rename=_ON_THE_WIRE):
+class SnapshotQuery(Struct, rename=_ON_THE_WIRE):
     """A request for a snapshot. It goes over HTTP, as NATS is far too slow for those."""
 
     model: str

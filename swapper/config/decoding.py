@@ -11,7 +11,7 @@ from swapper.config.document import Entries, Items, Node, Scalar, child_key, is_
 from swapper.config.problems import Report
 
 
-class Ignorable(ValueError):
+class IgnoredItem(ValueError):
     """A list's item that llama-swap passes over, and so only earns a warning."""
 
 
@@ -123,7 +123,7 @@ def decode(node: Node, kind: Any, path: str, report: Report) -> Any:
             return _decode_scalar(node.text, kind)
         except ValueError as error:
             cause = ", or ".join([str(error), *(_describe_shape(o) for o in options if o != kind)])
-            (report.warn if isinstance(error, Ignorable) else report.error)(path, cause)
+            (report.warn if isinstance(error, IgnoredItem) else report.error)(path, cause)
             return MISSING
     if isinstance(node, Items):
         items = []

@@ -57,7 +57,7 @@ class Timeouts(Section):
     expect_continue: Seconds = key(0, "", unused="swapper sends a body without asking first")
 
 
-class Capabilities(Section):
+class Advertised(Section):
     inputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it reads.", name="in")
     outputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it makes.", name="out")
     tools: bool = key(False, "Whether it calls tools.")

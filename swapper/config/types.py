@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from swapper.config.decoding import Section, key
 from swapper.config.macros import PORT
 from swapper.config.sections import (
-    Capabilities,
+    Advertised,
     Cluster,
     Compat,
     Filters,
@@ -64,7 +64,7 @@ class Model(Section):
     description: str = key("", "A description for listings.")
     unlisted: bool = key(False, "Leave it out of /v1/models.")
     metadata: dict[str, Any] = key({}, "Shown in /v1/models.")
-    capabilities: Capabilities = key(Capabilities(), "Shown in /v1/models.")
+    capabilities: Advertised = key(Advertised(), "Shown in /v1/models.")
     use_model_name: str = key("", "Sent to the server as `model`.")
     filters: Filters = key(Filters(), "Changes to JSON requests.")
     concurrency_limit: int = key(0, "Refuse requests beyond this many, waiting or running.")

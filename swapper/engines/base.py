@@ -11,8 +11,8 @@ from pathlib import Path
 from swapper.config.types import Model
 from swapper.engines import failures
 from swapper.engines.capabilities import Capabilities, Fields, Lora, Slots
-from swapper.engines.estimates import Estimator
-from swapper.engines.launch import Launch, Setup, Started, fill_in
+from swapper.engines.estimator import Estimator
+from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in
 from swapper.system.devices import Device, gpus_of
 from swapper.system.hashing import digest
 
@@ -114,6 +114,6 @@ class Engine:
         """Output during the load. Returns whether the server may be ready now."""
         return "listening" in lines or "running on" in lines
 
-    async def connect(self, started: Started) -> Server:
+    async def connect(self, started: ReadyProcess) -> Server:
         """Raises EngineError."""
         return Server(started.url, {})

@@ -37,7 +37,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Started:
+class ReadyProcess:
     """A process whose health check has passed, or that has none."""
 
     setup: Setup

@@ -10,7 +10,7 @@ from swapper.config.types import Model
 from swapper.memory import budget, learned, needs
 from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
-from swapper.memory.needs import Facts, Need
+from swapper.memory.needs import Figures, Need
 from swapper.system.devices import HOST, Device, Memory, gpus_of
 
 RELEASE_TIMEOUT = 20
@@ -22,8 +22,8 @@ class Accountant:
         self.setting, self._warn = setting, warn
         self.devices = read_devices()
         self.foreign = {device.name: device.used for device in self.devices}
-        self.facts: dict[str, Facts] = {}
-        self._meters: dict[str, tuple[Meter, Facts | None]] = {}
+        self.figures: dict[str, Figures] = {}
+        self._meters: dict[str, tuple[Meter, Figures | None]] = {}
         self._unwritten: dict[str, Learned] = {}
         self._warned: set[str] = set()
         self._read_at = 0.0
@@ -49,13 +49,13 @@ class Accountant:
         return sum(max(0, m.held.get(HOST, 0) - m.private) for m, _ in self._meters.values())
 
     def need(self, model: Model) -> Need:
-        return needs.need_of(model, self.facts.get(model.id), self.devices, self.budget or {})
+        return needs.need_of(model, self.figures.get(model.id), self.devices, self.budget or {})
 
     def taken_by(self, model: Model) -> Memory:
         """What it has been seen to hold, which neither the budget nor `vram` caps."""
-        facts = self.facts.get(model.id)
-        if model.vram is None and facts and facts.learned:
-            return facts.learned.peak
+        figures = self.figures.get(model.id)
+        if model.vram is None and figures and figures.learned:
+            return figures.learned.peak
         return self._meters[model.id][0].held if model.id in self._meters else {}
 
     def spare_ram(self, model: Model) -> int | None:
@@ -65,41 +65,41 @@ class Accountant:
         """
         if (room := (self.budget or {}).get(HOST)) is None:
             return None
-        for meter, facts in (pair for name, pair in self._meters.items() if name != model.id):
-            held = meter.held or (facts.estimate.memory if facts and facts.estimate else {})
+        for meter, figures in (pair for name, pair in self._meters.items() if name != model.id):
+            held = meter.held or (figures.estimate.memory if figures and figures.estimate else {})
             room -= held.get(HOST, 0)
-        facts = self.facts.get(model.id)
+        figures = self.figures.get(model.id)
         if model.vram is not None and HOST in (declared := self.need(model).memory or {}):
             room = min(room, declared[HOST])
         # Not its peak, which holds the very cache that this room is for.
-        estimate = facts.estimate.parts[HOST] if facts and facts.estimate else None
-        loaded = facts.learned.loaded.get(HOST, 0) if facts and facts.learned else None
+        estimate = figures.estimate.parts[HOST] if figures and figures.estimate else None
+        loaded = figures.learned.loaded.get(HOST, 0) if figures and figures.learned else None
         if estimate is None:
             return room // 4 if loaded is None else (room - loaded) * 3 // 4
         return (room - max(estimate.total, (loaded or 0) + estimate.growth)) * 3 // 4
 
     def advice(self, model: Model, within: Memory) -> str:
-        facts = self.facts.get(model.id)
-        return facts.estimator.advice(within) if facts and facts.estimator else ""
+        figures = self.figures.get(model.id)
+        return figures.estimator.advice(within) if figures and figures.estimator else ""
 
-    async def examine(self, model: Model, *, precise: bool = False) -> Facts:
+    async def examine(self, model: Model, *, precise: bool = False) -> Figures:
         """What is known of the model, without entering it in the books."""
-        known = self.facts.get(model.id)
-        facts = await run_sync(lambda: needs.gather(model, self.devices, known, precise=precise))
-        self._warn_once(facts.warning)
-        return facts
+        known = self.figures.get(model.id)
+        figures = await run_sync(lambda: needs.gather(model, self.devices, known, precise=precise))
+        self._warn_once(figures.warning)
+        return figures
 
-    async def assess(self, model: Model) -> Facts:
+    async def assess(self, model: Model) -> Figures:
         """Before a load, look again at the model's files and at what other programs hold."""
-        facts = self.facts[model.id] = await self.examine(model, precise=self.setting is not None)
+        self.figures[model.id] = found = await self.examine(model, precise=self.setting is not None)
         await self.refresh()
-        return facts
+        return found
 
     async def survey(self, models: Iterable[Model]) -> None:
         """Quick figures for models that have not been asked for yet."""
         for model in models:
-            if model.id not in self.facts:
-                self.facts.setdefault(model.id, await self.examine(model))
+            if model.id not in self.figures:
+                self.figures.setdefault(model.id, await self.examine(model))
 
     async def refresh(self, max_age: float = 0) -> None:
         is_fixed = isinstance(self.setting, int) or self.setting is None
@@ -128,40 +128,40 @@ class Accountant:
     # One process
 
     async def open(self, model: Model) -> Meter:
-        facts = self.facts.get(model.id)
+        figures = self.figures.get(model.id)
         has_gpus = bool(gpus_of(self.devices))
-        estimate = facts.estimate if facts else None
+        estimate = figures.estimate if figures else None
         meter = await run_sync(Meter, estimate, True) if has_gpus else Meter(estimate, False)
         for other, _ in self._meters.values():
             other.is_disturbed = True
             meter.is_disturbed |= not other.held
-        self._meters[model.id] = meter, facts
+        self._meters[model.id] = meter, figures
         return meter
 
     def must_measure_first(self, model: Model) -> bool:
         """Before it serves: for its first figure, or before another load blurs a GPU's change."""
-        facts = self._meters[model.id][1]
-        return bool(gpus_of(self.devices)) or facts is None or facts.learned is None
+        figures = self._meters[model.id][1]
+        return bool(gpus_of(self.devices)) or figures is None or figures.learned is None
 
     async def measure(
         self, model: Model, port: int | None, load_seconds: float, *, quickly: bool
     ) -> Memory | None:
         """What the running model counts for now."""
-        meter, facts = self._meters[model.id]
+        meter, figures = self._meters[model.id]
         is_first = not meter.held
         held = await run_sync(lambda: meter.sample(port, quickly=quickly))
-        if facts is None:
+        if figures is None:
             return None
-        before = facts.learned
+        before = figures.learned
         peak = needs.larger(before.peak if before else {}, held)
-        if before is None and facts.estimate:  # RAM that the first long prompt will touch
-            peak[HOST] += facts.estimate.parts[HOST].growth
+        if before is None and figures.estimate:  # RAM that the first long prompt will touch
+            peak[HOST] += figures.estimate.parts[HOST].growth
         loaded = held if is_first or before is None else before.loaded
         grew = not before or any(n > before.peak.get(d, 0) * WORTH_WRITING for d, n in peak.items())
         if grew or is_first:
-            facts.learned = Learned(learned.VERSION, loaded, peak, load_seconds)
-            self._unwritten[facts.key] = facts.learned
-        need = needs.need_of(model, facts, self.devices, self.budget or {})
+            figures.learned = Learned(learned.VERSION, loaded, peak, load_seconds)
+            self._unwritten[figures.key] = figures.learned
+        need = needs.need_of(model, figures, self.devices, self.budget or {})
         return needs.raised_to(need, held).memory
 
     async def write(self) -> None:

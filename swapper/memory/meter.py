@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 
 from swapper.config.units import MIB
-from swapper.engines.estimates import Estimate
+from swapper.engines.estimator import Estimate
 from swapper.system import amd, host, nvidia
 from swapper.system.devices import HOST, Device
 from swapper.system.ports import is_listening_in

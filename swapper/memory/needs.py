@@ -6,7 +6,7 @@ from typing import Literal
 
 from swapper.config.types import Model
 from swapper.engines import engine_for
-from swapper.engines.estimates import Estimate, Estimator
+from swapper.engines.estimator import Estimate, Estimator
 from swapper.memory import learned
 from swapper.memory.learned import Learned
 from swapper.system.devices import HOST, Device, Memory
@@ -22,7 +22,7 @@ class Need:
 
 
 @dataclass
-class Facts:
+class Figures:
     """All that is known of one command with one set of files."""
 
     key: str
@@ -34,37 +34,39 @@ class Facts:
     warning: str = ""
 
 
-def gather(model: Model, devices: Sequence[Device], known: Facts | None, *, precise: bool) -> Facts:
+def gather(
+    model: Model, devices: Sequence[Device], known: Figures | None, *, precise: bool
+) -> Figures:
     """Reads files and may run a program. `known` is kept if nothing has changed since."""
     engine = engine_for(model)
     key = digest(engine.fingerprint(), [(d.name, d.uuid) for d in devices])
-    facts = known
-    if facts is None or facts.key != key:
+    figures = known
+    if figures is None or figures.key != key:
         estimator = engine.estimator(devices)
-        facts = Facts(key, estimator, estimator.estimate() if estimator else None)
+        figures = Figures(key, estimator, estimator.estimate() if estimator else None)
         try:
-            facts.learned = learned.read(key)
+            figures.learned = learned.read(key)
         except ValueError as error:
-            facts.warning = f'{error}, so "{model.id}" will be measured again.'
-    if precise and facts.estimator and not (facts.is_precise or facts.learned or model.vram):
-        facts.estimate = facts.estimator.precise_estimate() or facts.estimate
-        facts.is_precise = True
-    return facts
+            figures.warning = f'{error}, so "{model.id}" will be measured again.'
+    if precise and figures.estimator and not (figures.is_precise or figures.learned or model.vram):
+        figures.estimate = figures.estimator.precise_estimate() or figures.estimate
+        figures.is_precise = True
+    return figures
 
 
-def need_of(model: Model, facts: Facts | None, devices: Sequence[Device], budget: Memory) -> Need:
+def need_of(model: Model, known: Figures | None, devices: Sequence[Device], budget: Memory) -> Need:
     need = Need()
     if model.vram is not None:
         need = Need(_declared(model, devices, budget), "declared")
-        if facts and facts.learned:  # too low a figure makes it run alone, and never bans it
-            loaded = facts.learned.loaded.items()
+        if known and known.learned:  # too low a figure makes it run alone, and never bans it
+            loaded = known.learned.loaded.items()
             need = raised_to(need, {d: min(size, budget.get(d, size)) for d, size in loaded})
-    elif facts and facts.learned:
-        need = Need(counted(facts.learned, budget), "measured")
-    elif facts and facts.estimate and facts.estimator:
-        need = Need(facts.estimator.after_shrinking(facts.estimate.memory, budget), "estimated")
-    if facts and facts.at_least:
-        return Need(larger(need.memory or {}, facts.at_least), "measured")
+    elif known and known.learned:
+        need = Need(counted(known.learned, budget), "measured")
+    elif known and known.estimate and known.estimator:
+        need = Need(known.estimator.after_shrinking(known.estimate.memory, budget), "estimated")
+    if known and known.at_least:
+        return Need(larger(need.memory or {}, known.at_least), "measured")
     return need
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from swapper.config.types import Model
-from swapper.engines.estimates import fits
+from swapper.engines.estimator import fits
 from swapper.memory.accountant import Accountant
 from swapper.memory.budget import Setting, resolve
-from swapper.memory.needs import Facts, need_of
+from swapper.memory.needs import Figures, need_of
 from swapper.system.devices import Memory
 
 SLOT_COUNTS = (1, 2, 4, 8)
@@ -15,24 +15,24 @@ SLOT_COUNTS = (1, 2, 4, 8)
 
 def describe_plan(
     accountant: Accountant,
-    examined: Sequence[tuple[Model, Facts]],
+    examined: Sequence[tuple[Model, Figures]],
     only: str | None,
     setting: Setting,
 ) -> dict[str, Any]:
     """`setting` tries another budget than the config's."""
     other = resolve(setting, accountant.devices, accountant.foreign)
     budget = other or accountant.budget or accountant.capacity
-    needs = {m.id: need_of(m, facts, accountant.devices, budget) for m, facts in examined}
+    needs = {m.id: need_of(m, figures, accountant.devices, budget) for m, figures in examined}
     known = {name: need.memory for name, need in needs.items() if need.memory is not None}
     residents = {model.id for model, _ in examined if model.resident}
 
     def total(names: set[str]) -> Memory:
         return {d: sum(known.get(name, {}).get(d, 0) for name in names) for d in budget}
 
-    def describe(model: Model, facts: Facts) -> dict[str, Any]:
+    def describe(model: Model, figures: Figures) -> dict[str, Any]:
         need, held = needs[model.id], total(residents - {model.id})
         room = {device: size - held[device] for device, size in budget.items()}
-        estimator, parts = facts.estimator, facts.estimate.parts if facts.estimate else {}
+        estimator, parts = figures.estimator, figures.estimate.parts if figures.estimate else {}
         fits_alone = None if need.memory is None else fits(need.memory, room)
         trained = estimator.trained_context if estimator else 0
         return {
@@ -63,5 +63,5 @@ def describe_plan(
         "budget": budget,
         "budget_is_set": (setting or accountant.setting) is not None,
         "all_fit_together": len(known) == len(needs) and fits(total(set(known)), budget),
-        "models": [describe(m, facts) for m, facts in examined if only in (None, m.id)],
+        "models": [describe(m, figures) for m, figures in examined if only in (None, m.id)],
     }

@@ -10,7 +10,7 @@ from swapper.config.types import Config, Model
 from swapper.engines.base import Size
 from swapper.errors import Refusal, shutting_down
 from swapper.memory.fit_warnings import fit_warnings
-from swapper.runtime import conversations
+from swapper.runtime import sessions
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.leases import Requests
@@ -21,9 +21,9 @@ from swapper.scheduling import messages
 class Commands:
     def __init__(self, core: Core, requests: Requests) -> None:
         self._core, self._requests = core, requests
-        self.forget = partial(conversations.forget, core, requests)
-        self.export_snapshot = partial(conversations.export_snapshot, core)
-        self.import_snapshot = partial(conversations.import_snapshot, core)
+        self.forget = partial(sessions.forget, core, requests)
+        self.export_snapshot = partial(sessions.export_snapshot, core)
+        self.import_snapshot = partial(sessions.import_snapshot, core)
 
     async def load(self, model: Model) -> None:
         """Wait in line like any request, until the model is ready."""

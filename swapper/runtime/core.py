@@ -24,11 +24,11 @@ from swapper.runtime.calls import Call
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
 from swapper.runtime.lifecycle import Lifecycle
+from swapper.runtime.model_specs import spec_of
 from swapper.runtime.prefetch import Prefetcher
-from swapper.runtime.specs import spec_of
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Limits, Spec
-from swapper.scheduling.holding import STRICT, Holding
+from swapper.scheduling.hold_turns import STRICT, HoldPolicy
 from swapper.scheduling.scheduler import Scheduler
 from swapper.system.process import Watchdog
 from swapper.telemetry.activity import Activity
@@ -97,7 +97,7 @@ class Core:
         outdated = frozenset(n for n, old in before.models.items() if old.launch != launches.get(n))
         for name in outdated:
             self.histories[name] = self.histories[name].after_a_change()
-            self.accountant.facts.pop(name, None)
+            self.accountant.figures.pop(name, None)
         for name, instance in self.instances.items():
             if name not in outdated and not self.scheduler.turns[name].outdated:
                 instance.update(self.as_run(name))
@@ -107,7 +107,7 @@ class Core:
     def _for_scheduler(self) -> tuple[list[Spec], Limits]:
         models = map(self.as_run, self.config.models)
         specs = [spec_of(m, self.config, self.accountant.need(m).memory) for m in models]
-        holding = Holding() if self.config.hold_turns else STRICT
+        holding = HoldPolicy() if self.config.hold_turns else STRICT
         return specs, Limits(self.accountant.budget, self.config.combinations, holding)
 
     async def admit(self, request: int, name: str) -> Instance:

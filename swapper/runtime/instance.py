@@ -22,7 +22,7 @@ from swapper.config.types import Config, Model
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Server
 from swapper.engines.capabilities import EngineError
-from swapper.engines.launch import Setup, Started, uses_slot_dir
+from swapper.engines.launch import ReadyProcess, Setup, uses_slot_dir
 from swapper.engines.readiness import Readiness
 from swapper.memory.accountant import Accountant
 from swapper.runtime.history import History, why_no_snapshots
@@ -215,7 +215,7 @@ class Instance:
         with anyio.move_on_after(config.health_check_timeout) as loading:
             url = await self._readiness.wait(launch.url, launch.health_path)
             patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
-            started = Started(setup, launch, self.child.pid, url, patience, self._give_up)
+            started = ReadyProcess(setup, launch, self.child.pid, url, patience, self._give_up)
             self.server, self._health_path = await self.engine.connect(started), launch.health_path
         if loading.cancelled_caught:
             raise _Failure(

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import Forgetting, Scope
+from swapper.cache.records import Scope, ToForget
 from swapper.cache.slots import messages as slot_messages
 from swapper.cache.slots.lora import lora_for
 from swapper.cache.slots.scheduler import ServerGone
@@ -76,9 +76,9 @@ class Requests:
             interrupt(refusal)
         return interrupt is not None
 
-    def forget(self, forgetting: Forgetting) -> None:
+    def forget(self, to_forget: ToForget) -> None:
         for call in self._core.calls.values():
-            if call.conversation and forgetting.covers(call.owner, None, call.conversation.session):
+            if call.conversation and to_forget.covers(call.owner, None, call.conversation.session):
                 call.progress.is_forgotten = True
 
     def peek(self, name: str) -> Lease:

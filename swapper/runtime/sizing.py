@@ -6,12 +6,12 @@ from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Size
-from swapper.engines.estimates import fits
+from swapper.engines.estimator import fits
 from swapper.errors import Refusal
 from swapper.memory import needs
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
-from swapper.memory.needs import Facts
+from swapper.memory.needs import Figures
 from swapper.system.devices import Memory
 
 
@@ -34,15 +34,15 @@ class Sizing:
             return ""
         return f"only {self.fallback_layers} of its {self.layers} layers fit on the GPU"
 
-    async def assess(self, model: Model, accountant: Accountant) -> Facts:
+    async def assess(self, model: Model, accountant: Accountant) -> Figures:
         """Bring the books up to date, and shed layers if the model may and has to."""
-        facts = await accountant.assess(self.applied_to(model))
+        figures = await accountant.assess(self.applied_to(model))
         budget, need = accountant.budget, accountant.need(self.applied_to(model)).memory
-        if not (budget and need and facts.estimator and _may_shed_layers(model)):
-            return facts
-        if fits(need, budget) or (layers := facts.estimator.most_layers(budget)) is None:
-            return facts
-        self.fallback_layers, self.layers = layers, facts.estimator.layers
+        if not (budget and need and figures.estimator and _may_shed_layers(model)):
+            return figures
+        if fits(need, budget) or (layers := figures.estimator.most_layers(budget)) is None:
+            return figures
+        self.fallback_layers, self.layers = layers, figures.estimator.layers
         return await accountant.assess(self.applied_to(model))
 
     def shrink_or_evict(self, model: Model, books: Accountant, beside: Memory, output: str) -> str:
@@ -50,13 +50,13 @@ class Sizing:
 
         `beside` is what other models held that could have been unloaded.
         """
-        if (facts := books.facts.get(model.id)) is None:
+        if (figures := books.figures.get(model.id)) is None:
             return ""
         need, on_host = books.need(self.applied_to(model)).memory, failures.ran_out_on_host(output)
         if raised := needs.after_running_out(need or {}, beside, books.budget or {}, on_host):
-            facts.at_least = needs.larger(facts.at_least or {}, raised)
+            figures.at_least = needs.larger(figures.at_least or {}, raised)
             return "after unloading more"
-        estimator = facts.estimator if _may_shed_layers(model) and not on_host else None
+        estimator = figures.estimator if _may_shed_layers(model) and not on_host else None
         if failures.OUT_OF_MEMORY.search(output) and estimator and estimator.gpu_layers:
             self.fallback_layers, self.layers = estimator.gpu_layers * 3 // 4, estimator.layers
             return f"with {self.fallback_layers} of its {self.layers} layers on the GPU"
@@ -72,10 +72,11 @@ async def check_fit(resized: Model, model: Model, accountant: Accountant) -> Non
     if not engine_for(model).can_resize:
         message = f'"{model.id}" does not run llama-server directly. Change its `cmd` instead.'
         raise Refusal("invalid_request", message)
-    facts, budget = await accountant.examine(resized), accountant.budget or {}
-    need = needs.need_of(resized, facts, accountant.devices, budget).memory or {}
+    figures, budget = await accountant.examine(resized), accountant.budget or {}
+    need = needs.need_of(resized, figures, accountant.devices, budget).memory or {}
     if cause := shortfall(need, budget, accountant.taken):
-        advice = facts.estimator and facts.estimator.advice(budget, ("--context", "--gpu-layers"))
+        estimator = figures.estimator
+        advice = estimator and estimator.advice(budget, ("--context", "--gpu-layers"))
         message = f'"{model.id}" stays as it is, as that size does not fit: {cause}. {advice or ""}'
         raise Refusal("model_never_fits", message.strip())
 

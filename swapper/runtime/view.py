@@ -9,7 +9,7 @@ import anyio
 from swapper.cache.records import Record
 from swapper.config.types import Model
 from swapper.engines import engine_for
-from swapper.runtime import conversations, explain, status
+from swapper.runtime import explain, sessions, status
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.history import why_no_snapshots
@@ -60,7 +60,7 @@ class ModelView:
 
     def in_snapshots(self) -> list[tuple[Record, str]]:
         """The most recent ones, each with the identity of the server that made it."""
-        found = conversations.recent_snapshots(self._core, self.name)
+        found = sessions.recent_snapshots(self._core, self.name)
         return [(snapshot.record, snapshot.identity) for snapshot in found]
 
 
@@ -72,7 +72,7 @@ class View:
         self.waiting_reason = partial(explain.waiting_reason, scheduler=core.scheduler)
         self.status = partial(status.describe, core)
         self.plan = partial(status.plan, core)
-        self.sessions = partial(conversations.list_sessions, core)
+        self.sessions = partial(sessions.list_sessions, core)
 
     @property
     def is_closing(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from swapper.scheduling.holding import Holding
+from swapper.scheduling.hold_turns import HoldPolicy
 from swapper.system.devices import Memory
 
 
@@ -35,7 +35,7 @@ class Spec:
 class Limits:
     budget: Memory | None = None
     combinations: Sequence[frozenset[str]] | None = field(default=None, repr=False)
-    holding: Holding = Holding()
+    holding: HoldPolicy = HoldPolicy()
 
 
 def usage(models: Iterable[Spec]) -> dict[str, int]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from swapper.config import reader
+from swapper.config.partial_saves import check_whole
 from swapper.config.problems import ConfigError, Report
 from swapper.config.reader import Loaded
-from swapper.config.truncation import check_whole
 from swapper.config.types import Config
 from swapper.memory.budget import Setting, resolve
 from swapper.memory.meter import read_devices

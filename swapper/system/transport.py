@@ -13,10 +13,10 @@ import anyio
 import httpcore
 import httpx
 
-from swapper.system import descriptors, loopback
+from swapper.system import descriptors, local_http
 
 NO_TIMEOUT = httpx.Timeout(None, connect=30)
-_LOOPBACK = loopback.Loopback()
+_LOOPBACK = local_http.Loopback()
 # Loading certificates takes 60 ms and some memory, so only those who need them pay.
 _tls_context = cache(ssl.create_default_context)
 
@@ -54,11 +54,10 @@ class _Transport(httpx.AsyncBaseTransport):
         url, is_tls = request.url, request.url.scheme == "https"
         if not is_tls and url.scheme != "http":
             raise httpx.UnsupportedProtocol("the address must start with http:// or https://")
+        to = httpcore.URL(scheme=url.scheme, host=url.raw_host, port=url.port, target=url.raw_path)
         sent = httpcore.Request(
             request.method,
-            httpcore.URL(
-                scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-            ),
+            to,
             headers=request.headers.raw,
             content=request.stream,
             extensions=request.extensions,
@@ -66,7 +65,7 @@ class _Transport(httpx.AsyncBaseTransport):
         connection = httpcore.AsyncHTTPConnection(
             sent.url.origin,
             ssl_context=_tls_context() if is_tls else None,
-            network_backend=_LOOPBACK if url.host in loopback.HOSTS and not is_tls else None,
+            network_backend=_LOOPBACK if url.host in local_http.HOSTS and not is_tls else None,
         )
         try:
             with _as_httpx_errors():

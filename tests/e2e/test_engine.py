@@ -12,10 +12,10 @@ from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.engines import engine_for
 from swapper.engines.capabilities import EngineError
-from swapper.engines.launch import Setup, Started
+from swapper.engines.launch import ReadyProcess, Setup
 from swapper.engines.llama import fit_params
-from swapper.engines.llama.estimate import from_headers, read_files
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.memory_use import from_headers, read_files
 from swapper.engines.readiness import Readiness
 from swapper.system.process import Child, Watchdog
 from tests.support.servers import MODELS, ROOT, fake, free_port, llama, llama_command, user
@@ -32,7 +32,7 @@ def with_server(command, folder, check):
                 child = await Child.spawn(launch.command, guard)
                 stack.push_async_callback(child.close)
                 url = await Readiness().wait(launch.url, launch.health_path)
-                started = Started(setup, launch, child.pid, url, 30, pytest.fail)
+                started = ReadyProcess(setup, launch, child.pid, url, 30, pytest.fail)
                 await check(await engine.connect(started))
 
     anyio.run(run)

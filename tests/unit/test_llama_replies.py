@@ -9,7 +9,7 @@ import pytest
 from swapper.config.command import split_command
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, EngineError
-from swapper.engines.launch import Started
+from swapper.engines.launch import ReadyProcess
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.probe import SnapshotProbe, probe
@@ -21,7 +21,9 @@ pytestmark = pytest.mark.respx(base_url=URL)
 
 
 def client(on_silence=pytest.fail):
-    return LlamaClient(Started(None, None, 0, URL, 1, on_silence), {"authorization": "Bearer k"})
+    return LlamaClient(
+        ReadyProcess(None, None, 0, URL, 1, on_silence), {"authorization": "Bearer k"}
+    )
 
 
 def probed(command):

@@ -5,9 +5,9 @@ import pytest
 from swapper.config.types import Model
 from swapper.config.units import GIB, MIB
 from swapper.engines.llama import fit_params
-from swapper.engines.llama.estimate import Files, from_headers, read_files
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile, Header
+from swapper.engines.llama.memory_use import Files, from_headers, read_files
 from swapper.models.naming import name_models, projector_for, short_aliases
 from swapper.system import amd, host, page_cache
 from swapper.system.devices import Device

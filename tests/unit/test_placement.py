@@ -7,7 +7,7 @@ from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import read_prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placer
-from swapper.cache.slots.state import Holds, Slot, SlotRequest
+from swapper.cache.slots.state import Cached, Slot, SlotRequest
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
 from swapper.engines.capabilities import Capabilities
@@ -80,14 +80,14 @@ def placed(slots, prompt, max_tokens, **want):
 
 
 def test_the_template_alone_is_a_miss():
-    slots = [Slot(0, contents=Holds(record(chat(system("Alpha"), user("x")).text))), Slot(1)]
+    slots = [Slot(0, contents=Cached(record(chat(system("Alpha"), user("x")).text))), Slot(1)]
     plan = placed(slots, chat(system("Beta"), user("x")), max_tokens=1)
     assert (plan.cache, plan.slot.id, plan.save) == ("miss", 1, [])
 
 
 def test_the_pool_is_counted_exactly_before_anything_is_evicted_or_kept_waiting():
     old, new = (
-        Slot(n, contents=Holds(record(prose(n, 50).encode(), 300)), used_at=n) for n in (0, 1)
+        Slot(n, contents=Cached(record(prose(n, 50).encode(), 300)), used_at=n) for n in (0, 1)
     )
     slots, prompt = [old, new, Slot(2, busy=True, reserved=200), Slot(3)], chat(user("x" * 900))
     assert isinstance(placed(slots, prompt, max_tokens=50), NeedsCount)

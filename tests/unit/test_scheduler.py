@@ -1,9 +1,9 @@
 from swapper.scheduling import messages as m
 from swapper.scheduling.eviction import Spec
-from swapper.scheduling.holding import STRICT, Holding
+from swapper.scheduling.hold_turns import STRICT, HoldPolicy
 from tests.support.scheduling import Bench
 
-HOLDING = Holding()
+HOLDING = HoldPolicy()
 
 
 def sized(budget, holding=HOLDING, **needs):

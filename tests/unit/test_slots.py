@@ -3,7 +3,7 @@
 import pytest
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import Forgetting
+from swapper.cache.records import ToForget
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.scheduler import ServerGone
 from tests.support.slots import REPLY, Bench, opening
@@ -12,7 +12,7 @@ A, B, C = map(opening, "abc")
 A_AGAIN = f"{A}{REPLY.decode()} and then"
 SYSTEM = "s" * 100
 HYBRID = {"rewind_limit": 0}
-FORGET_ALL = m.ForgetAsked(Forgetting(lambda owner: True, None))
+FORGET_ALL = m.ForgetAsked(ToForget(lambda owner: True, None))
 
 
 def by(owner, text):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import Forgetting
+from swapper.cache.records import ToForget
 from swapper.cache.slots import messages as m
 from tests.support.slots import REPLY, Bench, opening
 
@@ -144,7 +144,7 @@ class World(RuleBasedStateMachine):
     def ask_for(self, what):
         self.bench.asked += 1
         self.bench.keeps_everything &= what == "save"
-        forgetting = Forgetting(lambda owner: owner == "bob", None)
+        forgetting = ToForget(lambda owner: owner == "bob", None)
         self.tell(m.SaveAsked() if what == "save" else m.ForgetAsked(forgetting))
 
     def teardown(self):

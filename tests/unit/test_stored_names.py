@@ -12,13 +12,13 @@ import pytest
 from starlette.datastructures import Headers
 
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.conversation import read_conversation, session_of
+from swapper.api.dialects.cache_options import read_conversation, session_of
 from swapper.api.guards.access import authenticate
 from swapper.cache.prompts import read_prompt
 from swapper.cluster import state
 from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
-from swapper.cluster.state import Wanted
+from swapper.cluster.state import SnapshotQuery
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
 from swapper.engines.llama.identity import launch_identity, local_identity, portable_identity
@@ -168,7 +168,7 @@ def test_what_nodes_show_each_other():
     )
     assert auth.receipt(token) == "f5cb488b4460e3907f2e05036febff9fb211d661280157033d185e07d9d34591"
     assert (
-        msgspec.json.encode(Wanted("a", [1], "i", "n"))
+        msgspec.json.encode(SnapshotQuery("a", [1], "i", "n"))
         == b'{"model":"a","marks":[1],"identity":"i","holder":"n"}'
     )
 

@@ -15,7 +15,7 @@ import msgspec
 from swapper.api.dialects import sse
 from swapper.api.dialects.base import ERROR_TYPES, Dialect, Json
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.replies import Message, Piece, Timings
+from swapper.api.dialects.replies import Chunk, Message, Timings
 from swapper.errors import Refusal
 
 _OWN_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -37,10 +37,10 @@ class Messages(Dialect):
             wanted = "`messages` must be a list of objects with blocks"
             raise Refusal("invalid_request", f"This is not a Messages request: {wanted}.") from None
 
-    def from_chat(self, reply: Piece) -> bytes:
+    def from_chat(self, reply: Chunk) -> bytes:
         return _as_message(reply)
 
-    def from_chat_stream(self) -> Callable[[Piece], bytes]:
+    def from_chat_stream(self) -> Callable[[Chunk], bytes]:
         return _StreamTranslator().translate
 
     def keep_alives(self) -> Iterator[bytes]:
@@ -130,13 +130,13 @@ def _tool_call(block: Json) -> Json:
     return {"id": block.get("id", ""), "type": "function", "function": function}
 
 
-def _envelope(piece: Piece, timings: Timings, content: list[Json], stop: str | None) -> Json:
+def _envelope(chunk: Chunk, timings: Timings, content: list[Json], stop: str | None) -> Json:
     return {
-        "id": piece.id,
+        "id": chunk.id,
         "type": "message",
         "role": "assistant",
         "content": content,
-        "model": piece.model,
+        "model": chunk.model,
         "stop_reason": stop,
         "stop_sequence": None,
         "usage": {
@@ -151,8 +151,8 @@ def _stop_reason(finish_reason: str | None) -> str:
     return _STOP_REASONS.get(finish_reason or "", "max_tokens")
 
 
-def _as_message(piece: Piece) -> bytes:
-    choice = piece.choices[0]
+def _as_message(chunk: Chunk) -> bytes:
+    choice = chunk.choices[0]
     message = choice.message or Message()
     blocks: list[Json] = []
     if message.reasoning_content:
@@ -167,7 +167,7 @@ def _as_message(piece: Piece) -> bytes:
         name = call.function.name
         blocks.append({"type": "tool_use", "id": call.id, "name": name, "input": arguments})
     stop = _stop_reason(choice.finish_reason)
-    return msgspec.json.encode(_envelope(piece, piece.timings or Timings(), blocks, stop))
+    return msgspec.json.encode(_envelope(chunk, chunk.timings or Timings(), blocks, stop))
 
 
 class _StreamTranslator:
@@ -176,19 +176,19 @@ class _StreamTranslator:
         self._open: str | int | None = None  # thinking, text, or a tool call's index
         self._index = -1
 
-    def translate(self, piece: Piece) -> bytes:
-        return b"".join(map(sse.named, self._events(piece)))
+    def translate(self, chunk: Chunk) -> bytes:
+        return b"".join(map(sse.named, self._events(chunk)))
 
-    def _events(self, piece: Piece) -> Iterator[Json]:
-        if not piece.choices:
+    def _events(self, chunk: Chunk) -> Iterator[Json]:
+        if not chunk.choices:
             return
-        choice, timings = piece.choices[0], piece.timings or Timings()
+        choice, timings = chunk.choices[0], chunk.timings or Timings()
         delta = choice.delta or Message()
-        if delta == Message() and not (piece.timings or choice.finish_reason):
+        if delta == Message() and not (chunk.timings or choice.finish_reason):
             return  # the opening chunk, which has no counts yet
         if not self._started:
             self._started = True
-            yield {"type": "message_start", "message": _envelope(piece, timings, [], None)}
+            yield {"type": "message_start", "message": _envelope(chunk, timings, [], None)}
         if delta.reasoning_content:
             yield from self._enter("thinking", {"type": "thinking", "thinking": ""})
             yield self._delta("thinking_delta", thinking=delta.reasoning_content)

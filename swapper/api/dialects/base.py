@@ -7,7 +7,7 @@ from typing import Any
 
 from swapper.api.dialects import sse
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.replies import Piece
+from swapper.api.dialects.replies import Chunk
 from swapper.cache.prompts import Format
 
 Json = dict[str, Any]
@@ -29,11 +29,11 @@ class Dialect:
         """The same as a chat request, where the server needs that. Raises Refusal."""
         return None
 
-    def from_chat(self, reply: Piece) -> bytes:
+    def from_chat(self, reply: Chunk) -> bytes:
         """A whole reply to what `as_chat` gave."""
         raise NotImplementedError
 
-    def from_chat_stream(self) -> Callable[[Piece], bytes]:
+    def from_chat_stream(self) -> Callable[[Chunk], bytes]:
         """Translates the events of one such reply."""
         raise NotImplementedError
 

@@ -56,7 +56,7 @@ class _Counts(Struct):
     input_tokens_details: _Cached | None = None
 
 
-class Piece(Struct):
+class Chunk(Struct):
     """A whole reply or one event of a stream, in any dialect."""
 
     id: str = ""
@@ -68,24 +68,24 @@ class Piece(Struct):
     output: Any = None
     timings: Timings | None = None
     usage: _Counts | None = None
-    response: "Piece | None" = None
-    message: "Piece | str | None" = None
+    response: "Chunk | None" = None
+    message: "Chunk | str | None" = None
     error: Any = None
 
 
-_decoder = msgspec.json.Decoder(Piece)
+_decoder = msgspec.json.Decoder(Chunk)
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 
 
-def decode(data: bytes) -> Piece | None:
+def decode(data: bytes) -> Chunk | None:
     try:
         return _decoder.decode(data)
     except (ValueError, RecursionError):
         return None
 
 
-def error_text(piece: Piece) -> str:
-    error = piece.error
+def error_text(chunk: Chunk) -> str:
+    error = chunk.error
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
@@ -100,12 +100,12 @@ class ReplyReader:
         self._calls: dict[int, list[str]] = {}  # a name, then pieces of its arguments
         self._output: Any = None
 
-    def read(self, data: bytes) -> Piece | None:
+    def read(self, data: bytes) -> Chunk | None:
         if data == b"[DONE]":
             self.complete = self.has_last_event = True
-        elif piece := decode(data):
-            self._note(piece)
-            return piece
+        elif chunk := decode(data):
+            self._note(chunk)
+            return chunk
         return None
 
     def text(self) -> bytes:
@@ -119,20 +119,20 @@ class ReplyReader:
         reasoning, text = "".join(self._reasoning), "".join(self._text)
         return chat_content({"reasoning_content": reasoning, "content": text, "tool_calls": calls})
 
-    def _note(self, piece: Piece) -> None:
-        for choice in piece.choices:
+    def _note(self, chunk: Chunk) -> None:
+        for choice in chunk.choices:
             self.complete |= choice.finish_reason is not None
             if choice.index == 0:
                 self._note_message(choice.delta or choice.message or Message(choice.text))
-        if isinstance(piece.content, str):  # of /completion and /infill
-            self._text.append(piece.content)
-        if piece.error:
-            self.error = error_text(piece)
-        self.has_last_event |= piece.type in _LAST_EVENTS
-        self.complete |= piece.stop or self.has_last_event
-        whole = piece.response or (piece.message if isinstance(piece.message, Piece) else piece)
+        if isinstance(chunk.content, str):  # of /completion and /infill
+            self._text.append(chunk.content)
+        if chunk.error:
+            self.error = error_text(chunk)
+        self.has_last_event |= chunk.type in _LAST_EVENTS
+        self.complete |= chunk.stop or self.has_last_event
+        whole = chunk.response or (chunk.message if isinstance(chunk.message, Chunk) else chunk)
         self._output = whole.output or self._output
-        if timings := piece.timings:
+        if timings := chunk.timings:
             seconds = timings.prompt_ms / 1000, timings.predicted_ms / 1000
             self.usage = Usage(timings.cache_n, timings.prompt_n, timings.predicted_n, *seconds)
         elif whole.usage:

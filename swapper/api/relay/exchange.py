@@ -15,10 +15,10 @@ from starlette.requests import Request
 from swapper.api.dialects import CHAT, dialect_of, sse
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.conversation import read_conversation
+from swapper.api.dialects.cache_options import read_conversation
 from swapper.api.dialects.replies import ReplyReader
 from swapper.api.guards.access import RawHeaders
-from swapper.api.relay import streams
+from swapper.api.relay import resumable
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.payloads import Options, Payload
 from swapper.cache.conversations import Conversation, Outcome
@@ -66,7 +66,7 @@ class Outbound:
     @property
     def stream_name(self) -> str | None:
         """By which its client may ask for the reply again."""
-        names = (value for name, value in self.headers if name == streams.HEADER)
+        names = (value for name, value in self.headers if name == resumable.HEADER)
         return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
 
     def read_conversation(self) -> Conversation | None:
@@ -114,7 +114,7 @@ class Overflowed(Exception):
     """The shared KV pool overflowed before any of the reply was sent."""
 
 
-class Cut(Exception):
+class ReplyFailed(Exception):
     """The connection failed, or the reply stopped short."""
 
     def __init__(self, cause: str, *, reached: bool = True) -> None:
@@ -134,7 +134,7 @@ class Exchange:
         self._last = b""
 
     async def run(self) -> None:
-        """Raises Cut or Overflowed. Leaves the last bytes to `finish`, after the slot is free."""
+        """Raises ReplyFailed or Overflowed. `finish` sends the last bytes, with the slot free."""
         self._outcome.end = "abandoned"
         try:
             async with contextlib.aclosing(await self._send()) as response:
@@ -144,7 +144,7 @@ class Exchange:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             self._outcome.end = "broken"
             reached = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            raise Cut(str(error) or type(error).__name__, reached=reached) from None
+            raise ReplyFailed(str(error) or type(error).__name__, reached=reached) from None
         finally:
             self._outcome.reply = self._reader.text()
 
@@ -158,16 +158,17 @@ class Exchange:
             await self._down.whole(*self._whole, self._last)
 
     async def _send(self) -> httpx.Response:
-        with anyio.move_on_after(self._target.header_timeout or None):
+        with anyio.move_on_after((timeout := self._target.header_timeout) or None):
             return await transport.send(self._request())
-        raise Cut(f"no reply began in {self._target.header_timeout:g} s (timeouts.responseHeader)")
+        raise ReplyFailed(f"no reply began in {timeout:g} s (timeouts.responseHeader)")
 
     def _check_node(self, response: httpx.Response) -> None:
         receipt = self._target.receipt
         if receipt and response.headers.get(node_auth.HEADER) != receipt:
-            raise Cut("it did not prove the secret; check cluster.secret, advertise and the clocks")
+            fix = "check cluster.secret, advertise and the clocks"
+            raise ReplyFailed(f"it did not prove the secret; {fix}")
         if receipt and response.status_code == 503:
-            raise Cut("it is shutting down")
+            raise ReplyFailed("it is shutting down")
 
     def _request(self) -> httpx.Request:
         outbound, target = self._outbound, self._target
@@ -179,7 +180,7 @@ class Exchange:
             options = body.options()
         own = {**options.pop("headers", {}), **target.auth, **target.headers}
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
-        dropped |= set() if target.may_keep_streams else {streams.HEADER}
+        dropped |= set() if target.may_keep_streams else {resumable.HEADER}
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
         headers += [(name.encode(), value.encode()) for name, value in own.items()]
         path = CHAT.paths[0] if self._chat else outbound.path
@@ -233,7 +234,7 @@ class Exchange:
         self._last += self._read_events(splitter.rest())
         if self._outbound.dialect and not (self._reader.complete or self._reader.error):
             self._outcome.end = "broken"
-            raise Cut("its stream ended without its last event")
+            raise ReplyFailed("its stream ended without its last event")
         if not self._down.relaying:
             await self._down.begin(response.status_code, headers, is_stream=True)
 

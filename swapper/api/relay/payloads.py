@@ -36,7 +36,7 @@ class Form:
 
 
 @dataclass
-class Opaque:
+class RawBody:
     file: UploadFile
     content_type: str | None
 
@@ -52,15 +52,15 @@ class Opaque:
             yield chunk
 
 
-Payload = Body | Form | Opaque
+Payload = Body | Form | RawBody
 
 
-async def spool(request: Request) -> Opaque:
+async def spool(request: Request) -> RawBody:
     file = UploadFile(SpooledTemporaryFile(MIB), size=0)  # type: ignore[arg-type]  # noqa: SIM115
     as_upload(request).push_async_callback(file.close)
     async for chunk in request.stream():
         await file.write(chunk)
-    return Opaque(file, request.headers.get("content-type"))
+    return RawBody(file, request.headers.get("content-type"))
 
 
 async def read_payload(request: Request, *, must_be_json: bool) -> tuple[Payload, str | None]:

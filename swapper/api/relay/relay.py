@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 from swapper.api.dialects.base import Dialect
 from swapper.api.guards.access import RawHeaders
 from swapper.api.relay.downstream import Downstream
-from swapper.api.relay.exchange import Cut, Exchange, Outbound, Overflowed, Target
-from swapper.api.relay.streams import Stream, Streams
+from swapper.api.relay.exchange import Exchange, Outbound, Overflowed, ReplyFailed, Target
+from swapper.api.relay.resumable import Stream, Streams
 from swapper.config.sections import Peer
 from swapper.errors import Refusal, internal_error
 from swapper.runtime import Call, Runtime
@@ -150,7 +150,7 @@ class Relay:
         exchange = Exchange(self._outbound, target, down)
         try:
             await exchange.run()
-        except Cut as cut:
+        except ReplyFailed as cut:
             raise self._broken(cut) from None
         return await exchange.finish()
 
@@ -166,7 +166,7 @@ class Relay:
                     return exchange
                 except Overflowed:
                     alone = True
-                except Cut as cut:
+                except ReplyFailed as cut:
                     failure = await lease.wait_for_failure()
                     if down.relaying or tried_before or (cut.reached and not failure):
                         raise self._broken(cut, failure) from None
@@ -175,7 +175,7 @@ class Relay:
     def _granted(self) -> None:
         """The request has its model and slot."""
 
-    def _broken(self, cut: Cut, cause: str | None = None) -> Refusal:
+    def _broken(self, cut: ReplyFailed, cause: str | None = None) -> Refusal:
         how = "broke" if cut.reached else "could not be made"
         message = cause or f'The connection to "{self._call.model}" {how}: {cut}.'
         return Refusal("model_failed", self._runtime.config.redact(message))

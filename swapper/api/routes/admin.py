@@ -11,7 +11,7 @@ from swapper.api.context import context_of, find_model, runtime_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.access import owner_for, owner_of
 from swapper.api.guards.limits import read_json
-from swapper.cache.records import Forgetting
+from swapper.cache.records import ToForget
 from swapper.config.problems import ConfigError
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
@@ -87,9 +87,9 @@ async def forget_sessions(request: Request) -> Response:
     """
     context, name = context_of(request), request.path_params.get("name")
     own, known = (owner_of(request), ""), set(map(owner_for, context.runtime.config.api_keys))
-    forgetting = Forgetting(lambda key: key in own or not (context.node or key in known), name)
-    context.streams.forget(forgetting)
-    count = await context.runtime.commands.forget(forgetting)
+    to_forget = ToForget(lambda key: key in own or not (context.node or key in known), name)
+    context.streams.forget(to_forget)
+    count = await context.runtime.commands.forget(to_forget)
     if name is not None and not count:
         message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
         raise Refusal("not_found", message)

@@ -8,26 +8,26 @@ from starlette.routing import Route
 from swapper.api.context import context_of
 from swapper.api.guards.access import token_of
 from swapper.cluster.node import HANDOVER_PATH, SNAPSHOT_PATH, Node
-from swapper.cluster.state import Wanted
+from swapper.cluster.state import SnapshotQuery
 from swapper.errors import Refusal
 
 
-async def _wanted(request: Request) -> tuple[Node, Wanted]:
+async def _read_query(request: Request) -> tuple[Node, SnapshotQuery]:
     node = context_of(request).node
     if node is None or token_of(request) is None:
         raise Refusal("not_a_node", "Only the nodes of this cluster may use this route.")
-    return node, msgspec.json.decode(await request.body(), type=Wanted)
+    return node, msgspec.json.decode(await request.body(), type=SnapshotQuery)
 
 
 async def give_snapshot(request: Request) -> Response:
-    node, wanted = await _wanted(request)
-    chunks = await node.give(wanted)
+    node, query = await _read_query(request)
+    chunks = await node.give(query)
     return StreamingResponse(chunks) if chunks else Response(status_code=204)
 
 
 async def take_over(request: Request) -> Response:
-    node, wanted = await _wanted(request)
-    return Response(status_code=200 if await node.fetch(wanted) else 204)
+    node, query = await _read_query(request)
+    return Response(status_code=200 if await node.fetch(query) else 204)
 
 
 routes = [

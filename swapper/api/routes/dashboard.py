@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import json_response, sse
-from swapper.api.routes.live import live_response
+from swapper.api.routes.live_feed import live_response
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
 from swapper.telemetry.events import Event

@@ -8,12 +8,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from swapper.api.context import context_of, runtime_of
-from swapper.api.dialects import DIALECTS, conversation, dialect_of, json_response
+from swapper.api.dialects import DIALECTS, cache_options, dialect_of, json_response
 from swapper.api.dialects.body import Body
 from swapper.api.guards.access import owner_of, token_of, without_keys
+from swapper.api.relay.cluster_relay import ClusterRelay, Forwarded
 from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.filters import apply_filters
-from swapper.api.relay.forwarding import ClusterRelay, Onward
 from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
 from swapper.cluster.overview import remote_models
@@ -65,18 +65,16 @@ async def infer(request: Request) -> ASGIApp:
         return relay(request, local, target)
     call = _call(request, local, target)
     as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
-    onward = None if given else Onward(as_sent, name)
-    return ClusterRelay(node, context.streams, call, local, onward)
+    forwarded = None if given else Forwarded(as_sent, name)
+    return ClusterRelay(node, context.streams, call, local, forwarded)
 
 
 def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: object) -> Outbound:
     if isinstance(target, PeerModel):
         filters, model_name = target.peer.filters, target.name
     else:
-        filters, model_name = (
-            target.filters,
-            target.use_model_name or (name if name != asked else ""),
-        )
+        filters = target.filters
+        model_name = target.use_model_name or (name if name != asked else "")
     if isinstance(body := outbound.body, Body):
         return replace(outbound, body=apply_filters(body, filters, name, model_name))
     return replace(outbound, body=Form(body.parts, model_name) if isinstance(body, Form) else body)
@@ -88,14 +86,14 @@ def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
     name = context.names.pinned(asked)
     if selector := context.runtime.config.selectors.get(name):
         key, is_new = _conversation_key(request, outbound)
-        tag = conversation.tag_of(request.headers)
+        tag = cache_options.tag_of(request.headers)
         return context.names.choose(name, selector, tag, key, is_new)
     return name
 
 
 def _conversation_key(request: Request, outbound: Outbound) -> tuple[str | None, bool]:
     """What the conversation's turns have in common, and whether this is its first."""
-    if session := conversation.session_of(request.headers):
+    if session := cache_options.session_of(request.headers):
         return digest(owner_of(request), session), False
     if (asks := replace(outbound).read_conversation()) is None:
         return None, True
@@ -118,9 +116,9 @@ def relay(request: Request, outbound: Outbound, target: Model | PeerModel) -> AS
 
 def _call(request: Request, outbound: Outbound, model: Model) -> Call:
     hands_out = runtime_of(request).config.session_cookie and not token_of(request)
-    if outbound.dialect and hands_out and not conversation.session_of(request.headers):
+    if outbound.dialect and hands_out and not cache_options.session_of(request.headers):
         session = secrets.token_urlsafe(16)
-        cookie = f"{conversation.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
+        cookie = f"{cache_options.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
     return Call(model.id, outbound.path, owner_of(request), outbound.read_conversation())

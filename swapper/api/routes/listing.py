@@ -11,7 +11,7 @@ from swapper.api.context import Context, context_of
 from swapper.api.dialects import json_response
 from swapper.api.dialects.base import Json
 from swapper.cluster.overview import remote_models
-from swapper.config.sections import Capabilities, Selector
+from swapper.config.sections import Advertised, Selector
 from swapper.config.types import Model, is_pattern
 
 STARTED = int(time.time())
@@ -35,7 +35,7 @@ def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None =
     return entry
 
 
-def _capabilities(can: Capabilities) -> Json:
+def _capabilities(can: Advertised) -> Json:
     architecture: Json = {"input_modalities": can.inputs, "output_modalities": can.outputs}
     if can.inputs and can.outputs:
         architecture["modality"] = f"{'+'.join(can.inputs)}->{'+'.join(can.outputs)}"

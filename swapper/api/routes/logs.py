@@ -7,7 +7,7 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from swapper.api.context import context_of
-from swapper.api.routes.live import follow, live_response
+from swapper.api.routes.live_feed import follow, live_response
 from swapper.errors import Refusal, quote
 from swapper.telemetry.events import Event
 

@@ -8,8 +8,8 @@ from swapper.api.context import context_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.access import owner_of
 from swapper.api.guards.limits import read_json
-from swapper.api.relay.streams import Stream
-from swapper.api.routes.live import live_response
+from swapper.api.relay.resumable import Stream
+from swapper.api.routes.live_feed import live_response
 from swapper.errors import Refusal, quote
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from swapper.cache.conversations import Outcome
 from swapper.cache.records import Record
 from swapper.cache.slots.placement import CacheUse, Placement
-from swapper.cache.slots.state import Contents, Holds, Slot, SlotRequest
+from swapper.cache.slots.state import Cached, Contents, Slot, SlotRequest
 from swapper.cache.stats import CacheStats
 
 SHORTEST_TIMED_PROMPT = 16  # tokens; shorter ones say more about overhead than about speed
@@ -52,7 +52,7 @@ class Grant:
             return "unknown"  # another scope's cache may still be there
         if outcome.end == "broken":  # most such errors come before the slot is touched
             before = slot.contents if may_not_have_begun else None
-            return replace(before, is_saved=False) if isinstance(before, Holds) else "unknown"
+            return replace(before, is_saved=False) if isinstance(before, Cached) else "unknown"
         if may_not_have_begun and slot.record and slot.record.rewound:
             return "unknown"  # to be rewound again, it would have to be evaluated in full
         tokens = usage.reused + usage.evaluated + usage.generated if usage else slot.reserved
@@ -66,7 +66,7 @@ class Grant:
             hint=asks.hint,
             transient=asks.transient,
         )
-        return Holds(record, request=asks.source if keep_request else None)
+        return Cached(record, request=asks.source if keep_request else None)
 
     def record_reuse(self, outcome: Outcome, stats: CacheStats) -> None:
         """Learn from the reply's token counts what the cache was really worth."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from swapper.cache.conversations import Conversation, Outcome
-from swapper.cache.records import Forgetting, Record, Snapshot
+from swapper.cache.records import Record, Snapshot, ToForget
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import SlotRequest
 from swapper.engines.capabilities import Fields, Lora
@@ -44,7 +44,7 @@ class SaveAsked(Event):
 
 
 class ForgetAsked(Event):
-    forgetting: Forgetting
+    to_forget: ToForget
 
 
 class Closed(Event):

@@ -20,7 +20,7 @@ from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
 from swapper.cache.slots.state import Slot, SlotRequest
-from swapper.cache.slots.transfers import Index, Transfers
+from swapper.cache.slots.transfers import SnapshotIndex, Transfers
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 
@@ -34,7 +34,9 @@ class ServerGone(Exception):
 
 
 class SlotScheduler:
-    def __init__(self, limits: Capabilities, stats: CacheStats, index: Index | None) -> None:
+    def __init__(
+        self, limits: Capabilities, stats: CacheStats, index: SnapshotIndex | None
+    ) -> None:
         self._limits, self._stats, self.transfers = limits, stats, Transfers(limits, stats, index)
         # A slot that has never run anything has no scales, which counts as different from any.
         lora = None if limits.default_lora else ()
@@ -156,11 +158,11 @@ class SlotScheduler:
         if isinstance(asked, m.SaveAsked):
             self._save_idle(asked.is_meant)
             return m.Answer(asked, set())
-        slots = [s for s in self.slots if s.record and asked.forgetting.covers_record(s.record)]
+        slots = [s for s in self.slots if s.record and asked.to_forget.covers_record(s.record)]
         found = {slot.record.conversation for slot in slots if slot.record}
         for grant in self._running.values():  # their replies go on, and are not kept
             owner, session = grant.request.scope.owner, grant.request.asks.session
-            if asked.forgetting.covers(owner, grant.conversation, session):
+            if asked.to_forget.covers(owner, grant.conversation, session):
                 grant.is_forgotten = True
                 found.add(grant.conversation)
         self._forget(slots)

@@ -9,13 +9,13 @@ from swapper.engines.capabilities import Fields, Lora
 
 
 @dataclass(frozen=True)
-class Holds:
+class Cached:
     record: Record
     is_saved: bool = False
     request: Fields | None = None  # the one that filled the slot, where a save needs it
 
 
-Contents = Holds | Literal["empty", "unknown"]
+Contents = Cached | Literal["empty", "unknown"]
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Slot:
 
     @property
     def record(self) -> Record | None:
-        return self.contents.record if isinstance(self.contents, Holds) else None
+        return self.contents.record if isinstance(self.contents, Cached) else None
 
     @property
     def tokens(self) -> int:
@@ -40,7 +40,7 @@ class Slot:
 
     @property
     def is_saved(self) -> bool:
-        return isinstance(self.contents, Holds) and self.contents.is_saved
+        return isinstance(self.contents, Cached) and self.contents.is_saved
 
     def may_hold_other_than(self, scope: Scope) -> bool:
         return self.record.scope != scope if self.record else self.contents == "unknown"

@@ -13,7 +13,7 @@ from swapper.cache.prompts import CALL, MEDIA, REASONING, shared_length
 from swapper.cache.records import Record, Scope, Snapshot, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.state import Contents, Holds, Slot
+from swapper.cache.slots.state import Cached, Contents, Slot
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.system.hashing import digest
@@ -36,7 +36,7 @@ Step = Literal[
 ]
 
 
-class Index(Protocol):
+class SnapshotIndex(Protocol):
     """The snapshots that this server could take. Asking does no I/O."""
 
     def is_on(self) -> bool: ...
@@ -47,7 +47,9 @@ class Index(Protocol):
 
 
 class Transfers:
-    def __init__(self, limits: Capabilities, stats: CacheStats, index: Index | None) -> None:
+    def __init__(
+        self, limits: Capabilities, stats: CacheStats, index: SnapshotIndex | None
+    ) -> None:
         self._limits, self._stats, self.index = limits, stats, index
         self.steps: deque[tuple[Step, Slot]] = deque()
         self.miss = ""  # why the slot that was last prepared lacks its cache, if so
@@ -89,19 +91,19 @@ class Transfers:
         held = slot.contents
         self._doing = step, slot, held
         match step, held:
-            case "save", Holds(record, is_saved=True) if self._copies(record):
+            case "save", Cached(record, is_saved=True) if self._copies(record):
                 pass
-            case "save", Holds() if self.is_on:
+            case "save", Cached() if self.is_on:
                 self._do_next(slot, "tokenize")
                 if not self._must_rewind(held):  # though that write may show that it must
                     self._do_next(slot, "write")
-            case (("write" | "copy"), Holds(record)):
+            case (("write" | "copy"), Cached(record)):
                 return self._write(slot, record)
-            case "tokenize", Holds(record, request=request) if request and self._must_rewind(held):
+            case "tokenize", Cached(record, request=request) if request and self._must_rewind(held):
                 # An image's tokens can't be compared with a later prompt's.
                 if not (self._stats.saves_only_window and MEDIA in record.text):
                     return m.Tokenize(request, with_next_turn=True)
-            case "rewind", Holds(record):
+            case "rewind", Cached(record):
                 slot.contents = "unknown"
                 return m.Rewind(slot.id, self._kept, record.scope.lora)
             case "restore", _:
@@ -124,21 +126,21 @@ class Transfers:
     def finish(self, result: m.Finished) -> None:
         step, slot, before = self._doing
         match step, before, result.is_done:
-            case (("write" | "copy"), Holds(record), True) if slot.contents is before:
+            case (("write" | "copy"), Cached(record), True) if slot.contents is before:
                 self._stats.saves_only_window |= result.is_partial
                 if not result.count:  # the server has dropped it
                     slot.contents = "empty"
                 elif not record.token_digest or result.count == record.tokens:
                     self._mark(replace(record, tokens=result.count), is_saved=result.is_stored)
-            case "tokenize", Holds(record), True:
+            case "tokenize", Cached(record), True:
                 self._plan_rewind(slot, record, list(result.tokens), result.count)
             case "tokenize", _, False:
                 self._do_next(slot, "write")
-            case "rewind", Holds(record), True:
+            case "rewind", Cached(record), True:
                 text, kept = record.text[: record.prompt_end], self._kept
                 check = digest(kept) if self._limits.file_sizes else None
                 cut = replace(record, text=text, tokens=len(kept), rewound=True, token_digest=check)
-                slot.contents = Holds(cut)
+                slot.contents = Cached(cut)
                 self._do_next(slot, "write")
             case "restore", _, _:
                 self._note_restore(slot, result)
@@ -167,7 +169,7 @@ class Transfers:
 
     # Saving
 
-    def _must_rewind(self, held: Holds) -> bool:
+    def _must_rewind(self, held: Cached) -> bool:
         return self.rewind_limit is not None and bool(held.request) and not held.record.rewound
 
     def _write(self, slot: Slot, record: Record) -> m.Action | None:
@@ -185,9 +187,9 @@ class Transfers:
 
     def _mark(self, record: Record, *, is_saved: bool) -> None:
         step, slot, before = self._doing
-        assert isinstance(before, Holds)
+        assert isinstance(before, Cached)
         is_owed = step == "copy" and self._must_rewind(before)  # its rewound snapshot
-        slot.contents = Holds(record, is_saved and not is_owed, before.request)
+        slot.contents = Cached(record, is_saved and not is_owed, before.request)
 
     def _plan_rewind(self, slot: Slot, record: Record, tokens: list[int], lasting: int) -> None:
         """A restored hybrid cache helps only a prompt that extends it exactly, so save the part
@@ -218,7 +220,7 @@ class Transfers:
     def _note_restore(self, slot: Slot, result: m.Finished) -> None:
         if result.is_done:
             record = self._restoring
-            slot.contents, slot.lora = Holds(record, is_saved=True), record.scope.lora
+            slot.contents, slot.lora = Cached(record, is_saved=True), record.scope.lora
             slot.window = record if record.token_digest else None
             self._stats.saves_only_window |= slot.window is not None
             return

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 
 from swapper.engines.capabilities import EngineError, Fields, Lora
-from swapper.engines.launch import Started
+from swapper.engines.launch import ReadyProcess
 from swapper.system.transport import fetch, send
 
 _UNREADABLE = ValueError, LookupError, TypeError
@@ -21,7 +21,7 @@ def lora_field(lora: Lora) -> list[dict[str, float]]:
 
 @dataclass(frozen=True)
 class LlamaClient:
-    started: Started
+    started: ReadyProcess
     auth: dict[str, str]
 
     async def call(self, path: str, body: Fields | None = None, shape: Any = Any) -> Any:

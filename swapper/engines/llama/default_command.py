@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from swapper.config.macros import PORT
 from swapper.config.types import Model
-from swapper.engines.llama.estimate import Files
-from swapper.engines.llama.fitting import LlamaEstimator
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile
+from swapper.engines.llama.memory_use import Files
 from swapper.engines.llama.program import installed_server
+from swapper.engines.llama.what_fits import LlamaEstimator
 from swapper.system.devices import Device, Memory
 
 LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models

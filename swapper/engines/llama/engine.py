@@ -11,15 +11,15 @@ from swapper.config.types import Model
 from swapper.engines import failures
 from swapper.engines.base import Engine, Server, Size
 from swapper.engines.capabilities import Capabilities, EngineError
-from swapper.engines.estimates import Estimator
-from swapper.engines.launch import Launch, Setup, Started, fill_in, uses_slot_dir
-from swapper.engines.llama import estimate, flags, identity, offload, output, program, ram_cache
+from swapper.engines.estimator import Estimator
+from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in, uses_slot_dir
+from swapper.engines.llama import flags, identity, memory_use, offload, output, program, ram_cache
 from swapper.engines.llama.client import LlamaClient
-from swapper.engines.llama.fitting import LlamaEstimator
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.probe import SnapshotProbe, probe
 from swapper.engines.llama.server import LlamaServer
 from swapper.engines.llama.warnings import command_warnings
+from swapper.engines.llama.what_fits import LlamaEstimator
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.ports import is_held_by_stranger
@@ -81,7 +81,7 @@ class LlamaEngine(Engine):
 
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
         command = program.inspect(self.model)
-        files = estimate.read_files(command) if command.runs_llama_here else None
+        files = memory_use.read_files(command) if command.runs_llama_here else None
         return LlamaEstimator(files, command, devices) if files else None
 
     def warnings(self, *, snapshots: bool) -> Iterable[str]:
@@ -113,7 +113,7 @@ class LlamaEngine(Engine):
         self._has_bound |= output.LOADED in lines
         return output.LOADED in lines or super().hear(lines)
 
-    async def connect(self, started: Started) -> Server:
+    async def connect(self, started: ReadyProcess) -> Server:
         command, setup, launch = self._command, started.setup, started.launch
         auth = {"authorization": f"Bearer {self._key}"} if self._key else {}
         client, found = LlamaClient(started, auth), None

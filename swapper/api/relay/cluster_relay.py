@@ -6,9 +6,9 @@ from typing import NamedTuple
 import anyio
 
 from swapper.api.relay.downstream import Downstream
-from swapper.api.relay.exchange import Cut, Exchange, Outbound, Target
+from swapper.api.relay.exchange import Exchange, Outbound, ReplyFailed, Target
 from swapper.api.relay.relay import Relay
-from swapper.api.relay.streams import Streams
+from swapper.api.relay.resumable import Streams
 from swapper.cluster import node_auth
 from swapper.cluster.node import Node
 from swapper.cluster.routing import RoutingRequest
@@ -19,25 +19,25 @@ CONNECT_TIMEOUT = 2
 _WORTH_ANOTHER_NODE = ("shutting_down", "node_failed", "model_not_found")
 
 
-class Onward(NamedTuple):
+class Forwarded(NamedTuple):
     request: Outbound  # as the client sent it, since each node applies its own filters
     name: str  # of the model, after any profile and selector
 
 
 class ClusterRelay(Relay):
     def __init__(
-        self, node: Node, streams: Streams, call: Call, local: Outbound, onward: Onward | None
+        self, node: Node, streams: Streams, call: Call, local: Outbound, forwarded: Forwarded | None
     ) -> None:
-        """`onward` is None for a request that another node has sent here."""
+        """`forwarded` is None for a request that another node has sent here."""
         super().__init__(node.runtime, streams, call, local, None)
-        self._node, self._onward = node, onward
-        self._is_here = onward is None
-        self.keeps_alive = onward is not None  # the entry node does, so it can try elsewhere
+        self._node, self._forwarded = node, forwarded
+        self._is_here = forwarded is None
+        self.keeps_alive = forwarded is not None  # the entry node does, so it can try elsewhere
 
     async def _answer(self, down: Downstream) -> None:
         node, call, failure = self._node, self._call, None
         ask = node.routing_request(call)
-        if self._onward is None:
+        if self._forwarded is None:
             return await self._answer_here(ask, down)
         tried: list[str] = []
         while chosen := node.choose(call, ask, tried):
@@ -46,7 +46,7 @@ class ClusterRelay(Relay):
             try:
                 if self._is_here:
                     return await self._answer_here(ask, down)
-                return await self._forward(chosen, self._onward, down)
+                return await self._forward(chosen, self._forwarded, down)
             except Refusal as refusal:
                 if down.relaying or refusal.code not in _WORTH_ANOTHER_NODE:
                     raise
@@ -69,13 +69,13 @@ class ClusterRelay(Relay):
     def _granted(self) -> None:
         self._node.membership.report_soon()
 
-    async def _forward(self, name: str, onward: Onward, down: Downstream) -> None:
+    async def _forward(self, name: str, forwarded: Forwarded, down: Downstream) -> None:
         node, member = self._node, self._node.members[name]
-        given = node_auth.NodeToken(name, onward.request.path, self._call.owner, onward.name)
+        given = node_auth.NodeToken(name, forwarded.request.path, self._call.owner, forwarded.name)
         own, receipt = {node_auth.HEADER: node.auth.header(given)}, node.auth.receipt(given)
         target = Target(member.state.url, {}, CONNECT_TIMEOUT, headers=own, receipt=receipt)
         self._runtime.requests.bypass(self._call, name)
-        exchange = Exchange(onward.request, target, down)
+        exchange = Exchange(forwarded.request, target, down)
         cause = "it stopped answering"
         async with anyio.create_task_group() as tasks:
 
@@ -87,7 +87,7 @@ class ClusterRelay(Relay):
             try:
                 await exchange.run()
                 cause = ""
-            except (Cut, Refusal) as error:
+            except (ReplyFailed, Refusal) as error:
                 cause = str(error)
             tasks.cancel_scope.cancel()
         if not cause:

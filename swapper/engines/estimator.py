@@ -8,7 +8,7 @@ from swapper.system.devices import Memory
 
 
 @dataclass
-class Parts:
+class Breakdown:
     weights: int = 0
     cache: int = 0
     buffers: int = 0
@@ -21,7 +21,7 @@ class Parts:
 
 @dataclass
 class Estimate:
-    parts: defaultdict[str, Parts] = field(default_factory=lambda: defaultdict(Parts))
+    parts: defaultdict[str, Breakdown] = field(default_factory=lambda: defaultdict(Breakdown))
 
     @property
     def memory(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 from starlette.types import Message, Send
 
-from swapper.cache.records import Forgetting
+from swapper.cache.records import ToForget
 from swapper.config.units import MIB
 from swapper.errors import Refusal
 from swapper.runtime import Call
@@ -111,9 +111,9 @@ class Streams:
             if not stream.has_client:
                 stream.stop()
 
-    def forget(self, forgetting: Forgetting) -> None:
+    def forget(self, to_forget: ToForget) -> None:
         for stream in list(self._streams.values()):
-            if forgetting.covers(stream.owner, stream.conversation, stream.session):
+            if to_forget.covers(stream.owner, stream.conversation, stream.session):
                 self.drop(stream)
 
     def _expire(self) -> None:

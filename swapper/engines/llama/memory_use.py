@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from swapper.config.units import MIB
-from swapper.engines.estimates import Estimate
+from swapper.engines.estimator import Estimate
 from swapper.engines.llama import flags, gguf, offload
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import Header

@@ -10,7 +10,7 @@ HANDOVER_MARGIN = 0.02
 
 
 @dataclass(frozen=True)
-class Holding:
+class HoldPolicy:
     turn: float = 2.0  # swap costs after its load for which it still admits arrivals
     idle: float = 0.1  # swap costs for which it waits for its client's next request
 
@@ -27,4 +27,4 @@ class Holding:
         return min(replied_at + self.idle * cost, self.closes_at(ready_at, cost))
 
 
-STRICT = Holding(0, 0)
+STRICT = HoldPolicy(0, 0)

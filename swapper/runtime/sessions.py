@@ -7,9 +7,9 @@ from typing import Any
 
 import anyio
 
-from swapper.cache.records import Forgetting, Record, Snapshot
+from swapper.cache.records import Record, Snapshot, ToForget
 from swapper.cache.slots.messages import ForgetAsked, SaveAsked
-from swapper.cache.snapshots import transfer
+from swapper.cache.snapshots import node_transfer
 from swapper.cache.snapshots.mover import announce
 from swapper.errors import Refusal
 from swapper.runtime.core import Core
@@ -49,14 +49,14 @@ def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
     return sorted(sessions.values(), key=lambda session: -session["last_used"])
 
 
-async def forget(core: Core, requests: Requests, forgetting: Forgetting) -> int:
+async def forget(core: Core, requests: Requests, to_forget: ToForget) -> int:
     """Returns how many conversations that was. Raises Refusal if a copy may be left on disk."""
-    requests.forget(forgetting)
+    requests.forget(to_forget)
     instances = list(core.instances.values())
     with anyio.CancelScope(shield=True):
-        in_slots = {i: await i.pool.ask(ForgetAsked(forgetting)) for i in instances if i.pool}
+        in_slots = {i: await i.pool.ask(ForgetAsked(to_forget)) for i in instances if i.pool}
         try:
-            deleted = await core.store.forget(forgetting.covers_record)
+            deleted = await core.store.forget(to_forget.covers_record)
         except OSError as error:
             cause = f"{error.filename} is still there ({error.strerror})"
             message = f"Not everything was forgotten: {cause}. Mend that, and try again."
@@ -64,7 +64,7 @@ async def forget(core: Core, requests: Requests, forgetting: Forgetting) -> int:
     for instance, found in in_slots.items():
         was_saved = any(map(core.store.model_of([instance.model]), deleted))
         limits = instance.server.capabilities
-        has_served = forgetting.name is None and any(map(forgetting.is_owner, instance.owners))
+        has_served = to_forget.name is None and any(map(to_forget.is_owner, instance.owners))
         if limits and limits.has_ram_cache and (found or was_saved or has_served):
             await _empty_ram_cache(core, instance)
     return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
@@ -96,12 +96,13 @@ async def export_snapshot(
     if (instance := core.instances.get(name)) and instance.pool:
         to_beat = rank(saved.record) if (saved := best()) else 0
         await instance.pool.ask(SaveAsked(lambda record: rank(record) > to_beat))
-    return transfer.send(found) if (found := best()) and await core.store.verify(found) else None
+    found = best()
+    return node_transfer.send(found) if found and await core.store.verify(found) else None
 
 
 async def import_snapshot(core: Core, name: str, chunks: AsyncIterator[bytes]) -> bool:
     """Raises OSError and ValueError."""
     model, began = core.as_run(name), time.monotonic()
-    if kept := await transfer.receive(core.store, model, chunks):
+    if kept := await node_transfer.receive(core.store, model, chunks):
         announce(core.events, model, "fetched", kept.record, kept.size, time.monotonic() - began)
     return kept is not None

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from swapper.config.units import GIB
 from swapper.engines.base import Size
-from swapper.engines.estimates import Estimate, fits
+from swapper.engines.estimator import Estimate, fits
 from swapper.engines.llama import fit_params, flags, offload
-from swapper.engines.llama.estimate import Files, context_of, from_headers
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.memory_use import Files, context_of, from_headers
 from swapper.system.devices import Device, Memory, gpus_of
 
 CONTEXT_STEP = 256

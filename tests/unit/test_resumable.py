@@ -2,7 +2,7 @@
 
 import anyio
 
-from swapper.api.relay import streams
+from swapper.api.relay import resumable
 from swapper.runtime.calls import Call
 
 
@@ -16,21 +16,21 @@ async def finished(kept, name, size):
 
 def test_a_long_stream_keeps_its_end():
     async def read():
-        stream = await finished(streams.Streams(), "a", streams.KEPT_BYTES + 10)
+        stream = await finished(resumable.Streams(), "a", resumable.KEPT_BYTES + 10)
         return [[len(piece) async for piece in stream.follow(offset)] for offset in (9, 10)]
 
-    assert anyio.run(read) == [[], [streams.KEPT_BYTES]]
+    assert anyio.run(read) == [[], [resumable.KEPT_BYTES]]
 
 
 def test_finished_streams_go_by_age_and_by_size(monkeypatch):
-    monkeypatch.setattr(streams, "FINISHED_BYTES", 25)
+    monkeypatch.setattr(resumable, "FINISHED_BYTES", 25)
 
     async def names_kept(ages):
-        kept = streams.Streams()
+        kept = resumable.Streams()
         kept.open("running", Call("a", "/"), print)
         for name, age in ages.items():
             (await finished(kept, name, 10)).completed_at -= age
         return set(kept.of(""))
 
     assert anyio.run(names_kept, {"a": 30, "b": 20, "c": 10}) == {"running", "b", "c"}
-    assert anyio.run(names_kept, {"a": streams.KEPT_SECONDS + 1, "b": 0}) == {"running", "b"}
+    assert anyio.run(names_kept, {"a": resumable.KEPT_SECONDS + 1, "b": 0}) == {"running", "b"}

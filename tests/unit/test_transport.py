@@ -75,7 +75,7 @@ def test_a_closed_port_is_a_connect_error():
 
 def test_only_loopback_addresses_get_our_sockets(ask, request):
     stream = ask(reset_after(HEAD + b"content-length: 0\r\n\r\n")).extensions["network_stream"]
-    is_ours = type(stream).__module__ == transport.loopback.__name__
+    is_ours = type(stream).__module__ == transport.local_http.__name__
     assert is_ours == (request.node.callspec.id == "ours")
 
 

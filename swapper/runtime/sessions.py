@@ -26,13 +26,8 @@ def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
         blank = {"slot": None, "snapshots": 0, "bytes": 0, "last_used": 0.0}
         found = sessions.setdefault((model, record.conversation), blank)
         if used_at >= found["last_used"]:
-            found |= {
-                "id": record.conversation,
-                "session": record.session,
-                "model": model,
-                "tokens": record.tokens,
-                "last_used": used_at,
-            }
+            names = {"id": record.conversation, "session": record.session, "model": model}
+            found.update(names, tokens=record.tokens, last_used=used_at)
         return found
 
     model_of = core.store.model_of(map(core.as_run, core.config.models))
@@ -53,14 +48,17 @@ async def forget(core: Core, requests: Requests, to_forget: ToForget) -> int:
     """Returns how many conversations that was. Raises Refusal if a copy may be left on disk."""
     requests.forget(to_forget)
     instances = list(core.instances.values())
-    with anyio.CancelScope(shield=True):
-        in_slots = {i: await i.pool.ask(ForgetAsked(to_forget)) for i in instances if i.pool}
-        try:
+    core.store.withheld.append(to_forget.covers_record)
+    try:
+        with anyio.CancelScope(shield=True):
+            in_slots = {i: await i.pool.ask(ForgetAsked(to_forget)) for i in instances if i.pool}
             deleted = await core.store.forget(to_forget.covers_record)
-        except OSError as error:
-            cause = f"{error.filename} is still there ({error.strerror})"
-            message = f"Not everything was forgotten: {cause}. Mend that, and try again."
-            raise Refusal("not_forgotten", message) from None
+    except OSError as error:
+        cause = f"{error.filename} is still there ({error.strerror})"
+        message = f"Not everything was forgotten: {cause}. Mend that, and try again."
+        raise Refusal("not_forgotten", message) from None
+    finally:
+        core.store.withheld.remove(to_forget.covers_record)
     for instance, found in in_slots.items():
         was_saved = any(map(core.store.model_of([instance.model]), deleted))
         limits = instance.server.capabilities

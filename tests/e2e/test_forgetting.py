@@ -42,6 +42,22 @@ def test_during_a_save(serve, threads):
     assert (swapper.stop(), files_in(swapper.snapshot_dir.parent)) == (0, [])
 
 
+def test_its_snapshot_is_not_restored_while_another_model_holds_that_up(serve, threads):
+    groups = {"both": {"members": ["a", "b"], "swap": False}}
+    swapper = serve({"a": llama(flags="-np 1"), "b": llama("tiny-b")}, groups=groups)
+    for prompt in (SECRET, OTHER):
+        swapper.chat("a", prompt)
+    (first,) = swapper.model_processes()
+    swapper.chat("b", OTHER)
+    (server,) = set(swapper.model_processes()) - {first}
+    server.suspend()  # so that emptying its slot hangs
+    forgetting = threads.submit(swapper.http.delete, "/api/sessions")
+    wait_until(lambda: len(swapper.http.get("/api/sessions").json()["sessions"]) == 1)
+    reply = swapper.chat("a", SECRET)
+    server.resume()
+    assert (reply.cache, forgetting.result().json()) == ("miss", {"forgotten": 3})
+
+
 def test_during_its_first_reply(serve):
     swapper = serve({"a": llama(flags="-c 8192")}, apiKeys=["alice", "bobby"], key="alice")
     swapper.chat("a", OTHER, BOBBY)

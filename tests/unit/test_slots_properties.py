@@ -30,7 +30,12 @@ class Checked(Bench):
         self.owed = {}  # by request: the bytes that it must find in its slot
         self.forgotten = set()
         self.asked = 0  # saves and forgettings that have not been answered
+        self.forgettings = 0  # of those
         self.keeps_everything = server["snapshots"]
+
+    def near(self, scope, text):
+        """The store withholds what is being forgotten, from the asking on."""
+        return [] if self.forgettings and scope.owner == "bob" else super().near(scope, text)
 
     def in_use(self):
         running = [slot.id for grant in self.grants.values() for slot in grant.held]
@@ -47,8 +52,9 @@ class Checked(Bench):
                 assert self.cells[slot][0] == record.scope, "saved under another key"
             case m.Refused():
                 raise action.error
-            case m.Answer(_, conversations):
+            case m.Answer(asked, conversations):
                 self.asked -= 1
+                self.forgettings -= isinstance(asked, m.ForgetAsked)
                 self.forgotten |= conversations
                 for snapshot in list(self.files):
                     if snapshot.record.conversation in conversations:
@@ -143,6 +149,7 @@ class World(RuleBasedStateMachine):
     @rule(what=st.sampled_from(["save", "save", "forget"]))
     def ask_for(self, what):
         self.bench.asked += 1
+        self.bench.forgettings += what == "forget"
         self.bench.keeps_everything &= what == "save"
         forgetting = ToForget(lambda owner: owner == "bob", None)
         self.tell(m.SaveAsked() if what == "save" else m.ForgetAsked(forgetting))

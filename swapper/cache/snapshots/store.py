@@ -27,6 +27,7 @@ class Store:
         base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
         self.root = (base or cache_home()) / "snapshots"
         self.size = self.written = 0
+        self.withheld: list[Callable[[Record], bool]] = []  # being forgotten, so never restored
         self._start, self._warn = jobs.start, jobs.events.warn
         self._earlier_roots: list[Path] = []
         self._claims = Claims(self.root, self._replace_folder, jobs.events)
@@ -110,7 +111,8 @@ class Store:
         if (index := self._indexes.get((folder, identity, scope))) is None:
             return []
         found = [*index.near(text), *itertools.islice(index.prefixes_of(text), 6)]
-        return [snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot)]
+        fresh = (snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot))
+        return [s for s in fresh if not any(covers(s.record) for covers in self.withheld)]
 
     async def make_room(self, size: int) -> bool:
         """Delete what must go for `size` more bytes, unless even deleting all would not do."""

@@ -27,7 +27,8 @@ class Bench:
 
     def __init__(self, slots=1, *, snapshots=True, pool=None, **limits):
         self.limits = Capabilities(slots, pool or 10_000, pool, **limits)
-        self.scheduler = SlotScheduler(self.limits, CacheStats(), self if snapshots else None)
+        self.stats = CacheStats()
+        self.scheduler = SlotScheduler(self.limits, self.stats, self if snapshots else None)
         self.cells = dict.fromkeys(range(slots))  # a scope and a text, or None
         self.files = {}  # likewise, by snapshot
         self.now, self.numbers = 100.0, itertools.count(1)

@@ -111,6 +111,22 @@ def test_a_slot_stays_taken_while_the_server_works_for_a_client_that_has_left():
     assert bench.settle(m.Polled(1, set())) == ["save 0", "2 in 0: miss"]
 
 
+def test_a_request_that_is_sent_again_waits_for_the_slot_that_its_client_left():
+    bench = Bench(2)
+    assert bench.ask(A) + bench.done(1, "abandoned") + bench.ask(A) == ["1 in 0: miss", "poll"]
+    assert bench.settle(m.Polled(1, set())) == ["2 in 0: slot"]
+
+
+@pytest.mark.parametrize(("tokens_a_second", "polls"), [(1, 5), (100, 4), (100_000, 0)])
+def test_it_waits_only_while_that_is_quicker_than_evaluating(tokens_a_second, polls):
+    bench = Bench(3)
+    bench.stats.evaluating.add(tokens_a_second, 1)
+    bench.ask(A)
+    assert bench.done(1, "abandoned") + bench.ask(B) == ["poll", "2 in 1: miss"]
+    said = bench.ask(A) + [word for _ in range(polls) for word in bench.settle(m.Polled(1, {0}))]
+    assert said == ["poll"] * polls + ["3 in 2: miss"]
+
+
 def test_a_client_that_leaves_during_its_restore_frees_the_slot_afterwards():
     bench = Bench()
     bench.run(A)

@@ -1,5 +1,7 @@
 """Promise 4 and the slot scheduler's invariants, under random traffic, hang-ups and failures."""
 
+from collections import Counter
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -7,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from swapper.cache.conversations import Outcome
 from swapper.cache.records import ToForget
 from swapper.cache.slots import messages as m
+from swapper.cache.slots.scheduler import POLL_PAUSES
 from tests.support.slots import REPLY, Bench, opening
 
 picks = st.integers(0, 1000)
@@ -77,6 +80,7 @@ class World(RuleBasedStateMachine):
     def begin(self, server):
         self.bench = Checked(**server)
         self.texts, self.open = {}, {}  # each conversation so far; its open request
+        self.polls = Counter()  # that found a request still running after its client had left
         self.has_tags = server["slots"] > 1
         tags = [frozenset("t" if slot == 1 else "") for slot in range(server["slots"])]
         self.bench.tell(m.Retagged(tags))
@@ -140,6 +144,8 @@ class World(RuleBasedStateMachine):
         number = self.bench.polls.pop(0)
         if has_stopped:
             del self.bench.generating[number]
+        self.polls[number] += not has_stopped
+        self.bench.keeps_everything &= self.polls[number] < len(POLL_PAUSES)  # nobody waits longer
         self.tell(m.Polled(number, self.bench.in_use()))
 
     @rule(is_draining=st.booleans())

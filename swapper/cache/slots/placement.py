@@ -69,6 +69,7 @@ class Placer:
     limits: Capabilities
     stats: CacheStats
     can_save: bool
+    stopping: Sequence[tuple[Slot, float]] = ()  # clients just left; seconds to the next look
 
     def place(self, snapshots: Iterable[Snapshot]) -> Placement | Blocked | NeedsCount:
         request, pool, can_save = self.request, self.limits.pool, self.can_save
@@ -77,6 +78,8 @@ class Placer:
         running = len(idle) < len(self.slots)
         if not free:
             return Blocked("a free slot")
+        if asks.use_cache and any(self._pays_to_wait(*slot) for slot in self.stopping):
+            return Blocked("the server to stop its last reply, whose slot holds its cache")
         if (request.alone or asks.choices > 1) and running:
             return Blocked("the other slots to finish, as it needs them too", by_pool=True)
 
@@ -123,6 +126,11 @@ class Placer:
             return Match(source, record, shared, asks.session == record.session)
         editing = asks.transient and record.transient
         return Match(source, record, shared, editing or shared >= asks.prompt.opening_end)
+
+    def _pays_to_wait(self, slot: Slot, pause: float) -> bool:
+        match = self._match(slot)  # a cut reply gives no count, so take four bytes for a token
+        seconds = self.stats.evaluating.time_for(match.shared / 4) if match and match.own else 0
+        return seconds is None or seconds > pause
 
     def _pays_to_restore(self, match: Match, at_hand: int = 0, *, must_save: bool = False) -> bool:
         record, text = match.record, self.request.asks.prompt.text

@@ -223,7 +223,9 @@ class SlotScheduler:
         found = transfers.candidates(request.scope, request.asks.prompt.text)
         can_write = transfers.is_on and transfers.index is not None and transfers.index.can_write()
         can_save = can_write or bool(found)  # a read-only disk still restores
-        return Placer(request, self.slots, limits, self._stats, can_save).place(found)
+        left = ((g, polls) for g, polls in self.lingering.values() if polls <= len(POLL_PAUSES))
+        stopping = [(grant.placement.slot, POLL_PAUSES[polls - 1]) for grant, polls in left]
+        return Placer(request, self.slots, limits, self._stats, can_save, stopping).place(found)
 
     def _must_pin(self, request: SlotRequest) -> bool:
         """With only its RAM cache the server's own choice reuses more, so pin only for a reason."""

@@ -173,7 +173,7 @@ class Core:
             self._shown_states[name] = model.state
             if model.turn and (pool := self.instances[name].pool):
                 pool.tell(DrainChanged(model.state == "draining"))
-            follower = self._prefetcher.likely_after(name) if loaded else None
+            follower = self._prefetcher.followers.get(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
                 self._prefetcher.read_weights_later(self.as_run(follower))
             if model.turn is None:

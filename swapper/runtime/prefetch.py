@@ -21,18 +21,15 @@ class Prefetcher:
     def __init__(self, services: Services, is_closing: Callable[[], bool]) -> None:
         self._services, self._is_closing = services, is_closing
         self._last_started: str | None = None
-        self._follower: dict[str, str] = {}  # who was started next, the last time
+        self.followers: dict[str, str] = {}  # who was started next, the last time
         self._reading: str | None = None
 
     def starting(self, name: str) -> None:
         if self._last_started not in (None, name):
-            self._follower[self._last_started or ""] = name
+            self.followers[self._last_started or ""] = name
         self._last_started = name
         if self._reading != name:  # the disk is needed for this one now
             self._reading = None
-
-    def likely_after(self, name: str) -> str | None:
-        return self._follower.get(name)
 
     def read_weights(self, model: Model) -> None:
         """One model at a time, and the latest asked for wins."""

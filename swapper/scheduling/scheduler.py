@@ -217,7 +217,8 @@ class Scheduler:
                     wait.is_announced = True
                     yield m.Prepare(name)
                 promised.append(spec)
-                wait.behind = tuple(v.id for v in victims) or self._on_their_way_out(claims)
+                leaving = (other for other, t in self.turns.items() if other in claims or t.must_go)
+                wait.behind = tuple(v.id for v in victims) or tuple(leaving)
         for name, turn in self.turns.items():
             if name in claims or not assessing:
                 turn.claimed_by = claims.get(name)
@@ -269,9 +270,6 @@ class Scheduler:
     def _busy(self, turn: Turn) -> bool:
         awaited = turn.phase == "starting" and turn.spec.id in self.waits and not turn.outdated
         return bool(turn.admitted) or awaited
-
-    def _on_their_way_out(self, claims: Claims) -> tuple[str, ...]:
-        return tuple(name for name, t in self.turns.items() if name in claims or t.must_go)
 
     def _start(self, name: str, now: float) -> m.Start:
         model = self.models[name]

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from swapper.config.sections import Profile, Selector
-from swapper.config.types import Model, PeerModel
+from swapper.config.types import Model
 from swapper.errors import Refusal, unknown
 from swapper.runtime import Runtime
 from swapper.scheduling.selectors import Candidate, select
@@ -49,8 +49,9 @@ class Names:
         runtime = self._runtime
         targets = {n: found for n in selector.targets if (found := runtime.config.destination(n))}
         if tag is not None:
-            tags = {n: self._tags(found) for n, found in targets.items()}
-            targets = {n: found for n, found in targets.items() if tag in tags[n]}
+            local = {n: found for n, found in targets.items() if isinstance(found, Model)}
+            tags = {n: runtime.view.model(found.id).tags() for n, found in local.items()}
+            targets = {n: found for n, found in local.items() if tag in tags[n]}
             if not targets:
                 raise unknown("tag", tag, sorted({t for found in tags.values() for t in found}))
         candidates = [self._candidate(n, found.id) for n, found in targets.items()]
@@ -62,9 +63,6 @@ class Names:
             if len(self._last_target) > REMEMBERED_CONVERSATIONS:
                 self._last_target.popitem(last=False)
         return chosen
-
-    def _tags(self, target: Model | PeerModel) -> list[str]:
-        return self._runtime.view.model(target.id).tags() if isinstance(target, Model) else []
 
     def _candidate(self, name: str, id: str) -> Candidate:
         model = self._runtime.view.model(id)

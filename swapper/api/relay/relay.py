@@ -22,10 +22,7 @@ from swapper.runtime import Call, Runtime
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
 LONGEST_KEEP_ALIVE_GAP = 10
-
-
-def header_text(text: str) -> bytes:
-    return quote(text, safe=" !#$&'()*+,/:;=?@[]").strip().encode()
+SAFE_IN_A_HEADER = " !#$&'()*+,/:;=?@[]"
 
 
 class Relay:
@@ -192,4 +189,5 @@ class Relay:
             b"x-swapper-slot": progress.slot,
             b"x-swapper-cache": progress.cache,
         }
-        return [(name, header_text(str(fact))) for name, fact in facts.items() if fact is not None]
+        known = ((name, str(fact)) for name, fact in facts.items() if fact is not None)
+        return [(name, quote(text, SAFE_IN_A_HEADER).strip().encode()) for name, text in known]

@@ -9,6 +9,7 @@ import msgspec
 
 from swapper.cache.prompts import Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
+from swapper.engines.origin import Origin
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -57,6 +58,7 @@ class Snapshot:
     size: int
     used_at: float  # wall-clock time, as it must outlive the process
     checksum: str | None = None  # None until the file has been read back
+    origin: Origin | None = None  # None where the release or the node that made it didn't say
     superseded: bool = False
 
 

@@ -29,7 +29,8 @@ class CacheStats:
     evaluating: Rate = field(default_factory=Rate)  # tokens
     saving: Rate = field(default_factory=Rate)  # bytes
     restoring: Rate = field(default_factory=Rate)  # bytes, with the checksum
-    bytes_per_token: float = 0.0
+    # The tokens and bytes of its latest file of each order of magnitude.
+    files: dict[int, tuple[int, int]] = field(default_factory=dict)
     saves: int = 0
     restores: int = 0
     useless_restores: int = 0  # in a row
@@ -47,8 +48,26 @@ class CacheStats:
         if useless and not rewound:
             self.whole_replies_fail = True
 
+    @property
+    def bytes_per_token(self) -> float:
+        tokens, size = max(self.files.values(), default=(1, 0))
+        return size / tokens
+
+    def note_file(self, tokens: int, size: int) -> None:
+        self.files[tokens.bit_length()] = tokens, size
+
     def size_of(self, tokens: int) -> int:
-        return int(tokens * self.bytes_per_token)
+        """A guess from the file that was nearest in length.
+
+        A hybrid's state and checkpoints take as much for ten tokens as for thousands. So a short
+        file is scaled up far only once several lengths have shown that size follows tokens.
+        """
+        if not self.files:
+            return 0
+        length, size = min(self.files.values(), key=lambda file: abs(file[0] - tokens))
+        rates = [size / length for length, size in self.files.values()]
+        is_proportional = len(rates) > 1 and max(rates) < 1.25 * min(rates)
+        return size * (tokens if is_proportional else min(tokens, 2 * length)) // length
 
     def worth_saving(self, tokens: int, at_stake: int) -> bool:
         """`at_stake` counts the tokens that no other snapshot holds."""
@@ -59,8 +78,7 @@ class CacheStats:
         chance = min(1.0, (self.restores + 1) / (self.saves + 1))
         return chance * (evaluate - (self.restoring.time_for(size) or 0)) > save
 
-    def worth_restoring(self, tokens: int, gained: int, *, needs_saving: bool = False) -> bool:
-        size = self.size_of(tokens)
+    def worth_restoring(self, size: int, gained: int, *, needs_saving: bool = False) -> bool:
         evaluate, restore = self.evaluating.time_for(gained), self.restoring.time_for(size)
         if size < ALWAYS_WORTH_IT or evaluate is None:
             return True

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from swapper.cli.client import Client
@@ -10,7 +11,9 @@ from swapper.cli.output import print_json
 from swapper.errors import CommandError, printable
 
 if TYPE_CHECKING:
-    from swapper.config.types import Config
+    from swapper.config.types import Config, Model
+
+_OFF = "snapshots are turned off in the config"
 
 
 def check(args: Namespace) -> None:
@@ -21,6 +24,8 @@ def check(args: Namespace) -> None:
         for kind in ("error", "warning"):
             for message in result[f"{kind}s"]:
                 print(f"{kind}: {printable(message)}")
+        for note in _notes(result["models"]):
+            print(f"note: {printable(note)}")
         if result["valid"]:
             count = len(result["models"])
             print(f"The config is valid, with {count} model{'' if count == 1 else 's'}.")
@@ -45,10 +50,26 @@ def _check(args: Namespace) -> dict[str, Any]:
             "aliases": model.aliases,
             "ttl": model.ttl if (model.ttl or 0) % 1 else int(model.ttl or 0),
             "argv": model.cmd,
+            "snapshots": _snapshots(model, loaded.config),
         }
         for name, model in loaded.config.models.items()
     }
     return {"valid": True, "errors": [], "warnings": loaded.report.warnings, "models": models}
+
+
+def _snapshots(model: "Model", config: "Config") -> dict[str, Any]:
+    from swapper.engines import engine_for
+
+    reason = engine_for(model).why_no_snapshots(with_doubts=True) if config.snapshots else _OFF
+    return {"enabled": reason is None, "reason": reason or ""}
+
+
+def _notes(models: dict[str, Any]) -> list[str]:
+    without = defaultdict(list)
+    for name, model in models.items():
+        if (reason := model["snapshots"]["reason"]) not in ("", _OFF):
+            without[reason].append(name)
+    return [f"no snapshots for {', '.join(names)}: {why}." for why, names in without.items()]
 
 
 def _fit_warnings(config: "Config") -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swapper.cli.client import Client
+from swapper.config.units import format_size
 from swapper.errors import CommandError, printable
 
 INTERVAL = 0.2
@@ -18,6 +19,8 @@ def _doing(status: dict[str, Any], name: str) -> tuple[str, str]:
     model = next((m for m in models if name == m["id"] or name in m["aliases"]), None)
     if model is None:
         return "", ""
+    if (size := model.get("downloaded_bytes")) is not None:
+        return "downloading", f" ({format_size(size)} so far)"
     if model["state"] == "starting":
         part = model["load_progress"]
         return "loading", "" if part is None else f" {part:.0%}"

@@ -2,12 +2,13 @@
 
 import time
 from argparse import Namespace
+from collections import defaultdict
 from urllib.parse import quote
 
 from swapper.cli.client import Client
 from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration, format_size
-from swapper.errors import CommandError
+from swapper.errors import CommandError, printable
 
 
 def list_sessions(args: Namespace) -> None:
@@ -31,6 +32,11 @@ def list_sessions(args: Namespace) -> None:
         for session in sessions
     ]
     print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "ON DISK", "LAST USED"), rows))
+    unusable = defaultdict(list)
+    for session in filter(lambda session: session.get("unusable"), sessions):
+        unusable[session["unusable"]].append(session["id"])
+    for why, ids in unusable.items():
+        print(printable(f"Unusable, and first to be deleted, as {why}: {', '.join(ids)}."))
 
 
 def forget_sessions(args: Namespace) -> None:

@@ -70,6 +70,9 @@ def describe(status: dict[str, Any], url: str) -> str:
         f"Snapshots: {snapshots['count']}, taking {format_size(snapshots['bytes'])} of "
         f"{format_size(snapshots['max_bytes'])}; {format_size(snapshots['bytes_written'])} written."
     )
+    if count := snapshots.get("unusable_count"):
+        size = format_size(snapshots["unusable_bytes"])
+        parts[-1] += f"\nUnusable snapshots: {count}, taking {size}. They are deleted first."
     if (problem := snapshots.get("problem")) and not any(problem in part for part in parts):
         parts[-1] += f"\nSomething is wrong with the snapshots: {printable(problem)}."
     if faults := totals.get("faults"):

@@ -79,11 +79,13 @@ class Model(Section):
     resident: bool = key(False, "Never unload it to make room for another model.")
     cpu_fallback: bool = key(False, "If it can't fit even alone, put fewer layers on the GPU.")
     slot_tags: dict[str, SlotTag] = key({}, "Slots reserved for requests that carry a tag.")
+    rewrite_container: bool = key(True, "Add the slot folder to a docker run or podman run.")
 
     @property
     def launch(self) -> tuple[object, ...]:
         """What a running process can't take on without a restart."""
-        return self.cmd, self.cmd_stop, self.env, self.proxy, self.check_endpoint
+        command = self.cmd, self.cmd_stop, self.env, self.rewrite_container
+        return *command, self.proxy, self.check_endpoint
 
     @property
     def fixed_address(self) -> str | None:

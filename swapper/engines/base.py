@@ -4,7 +4,7 @@ As they stand, the two run any command that answers HTTP. A kind of server claim
 `may_run`, overrides what it knows better, and is listed in `ENGINES`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from swapper.engines import failures
 from swapper.engines.capabilities import Capabilities, Fields, Lora, Slots
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in
+from swapper.engines.origin import Origin, Parts
 from swapper.system.devices import Device, gpus_of
 from swapper.system.hashing import digest
 
@@ -50,7 +51,10 @@ class Server:
 
 
 class Engine:
-    """Each start has its own. Only `fingerprint` to `plan` may touch the disk or run a program."""
+    """Each start has its own. From `why_no_snapshots` with doubts on, methods may block.
+
+    From `hear` on they follow `plan`.
+    """
 
     runs_here = False  # as a plain child, and not in a container or behind a script
     can_resize = False
@@ -75,9 +79,6 @@ class Engine:
     def resized(self, size: Size) -> Model:
         return self.model
 
-    def why_no_snapshots(self, *, with_doubts: bool = False) -> str | None:
-        return "its server can't save slots"
-
     def gpu_shares(self, devices: Sequence[Device]) -> dict[str, float]:
         """How a size that the config declares is spread. Empty if all stays in RAM."""
         return {gpu.name: 1.0 for gpu in gpus_of(devices)[:1]}
@@ -89,13 +90,25 @@ class Engine:
     def how_to_install(self) -> str:
         return "Install it, or give its full path"
 
+    def why_no_snapshots(self, *, with_doubts: bool = False) -> str | None:
+        """`with_doubts` adds what a start would probably show."""
+        return "its server can't save slots"
+
+    def may_be_another_user(self) -> bool:
+        """Whether its server may need leave to write in the slot folder."""
+        return False
+
     def fingerprint(self) -> str:
         """It changes whenever the command, or a file that it reads, does."""
         return digest(self.model.cmd, self.model.env)
 
-    def cache_identity(self, capabilities: Capabilities, *, portable: bool) -> str:
-        """Snapshots are shared only by servers for which this is equal."""
-        return digest(self.fingerprint(), capabilities.identity)
+    def earlier_fingerprint(self) -> str:
+        """What it was before swapper knew of the files that a wrapper hides."""
+        return self.fingerprint()
+
+    def cache_parts(self) -> Parts | None:
+        """What its `Origin` will say of the command. None if only a start can tell."""
+        return {"the command": self.fingerprint()}
 
     def weights(self) -> list[Path]:
         return []
@@ -117,3 +130,26 @@ class Engine:
     async def connect(self, started: ReadyProcess) -> Server:
         """Raises EngineError."""
         return Server(started.url, {})
+
+    def downloads(self, pid: int) -> dict[Path, int]:
+        """The sizes of the files that it is fetching before it loads."""
+        return {}
+
+    def has_changed_since(self, launch: Launch) -> bool:
+        """Whether its files may no longer be those that it has loaded."""
+        return launch.fingerprint != self.fingerprint()
+
+    def origin(self, capabilities: Capabilities) -> Origin:
+        """Snapshots are shared only by servers for which its identity is equal."""
+        server = {"the server": capabilities.identity}
+        return Origin(self.model.id, self.cache_parts() or {}, server)
+
+    def portable_identity(self, capabilities: Capabilities) -> str:
+        """The same on any machine whose server would make the same caches."""
+        return self.origin(capabilities).identity
+
+    def earlier_identities(
+        self, capabilities: Capabilities, keys: Container[str], *, portable: bool
+    ) -> Iterator[str]:
+        """Those of usable snapshots that have no origin, and lie in folders with these `keys`."""
+        return iter(())

@@ -51,6 +51,11 @@ class Capabilities:
     def has_ram_cache(self) -> bool:
         return self.ram_cache != "off" or self.clears_idle_slots
 
+    @property
+    def needs_ram_cache(self) -> bool:
+        """Whether its one slot's checkpoints, which no file holds, can be kept there."""
+        return self.ram_cache == "on" and self.slots == 1 and self.rewind_limit is not None
+
 
 class Slots(Protocol):
     """The calls that move caches. A file is named within the folder that the server was given.
@@ -67,6 +72,9 @@ class Slots(Protocol):
 
     async def reset(self, slot: int, lora: Lora) -> None:
         """Set the slot's adapter scales and clear its checkpoints, which `erase` leaves."""
+
+    async def move_to_ram_cache(self, lora: Lora) -> None:
+        """Empty the only slot into the server's own cache."""
 
     async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
         """Cut a slot that has checkpoints back to `tokens`, with which it starts."""

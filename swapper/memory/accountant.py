@@ -138,6 +138,15 @@ class Accountant:
         self._meters[model.id] = meter, figures
         return meter
 
+    async def reassess(self, model: Model, fingerprint_has_changed: bool) -> None:
+        """Once it has loaded, what a wrapper hid or a download has brought can be seen."""
+        meter, figures = self._meters[model.id]
+        if figures and (fingerprint_has_changed or figures.estimator is None):
+            found = await self.examine(model)
+            if self.figures.get(model.id) is figures:  # else a reload has replaced the model
+                self.figures[model.id] = found
+            self._meters[model.id], meter.estimate = (meter, found), found.estimate
+
     def must_measure_first(self, model: Model) -> bool:
         """Before it serves: for its first figure, or before another load blurs a GPU's change."""
         figures = self._meters[model.id][1]

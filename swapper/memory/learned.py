@@ -38,6 +38,13 @@ def read(key: str) -> Learned | None:
         raise ValueError(f"{_path(key)} is damaged") from None
 
 
+def rename(old: str, new: str) -> None:
+    """Unless there is a figure under the new key already."""
+    if old != new and not _path(new).exists():
+        with contextlib.suppress(OSError):
+            _path(old).rename(_path(new))
+
+
 def write(key: str, learned: Learned) -> None:
     """Raises OSError."""
     path = _path(key)

@@ -43,7 +43,7 @@ class Meter:
     """Made before the process starts, as some use can be told only from a device's change."""
 
     def __init__(self, estimate: Estimate | None, has_gpus: bool) -> None:
-        self._estimate, self._has_gpus = estimate, has_gpus
+        self.estimate, self._has_gpus = estimate, has_gpus
         gpus = self._gpus()
         self._before = {gpu.name: gpu.not_held_by_others(()) for gpu in gpus}
         self._pids_before = {pid for gpu in gpus for pid in gpu.processes}
@@ -92,7 +92,7 @@ class Meter:
 
     def _changes(self, gpus: list[Device], port: int | None) -> dict[str, int]:
         """For devices that can't say what is ours."""
-        expected = self._estimate.memory if self._estimate else None
+        expected = self.estimate.memory if self.estimate else None
         is_attributed = any(gpu.held_by(self.pids) is not None for gpu in gpus)
         suspects = gpus if not is_attributed and (expected is None or len(expected) > 1) else []
         if self.is_disturbed and expected:
@@ -105,11 +105,11 @@ class Meter:
         return {device: size for device, size in changes.items() if size > NOISE}
 
     def _ram(self, resident: _Resident, on_gpu: bool) -> int:
-        if self._estimate is None or (not on_gpu and len(self._estimate.parts) > 1):
+        if self.estimate is None or (not on_gpu and len(self.estimate.parts) > 1):
             return resident.private + resident.mapped
         # Mapped pages of weights that went to a GPU are only cache. Those that have not been read
         # yet will be, and on unified memory the process is not charged for the GPU's buffers.
-        parts = self._estimate.parts[HOST]
+        parts = self.estimate.parts[HOST]
         mapped = min(resident.mapped, parts.weights + NOISE) if on_gpu else resident.mapped
         return max(resident.private + mapped, parts.weights + parts.cache)
 

@@ -38,10 +38,13 @@ def gather(
     model: Model, devices: Sequence[Device], known: Figures | None, *, precise: bool
 ) -> Figures:
     """Reads files and may run a program. `known` is kept if nothing has changed since."""
-    engine = engine_for(model)
-    key = digest(engine.fingerprint(), [(d.name, d.uuid) for d in devices])
-    figures = known
+    engine, names = engine_for(model), [(d.name, d.uuid) for d in devices]
+    figures, key = known, digest(engine.fingerprint(), names)
+    if figures and figures.key == key and figures.estimator is None:  # it may have been downloaded
+        figures.estimator = engine.estimator(devices)
+        figures.estimate = figures.estimator.estimate() if figures.estimator else None
     if figures is None or figures.key != key:
+        learned.rename(digest(engine.earlier_fingerprint(), names), key)
         estimator = engine.estimator(devices)
         figures = Figures(key, estimator, estimator.estimate() if estimator else None)
         try:

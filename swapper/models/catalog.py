@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swapper.config.types import Config, Model
-from swapper.engines.llama.default_command import command_for
+from swapper.engines.llama.default_command import command_for, saves_with_projector
 from swapper.engines.llama.gguf import GgufFile
 from swapper.engines.llama.program import INSTALL_HINT, installed_server
 from swapper.models import naming
@@ -27,8 +27,10 @@ class Catalog:
         self._names: dict[Path, str] = {}
         self._known: dict[tuple[object, ...], Entry] = {}
 
-    def read(self, *, snapshots: bool = True) -> tuple[list[Entry], list[str]]:
-        """The entries, and notes on the files that were skipped. It blocks."""
+    def read(self, config: Config | None = None) -> tuple[list[Entry], list[str]]:
+        """The entries to go with `config`, and notes on the files that were skipped. It blocks."""
+        snapshots = config is None or bool(config.snapshots)
+        configured = _names_in(config) if config else ""
         found = scan(self.folder)
         # The oldest file gets the shortest name, so that a new one takes no name away.
         paths = sorted((model.path for model in found.models), key=_age)
@@ -39,12 +41,14 @@ class Catalog:
             name = self._names[model.path]
             projector = naming.projector_for(model, found.models, found.projectors)
             unpaired.discard(projector.path if projector else model.path)
-            # A projector costs llama-server its snapshots, so text-only use gets an entry without.
-            attached = None if snapshots else projector
-            entries.append(self._entry(name, aliases[name], model, attached))
-            if projector and snapshots:
-                short = tuple(f"{alias}:vision" for alias in aliases[name])
-                entries.append(self._entry(f"{name}:vision", short, model, projector))
+            vision = tuple(f"{known}:vision" for known in (name, *aliases[name]) if projector)
+            # Where a projector costs the server its snapshots, text gets an entry without one.
+            is_costly = projector and snapshots and not saves_with_projector()
+            if is_costly or (vision and vision[0] in configured):
+                entries.append(self._entry(name, aliases[name], model, None))
+                entries.append(self._entry(vision[0], vision[1:], model, projector))
+            else:
+                entries.append(self._entry(name, (*aliases[name], *vision), model, projector))
         notes = [
             f"Skipped {path.relative_to(self.folder)}: it is not clear which model this projector "
             "belongs to. Put the two in a folder of their own."
@@ -61,6 +65,11 @@ class Catalog:
             cmd, remark = command_for(found, projector, self._devices, self._capacity)
             self._known[key] = Entry(Model(id=name, cmd=cmd, aliases=aliases), remark)
         return self._known[key]
+
+
+def _names_in(config: Config) -> str:
+    """A text with every id that it has settings for, which an alias could not take."""
+    return repr((list(config.models), config.groups, config.matrix, config.routing))
 
 
 def _age(path: Path) -> int:

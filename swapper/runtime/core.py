@@ -19,7 +19,7 @@ from swapper.config.types import Config, Model
 from swapper.errors import Refusal
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings
-from swapper.runtime import explain
+from swapper.runtime import explain, snapshot_identity
 from swapper.runtime.calls import Call
 from swapper.runtime.history import History
 from swapper.runtime.instance import Instance, Services
@@ -68,6 +68,9 @@ class Core:
         models = self.config.models.values()
         with self.events.containing_faults("opening the snapshots"):
             await self.store.open(models, config_name)
+            self._note_config()
+            await self._survey_snapshots()
+            await self.store.maintain()
         with self.events.containing_faults("sizing a model"):
             await self.accountant.survey(models)
         for warning in fit_warnings(models, self.accountant):
@@ -103,6 +106,17 @@ class Core:
                 instance.update(self.as_run(name))
         self.dispatch(messages.Reconfigured(*self._for_scheduler(), outdated))
         self.jobs.start("sizing a model", self.accountant.survey, list(config.models.values()))
+        self._note_config()
+        self.jobs.start("maintaining the snapshots", self._survey_snapshots)
+
+    def _note_config(self) -> None:
+        models = list(map(self.as_run, self.config.models))
+        snapshot_identity.note_config(self.store, self.config, models)
+
+    async def _survey_snapshots(self) -> None:
+        for model in list(map(self.as_run, self.config.models)):
+            history = self.histories[model.id]
+            history.doubt = await snapshot_identity.survey(self.store, model)
 
     def _for_scheduler(self) -> tuple[list[Spec], Limits]:
         models = map(self.as_run, self.config.models)

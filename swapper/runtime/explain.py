@@ -1,10 +1,14 @@
 """The scheduler's state and decisions, in words."""
 
+from collections.abc import Mapping
+
 from swapper.config.types import Model
+from swapper.config.units import format_size
 from swapper.errors import Refusal, shutting_down, unknown
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
 from swapper.runtime.calls import Call
+from swapper.runtime.instance import Instance
 from swapper.scheduling.eviction import usage
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler
@@ -41,7 +45,7 @@ def state_reason(model: ModelState, stop_reason: str) -> str:
     return stop_reason if model.state in ("stopping", "stopped", "failed") else ""
 
 
-def waiting_reason(call: Call, scheduler: Scheduler) -> str:
+def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Instance]) -> str:
     """What the call waits for. It completes the words "waiting for"."""
     if call.progress.phase == "fetching":
         return "its cache to come from another node"
@@ -49,7 +53,7 @@ def waiting_reason(call: Call, scheduler: Scheduler) -> str:
         return call.progress.slot_request.waits_for
     turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
     if turn and turn.phase == "starting":
-        return "its model to load"
+        return f"its model to {_starting(instances.get(call.model))}"
     if turn and turn.claimed_by:
         return f'its model\'s next turn, after "{turn.claimed_by}"'
     if turn:
@@ -62,9 +66,14 @@ def waiting_reason(call: Call, scheduler: Scheduler) -> str:
     names = _names([turn.spec.id for turn in running])
     if replies := sum(len(turn.admitted) for turn in running):
         return f"{names} to finish {replies} {'reply' if replies == 1 else 'replies'}"
-    if any(turn.phase == "starting" for turn in running):
-        return f"{names} to load and have its turn"
+    if starting := [turn.spec.id for turn in running if turn.phase == "starting"]:
+        return f"{names} to {_starting(instances.get(starting[0]))} and have its turn"
     return f"{names} to save and stop"
+
+
+def _starting(instance: Instance | None) -> str:
+    size = instance.download.size if instance else None
+    return "load" if size is None else f"download ({format_size(size)} so far)"
 
 
 def _names(names: list[str]) -> str:

@@ -25,6 +25,7 @@ class History:
     has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
     no_snapshots_reason: str | None = None  # of the latest start, whatever the cause
+    doubt: str | None = None  # why its first start may find it without snapshots
 
     def tags_of(self, model: Model, slot: int) -> frozenset[str]:
         given = (n for n, tag in model.slot_tags.items() if tag.slots is None or slot in tag.slots)

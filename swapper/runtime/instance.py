@@ -22,9 +22,12 @@ from swapper.config.types import Config, Model
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Server
 from swapper.engines.capabilities import EngineError
-from swapper.engines.launch import ReadyProcess, Setup, uses_slot_dir
+from swapper.engines.launch import Launch, ReadyProcess, Setup, uses_slot_dir
+from swapper.engines.origin import Origin
 from swapper.engines.readiness import Readiness
 from swapper.memory.accountant import Accountant
+from swapper.runtime import misses, snapshot_identity, stopping
+from swapper.runtime.downloads import Download
 from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling import messages
 from swapper.system import descriptors
@@ -72,9 +75,11 @@ class Instance:
         self._failed = anyio.Event()  # set once `failure` says why
         self.gone = anyio.Event()
         self._health_path: str | None = None
-        self.output = Tail()
+        self.output, self.download = Tail(), Download()
+        self._own_port: int | None = None
         self._used = anyio.Event()
         self._load_seconds = 0.0
+        self._origin: Origin | None = None
         self._hangs = False
         self._counted: Memory | None = None
         self._output_ended = anyio.Event()
@@ -139,6 +144,7 @@ class Instance:
                     finally:
                         if self.pool:
                             self.pool.tell(Closed(ServerGone()))
+                            self._note_unsaved()
                     with self._stopping:
                         await self._end()
                     background.cancel_scope.cancel()
@@ -162,14 +168,15 @@ class Instance:
                 self._fail(f"could not start: {error}")
                 return
             loaded_at = time.monotonic()
-            self._load_seconds = loaded_at - self.started_at
+            download_seconds = max(0.0, self.download.advanced_at - self.started_at)
+            self._load_seconds = loaded_at - self.started_at - download_seconds
             if self.services.accountant.must_measure_first(self.model):
                 with events.containing_faults("measuring memory"):
                     await self._measure()
             self.ready_at = loaded_at
             self.history.loads += 1
             self.history.previous_sizing = None
-            self.services.dispatch(messages.Started(self.model.id))
+            self.services.dispatch(messages.Started(self.model.id, download_seconds))
             jobs.keep_running("measuring memory", self._keep_measuring)
             jobs.keep_running("checking a model's health", self._keep_checking_health)
             await self._stop_asked.wait()
@@ -185,24 +192,29 @@ class Instance:
         if not model.cmd:
             raise _Failure("it has no `cmd` in the config. Add one.")
         await descriptors.wait_for_spare()
+        earlier, store, folder = self.history.capabilities, services.store, None
+        refused = earlier.fingerprint if earlier and self.history.cannot_save else None
+        if refused and refused != await run_sync(self.engine.fingerprint):
+            self.history.cannot_save = None  # a new script or a new build gets another try
         disabled_reason = why_no_snapshots(model, self.history, config)
-        needs_folder = not disabled_reason or uses_slot_dir(model)
-        folder = await SlotFolder.open(model, services.store, cleanup) if needs_folder else None
+        if not disabled_reason or uses_slot_dir(model):
+            for_others = await run_sync(self.engine.may_be_another_user)
+            folder = await SlotFolder.open(model, store, cleanup, for_others=for_others)
         setup = Setup(
             self.port,
             slot_dir=folder.path if folder else None,
             snapshots=not disabled_reason,
-            has_saved=self.history.stats.saves > 0,
+            has_saved=self.history.stats.saves > 0 or store.has_usable(model),
             can_write=bool(folder and not folder.stands_in),
             is_shared=len(config.api_keys) > 1 or self.history.has_several_owners,
             spare_ram=services.accountant.spare_ram(model),
-            earlier=self.history.capabilities,
+            earlier=earlier,
         )
         launch = await run_sync(self.engine.plan, setup)
         if (port := launch.own_port) and not model.port and is_listening(port):
             cause = f"another program is listening on its port {port}"
             raise _Failure(f"{cause}. Stop that, or use ${{PORT}}.")
-        meter = await services.accountant.open(model)
+        meter, self._own_port = await services.accountant.open(model), port
         try:
             self.child = await Child.spawn(launch.command, services.watchdog)
             meter.pid = self.child.pid
@@ -213,7 +225,9 @@ class Instance:
         jobs.start("watching a model", self._notice_exit, self.child)
 
         with anyio.move_on_after(config.health_check_timeout) as loading:
-            url = await self._readiness.wait(launch.url, launch.health_path)
+            look = partial(self.engine.downloads, self.child.pid)
+            async with self.download.extending(loading, config.health_check_timeout, look):
+                url = await self._readiness.wait(launch.url, launch.health_path)
             patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
             started = ReadyProcess(setup, launch, self.child.pid, url, patience, self._give_up)
             self.server, self._health_path = await self.engine.connect(started), launch.health_path
@@ -223,14 +237,17 @@ class Instance:
                 f"stopped it. {self.engine.explain(self.output.text())} If it is only slow, raise "
                 f"healthCheckTimeout; else check that {launch.url}{launch.health_path} answers."
             )
-        disabled_reason = disabled_reason or await self._identify(launch.fingerprint)
+        if found := self.server.capabilities:
+            with services.events.containing_faults("sizing a model"):
+                await services.accountant.reassess(model, found.fingerprint != launch.fingerprint)
+        disabled_reason = disabled_reason or await self._identify(launch)
         if folder:
             folder.redirect()
         self.history.capabilities = self.server.capabilities
         self.history.no_snapshots_reason = disabled_reason
         self._open_pool(None if disabled_reason else folder, jobs)
 
-    async def _identify(self, fingerprint: str) -> str | None:
+    async def _identify(self, launch: Launch) -> str | None:
         """Work out which snapshots it can take. Returns why it can take none, if so."""
         if (found := self.server.capabilities) is None:
             unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
@@ -240,10 +257,18 @@ class Instance:
             if not self.services.store.problem():  # else the next start may do better
                 self.history.cannot_save = found.no_snapshots_reason
             return found.no_snapshots_reason
-        identify = partial(self.engine.cache_identity, portable=bool(self.services.config.cluster))
-        self.history.identity = await run_sync(identify, found, abandon_on_cancel=True)
-        is_same = fingerprint == await run_sync(self.engine.fingerprint)
-        return None if is_same else "its files changed while it was loading"
+        store, portable = self.services.store, bool(self.services.config.cluster)
+        names = await snapshot_identity.identify(store, self.engine, found, portable=portable)
+        self.history.identity, self._origin, _ = names
+        if await run_sync(self.engine.has_changed_since, launch):
+            return "its files changed while it was loading"
+        await snapshot_identity.take_over(store, self.model, *names)
+        return None
+
+    def _note_unsaved(self) -> None:
+        store, crashed = self.services.store, "its server ended before its cache was saved"
+        cause = crashed if self.failure else misses.why_unsaved(self.model, self.history, store)
+        misses.note_unsaved(self.slots, self.model, store, cause)
 
     def _open_pool(self, folder: SlotFolder | None, jobs: Jobs) -> None:
         """With no `folder` it has no snapshots."""
@@ -251,8 +276,8 @@ class Instance:
         found, slots = self.server.capabilities, self.server.slots
         if not (found and slots):
             return
-        if folder and history.identity:
-            where = self.services.store, folder.real, history.identity
+        if folder and history.identity and self._origin:
+            where = self.services.store, folder, history.identity, self._origin
             mover = SnapshotMover(model, slots, found.file_sizes, *where, history.stats, events)
         self.pool = SlotPool(SlotScheduler(found, history.stats, mover), slots, mover, jobs)
         self.update(model)
@@ -333,6 +358,8 @@ class Instance:
     async def _end(self) -> None:
         if self.child:
             is_stuck = self._hangs or (self.pool and self.pool.scheduler.lingering)
-            await self.child.stop(SHORT_GRACE if is_stuck and not self.model.cmd_stop else None)
+            grace = SHORT_GRACE if is_stuck and not self.model.cmd_stop else None
+            warn = self.services.events.warn
+            await stopping.stop(self.child, self.engine, self._own_port, grace, warn)
             with anyio.move_on_after(0.05):
                 await self._output_ended.wait()

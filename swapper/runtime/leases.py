@@ -17,6 +17,7 @@ from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
 from swapper.errors import Refusal, not_loaded, unknown
+from swapper.runtime import misses
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.instance import Instance
@@ -144,6 +145,7 @@ class Requests:
             progress.phase, progress.slot_request = "slot", request
             progress.grant = await instance.pool.acquire(request)
             progress.restore_seconds += progress.grant.seconds
+            misses.explain(progress.grant, instance.model, instance.history, self._core.store)
 
     def _begin(self, call: Call, instance: Instance, alone: bool, outcome: Outcome) -> Lease:
         progress, server, grant = call.progress, instance.server, call.progress.grant
@@ -153,7 +155,8 @@ class Requests:
         outcome.could_reuse = not progress.no_reuse_reason
         use_cache = outcome.could_reuse and (not grant or grant.use_cache)
         lora = grant.request.scope.lora if grant else ()
-        fields = server.request_fields(progress.slot, lora, use_cache=use_cache)
+        slot = None if grant and grant.uses_ram_cache else progress.slot
+        fields = server.request_fields(slot, lora, use_cache=use_cache)
         plan = fields, progress.slot is not None or not use_cache, alone
         return Lease(instance.model, server, instance.wait_for_failure, *plan, outcome)
 

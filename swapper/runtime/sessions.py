@@ -23,7 +23,7 @@ def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
     sessions: dict[tuple[str | None, str], dict[str, Any]] = {}
 
     def entry(model: str | None, record: Record, used_at: float) -> dict[str, Any]:
-        blank = {"slot": None, "snapshots": 0, "bytes": 0, "last_used": 0.0}
+        blank = {"slot": None, "snapshots": 0, "bytes": 0, "last_used": 0.0, "unusable": ""}
         found = sessions.setdefault((model, record.conversation), blank)
         if used_at >= found["last_used"]:
             names = {"id": record.conversation, "session": record.session, "model": model}
@@ -31,16 +31,20 @@ def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
         return found
 
     model_of = core.store.model_of(map(core.as_run, core.config.models))
+    usability = core.store.usability
     for snapshot in core.store:
         if snapshot.record.scope.owner == owner:
-            found = entry(model_of(snapshot), snapshot.record, snapshot.used_at)
+            model, unusable = usability.model_of(snapshot), usability.why_not(snapshot)
+            found = entry(model or model_of(snapshot), snapshot.record, snapshot.used_at)
+            found["unusable"] = unusable if found["unusable"] or not found["snapshots"] else ""
             found["snapshots"] += 1
             found["bytes"] += snapshot.size
     clock_offset = time.time() - time.monotonic()
     for name, instance in core.instances.items():
         for slot in instance.slots:
             if slot.record and slot.record.scope.owner == owner:
-                entry(name, slot.record, slot.used_at + clock_offset)["slot"] = slot.id
+                found = entry(name, slot.record, slot.used_at + clock_offset)
+                found.update(slot=slot.id, unusable="")
     return sorted(sessions.values(), key=lambda session: -session["last_used"])
 
 
@@ -78,7 +82,8 @@ async def _empty_ram_cache(core: Core, instance: Instance) -> None:
 
 def recent_snapshots(core: Core, name: str) -> Iterator[Snapshot]:
     found = filter(core.store.model_of([core.as_run(name)]), core.store)
-    return itertools.islice((s for s in found if not s.superseded), RECENT_SNAPSHOTS)
+    kept = (s for s in found if not any(covers(s.record) for covers in core.store.withheld))
+    return itertools.islice((s for s in kept if not s.superseded), RECENT_SNAPSHOTS)
 
 
 async def export_snapshot(

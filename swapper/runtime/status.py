@@ -24,11 +24,11 @@ def describe_stopped(
     model: Model, config: Config, need: Need, history: History | None = None, disk_problem: str = ""
 ) -> dict[str, Any]:
     """What can be said of a model without a process, and so also without a server."""
-    history = history or History()
+    history = history or History(doubt=engine_for(model).why_no_snapshots(with_doubts=True))
     disabled_reason = why_no_snapshots(model, history, config) or history.no_snapshots_reason
     disabled_reason = disabled_reason or disk_problem or history.stats.failure or None
     if not history.capabilities:
-        disabled_reason = disabled_reason or engine_for(model).why_no_snapshots(with_doubts=True)
+        disabled_reason = disabled_reason or history.doubt
     return {
         "id": model.id,
         "local": True,
@@ -40,6 +40,7 @@ def describe_stopped(
         "in_flight": 0,
         "loads": history.loads,
         "load_progress": None,
+        "downloaded_bytes": None,
         "average_reply_seconds": None,
         "memory": need.memory or {},
         "memory_source": need.source,
@@ -78,12 +79,14 @@ def describe_models(core: Core) -> list[dict[str, Any]]:
         entry = describe_stopped(model, core.config, need, history, problem)
         if instance and instance.pool and history.capabilities:
             entry["context"] = history.capabilities.context
+        downloaded = instance.download.size if instance else None
         entry |= {
             "state": state.state,
             "reason": explain.state_reason(state, history.failure * (state.state == "failed")),
             "queued": counts[name, False],
             "in_flight": counts[name, True],
-            "load_progress": _load_progress(state),
+            "load_progress": None if downloaded is not None else _load_progress(state),
+            "downloaded_bytes": downloaded,
             "average_reply_seconds": core.activity.average_reply_seconds(name),
             "slots": [
                 {
@@ -107,6 +110,7 @@ def describe(core: Core) -> dict[str, Any]:
     totals = {device.name: device.total for device in core.accountant.devices}
     waiting = [call for call in core.calls.values() if not call.is_running]
     running = [call for call in core.calls.values() if call.is_running]
+    unusable = [snapshot.size for snapshot in store if store.usability.why_not(snapshot)]
     return {
         "version": __version__,
         "node": core.node,
@@ -126,7 +130,7 @@ def describe(core: Core) -> dict[str, Any]:
                 "id": call.progress.number,
                 "model": call.model,
                 "seconds": now - call.arrived_at,
-                "waiting_for": explain.waiting_reason(call, scheduler),
+                "waiting_for": explain.waiting_reason(call, scheduler, core.instances),
             }
             for call in waiting[:LISTED_CALLS]
         ],
@@ -135,6 +139,8 @@ def describe(core: Core) -> dict[str, Any]:
         "snapshots": {
             "count": len(store),
             "bytes": store.size,
+            "unusable_count": len(unusable),
+            "unusable_bytes": sum(unusable),
             "max_bytes": store.settings.max_size,
             "bytes_written": store.written,
             "problem": store.problem(),

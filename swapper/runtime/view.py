@@ -69,7 +69,9 @@ class View:
         self._core, self.node = core, core.node
         self.calls: Final[Collection[Call]] = core.calls.values()
         self.model = partial(ModelView, core)
-        self.waiting_reason = partial(explain.waiting_reason, scheduler=core.scheduler)
+        self.waiting_reason = partial(
+            explain.waiting_reason, scheduler=core.scheduler, instances=core.instances
+        )
         self.status = partial(status.describe, core)
         self.plan = partial(status.plan, core)
         self.sessions = partial(sessions.list_sessions, core)

@@ -41,6 +41,7 @@ class Measured(Event):
 
 class Started(Event):
     model: str
+    download_seconds: float = 0  # of the time that it took; the next start won't need them
 
 
 class Broke(Event):

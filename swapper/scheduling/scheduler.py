@@ -84,10 +84,10 @@ class Scheduler:
             case m.Measured(name, need, budget):
                 self.limits = replace(self.limits, budget=budget)
                 self.turns[name].spec = replace(self.turns[name].spec, need=need)
-            case m.Started(name) if self.turns[name].phase == "starting":
+            case m.Started(name, download_seconds) if self.turns[name].phase == "starting":
                 turn = self.turns[name]
                 turn.phase, turn.ready_at = "ready", now
-                self.models[name].load_seconds = now - turn.started_at
+                self.models[name].load_seconds = now - turn.started_at - download_seconds
                 self.models[name].last_used = now
                 if not turn.outdated:
                     yield from self._admit(name)  # whoever came during the load, claimed or not

@@ -61,7 +61,7 @@ class Source:
         if self.folder is None:
             return reader.finish(draft, os.environ), []
         self._catalog = self._catalog or catalog_of(self.folder, draft.config.budget)
-        entries, notes = self._catalog.read(snapshots=bool(draft.config.snapshots))
+        entries, notes = self._catalog.read(draft.config)
         if not entries:
             notes.append(f"There is no GGUF model in {self.folder} yet. Any added will be served.")
         whole = replace(draft, config=with_entries(draft.config, entries))

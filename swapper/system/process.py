@@ -18,6 +18,7 @@ from swapper.config.macros import PID
 from swapper.system import descriptors, watchdog
 
 LONGEST_LINE = 16384
+KILL_PATIENCE = 30
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Command:
     env: Mapping[str, str]  # added to swapper's own
     stop_argv: Sequence[str] = ()
     grace: float = 10
+    kill_argv: Sequence[str] = ()  # for a server that no signal to the group would reach
 
 
 class Watchdog:
@@ -45,8 +47,8 @@ class Watchdog:
 
     def watch(self, group: int, stop_argv: Sequence[str], command: Command) -> None:
         entry = {"group": group, "stop": stop_argv, "env": command.env, "grace": command.grace}
-        self._entries[group] = entry
-        self._tell(entry)
+        self._entries[group] = entry | {"kill": command.kill_argv}
+        self._tell(self._entries[group])
 
     def drop(self, group: int) -> None:
         """Needed as soon as a group is gone, since its number will be used again."""
@@ -118,16 +120,26 @@ class Child:
         if unfinished:
             on_lines(unfinished.decode(errors="replace") + "\n")
 
-    async def stop(self, grace: float | None = None) -> None:
-        """Return once every process of the group has exited."""
-        with anyio.move_on_after(self._command.grace if grace is None else grace):
-            if not await self._run_stop_command():
+    async def stop(self, grace: float | None = None, *, patience: float = 0) -> None:
+        """Return once every process of the group has exited.
+
+        A stop command that is still at work gets `patience`, if that is longer.
+        """
+        grace = self._command.grace if grace is None else grace
+        deadline = anyio.current_time() + grace
+        with anyio.move_on_after(max(grace, patience)):
+            if not await self._run(self._stop_argv):
                 self._signal(signal.SIGTERM)
+        with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + min(patience, 1))):
             await self._wait_for_group()
         await self.kill()
 
     async def kill(self) -> None:
         with anyio.CancelScope(shield=True):
+            if self.exit_code is None:  # else a container of that name may be somebody else's
+                with anyio.move_on_after(KILL_PATIENCE):
+                    if await self._run(self._command.kill_argv):
+                        await self._process.wait()
             if self.exit_code is None or self._has_members():
                 self._signal(signal.SIGKILL)
                 await self._wait_for_group()
@@ -138,11 +150,11 @@ class Child:
             self._guard.drop(self.pid)
             await self._process.aclose()
 
-    async def _run_stop_command(self) -> bool:
-        if not self._stop_argv:
+    async def _run(self, argv: Sequence[str]) -> bool:
+        if not argv:
             return False
         try:
-            helper = await Child.spawn(Command(self._stop_argv, self._command.env), self._guard)
+            helper = await Child.spawn(Command(argv, self._command.env), self._guard)
         except OSError:
             return False
         try:

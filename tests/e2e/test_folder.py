@@ -15,7 +15,7 @@ EXPECTED = [
     "Chat-Q8_0",
     "Plain",
     "Seeing-Q4_K_M",
-    "Seeing-Q4_K_M:vision",
+    *["Seeing-Q4_K_M:vision"] * IS_OLD,  # there, a projector costs a model its snapshots
     "embedder",
     "it-s-é",
     "split",

@@ -67,7 +67,7 @@ def test_a_fault_in_the_background_fails_no_request(faulty, gate, function):
     [
         ("cache.slots.placement.Placer.place", "/v1/chat/completions", "internal_error"),
         ("api.dialects.replies.ReplyReader.read", "/v1/chat/completions", "internal_error"),
-        ("engines.llama.engine.fill_in", "/v1/chat/completions", "model_failed"),
+        ("engines.llama.launching.fill_in", "/v1/chat/completions", "model_failed"),
         ("config.reader.read_draft", "/api/reload", "internal_error"),
     ],
 )

@@ -98,6 +98,8 @@ def test_config_check(tmp_path):
     checked = run_cli("config", "check", "--json", "--config", path)
     result = json.loads(checked.stdout)
     assert (checked.returncode, result["valid"], result["errors"]) == (0, True, [])
+    assert result["models"]["a"]["snapshots"] == {"enabled": True, "reason": ""}
+    assert "can't see what the command starts" in result["models"]["b"].pop("snapshots")["reason"]
     assert result["models"]["b"] == {
         "aliases": ["bee"],
         "ttl": 0,

@@ -91,11 +91,14 @@ def test_commands_that_keep_their_snapshots(serve, bare, command):
 
 
 WITHOUT = {
-    "a shell": (f"sh -c '{llama_command('tiny-a')}'", "${SLOT_DIR}"),
+    "a shell and an old build": (
+        f"sh -c '{llama_command('tiny-a').replace('llama-server', str(OLD))}'",
+        "--slot-save-path ${SLOT_DIR}",
+    ),
     "a projector": (WITH_PROJECTOR.replace("llama-server", str(OLD)), "--mmproj"),
     "another folder": (
         f"sh -c '{llama_command('tiny-a', '--slot-save-path .')}' ${{SLOT_DIR}}",
-        "not the folder",
+        "not in swapper's folder",
     ),
 }
 
@@ -103,7 +106,7 @@ WITHOUT = {
 @pytest.mark.parametrize(("command", "why"), WITHOUT.values(), ids=WITHOUT)
 def test_commands_without_snapshots_reuse_as_the_bare_server_does(serve, bare, command, why):
     swapper = serve({"a": {"cmd": command}, **OTHER})
-    if why == "not the folder":  # that shows only at its first start
+    if why == "not in swapper's folder":  # that shows only at its first start
         swapper.chat("a")
         swapper.chat("other")
     assert max(converse(swapper, bare(), seeds=range(6), between=lambda: None)) <= 27

@@ -32,7 +32,7 @@ def test_each_part_of_a_requests_record_has_one_writer():
     assert writers("result", Result) == {"api/relay/downstream.py", "api/relay/sockets.py"}
 
 
-COMMON = {"--port", "-n"}  # which other programs have too
+COMMON = {"--port", "-n", "--hf-token", "-hft"}  # which other programs have too
 FLAGS = {n for f in vars(flags).values() if isinstance(f, flags.Flag) for n in f.names} - COMMON
 LLAMA_SERVERS_OWN = {
     "flags": rf"(?<![\w-])({'|'.join(FLAGS)})(?![\w-])|LLAMA_ARG_",

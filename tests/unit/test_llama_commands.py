@@ -65,7 +65,7 @@ def test_the_ram_caches_size(flags, room, size):
     ("command", "run"),
     [
         ("llama-server --cache_ram -1 -c 8", "llama-server --cache_ram 3 -c 8"),
-        ("docker run llama.cpp:server -cram 99", "docker run llama.cpp:server -cram 3"),
+        ("ssh box llama-server -cram 99", "ssh box llama-server -cram 3"),
         ("sh -c 'llama-server -cram \"9\" >log'", "sh -c 'llama-server -cram \"3\" >log'"),
         ("llama-server -m my-cram 9", "llama-server -m my-cram 9"),
         ("python comfy/main.py --cache-ram 4", "python comfy/main.py --cache-ram 4"),

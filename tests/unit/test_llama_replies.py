@@ -92,11 +92,13 @@ def test_a_hidden_server_is_asked_for_its_pool(respx_mock, events, pool):
     assert probed("./start.sh").pool == pool
 
 
-@pytest.mark.parametrize(("status", "reason"), [(501, "refuses to save"), (403, "don't work")])
+@pytest.mark.parametrize(("status", "reason"), [(501, "can't save slots"), (403, "don't work")])
 def test_slot_routes_that_are_refused_turn_snapshots_off(respx_mock, tmp_path, status, reason):
     respx_mock.post("/slots/0?action=erase").respond(status)
     found = Capabilities(1, 100, None)
-    result = anyio.run(SnapshotProbe(client(), Flags.of(Model()), tmp_path, None).run, found)
+    result = anyio.run(
+        SnapshotProbe(client(), Flags.of(Model()), tmp_path, None, Model(cmd=("x",))).run, found
+    )
     assert reason in result.no_snapshots_reason
     assert replace(result, no_snapshots_reason=None) == found
 

@@ -106,10 +106,10 @@ def test_a_huge_limit_reserves_only_a_generous_reply():
 def test_a_large_save_must_pay_for_itself():
     def stats(**history):  # a 32B model: 16,000 tokens are 4 GiB and 32 s, and a save takes 4 s
         rates = {"evaluating": Rate(500, 1), "saving": Rate(GIB, 1), "restoring": Rate(2 * GIB, 1)}
-        return CacheStats(**rates, bytes_per_token=GIB / 4000, **history)
+        return CacheStats(**rates, files={11: (2000, GIB // 2), 12: (4000, GIB)}, **history)
 
     assert stats().worth_saving(16000, at_stake=16000)
     assert not stats().worth_saving(16000, at_stake=200)  # an earlier snapshot has the rest
     assert not stats(saves=20, restores=0).worth_saving(16000, at_stake=16000)
     assert stats(saves=20, restores=0).worth_saving(200, at_stake=1)  # under 64 MiB
-    assert not stats().worth_restoring(16000, gained=300)
+    assert not stats().worth_restoring(4 * GIB, gained=300)

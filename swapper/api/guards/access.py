@@ -6,7 +6,6 @@ accepted only from swapper's own pages or a listed origin. Other clients are nev
 
 import base64
 import contextlib
-import hashlib
 import hmac
 import ipaddress
 import socket
@@ -24,6 +23,7 @@ from swapper.cluster import node_auth
 from swapper.config.types import Config
 from swapper.errors import Refusal, quote
 from swapper.runtime import Runtime
+from swapper.system.hashing import key_digest
 
 RawHeaders = list[tuple[bytes, bytes]]
 OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
@@ -61,14 +61,6 @@ def presented_keys(headers: Headers) -> list[tuple[bytes, bool]]:
     return keys
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(b"swapper owner " + key).digest()
-
-
-def owner_for(key: str) -> str:
-    return _digest(key.encode()).hex()[:32]
-
-
 def without_keys(raw: RawHeaders, keys: Sequence[str]) -> RawHeaders:
     """The headers, less each that holds one of swapper's keys."""
     known = {key.encode() for key in keys}
@@ -82,9 +74,9 @@ def without_keys(raw: RawHeaders, keys: Sequence[str]) -> RawHeaders:
 
 def authenticate(headers: Headers, keys: Sequence[str]) -> tuple[str, bool]:
     """The owner, and whether the key was ambient. Digests are compared, so length shows nothing."""
-    known = [_digest(key.encode()) for key in keys]
+    known = [key_digest(key.encode()) for key in keys]
     for key, ambient in presented_keys(headers):
-        digest = _digest(key)
+        digest = key_digest(key)
         if sum(hmac.compare_digest(digest, other) for other in known):
             return digest.hex()[:32], ambient
     message = "A valid API key is needed. Send it as `Authorization: Bearer KEY` or `x-api-key`."

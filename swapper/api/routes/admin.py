@@ -9,13 +9,14 @@ from starlette.routing import Route
 
 from swapper.api.context import context_of, find_model, runtime_of
 from swapper.api.dialects import json_response
-from swapper.api.guards.access import owner_for, owner_of
+from swapper.api.guards.access import owner_of
 from swapper.api.guards.limits import read_json
 from swapper.cache.records import ToForget
 from swapper.config.problems import ConfigError
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
 from swapper.errors import Refusal, quote, shutting_down
+from swapper.system.hashing import owner_for
 
 
 class _Resize(msgspec.Struct, forbid_unknown_fields=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from swapper.cache.conversations import Outcome
 from swapper.cache.records import Record
 from swapper.cache.slots.placement import CacheUse, Placement
-from swapper.cache.slots.state import Cached, Contents, Slot, SlotRequest
+from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot, SlotRequest
 from swapper.cache.stats import CacheStats
 
 SHORTEST_TIMED_PROMPT = 16  # tokens; shorter ones say more about overhead than about speed
@@ -17,6 +17,7 @@ class Grant:
     placement: Placement
     pinned: bool  # else the server chooses, and the placement is only a guess
     placed_at: float
+    uses_ram_cache: bool = False  # which an older server does only if the request names no slot
     has_left: bool = False
     is_forgotten: bool = False
     # `begin` fills in the rest.
@@ -84,5 +85,10 @@ class Grant:
             if useless := usage.reused < expected // 10:
                 self.cache = "miss"
                 self.reason = self.reason or "the server could not use the cache that it was given"
-            if match.source is not self.placement.slot and match.own:
+            # After an edit, a hybrid may have no checkpoint to go back to, restored or not.
+            is_next_turn = match.shared >= match.record.prompt_end
+            was_restored = (
+                not isinstance(match.source, InRamCache) and self.placement.cache == "restored"
+            )
+            if was_restored and is_next_turn:
                 stats.note_restore(useless, rewound=match.record.rewound)

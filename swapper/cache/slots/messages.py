@@ -132,6 +132,10 @@ class Restore(Work):
     reset_to: Lora | None
 
 
+class MoveToRamCache(Work):
+    lora: Lora
+
+
 class Erase(Work):
     slot: int
 

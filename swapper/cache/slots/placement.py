@@ -7,17 +7,18 @@ from typing import Literal
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
-from swapper.cache.slots.state import Slot, SlotRequest
+from swapper.cache.slots.state import InRamCache, Slot, SlotRequest
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.errors import Refusal, quote
 
 CacheUse = Literal["slot", "restored", "seeded", "miss"]
+Stored = Snapshot | InRamCache
 
 
 @dataclass(frozen=True)
 class Match:
-    source: Slot | Snapshot
+    source: Slot | Stored
     record: Record
     shared: int
     own: bool  # the same conversation, and not a sibling
@@ -71,7 +72,7 @@ class Placer:
     can_save: bool
     stopping: Sequence[tuple[Slot, float]] = ()  # clients just left; seconds to the next look
 
-    def place(self, snapshots: Iterable[Snapshot]) -> Placement | Blocked | NeedsCount:
+    def place(self, snapshots: Sequence[Stored]) -> Placement | Blocked | NeedsCount:
         request, pool, can_save = self.request, self.limits.pool, self.can_save
         asks, idle = request.asks, [slot for slot in self.slots if not slot.busy]
         free = [slot for slot in idle if slot.id in request.allowed]
@@ -113,10 +114,10 @@ class Placer:
             at_risk.append(target)
         save = [slot for slot in dict.fromkeys(at_risk) if can_save and slot.record]
         reserved, erase = pool if request.alone and pool else reserved, erase if can_save else []
-        cache, reason = _cache_use(match, target), self._reason(match)
+        cache, reason = _cache_use(match, target), self._reason(match, snapshots)
         return Placement(target, cache, reason, reserved, match, save, erase, borrowed)
 
-    def _match(self, source: Slot | Snapshot) -> Match | None:
+    def _match(self, source: Slot | Stored) -> Match | None:
         asks, record = self.request.asks, source.record
         if record is None or record.scope != self.request.scope:
             return None
@@ -135,16 +136,21 @@ class Placer:
     def _pays_to_restore(self, match: Match, at_hand: int = 0, *, must_save: bool = False) -> bool:
         record, text = match.record, self.request.asks.prompt.text
         gained = record.tokens_in(match.shared - at_hand)
-        pays = self.stats.worth_restoring(record.tokens, gained, needs_saving=must_save)
+        if isinstance(source := match.source, InRamCache):
+            # The server takes out only a prompt of which a quarter is kept.
+            return match.shared >= max(source.restored, len(record.text) / 4)
+        size = source.size if isinstance(source, Snapshot) else self.stats.size_of(record.tokens)
+        pays = self.stats.worth_restoring(size, gained, needs_saving=must_save)
         return pays and can_restore(record, text, match.shared, self.limits.rewind_limit)
 
-    def _best_match(self, slots: Sequence[Slot], snapshots: Iterable[Snapshot]) -> Match | None:
+    def _best_match(self, slots: Sequence[Slot], snapshots: Iterable[Stored]) -> Match | None:
         def is_here(match: Match) -> bool:
             return isinstance(match.source, Slot) and match.source.id in self.request.allowed
 
-        def quality(match: Match) -> tuple[int, bool, bool, bool, int]:
+        def quality(match: Match) -> tuple[int, ...]:
             hinted = match.record.hint is not None and match.record.hint == self.request.asks.hint
-            return match.shared, match.own, is_here(match), hinted, -match.record.tokens
+            nearness = is_here(match), isinstance(match.source, InRamCache)
+            return match.shared, match.own, *nearness, hinted, -match.record.tokens
 
         found = list(filter(None, (*map(self._match, slots), *map(self._match, snapshots))))
         at_hand = max((match.shared for match in found if is_here(match)), default=0)
@@ -188,10 +194,22 @@ class Placer:
             return self.limits.rewind_limit == 0 or 2 * shared < len(record.text)
         return not is_continued(record, text, shared)
 
-    def _reason(self, match: Match | None) -> str:
+    def _why_passed_over(self, match: Match) -> str:
+        record, prompt = match.record, self.request.asks.prompt
+        if record.tokens > self.limits.context:
+            return "its snapshot is longer than a slot's context is now"
+        if can_restore(record, prompt.text, match.shared, self.limits.rewind_limit):
+            return "evaluating it was quicker than restoring its snapshot"
+        return f"{prompt.describe_change(match.shared)}, and this snapshot can't be cut back"
+
+    def _reason(self, match: Match | None, snapshots: Sequence[Stored]) -> str:
         asks, prompt, scope = self.request.asks, self.request.asks.prompt, self.request.scope
         if not asks.use_cache:
             return "the request set cache_prompt to false"
+        found = (self._match(stored) for stored in snapshots if isinstance(stored, Snapshot))
+        best = max(filter(None, found), key=lambda other: other.shared, default=None)
+        if best and best.own and not (match and match.own):
+            return self._why_passed_over(best)
         if match:
             whole = match.shared in (len(match.record.text), len(prompt.text))
             return "" if whole else prompt.describe_change(match.shared)
@@ -204,7 +222,9 @@ class Placer:
             is_same_session = asks.session and record.session == asks.session
             if is_same_session or (asks.hint and record.hint == asks.hint):
                 return prompt.describe_change(max(shared, prompt.content_start))
-        return "no earlier prompt starts the same way"
+        if best:
+            return self._why_passed_over(best)
+        return f"no earlier prompt {'with this API key ' * bool(scope.owner)}starts the same way"
 
 
 def _to_erase(idle: list[Slot], spare: int) -> list[Slot]:

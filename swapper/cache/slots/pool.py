@@ -132,6 +132,8 @@ class SlotPool:
                 return await self._mover.restore(work)
             case m.Rewind(slot, tokens, lora):
                 await server.rewind(slot, tokens, lora)
+            case m.MoveToRamCache(lora):
+                await server.move_to_ram_cache(lora)
             case m.Erase(slot):
                 await server.erase(slot)
             case m.Reset(slot, lora):

@@ -160,6 +160,8 @@ class SlotScheduler:
             return m.Answer(asked, set())
         slots = [s for s in self.slots if s.record and asked.to_forget.covers_record(s.record)]
         found = {slot.record.conversation for slot in slots if slot.record}
+        in_ram = (kept.record for kept in self.transfers.in_ram)
+        found |= {record.conversation for record in in_ram if asked.to_forget.covers_record(record)}
         for grant in self._running.values():  # their replies go on, and are not kept
             owner, session = grant.request.scope.owner, grant.request.asks.session
             if asked.to_forget.covers(owner, grant.conversation, session):
@@ -209,7 +211,8 @@ class SlotScheduler:
                 self._counting = request
                 return [m.Count(request.asks)]
             if isinstance(plan, Placement):
-                self._prepare(Grant(queue.pop(0), plan, self._must_pin(request), now))
+                pinned, uses_ram_cache = self._must_pin(request), self._uses_ram_cache(request)
+                self._prepare(Grant(queue.pop(0), plan, pinned, now, uses_ram_cache))
                 return []
             request.waits_for = plan.reason
             if plan.by_pool:
@@ -225,7 +228,13 @@ class SlotScheduler:
         can_save = can_write or bool(found)  # a read-only disk still restores
         left = ((g, polls) for g, polls in self.lingering.values() if polls <= len(POLL_PAUSES))
         stopping = [(grant.placement.slot, POLL_PAUSES[polls - 1]) for grant, polls in left]
-        return Placer(request, self.slots, limits, self._stats, can_save, stopping).place(found)
+        placer = Placer(request, self.slots, limits, self._stats, can_save, stopping)
+        return placer.place([*found, *(transfers.in_ram if self._uses_ram_cache(request) else ())])
+
+    def _uses_ram_cache(self, request: SlotRequest) -> bool:
+        """It gives a prompt to whoever sends the same, so only while there is one scope."""
+        is_needed = self._limits.needs_ram_cache and self.transfers.index is not None
+        return is_needed and request.asks.slot is None and self._scopes <= {request.scope}
 
     def _must_pin(self, request: SlotRequest) -> bool:
         """With only its RAM cache the server's own choice reuses more, so pin only for a reason."""
@@ -275,6 +284,8 @@ class SlotScheduler:
         for changed in grant.held:
             changed.contents, changed.used, changed.lora = "unknown", True, None
         slot.used_at, slot.lora = now, grant.request.scope.lora if outcome.usage else None
+        if outcome.usage and not outcome.usage.reused:
+            slot.restored = 0
         if grant.pinned or len(self._scopes) == 1:
             slot.contents = contents
         if limits.pool and sum(other.tokens for other in self.slots) > limits.pool:

@@ -15,6 +15,14 @@ class Cached:
     request: Fields | None = None  # the one that filled the slot, where a save needs it
 
 
+@dataclass(frozen=True, eq=False)
+class InRamCache:
+    """A prompt that the server has put in its own cache, and takes out again by itself."""
+
+    record: Record
+    restored: int  # as in `Slot`
+
+
 Contents = Cached | Literal["empty", "unknown"]
 
 
@@ -25,6 +33,7 @@ class Slot:
     contents: Contents = "empty"
     lora: Lora | None = None  # the scales of its last request, if known
     window: Record | None = None  # a restored last window, before which the slot has no cells
+    restored: int = 0  # bytes of its text that came from a file, and so may have no checkpoints
     used: bool = False  # whether the server has ever run anything in it
     busy: bool = False
     reserved: int = 0  # tokens of the pool, while busy

@@ -13,13 +13,14 @@ from swapper.cache.prompts import CALL, MEDIA, REASONING, shared_length
 from swapper.cache.records import Record, Scope, Snapshot, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.state import Cached, Contents, Slot
+from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.system.hashing import digest
 
 # The server keeps a checkpoint 4 tokens before a prompt's end, so going back 3 costs little.
 CHEAP_REWIND = 3
+MOST_IN_RAM = 64
 LOST = "its snapshot was damaged or could not be kept"
 
 Step = Literal[
@@ -28,6 +29,8 @@ Step = Literal[
     "tokenize",
     "rewind",
     "copy",  # write it as it is, for another slot
+    "undo rewind",  # by its whole snapshot, which leaves the slot's checkpoints as they are
+    "move to RAM",  # to the server's own cache
     "restore",
     "erase",
     "clear",  # erase it, if it may hold another scope's cache
@@ -54,9 +57,11 @@ class Transfers:
         self.steps: deque[tuple[Step, Slot]] = deque()
         self.miss = ""  # why the slot that was last prepared lacks its cache, if so
         self._grant: Grant  # that one
+        self.in_ram: deque[InRamCache] = deque(maxlen=MOST_IN_RAM)  # unless the server needed room
         self._doing: tuple[Step, Slot, Contents]  # with what the slot held before
         self._restoring: Record
         self._kept: list[int] = []  # the tokens to rewind to
+        self._whole: Record | None = None  # what they were cut from, if that may be put back
 
     @property
     def is_on(self) -> bool:
@@ -81,9 +86,23 @@ class Transfers:
                 self.add("copy", [source])
             self.add("save", plan.save)
             self.add("erase", plan.erase)
+        if grant.uses_ram_cache and self._leaves_slot(grant):
+            self._whole = None
+            self.add("undo rewind", [plan.slot])
+            self.add("move to RAM", [plan.slot])
+        if self.is_on or isinstance(source, InRamCache):
             self.add("restore", [] if source is plan.slot else [plan.slot])
+        if self.is_on:
             self.add("clear", [plan.slot])
         self.add("check window", [plan.slot])
+
+    @staticmethod
+    def _leaves_slot(grant: Grant) -> bool:
+        """By itself, the server moves a prompt out when less than half of it would be kept."""
+        plan, record = grant.placement, grant.placement.slot.record
+        if record is None or (plan.match and plan.match.source is not plan.slot):
+            return record is not None
+        return 2 * shared_length(record.text, grant.request.asks.prompt.text) < len(record.text)
 
     def begin_next(self) -> m.Action | None:
         """None if that step has nothing to do."""
@@ -106,6 +125,14 @@ class Transfers:
             case "rewind", Cached(record):
                 slot.contents = "unknown"
                 return m.Rewind(slot.id, self._kept, record.scope.lora)
+            case "undo rewind", _ if self._whole and (whole := self._copy_of(self._whole)):
+                self._restoring = whole.record
+                return m.Restore(slot.id, whole, None)
+            case "move to RAM", Cached(record):
+                self.in_ram.append(InRamCache(record, slot.restored))
+                if (found := self._grant.placement.match) and found.source is not slot:
+                    slot.contents = "unknown"
+                    return m.MoveToRamCache(record.scope.lora)
             case "restore", _:
                 return self._restore(slot)
             case "clear", _ if slot.may_hold_other_than(self._grant.request.scope):
@@ -142,6 +169,12 @@ class Transfers:
                 cut = replace(record, text=text, tokens=len(kept), rewound=True, token_digest=check)
                 slot.contents = Cached(cut)
                 self._do_next(slot, "write")
+            case "undo rewind", _, True:
+                slot.contents = Cached(self._restoring, is_saved=True)
+            case "undo rewind", _, False if not result.is_untouched:
+                slot.contents = "unknown"
+            case "move to RAM", _, True:
+                slot.contents = "empty"
             case "restore", _, _:
                 self._note_restore(slot, result)
             case "erase", _, True:
@@ -198,6 +231,8 @@ class Transfers:
         self._kept = tokens[: max(least, min(lasting, len(tokens) - CHEAP_REWIND))]
         if self._kept:
             self._do_next(slot, "rewind")
+        # The server aborts where its slot holds exactly the prompt, as after a one-token reply.
+        self._whole = record if record.tokens > len(tokens) + 1 else None
         reply = record.text[record.prompt_end :]
         repeatable = CALL in reply or (lasting == len(tokens) and REASONING not in reply)
         if reply and repeatable and not self._stats.whole_replies_fail:
@@ -208,6 +243,12 @@ class Transfers:
     def _restore(self, slot: Slot) -> m.Restore | None:
         match, lora = self._grant.placement.match, self._grant.request.scope.lora
         assert match
+        if isinstance(kept := match.source, InRamCache):
+            if kept in self.in_ram:
+                self.in_ram.remove(kept)
+            if not slot.may_hold_other_than(kept.record.scope):
+                slot.contents, slot.restored = Cached(kept.record), kept.restored
+            return None
         source = match.source if isinstance(match.source, Snapshot) else self._copy_of(match.record)
         if source is None:
             self.miss = LOST
@@ -221,6 +262,7 @@ class Transfers:
         if result.is_done:
             record = self._restoring
             slot.contents, slot.lora = Cached(record, is_saved=True), record.scope.lora
+            slot.restored = len(record.text)
             slot.window = record if record.token_digest else None
             self._stats.saves_only_window |= slot.window is not None
             return

@@ -115,6 +115,17 @@ class Claims:
                 with contextlib.suppress(OSError):
                     folder.rmdir()  # if that was the last
 
+    def move(self, old: Path, snapshot: Snapshot) -> bool:
+        """Returns whether it could. Its new folder must be one of those that are held."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            is_stray = old.parent not in self._locks
+            if not is_stray or held.enter_context(folders.locked(old.parent)):
+                files.move(old, snapshot)
+                if is_stray and not any(old.parent.iterdir()):
+                    old.parent.rmdir()
+                return True
+        return False
+
     def _claim(self, key: str, earlier: Path) -> tuple[Path, int, list[Snapshot]]:
         others = (self._root / (f"{key}.{n}" if n else key) for n in itertools.count())
         for folder in itertools.chain([earlier], others):

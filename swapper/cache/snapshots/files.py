@@ -15,6 +15,7 @@ import msgspec
 
 from swapper.cache.records import Record, Snapshot
 from swapper.engines import SLOT_FILE_STARTS
+from swapper.engines.origin import Origin
 from swapper.system import descriptors
 from swapper.system.hashing import checksum
 from swapper.system.storage import stamps, write_atomically
@@ -33,6 +34,7 @@ class _Description(_Versioned):
     size: int
     checksum: str
     record: Record
+    origin: Origin | None = None
 
 
 def scan(folder: Path) -> list[Snapshot]:
@@ -43,7 +45,7 @@ def scan(folder: Path) -> list[Snapshot]:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError, ValueError):
             found = msgspec.json.decode(note.read_bytes(), type=_Description)
             if found.version == VERSION and path.stat().st_size == found.size:
-                file = path, found.size, note.stat().st_mtime, found.checksum
+                file = path, found.size, note.stat().st_mtime, found.checksum, found.origin
                 snapshots.append(Snapshot(found.record, found.identity, *file))
     return snapshots
 
@@ -91,12 +93,31 @@ def accept(path: Path, size: int) -> bool:
 
 
 def commit(snapshot: Snapshot) -> None:
-    assert snapshot.checksum
     with snapshot.path.open("rb") as file:
         os.fsync(file.fileno())
-    facts = snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record
+    _describe(snapshot)
+
+
+def _describe(snapshot: Snapshot) -> None:
+    assert snapshot.checksum
+    facts = snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record, snapshot.origin
     description = msgspec.json.encode(_Description(VERSION, *facts))
     write_atomically(snapshot.path.with_suffix(".json"), description)
+
+
+def move(old: Path, snapshot: Snapshot) -> None:
+    """At each step, one of the two descriptions has its file. Raises OSError."""
+    _describe(snapshot)
+    os.utime(snapshot.path.with_suffix(".json"), (snapshot.used_at, snapshot.used_at))
+    if old != snapshot.path:
+        old.rename(snapshot.path)
+        with contextlib.suppress(OSError):
+            delete(parts_of(old))
+
+
+def let_others_read(path: Path) -> None:
+    with contextlib.suppress(OSError):  # then it is the other user's own
+        path.chmod(0o644)
 
 
 def stamp_if_intact(snapshot: Snapshot) -> object | None:

@@ -35,6 +35,16 @@ def make(folder: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
 
 
+def let_others_write(folder: Path) -> bool:
+    """For a container's user, who comes in by a mount. The folder above keeps the rest out."""
+    try:
+        folder.parent.chmod(0o700)
+        folder.chmod(0o777)
+    except OSError:
+        return False
+    return True
+
+
 def lock(folder: Path) -> int | None:
     """A descriptor that keeps other swappers out of the folder, or None if one is in it."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -1,6 +1,7 @@
 """A snapshot as a stream of bytes, for another node: a line of JSON about it, and then its file."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
 import anyio
@@ -58,8 +59,8 @@ async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> S
                     await run_sync(write)
             await run_sync(write)
         if digest.hexdigest() == sent.checksum:
-            found = sent.size, sent.identity, sent.record
-            kept = await store.add(path, *found, can_rewind=not sent.record.rewound)
+            snapshot = Snapshot(sent.record, sent.identity, path, sent.size, time.time())
+            kept = await store.add(snapshot, can_rewind=not sent.record.rewound)
     finally:
         if not kept:
             store.discard_file(path, sent.record)

@@ -5,6 +5,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from anyio.to_thread import run_sync
+
+from swapper.cache.snapshots import folders
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Model
 
@@ -19,15 +22,18 @@ class SlotFolder:
 
     path: Path  # as the server is given it
     real: Path
+    is_open: bool = False  # to other users, as its server may run as one
 
     @classmethod
-    async def open(cls, model: Model, store: Store, cleanup: contextlib.ExitStack) -> "SlotFolder":
+    async def open(
+        cls, model: Model, store: Store, cleanup: contextlib.ExitStack, *, for_others: bool
+    ) -> "SlotFolder":
         real = None
         with contextlib.suppress(OSError):
             real = await store.claim(model)
         await store.look()
         if real and not store.problem(model):
-            return cls(real, real)
+            return cls(real, real, for_others and await run_sync(folders.let_others_write, real))
         parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swapper-"))
         Path(parent, "slots").mkdir()
         return cls(Path(parent, "slots"), store.folder_of(model))

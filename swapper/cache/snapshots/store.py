@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -13,9 +14,12 @@ from swapper.cache.prompts import Prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
 from swapper.cache.snapshots import files, folders
 from swapper.cache.snapshots.claims import Claims, Files
+from swapper.cache.snapshots.losses import Losses
+from swapper.cache.snapshots.usability import Usability
 from swapper.config.sections import Snapshots
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
+from swapper.engines.origin import Origin
 from swapper.system.hashing import checksum
 from swapper.system.storage import cache_home, stamps
 from swapper.telemetry.jobs import Jobs
@@ -28,6 +32,7 @@ class Store:
         self.root = (base or cache_home()) / "snapshots"
         self.size = self.written = 0
         self.withheld: list[Callable[[Record], bool]] = []  # being forgotten, so never restored
+        self.usability, self.losses = Usability(), Losses()
         self._start, self._warn = jobs.start, jobs.events.warn
         self._earlier_roots: list[Path] = []
         self._claims = Claims(self.root, self._replace_folder, jobs.events)
@@ -63,7 +68,6 @@ class Store:
             self._register(await run_sync(self._claims.scan_strays, [self.root]))
         except OSError as error:
             self._warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
-        await self.maintain()
 
     async def close(self) -> None:
         await self.flush()
@@ -90,6 +94,10 @@ class Store:
         names = {self.folder_of(model): model.id for model in models}
         return lambda snapshot: names.get(snapshot.path.parent)
 
+    def has_usable(self, model: Model) -> bool:
+        own = (s for s in self if self.usability.model_of(s) == model.id)
+        return any(not self.usability.why_not(snapshot) for snapshot in own)
+
     def problem(self, model: Model | None = None) -> str:
         """Why it could save nothing at the last look. With no model, anything amiss."""
         return self._claims.problem(self.folder_of(model) if model else None) if self.is_on else ""
@@ -114,6 +122,31 @@ class Store:
         fresh = (snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot))
         return [s for s in fresh if not any(covers(s.record) for covers in self.withheld)]
 
+    def near_in_any(self, text: bytes) -> Iterator[Snapshot]:
+        """Whoever made them, and for whom. Only to explain a miss with."""
+        return (snapshot for index in self._indexes.values() for snapshot in index.near(text))
+
+    async def adopt(
+        self, snapshots: list[Snapshot], folder: Path, identity: str, origin: Origin
+    ) -> None:
+        """Put these in `folder`, described as made by this server."""
+        if not snapshots:
+            return
+        await self.flush()
+        with anyio.CancelScope(shield=True):
+            async with self._claims.claiming, self._disk:
+                for old in filter(self.__contains__, snapshots):
+                    new = replace(
+                        old, path=folder / old.path.name, identity=identity, origin=origin
+                    )
+                    can_move = folder in self._claims and old.checksum is not None
+                    has_moved = can_move and await run_sync(self._claims.move, old.path, new)
+                    if old not in self:  # it was discarded meanwhile
+                        self.discard_file(new.path, new.record)
+                    elif has_moved or old.path == new.path:  # a read-only disk still restores
+                        self._unregister(old)
+                        self._register([new])
+
     async def make_room(self, size: int) -> bool:
         """Delete what must go for `size` more bytes, unless even deleting all would not do."""
         spare = await run_sync(folders.spare_space, self.root)
@@ -125,20 +158,18 @@ class Store:
 
     async def trim(self) -> None:
         for snapshot in list(itertools.takewhile(self._expired, self._snapshots)):
-            self.discard(snapshot)
+            self._evict(snapshot, "its snapshot was deleted, as it was older than snapshots.ttl")
         if self._snapshots and not await self.make_room(0):
             self._shrink_to(0)
 
-    async def add(
-        self, path: Path, size: int, identity: str, record: Record, *, can_rewind: bool
-    ) -> Snapshot | None:
+    async def add(self, snapshot: Snapshot, *, can_rewind: bool) -> Snapshot | None:
         """Take a file that the server has written. Its checksum and sync follow by themselves."""
+        path, size, record = snapshot.path, snapshot.size, snapshot.record
         self.written += size
         if not await run_sync(files.accept, path, size) or size > self.settings.max_size:
             self.discard_file(path)
             return None
-        snapshot = Snapshot(record, identity, path, size, time.time())
-        for older in self.candidates(path.parent, identity, record.scope, record.text):
+        for older in self.candidates(path.parent, snapshot.identity, record.scope, record.text):
             if _supersedes(record, older.record):
                 # A cache that can't be cut back needs the previous turn's for an edit.
                 if can_rewind or older.superseded:
@@ -243,17 +274,24 @@ class Store:
                 self._warn(f"A snapshot could not be stored in {self.root}: {error.strerror}.")
         finally:
             if not is_stored:
-                self.discard(snapshot)
+                self._evict(snapshot, "its snapshot could not be stored")
             if snapshot.checksum is None:
                 self._hashing.pop(snapshot).set()
 
     def _shrink_to(self, limit: int) -> None:
         if self.size <= limit:
             return
-        ranks = {s: (not s.superseded, s.path.parent in self._claims) for s in self._snapshots}
-        for snapshot in sorted(ranks, key=ranks.__getitem__):
+        for snapshot in sorted(self._snapshots, key=self._worth):
             if self.size > limit:
-                self.discard(snapshot)
+                self._evict(snapshot, "its snapshot was deleted to make room for newer ones")
+
+    def _worth(self, snapshot: Snapshot) -> tuple[bool, bool]:
+        return not self.usability.why_not(snapshot), not snapshot.superseded
+
+    def _evict(self, snapshot: Snapshot, cause: str) -> None:
+        if snapshot in self and not snapshot.superseded:
+            self.losses.note(snapshot.path.parent, snapshot.record, cause)
+        self.discard(snapshot)
 
     def _expired(self, snapshot: Snapshot) -> bool:
         return 0 < self.settings.ttl < time.time() - snapshot.used_at

@@ -29,12 +29,13 @@ class CacheProbe:
         return answer.get("completion_probabilities") if isinstance(answer, dict) else None
 
     async def saved_size(self, folder: Path) -> int:
-        """Raises WrongFolder."""
+        """Raises WrongFolder, and PermissionError if the file is another user's secret."""
         path = new_snapshot_path(folder)
         try:
             _, size = await self.server.save(0, path.name)
             if not path.exists():
                 raise WrongFolder
+            path.open("rb").close()
             if not size:
                 raise EngineError("it wrote nothing", 500)
             return size

@@ -94,6 +94,9 @@ class LlamaClient:
     async def reset(self, slot: int, lora: Lora) -> None:
         await self.evaluate(slot, [0], lora, cache_prompt=False)
 
+    async def move_to_ram_cache(self, lora: Lora) -> None:
+        await self.evaluate(-1, [0], lora)  # it does so for any prompt that names no slot
+
     async def default_lora(self) -> Lora:
         adapters: list[_Adapter] = await self.call("/lora-adapters", shape=list[_Adapter])
         return tuple(adapter.scale for adapter in adapters)

@@ -7,7 +7,7 @@ from swapper.config.types import Model
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile
 from swapper.engines.llama.memory_use import Files
-from swapper.engines.llama.program import installed_server
+from swapper.engines.llama.program import inspect, installed_server
 from swapper.engines.llama.what_fits import LlamaEstimator
 from swapper.system.devices import Device, Memory
 
@@ -31,7 +31,7 @@ def command_for(
     elif pooling or header.get("attention.causal") is False:
         kind, role = "; an embedding model", ["--embeddings"]
     else:
-        kind, role = "; with vision, so without snapshots" if projector else "", []
+        kind, role = "; with vision" if projector else "", []
     if role:
         context = str(min(trained, LONGEST_EMBEDDING))
         cmd += [*role, "-c", context, "-b", context, "-ub", context]
@@ -40,6 +40,11 @@ def command_for(
         estimator = LlamaEstimator(files, Flags.of(Model(cmd=tuple(cmd))), devices)
         cmd += ["-c", str(_context(estimator, capacity, trained))]
     return tuple(cmd), f"{header.architecture}, trained on a context of {trained}{kind}"
+
+
+def saves_with_projector() -> bool:
+    """Whether the installed server gives a vision model snapshots. With none, a new one will."""
+    return inspect(Model(cmd=installed_server())).is_recent_build is not False
 
 
 def _context(estimator: LlamaEstimator, capacity: Memory, trained: int) -> int:

@@ -1,30 +1,45 @@
 """llama-server behind the engine interface."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 from anyio.to_thread import run_sync
 
-from swapper.config.macros import SLOT_DIR
 from swapper.config.types import Model
 from swapper.engines import failures
 from swapper.engines.base import Engine, Server, Size
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.estimator import Estimator
-from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in, uses_slot_dir
-from swapper.engines.llama import flags, identity, memory_use, offload, output, program, ram_cache
+from swapper.engines.launch import Launch, ReadyProcess, Setup
+from swapper.engines.llama import (
+    earlier_commands,
+    flags,
+    hub,
+    identity,
+    in_container,
+    memory_use,
+    offload,
+    output,
+    program,
+    resolve,
+    saving,
+    wrapped,
+)
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.probe import SnapshotProbe, probe
+from swapper.engines.llama.launching import Start, plan_start
+from swapper.engines.llama.probe import SnapshotProbe, probe, server_parts
 from swapper.engines.llama.server import LlamaServer
 from swapper.engines.llama.warnings import command_warnings
 from swapper.engines.llama.what_fits import LlamaEstimator
+from swapper.engines.origin import Origin, Parts
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.ports import is_held_by_stranger
-
-DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
+from swapper.system.storage import stamps
 
 
 class LlamaEngine(Engine):
@@ -34,11 +49,18 @@ class LlamaEngine(Engine):
     def __init__(self, model: Model) -> None:
         self.model, self._command = model, Flags.of(model)
         self.runs_here, self.can_resize = self._command.runs_llama_here, bool(self._command.program)
-        self._key: str | None = None
-        self._is_ram_cache_off = self._has_bound = False
+        self._has_bound = False
+        # `plan` sets the rest.
+        self._start: Start
+        self._server: Flags | None  # the real one, where that is known
+        self._inputs: wrapped.Stamps
+        self._planned_at: int
 
     def is_named(self) -> bool:
         return flags.mentions_llama(self.model)
+
+    def may_be_another_user(self) -> bool:
+        return saving.starts_container(self.model)
 
     def size(self) -> Size:
         command = self._command
@@ -50,14 +72,9 @@ class LlamaEngine(Engine):
         return replace(self.model, cmd=(*self.model.cmd, *flags.size_words(size)))
 
     def why_no_snapshots(self, *, with_doubts: bool = False) -> str | None:
-        if not self._command.generates:
-            return "an embedding or reranking model has no conversations"
-        if self._command.program is None and not uses_slot_dir(self.model):
-            fix = f"if it wraps one, pass that --slot-save-path {SLOT_DIR}"
-            return f"the command doesn't run llama-server directly; {fix}"
-        if with_doubts and self._command.value(flags.PROJECTOR):
-            return "with --mmproj, older builds refuse them; its first load will tell"
-        return None
+        if (reason := saving.why_not(self.model)) or not (with_doubts and self.model.cmd):
+            return reason
+        return saving.doubt(self.model, resolve.best_guess(self.model))
 
     def gpu_shares(self, devices: Sequence[Device]) -> dict[str, float]:
         return offload.shares(self._command, devices)
@@ -69,62 +86,104 @@ class LlamaEngine(Engine):
         return program.how_to_install(self.model.cmd[0]) or super().how_to_install()
 
     def fingerprint(self) -> str:
+        server = resolve.server_of(self.model)
+        if server is None or server.shows_everything:
+            return self.earlier_fingerprint()
+        return digest(self.model.cmd, self.model.env, resolve.cache_parts(self.model, server))
+
+    def earlier_fingerprint(self) -> str:
         return identity.launch_identity(self.model)
 
-    def cache_identity(self, capabilities: Capabilities, *, portable: bool) -> str:
-        identify = identity.portable_identity if portable else identity.local_identity
-        files = identify(self.model, capabilities.props.get("model_path", ""))
-        return digest(files, capabilities.identity)
+    def cache_parts(self) -> Parts | None:
+        server = resolve.server_of(self.model)
+        return resolve.cache_parts(self.model, server) if server else None
 
     def weights(self) -> list[Path]:
-        return [p for p in identity.named_files(self.model, self._command) if p.suffix == ".gguf"]
+        files = resolve.input_files(resolve.best_guess(self.model))
+        return [path for path in files if path.suffix == ".gguf"]
 
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
-        command = program.inspect(self.model)
-        files = memory_use.read_files(command) if command.runs_llama_here else None
+        command = resolve.best_guess(self.model)
+        is_ours = command.runs_llama_here or in_container.run_of(self.model)
+        files = memory_use.read_files(command) if is_ours else None
         return LlamaEstimator(files, command, devices) if files else None
 
     def warnings(self, *, snapshots: bool) -> Iterable[str]:
         return command_warnings(self.model, snapshots)
 
     def plan(self, setup: Setup) -> Launch:
-        """Settings go by variables where they can, as older builds die of flags that they lack."""
-        command = self._command = program.inspect(self.model)
-        self._key = command.api_key()
-        launch = fill_in(self.model, setup, DEFAULT_PORTS if command.program else ())
-        argv, env = list(launch.command.argv), dict(launch.command.env)
-        # Without snapshots the server's own caching reuses more, so a doubtful one keeps that.
-        can_save = setup.snapshots and (setup.has_saved or not command.may_have_projector)
-        if can_save:  # by default each request empties them, which leaves little to save
-            env.setdefault(flags.CACHE_IDLE_SLOTS.variable, "0")
-        is_unwanted = setup.is_shared or (can_save and setup.can_write)
-        size = 0 if is_unwanted else ram_cache.size_within(command, setup.spare_ram)
-        self._is_ram_cache_off = size == 0
-        if size is not None:
-            env[flags.CACHE_RAM.variable] = str(size)
-            if self.is_named():  # what the command sets would beat the variable
-                argv = ram_cache.with_size(argv, size)
-        if setup.snapshots and command.program:
-            argv += [flags.SLOT_SAVE_PATH.names[0], str(setup.slot_dir)]  # the last one given wins
-        run = replace(launch.command, argv=argv, env=env)
-        return replace(launch, command=run, fingerprint=self.fingerprint())
+        written, self._planned_at = program.inspect(self.model), time.time_ns()
+        self._server = resolve.server_of(self.model)
+        self._command = self._server or written
+        self._inputs = wrapped.stamps_of(identity.named_files(self.model, written))
+        self._start = plan_start(self.model, written, self._command, setup)
+        return replace(self._start.launch, fingerprint=self.fingerprint())
 
     def hear(self, lines: str) -> bool:
         self._has_bound |= output.LOADED in lines
         return output.LOADED in lines or super().hear(lines)
 
+    def downloads(self, pid: int) -> dict[Path, int]:
+        paths = {*hub.unfinished_files(self._command)}
+        if not self._command.shows_everything:
+            paths |= {path for path in wrapped.open_files(pid) if path.suffix == hub.UNFINISHED}
+        real = [*{path.resolve() for path in paths}]
+        return {path: stamp[0] for path, stamp in zip(real, stamps(real), strict=True) if stamp}
+
     async def connect(self, started: ReadyProcess) -> Server:
-        command, setup, launch = self._command, started.setup, started.launch
-        auth = {"authorization": f"Bearer {self._key}"} if self._key else {}
-        client, found = LlamaClient(started, auth), None
+        setup, launch, key = started.setup, started.launch, self._start.api_key
+        fingerprint, found = launch.fingerprint, None
+        if launch.health_path and not self._command.shows_everything:
+            key, fingerprint = await run_sync(self._look_behind_wrapper, started)
+        command, auth = self._command, {"authorization": f"Bearer {key}"} if key else {}
+        client = LlamaClient(started, auth)
         if launch.health_path:  # else it may not even be listening yet
             # Looking the port up means reading the kernel's whole table of sockets.
             port = launch.own_port if self.runs_here and not self._has_bound else None
             if port and await run_sync(is_held_by_stranger, started.pid, port):
                 raise EngineError(f"another program took its port {port}. Try again.")
-            found = await probe(client, command, ram_cache_off=self._is_ram_cache_off)
-        found = found and replace(found, fingerprint=launch.fingerprint)
+            found = await probe(client, command, ram_cache_off=self._start.is_ram_cache_off)
+        found = found and replace(found, fingerprint=fingerprint)
         if found and setup.snapshots and setup.slot_dir:
-            found = await SnapshotProbe(client, command, setup.slot_dir, setup.earlier).run(found)
+            trial = SnapshotProbe(client, command, setup.slot_dir, setup.earlier, self.model)
+            found = await trial.run(found)
         is_llama = found or self.runs_here
         return LlamaServer(client, command, found) if is_llama else Server(started.url, auth)
+
+    def _look_behind_wrapper(self, started: ReadyProcess) -> tuple[str | None, str]:
+        """The server's API key, and the fingerprint with what has been seen."""
+        model, key = self.model, self._start.api_key
+        if process := wrapped.find(started.pid, httpx.URL(started.url).port):
+            process = process.without(self._start.variables)
+            wrapped.remember(model, process, self._inputs)
+            self._server = program.described(process.flags())
+            key = self._server.api_key()
+        else:
+            wrapped.forget(model)
+            self._server = resolve.server_of(model)
+        self._command = self._server or program.inspect(model)
+        return key, self.fingerprint()
+
+    def has_changed_since(self, launch: Launch) -> bool:
+        if self._server is None:
+            return self._inputs != wrapped.stamps_of([Path(name) for name in self._inputs])
+        if self._server.shows_everything:
+            return super().has_changed_since(launch)
+        files = stamps(resolve.input_files(self._server))
+        return any(stamp[2] > self._planned_at for stamp in files if stamp)
+
+    def origin(self, capabilities: Capabilities) -> Origin:
+        command = resolve.cache_parts(self.model, self._server)
+        return Origin(self.model.id, command, server_parts(capabilities, self._command))
+
+    def portable_identity(self, capabilities: Capabilities) -> str:
+        server, model = self._server, self.model
+        if server and not server.shows_everything:
+            model = resolve.as_direct(server)
+        files = identity.portable_identity(model, capabilities.props.get("model_path", ""))
+        return digest(files, capabilities.identity)
+
+    def earlier_identities(
+        self, capabilities: Capabilities, keys: Container[str], *, portable: bool
+    ) -> Iterator[str]:
+        return earlier_commands.identities(self.model, capabilities, keys, portable=portable)

@@ -44,7 +44,8 @@ def ask(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate | N
 
 
 def _program(command: Flags) -> list[str]:
-    server = shutil.which(command.program or "", path=command.env.get("PATH"))
+    name = command.program or command.shell_program or ""
+    server = shutil.which(name, path=command.env.get("PATH"))
     if server is None:
         return []
     if command.subcommand:

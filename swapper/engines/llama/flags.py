@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Option(NamedTuple):
 
     values: int
     description: str
+    name: str = ""  # the longest of its names, which stands for them all
 
 
 def _flag(names: str, variable: str = "", opposites: str = "") -> Flag:
@@ -34,6 +36,9 @@ def _flag(names: str, variable: str = "", opposites: str = "") -> Flag:
 MODEL = _flag("-m --model", "MODEL")
 PROJECTOR = _flag("-mm --mmproj", "MMPROJ")
 HUB_REPO = _flag("-hf -hfr --hf-repo", "HF_REPO")
+HUB_FILE = _flag("-hff --hf-file", "HF_FILE")
+HUB_TOKEN = Flag(("-hft", "--hf-token"), "HF_TOKEN")
+DRAFT_HUB_REPO = _flag("-hfd -hfrd --hf-repo-draft --spec-draft-hf", "SPEC_DRAFT_HF_REPO")
 NO_PROJECTOR = _flag("--no-mmproj --no-mmproj-auto")
 CONTEXT = _flag("-c --ctx-size", "CTX_SIZE")
 CONTEXT_PER_SLOT = _flag("--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT")
@@ -64,6 +69,7 @@ EMBEDDINGS = _flag("--embedding --embeddings", "EMBEDDINGS")
 RERANKING = _flag("--rerank --reranking", "RERANKING")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
+SLOT_SAVE_VARIABLE = "LLAMA_ARG_SLOT_SAVE_PATH"  # older builds ignore it
 CACHE_IDLE_SLOTS = _flag("--cache-idle-slots", "CACHE_IDLE_SLOTS")
 CACHE_RAM = _flag("-cram --cache-ram", "CACHE_RAM")
 PORT = _flag("--port", "PORT")
@@ -101,14 +107,14 @@ class Flags:
     def _of(cls, argv: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> "Flags":
         env = {**os.environ, **dict(variables)}
         launcher = Path(argv[0]).name if argv else ""
-        at, start = _server_at(argv)
+        at, start = server_at(argv)
         if at is not None and (at == 0 or launcher in _TRANSPARENT):
             assigned = (w.partition("=") for w in argv[:at] if re.match(r"\w+=", w))
             env |= {name: value for name, _, value in assigned}
             return cls(argv[start:], env, argv[at], subcommand=argv[at + 1 : start])
         if launcher in _SHELLS and len(argv) > 2 and re.fullmatch(r"-\w*c", argv[1]):
             argv = split_command(argv[2])
-            at, start = _server_at(argv)
+            at, start = server_at(argv)
             if at is not None and not _CONTAINERS.intersection(argv[:at]):
                 return cls(argv[start:], env, None, argv[at], argv[at + 1 : start])
         return cls(argv[start:], env, None)
@@ -143,6 +149,15 @@ class Flags:
             return bool(configured) or self.env.get(flag.variable, "").lower() in _TRUE
         return (self.value(flag) or "").lower() in _TRUE
 
+    def with_paths(self, locate: Callable[[str], str]) -> "Flags":
+        """`locate` gets all that may name a file, as in `a.gguf` and `a.gguf:0.5,b.gguf:1`."""
+
+        def located(text: str) -> str:
+            return re.sub(r"[^,:]+", lambda name: locate(name[0]), text)
+
+        env = {k: located(v) if k.startswith("LLAMA_") else v for k, v in self.env.items()}
+        return replace(self, words=tuple(map(located, self.words)), env=env)
+
     def mentions(self, word: str) -> bool:
         return any(word in text.lower() for text in (*self.words, *self.configured))
 
@@ -164,6 +179,18 @@ class Flags:
     def shows_everything(self) -> bool:
         """Whether no script, shell or container stands between it and the real llama-server."""
         return self.program is not None and self.options is not None
+
+    @property
+    def is_recent_build(self) -> bool | None:
+        """Whether it reads its slot folder from a variable. None if the program hasn't said.
+
+        Such builds also save a vision model's slots and a hybrid's checkpoints. Their help doesn't
+        tell that, so this only guides a start, and the running server is still tried out.
+        """
+        if self.options is None:
+            return None
+        option = self.options.get(SLOT_SAVE_PATH.names[0])
+        return option is not None and SLOT_SAVE_VARIABLE in option.description
 
     @property
     def context_is_per_slot(self) -> bool:
@@ -199,6 +226,12 @@ def size_words(size: Size) -> list[str]:
     return [word for flag, n in given.items() if n is not None for word in (flag.names[0], str(n))]
 
 
+def groups(words: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """Each flag with its values. llama-server has no other arguments."""
+    starts = [at for at, word in enumerate(words) if not at or re.match(r"--?[A-Za-z]", word)]
+    return (tuple(words[start:end]) for start, end in pairwise([*starts, len(words)]))
+
+
 def normalized(word: str) -> str:
     return word.replace("_", "-") if word.startswith("--") else word
 
@@ -209,7 +242,7 @@ def mentions_llama(model: Model) -> bool:
     return named or Flags.of(model).runs_llama_here
 
 
-def _server_at(argv: tuple[str, ...]) -> tuple[int | None, int]:
+def server_at(argv: tuple[str, ...]) -> tuple[int | None, int]:
     """Where llama-server or `llama serve` is named, and where its arguments start."""
     for at, word in enumerate(argv):
         if _SERVER.fullmatch(Path(word).name):

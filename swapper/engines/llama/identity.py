@@ -1,13 +1,14 @@
-"""A name for everything that shapes a KV cache.
+"""Names for a command as a whole, with its program, files, environment and config.ini files.
 
-llama-server restores any file of the right shape, and then answers wrongly. So a snapshot is used
-only by a server with the same program, files, flags, environment and config.ini files.
+They name learned figures, the snapshots that nodes exchange, and those that lack an `Origin`.
 """
 
 import re
 import secrets
 import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from os.path import isfile
 from pathlib import Path
 
@@ -35,9 +36,22 @@ def named_files(model: Model, server: Flags) -> list[Path]:
     programs = (*model.cmd[:1], server.program or "")
     names = [shutil.which(name, path=server.env.get("PATH")) or "" for name in programs]
     values = (*settings(model).values(), *server.configured.values())
-    for word in (*model.cmd[1:], *server.words, *values):
-        if word not in unrelated:  # lists such as a.gguf:0.5,b.gguf:1 too
-            names += [word, *re.split(r"[,:=]", word)]
+    words = (*model.cmd[1:], *_without_outputs(server.words), *values)
+    return files_in((word for word in words if word not in unrelated), names)
+
+
+def _without_outputs(words: Sequence[str]) -> Iterator[str]:
+    """A shell's words, less the files that it writes to."""
+    is_tee = False
+    for before, word in pairwise(("", *words)):
+        is_tee = before == "tee" or (is_tee and not re.match(r"[|;&]", word))
+        if not is_tee and not re.search(r">[&|]?$", before):
+            yield word
+
+
+def files_in(words: Iterable[str], programs: Sequence[str] = ()) -> list[Path]:
+    """Those that exist, in lists such as a.gguf:0.5,b.gguf:1 too."""
+    names = [*programs, *(name for word in words for name in (word, *re.split(r"[,:=]", word)))]
     paths = (path for name in dict.fromkeys(names) if name for path in shards(Path(name)))
     return list(filter(isfile, paths))  # Path.is_file raises for a word that is too long
 

@@ -7,12 +7,15 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, EngineError, FileSizes, Lora
-from swapper.engines.llama import flags, gguf
+from swapper.engines.llama import flags, gguf, hub, saving
 from swapper.engines.llama.cache_probe import CacheProbe, WrongFolder
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
+from swapper.engines.origin import Parts
 from swapper.system.hashing import digest
+from swapper.system.storage import stamps
 
 REWIND_IN_WINDOW = 128  # tokens that a restored sliding-window cache is trusted to go back
 
@@ -87,20 +90,29 @@ class SnapshotProbe:
     command: Flags
     folder: Path
     earlier: Capabilities | None  # of the model's last process
+    model: Model
 
     async def run(self, found: Capabilities) -> Capabilities:
         """Raises EngineError, as `probe`."""
         try:
             return await self._try(found, CacheProbe(self.server, found.default_lora))
         except WrongFolder:
-            reason = "its --slot-save-path is not the folder that ${SLOT_DIR} names"
+            reason = f"it saves slots, but not in swapper's folder. {await self._fix()}"
+        except PermissionError:
+            fix = "Give its container `--user` with your own id"
+            reason = f"swapper may not read the files that it writes. {fix}"
         except EngineError as error:
             if not error.status:
                 raise
             reason = f"its slot routes don't work ({error})"
-            if error.status == 501:
-                reason = "this server refuses to save slots; with --mmproj, older builds can't"
+            if error.status == 501 and "--slot-save-path" in str(error):
+                reason = f"its server has no folder to save slots in. {await self._fix()}"
+            elif error.status == 501:
+                reason = saving.OLD_BUILD
         return replace(found, no_snapshots_reason=reason)
+
+    async def _fix(self) -> str:
+        return await anyio.to_thread.run_sync(saving.how_to_give_folder, self.model)
 
     async def _try(self, found: Capabilities, trial: CacheProbe) -> Capabilities:
         command, earlier, behaviour = self.command, self.earlier, None
@@ -114,13 +126,11 @@ class SnapshotProbe:
             await trial.saved_size(self.folder)
             found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
 
-        # Not the context size: --fit may change it from one start to the next, which is harmless.
-        props = msgspec.convert(found.props, _Props)
-        identity = digest((props.build_info, props.chat_template, found.default_lora), behaviour)
+        props, identity = msgspec.convert(found.props, _Props), server_identity(found, behaviour)
         if earlier and (earlier.fingerprint, earlier.identity) == (found.fingerprint, identity):
             limit, sizes = earlier.rewind_limit, earlier.file_sizes
         else:
-            limit, sizes = await self._limits(trial, Path(props.model_path))
+            limit, sizes = await self._limits(trial, _model_file(props, command))
         return replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
 
     async def _limits(self, trial: CacheProbe, model: Path) -> tuple[int | None, FileSizes | None]:
@@ -141,6 +151,34 @@ class SnapshotProbe:
             return 0, None
         limit = min(window, REWIND_IN_WINDOW) if window and not is_full else None
         return limit, sizes if may_keep_all_cells else None
+
+
+def server_identity(found: Capabilities, behaviour: object) -> str:
+    """Not the context size: --fit may change it from one start to the next, which is harmless."""
+    props = msgspec.convert(found.props, _Props)
+    return digest((props.build_info, props.chat_template, found.default_lora), behaviour)
+
+
+def server_parts(found: Capabilities, command: Flags) -> Parts:
+    """What the running server adds to its `Origin`. It blocks."""
+    props = msgspec.convert(found.props, _Props)
+    loaded = stamps(gguf.shards(_model_file(props, command)))  # which -hf or a script may hide
+    parts = {
+        "llama.cpp": digest(props.build_info),
+        "the chat template": digest(props.chat_template),
+        "the default LoRA scales": digest(found.default_lora),
+        f"the file {Path(props.model_path).name}": digest(loaded),
+    }
+    if command.options is None:  # an image or a script may hold settings of its own
+        parts["the server's answer to a fixed probe"] = found.identity
+    return parts
+
+
+def _model_file(props: _Props, command: Flags) -> Path:
+    """A container's server gives the path that it sees."""
+    mapped = None if command.runs_llama_here else hub.with_files(command).value(flags.MODEL)
+    is_same = mapped and Path(mapped).name == Path(props.model_path).name
+    return Path(mapped if mapped and is_same else props.model_path)
 
 
 def _header(path: Path) -> gguf.Header | None:

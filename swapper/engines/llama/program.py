@@ -26,7 +26,10 @@ _DESCRIPTION_COLUMN = 40
 
 def inspect(model: Model) -> Flags:
     """The command's flags, with what its program accepts and what `config.ini` files add."""
-    command = Flags.of(model)
+    return described(Flags.of(model))
+
+
+def described(command: Flags) -> Flags:
     if not command.runs_llama_here:
         return command
     program = binary(command.program or command.shell_program or "", command.env)
@@ -75,8 +78,8 @@ def parse_help(text: str) -> dict[str, Option]:
         row, room = rest.partition("\n")[0], _DESCRIPTION_COLUMN - len(names)
         values = row[:room] if room > 2 and row[:room].endswith("  ") else row
         count = len(re.sub(r"\[.*\]|<.*>|\{.*\}", "X", values).split())
-        option = Option(count, " ".join(rest[len(values) :].split()))
-        options |= dict.fromkeys(re.split(r", +", names), option)
+        spellings, description = re.split(r", +", names), " ".join(rest[len(values) :].split())
+        options |= dict.fromkeys(spellings, Option(count, description, max(spellings, key=len)))
     return options
 
 

@@ -77,7 +77,7 @@ function modelRow(model, sessionNames) {
   return h("div.model", { "data-key": model.id },
     h("div", {},
       h("p.name", {}, model.id),
-      h(`p.state.is-${model.state}`, {}, joined(model.state, model.resident && "resident", model.queued && `${model.queued} waiting`)),
+      h(`p.state.is-${model.state}`, {}, joined(model.state, model.downloaded_bytes && `${size(model.downloaded_bytes)} downloaded`, model.resident && "resident", model.queued && `${model.queued} waiting`)),
       model.state === "starting" && h("progress", { value: model.load_progress, "aria-label": `Loading ${model.id}` })),
     h("div.figures", {},
       h("p", {}, bytes ? `${size(bytes)} ${model.memory_source}` : model.local ? "size unknown" : `on ${Object.keys(model.nodes).join(", ")}`),
@@ -116,7 +116,8 @@ export function sessions(sessions) {
   return sessions.slice(0, 100).map((session) => h("div.item", { "data-key": `${session.id} ${session.model}` },
     h("div", {}, h("p.name", {}, session.session ?? session.id), h("p.quiet", {}, joined(
       session.model ?? "an earlier command", plural(session.tokens, "token"),
-      session.slot !== null && `slot ${session.slot}`, session.bytes && `${size(session.bytes)} on disk`))),
+      session.slot !== null && `slot ${session.slot}`, session.bytes && `${size(session.bytes)} on disk`,
+      session.unusable && `unusable, as ${session.unusable}`))),
     button("Forget", session.session ?? session.id, "DELETE", address("api", "sessions", session.id))));
 }
 

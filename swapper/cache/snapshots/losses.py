@@ -1,0 +1,46 @@
+"""Why conversations have lost their caches, to explain their next misses. It keeps only hashes."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from swapper.cache.prompts import CONTENT, LONG_OPENING, MESSAGE
+from swapper.cache.records import Record, Scope
+
+MOST_KEPT = 4096
+_USER = MESSAGE + b"user" + CONTENT
+
+
+class Loss(NamedTuple):
+    cause: str
+    length: int  # of the prompt
+    hash: int
+
+    def is_start_of(self, text: bytes) -> bool:
+        return self.hash == xxhash.xxh3_64_intdigest(memoryview(text)[: self.length])
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._losses: dict[tuple[Path, Scope, int], Loss] = {}  # oldest first
+
+    def note(self, folder: Path, record: Record, cause: str) -> None:
+        """The first cause that is given for a prompt stands."""
+        key, prompt = _key(folder, record.scope, record.text), record.text[: record.prompt_end]
+        loss = Loss(cause, len(prompt), xxhash.xxh3_64_intdigest(prompt))
+        if (earlier := self._losses.pop(key, None)) and earlier.hash == loss.hash:
+            loss = earlier
+        self._losses[key] = loss
+        if len(self._losses) > MOST_KEPT:
+            del self._losses[next(iter(self._losses))]
+
+    def take(self, folder: Path, scope: Scope, text: bytes) -> Loss | None:
+        """That of the conversation which opens as `text` does."""
+        return self._losses.pop(_key(folder, scope, text), None) if self._losses else None
+
+
+def _key(folder: Path, scope: Scope, text: bytes) -> tuple[Path, Scope, int]:
+    start = max(0, text.find(_USER))
+    end = text.find(MESSAGE, start + 1, start + LONG_OPENING)
+    return folder, scope, xxhash.xxh3_64_intdigest(text[: end if end > 0 else start + LONG_OPENING])

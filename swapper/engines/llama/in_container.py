@@ -1,0 +1,72 @@
+"""llama-server in a container: what its command tells, and what swapper adds to it."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from swapper.config.types import Model
+from swapper.engines import containers
+from swapper.engines.containers import ContainerRun
+from swapper.engines.llama import flags, hub
+from swapper.engines.llama.flags import Flags
+from swapper.system.process import Command
+
+SLOT_FOLDER = "/swapper-slots"
+_UNSEEN = "(container)"  # keeps a path that isn't mounted from naming a file of this machine
+_SERVER_IMAGE = re.compile(r"(.*/)?llama\.cpp:server[^/]*")
+
+
+def run_of(model: Model) -> ContainerRun | None:
+    """Its container, if that is likely to hold llama-server."""
+    is_likely = re.search(r"(?<!o)llama|\.gguf", " ".join(model.cmd), re.IGNORECASE)
+    return containers.read(model.cmd) if is_likely else None
+
+
+def _server_words(run: ContainerRun) -> tuple[str, ...] | None:
+    """None unless llama-server is sure to get the end of the command as its arguments."""
+    entrypoint = run.value("--entrypoint")
+    argv = (entrypoint, *run.args) if entrypoint else run.args
+    at, start = flags.server_at(argv)
+    if at == 0:
+        return argv[start:]
+    if not entrypoint and _SERVER_IMAGE.fullmatch(run.image):
+        return argv
+    is_full_image = not entrypoint and "llama.cpp:full" in run.image
+    return argv[1:] if is_full_image and argv[:1] in (("-s",), ("--server",)) else None
+
+
+def flags_of(model: Model, run: ContainerRun) -> Flags:
+    """With this machine's paths, where volumes tell them. It blocks."""
+
+    def on_host(name: str) -> str:
+        path = run.host_path(name)
+        if path and (name.startswith("/") or path.is_file()):
+            return str(path)
+        return _UNSEEN + name if name.startswith("/") else name
+
+    env = run.variables(Flags.of(model).env)
+    env["LLAMA_CACHE"] = str(hub.cache_folder({"HOME": "/root", **env}))
+    if gpus := run.gpus():
+        env["CUDA_VISIBLE_DEVICES"] = gpus
+    words = _server_words(run)
+    return Flags(run.args if words is None else words, env, None).with_paths(on_host)
+
+
+def rewritten(command: Command, variables: Mapping[str, str], slot_dir: Path | None) -> Command:
+    """With the variables passed on, the folder mounted, and a name by which to kill it."""
+    if (run := containers.read(command.argv)) is None:
+        return command
+    options, args, variables = [], [], dict(variables)
+    # A volume's path can't hold a colon, and `--mount` would fail where the daemon lacks the path.
+    if slot_dir and ":" not in str(slot_dir):
+        options += ["-v", f"{slot_dir}:{SLOT_FOLDER}:z"]
+        variables[flags.SLOT_SAVE_VARIABLE] = SLOT_FOLDER
+        if _server_words(run) is not None and not run.is_in_script:  # older builds need the flag
+            args = [flags.SLOT_SAVE_PATH.names[0], SLOT_FOLDER]
+    options += [word for name, value in variables.items() for word in ("-e", f"{name}={value}")]
+    if (name := run.value("--name")) is None:
+        options += ["--name", name := f"swapper-{secrets.token_hex(6)}"]
+    argv = [*run.with_options(command.argv, options), *args]
+    return replace(command, argv=argv, kill_argv=[*run.tool, "kill", name])

@@ -1,0 +1,61 @@
+"""What swapper adds to a llama-server's command: the slot folder, and the size of its own caches.
+
+Settings go by variables where they can, as those pass through wrappers, and older builds die of
+flags that they lack.
+"""
+
+from dataclasses import dataclass, replace
+
+from swapper.config.types import Model
+from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
+from swapper.engines.llama import flags, hub, in_container, memory_use, ram_cache, saving
+from swapper.engines.llama.flags import Flags
+
+DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
+
+
+@dataclass(frozen=True)
+class Start:
+    launch: Launch
+    variables: dict[str, str]  # that swapper has added
+    is_ram_cache_off: bool
+    api_key: str | None
+
+
+def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Start:
+    """`server` is the best that is known of what `written` starts. It blocks."""
+    launch = fill_in(model, setup, DEFAULT_PORTS if written.program else ())
+    argv, added = list(launch.command.argv), {}
+    # Without snapshots the server's own caching reuses more, so a doubtful one keeps that.
+    can_save = setup.snapshots and saving.is_expected(model, server, has_saved=setup.has_saved)
+    if can_save and flags.CACHE_IDLE_SLOTS.variable not in launch.command.env:
+        added[flags.CACHE_IDLE_SLOTS.variable] = "0"  # or each request leaves little to save
+    is_replaced = can_save and setup.can_write and not _needs_ram_cache(server, setup)
+    size = 0 if setup.is_shared or is_replaced else ram_cache.size_within(server, setup.spare_ram)
+    if size is not None:
+        added[flags.CACHE_RAM.variable] = str(size)
+        if flags.mentions_llama(model):  # what the command sets would beat the variable
+            argv = ram_cache.with_size(argv, size)
+    folder = setup.slot_dir if setup.snapshots else None
+    if folder and written.program:
+        argv += [flags.SLOT_SAVE_PATH.names[0], str(folder)]  # the last one given wins
+    folder = None if uses_slot_dir(model) else folder
+    if folder and not written.shows_everything:
+        added[flags.SLOT_SAVE_VARIABLE] = str(folder)
+    command = replace(launch.command, argv=argv, env={**launch.command.env, **added})
+    run = in_container.run_of(model)
+    if run and model.rewrite_container and not run.is_remote(written.env):
+        passed = {k: v for k, v in added.items() if k != flags.SLOT_SAVE_VARIABLE}
+        command = in_container.rewritten(command, passed, folder)
+    key = server.api_key() or written.api_key()
+    return Start(replace(launch, command=command), added, size == 0, key)
+
+
+def _needs_ram_cache(server: Flags, setup: Setup) -> bool:
+    """Where files lack a model's checkpoints, only that cache keeps them when its slot is taken."""
+    if server.is_recent_build or server.slots != 1:
+        return False
+    if setup.earlier:
+        return setup.earlier.rewind_limit is not None
+    files = memory_use.read_files(hub.with_files(server)) if server.options else None
+    return bool(files and (files.model.recurrent or files.model.number("attention.sliding_window")))

@@ -1,0 +1,108 @@
+"""The llama-server that a command really starts, and all that shapes its caches. It blocks."""
+
+import os
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from swapper.config.types import Model
+from swapper.engines.llama import flags, harmless, hub, identity, in_container, program, wrapped
+from swapper.engines.llama.flags import Flags
+from swapper.engines.origin import ORDER, Parts
+from swapper.system.hashing import digest
+from swapper.system.storage import stamps
+
+# Flags that add to each other, or set others, so that their order counts.
+_ORDERED = re.compile(r"--(lora|control-vector)-scaled|--.*-(default|spec)")
+
+
+def server_of(model: Model) -> Flags | None:
+    """With this machine's paths. None where a wrapper hides it, and it hasn't been seen running."""
+    command = program.inspect(model)
+    if command.shows_everything:
+        return command
+    if process := wrapped.recall(model):
+        return program.described(process.flags())
+    run = in_container.run_of(model)
+    return in_container.flags_of(model, run) if run else None
+
+
+def best_guess(model: Model) -> Flags:
+    return hub.with_files(server_of(model) or program.inspect(model))
+
+
+def input_files(server: Flags) -> list[Path]:
+    """The files that shape its caches, as far as its flags and variables name them."""
+    words = [value for _, *values in _flags(server) for value in values]
+    variables = (value for name, value in _variables(server).items() if name.startswith("LLAMA_"))
+    return identity.files_in([*words, *variables, *_configured(server).values()])
+
+
+def as_direct(server: Flags) -> Model:
+    """A model that would make the same caches with no wrapper."""
+    variables = _variables(server).items()
+    env = tuple(item for item in variables if item[0].startswith(("LLAMA_", "GGML_")))
+    words = (word for group in _flags(server) for word in group)
+    return Model(cmd=("llama-server", *words), env=env)
+
+
+def cache_parts(model: Model, server: Flags | None) -> Parts:
+    """llama-server restores any file of the right shape, and then answers wrongly.
+
+    So everything counts that is not known to be harmless.
+    """
+    if server is None:  # nothing tells which words are llama-server's
+        command = program.inspect(model)
+        whole = digest(model.cmd, identity.settings(model), *command.config_texts)
+        return {"the command": whole, **_file_parts(identity.named_files(model, command))}
+    server = hub.with_files(server)
+    parts = _flag_parts(server) | _file_parts(input_files(server))
+    parts |= {f"`{key}` in config.ini": digest(value) for key, value in _configured(server).items()}
+    parts |= {f"`{name}`": digest(value) for name, value in _variables(server).items()}
+    if name := server.program or server.shell_program:
+        path = Path(shutil.which(name, path=server.env.get("PATH")) or name)
+        parts["llama.cpp"] = digest(stamps([path]))
+    elif run := in_container.run_of(model):
+        parts["the image"] = digest(run.image, run.value("--entrypoint"))
+    return parts
+
+
+def _flags(server: Flags) -> list[tuple[str, ...]]:
+    groups = ((flags.normalized(name), *values) for name, *values in flags.groups(server.words))
+    return [group for group in groups if not harmless.is_flag(group[0])]
+
+
+def _configured(server: Flags) -> Mapping[str, str]:
+    return {key: value for key, value in server.configured.items() if not harmless.is_setting(key)}
+
+
+def _variables(server: Flags) -> dict[str, str]:
+    """llama.cpp's own, and on this machine any that it doesn't simply inherit."""
+    inherited = os.environ if server.runs_llama_here else server.env
+    found = {
+        name: value
+        for name, value in server.env.items()
+        if name.startswith(("LLAMA_", "GGML_")) or inherited.get(name) != value
+    }
+    return {name: value for name, value in found.items() if not harmless.is_variable(name)}
+
+
+def _flag_parts(server: Flags) -> Parts:
+    given: defaultdict[str, list[object]] = defaultdict(list)
+    order, is_ordered = [], False
+    for name, *values in _flags(server):
+        option = (server.options or {}).get(name)
+        order.append(key := option.name if option else name)
+        given[key].append(values or name)  # a switch shares its entry in the help with its opposite
+        is_ordered |= option is None or _ORDERED.fullmatch(name) is not None
+    parts = {f"`{name}`": digest(values) for name, values in given.items()}
+    return parts | {ORDER: digest(order)} if is_ordered else parts
+
+
+def _file_parts(paths: Iterable[Path]) -> Parts:
+    found: defaultdict[str, list[tuple[int, ...]]] = defaultdict(list)
+    for path in paths:
+        found[f"the file {path.name}"] += stamps([path])
+    return {name: digest(sorted(given)) for name, given in found.items()}

@@ -1,0 +1,85 @@
+"""Whether a command's llama-server will save slots where swapper looks, and what to change."""
+
+import contextlib
+import re
+import shutil
+from pathlib import Path
+
+from swapper.config.macros import SLOT_DIR
+from swapper.config.types import Model
+from swapper.engines.launch import uses_slot_dir
+from swapper.engines.llama import flags, in_container
+from swapper.engines.llama.flags import Flags
+
+OLD_BUILD = "with --mmproj, this llama.cpp can't save slots. Use version 1.0.0 or later"
+HIDDEN = (
+    "swapper can't see what the command starts. "
+    "If that is llama-server 1.0.0 or later, it gets them from its first load on"
+)
+_ELSEWHERE = re.compile(r"\b(docker|podman|nerdctl|kubectl|toolbox|distrobox)\b(?![-_./])")
+_LONGEST_SCRIPT = 65536
+
+
+def why_not(model: Model) -> str | None:
+    """What the words of the command settle."""
+    if not Flags.of(model).generates:
+        return "an embedding or reranking model has no conversations"
+    run = None if uses_slot_dir(model) else in_container.run_of(model)
+    if run and run.is_remote(Flags.of(model).env):
+        return "its container runs on another machine, which can't write to swapper's folder"
+    if run and not model.rewrite_container:
+        fix = f"give the container `-v {SLOT_DIR}:/slots` and its server `--slot-save-path /slots`"
+        return f"`rewriteContainer` is off. Turn it on, or {fix}"
+    return None
+
+
+def doubt(model: Model, server: Flags) -> str | None:
+    """What its program and its wrapper add to that. It blocks."""
+    if server.is_recent_build is False and server.value(flags.PROJECTOR):
+        return OLD_BUILD
+    if _is_given_the_folder(model, server) or in_container.run_of(model):
+        return None
+    if server.runs_llama_here and server.value(flags.SLOT_SAVE_PATH):
+        return f"its wrapper sets --slot-save-path. Remove that, or make it {SLOT_DIR}"
+    if server.is_recent_build is False:
+        return f"this llama.cpp takes its slot folder only as a flag. {how_to_give_folder(model)}"
+    if starts_container(model):
+        return f"swapper can't add its slot folder to this container. {how_to_give_folder(model)}"
+    return HIDDEN
+
+
+def is_expected(model: Model, server: Flags, *, has_saved: bool) -> bool:
+    """Whether it is safe to start the server without the caches of its own."""
+    if server.is_recent_build is False and server.may_have_projector:
+        return has_saved and not server.value(flags.PROJECTOR)
+    is_able = server.is_recent_build or not server.may_have_projector
+    return has_saved or (is_able and _is_given_the_folder(model, server))
+
+
+def _is_given_the_folder(model: Model, server: Flags) -> bool:
+    by_variable = server.is_recent_build and not server.value(flags.SLOT_SAVE_PATH)
+    return bool(Flags.of(model).program or uses_slot_dir(model) or by_variable)
+
+
+def how_to_give_folder(model: Model) -> str:
+    if in_container.run_of(model):
+        return (
+            "The container's server needs `--slot-save-path` with the folder that is mounted from "
+            f"{SLOT_DIR}. If swapper is in a container too, snapshots.dir must have the same "
+            "path there as on the host"
+        )
+    if starts_container(model):
+        return (
+            f"Add SLOT_DIR={SLOT_DIR} to the model's `env`, mount $SLOT_DIR at /slots where the "
+            "container is defined, and give its server `--slot-save-path /slots`"
+        )
+    return f"Have the command give its llama-server `--slot-save-path {SLOT_DIR}`"
+
+
+def starts_container(model: Model) -> bool:
+    text = " ".join(model.cmd)
+    if path := shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
+        with contextlib.suppress(OSError), Path(path).open("rb") as file:
+            if file.read(2) == b"#!":
+                text += file.read(_LONGEST_SCRIPT).decode(errors="replace")
+    return _ELSEWHERE.search(text.replace("-compose", " compose")) is not None

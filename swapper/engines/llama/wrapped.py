@@ -1,0 +1,129 @@
+"""The llama-server that a shell or a script has started: found once it runs, and remembered.
+
+The note lets the next start be sized and planned as if the command showed everything. It blocks.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from os.path import isfile
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from swapper.config.types import Model
+from swapper.engines.launch import command_key
+from swapper.engines.llama import flags
+from swapper.engines.llama.flags import Flags
+from swapper.system.ports import is_listening_in
+from swapper.system.process import family_of
+from swapper.system.storage import stamps, state_home, write_atomically
+
+VERSION = 1
+Stamps = dict[str, tuple[int, ...]]  # by path
+_REACHES_LLAMA = re.compile(
+    r"(LLAMA|GGML|HF|HUGGINGFACE|CUDA|HSA)_\w+|\w+_VISIBLE_DEVICES|LD_(PRELOAD|LIBRARY_PATH)"
+    r"|XDG_(CACHE|CONFIG)_HOME|HOME"
+)
+_SECRETS = (flags.API_KEY, flags.HUB_TOKEN)
+
+
+class Process(msgspec.Struct, frozen=True):
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
+
+    def flags(self) -> Flags:
+        def absolute(name: str) -> str:
+            return next(map(str, filter(isfile, [Path(self.cwd, name)])), name)
+
+        start = flags.server_at(self.argv)[1]
+        env = {k: v for k, v in os.environ.items() if not _REACHES_LLAMA.fullmatch(k)} | self.env
+        found = Flags(self.argv[start:], env, None, self.argv[0], self.argv[1:start])
+        return found.with_paths(absolute)
+
+    def without(self, added: Mapping[str, str]) -> "Process":
+        """Less the variables that swapper gave it, which differ from start to start."""
+        env = {name: value for name, value in self.env.items() if added.get(name) != value}
+        return Process(self.argv, env, self.cwd)
+
+
+class _Note(msgspec.Struct):
+    version: int
+    inputs: Stamps  # the wrapper's own files; when one changes, the note no longer holds
+    process: Process
+
+
+def find(leader: int, port: int | None) -> Process | None:
+    """None if it is out of sight, or sees other files than swapper does, as in a container."""
+    found = []
+    for process in family_of(leader):
+        with contextlib.suppress(psutil.Error, OSError):
+            argv = tuple(process.cmdline())
+            if flags.server_at(argv)[0] == 0 and _mounts(process.pid) == _mounts(os.getpid()):
+                env = {k: v for k, v in process.environ().items() if _REACHES_LLAMA.fullmatch(k)}
+                path = Path(process.cwd(), argv[0]) if "/" in argv[0] else _program(process, argv)
+                found.append((process, Process((str(path), *argv[1:]), env, process.cwd())))
+    if len(found) > 1:
+        found = [pair for pair in found if port and is_listening_in([pair[0]], port)]
+    return found[0][1] if found else None
+
+
+def _program(process: psutil.Process, argv: Sequence[str]) -> Path:
+    return Path(shutil.which(argv[0], path=process.environ().get("PATH")) or process.exe())
+
+
+def _mounts(pid: int) -> str:
+    link = Path(f"/proc/{pid}/ns/mnt")
+    return str(link.readlink()) if link.parent.exists() else ""  # only Linux has them
+
+
+def open_files(leader: int) -> list[Path]:
+    found = []
+    for process in family_of(leader):
+        with contextlib.suppress(psutil.Error):
+            found += [Path(file.path) for file in process.open_files()]
+    return found
+
+
+def stamps_of(paths: Sequence[Path]) -> Stamps:
+    return dict(zip(map(str, paths), stamps(paths), strict=True))
+
+
+def _path(model: Model) -> Path:
+    return state_home() / "wrapped-servers" / f"{command_key(model)}.json"
+
+
+def remember(model: Model, process: Process, before: Stamps) -> None:
+    """`before` is of the wrapper's files at its start.
+
+    A file that has changed since is something that the wrapper writes, such as a log.
+    """
+    now = stamps_of([Path(name) for name in before])
+    inputs = {name: stamp for name, stamp in before.items() if now[name] == stamp}
+    names, variables = {n for flag in _SECRETS for n in flag.names}, {f.variable for f in _SECRETS}
+    groups = (group for group in flags.groups(process.argv) if group[0] not in names)
+    env = {k: v for k, v in process.env.items() if k not in variables}
+    kept = Process(tuple(word for group in groups for word in group), env, process.cwd)
+    path, data = _path(model), msgspec.json.encode(_Note(VERSION, inputs, kept))
+    with contextlib.suppress(OSError):  # the learned figures will warn of that folder
+        if not path.exists() or path.read_bytes() != data:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(path, data)
+
+
+def recall(model: Model) -> Process | None:
+    try:
+        note = msgspec.json.decode(_path(model).read_bytes(), type=_Note)
+    except (OSError, ValueError):
+        return None
+    holds = note.version == VERSION and note.inputs == stamps_of([Path(p) for p in note.inputs])
+    return note.process if holds else None
+
+
+def forget(model: Model) -> None:
+    with contextlib.suppress(OSError):
+        _path(model).unlink()

@@ -1,0 +1,80 @@
+"""Working out which snapshots each model can take: from its command, and again at each start."""
+
+from dataclasses import replace
+
+from anyio.to_thread import run_sync
+
+from swapper.cache.snapshots.store import Store
+from swapper.cache.snapshots.usability import Taker, Usability
+from swapper.config.types import Config, Model
+from swapper.engines import engine_for
+from swapper.engines.base import Engine
+from swapper.engines.capabilities import Capabilities
+from swapper.engines.origin import Origin, Parts
+from swapper.system.hashing import owner_for
+
+
+def note_config(store: Store, config: Config, models: list[Model]) -> None:
+    """At once, with what is known already of commands that haven't changed."""
+    known, takers = store.usability.takers or {}, {}
+    for model in models:
+        taker, folder = known.get(model.id), store.folder_of(model)
+        takers[model.id] = taker if taker and taker.folder == folder else Taker(folder)
+    owners = None if config.cluster else {*map(owner_for, config.api_keys)} or {""}
+    store.usability = Usability(takers, owners)
+
+
+async def survey(store: Store, model: Model) -> str | None:
+    """Look at the command's files. Returns why a start may find it without snapshots."""
+
+    def look() -> tuple[Parts | None, str | None]:
+        engine = engine_for(model)
+        return engine.cache_parts(), engine.why_no_snapshots(with_doubts=True)
+
+    before = (store.usability.takers or {}).get(model.id)
+    command, doubt = await run_sync(look)
+    is_current = before is (store.usability.takers or {}).get(model.id)
+    if before and is_current and command not in (None, before.command):
+        _set(store, model, Taker(before.folder, command))
+    return doubt
+
+
+async def identify(
+    store: Store, engine: Engine, found: Capabilities, *, portable: bool
+) -> tuple[str, Origin, set[str]]:
+    """The identity of a running server's snapshots, and those of any that lack an origin."""
+    keys = {s.path.parent.name.partition(".")[0] for s in store if s.origin is None}
+
+    def look() -> tuple[str, Origin, set[str]]:
+        origin = engine.origin(found)
+        earlier = {*engine.earlier_identities(found, keys, portable=portable)} if keys else set()
+        return engine.portable_identity(found) if portable else origin.identity, origin, earlier
+
+    return await run_sync(look, abandon_on_cancel=True)
+
+
+async def take_over(
+    store: Store, model: Model, identity: str, origin: Origin, earlier: set[str]
+) -> None:
+    """Give the model the snapshots that were made the same way under an earlier command."""
+    folder, takers = store.folder_of(model), store.usability.takers or {}
+    others = {taker.folder for name, taker in takers.items() if name != model.id} - {folder}
+    await store.adopt(
+        [
+            snapshot
+            for snapshot in store
+            if (snapshot.path.parent, snapshot.identity) != (folder, identity)
+            or snapshot.origin is None
+            if snapshot.path.parent not in others
+            if snapshot.identity in {identity, *earlier} or origin.matches(snapshot.origin)
+        ],
+        folder,
+        identity,
+        origin,
+    )
+    _set(store, model, Taker(folder, origin.command, origin, identity))
+
+
+def _set(store: Store, model: Model, taker: Taker) -> None:
+    if model.id in (takers := store.usability.takers or {}):
+        store.usability = replace(store.usability, takers={**takers, model.id: taker})

@@ -2,6 +2,7 @@
 PYTHON ?= $(or $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done),python3)
 LISTEN ?= 127.0.0.1:8080
+PODMAN ?= podman
 NEW_LLAMA := 1.0.0
 OLD_LLAMA := 9222
 LLAMA_BUILD ?= $(NEW_LLAMA)
@@ -16,7 +17,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-unit test-old test-clients soak bench lint test-setup clean
+.PHONY: run test test-unit test-old test-podman test-clients soak bench lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(ENV) $(SMALL) $(LARGE)
@@ -33,6 +34,9 @@ test-unit: $(ENV)
 
 test-old:
 	$(MAKE) test LLAMA_BUILD=$(OLD_LLAMA)
+
+test-podman: test-setup
+	PODMAN="$(PODMAN)" $(PINNED_PATH) pytest tests/e2e/test_containers.py $(ARGS)
 
 test-clients: test-setup $(LARGE) .local/aider/bin/aider
 	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)

@@ -1,7 +1,7 @@
 """The cause of a miss, where that lies beyond the slots and snapshots that a server can use."""
 
 from swapper.cache.prompts import shared_length
-from swapper.cache.records import is_continued, is_useful
+from swapper.cache.records import is_useful
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import Slot
 from swapper.cache.snapshots.store import Store
@@ -45,7 +45,7 @@ def _unusable(grant: Grant, model: Model, store: Store) -> str:
     if match and not grant.reason:
         return ""
     best, reason = match.shared if match else 0, ""
-    for snapshot in store.near_in_any(prompt.text):
+    for snapshot in sorted(store.near_in_any(prompt.text), key=lambda found: -found.used_at):
         record, shared = snapshot.record, shared_length(snapshot.record.text, prompt.text)
         is_better = shared > best and is_useful(prompt, shared)
         if not is_better or store.usability.model_of(snapshot) != model.id:
@@ -55,7 +55,7 @@ def _unusable(grant: Grant, model: Model, store: Store) -> str:
             # Only one who has the whole prompt learns that a key which has gone once sent it.
             owners = store.usability.owners
             is_gone = owners is not None and record.scope.owner not in owners
-            cause = cause if is_gone and is_continued(record, prompt.text, shared) else ""
+            cause = cause if is_gone and shared >= record.prompt_end else ""
         elif record.scope != scope:
             cause = cause or "it was made with other LoRA scales"
         if cause:

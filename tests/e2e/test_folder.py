@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from tests.support.builds import IS_OLD
-from tests.support.servers import MODELS, run_cli
+from tests.support.servers import MODELS, run_cli, user
+from tests.support.texts import image
 from tools import tiny_gguf
 
 HUB = "hub/models--acme--Chat-GGUF"
@@ -58,6 +59,8 @@ def check_serves_all(swapper):
     assert [model["id"] for model in swapper.http.get("/v1/models").json()["data"]] == EXPECTED
     for name in set(EXPECTED) - {"embedder"}:
         assert swapper.chat(name).text
+    seeing = swapper.chat("Seeing-Q4_K_M:vision", [user([image(0)])]).headers["x-swapper-model"]
+    assert seeing == ("Seeing-Q4_K_M:vision" if IS_OLD else "Seeing-Q4_K_M")
     assert swapper.chat("chat").headers["x-swapper-model"] == "Chat-Q8_0"
     embedding = swapper.http.post("/v1/embeddings", json={"model": "embedder", "input": "Hi"})
     assert len(embedding.json()["data"][0]["embedding"]) == tiny_gguf.WIDTH
@@ -110,6 +113,13 @@ def test_a_config_beside_a_folder_may_name_its_models(serve, folder):
     swapper = serve({"Plain": {"resident": True}}, defaultModel="plain", args=args)
     assert swapper.chat(None).headers["x-swapper-model"] == "Plain"
     assert swapper.model("Plain")["resident"]
+
+
+def test_settings_for_a_vision_name_still_apply(serve, folder):
+    args = ["serve", folder, "--config", "swapper.yaml", "--listen", "127.0.0.1:0"]
+    swapper = serve({"Seeing-Q4_K_M:vision": {"resident": True}}, args=args)
+    assert swapper.chat("Seeing-Q4_K_M:vision", [user([image(0)])]).text
+    assert swapper.model("Seeing-Q4_K_M:vision")["resident"]
 
 
 def test_a_newer_file_takes_no_name_from_an_older_one(tmp_path):

@@ -9,7 +9,15 @@ import random
 import pytest
 
 from tests.support.builds import IS_OLD
-from tests.support.servers import assistant, follows_steps, llama, llama_command, system, user
+from tests.support.servers import (
+    SEES_MESSAGES,
+    assistant,
+    follows_steps,
+    llama,
+    llama_command,
+    system,
+    user,
+)
 from tests.support.texts import prose
 
 SEEDS = range(int(os.environ.get("RANDOM_USE_SEEDS", "1")))
@@ -46,7 +54,7 @@ def use(swapper, seed):
 @pytest.mark.parametrize("slots", ["-np 1", ""], ids=["one slot", "default slots"])
 @pytest.mark.parametrize("name", ["tiny-a", "tiny-hybrid", "tiny-windowed"])
 def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, seed):
-    flags, seed = f"-c 4096 {slots}", f"{name} {slots} {start} {seed}"
+    flags, seed = f"-c 4096 {slots} {SEES_MESSAGES}", f"{name} {slots} {start} {seed}"
     command = llama_command(name, flags)
     if start == "wrapped":  # an old build can't take its folder from a variable
         command = f"bash -c '{command} {'--slot-save-path ${SLOT_DIR}' * IS_OLD} 2>&1 | tee log'"
@@ -55,6 +63,8 @@ def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, seed):
     for messages, reply in use(serve(models), seed):
         expected = never_swapped.chat("a", messages, logprobs=True, top_logprobs=4)
         assert follows_steps(reply.text, expected.json["choices"][0]["logprobs"]["content"])
+        # So that gains can't hide a loss. After a numerical tie, it has the last reply to redo.
+        assert IS_OLD or reply.evaluated <= expected.evaluated + 24
         ours, theirs = ours + reply.evaluated, theirs + expected.evaluated
     if IS_OLD:
         theirs = sum(reply.evaluated for _, reply in use(serve(models, snapshots=False), seed))

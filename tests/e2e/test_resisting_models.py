@@ -3,10 +3,21 @@
 import pytest
 
 from tests.support.builds import IS_OLD, NEW, OLD
-from tests.support.servers import MODELS, assistant, llama, llama_command, system, user, wait_until
-from tests.support.texts import prose
+from tests.support.servers import (
+    MODELS,
+    SEES_MESSAGES,
+    assistant,
+    llama,
+    llama_command,
+    system,
+    user,
+    wait_until,
+)
+from tests.support.texts import image, prose
 
 OTHER = {"other": llama("tiny-b")}
+# A restored window goes back to the start of the edited message, and a live one to the edit itself.
+SLACK = {"tiny-a": 0, "tiny-hybrid": 0, "tiny-windowed": 32}
 THINKING_TEMPLATE = (
     "{% for m in messages %}[{{ m['role'] }}]{{ m['content'] }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant](thinking...){% endif %}"
@@ -58,6 +69,63 @@ def test_checkpoints_replace_the_servers_ram_cache(serve, bare, name):
         server.chat("a", "Give this chat a title.")
         counts.append(server.chat("a", [*opening, user(prose(3, 100))]).evaluated)
     assert counts[0] == counts[1] < 600
+
+
+@pytest.mark.parametrize("name", ["tiny-hybrid", "tiny-windowed"])
+def test_an_old_build_keeps_its_checkpoints_through_a_title_request(serve, bare, name):
+    command = llama_command(name, "-np 1 -c 4096").replace("llama-server", str(OLD))
+    swapper, counts = serve({"a": {"cmd": command}}), []
+    for server in (swapper, bare(command=command)):
+        chat, replies = [system(prose(1, 3000)), user("First.")], []
+        for said in (prose(2, 100), prose(3, 100), "Go on."):
+            replies.append(server.chat("a", chat))
+            server.chat("a", f"Give a title to: {said}")
+            is_edit = len(replies) == 2
+            chat = [*chat[:-1]] if is_edit else [*chat, assistant(replies[-1].text)]
+            chat.append(user(said))
+        replies.append(server.chat("a", chat))
+        counts.append([(reply.text, reply.evaluated) for reply in replies])
+    assert all(ours[0] == its[0] and ours[1] <= its[1] for ours, its in zip(*counts, strict=True))
+    assert max(evaluated for _, evaluated in counts[0][1:]) < 200
+    swapper.chat("a", "One more title.")
+    swapper.unload()  # which empties the RAM cache, so that only a snapshot is left
+    assert swapper.chat("a", [*chat, assistant("Retold."), user("And?")]).evaluated < 50
+
+
+@pytest.mark.parametrize("name", ["tiny-hybrid", "tiny-windowed"])
+def test_edits_and_new_chats_survive_a_swap(serve, bare, name):
+    command = llama_command(name, f"-c 4096 {SEES_MESSAGES}").replace("llama-server", str(NEW))
+    swapper, never_swapped = serve({"a": {"cmd": command}, **OTHER}), bare(command=command)
+    opening = [system(prose(1, 3500)), user("First.")]
+    later = [[*opening, assistant("Yes."), user(prose(seed, 130))] for seed in (2, 3)]
+    for chat in (opening, *later, [opening[0], user("Another chat.")]):
+        ours, its = swapper.chat("a", chat), never_swapped.chat("a", chat)
+        assert (ours.text, ours.evaluated <= its.evaluated + SLACK[name]) == (its.text, True)
+        assert chat is opening or ours.evaluated < 200
+        swapper.chat("other")
+
+
+@pytest.mark.parametrize("name", ["tiny-a", "tiny-hybrid", "tiny-windowed"])
+def test_a_chat_with_an_image_survives_a_swap(serve, bare, name):
+    flags = f"--mmproj {MODELS / 'tiny-mmproj.gguf'} {SEES_MESSAGES}"
+    command = llama_command(name, flags).replace("llama-server", str(NEW))
+    swapper, never_swapped = serve({"a": {"cmd": command}, **OTHER}), bare(command=command)
+    assert swapper.model("a")["snapshots"]["enabled"]
+
+    def shown(shade):
+        return [
+            system(prose(1, 300)),
+            user([image(shade), {"type": "text", "text": prose(2, 600)}]),
+        ]
+
+    first = shown(0)
+    second = [*first, assistant(never_swapped.chat("a", first).text), user("What colour?")]
+    swapper.chat("a", first)
+    for chat, most in ((second, 50), ([*second[:-1], user("What size?")], 50), (shown(255), 999)):
+        swapper.chat("other")
+        ours, its = swapper.chat("a", chat), never_swapped.chat("a", chat)
+        assert (ours.text, ours.evaluated <= its.evaluated + SLACK[name]) == (its.text, True)
+        assert ours.evaluated < most
 
 
 def test_regenerating_on_a_hybrid(serve):

@@ -1,8 +1,12 @@
 """What an earlier release has stored is used after an upgrade."""
 
+import os
+import shutil
+
 import pytest
 
-from tests.support.servers import assistant, llama, llama_command, user
+from tests.support.builds import NEW
+from tests.support.servers import assistant, llama, llama_command, model_file, user
 from tests.support.texts import prose
 
 WRAPPED = llama_command("tiny-a", "--slot-save-path ${SLOT_DIR}")
@@ -30,3 +34,31 @@ def test_snapshots_and_learned_figures_are_reused(serve, bare, release, name):
     assert bare("tiny-hybrid" if name == "hybrid" else "tiny-a").agrees(name, chat, reply.text)
     (session,) = swapper.http.get("/api/sessions").json()["sessions"]
     assert session["id"] == sessions[0]["id"]
+
+
+def test_a_harmless_edit_made_with_the_upgrade_keeps_snapshots(serve, release):
+    swapper = serve({"a": llama("tiny-a", "--top-k 5")}, env=release)
+    swapper.chat("a", prose(1, 1000))
+    swapper.stop()
+    del swapper.env["PYTHONPATH"]
+    swapper.write_config({"models": {"a": llama("tiny-a", "--metrics --top-k 5 --temp 0.2")}})
+    swapper.start()
+    assert swapper.chat("a", prose(1, 1000)).evaluated == 1
+
+
+def test_both_models_of_a_vision_folder_keep_their_snapshots(serve, release, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    shutil.copy(model_file("tiny-a"), folder / "Seeing.gguf")
+    shutil.copy(model_file("tiny-mmproj"), folder / "mmproj-Seeing.gguf")
+    path = f"{NEW.parent}:{os.environ['PATH']}"
+    swapper = serve(
+        args=["serve", folder, "--listen", "127.0.0.1:0"], env={**release, "PATH": path}
+    )
+    chats = {"Seeing": prose(1, 1000), "Seeing:vision": prose(2, 1000)}
+    answers = {name: swapper.chat(name, text).text for name, text in chats.items()}
+    del swapper.env["PYTHONPATH"]
+    swapper.restart()
+    assert list(swapper.states()) == ["Seeing"]
+    for name, text in chats.items():
+        reply = swapper.chat(name, text)
+        assert (reply.text, reply.evaluated) == (answers[name], 1)

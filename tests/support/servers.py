@@ -22,6 +22,8 @@ ROOT = Path(__file__).parents[2]
 MODELS = ROOT / ".local/models"
 FAKE = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_server.py"))])
 PATIENCE = 60
+# With it, the server finds where a tiny model's user messages start, and puts checkpoints there.
+SEES_MESSAGES = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
 
 # Each test worker has its own ports, below those that the kernel hands out.
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
@@ -295,6 +297,12 @@ class Swapper(Server):
 
     def model(self, name):
         return next(model for model in self.status()["models"] if model["id"] == name)
+
+    def last_reason(self):
+        """Why the latest request was evaluated, or part of it. It is noted after its reply."""
+        wait_until(lambda: not self.status()["running"])
+        requests = self.http.get("/api/requests").raise_for_status().json()["requests"]
+        return max(requests, key=lambda request: request["id"])["reason"]
 
     def states(self):
         return {model["id"]: model["state"] for model in self.status()["models"]}

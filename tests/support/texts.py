@@ -1,3 +1,4 @@
+import base64
 import random
 
 WORDS = (  # noqa: SIM905
@@ -14,3 +15,12 @@ def prose(seed, length):
         f"{rng.choice('ABCDEFGHIJKLMNOPQRSTUVWXYZ')}{rng.randrange(1000)} {words}"[: length - 1]
         + "."
     )
+
+
+def image(shade):
+    """A grey square, as a part of a message."""
+    data = base64.b64encode(b"P6 32 32 255\n" + bytes([shade]) * 32 * 32 * 3).decode()
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/x-portable-pixmap;base64,{data}"},
+    }

@@ -17,6 +17,7 @@ WORKLOADS = {
     workload.__name__: workload
     for workload in (
         swapping.architect_and_editor,
+        swapping.hybrid_models,
         swapping.uncached_swap,
         swapping.cold_swap,
         agents.two_agents,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.servers import Bare, Server, Swapper, free_port, llama, model_file
+from tools import tiny_gguf
 
 Files = dict[str, Path]  # by model name
 Start = Callable[[Files], AbstractContextManager[Any]]
@@ -33,6 +34,16 @@ def twins() -> Files:
         part.write_bytes(first.read_bytes().replace(b"Instruct", b"instruct", 1))
         part.replace(second)
     return {"architect": first, "editor": second}
+
+
+def hybrids() -> Files:
+    """Two of LFM2's architecture, with 66 million random weights each."""
+    files = {name: model_file(f"random-hybrid-{name}") for name in ("architect", "editor")}
+    for seed, path in enumerate(files.values()):
+        if not path.exists():
+            tiny_gguf.hybrid(part := path.with_suffix(".part"), seed, scale=4)
+            part.replace(path)
+    return files
 
 
 def entries(files: Files) -> dict[str, dict[str, str]]:
@@ -115,10 +126,11 @@ def swappers() -> dict[str, Start]:
 
 
 @contextlib.contextmanager
-def all_swappers(files: Files) -> Iterator[dict[str, Any]]:
+def all_swappers(files: Files, *, others: bool = True) -> Iterator[dict[str, Any]]:
     """All at once, so that they can take turns request by request."""
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(start(files)) for name, start in swappers().items()}
+        starts = {name: s for name, s in swappers().items() if others or name not in OPTIONAL}
+        yield {name: stack.enter_context(start(files)) for name, start in starts.items()}
 
 
 class ByHand:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import contenders
-from benchmarks.contenders import ByHand, Files, all_swappers, never_swapped, twins
+from benchmarks.contenders import ByHand, Files, all_swappers, hybrids, never_swapped, twins
 from benchmarks.report import Result, Target
 from benchmarks.timing import Timed, in_turn, model_pids, timed
 from tests.support.servers import Swapper, assistant, drop_from_page_cache, system, user
@@ -19,7 +19,8 @@ from tests.support.texts import prose
 NEVER = "never swapped"
 FLOOR = "bare load + never swapped"
 BY_HAND = "by hand"
-PREFIX_CHARACTERS = 13_800  # 2,000 tokens
+PREFIX_TOKENS = 2000
+PREFIX_CHARACTERS = 13_800  # as many tokens of SmolLM2
 TURNS = 8
 
 
@@ -29,11 +30,13 @@ class Session:
     pids: set[int] = field(default_factory=set)
 
 
-def converse(files: Files, prefix: int, turns: int) -> tuple[dict[str, Session], list[float]]:
+def converse(
+    files: Files, prefix: int, turns: int, *, is_hybrid: bool = False
+) -> tuple[dict[str, Session], list[float]]:
     """Each contender's session, and the seconds of a bare load beside each turn."""
     with (
         never_swapped(files) as bare,
-        all_swappers(files) as servers,
+        all_swappers(files, others=not is_hybrid) as servers,
         contextlib.closing(ByHand(files)) as by_hand,
     ):
         sessions, loads = {name: Session() for name in (NEVER, *servers)}, []
@@ -45,6 +48,8 @@ def converse(files: Files, prefix: int, turns: int) -> tuple[dict[str, Session],
                     loads.append(by_hand.swap_to(model)[1])
                     continue
                 server, chat = servers.get(name, bare[model]), chats[name, model]
+                if is_hybrid and turn >= turns - len(files):  # an edit, which needs a checkpoint
+                    del chat[-2:]
                 chat.append(user(f"This is step {turn}. What should change next, and why?"))
                 sessions[name].replies.append(reply := timed(server, model, chat))
                 sessions[name].pids |= model_pids(server) or {server.process.pid}
@@ -53,9 +58,18 @@ def converse(files: Files, prefix: int, turns: int) -> tuple[dict[str, Session],
 
 
 def architect_and_editor(repeats: int) -> Iterator[Result]:
+    yield from _take_turns("Architect and editor", repeats, is_hybrid=False)
+
+
+def hybrid_models(repeats: int) -> Iterator[Result]:
+    yield from _take_turns("The same with hybrid models", repeats, is_hybrid=True)
+
+
+def _take_turns(title: str, repeats: int, *, is_hybrid: bool) -> Iterator[Result]:
+    files, prefix = (hybrids(), PREFIX_TOKENS) if is_hybrid else (twins(), PREFIX_CHARACTERS)
     evaluated, loads, waits = defaultdict(list), defaultdict(list), defaultdict(list)
     for _ in range(repeats):
-        sessions, bare_loads = converse(twins(), PREFIX_CHARACTERS, TURNS)
+        sessions, bare_loads = converse(files, prefix, TURNS, is_hybrid=is_hybrid)
         # In the first two turns nobody has a cache.
         for load, reply in zip(bare_loads[2:], sessions[NEVER].replies[2:], strict=True):
             waits[FLOOR].append(load + reply.first_token)
@@ -64,7 +78,6 @@ def architect_and_editor(repeats: int) -> Iterator[Result]:
             loads[name].append(len(session.pids))
             if session.replies[0].evaluated:
                 evaluated[name].append(sum(reply.evaluated for reply in session.replies))
-    title = "Architect and editor"
     targets = [Target("swapper", NEVER, 1.02)]
     yield Result(f"{title}: tokens evaluated in 8 turns", "", evaluated, targets, headline=True)
     targets = [Target("swapper", FLOOR, 1.1), Target("swapper", "router mode", 1 / 3)]

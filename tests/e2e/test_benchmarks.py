@@ -3,15 +3,19 @@
 import json
 from xml.etree import ElementTree
 
+import pytest
+
 from benchmarks import contenders, report, swapping, timing
 from benchmarks.report import Result, Target
+from tests.support.builds import IS_OLD
 from tests.support.servers import model_file
 
 
-def test_only_swapper_keeps_its_cache_over_a_swap(monkeypatch):
+@pytest.mark.parametrize("first", ["tiny-a", "tiny-hybrid"][: 1 if IS_OLD else 2])
+def test_only_swapper_keeps_its_cache_over_a_swap(monkeypatch, first):
     monkeypatch.setattr(timing, "SETTLING", 0)
     monkeypatch.setattr(contenders, "OPTIONAL", {})
-    files = {"architect": model_file("tiny-a"), "editor": model_file("tiny-b")}
+    files = {"architect": model_file(first), "editor": model_file("tiny-b")}
     sessions, bare_loads = swapping.converse(files, prefix=500, turns=4)
     evaluated = {name: sum(r.evaluated for r in s.replies) for name, s in sessions.items()}
     assert evaluated["swapper"] <= 1.02 * evaluated["never swapped"]

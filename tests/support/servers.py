@@ -67,7 +67,7 @@ def drop_from_page_cache(path):
 
 def llama_command(name, flags=""):
     context = "" if re.search(r"(^| )-c ", flags) else "-c 2048"
-    threads = "" if "smollm2" in str(name) else "-t 1"
+    threads = "" if re.search("smollm2|random-hybrid", str(name)) else "-t 1"
     path = shlex.quote(str(model_file(name)))
     return f"llama-server --port ${{PORT}} -m {path} {threads} {context} {flags}"
 

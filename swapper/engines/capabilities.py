@@ -36,6 +36,9 @@ class Capabilities:
     # Set where a file may hold only the last window of a cache that the server takes for whole.
     file_sizes: FileSizes | None = None
     window_reason: str = ""  # of a miss that comes from such a file
+    has_window: bool = (
+        False  # a live slot then holds more cells than its copy, and goes back further
+    )
     clears_idle_slots: bool = False
     # Its own store of prompts that have left their slot, which only a restart empties.
     ram_cache: Literal["off", "on", "stuck on"] = "off"
@@ -50,6 +53,14 @@ class Capabilities:
     @property
     def has_ram_cache(self) -> bool:
         return self.ram_cache != "off" or self.clears_idle_slots
+
+    @property
+    def can_keep_idle_slots(self) -> bool:
+        """Where windows share a pool and are saved whole, idle ones leave no room to put one back.
+
+        The server then refuses a snapshot, and aborts on a checkpoint of its own.
+        """
+        return not (self.clears_idle_slots or (self.pool and self.rewind_limit))
 
     @property
     def needs_ram_cache(self) -> bool:

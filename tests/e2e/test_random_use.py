@@ -5,6 +5,7 @@ RANDOM_USE_SEEDS=20 runs more of them.
 
 import os
 import random
+import re
 
 import pytest
 
@@ -60,7 +61,8 @@ def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, seed):
         command = f"bash -c '{command} {'--slot-save-path ${SLOT_DIR}' * IS_OLD} 2>&1 | tee log'"
     models = {"a": {"cmd": command}, "other": llama("tiny-b")}
     never_swapped, ours, theirs = bare(name, flags), 0, 0
-    for messages, reply in use(serve(models), seed):
+    for messages, reply in use(swapper := serve(models), seed):
+        assert not re.search("ERROR|WARN", swapper.log)  # a crash would be hidden by the retry
         expected = never_swapped.chat("a", messages, logprobs=True, top_logprobs=4)
         assert follows_steps(reply.text, expected.json["choices"][0]["logprobs"]["content"])
         # So that gains can't hide a loss. After a numerical tie, it has the last reply to redo.

@@ -128,6 +128,19 @@ def test_a_chat_with_an_image_survives_a_swap(serve, bare, name):
         assert ours.evaluated < most
 
 
+def test_idle_windows_leave_an_old_build_room_for_its_checkpoints(serve):
+    command = llama_command("tiny-windowed", "-c 4096").replace("llama-server", str(OLD))
+    swapper = serve({"a": {"cmd": command}})
+    chats = [[system(prose(seed, 700))] for seed in range(3)]
+    for turn in range(18):
+        chat = chats[turn % len(chats)]
+        chat[len(chat) - 2 * (turn // 3 % 2) :] = [
+            user(prose(turn, 150))
+        ]  # every other round edits
+        chat.append(assistant(swapper.chat("a", chat).text))
+    assert (swapper.loads(), "refused" in swapper.log) == (1, False)
+
+
 def test_regenerating_on_a_hybrid(serve):
     # An older bare server aborts when its slot holds exactly the prompt, as after a 1-token reply.
     swapper = serve({"a": llama("tiny-hybrid"), **OTHER})

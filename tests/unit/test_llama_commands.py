@@ -14,6 +14,8 @@ from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.program import parse_help
 from swapper.engines.llama.ram_cache import size_within
 from swapper.engines.llama.refused_flags import refusals
+from swapper.engines.llama.resolve import cache_parts
+from swapper.engines.origin import changed
 
 ROWS = {
     "-m,    --model FNAME": "the weights",
@@ -79,3 +81,18 @@ def test_only_llama_servers_ram_cache_is_resized(command, run):
 def test_flags_that_became_one_get_one_replacement():
     advice = list(refusals(Flags.of(model("llama-server --mlock --no-mmap"))))
     assert ["`--load-mode mlock` in place of --mlock and --no-mmap" in a for a in advice] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changes"),
+    [
+        ("-c 8", "--temp -1 -c 8 --no-webui --top_k 3 --api-key k -t 4", []),
+        ("-c 8", "-c 8 --brand-new", ["`--brand-new`"]),
+        ("-c 8", "-c 8 --alias --cache-reuse 1", ["`--cache-reuse`"]),
+        ("-c 8 -c 16", "-c 16 -c 8", ["`-c`"]),
+        ("--lora a --lora-scaled b:1", "--lora-scaled b:1 --lora a", ["the order of its flags"]),
+    ],
+)
+def test_only_what_may_change_a_cache_counts(before, after, changes):
+    models = (model(f"llama-server {words}") for words in (before, after))
+    assert changed(*(cache_parts(one, Flags.of(one)) for one in models)) == changes

@@ -113,3 +113,12 @@ def test_a_large_save_must_pay_for_itself():
     assert not stats(saves=20, restores=0).worth_saving(16000, at_stake=16000)
     assert stats(saves=20, restores=0).worth_saving(200, at_stake=1)  # under 64 MiB
     assert not stats().worth_restoring(4 * GIB, gained=300)
+
+
+def test_a_short_hybrids_file_is_not_scaled_up():
+    hybrid, dense = CacheStats(), CacheStats()
+    for tokens in (20, 300):
+        hybrid.note_file(tokens, GIB // 8 + tokens * 1000)
+        dense.note_file(tokens, tokens * 1000)
+    assert hybrid.size_of(30_000) < GIB
+    assert dense.size_of(30_000) == 30_000_000

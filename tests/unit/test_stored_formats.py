@@ -3,6 +3,10 @@
 from pathlib import Path
 
 from swapper.cache.snapshots import files, folders
+from swapper.config.types import Model
+from swapper.engines.launch import command_key
+from swapper.engines.llama import wrapped
+from swapper.engines.origin import Origin
 from swapper.memory import learned
 
 NAME, OTHER_NAME = "0123456789abcdef", "fedcba9876543210"
@@ -48,3 +52,21 @@ def test_snapshot_dirs_version_1(tmp_path, monkeypatch):
     roots = folders.roots_used_by("/etc/swapper/config.yaml", Path("/new/snapshots"))
     assert roots == [Path("/old/snapshots"), Path("/new/snapshots")]
     assert note.read_text() == '{"version":1,"roots":["/old/snapshots","/new/snapshots"]}'
+
+
+def test_snapshot_version_1_with_an_origin(tmp_path):
+    origin = '"origin":{"model":"a","command":{"`--model`":"1"},"server":{"llama.cpp":"2"}}}'
+    (tmp_path / f"{NAME}.kv").write_bytes(b"hello")
+    (tmp_path / f"{NAME}.json").write_text(f"{SNAPSHOT_V1[:-1]},{origin}")
+    assert files.scan(tmp_path)[0].origin == Origin("a", {"`--model`": "1"}, {"llama.cpp": "2"})
+
+
+def test_wrapped_server_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    model = Model(cmd=("./start",))
+    (tmp_path / "swapper/wrapped-servers").mkdir(parents=True)
+    (tmp_path / f"swapper/wrapped-servers/{command_key(model)}.json").write_text(
+        '{"version":1,"inputs":{"/no/start":[]},'
+        '"process":{"argv":["/bin/llama-server","-c","8"],"env":{"GGML_X":"1"},"cwd":"/"}}'
+    )
+    assert wrapped.recall(model).flags().words == ("-c", "8")

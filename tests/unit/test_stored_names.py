@@ -21,7 +21,10 @@ from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.state import SnapshotQuery
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
+from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.identity import launch_identity, local_identity, portable_identity
+from swapper.engines.llama.resolve import cache_parts
+from swapper.engines.origin import Origin
 from swapper.memory.needs import gather
 from swapper.system.devices import Device
 from swapper.system.hashing import checksum, digest
@@ -184,3 +187,9 @@ def test_the_hashes_of_a_prompts_prefixes():
         191176775850671,
         265573341193493,
     ]
+
+
+def test_the_origin_of_a_snapshot(machine):
+    """Unlike the rest, it is later than that release."""
+    parts = cache_parts(MODEL, Flags.of(MODEL))
+    assert Origin("a", parts, {"llama.cpp": "b"}).identity == "abcd569d71ab8187cf81dbbace422e3e"

@@ -13,6 +13,7 @@ from swapper.engines.capabilities import Capabilities
 from swapper.errors import Refusal, quote
 
 CacheUse = Literal["slot", "restored", "seeded", "miss"]
+CHANCE_MATCH = 8  # bytes with which two different messages may well both start
 Stored = Snapshot | InRamCache
 
 
@@ -100,7 +101,7 @@ class Placer:
             return Blocked("room in the shared KV pool", by_pool=True)
 
         erase = _to_erase(others, room - reserved) if crowded else []
-        erase = others if self.limits.clears_idle_slots else erase
+        erase = erase if self.limits.can_keep_idle_slots else others
         if match and match.source in erase and match.source in free and not asks.session:
             # The sibling would have to leave anyway, so take its place and spare a restore.
             erase = [s for s in (*erase, target) if s is not match.source and s.record]
@@ -150,7 +151,8 @@ class Placer:
         def quality(match: Match) -> tuple[int, ...]:
             hinted = match.record.hint is not None and match.record.hint == self.request.asks.hint
             nearness = is_here(match), isinstance(match.source, InRamCache)
-            return match.shared, match.own, *nearness, hinted, -match.record.tokens
+            lead = CHANCE_MATCH if self.limits.has_window and is_here(match) else 0
+            return match.shared + lead, match.own, *nearness, hinted, -match.record.tokens
 
         found = list(filter(None, (*map(self._match, slots), *map(self._match, snapshots))))
         at_hand = max((match.shared for match in found if is_here(match)), default=0)
@@ -165,7 +167,7 @@ class Placer:
                 return slot
         if match and isinstance(source := match.source, Slot) and source in free:
             someone_elses = match.record.session not in (None, session)
-            if not someone_elses and (match.own or not self.can_save):
+            if not someone_elses and (match.own or not self.can_save or self.limits.has_window):
                 return source
             if self.can_save and not self._pays_to_restore(match, must_save=not source.is_saved):
                 return source

@@ -93,6 +93,7 @@ class Flags:
     program: str | None  # llama-server, if the command runs it directly
     shell_program: str | None = None  # llama-server, if a shell on this machine runs it
     subcommand: tuple[str, ...] = ()  # of `llama serve`
+    own_variables: frozenset[str] = frozenset()  # set for it, and not just inherited
     # `program.inspect` fills in the rest.
     options: Mapping[str, Option] | None = None  # what the program accepts, if it has said
     config_texts: tuple[str, ...] = ()  # of the config.ini files that it reads
@@ -105,18 +106,20 @@ class Flags:
     @classmethod
     @lru_cache(maxsize=4096)
     def _of(cls, argv: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> "Flags":
-        env = {**os.environ, **dict(variables)}
+        own = dict(variables)
+        env, names = {**os.environ, **own}, frozenset(own)
         launcher = Path(argv[0]).name if argv else ""
         at, start = server_at(argv)
         if at is not None and (at == 0 or launcher in _TRANSPARENT):
             assigned = (w.partition("=") for w in argv[:at] if re.match(r"\w+=", w))
-            env |= {name: value for name, _, value in assigned}
-            return cls(argv[start:], env, argv[at], subcommand=argv[at + 1 : start])
+            own |= {name: value for name, _, value in assigned}
+            subcommand = argv[at + 1 : start]
+            return cls(argv[start:], env | own, argv[at], None, subcommand, frozenset(own))
         if launcher in _SHELLS and len(argv) > 2 and re.fullmatch(r"-\w*c", argv[1]):
             argv = split_command(argv[2])
             at, start = server_at(argv)
             if at is not None and not _CONTAINERS.intersection(argv[:at]):
-                return cls(argv[start:], env, None, argv[at], argv[at + 1 : start])
+                return cls(argv[start:], env, None, argv[at], argv[at + 1 : start], names)
         return cls(argv[start:], env, None)
 
     def _positions(self, names: Sequence[str]) -> list[int]:

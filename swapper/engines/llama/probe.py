@@ -127,15 +127,20 @@ class SnapshotProbe:
             found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
 
         props, identity = msgspec.convert(found.props, _Props), server_identity(found, behaviour)
+        header = await anyio.to_thread.run_sync(_header, _model_file(props, command))
+        found = replace(
+            found, has_window=bool(header and header.number("attention.sliding_window"))
+        )
         if earlier and (earlier.fingerprint, earlier.identity) == (found.fingerprint, identity):
             limit, sizes = earlier.rewind_limit, earlier.file_sizes
         else:
-            limit, sizes = await self._limits(trial, _model_file(props, command))
+            limit, sizes = await self._limits(trial, header)
         return replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
 
-    async def _limits(self, trial: CacheProbe, model: Path) -> tuple[int | None, FileSizes | None]:
+    async def _limits(
+        self, trial: CacheProbe, header: gguf.Header | None
+    ) -> tuple[int | None, FileSizes | None]:
         """The `rewind_limit` and `file_sizes`."""
-        header = await anyio.to_thread.run_sync(_header, model)
         window = header.number("attention.sliding_window") if header else 0
         is_full = self.command.has(flags.FULL_WINDOW)
         may_keep_all_cells = is_full or not self.command.shows_everything

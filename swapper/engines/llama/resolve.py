@@ -1,6 +1,5 @@
 """The llama-server that a command really starts, and all that shapes its caches. It blocks."""
 
-import os
 import re
 import shutil
 from collections import defaultdict
@@ -79,12 +78,11 @@ def _configured(server: Flags) -> Mapping[str, str]:
 
 
 def _variables(server: Flags) -> dict[str, str]:
-    """llama.cpp's own, and on this machine any that it doesn't simply inherit."""
-    inherited = os.environ if server.runs_llama_here else server.env
+    """llama.cpp's own, and any that it doesn't simply inherit."""
     found = {
         name: value
         for name, value in server.env.items()
-        if name.startswith(("LLAMA_", "GGML_")) or inherited.get(name) != value
+        if name.startswith(("LLAMA_", "GGML_")) or name in server.own_variables
     }
     return {name: value for name, value in found.items() if not harmless.is_variable(name)}
 

@@ -42,7 +42,8 @@ class Process(msgspec.Struct, frozen=True):
 
         start = flags.server_at(self.argv)[1]
         env = {k: v for k, v in os.environ.items() if not _REACHES_LLAMA.fullmatch(k)} | self.env
-        found = Flags(self.argv[start:], env, None, self.argv[0], self.argv[1:start])
+        own = frozenset(name for name, value in self.env.items() if os.environ.get(name) != value)
+        found = Flags(self.argv[start:], env, None, self.argv[0], self.argv[1:start], own)
         return found.with_paths(absolute)
 
     def without(self, added: Mapping[str, str]) -> "Process":

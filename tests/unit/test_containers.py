@@ -1,0 +1,99 @@
+"""What swapper reads from a container's command, and what it adds."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from swapper.config.command import split_command
+from swapper.config.types import Model
+from swapper.engines import containers, engine_for
+from swapper.engines.launch import Setup
+from swapper.engines.llama import flags, resolve
+
+IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
+SETUP = Setup(5800, Path("/cache/a b"), snapshots=True, has_saved=True, can_write=True)
+
+
+def model(command, **keys):
+    return Model(cmd=split_command(command), **keys)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-v /host:/models:ro",
+        "--rm -it --init --volume=/host:/models -m 4g -c 2",
+        "-itv /host:/models -p8080:80 --gpus all",
+        "--mount type=bind,src=/host,target=/models,readonly --security-opt label=disable",
+        "-v /other:/ -v /host:/models -v /third:/models2 -v /anonymous",
+    ],
+)
+def test_a_file_is_found_through_its_volume(options):
+    server = resolve.server_of(
+        model(f"sudo docker container run {options} {IMAGE} -m /models/a.gguf")
+    )
+    assert (server.value(flags.MODEL), server.value(flags.CONTEXT)) == ("/host/a.gguf", None)
+
+
+def test_a_file_in_a_named_volume_is_not_taken_for_one_of_this_machine():
+    server = resolve.server_of(model(f"docker run -v files:/etc {IMAGE} -m /etc/passwd"))
+    assert resolve.input_files(server) == []
+
+
+def test_variables_and_gpus_are_the_containers_own():
+    options = "-e LLAMA_ARG_MODEL=/m/a.gguf -e LLAMA_ARG_CTX_SIZE -v /host:/m --gpus device=1"
+    env = (("LLAMA_ARG_CTX_SIZE", "99"), ("LLAMA_ARG_N_PARALLEL", "2"))
+    server = resolve.server_of(model(f"podman run {options} {IMAGE}", env=env))
+    found = server.value(flags.MODEL), server.number(flags.CONTEXT), server.number(flags.PARALLEL)
+    assert (*found, server.env["CUDA_VISIBLE_DEVICES"]) == ("/host/a.gguf", 99, None, "1")
+
+
+@pytest.mark.parametrize(
+    ("end", "gets_flag"),
+    [
+        (f"{IMAGE} -m a.gguf", True),
+        ("my/image /app/llama-server -m a.gguf", True),
+        ("--entrypoint /app/llama-server my/image -m a.gguf", True),
+        ("ghcr.io/ggml-org/llama.cpp:full --server -m a.gguf", True),
+        (f"--entrypoint sh {IMAGE} -c 'llama-server -m a.gguf'", False),
+        ("abetlen/llama-cpp-python --model a.gguf", False),
+    ],
+)
+def test_the_flag_is_added_only_where_llama_server_gets_it(end, gets_flag):
+    command = engine_for(model(f"sudo docker run --name a {end}")).plan(SETUP).command
+    assert command.argv[:5] == ["sudo", "docker", "run", "-v", "/cache/a b:/swapper-slots:z"]
+    assert (command.argv[-2:] == ["--slot-save-path", "/swapper-slots"]) == gets_flag
+    assert command.kill_argv == ["sudo", "docker", "kill", "a"]
+
+
+def test_a_folders_name_stays_one_word_in_a_shell():
+    setup = replace(SETUP, slot_dir=Path("/it's $(here)"))
+    argv = (
+        engine_for(model(f"sh -c 'cd /; docker run {IMAGE} -m a | tee log'"))
+        .plan(setup)
+        .command.argv
+    )
+    assert split_command(argv[2])[4:6] == ("-v", "/it's $(here):/swapper-slots:z")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "docker run ollama/ollama",
+        "docker run vllm/vllm-openai --model x",
+        "docker compose run llama",
+        f"ssh box docker run {IMAGE}",
+        f"docker --context box run {IMAGE}",
+        f"sh -c 'docker run a; docker run {IMAGE}'",
+        "docker run --llama",
+    ],
+)
+def test_other_commands_are_left_as_they_are(command):
+    assert engine_for(model(command)).plan(SETUP).command.argv == list(split_command(command))
+
+
+def test_a_local_socket_is_not_another_machine():
+    run = containers.read(("docker", "run", IMAGE))
+    assert not run.is_remote({"DOCKER_HOST": "unix:///run/user/1000/docker.sock"})
+    assert run.is_remote({"DOCKER_HOST": "tcp://box:2375"})

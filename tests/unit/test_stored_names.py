@@ -192,4 +192,4 @@ def test_the_hashes_of_a_prompts_prefixes():
 def test_the_origin_of_a_snapshot(machine):
     """Unlike the rest, it is later than that release."""
     parts = cache_parts(MODEL, Flags.of(MODEL))
-    assert Origin("a", parts, {"llama.cpp": "b"}).identity == "abcd569d71ab8187cf81dbbace422e3e"
+    assert Origin("a", parts, {"llama.cpp": "b"}).identity == "a6902e7814f6ec32cdab6ef4efb42aa6"

@@ -135,9 +135,9 @@ class Engine:
         """The sizes of the files that it is fetching before it loads."""
         return {}
 
-    def has_changed_since(self, launch: Launch) -> bool:
-        """Whether its files may no longer be those that it has loaded."""
-        return launch.fingerprint != self.fingerprint()
+    def changed_since(self, launch: Launch) -> str:
+        """A file that may no longer be the one that it has loaded, if there is one."""
+        return "" if launch.fingerprint == self.fingerprint() else "one of its files"
 
     def origin(self, capabilities: Capabilities) -> Origin:
         """Snapshots are shared only by servers for which its identity is equal."""

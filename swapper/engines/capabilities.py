@@ -40,6 +40,9 @@ class Capabilities:
         False  # a live slot then holds more cells than its copy, and goes back further
     )
     clears_idle_slots: bool = False
+    # Where windows share a pool and are saved whole, idle ones leave no room to put one back. The
+    # server then refuses a snapshot, and aborts on a checkpoint of its own.
+    needs_idle_slots_erased: bool = False
     # Its own store of prompts that have left their slot, which only a restart empties.
     ram_cache: Literal["off", "on", "stuck on"] = "off"
     resumes_streams: bool = False
@@ -53,14 +56,6 @@ class Capabilities:
     @property
     def has_ram_cache(self) -> bool:
         return self.ram_cache != "off" or self.clears_idle_slots
-
-    @property
-    def can_keep_idle_slots(self) -> bool:
-        """Where windows share a pool and are saved whole, idle ones leave no room to put one back.
-
-        The server then refuses a snapshot, and aborts on a checkpoint of its own.
-        """
-        return not (self.clears_idle_slots or (self.pool and self.rewind_limit))
 
     @property
     def needs_ram_cache(self) -> bool:

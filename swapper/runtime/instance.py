@@ -260,8 +260,8 @@ class Instance:
         store, portable = self.services.store, bool(self.services.config.cluster)
         names = await snapshot_identity.identify(store, self.engine, found, portable=portable)
         self.history.identity, self._origin, _ = names
-        if await run_sync(self.engine.has_changed_since, launch):
-            return "its files changed while it was loading"
+        if file := await run_sync(self.engine.changed_since, launch):
+            return f"{file} changed while it was loading. Keep it as it is from start to start"
         await snapshot_identity.take_over(store, self.model, *names)
         return None
 

@@ -48,7 +48,8 @@ def _unusable(grant: Grant, model: Model, store: Store) -> str:
     for snapshot in sorted(store.near_in_any(prompt.text), key=lambda found: -found.used_at):
         record, shared = snapshot.record, shared_length(snapshot.record.text, prompt.text)
         is_better = shared > best and is_useful(prompt, shared)
-        if not is_better or store.usability.model_of(snapshot) != model.id:
+        is_its_own = snapshot.path.parent == store.folder_of(model)
+        if not is_better or not (is_its_own or store.usability.model_of(snapshot) == model.id):
             continue
         cause = store.usability.why_not(snapshot)
         if record.scope.owner != scope.owner:

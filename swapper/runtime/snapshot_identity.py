@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from anyio.to_thread import run_sync
 
+from swapper.cache.records import Snapshot
 from swapper.cache.snapshots.store import Store
 from swapper.cache.snapshots.usability import Taker, Usability
 from swapper.config.types import Config, Model
@@ -58,14 +59,23 @@ async def take_over(
 ) -> None:
     """Give the model the snapshots that were made the same way under an earlier command."""
     folder, takers = store.folder_of(model), store.usability.takers or {}
-    others = {taker.folder for name, taker in takers.items() if name != model.id} - {folder}
+    others = {name: taker for name, taker in takers.items() if taker.folder != folder}
+    their_folders = {taker.folder for taker in others.values()}
+
+    def is_anothers(snapshot: Snapshot) -> bool:
+        name = snapshot.origin.model if snapshot.origin else ""
+        is_awaited = name in others and others[name].may_take(snapshot, name)
+        return snapshot.path.parent in their_folders or (
+            is_awaited and snapshot.path.parent != folder
+        )
+
     await store.adopt(
         [
             snapshot
             for snapshot in store
             if (snapshot.path.parent, snapshot.identity) != (folder, identity)
             or snapshot.origin is None
-            if snapshot.path.parent not in others
+            if not is_anothers(snapshot)
             if snapshot.identity in {identity, *earlier} or origin.matches(snapshot.origin)
         ],
         folder,

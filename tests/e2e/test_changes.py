@@ -48,6 +48,33 @@ def test_two_models_that_differ_harmlessly_leave_each_others_snapshots(serve):
         swapper.unload()
     assert sorted(session["model"] for session in sessions(swapper)) == ["a", "b"]
     assert swapper.chat("a", CHAT).evaluated == 1
+    reconfigure(swapper, models={"a": llama(), "b": llama(flags="--temp 1.4")})
+    swapper.unload()
+    swapper.chat("a", CHAT)
+    assert swapper.chat("b", prose(2, 600)).evaluated == 1
+
+
+def test_wrapping_a_command_with_a_relative_path_keeps_caches(serve):
+    command = llama_command("tiny-a").replace("llama-server", str(NEW))
+    command = command.replace(str(model_file("tiny-a")), "a.gguf")
+    swapper = serve({"a": {"cmd": command}})
+    shutil.copy(model_file("tiny-a"), swapper.folder / "a.gguf")
+    swapper.chat("a", CHAT)
+    reconfigure(swapper, models={"a": {"cmd": f"bash -c '{command} | tee log'"}})
+    assert swapper.chat("a", CHAT).evaluated == 1
+
+
+@pytest.mark.parametrize("wrapper", ["{}", "sh -c '{} | cat'"])
+def test_a_new_library_counts_as_a_new_llama_cpp(serve, tmp_path, wrapper):
+    library = shutil.copy(NEW.resolve().with_name("libggml-base.so"), tmp_path / "libggml-base.so")
+    command = wrapper.format(llama_command("tiny-a").replace("llama-server", str(NEW)))
+    swapper = serve({"a": {"cmd": command, "env": [f"LD_PRELOAD={library}"]}})
+    swapper.chat("a", CHAT)
+    swapper.unload()
+    with library.open("ab") as file:
+        file.write(b"new")
+    assert swapper.chat("a", CHAT).reused == 0
+    assert swapper.last_reason() == "its snapshot can't be used, as llama.cpp has changed"
 
 
 @pytest.mark.parametrize(
@@ -132,3 +159,5 @@ def test_unusable_snapshots_are_deleted_before_older_ones(serve, tmp_path):
     swapper.chat("b", prose(2, 600))
     assert swapper.chat("a", CHAT).evaluated == 1
     assert swapper.status()["snapshots"].items() >= {"count": 2, "unusable_count": 0}.items()
+    swapper.chat("b", CHAT)
+    assert "as the file w.gguf has changed, and has been deleted" in swapper.last_reason()

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -46,7 +47,8 @@ def docker(tmp_path_factory):
     )
     yield script(folder / "docker", f'exec {shlex.join(PODMAN) or stand_in} "$@"')
     if PODMAN:
-        subprocess.run([*PODMAN, "rmi", "--force", IMAGE("new"), IMAGE("old")], check=True)
+        remove = [*PODMAN, "rmi", "--ignore", IMAGE("new"), IMAGE("old")]
+        wait_until(lambda: subprocess.call(remove) == 0, "the last container to be removed")
 
 
 def run(docker, name="tiny-a", options="", build="new"):
@@ -91,6 +93,23 @@ def test_a_container_keeps_its_cache_through_swaps_and_restarts(serve, docker, c
     assert swapper.cli("sessions", "forget", "--all").returncode == 0
     assert not [*swapper.snapshot_dir.glob("*/*")]
     swapper.stop()
+
+
+@pytest.mark.skipif(not PODMAN, reason="the stand-in has no mounts by which to be found")
+def test_what_a_script_hides_in_a_container_counts(serve, docker, tmp_path):
+    (hidden := tmp_path / "flags").write_text("")
+    projector = shutil.copy(MODELS / "tiny-mmproj.gguf", tmp_path / "p.gguf")
+    command = run(docker, "tiny-windowed", f'-v "$2:/s" -v {tmp_path}:/t').replace("${PORT}", "$1")
+    text = f"exec {command} --mmproj /t/p.gguf --slot-save-path /s $(cat {hidden})"
+    swapper = serve({"a": {"cmd": f"{script(tmp_path / 'start', text)} ${{PORT}} ${{SLOT_DIR}}"}})
+    window = "--override-kv gemma3.attention.sliding_window=int:200"
+    causes = []
+    for change in (int, int, lambda: hidden.write_text(window), projector.touch):
+        change()
+        swapper.chat("a", CHAT)
+        causes.append(swapper.last_reason().removeprefix("its snapshot can't be used, as "))
+        swapper.unload()
+    assert causes[1:] == ["", "`--override-kv` has changed", "the file p.gguf has changed"]
 
 
 def test_a_containers_model_is_sized_through_its_volume(serve, docker):

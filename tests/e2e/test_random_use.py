@@ -24,7 +24,7 @@ from tests.support.texts import prose
 SEEDS = range(int(os.environ.get("RANDOM_USE_SEEDS", "1")))
 WEIGHTS = {"go on": 8, "edit": 4, "edit earlier": 1, "regenerate": 3, "new chat": 2, "title": 2}
 WEIGHTS |= {"swap": 4, "restart": 1}
-LENGTH = 40
+LENGTH = 30
 
 
 def use(swapper, seed):

@@ -174,7 +174,7 @@ def test_commands_that_keep_their_snapshots(serve, bare, command):
 WITHOUT = {
     "a shell and an old build": (
         f"sh -c '{llama_command('tiny-a').replace('llama-server', str(OLD))}'",
-        "--slot-save-path ${SLOT_DIR}",
+        '--slot-save-path "${SLOT_DIR}"',
     ),
     "a projector": (WITH_PROJECTOR.replace("llama-server", str(OLD)), "--mmproj"),
     "another folder": (

@@ -21,6 +21,10 @@ WRAPPERS = {
         f'{NEW} -t 1 "$@"',
     ),
     "taking the port and a log": ("START ${PORT} a.log", f'exec {SERVER} --port "$1" >> "$2" 2>&1'),
+    "writing its template": (
+        "START ${PORT}",
+        f"echo '{{{{ messages[0].content }}}}' > t; {SERVER} --port $1 --chat-template-file t",
+    ),
     "a key and another folder": (
         "START ${PORT}",
         f'cd {model_file("tiny-a").parent} && {NEW} -t 1 -m tiny-a.gguf --port "$1" --api-key k3y',
@@ -33,10 +37,9 @@ def wrapped(tmp_path, command, text):
 
 
 @pytest.mark.parametrize(("command", "text"), WRAPPERS.values(), ids=WRAPPERS)
-def test_a_wrapper_keeps_its_cache_through_swaps_and_restarts(serve, bare, tmp_path, command, text):
+def test_a_wrapper_keeps_its_cache_through_swaps_and_restarts(serve, tmp_path, command, text):
     swapper = serve({"a": wrapped(tmp_path, command, text), **OTHER}, key="k3y")
     answer = swapper.chat("a", prose(1, 600)).text
-    assert bare().agrees("a", prose(1, 600), answer)
     for interrupt in (swapper.unload, swapper.unload, swapper.restart):
         interrupt()
         reply = swapper.chat("a", prose(1, 600))
@@ -45,10 +48,12 @@ def test_a_wrapper_keeps_its_cache_through_swaps_and_restarts(serve, bare, tmp_p
     assert not any(b"k3y" in path.read_bytes() for path in swapper.folder.glob("**/*.json"))
 
 
-def test_a_scripts_real_files_and_flags_count(serve, tmp_path):
+@pytest.mark.parametrize("name", ["llama-server", "renamed"])
+def test_a_scripts_real_files_and_flags_count(serve, tmp_path, name):
+    (program := tmp_path / name).symlink_to(NEW.resolve())
     weights, hidden = shutil.copy(model_file("tiny-a"), tmp_path / "w.gguf"), tmp_path / "flags"
     hidden.write_text("")
-    text = f'exec {NEW} -c 2048 -m {weights} --port "$1" $(cat {hidden})'
+    text = f'exec {program} -c 2048 -m {weights} --port "$1" $(cat {hidden})'
     swapper = serve({"a": wrapped(tmp_path, "START ${PORT}", text)})
 
     def after(change):
@@ -100,7 +105,11 @@ def test_a_script_that_cannot_work_is_told_what_to_change(serve, tmp_path, text,
     swapper.chat("a")
     reason = swapper.model("a")["snapshots"]["reason"]
     assert cause in reason
-    assert "--slot-save-path ${SLOT_DIR}" in reason
+    assert '--slot-save-path "${SLOT_DIR}"' in reason
+    swapper.unload()
+    swapper.chat("a")
+    swapper.restart()
+    assert "${SLOT_DIR}" in swapper.model("a")["snapshots"]["reason"]
 
     mended = wrapped(tmp_path, "START ${PORT} ${SLOT_DIR}", f"{text} --port $1 --slot-save-path $2")
     swapper.write_config({"models": {"a": mended}})

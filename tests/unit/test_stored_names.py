@@ -189,7 +189,8 @@ def test_the_hashes_of_a_prompts_prefixes():
     ]
 
 
-def test_the_origin_of_a_snapshot(machine):
+def test_the_origin_of_a_snapshot(machine, monkeypatch):
     """Unlike the rest, it is later than that release."""
+    monkeypatch.setattr(os, "getcwd", lambda: "/models")
     parts = cache_parts(MODEL, Flags.of(MODEL))
-    assert Origin("a", parts, {"llama.cpp": "b"}).identity == "a6902e7814f6ec32cdab6ef4efb42aa6"
+    assert Origin("a", parts, {"llama.cpp": "b"}).identity == "883169ddfc0562c816fafd8a382e10c4"

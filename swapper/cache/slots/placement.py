@@ -101,7 +101,8 @@ class Placer:
             return Blocked("room in the shared KV pool", by_pool=True)
 
         erase = _to_erase(others, room - reserved) if crowded else []
-        erase = erase if self.limits.can_keep_idle_slots else others
+        if self.limits.clears_idle_slots or self.limits.needs_idle_slots_erased:
+            erase = others
         if match and match.source in erase and match.source in free and not asks.session:
             # The sibling would have to leave anyway, so take its place and spare a restore.
             erase = [s for s in (*erase, target) if s is not match.source and s.record]

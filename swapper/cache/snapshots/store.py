@@ -290,7 +290,9 @@ class Store:
 
     def _evict(self, snapshot: Snapshot, cause: str) -> None:
         if snapshot in self and not snapshot.superseded:
-            self.losses.note(snapshot.path.parent, snapshot.record, cause)
+            if unusable := self.usability.why_not(snapshot):
+                cause = f"its snapshot couldn't be used, as {unusable}, and has been deleted"
+            self.losses.note(self.usability.folder_for(snapshot), snapshot.record, cause)
         self.discard(snapshot)
 
     def _expired(self, snapshot: Snapshot) -> bool:

@@ -51,6 +51,11 @@ class Usability:
         by_folder = (name for name, taker in takers.items() if taker.folder == snapshot.path.parent)
         return named if named in takers else next(by_folder, None)
 
+    def folder_for(self, snapshot: Snapshot) -> Path:
+        """The one that its model has now."""
+        name = self.model_of(snapshot)
+        return self.takers[name].folder if self.takers and name else snapshot.path.parent
+
     def _why_no_taker(self, snapshot: Snapshot) -> str:
         takers, theirs = self.takers, snapshot.origin
         if takers is None or any(t.may_take(snapshot, name) for name, t in takers.items()):

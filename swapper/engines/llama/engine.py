@@ -23,6 +23,7 @@ from swapper.engines.llama import (
     memory_use,
     offload,
     output,
+    processes,
     program,
     resolve,
     saving,
@@ -39,6 +40,7 @@ from swapper.engines.origin import Origin, Parts
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.ports import is_held_by_stranger
+from swapper.system.process import family_of
 from swapper.system.storage import stamps
 
 
@@ -55,6 +57,7 @@ class LlamaEngine(Engine):
         self._server: Flags | None  # the real one, where that is known
         self._inputs: wrapped.Stamps
         self._planned_at: int
+        self._started: ReadyProcess  # from `connect` on
 
     def is_named(self) -> bool:
         return flags.mentions_llama(self.model)
@@ -126,12 +129,13 @@ class LlamaEngine(Engine):
     def downloads(self, pid: int) -> dict[Path, int]:
         paths = {*hub.unfinished_files(self._command)}
         if not self._command.shows_everything:
-            paths |= {path for path in wrapped.open_files(pid) if path.suffix == hub.UNFINISHED}
+            paths |= {path for path in processes.open_files(pid) if path.suffix == hub.UNFINISHED}
         real = [*{path.resolve() for path in paths}]
         return {path: stamp[0] for path, stamp in zip(real, stamps(real), strict=True) if stamp}
 
     async def connect(self, started: ReadyProcess) -> Server:
         setup, launch, key = started.setup, started.launch, self._start.api_key
+        self._started = started
         fingerprint, found = launch.fingerprint, None
         if launch.health_path and not self._command.shows_everything:
             key, fingerprint = await run_sync(self._look_behind_wrapper, started)
@@ -154,7 +158,10 @@ class LlamaEngine(Engine):
         """The server's API key, and the fingerprint with what has been seen."""
         model, key = self.model, self._start.api_key
         if process := wrapped.find(started.pid, httpx.URL(started.url).port):
-            process = process.without(self._start.variables)
+            # A start without snapshots can't tell whether their variable would get through.
+            is_dropped = self._command.env.get(flags.SLOT_SAVE_VARIABLE) == ""
+            known = {flags.SLOT_SAVE_VARIABLE: ""} if is_dropped else {}
+            process = process.without(known | self._start.variables)
             wrapped.remember(model, process, self._inputs)
             self._server = program.described(process.flags())
             key = self._server.api_key()
@@ -164,17 +171,25 @@ class LlamaEngine(Engine):
         self._command = self._server or program.inspect(model)
         return key, self.fingerprint()
 
-    def has_changed_since(self, launch: Launch) -> bool:
-        if self._server is None:
-            return self._inputs != wrapped.stamps_of([Path(name) for name in self._inputs])
-        if self._server.shows_everything:
-            return super().has_changed_since(launch)
-        files = stamps(resolve.input_files(self._server))
-        return any(stamp[2] > self._planned_at for stamp in files if stamp)
+    def changed_since(self, launch: Launch) -> str:
+        if self._server and not self._server.shows_everything:
+            now = wrapped.stamps_of(resolve.input_files(self._server))
+            names = [name for name, stamp in now.items() if stamp and stamp[2] > self._planned_at]
+            return next(iter(names), "")
+        now = wrapped.stamps_of([Path(name) for name in self._inputs])
+        changed = next((name for name in now if now[name] != self._inputs[name]), "")
+        return changed or (super().changed_since(launch) if self._server else "")
 
     def origin(self, capabilities: Capabilities) -> Origin:
-        command = resolve.cache_parts(self.model, self._server)
-        return Origin(self.model.id, command, server_parts(capabilities, self._command))
+        server, started = self._command, self._started
+        parts = server_parts(capabilities, server)
+        if server.options is not None:
+            family = [] if server.shows_everything else family_of(started.pid)
+            libraries = processes.libraries([started.pid, *(process.pid for process in family)])
+            parts["llama.cpp"] = digest(parts["llama.cpp"], stamps(libraries))
+        elif (folder := started.setup.slot_dir) and (found := processes.in_container(folder)):
+            parts |= resolve.parts_in_container(*found)
+        return Origin(self.model.id, resolve.cache_parts(self.model, self._server), parts)
 
     def portable_identity(self, capabilities: Capabilities) -> str:
         server, model = self._server, self.model

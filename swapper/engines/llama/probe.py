@@ -135,6 +135,7 @@ class SnapshotProbe:
             limit, sizes = earlier.rewind_limit, earlier.file_sizes
         else:
             limit, sizes = await self._limits(trial, header)
+        found = replace(found, needs_idle_slots_erased=bool(found.pool and limit))
         return replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
 
     async def _limits(
@@ -143,7 +144,7 @@ class SnapshotProbe:
         """The `rewind_limit` and `file_sizes`."""
         window = header.number("attention.sliding_window") if header else 0
         is_full = self.command.has(flags.FULL_WINDOW)
-        may_keep_all_cells = is_full or not self.command.shows_everything
+        may_keep_all_cells = is_full or self.command.options is None
         if header and not (header.recurrent or window or may_keep_all_cells):
             return None, None
         sizes = await trial.file_sizes(self.folder)

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from os.path import isfile
 from pathlib import Path
 
 from swapper.config.types import Model
@@ -34,7 +35,9 @@ def best_guess(model: Model) -> Flags:
 
 def input_files(server: Flags) -> list[Path]:
     """The files that shape its caches, as far as its flags and variables name them."""
-    words = [value for _, *values in _flags(server) for value in values]
+    # A wrapper may write the template anew at each start, and the server reports its text anyway.
+    named = (values for name, *values in _flags(server) if name != "--chat-template-file")
+    words = [value for values in named for value in values]
     variables = (value for name, value in _variables(server).items() if name.startswith("LLAMA_"))
     return identity.files_in([*words, *variables, *_configured(server).values()])
 
@@ -57,7 +60,7 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
         whole = digest(model.cmd, identity.settings(model), *command.config_texts)
         return {"the command": whole, **_file_parts(identity.named_files(model, command))}
     server = hub.with_files(server)
-    parts = _flag_parts(server) | _file_parts(input_files(server))
+    parts = _flag_parts(server.with_paths(_absolute)) | _file_parts(input_files(server))
     parts |= {f"`{key}` in config.ini": digest(value) for key, value in _configured(server).items()}
     parts |= {f"`{name}`": digest(value) for name, value in _variables(server).items()}
     if name := server.program or server.shell_program:
@@ -68,9 +71,24 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
     return parts
 
 
+def parts_in_container(server: Flags, root: Path) -> Parts:
+    """Of a running server. A container's inodes and change times needn't outlast it."""
+
+    def inside(name: str) -> str:
+        return f"{root}{name}" if name.startswith("/") else name
+
+    files = input_files(server.with_paths(inside))
+    parts = _file_parts(files, fields=2) | _flag_parts(server)
+    return parts | {f"`{name}`": digest(value) for name, value in _variables(server).items()}
+
+
 def _flags(server: Flags) -> list[tuple[str, ...]]:
     groups = ((flags.normalized(name), *values) for name, *values in flags.groups(server.words))
     return [group for group in groups if not harmless.is_flag(group[0])]
+
+
+def _absolute(name: str) -> str:
+    return next((str(path.absolute()) for path in filter(isfile, [Path(name)])), name)
 
 
 def _configured(server: Flags) -> Mapping[str, str]:
@@ -99,8 +117,8 @@ def _flag_parts(server: Flags) -> Parts:
     return parts | {ORDER: digest(order)} if is_ordered else parts
 
 
-def _file_parts(paths: Iterable[Path]) -> Parts:
+def _file_parts(paths: Iterable[Path], fields: int | None = None) -> Parts:
     found: defaultdict[str, list[tuple[int, ...]]] = defaultdict(list)
     for path in paths:
-        found[f"the file {path.name}"] += stamps([path])
+        found[f"the file {path.name}"] += [stamps([path])[0][:fields]]
     return {name: digest(sorted(given)) for name, given in found.items()}

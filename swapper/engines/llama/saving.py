@@ -13,10 +13,11 @@ from swapper.engines.llama.flags import Flags
 
 OLD_BUILD = "with --mmproj, this llama.cpp can't save slots. Use version 1.0.0 or later"
 HIDDEN = (
-    "swapper can't see what the command starts. "
-    "If that is llama-server 1.0.0 or later, it gets them from its first load on"
+    "only until its first load, if it starts llama-server 1.0.0 or later. "
+    "swapper can't see what the command starts"
 )
 _ELSEWHERE = re.compile(r"\b(docker|podman|nerdctl|kubectl|toolbox|distrobox)\b(?![-_./])")
+_IN_CONTAINER = "--slot-save-path /slots --cache-ram 0"
 _LONGEST_SCRIPT = 65536
 
 
@@ -28,7 +29,7 @@ def why_not(model: Model) -> str | None:
     if run and run.is_remote(Flags.of(model).env):
         return "its container runs on another machine, which can't write to swapper's folder"
     if run and not model.rewrite_container:
-        fix = f"give the container `-v {SLOT_DIR}:/slots` and its server `--slot-save-path /slots`"
+        fix = f"give the container `-v {SLOT_DIR}:/slots` and its server `{_IN_CONTAINER}`"
         return f"`rewriteContainer` is off. Turn it on, or {fix}"
     return None
 
@@ -41,6 +42,8 @@ def doubt(model: Model, server: Flags) -> str | None:
         return None
     if server.runs_llama_here and server.value(flags.SLOT_SAVE_PATH):
         return f"its wrapper sets --slot-save-path. Remove that, or make it {SLOT_DIR}"
+    if _drops_variable(server):
+        return f"its wrapper clears the environment. {how_to_give_folder(model)}"
     if server.is_recent_build is False:
         return f"this llama.cpp takes its slot folder only as a flag. {how_to_give_folder(model)}"
     if starts_container(model):
@@ -56,8 +59,13 @@ def is_expected(model: Model, server: Flags, *, has_saved: bool) -> bool:
     return has_saved or (is_able and _is_given_the_folder(model, server))
 
 
+def _drops_variable(server: Flags) -> bool:
+    return server.env.get(flags.SLOT_SAVE_VARIABLE) == ""  # as `wrapped` has noted it
+
+
 def _is_given_the_folder(model: Model, server: Flags) -> bool:
-    by_variable = server.is_recent_build and not server.value(flags.SLOT_SAVE_PATH)
+    is_overridden = server.value(flags.SLOT_SAVE_PATH) or _drops_variable(server)
+    by_variable = server.is_recent_build and not is_overridden
     return bool(Flags.of(model).program or uses_slot_dir(model) or by_variable)
 
 
@@ -71,9 +79,9 @@ def how_to_give_folder(model: Model) -> str:
     if starts_container(model):
         return (
             f"Add SLOT_DIR={SLOT_DIR} to the model's `env`, mount $SLOT_DIR at /slots where the "
-            "container is defined, and give its server `--slot-save-path /slots`"
+            f"container is defined, and give its server `{_IN_CONTAINER}`"
         )
-    return f"Have the command give its llama-server `--slot-save-path {SLOT_DIR}`"
+    return f'Have the command give its llama-server `--slot-save-path "{SLOT_DIR}" --cache-ram 0`'
 
 
 def starts_container(model: Model) -> bool:

@@ -16,7 +16,7 @@ import psutil
 
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, processes
 from swapper.engines.llama.flags import Flags
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
@@ -40,15 +40,21 @@ class Process(msgspec.Struct, frozen=True):
         def absolute(name: str) -> str:
             return next(map(str, filter(isfile, [Path(self.cwd, name)])), name)
 
-        start = flags.server_at(self.argv)[1]
+        at, start = flags.server_at(self.argv)
+        start = start if at == 0 else 1
         env = {k: v for k, v in os.environ.items() if not _REACHES_LLAMA.fullmatch(k)} | self.env
         own = frozenset(name for name, value in self.env.items() if os.environ.get(name) != value)
         found = Flags(self.argv[start:], env, None, self.argv[0], self.argv[1:start], own)
         return found.with_paths(absolute)
 
     def without(self, added: Mapping[str, str]) -> "Process":
-        """Less the variables that swapper gave it, which differ from start to start."""
+        """Less the variables that swapper gave it, which differ from start to start.
+
+        If the slot folder's didn't get through, that is noted as an empty one.
+        """
         env = {name: value for name, value in self.env.items() if added.get(name) != value}
+        if (folder := flags.SLOT_SAVE_VARIABLE) in added and folder not in self.env:
+            env[folder] = ""
         return Process(self.argv, env, self.cwd)
 
 
@@ -64,13 +70,24 @@ def find(leader: int, port: int | None) -> Process | None:
     for process in family_of(leader):
         with contextlib.suppress(psutil.Error, OSError):
             argv = tuple(process.cmdline())
-            if flags.server_at(argv)[0] == 0 and _mounts(process.pid) == _mounts(os.getpid()):
+            is_named = flags.server_at(argv)[0] == 0
+            if (is_named or _is_renamed(process, argv, port)) and _mounts(process.pid) == _mounts(
+                os.getpid()
+            ):
                 env = {k: v for k, v in process.environ().items() if _REACHES_LLAMA.fullmatch(k)}
                 path = Path(process.cwd(), argv[0]) if "/" in argv[0] else _program(process, argv)
                 found.append((process, Process((str(path), *argv[1:]), env, process.cwd())))
     if len(found) > 1:
         found = [pair for pair in found if port and is_listening_in([pair[0]], port)]
     return found[0][1] if found else None
+
+
+def _is_renamed(process: psutil.Process, argv: tuple[str, ...], port: int | None) -> bool:
+    """And not an interpreter, whose arguments would name a script or a module."""
+    has_flags = bool(argv[1:]) and argv[1].startswith("-") and "python" not in Path(argv[0]).name
+    if not (port and has_flags and processes.holds_a_model(process.pid)):
+        return False
+    return is_listening_in([process], port)
 
 
 def _program(process: psutil.Process, argv: Sequence[str]) -> Path:
@@ -80,14 +97,6 @@ def _program(process: psutil.Process, argv: Sequence[str]) -> Path:
 def _mounts(pid: int) -> str:
     link = Path(f"/proc/{pid}/ns/mnt")
     return str(link.readlink()) if link.parent.exists() else ""  # only Linux has them
-
-
-def open_files(leader: int) -> list[Path]:
-    found = []
-    for process in family_of(leader):
-        with contextlib.suppress(psutil.Error):
-            found += [Path(file.path) for file in process.open_files()]
-    return found
 
 
 def stamps_of(paths: Sequence[Path]) -> Stamps:

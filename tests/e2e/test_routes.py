@@ -140,7 +140,7 @@ def test_models_list(serve):
     assert head.split()[:3] == ["MODEL", "STATE", "MEMORY"]
     assert " ".join(a.split()) == "a ready 600 MiB declared 0 of 2 1024 0 on"
     assert " ".join(b.split()) == "b stopped 1.0 GiB declared - - 0 off"
-    assert note.startswith("No snapshots for b: swapper can't see what the command starts")
+    assert note.startswith("No snapshots for b: only until its first load, if it starts")
 
     swapper.stop()
     offline = swapper.cli("models", "list", "--json", "--config", swapper.config_path)

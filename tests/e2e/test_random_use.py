@@ -61,12 +61,15 @@ def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, seed):
         command = f"bash -c '{command} {'--slot-save-path ${SLOT_DIR}' * IS_OLD} 2>&1 | tee log'"
     models = {"a": {"cmd": command}, "other": llama("tiny-b")}
     never_swapped, ours, theirs = bare(name, flags), 0, 0
+    has_dropped_some = False
     for messages, reply in use(swapper := serve(models), seed):
         assert not re.search("ERROR|WARN", swapper.log)  # a crash would be hidden by the retry
         expected = never_swapped.chat("a", messages, logprobs=True, top_logprobs=4)
         assert follows_steps(reply.text, expected.json["choices"][0]["logprobs"]["content"])
         # So that gains can't hide a loss. After a numerical tie, it has the last reply to redo.
-        assert IS_OLD or reply.evaluated <= expected.evaluated + 24
+        # A slot keeps 32 checkpoints, and the two servers needn't drop the same ones.
+        has_dropped_some |= len(messages) >= 16
+        assert IS_OLD or has_dropped_some or reply.evaluated <= expected.evaluated + 24
         ours, theirs = ours + reply.evaluated, theirs + expected.evaluated
     if IS_OLD:
         theirs = sum(reply.evaluated for _, reply in use(serve(models, snapshots=False), seed))

@@ -1,6 +1,8 @@
 """Splitting `cmd` into arguments, exactly as llama-swap does. No shell is involved."""
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
 
 # shlex differs in two ways that real configs lean on: it keeps the backslash of "\$", and it
 # refuses an unclosed quote, which here takes the rest of the text.
@@ -31,3 +33,9 @@ def split_command(text: str) -> tuple[str, ...]:
         else:
             words[-1].append(piece[kind])
     return tuple("".join(pieces) for pieces in words if pieces)
+
+
+def shell_script(argv: Sequence[str]) -> str | None:
+    """What `sh -c` is given to run, if the command is that."""
+    is_shell = len(argv) > 2 and Path(argv[0]).name in ("sh", "bash", "dash", "zsh")
+    return argv[2] if is_shell and re.fullmatch(r"-\w*c", argv[1]) else None

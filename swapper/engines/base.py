@@ -94,8 +94,8 @@ class Engine:
         """`with_doubts` adds what a start would probably show."""
         return "its server can't save slots"
 
-    def may_be_another_user(self) -> bool:
-        """Whether its server may need leave to write in the slot folder."""
+    def may_be_in_container(self) -> bool:
+        """There its server may run as another user, and no signal to the command reaches it."""
         return False
 
     def fingerprint(self) -> str:

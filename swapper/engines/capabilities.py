@@ -36,9 +36,7 @@ class Capabilities:
     # Set where a file may hold only the last window of a cache that the server takes for whole.
     file_sizes: FileSizes | None = None
     window_reason: str = ""  # of a miss that comes from such a file
-    has_window: bool = (
-        False  # a live slot then holds more cells than its copy, and goes back further
-    )
+    has_window: bool = False  # a live slot then goes back further than its copy
     clears_idle_slots: bool = False
     # Where windows share a pool and are saved whole, idle ones leave no room to put one back. The
     # server then refuses a snapshot, and aborts on a checkpoint of its own.

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from os.path import expandvars
 from pathlib import Path, PurePosixPath
 
+from swapper.config.command import shell_script
+
 _TOOLS = ("docker", "podman")
-_SHELLS = ("sh", "bash", "dash", "zsh")
 _RUN_IN_SCRIPT = re.compile(r"\b(?:docker|podman)\s(?:[^;&|\n]*?\s)??run(?=\s)")
 # Every other option of `run` takes a value.
 _SWITCH = re.compile(
@@ -86,13 +87,12 @@ class ContainerRun:
 
 def read(argv: Sequence[str]) -> ContainerRun | None:
     """None unless the command runs one container on its own, directly or through `sh -c`."""
-    shell = Path(argv[0]).name if argv else ""
-    if shell not in _SHELLS or len(argv) < 3 or not re.fullmatch(r"-\w*c", argv[1]):
+    if (whole := shell_script(argv)) is None:
         return _read_words(argv, None)
-    runs = list(_RUN_IN_SCRIPT.finditer(argv[2]))
+    runs = list(_RUN_IN_SCRIPT.finditer(whole))
     if len(runs) != 1:
         return None
-    before, script = argv[2][: runs[0].start()], argv[2][runs[0].start() :].replace("\\\n", " ")
+    before, script = whole[: runs[0].start()], whole[runs[0].start() :].replace("\\\n", " ")
     lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     words = ["sudo"] if before.split()[-1:] == ["sudo"] else []

@@ -198,7 +198,7 @@ class Instance:
             self.history.cannot_save = None  # a new script or a new build gets another try
         disabled_reason = why_no_snapshots(model, self.history, config)
         if not disabled_reason or uses_slot_dir(model):
-            for_others = await run_sync(self.engine.may_be_another_user)
+            for_others = await run_sync(self.engine.may_be_in_container)
             folder = await SlotFolder.open(model, store, cleanup, for_others=for_others)
         setup = Setup(
             self.port,

@@ -45,11 +45,11 @@ def _unusable(grant: Grant, model: Model, store: Store) -> str:
     if match and not grant.reason:
         return ""
     best, reason = match.shared if match else 0, ""
-    for snapshot in sorted(store.near_in_any(prompt.text), key=lambda found: -found.used_at):
+    folder, near = store.folder_of(model), store.near_in_any(prompt.text)
+    own = (s for s in near if s.path.parent == folder or store.usability.model_of(s) == model.id)
+    for snapshot in sorted(own, key=lambda found: -found.used_at):
         record, shared = snapshot.record, shared_length(snapshot.record.text, prompt.text)
-        is_better = shared > best and is_useful(prompt, shared)
-        is_its_own = snapshot.path.parent == store.folder_of(model)
-        if not is_better or not (is_its_own or store.usability.model_of(snapshot) == model.id):
+        if shared <= best or not is_useful(prompt, shared):
             continue
         cause = store.usability.why_not(snapshot)
         if record.scope.owner != scope.owner:

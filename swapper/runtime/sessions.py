@@ -82,8 +82,8 @@ async def _empty_ram_cache(core: Core, instance: Instance) -> None:
 
 def recent_snapshots(core: Core, name: str) -> Iterator[Snapshot]:
     found = filter(core.store.model_of([core.as_run(name)]), core.store)
-    kept = (s for s in found if not any(covers(s.record) for covers in core.store.withheld))
-    return itertools.islice((s for s in kept if not s.superseded), RECENT_SNAPSHOTS)
+    kept = (s for s in found if not s.superseded and not core.store.is_withheld(s))
+    return itertools.islice(kept, RECENT_SNAPSHOTS)
 
 
 async def export_snapshot(

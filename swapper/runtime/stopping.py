@@ -18,7 +18,7 @@ async def stop(
     """Killing a container's client, or its `cmdStop`, would only hide that it is still there."""
 
     def is_elsewhere() -> bool:
-        if engine.may_be_another_user():
+        if engine.may_be_in_container():
             return True
         return bool(port and is_listening(port) and not is_listening_in(family_of(child.pid), port))
 

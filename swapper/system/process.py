@@ -47,8 +47,8 @@ class Watchdog:
 
     def watch(self, group: int, stop_argv: Sequence[str], command: Command) -> None:
         entry = {"group": group, "stop": stop_argv, "env": command.env, "grace": command.grace}
-        self._entries[group] = entry | {"kill": command.kill_argv}
-        self._tell(self._entries[group])
+        self._entries[group] = entry
+        self._tell(entry)
 
     def drop(self, group: int) -> None:
         """Needed as soon as a group is gone, since its number will be used again."""
@@ -80,7 +80,7 @@ class Child:
         self._process, self._command, self._guard = process, command, guard
         self.pid = process.pid
         self._stop_argv = [word.replace(PID, str(self.pid)) for word in command.stop_argv]
-        guard.watch(self.pid, self._stop_argv, command)
+        guard.watch(self.pid, self._stop_argv or command.kill_argv, command)
 
     @classmethod
     async def spawn(cls, command: Command, guard: Watchdog) -> "Child":

@@ -26,7 +26,6 @@ def main() -> None:
 
     stopping = []
     for group, entry in groups.items():
-        entry["stop"] = entry["stop"] or entry["kill"]
         if not entry["stop"]:
             kill(group)
             continue

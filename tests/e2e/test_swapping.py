@@ -131,7 +131,7 @@ def test_requests_for_one_slot_are_served_in_order(serve, threads, gate, tmp_pat
         stream.rest()
     for reply in replies:
         reply.result()
-    assert re.findall(r"\d", record.read_text()) == [str(number) for number in range(8)]
+    assert re.findall(r"request (\S+)$", record.read_text(), re.M) == [*map(str, range(8))]
 
 
 def test_a_client_that_leaves_the_queue_causes_no_load(serve, gate):

@@ -7,6 +7,7 @@ import pytest
 
 from swapper.config.command import split_command
 from swapper.config.types import Model
+from swapper.config.units import MIB
 from swapper.engines import containers, engine_for
 from swapper.engines.launch import Setup
 from swapper.engines.llama import flags, resolve
@@ -97,3 +98,8 @@ def test_a_local_socket_is_not_another_machine():
     run = containers.read(("docker", "run", IMAGE))
     assert not run.is_remote({"DOCKER_HOST": "unix:///run/user/1000/docker.sock"})
     assert run.is_remote({"DOCKER_HOST": "tcp://box:2375"})
+
+
+def test_a_containers_ram_cache_is_resized():
+    plan = engine_for(model(f"docker run {IMAGE} -cram 99")).plan(Setup(1, spare_ram=3 * MIB))
+    assert plan.command.argv[-3:] == [IMAGE, "-cram", "3"]

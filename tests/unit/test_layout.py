@@ -32,7 +32,7 @@ def test_each_part_of_a_requests_record_has_one_writer():
     assert writers("result", Result) == {"api/relay/downstream.py", "api/relay/sockets.py"}
 
 
-COMMON = {"--port", "-n", "--hf-token", "-hft"}  # which other programs have too
+COMMON = {"--port", "-n"}  # which other programs have too
 FLAGS = {n for f in vars(flags).values() if isinstance(f, flags.Flag) for n in f.names} - COMMON
 LLAMA_SERVERS_OWN = {
     "flags": rf"(?<![\w-])({'|'.join(FLAGS)})(?![\w-])|LLAMA_ARG_",
@@ -42,6 +42,8 @@ LLAMA_SERVERS_OWN = {
 # swapper's own command line, and what it passes to Python.
 EXCEPTIONS = {"cli/main.py": {"--gpu-layers"}, "cli/service.py": {"-m"}}
 EXCEPTIONS["runtime/sizing.py"] = {"--gpu-layers"}
+# The flags of any program whose values are kept out of logs.
+EXCEPTIONS["config/secrets.py"] = {"--api[-_]key|--hf[-_]token|-hft|--token|--password"}
 
 
 @pytest.mark.parametrize("pattern", LLAMA_SERVERS_OWN.values(), ids=LLAMA_SERVERS_OWN)

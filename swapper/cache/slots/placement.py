@@ -209,9 +209,10 @@ class Placer:
         asks, prompt, scope = self.request.asks, self.request.asks.prompt, self.request.scope
         if not asks.use_cache:
             return "the request set cache_prompt to false"
-        found = (self._match(stored) for stored in snapshots if isinstance(stored, Snapshot))
+        passed_over = () if match and match.own else snapshots
+        found = (self._match(stored) for stored in passed_over if isinstance(stored, Snapshot))
         best = max(filter(None, found), key=lambda other: other.shared, default=None)
-        if best and best.own and not (match and match.own):
+        if best and best.own:
             return self._why_passed_over(best)
         if match:
             whole = match.shared in (len(match.record.text), len(prompt.text))

@@ -120,7 +120,10 @@ class Store:
             return []
         found = [*index.near(text), *itertools.islice(index.prefixes_of(text), 6)]
         fresh = (snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot))
-        return [s for s in fresh if not any(covers(s.record) for covers in self.withheld)]
+        return [snapshot for snapshot in fresh if not self.is_withheld(snapshot)]
+
+    def is_withheld(self, snapshot: Snapshot) -> bool:
+        return any(covers(snapshot.record) for covers in self.withheld)
 
     def near_in_any(self, text: bytes) -> Iterator[Snapshot]:
         """Whoever made them, and for whom. Only to explain a miss with."""

@@ -62,7 +62,7 @@ class LlamaEngine(Engine):
     def is_named(self) -> bool:
         return flags.mentions_llama(self.model)
 
-    def may_be_another_user(self) -> bool:
+    def may_be_in_container(self) -> bool:
         return saving.starts_container(self.model)
 
     def size(self) -> Size:
@@ -89,7 +89,9 @@ class LlamaEngine(Engine):
         return program.how_to_install(self.model.cmd[0]) or super().how_to_install()
 
     def fingerprint(self) -> str:
-        server = resolve.server_of(self.model)
+        return self._fingerprint_with(resolve.server_of(self.model))
+
+    def _fingerprint_with(self, server: Flags | None) -> str:
         if server is None or server.shows_everything:
             return self.earlier_fingerprint()
         return digest(self.model.cmd, self.model.env, resolve.cache_parts(self.model, server))
@@ -116,11 +118,11 @@ class LlamaEngine(Engine):
 
     def plan(self, setup: Setup) -> Launch:
         written, self._planned_at = program.inspect(self.model), time.time_ns()
-        self._server = resolve.server_of(self.model)
+        self._server = resolve.server_of(self.model, written)
         self._command = self._server or written
         self._inputs = wrapped.stamps_of(identity.named_files(self.model, written))
         self._start = plan_start(self.model, written, self._command, setup)
-        return replace(self._start.launch, fingerprint=self.fingerprint())
+        return replace(self._start.launch, fingerprint=self._fingerprint_with(self._server))
 
     def hear(self, lines: str) -> bool:
         self._has_bound |= output.LOADED in lines
@@ -176,8 +178,7 @@ class LlamaEngine(Engine):
             now = wrapped.stamps_of(resolve.input_files(self._server))
             names = [name for name, stamp in now.items() if stamp and stamp[2] > self._planned_at]
             return next(iter(names), "")
-        now = wrapped.stamps_of([Path(name) for name in self._inputs])
-        changed = next((name for name in now if now[name] != self._inputs[name]), "")
+        changed = next(iter(wrapped.changed_files(self._inputs)), "")
         return changed or (super().changed_since(launch) if self._server else "")
 
     def origin(self, capabilities: Capabilities) -> Origin:

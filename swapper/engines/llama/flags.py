@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
+from os.path import isfile
 from pathlib import Path
 from typing import NamedTuple
 
-from swapper.config.command import split_command
+from swapper.config.command import shell_script, split_command
 from swapper.config.types import Model
 from swapper.engines.base import Size
 
@@ -82,7 +83,6 @@ _TRUE = ("1", "true", "on", "enabled")
 _TRANSPARENT = frozenset(
     "nice ionice chrt taskset numactl env stdbuf nohup prlimit caffeinate prime-run".split()  # noqa: SIM905
 )
-_SHELLS = frozenset({"sh", "bash", "dash", "zsh"})
 _CONTAINERS = frozenset({"docker", "podman", "ssh", "toolbox", "distrobox"})
 
 
@@ -115,8 +115,8 @@ class Flags:
             own |= {name: value for name, _, value in assigned}
             subcommand = argv[at + 1 : start]
             return cls(argv[start:], env | own, argv[at], None, subcommand, frozenset(own))
-        if launcher in _SHELLS and len(argv) > 2 and re.fullmatch(r"-\w*c", argv[1]):
-            argv = split_command(argv[2])
+        if (script := shell_script(argv)) is not None:
+            argv = split_command(script)
             at, start = server_at(argv)
             if at is not None and not _CONTAINERS.intersection(argv[:at]):
                 return cls(argv[start:], env, None, argv[at], argv[at + 1 : start], names)
@@ -160,6 +160,12 @@ class Flags:
 
         env = {k: located(v) if k.startswith("LLAMA_") else v for k, v in self.env.items()}
         return replace(self, words=tuple(map(located, self.words)), env=env)
+
+    def with_absolute_paths(self, cwd: Path) -> "Flags":
+        def absolute(name: str) -> str:  # Path.is_file raises for a word that is too long
+            return str(cwd.absolute() / name) if isfile(cwd / name) else name  # noqa: PTH113
+
+        return self.with_paths(absolute)
 
     def mentions(self, word: str) -> bool:
         return any(word in text.lower() for text in (*self.words, *self.configured))

@@ -127,7 +127,7 @@ class SnapshotProbe:
             found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
 
         props, identity = msgspec.convert(found.props, _Props), server_identity(found, behaviour)
-        header = await anyio.to_thread.run_sync(_header, _model_file(props, command))
+        header = await anyio.to_thread.run_sync(lambda: _header(_model_file(props, command)))
         found = replace(
             found, has_window=bool(header and header.number("attention.sliding_window"))
         )

@@ -4,7 +4,6 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from os.path import isfile
 from pathlib import Path
 
 from swapper.config.types import Model
@@ -18,11 +17,11 @@ from swapper.system.storage import stamps
 _ORDERED = re.compile(r"--(lora|control-vector)-scaled|--.*-(default|spec)")
 
 
-def server_of(model: Model) -> Flags | None:
+def server_of(model: Model, written: Flags | None = None) -> Flags | None:
     """With this machine's paths. None where a wrapper hides it, and it hasn't been seen running."""
-    command = program.inspect(model)
-    if command.shows_everything:
-        return command
+    written = written or program.inspect(model)
+    if written.shows_everything:
+        return written
     if process := wrapped.recall(model):
         return program.described(process.flags())
     run = in_container.run_of(model)
@@ -30,7 +29,8 @@ def server_of(model: Model) -> Flags | None:
 
 
 def best_guess(model: Model) -> Flags:
-    return hub.with_files(server_of(model) or program.inspect(model))
+    written = program.inspect(model)
+    return hub.with_files(server_of(model, written) or written)
 
 
 def input_files(server: Flags) -> list[Path]:
@@ -60,7 +60,7 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
         whole = digest(model.cmd, identity.settings(model), *command.config_texts)
         return {"the command": whole, **_file_parts(identity.named_files(model, command))}
     server = hub.with_files(server)
-    parts = _flag_parts(server.with_paths(_absolute)) | _file_parts(input_files(server))
+    parts = _flag_parts(server.with_absolute_paths(Path())) | _file_parts(input_files(server))
     parts |= {f"`{key}` in config.ini": digest(value) for key, value in _configured(server).items()}
     parts |= {f"`{name}`": digest(value) for name, value in _variables(server).items()}
     if name := server.program or server.shell_program:
@@ -85,10 +85,6 @@ def parts_in_container(server: Flags, root: Path) -> Parts:
 def _flags(server: Flags) -> list[tuple[str, ...]]:
     groups = ((flags.normalized(name), *values) for name, *values in flags.groups(server.words))
     return [group for group in groups if not harmless.is_flag(group[0])]
-
-
-def _absolute(name: str) -> str:
-    return next((str(path.absolute()) for path in filter(isfile, [Path(name)])), name)
 
 
 def _configured(server: Flags) -> Mapping[str, str]:

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from os.path import isfile
 from pathlib import Path
 
 import msgspec
@@ -37,15 +36,12 @@ class Process(msgspec.Struct, frozen=True):
     cwd: str
 
     def flags(self) -> Flags:
-        def absolute(name: str) -> str:
-            return next(map(str, filter(isfile, [Path(self.cwd, name)])), name)
-
         at, start = flags.server_at(self.argv)
         start = start if at == 0 else 1
         env = {k: v for k, v in os.environ.items() if not _REACHES_LLAMA.fullmatch(k)} | self.env
         own = frozenset(name for name, value in self.env.items() if os.environ.get(name) != value)
         found = Flags(self.argv[start:], env, None, self.argv[0], self.argv[1:start], own)
-        return found.with_paths(absolute)
+        return found.with_absolute_paths(Path(self.cwd))
 
     def without(self, added: Mapping[str, str]) -> "Process":
         """Less the variables that swapper gave it, which differ from start to start.
@@ -70,10 +66,8 @@ def find(leader: int, port: int | None) -> Process | None:
     for process in family_of(leader):
         with contextlib.suppress(psutil.Error, OSError):
             argv = tuple(process.cmdline())
-            is_named = flags.server_at(argv)[0] == 0
-            if (is_named or _is_renamed(process, argv, port)) and _mounts(process.pid) == _mounts(
-                os.getpid()
-            ):
+            is_server = flags.server_at(argv)[0] == 0 or _is_renamed(process, argv, port)
+            if is_server and _mounts(process.pid) == _mounts(os.getpid()):
                 env = {k: v for k, v in process.environ().items() if _REACHES_LLAMA.fullmatch(k)}
                 path = Path(process.cwd(), argv[0]) if "/" in argv[0] else _program(process, argv)
                 found.append((process, Process((str(path), *argv[1:]), env, process.cwd())))
@@ -103,6 +97,11 @@ def stamps_of(paths: Sequence[Path]) -> Stamps:
     return dict(zip(map(str, paths), stamps(paths), strict=True))
 
 
+def changed_files(before: Stamps) -> list[str]:
+    now = stamps_of([Path(name) for name in before])
+    return [name for name in before if now[name] != before[name]]
+
+
 def _path(model: Model) -> Path:
     return state_home() / "wrapped-servers" / f"{command_key(model)}.json"
 
@@ -112,8 +111,8 @@ def remember(model: Model, process: Process, before: Stamps) -> None:
 
     A file that has changed since is something that the wrapper writes, such as a log.
     """
-    now = stamps_of([Path(name) for name in before])
-    inputs = {name: stamp for name, stamp in before.items() if now[name] == stamp}
+    outputs = changed_files(before)
+    inputs = {name: stamp for name, stamp in before.items() if name not in outputs}
     names, variables = {n for flag in _SECRETS for n in flag.names}, {f.variable for f in _SECRETS}
     groups = (group for group in flags.groups(process.argv) if group[0] not in names)
     env = {k: v for k, v in process.env.items() if k not in variables}
@@ -130,8 +129,7 @@ def recall(model: Model) -> Process | None:
         note = msgspec.json.decode(_path(model).read_bytes(), type=_Note)
     except (OSError, ValueError):
         return None
-    holds = note.version == VERSION and note.inputs == stamps_of([Path(p) for p in note.inputs])
-    return note.process if holds else None
+    return note.process if note.version == VERSION and not changed_files(note.inputs) else None
 
 
 def forget(model: Model) -> None:

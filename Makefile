@@ -17,7 +17,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-unit test-old test-podman test-clients soak bench lint test-setup clean
+.PHONY: run test test-unit test-old test-podman test-clients soak bench gpu-check lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(ENV) $(SMALL) $(LARGE)
@@ -46,6 +46,10 @@ soak: test-setup
 
 bench: test-setup
 	$(PINNED_PATH) python -m benchmarks $(ARGS)
+
+gpu-check: $(ENV) $(TINY)
+	@$(BIN)/python -m tools.install_programs .local llama-server
+	PATH="$(CURDIR)/.local/bin:$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.gpu_check $(ARGS)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
 	@for build in $(NEW_LLAMA) $(OLD_LLAMA); do $(BIN)/python -m tools.install_programs .local \

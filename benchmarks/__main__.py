@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import agents, contenders, overhead, report, swapping
+from benchmarks import agents, contenders, full_size, overhead, report, swapping
 from swapper import __version__
 
 WORKLOADS = {
@@ -18,6 +18,7 @@ WORKLOADS = {
     for workload in (
         swapping.architect_and_editor,
         swapping.hybrid_models,
+        full_size.full_size_swap,
         swapping.uncached_swap,
         swapping.cold_swap,
         agents.two_agents,

@@ -38,10 +38,18 @@ def twins() -> Files:
 
 def hybrids() -> Files:
     """Two of LFM2's architecture, with 66 million random weights each."""
-    files = {name: model_file(f"random-hybrid-{name}") for name in ("architect", "editor")}
+    return _random_pair("hybrid", lambda path, seed: tiny_gguf.hybrid(path, seed, scale=4))
+
+
+def wide_twins() -> Files:
+    return _random_pair("wide", tiny_gguf.wide)
+
+
+def _random_pair(kind: str, write: Callable[[Path, int], None]) -> Files:
+    files = {name: model_file(f"random-{kind}-{name}") for name in ("architect", "editor")}
     for seed, path in enumerate(files.values()):
         if not path.exists():
-            tiny_gguf.hybrid(part := path.with_suffix(".part"), seed, scale=4)
+            write(part := path.with_suffix(".part"), seed)
             part.replace(path)
     return files
 
@@ -83,11 +91,11 @@ def never_swapped(files: Files) -> Iterator[dict[str, Bare]]:
 
 
 @contextlib.contextmanager
-def router_mode(files: Files) -> Iterator[Server]:
+def router_mode(files: Files, size: str = f"-c {CONTEXT}") -> Iterator[Server]:
     with _scratch_folder() as folder:
         for name, path in files.items():
             Path(folder, f"{name}.gguf").symlink_to(path)
-        flags = f"--models-dir {shlex.quote(folder)} --models-max 1 -c {CONTEXT} --offline"
+        flags = f"--models-dir {shlex.quote(folder)} --models-max 1 {size} --offline"
         with running(f"llama-server --port ${{PORT}} {flags}", {"LLAMA_CACHE": folder}) as server:
             yield server
 
@@ -134,7 +142,7 @@ def all_swappers(files: Files, *, others: bool = True) -> Iterator[dict[str, Any
 
 
 class ByHand:
-    """Stop one server and start the next, with nothing in between."""
+    """Stop one server and start the next, with nothing in between, not even a warm-up."""
 
     def __init__(self, files: Files) -> None:
         self._entries = entries(files)
@@ -145,7 +153,7 @@ class ByHand:
         began = time.perf_counter()
         self.close()
         stopped = time.perf_counter()
-        self.server = Bare(self._entries[name]["cmd"], listen_for="listening on")
+        self.server = Bare(self._entries[name]["cmd"] + " --no-warmup", listen_for="listening on")
         # Its main loop answers this. A SIGTERM before that has begun is lost for good.
         self.server.http.get("/slots").raise_for_status()
         return stopped - began, time.perf_counter() - stopped

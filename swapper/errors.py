@@ -1,5 +1,7 @@
 """swapper's own errors. Each code is part of the public interface."""
 
+import time
+
 STATUS = {
     "invalid_request": 400,
     "invalid_config": 400,
@@ -7,6 +9,7 @@ STATUS = {
     "origin_not_allowed": 403,
     "host_not_allowed": 403,
     "slots_are_managed": 403,
+    "parking_is_managed": 403,
     "not_a_node": 403,
     "not_found": 404,
     "model_not_found": 404,
@@ -24,6 +27,7 @@ STATUS = {
     "node_failed": 502,
     "stream_stalled": 502,
     "shutting_down": 503,
+    "paused": 503,
     "model_never_fits": 507,
 }
 
@@ -41,6 +45,13 @@ class CommandError(Exception):
 
 def shutting_down() -> Refusal:
     return Refusal("shutting_down", "swapper is shutting down. Try again shortly.", retry_after=5)
+
+
+def pause_end(until: float | None) -> str:
+    """It completes the word "paused"."""
+    if until is None:
+        return "until it is resumed"
+    return time.strftime("until %Y-%m-%d %H:%M:%S %Z", time.localtime(until))
 
 
 def internal_error(fault: str) -> Refusal:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -24,14 +25,14 @@ def pytest_sessionstart(session):
 
 
 @pytest.fixture
-def serve(tmp_path):
+def serve(tmp_path, request):
     """Starts swapper. A traceback in its log fails the test."""
-    started = []
+    started, ram = [], not request.node.get_closest_marker("disk_only")
 
     def start(models=None, *, folder=None, args=None, env=None, key=None, prefix=(), **config):
         folder = folder or tmp_path / f"swapper{len(started)}"
         config = {"models": models or {}, **config}
-        started.append(Swapper(folder, config, args=args, env=env, key=key, prefix=prefix))
+        started.append(Swapper(folder, config, args=args, env=env, key=key, prefix=prefix, ram=ram))
         return started[-1]
 
     yield start
@@ -63,6 +64,19 @@ def cluster(tmp_path):
     for node in cluster.nodes:
         print(node.name, node.log[-3000:])
     assert not any("Traceback" in node.log for node in cluster.nodes)
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Gives the environment in which swapper sees fake NVIDIA GPUs of these MiB."""
+
+    def install(*totals, attribution="exact", **driver):
+        settings = {"totals": totals, "attribution": attribution, **driver}
+        (tmp_path / "gpus.json").write_text(json.dumps(settings))
+        monkeypatch.setenv("FAKE_GPUS", str(tmp_path))
+        return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
+
+    return install
 
 
 @pytest.fixture

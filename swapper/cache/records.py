@@ -60,6 +60,7 @@ class Snapshot:
     checksum: str | None = None  # None until the file has been read back
     origin: Origin | None = None  # None where the release or the node that made it didn't say
     superseded: bool = False
+    is_in_ram: bool = False  # then `path` is where it will lie once it has gone to the disk
 
 
 def is_continued(record: Record, text: bytes, shared: int) -> bool:

@@ -7,6 +7,7 @@ from swapper.config.units import MIB
 
 ALWAYS_WORTH_IT = 64 * MIB
 GIVE_UP_AFTER = 4  # restores in a row that the server made no use of
+SHORTEST_IDLE = 0.5  # seconds before idle slots are saved ahead of a swap
 
 
 @dataclass
@@ -37,6 +38,9 @@ class CacheStats:
     whole_replies_fail: bool = False  # a hybrid's template rewrites replies, so don't save them
     saves_only_window: bool = False  # its files lack the cells that a step back would need
     failure: str = ""  # why the last save failed, if it did
+    has_missed_ram: bool = False  # a server of it could not write to the RAM tier
+    estimated_bytes_per_token: float = 0
+    idle_before_saving: float = SHORTEST_IDLE
     reply_lengths: deque[int] = field(default_factory=lambda: deque(maxlen=50))
 
     @property
@@ -68,6 +72,18 @@ class CacheStats:
         rates = [size / length for length, size in self.files.values()]
         is_proportional = len(rates) > 1 and max(rates) < 1.25 * min(rates)
         return size * (tokens if is_proportional else min(tokens, 2 * length)) // length
+
+    def room_for(self, tokens: int) -> int:
+        """Enough for its file. The cells are known well, and checkpoints only by earlier files."""
+        cells = int(self.estimated_bytes_per_token * tokens)
+        return cells + cells // 50 + 3 * max(0, self.size_of(tokens) - cells) // 2 + 16 * tokens
+
+    def note_delay(self) -> None:
+        """A request met a save that was made ahead. Only a swap, which one spares, undoes this."""
+        self.idle_before_saving *= 2
+
+    def note_stop(self) -> None:
+        self.idle_before_saving = max(SHORTEST_IDLE, self.idle_before_saving / 2)
 
     def worth_saving(self, tokens: int, at_stake: int) -> bool:
         """`at_stake` counts the tokens that no other snapshot holds."""

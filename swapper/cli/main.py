@@ -69,6 +69,12 @@ def build_parser() -> argparse.ArgumentParser:
     logs.add_argument("name", nargs="?", metavar="NAME", help="a model, or `upstream` for all")
     logs.add_argument("--follow", "-f", action="store_true", help="keep showing new lines")
 
+    summary = "finish running replies, free all memory, and refuse requests until resumed"
+    pause = _command(commands, "pause", summary, "pausing:pause", "url")
+    summary = "resume by itself after this long, such as 90m or 2h"
+    pause.add_argument("--for", dest="duration", metavar="DURATION", help=summary)
+    _command(commands, "resume", "end a pause", "pausing:resume", "url")
+
     models = _group(commands, "models", "list, load, unload or plan the models")
     summary = "show each model's state, memory, slots and queue"
     _command(models, "list", summary, "models:list_models", "url config json")
@@ -81,7 +87,9 @@ def build_parser() -> argparse.ArgumentParser:
     load.add_argument("--reset", action="store_true", help="go back to the config's size")
     summary = "stop a model once its replies have finished"
     unload = _command(models, "unload", summary, "models:unload_model", "url")
-    unload.add_argument("name", metavar="NAME")
+    which = unload.add_mutually_exclusive_group(required=True)
+    which.add_argument("name", nargs="?", metavar="NAME")
+    which.add_argument("--all", action="store_true", help="stop every model")
     summary = "show what the models need and what fits, without loading any"
     plan = _command(models, "plan", summary, "plan:run", "url config budget json")
     plan.add_argument("name", nargs="?", metavar="NAME", help="a model, or the path of a folder")

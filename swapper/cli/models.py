@@ -55,9 +55,10 @@ def load_model(args: Namespace) -> None:
 
 
 def unload_model(args: Namespace) -> None:
+    which = "" if args.all else f"/{quote(args.name, safe='')}"
     with showing_progress(client := Client(args.url), args.name):
-        client.open("POST", f"/api/models/unload/{quote(args.name, safe='')}", timeout=None)
-    print(f"{printable(args.name)} is unloaded.")
+        client.open("POST", f"/api/models/unload{which}", timeout=None)
+    print("Every model is unloaded." if args.all else f"{printable(args.name)} is unloaded.")
 
 
 def models_table(models: list[dict[str, Any]]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from swapper.errors import printable
 
-_COLOURS = {"ready": 32, "starting": 33, "draining": 33, "stopping": 33, "failed": 31}
+_COLOURS = {"ready": 32, "starting": 33, "draining": 33, "stopping": 33, "parked": 36, "failed": 31}
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:

@@ -11,6 +11,7 @@ from swapper.config.units import format_size
 from swapper.errors import CommandError, printable
 
 INTERVAL = 0.2
+_LEAVING = ("draining", "stopping")
 
 
 def _doing(status: dict[str, Any], name: str) -> tuple[str, str]:
@@ -32,16 +33,22 @@ def _doing(status: dict[str, Any], name: str) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def showing_progress(client: Client, name: str) -> Iterator[None]:
-    """A line that is rewritten on a terminal, and elsewhere a line for each stage."""
+def showing_progress(client: Client, name: str | None) -> Iterator[None]:
+    """A line that is rewritten on a terminal, and elsewhere a line for each stage.
+
+    With no `name` it is about any model that is leaving.
+    """
     done, is_terminal = threading.Event(), sys.stderr.isatty()
 
     def report() -> None:
         last = ""
         with contextlib.suppress(CommandError):  # the request itself will report it
             while not done.wait(INTERVAL):
-                stage, detail = _doing(client.ask("GET", "/api/status"), name)
-                line = printable(f"{name}: {stage}{detail}")
+                status = client.ask("GET", "/api/status")
+                leaving = (m["id"] for m in status["models"] if m["state"] in _LEAVING)
+                subject = name or next(leaving, "")
+                stage, detail = _doing(status, subject)
+                line = printable(f"{subject}: {stage}{detail}")
                 if stage and is_terminal:
                     print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
                 elif stage and stage != last:

@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from swapper.cli.configs import read_source, source_of, split_address
+from swapper.config.sections import Snapshots
 from swapper.config.types import Config
 from swapper.engines import engine_for
 from swapper.errors import CommandError
+from swapper.system import watchdog
 from swapper.system.storage import config_home
 
 MARK = (
@@ -45,6 +47,10 @@ def _quoted(text: object) -> str:
     return f'"{escaped}"' if any(c in plain for c in " '\"\\;") else plain
 
 
+def _command_line(argv: Sequence[object]) -> str:
+    return " ".join(_quoted(word).replace("$", "$$") for word in argv)
+
+
 def _hardening(config: Config, *, for_user: bool) -> list[str]:
     """Nothing here hides devices or home folders, as GPUs and models live there."""
     lines = [] if for_user else ["ProtectSystem=full"]
@@ -62,6 +68,8 @@ def unit_text(argv: Sequence[object], config: Config, env_file: Path, *, for_use
     longest_stop = max((model.unload_timeout for model in config.models.values()), default=0)
     stop_timeout = math.ceil(config.shutdown_timeout + longest_stop + SAVING_ALLOWANCE)
     environment = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
+    sweep = [sys.executable, "-P", "-m", watchdog.__name__]
+    ram_folder = getattr(config.snapshots, "memory_dir", Snapshots().memory_dir)
     lines = [
         MARK,
         "[Unit]",
@@ -70,12 +78,14 @@ def unit_text(argv: Sequence[object], config: Config, env_file: Path, *, for_use
         "",
         "[Service]",
         "Type=notify",
-        "ExecStart=" + " ".join(_quoted(word).replace("$", "$$") for word in argv),
+        "ExecStart=" + _command_line(argv),
         f"ExecReload={shutil.which('kill') or '/bin/kill'} -HUP $MAINPID",
         *([] if for_user else [f"User={os.environ.get('SUDO_USER') or getpass.getuser()}"]),
         f"WorkingDirectory={_plain(Path.cwd())}",
         *(f"Environment={_quoted(entry)}" for entry in environment),
         f"EnvironmentFile=-{_plain(env_file)}",
+        "# systemd kills the helper that would empty the RAM tier after a crash.",
+        "ExecStopPost=-" + _command_line([*sweep, Path(ram_folder).expanduser()]),
         "Restart=on-failure",
         "WatchdogSec=60",
         "# Only swapper gets SIGTERM, so that it can finish replies and save caches first.",

@@ -13,7 +13,7 @@ from swapper.cli.client import Client, NotRunning
 from swapper.cli.models import models_table
 from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration, format_size
-from swapper.errors import CommandError, printable
+from swapper.errors import CommandError, pause_end, printable
 
 SHOWN_WAITING = 15
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -50,6 +50,9 @@ def describe(status: dict[str, Any], url: str) -> str:
         table(("DEVICE", "", "USED", "BUDGET"), memory),
         models_table(status["models"]),
     ]
+    if status.get("paused"):
+        end = pause_end(status["paused_until"])
+        parts[0] += f"\nIt is paused {end}, and refuses requests. `swapper resume` ends the pause."
     if "nodes" in status:
         nodes = list(map(_node, status["nodes"]))
         parts.append(table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), nodes))
@@ -67,9 +70,14 @@ def describe(status: dict[str, Any], url: str) -> str:
         f"Loads: {totals['loads']}.\n"
         f"Prompt tokens: {totals['tokens_reused']} reused, {totals['tokens_evaluated']} evaluated. "
         f"The cache has saved {format_duration(totals['seconds_saved'])}.\n"
-        f"Snapshots: {snapshots['count']}, taking {format_size(snapshots['bytes'])} of "
-        f"{format_size(snapshots['max_bytes'])}; {format_size(snapshots['bytes_written'])} written."
+        f"Snapshots: {snapshots['count']}, taking {_share(snapshots)} on the disk"
     )
+    in_ram = snapshots.get("memory", {})
+    parts[-1] += f" and {_share(in_ram)} in RAM." if in_ram.get("max_bytes") else "."
+    parts[-1] += f" Written to the disk: {format_size(snapshots['bytes_written'])}."
+    if problem := in_ram.get("problem"):
+        outcome = "Fewer snapshots fit in RAM" if in_ram["max_bytes"] else "None is kept in RAM"
+        parts[-1] += f"\n{outcome}, as {printable(problem)}."
     if count := snapshots.get("unusable_count"):
         size = format_size(snapshots["unusable_bytes"])
         parts[-1] += f"\nUnusable snapshots: {count}, taking {size}. They are deleted first."
@@ -80,6 +88,10 @@ def describe(status: dict[str, Any], url: str) -> str:
     return "\n\n".join(parts)
 
 
+def _share(tier: dict[str, Any]) -> str:
+    return f"{format_size(tier['bytes'])} of {format_size(tier['max_bytes'])}"
+
+
 def _node(node: dict[str, Any]) -> tuple[object, ...]:
     loaded = ", ".join(m["id"] for m in node["models"] if m["state"] not in ("stopped", "failed"))
     requests = sum(model["queued"] + model["in_flight"] for model in node["models"])
@@ -87,7 +99,7 @@ def _node(node: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _memory(figures: dict[str, Any], width: int = 20) -> tuple[str, str, str]:
-    used, budget = figures["used"], figures["budget"]
+    used, budget = figures["used"] + figures.get("snapshots", 0), figures["budget"]
     filled = min(width, round(width * used / budget)) if budget else 0
     bar = "[" + "#" * filled + "." * (width - filled) + "]"
     return bar, format_size(used), format_size(budget) if figures["limited"] else "none"

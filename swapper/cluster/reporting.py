@@ -32,13 +32,13 @@ class Reporter:
         return Offer(
             aliases=runtime.config.models[name].aliases,
             unlisted=runtime.config.models[name].unlisted,
-            state=model.state,
+            state=model.state.replace("parked", "stopped"),  # which version 1 doesn't have
             queued=sum(not call.is_running for call in calls),
             in_flight=sum(call.is_running for call in calls),
             slots={"": tags.count(frozenset()) or len(tags), **Counter(itertools.chain(*tags))},
             open=dict(Counter(call.tag for call in calls)),
             memory=dict(model.need() or {}),
-            fits=victims is not None,
+            fits=victims is not None and not runtime.view.is_paused,
             eviction_seconds=sum(map(self._eviction_seconds, victims or ())),
             load_seconds=model.load_seconds,
             reply_seconds=runtime.activity.average_reply_seconds(name),

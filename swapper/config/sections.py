@@ -6,6 +6,8 @@ from typing import Any, Literal
 from swapper.config.decoding import Section, key
 from swapper.config.units import GIB, MIB
 from swapper.config.values import (
+    BudgetSize,
+    Call,
     Count,
     Depth,
     Names,
@@ -35,6 +37,11 @@ class Snapshots(Section):
     dir: str = key("", "Their folder. Default: $XDG_CACHE_HOME/swapper.")
     max_size: Size = key(20 * GIB, "The most disk space that they may take.")
     ttl: Seconds = key(7 * 86400, "Delete one that has not been used for this long. 0: never.")
+    memory: BudgetSize = key("auto", "The most RAM that they may take. auto: half of what is free.")
+    memory_dir: str = key("/dev/shm", "A folder that lies in RAM.")
+    flush_after: Seconds = key(
+        900, "Move one from RAM to the disk once it has been idle this long."
+    )
 
 
 class Filters(Section):
@@ -67,6 +74,11 @@ class Advertised(Section):
 
 class Compat(Section):
     ignore_websockets: bool = key(False, "Websockets neither load the model nor keep it loaded.")
+
+
+class ParkRoutes(Section):
+    sleep: Call = key(MISSING, "The call that frees its GPU memory, such as POST /sleep.")
+    wake: Call | None = key(None, "The call that takes it back. None if a request does that.")
 
 
 class Group(Section):

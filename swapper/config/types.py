@@ -18,6 +18,7 @@ from swapper.config.sections import (
     Hooks,
     Limits,
     Matrix,
+    ParkRoutes,
     Peer,
     Profile,
     Routing,
@@ -80,11 +81,15 @@ class Model(Section):
     cpu_fallback: bool = key(False, "If it can't fit even alone, put fewer layers on the GPU.")
     slot_tags: dict[str, SlotTag] = key({}, "Slots reserved for requests that carry a tag.")
     rewrite_container: bool = key(True, "Add the slot folder to a docker run or podman run.")
+    park: Literal["vllm", "sglang", "comfyui"] | ParkRoutes | None = key(
+        None, "How its server frees the GPU and keeps running, so that it needn't be stopped."
+    )
+    preload: Literal["idle"] | None = key(None, "idle: load it whenever its memory is free.")
 
     @property
     def launch(self) -> tuple[object, ...]:
         """What a running process can't take on without a restart."""
-        command = self.cmd, self.cmd_stop, self.env, self.rewrite_container
+        command = self.cmd, self.cmd_stop, self.env, self.rewrite_container, self.park
         return *command, self.proxy, self.check_endpoint
 
     @property

@@ -1,5 +1,6 @@
 """The kinds of scalar that config keys take, each with its check."""
 
+import json
 import math
 import re
 from typing import Annotated, Literal
@@ -81,6 +82,18 @@ def _command(text: str) -> tuple[str, ...]:
     return split_command(text)
 
 
+def _call(text: str) -> tuple[str, str, str]:
+    """The method, the path, and any JSON body."""
+    found = re.fullmatch(r"(?:(GET|POST|PUT|DELETE)\s+)?(/\S*)\s*(.*)", text.strip(), re.I | re.S)
+    if not found:
+        raise ValueError(f'"{text}" is not a call. Write it like POST /sleep')
+    try:
+        json.loads(found[3] or "{}")
+    except ValueError:
+        raise ValueError("what follows the path is not JSON. Write it like POST /x {}") from None
+    return (found[1] or "POST").upper(), found[2], found[3]
+
+
 def _log_level(text: str) -> str:
     level = text.strip().lower().removesuffix("ing")
     return level if level in LOG_LEVELS else "info"  # as in llama-swap
@@ -117,4 +130,5 @@ NatsUrls = Annotated[str, Parsed(_nats_urls)]
 Origin = Annotated[str, Parsed(_origin)]
 Variable = Annotated[tuple[str, str], Parsed(_variable)]
 Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]
+Call = Annotated[tuple[str, str, str], Parsed(_call)]
 Command = Annotated[tuple[str, ...], Parsed(_command)]

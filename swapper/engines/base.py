@@ -4,6 +4,8 @@ As they stand, the two run any command that answers HTTP. A kind of server claim
 `may_run`, overrides what it knows better, and is listed in `ENGINES`.
 """
 
+import os
+import shutil
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -119,6 +121,20 @@ class Engine:
     def warnings(self, *, snapshots: bool) -> Iterable[str]:
         """What will go wrong at a start, as far as the command shows."""
         return ()
+
+    def obstacle(self) -> str | None:
+        """What is sure to make a start fail. It is asked before any model makes way."""
+        if not self.model.cmd:
+            return failures.NO_COMMAND
+        name, path = self.model.cmd[0], dict(self.model.env).get("PATH")
+        if shutil.which(name, path=path):
+            return None
+        error = PermissionError() if shutil.which(name, os.F_OK, path) else FileNotFoundError()
+        return failures.unusable_program(name, error, self.how_to_install())
+
+    def own_port(self) -> int | None:
+        """The fixed port that its server will open on this machine."""
+        return None if self.model.port else fill_in(self.model, Setup(0)).own_port
 
     def plan(self, setup: Setup) -> Launch:
         return replace(fill_in(self.model, setup), fingerprint=self.fingerprint())

@@ -27,6 +27,10 @@ class Estimate:
     def memory(self) -> dict[str, int]:
         return {device: parts.total for device, parts in self.parts.items()}
 
+    @property
+    def cache(self) -> int:
+        return sum(parts.cache for parts in self.parts.values())
+
 
 class Estimator(Protocol):
     context: int  # tokens for all slots together

@@ -9,6 +9,7 @@ OUT_OF_MEMORY = re.compile(
     r"|cannot allocate memory|insufficient memory|MemoryError",
     re.IGNORECASE,
 )
+NO_COMMAND = "it has no `cmd` in the config. Add one."
 _ANY_ERROR = re.compile(r"error|failed|fatal|abort|assert", re.IGNORECASE)
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]{8,} [A-Z] ")
 
@@ -38,6 +39,10 @@ def explain(output: str, known: Mapping[str, str]) -> str:
         return "It printed nothing."
     errors = [line for line in lines[-20:] if _ANY_ERROR.search(line)]
     return f"Its last output was: {' | '.join((errors or lines)[-3:])}"
+
+
+def port_taken(port: int) -> str:
+    return f"another program is listening on its port {port}. Stop that, or use ${{PORT}}."
 
 
 def unusable_program(name: str, error: OSError, how_to_install: str) -> str:

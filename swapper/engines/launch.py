@@ -19,11 +19,13 @@ class Setup:
 
     port: int
     slot_dir: Path | None = None
+    ram_dir: Path | None = None  # where links in that folder lead
     snapshots: bool = False
     has_saved: bool = False  # an earlier process of the command has
     can_write: bool = False  # in the snapshots' folder, for now
     is_shared: bool = False  # by several API keys
     spare_ram: int | None = None  # for a cache of the server's own; None with no limit
+    skips_warm_up: bool = False
     earlier: Capabilities | None = None  # of the model's last process
 
 

@@ -1,5 +1,6 @@
 """The books: what each model needs, what the running ones hold, and what the budget is."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 
@@ -11,7 +12,8 @@ from swapper.memory import budget, learned, needs
 from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
 from swapper.memory.needs import Figures, Need
-from swapper.system.devices import HOST, Device, Memory, gpus_of
+from swapper.system import host
+from swapper.system.devices import HOST, Device, Memory, all_gpus_of, larger
 
 RELEASE_TIMEOUT = 20
 WORTH_WRITING = 1.01  # growth of a peak
@@ -23,6 +25,7 @@ class Accountant:
         self.devices = read_devices()
         self.foreign = {device.name: device.used for device in self.devices}
         self.figures: dict[str, Figures] = {}
+        self.snapshot_bytes: Callable[[], int] = lambda: 0  # in RAM
         self._meters: dict[str, tuple[Meter, Figures | None]] = {}
         self._unwritten: dict[str, Learned] = {}
         self._warned: set[str] = set()
@@ -78,6 +81,30 @@ class Accountant:
             return room // 4 if loaded is None else (room - loaded) * 3 // 4
         return (room - max(estimate.total, (loaded or 0) + estimate.growth)) * 3 // 4
 
+    async def ram_for_snapshots(self, models_need: int) -> int:
+        """What is left of the host's budget, and of the RAM that is really there."""
+        meters, before = [meter for meter, _ in self._meters.values()], self.snapshot_bytes()
+
+        def read() -> Device:
+            for meter in meters:
+                meter.look(quickly=True)
+            return host.read()
+
+        ram = await run_sync(read)
+        ours = sum(meter.private for meter in meters) + max(before, self.snapshot_bytes())
+        room = budget.capacity(ram) - max(0, ram.used - ours)
+        return min(room, self.capacity.get(HOST, room)) - models_need
+
+    def has_measured(self, model: Model) -> bool:
+        figures = self.figures.get(model.id)
+        return bool(figures and figures.learned and not figures.is_in_doubt)
+
+    def cache_per_token(self, model: Model) -> float:
+        figures = self.figures.get(model.id)
+        if not (figures and figures.estimate and figures.estimator):
+            return 0
+        return figures.estimate.cache / max(1, figures.estimator.context)
+
     def advice(self, model: Model, within: Memory) -> str:
         figures = self.figures.get(model.id)
         return figures.estimator.advice(within) if figures and figures.estimator else ""
@@ -118,7 +145,8 @@ class Accountant:
 
     def _foreign(self, device: Device, meters: list[Meter]) -> int:
         if device.name == HOST:
-            return max(0, device.used - sum(meter.private for meter in meters))
+            ours = sum(meter.private for meter in meters) + self.snapshot_bytes()
+            return max(0, device.used - ours)
         own = [(meter, device.held_by(meter.pids)) for meter in meters]
         if any(size is None and not meter.held for meter, size in own):
             return self.foreign.get(device.name, 0)  # a load is under way that can't be told apart
@@ -129,7 +157,7 @@ class Accountant:
 
     async def open(self, model: Model) -> Meter:
         figures = self.figures.get(model.id)
-        has_gpus = bool(gpus_of(self.devices))
+        has_gpus = bool(all_gpus_of(self.devices))
         estimate = figures.estimate if figures else None
         meter = await run_sync(Meter, estimate, True) if has_gpus else Meter(estimate, False)
         for other, _ in self._meters.values():
@@ -149,8 +177,7 @@ class Accountant:
 
     def must_measure_first(self, model: Model) -> bool:
         """Before it serves: for its first figure, or before another load blurs a GPU's change."""
-        figures = self._meters[model.id][1]
-        return bool(gpus_of(self.devices)) or figures is None or figures.learned is None
+        return bool(all_gpus_of(self.devices) or model.park) or not self.has_measured(model)
 
     async def measure(
         self, model: Model, port: int | None, load_seconds: float, *, quickly: bool
@@ -162,16 +189,32 @@ class Accountant:
         if figures is None:
             return None
         before = figures.learned
-        peak = needs.larger(before.peak if before else {}, held)
+        if is_first and (figures.is_in_doubt or meter.is_in_doubt):
+            # Another program would hardly start during two loads, and take the same each time.
+            earlier = sum(before.loaded.values()) if before else 0
+            is_confirmed = math.isclose(sum(held.values()), earlier, rel_tol=0.1)
+            before = None if figures.is_in_doubt else before
+            figures.is_in_doubt = meter.is_in_doubt and not is_confirmed
+        peak = larger(before.peak if before else {}, held)
         if before is None and figures.estimate:  # RAM that the first long prompt will touch
             peak[HOST] += figures.estimate.parts[HOST].growth
         loaded = held if is_first or before is None else before.loaded
         grew = not before or any(n > before.peak.get(d, 0) * WORTH_WRITING for d, n in peak.items())
         if grew or is_first:
-            figures.learned = Learned(learned.VERSION, loaded, peak, load_seconds)
-            self._unwritten[figures.key] = figures.learned
+            at_least = dict(figures.at_least) if figures.at_least else None
+            figures.learned = Learned(learned.VERSION, loaded, peak, load_seconds, at_least)
+            if not figures.is_in_doubt:
+                self._unwritten[figures.key] = figures.learned
         need = needs.need_of(model, figures, self.devices, self.budget or {})
         return needs.raised_to(need, held).memory
+
+    def meter_of(self, name: str) -> Meter:
+        return self._meters[name][0]
+
+    def note_change(self, name: str) -> None:
+        """It takes or frees memory, which blurs what the others measure by a device's change."""
+        for other, (meter, _) in self._meters.items():
+            meter.is_disturbed |= other != name
 
     async def write(self) -> None:
         while self._unwritten:
@@ -192,7 +235,7 @@ class Accountant:
             return
         meter, began = self._meters[name][0], time.monotonic()
         try:
-            while gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
+            while all_gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
                 if (waited := time.monotonic() - began) > RELEASE_TIMEOUT:
                     where = f"{' and '.join(gpus)} still shows its memory in use"
                     fix = "Going on; if it is a container, give it a cmdStop"
@@ -201,8 +244,7 @@ class Accountant:
                 await anyio.sleep(min(0.1, 0.005 + waited / 10))
         finally:
             del self._meters[name]
-            for other, _ in self._meters.values():
-                other.is_disturbed = True
+            self.note_change(name)
 
     def _warn_once(self, message: str) -> None:
         if message and message not in self._warned:

@@ -1,11 +1,14 @@
 """Saying that a model doesn't fit."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.memory.accountant import Accountant
-from swapper.system.devices import Memory
+from swapper.system.devices import MIG, Device, Memory, gpus_of
+
+_ORDER = "CUDA_DEVICE_ORDER"
 
 
 def shortfall(need: Memory, budget: Memory, foreign: Memory, resident: Memory | None = None) -> str:
@@ -21,6 +24,19 @@ def shortfall(need: Memory, budget: Memory, foreign: Memory, resident: Memory | 
             text += f", and resident models hold {format_size(held)} of that" if held else ""
             parts.append(text)
     return "; ".join(parts)
+
+
+def order_warnings(models: Iterable[Model], devices: Sequence[Device]) -> Iterator[str]:
+    """Setting the order for them would move commands that work to another GPU."""
+    cards = [gpu for gpu in gpus_of(devices) if gpu.name.startswith("cuda") and MIG not in gpu.name]
+    if len({gpu.total for gpu in cards}) < 2 or os.environ.get(_ORDER) == "PCI_BUS_ID":
+        return
+    if names := [model.id for model in models if dict(model.env).get(_ORDER) != "PCI_BUS_ID"]:
+        yield (
+            "The GPUs differ, and CUDA may number them otherwise than nvidia-smi does, so "
+            f'"{names[0]}" can be counted on the wrong one until it has run. Set '
+            f"{_ORDER}=PCI_BUS_ID, and check the GPU numbers in your commands."
+        )
 
 
 def fit_warnings(models: Iterable[Model], accountant: Accountant) -> Iterator[str]:

@@ -13,11 +13,12 @@ KEPT_FOR = 365 * 86400
 _NAMES = "[0-9a-f]" * 32 + ".json"
 
 
-class Learned(msgspec.Struct, frozen=True):
+class Learned(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     loaded: dict[str, int]  # bytes by device, just after the load
     peak: dict[str, int]
     load_seconds: float
+    at_least: dict[str, int] | None = None  # shown by running out of memory
 
 
 def _path(key: str) -> Path:

@@ -9,7 +9,7 @@ from swapper.engines import engine_for
 from swapper.engines.estimator import Estimate, Estimator
 from swapper.memory import learned
 from swapper.memory.learned import Learned
-from swapper.system.devices import HOST, Device, Memory
+from swapper.system.devices import HOST, Device, Memory, larger
 from swapper.system.hashing import digest
 
 Source = Literal["declared", "measured", "estimated", "unknown"]
@@ -31,6 +31,7 @@ class Figures:
     learned: Learned | None = None
     is_precise: bool = False  # the precise estimate has been tried
     at_least: Memory | None = None  # shown by running out of memory
+    is_in_doubt: bool = False  # `learned` may hold another program's memory, so it isn't stored
     warning: str = ""
 
 
@@ -38,7 +39,8 @@ def gather(
     model: Model, devices: Sequence[Device], known: Figures | None, *, precise: bool
 ) -> Figures:
     """Reads files and may run a program. `known` is kept if nothing has changed since."""
-    engine, names = engine_for(model), [(d.name, d.uuid) for d in devices]
+    # Stored figures are named by this, which has never held an AMD card's id.
+    engine, names = engine_for(model), [(d.name, d.uuid * ("cuda" in d.name)) for d in devices]
     figures, key = known, digest(engine.fingerprint(), names)
     if figures and figures.key == key and figures.estimator is None:  # it may have been downloaded
         figures.estimator = engine.estimator(devices)
@@ -49,6 +51,7 @@ def gather(
         figures = Figures(key, estimator, estimator.estimate() if estimator else None)
         try:
             figures.learned = learned.read(key)
+            figures.at_least = figures.learned.at_least if figures.learned else None
         except ValueError as error:
             figures.warning = f'{error}, so "{model.id}" will be measured again.'
     if precise and figures.estimator and not (figures.is_precise or figures.learned or model.vram):
@@ -60,7 +63,8 @@ def gather(
 def need_of(model: Model, known: Figures | None, devices: Sequence[Device], budget: Memory) -> Need:
     need = Need()
     if model.vram is not None:
-        need = Need(_declared(model, devices, budget), "declared")
+        seen = known.learned.loaded if known and known.learned else {}
+        need = Need(_declared(model, devices, budget, seen), "declared")
         if known and known.learned:  # too low a figure makes it run alone, and never bans it
             loaded = known.learned.loaded.items()
             need = raised_to(need, {d: min(size, budget.get(d, size)) for d, size in loaded})
@@ -88,18 +92,19 @@ def raised_to(need: Need, taken: Memory) -> Need:
     return Need({**known, **beyond}, "measured") if beyond else need
 
 
-def larger(one: Memory, other: Memory) -> dict[str, int]:
-    return {device: max(one.get(device, 0), other.get(device, 0)) for device in {**one, **other}}
-
-
-def _declared(model: Model, devices: Sequence[Device], budget: Memory) -> Memory:
+def _declared(model: Model, devices: Sequence[Device], budget: Memory, seen: Memory) -> Memory:
+    """`seen` is what it has held, which tells the GPUs better than its command does."""
     assert model.vram is not None
     if isinstance(model.vram, dict):
         return {device.lower(): size for device, size in model.vram.items()}
-    if shares := engine_for(model).gpu_shares(devices):
+    shares = engine_for(model).gpu_shares(devices)
+    on_gpus = {device: size for device, size in seen.items() if device != HOST}
+    if shares and on_gpus and not shares.keys() <= on_gpus.keys():
+        shares = {device: size / sum(on_gpus.values()) for device, size in on_gpus.items()}
+    if shares:
         return {device: int(model.vram * share) for device, share in shares.items()}
-    seen = {device.name for device in devices}
-    unseen = [device for device in budget if device not in seen]  # a GPU that only the user knows
+    known = {device.name for device in devices}
+    unseen = [device for device in budget if device not in known]  # a GPU that only the user knows
     return {unseen[0] if unseen else HOST: model.vram}
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import anyio
 
 from swapper.config.types import Config
+from swapper.config.units import format_size
 from swapper.runtime.calls import Call
 from swapper.runtime.commands import Commands
 from swapper.runtime.core import Core
@@ -37,6 +38,8 @@ class Runtime:
                 core = Core(config, events, tasks, guard)
                 await core.open(name)
                 yield cls(core)
+                if size := core.store.ram.size:
+                    events.tell(f"Writing {format_size(size)} of snapshots from RAM to the disk.")
                 await core.store.close()
                 await core.accountant.write()
                 tasks.cancel_scope.cancel()

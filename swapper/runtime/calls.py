@@ -8,6 +8,8 @@ from swapper.cache.conversations import Conversation, Usage
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import SlotRequest
 
+LOAD = "load"  # the route of a call that only wants its model loaded
+
 
 @dataclass
 class Progress:

@@ -11,7 +11,7 @@ from swapper.engines.base import Size
 from swapper.errors import Refusal, shutting_down
 from swapper.memory.fit_warnings import fit_warnings
 from swapper.runtime import sessions
-from swapper.runtime.calls import Call
+from swapper.runtime.calls import LOAD, Call
 from swapper.runtime.core import Core
 from swapper.runtime.leases import Requests
 from swapper.runtime.sizing import Sizing, check_fit
@@ -27,7 +27,7 @@ class Commands:
 
     async def load(self, model: Model) -> None:
         """Wait in line like any request, until the model is ready."""
-        call, waiting, refusals = Call(model.id, "load"), anyio.CancelScope(), []
+        call, waiting, refusals = Call(model.id, LOAD), anyio.CancelScope(), []
 
         def interrupt(refusal: Refusal) -> None:
             refusals.append(refusal)
@@ -56,11 +56,37 @@ class Commands:
 
     async def unload(self, name: str | None = None) -> None:
         """Wait until its running replies have finished and it has stopped. By default, all."""
+        refusal = Refusal("cancelled", "The model was unloaded before it had loaded.")
+        for number, call in list(self._core.calls.items()):
+            if call.route == LOAD and name in (None, call.model) and not call.is_running:
+                self._requests.interrupt(number, refusal)
         instances = [i for other, i in self._core.instances.items() if name in (None, other)]
         for instance in instances:
             self._core.dispatch(messages.UnloadAsked(instance.model.id, "an unload was asked for"))
         for instance in instances:
             await instance.gone.wait()
+
+    async def pause(self, seconds: float | None) -> str:
+        """Returns once all memory is free, with a warning if a restart would end the pause."""
+        core = self._core
+        core.pauses.begin(seconds)
+        self._turn_away(core.pauses.refusal())
+        stopping = list(core.instances.values())
+        warning = await core.pauses.store()
+        for instance in stopping:
+            await instance.gone.wait()
+        await core.store.flush()
+        return warning
+
+    async def resume(self) -> str:
+        self._core.pauses.end()
+        return await self._core.pauses.store()
+
+    def _turn_away(self, refusal: Refusal) -> None:
+        """Those that have their model's turn, and still wait for a slot."""
+        for instance in self._core.instances.values():
+            if instance.pool:
+                instance.pool.tell(Closed(refusal))
 
     def set_slot_tags(self, model: Model, slot: int, tags: list[str] | None) -> list[str]:
         """None goes back to the config's. Returns those that the slot has now."""
@@ -92,9 +118,7 @@ class Commands:
         """Turn away whoever waits, let running replies finish, save, and stop every model."""
         core = self._core
         core.dispatch(messages.ShutdownBegan())
-        for instance in core.instances.values():
-            if instance.pool:
-                instance.pool.tell(Closed(shutting_down()))
+        self._turn_away(shutting_down())
         with anyio.move_on_after(core.config.shutdown_timeout):
             await self._all_stopped()
             while core.calls:  # those to peers, and last bytes to slow clients
@@ -113,6 +137,8 @@ class Commands:
         message = "swapper shut down before this reply was finished. See shutdownTimeout."
         for number in list(self._core.calls):
             self._requests.interrupt(number, Refusal("shutting_down", message))
+        for instance in self._core.instances.values():
+            instance.abandon_jobs()
 
     async def _all_stopped(self) -> None:
         for instance in list(self._core.instances.values()):

@@ -18,40 +18,48 @@ from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
 from swapper.errors import Refusal
 from swapper.memory.accountant import Accountant
-from swapper.memory.fit_warnings import fit_warnings
+from swapper.memory.fit_warnings import fit_warnings, order_warnings
 from swapper.runtime import explain, snapshot_identity
-from swapper.runtime.calls import Call
+from swapper.runtime.calls import LOAD, Call
 from swapper.runtime.history import History
-from swapper.runtime.instance import Instance, Services
+from swapper.runtime.instance import Instance, Purpose
 from swapper.runtime.lifecycle import Lifecycle
 from swapper.runtime.model_specs import spec_of
+from swapper.runtime.pauses import Pauses
 from swapper.runtime.prefetch import Prefetcher
+from swapper.runtime.preloading import keep_preloading
+from swapper.runtime.services import Services
 from swapper.scheduling import messages
-from swapper.scheduling.eviction import Limits, Spec
+from swapper.scheduling.eviction import Limits, Spec, usage
 from swapper.scheduling.hold_turns import STRICT, HoldPolicy
 from swapper.scheduling.scheduler import Scheduler
+from swapper.system.devices import HOST
 from swapper.system.process import Watchdog
 from swapper.telemetry.activity import Activity
 from swapper.telemetry.events import Events
 from swapper.telemetry.jobs import Jobs
 
 HOUSEKEEPING_INTERVAL = 2
+RAM_INTERVAL = 1
 
 
 class Core:
     def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
         self.events, self.jobs = events, Jobs(tasks, events)
         self.node = config.cluster.name if config.cluster else socket.gethostname()
-        self.store = Store(config.snapshots, self.jobs)
+        self.store = Store(config.snapshots, self.jobs, self._ram_for_snapshots)
+        guard.watch_folder(self.store.ram.folder.path)
         self.activity = Activity(lambda: self.config.metrics_max_in_memory)
         events.listen(self.activity.record)
         self.accountant = Accountant(config.budget, events.warn)
+        self.accountant.snapshot_bytes = lambda: self.store.ram.size
+        self.pauses = Pauses(events, self.dispatch)
         parts = self.store, self.accountant, guard, self.jobs
-        self.services = Services(config, events, *parts, self.dispatch)
+        self.services = Services(config, events, *parts, self.dispatch, self._has_rival)
         self.histories: defaultdict[str, History] = defaultdict(History)
         self.scheduler = Scheduler(*self._for_scheduler())
         self._lifecycle = Lifecycle(self.services, self.scheduler, self.histories)
-        self.instances = self._lifecycle.instances
+        self.instances, self.stop_reasons = self._lifecycle.instances, self._lifecycle.stop_reasons
         self._prefetcher = Prefetcher(self.services, lambda: self.scheduler.closing)
         self.calls: dict[int, Call] = {}
         self.open_calls: Counter[str] = Counter()  # by model
@@ -75,8 +83,29 @@ class Core:
             await self.accountant.survey(models)
         for warning in fit_warnings(models, self.accountant):
             self.events.warn(warning)
+        for warning in (
+            order_warnings(models, self.accountant.devices) if self.config.budget else ()
+        ):
+            self.events.warn(warning)
+        with self.events.containing_faults("maintaining the snapshots"):
+            await self.store.maintain_ram()
+        await self.pauses.open(config_name)
+        preloading = self.services, self.scheduler, self.as_run, self._lifecycle.assess
+        self.jobs.keep_running("preloading", keep_preloading, *preloading)
+        self.jobs.keep_running("maintaining the snapshots", self._keep_ram)
         self.jobs.keep_running("keeping time", self._keep_time)
         self.jobs.keep_running("housekeeping", self._keep_house)
+
+    def _has_rival(self, name: str) -> bool:
+        return self.scheduler.has_rival(name)
+
+    async def _ram_for_snapshots(self) -> int:
+        """Beside the models that run now, and beside those that are about to."""
+        now, soon = [turn.spec for turn in self.scheduler.turns.values()], self.scheduler.expected()
+        if HOST in (self.accountant.budget or ()) and any(s.need is None for s in now + soon):
+            return 0  # a model of unknown size runs alone
+        needs = (usage(specs).get(HOST, 0) for specs in (now, soon))
+        return await self.accountant.ram_for_snapshots(max(needs))
 
     def serving(self, name: str) -> Instance | None:
         """The model's process, if it can answer now."""
@@ -128,6 +157,7 @@ class Core:
         """Wait for the model's turn. Raises Refusal. However it ends, `Left` must be sent."""
         admission = self._admissions[request] = asyncio.get_running_loop().create_future()
         try:
+            self.pauses.end_if_due()
             self.dispatch(messages.Arrived(request, name))
             result: Instance | Refusal = await admission
             if isinstance(result, Refusal):
@@ -139,6 +169,8 @@ class Core:
     def dispatch(self, event: messages.Event) -> None:
         now = time.monotonic()
         refusals: dict[str, Refusal] = {}
+        if isinstance(event, messages.Assessed) and event.is_doomed:  # it fails with no process
+            self._shown_states.setdefault(event.model, "stopped")
         for action in self.scheduler.handle(event, now):
             with self.events.containing_faults("scheduling"):
                 self._perform(action, now, refusals)
@@ -156,20 +188,32 @@ class Core:
             case messages.Assess(name):
                 self.jobs.start("sizing a model", self._lifecycle.assess, name)
             case messages.Start(name):
-                self._lifecycle.start(self.as_run(name))
+                self._lifecycle.start(self.as_run(name), self._purpose(name))
                 self._prefetcher.starting(name)
                 self._prefetcher.check_snapshots(self.as_run(name), self.calls.values())
-            case messages.Prepare(name):
+            case messages.Prepare(name) if name not in self.instances:
                 self._prefetcher.read_weights(self.as_run(name))
                 self._prefetcher.check_snapshots(self.as_run(name), self.calls.values())
             case messages.Stop(name, reason):
                 self._lifecycle.stop(name, reason)
+            case messages.Park(name, reason):
+                self._lifecycle.park(name, reason)
+            case messages.Wake(name):
+                self.instances[name].ask_to("serve")
+
+    def _purpose(self, name: str) -> Purpose:
+        if (wait := self.scheduler.waits.get(name)) is None:
+            return "preload"
+        routes = (self.calls[number].route for number in wait.requests if number in self.calls)
+        return "load" if all(route == LOAD for route in routes) else "request"
 
     def _decide(self, request: int, result: Instance | Refusal) -> None:
         if not self._admissions[request].cancelled():
             self._admissions[request].set_result(result)
 
     def _refusal(self, why: messages.Rejection, name: str, now: float) -> Refusal:
+        if why == "paused":
+            return self.pauses.refusal()
         if why != "never_fits":
             return explain.rejection(why, name, self.scheduler, self.histories[name].failure, now)
         return explain.never_fits(self.as_run(name), self.scheduler, self.accountant)
@@ -179,19 +223,21 @@ class Core:
         for name in dict.fromkeys([*self._shown_states, *self.scheduler.turns]):
             model = self.scheduler.models[name]
             shown = self._shown_states.get(name)
+            if model.turn is None:
+                del self._shown_states[name]
             if model.state == shown:
                 continue
-            reason = explain.state_reason(model, self._lifecycle.stop_reasons.get(name, ""))
+            reason = explain.state_reason(model, self.stop_reasons.get(name, ""))
             loaded = shown == "starting" and model.state in ("ready", "draining")
+            loaded = loaded and not (model.turn and model.turn.is_woken)
             seconds = model.load_seconds if loaded else None
-            self._shown_states[name] = model.state
+            if model.turn:
+                self._shown_states[name] = model.state
             if model.turn and (pool := self.instances[name].pool):
                 pool.tell(DrainChanged(model.state == "draining"))
             follower = self._prefetcher.followers.get(name) if loaded else None
             if follower and follower in self.config.models and follower not in self.instances:
                 self._prefetcher.read_weights_later(self.as_run(follower))
-            if model.turn is None:
-                del self._shown_states[name]
             change = {"state": model.state, "reason": reason, "load_seconds": seconds}
             self.events.publish("model", model=name, **change)
 
@@ -213,8 +259,15 @@ class Core:
         while True:
             ttl = self.store.settings.ttl or math.inf
             await anyio.sleep(min(HOUSEKEEPING_INTERVAL, max(ttl, 0.5)))
+            self.pauses.end_if_due()
             with self.events.containing_faults("restarting the watchdog"):
                 self.services.watchdog.revive()
             with self.events.containing_faults("maintaining the snapshots"):
                 await self.store.maintain()
             await self.accountant.write()
+
+    async def _keep_ram(self) -> None:
+        """Apart from the rest, as writing gigabytes takes a while."""
+        while True:
+            await anyio.sleep(min(RAM_INTERVAL, max(self.store.settings.flush_after, 0.1)))
+            await self.store.maintain_ram()

@@ -42,7 +42,7 @@ def state_reason(model: ModelState, stop_reason: str) -> str:
     turn = model.turn
     if model.state == "draining" and turn:
         return turn.unload_reason or f'"{turn.claimed_by}" needs its place'
-    return stop_reason if model.state in ("stopping", "stopped", "failed") else ""
+    return stop_reason if model.state in ("stopping", "parked", "stopped", "failed") else ""
 
 
 def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Instance]) -> str:
@@ -52,6 +52,10 @@ def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Ins
     if call.progress.phase == "slot" and call.progress.slot_request:
         return call.progress.slot_request.waits_for
     turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
+    if turn and turn.phase == "parked" and not turn.leaving:
+        turn = None  # it waits as a stopped one does
+    if turn and turn.phase == "parking":
+        return "its model to park and wake again"
     if turn and turn.phase == "starting":
         return f"its model to {_starting(instances.get(call.model))}"
     if turn and turn.claimed_by:
@@ -68,10 +72,14 @@ def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Ins
         return f"{names} to finish {replies} {'reply' if replies == 1 else 'replies'}"
     if starting := [turn.spec.id for turn in running if turn.phase == "starting"]:
         return f"{names} to {_starting(instances.get(starting[0]))} and have its turn"
+    if any(turn.phase == "parking" for turn in running):
+        return f"{names} to finish any jobs and park"
     return f"{names} to save and stop"
 
 
 def _starting(instance: Instance | None) -> str:
+    if instance and instance.is_waking:
+        return "wake"
     size = instance.download.size if instance else None
     return "load" if size is None else f"download ({format_size(size)} so far)"
 

@@ -24,6 +24,7 @@ class History:
     loads: int = 0
     has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
+    cannot_mount_ram: bool = False  # its container engine refused the RAM tier's folder
     no_snapshots_reason: str | None = None  # of the latest start, whatever the cause
     doubt: str | None = None  # why its first start may find it without snapshots
 

@@ -1,41 +1,41 @@
-"""One process of a model: started, probed, served, saved and stopped."""
+"""One process of a model: started, probed, served, parked, saved and stopped."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import anyio
 import httpx
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
-from swapper.cache.slots.messages import Closed, Retagged
+from swapper.cache.slots.messages import Closed, RestoreAsked, Retagged
 from swapper.cache.slots.pool import SlotPool
-from swapper.cache.slots.scheduler import ServerGone, SlotScheduler
+from swapper.cache.slots.scheduler import ServerGone
 from swapper.cache.slots.state import Slot
-from swapper.cache.snapshots.mover import SnapshotMover
-from swapper.cache.snapshots.slot_folder import SlotFolder
-from swapper.cache.snapshots.store import Store
-from swapper.config.types import Config, Model
+from swapper.config.types import Model
+from swapper.config.units import format_duration
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Server
 from swapper.engines.capabilities import EngineError
-from swapper.engines.launch import Launch, ReadyProcess, Setup, uses_slot_dir
-from swapper.engines.origin import Origin
+from swapper.engines.launch import ReadyProcess
+from swapper.engines.parking import parking_for
 from swapper.engines.readiness import Readiness
-from swapper.memory.accountant import Accountant
-from swapper.runtime import misses, snapshot_identity, stopping
+from swapper.runtime import misses, stopping
+from swapper.runtime.cache_setup import CacheSetup
 from swapper.runtime.downloads import Download
-from swapper.runtime.history import History, why_no_snapshots
+from swapper.runtime.history import History
+from swapper.runtime.parker import Parker
+from swapper.runtime.services import Services
 from swapper.scheduling import messages
 from swapper.system import descriptors
 from swapper.system.devices import Memory
 from swapper.system.ports import is_listening
-from swapper.system.process import Child, Watchdog
+from swapper.system.process import Child
 from swapper.system.transport import health
-from swapper.telemetry.events import Events
 from swapper.telemetry.jobs import Jobs
 from swapper.telemetry.log import Tail
 
@@ -44,16 +44,8 @@ MEASURING_INTERVAL = 1.0
 HEALTH_PATIENCE = 30
 LAST_GRACE = 2  # for saving, and again for stopping, once the user won't wait any longer
 
-
-@dataclass
-class Services:
-    config: Config
-    events: Events
-    store: Store
-    accountant: Accountant
-    watchdog: Watchdog
-    jobs: Jobs
-    dispatch: Callable[[messages.Event], None]
+Asked = Literal["serve", "park", "stop"]
+Purpose = Literal["request", "load", "preload"]  # of a start
 
 
 class _Failure(Exception):
@@ -61,7 +53,9 @@ class _Failure(Exception):
 
 
 class Instance:
-    def __init__(self, model: Model, port: int, history: History, services: Services) -> None:
+    def __init__(
+        self, model: Model, port: int, history: History, services: Services, purpose: Purpose
+    ) -> None:
         self.model, self.port, self.history, self.services = model, port, history, services
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
@@ -79,12 +73,15 @@ class Instance:
         self._own_port: int | None = None
         self._used = anyio.Event()
         self._load_seconds = 0.0
-        self._origin: Origin | None = None
+        self._purpose, self._caches = purpose, CacheSetup(self.engine, history, services)
+        self._parker: Parker | None = None
+        self.is_waking = self._has_served = False
         self._hangs = False
         self._counted: Memory | None = None
         self._output_ended = anyio.Event()
         self._readiness = Readiness()
-        self._stop_asked = anyio.Event()
+        self._asked: Asked = "serve"
+        self._has_news = anyio.Event()
         self._life = anyio.CancelScope()
         self._stopping = anyio.CancelScope()
 
@@ -92,10 +89,17 @@ class Instance:
     def slots(self) -> list[Slot]:
         return self.pool.scheduler.slots if self.pool else []
 
-    def ask_to_stop(self) -> None:
-        self._stop_asked.set()
-        if self.ready_at is None:
+    def ask_to(self, thing: Asked) -> None:
+        self._asked = thing
+        self._has_news.set()
+        is_unused = self._purpose == "preload" and not (self._has_served or self._parker)
+        if thing == "stop" and (self.ready_at is None or is_unused):  # it has nothing to save
+            self._hangs = self.engine.runs_here  # and llama-server may miss a signal now
             self._life.cancel()
+
+    def abandon_jobs(self) -> None:
+        if self._parker:
+            self._parker.abandon_jobs()
 
     def hurry(self) -> None:
         """It is being stopped, and may be frozen."""
@@ -116,7 +120,7 @@ class Instance:
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
-        self._leases += 1
+        self._leases, self._has_served = self._leases + 1, True
         self._used.set()
         try:
             yield
@@ -173,47 +177,99 @@ class Instance:
             if self.services.accountant.must_measure_first(self.model):
                 with events.containing_faults("measuring memory"):
                     await self._measure()
-            self.ready_at = loaded_at
+            if (parking := parking_for(self.model)) and not self.pool:
+                self._parker = Parker(parking, self.server, self.services)
+                await self._parker.prepare(self.services.accountant.need(self.model).memory)
             self.history.loads += 1
             self.history.previous_sizing = None
-            self.services.dispatch(messages.Started(self.model.id, download_seconds))
+            if self._purpose == "preload":
+                self._restore_last_conversation()
+            await self._serve(loaded_at, download_seconds)
+            while self._parker and self._asked == "park" and await self._stay_parked(self._parker):
+                await self._serve(time.monotonic(), 0)
+            await self._last_things()
+            tasks.cancel_scope.cancel()
+
+    def _restore_last_conversation(self) -> None:
+        if self.pool and self._caches.mover and (snapshot := self._caches.mover.latest()):
+            self.owners.add(snapshot.record.scope.owner)
+            self.pool.tell(RestoreAsked(snapshot))
+
+    async def _serve(self, ready_at: float, download_seconds: float) -> None:
+        """Until it is asked to park or to stop."""
+        self.ready_at, self._counted = ready_at, None if self._parker else self._counted
+        remains = self._parker.remains if self._parker else None
+        self.services.dispatch(messages.Started(self.model.id, download_seconds, remains))
+        async with anyio.create_task_group() as tasks:
+            jobs = Jobs(tasks, self.services.events)
             jobs.keep_running("measuring memory", self._keep_measuring)
             jobs.keep_running("checking a model's health", self._keep_checking_health)
-            await self._stop_asked.wait()
-            async with anyio.create_task_group() as last_things:
-                measure = partial(self._measure, quickly=True)
-                Jobs(last_things, events).start("measuring memory", measure)
-                if self.pool:
-                    await self.pool.save_all()
+            await self._until_asked("park", "stop")
+            if self._parker:
+                await self._parker.finish_jobs()
             tasks.cancel_scope.cancel()
+
+    async def _last_things(self) -> None:
+        """The measurement also tells by how much each GPU's use must fall afterwards."""
+        meter = self.services.accountant.meter_of(self.model.id)
+
+        async def measure() -> None:
+            if meter.is_parked:  # which says nothing of what it needs
+                await run_sync(lambda: meter.sample(None, quickly=True))
+            else:
+                await self._measure(quickly=True)
+
+        async with anyio.create_task_group() as tasks:
+            Jobs(tasks, self.services.events).start("measuring memory", measure)
+            if self.pool:
+                await self.pool.save_all()
+            self.history.stats.note_stop()
+
+    async def _stay_parked(self, parker: Parker) -> bool:
+        """Returns whether it has woken. A health check meanwhile might use the GPU."""
+        services, name = self.services, self.model.id
+        try:
+            remains = await parker.park()
+            await services.accountant.refresh()
+            services.dispatch(messages.Parked(name, remains, services.accountant.budget))
+            await self._until_asked("serve", "stop")
+            if self._asked == "stop":
+                return False
+            self.started_at, self.is_waking = time.monotonic(), True
+            await services.store.room.give_way()
+            await parker.wake()
+        except EngineError as error:
+            what = "woken, so it is started anew" if self.is_waking else "parked, so it is stopped"
+            services.events.warn(f'"{name}" could not be {what}: {error}.')
+            services.dispatch(messages.Broke(name))
+            return False
+        self.is_waking = False
+        services.events.tell(
+            f"{name}: woke in {format_duration(time.monotonic() - self.started_at)}"
+        )
+        return True
+
+    async def _until_asked(self, *things: Asked) -> None:
+        while self._asked not in things:
+            self._has_news = anyio.Event()
+            await self._has_news.wait()
 
     async def _start(self, background: Jobs, jobs: Jobs, cleanup: contextlib.ExitStack) -> None:
         model, services, config = self.model, self.services, self.services.config
         if not model.cmd:
-            raise _Failure("it has no `cmd` in the config. Add one.")
+            raise _Failure(failures.NO_COMMAND)
         await descriptors.wait_for_spare()
-        earlier, store, folder = self.history.capabilities, services.store, None
-        refused = earlier.fingerprint if earlier and self.history.cannot_save else None
-        if refused and refused != await run_sync(self.engine.fingerprint):
-            self.history.cannot_save = None  # a new script or a new build gets another try
-        disabled_reason = why_no_snapshots(model, self.history, config)
-        if not disabled_reason or uses_slot_dir(model):
-            for_others = await run_sync(self.engine.may_be_in_container)
-            folder = await SlotFolder.open(model, store, cleanup, for_others=for_others)
-        setup = Setup(
-            self.port,
-            slot_dir=folder.path if folder else None,
-            snapshots=not disabled_reason,
-            has_saved=self.history.stats.saves > 0 or store.has_usable(model),
-            can_write=bool(folder and not folder.stands_in),
-            is_shared=len(config.api_keys) > 1 or self.history.has_several_owners,
-            spare_ram=services.accountant.spare_ram(model),
-            earlier=earlier,
-        )
+        setup = await self._caches.prepare(self.port, cleanup)
+        # A first load keeps its warm-up, which shows whether it fits and what it takes.
+        is_known = services.accountant.has_measured(model)
+        setup = replace(setup, skips_warm_up=self._purpose == "request" and is_known)
         launch = await run_sync(self.engine.plan, setup)
         if (port := launch.own_port) and not model.port and is_listening(port):
-            cause = f"another program is listening on its port {port}"
-            raise _Failure(f"{cause}. Stop that, or use ${{PORT}}.")
+            raise _Failure(failures.port_taken(port))
+        if parking := parking_for(model):
+            env = {**parking.variables, **launch.command.env}
+            launch = replace(launch, command=replace(launch.command, env=env))
+        await services.store.room.give_way()
         meter, self._own_port = await services.accountant.open(model), port
         try:
             self.child = await Child.spawn(launch.command, services.watchdog)
@@ -240,56 +296,15 @@ class Instance:
         if found := self.server.capabilities:
             with services.events.containing_faults("sizing a model"):
                 await services.accountant.reassess(model, found.fingerprint != launch.fingerprint)
-        disabled_reason = disabled_reason or await self._identify(launch)
-        if folder:
-            folder.redirect()
-        self.history.capabilities = self.server.capabilities
-        self.history.no_snapshots_reason = disabled_reason
-        self._open_pool(None if disabled_reason else folder, jobs)
-
-    async def _identify(self, launch: Launch) -> str | None:
-        """Work out which snapshots it can take. Returns why it can take none, if so."""
-        if (found := self.server.capabilities) is None:
-            unprobed = "`checkEndpoint: none` leaves no way to tell when it is ready"
-            return "it does not answer like llama-server" if self._health_path else unprobed
-        if found.no_snapshots_reason:
-            await self.services.store.look()
-            if not self.services.store.problem():  # else the next start may do better
-                self.history.cannot_save = found.no_snapshots_reason
-            return found.no_snapshots_reason
-        store, portable = self.services.store, bool(self.services.config.cluster)
-        names = await snapshot_identity.identify(store, self.engine, found, portable=portable)
-        self.history.identity, self._origin, _ = names
-        if file := await run_sync(self.engine.changed_since, launch):
-            return f"{file} changed while it was loading. Keep it as it is from start to start"
-        await snapshot_identity.take_over(store, self.model, *names)
-        return None
+        self.pool = await self._caches.open_pool(launch, self.server, jobs)
+        self.update(self.model)
+        if self.pool:
+            jobs.keep_running("managing slots", self.pool.run)
 
     def _note_unsaved(self) -> None:
         store, crashed = self.services.store, "its server ended before its cache was saved"
         cause = crashed if self.failure else misses.why_unsaved(self.model, self.history, store)
         misses.note_unsaved(self.slots, self.model, store, cause)
-
-    def _open_pool(self, folder: SlotFolder | None, jobs: Jobs) -> None:
-        """With no `folder` it has no snapshots."""
-        model, history, events, mover = self.model, self.history, self.services.events, None
-        found, slots = self.server.capabilities, self.server.slots
-        if not (found and slots):
-            return
-        if folder and history.identity and self._origin:
-            where = self.services.store, folder, history.identity, self._origin
-            mover = SnapshotMover(model, slots, found.file_sizes, *where, history.stats, events)
-        self.pool = SlotPool(SlotScheduler(found, history.stats, mover), slots, mover, jobs)
-        self.update(model)
-        jobs.keep_running("managing slots", self.pool.run)
-        if not history.loads and self.server.warning:
-            events.warn(f'"{model.id}" {self.server.warning}')
-        for name, tag in model.slot_tags.items():
-            if not history.loads and max(tag.slots or [0]) >= found.slots:
-                events.warn(
-                    f'The tag "{name}" of "{model.id}" names slot {max(tag.slots or [0])}, '
-                    f"but its slots are 0 to {found.slots - 1}. Change slotTags, or add slots."
-                )
 
     async def _measure(self, *, quickly: bool = False) -> None:
         accountant = self.services.accountant

@@ -3,16 +3,18 @@
 from collections import defaultdict
 
 import anyio
+from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
-from swapper.engines import failures
+from swapper.engines import engine_for, failures
 from swapper.runtime import sizing
 from swapper.runtime.history import History
-from swapper.runtime.instance import Instance, Services
+from swapper.runtime.instance import Instance, Purpose
+from swapper.runtime.services import Services
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Spec, usage
 from swapper.scheduling.scheduler import Scheduler
-from swapper.system.ports import choose_port
+from swapper.system.ports import choose_port, is_listening
 
 
 class Lifecycle:
@@ -29,28 +31,50 @@ class Lifecycle:
         async with self._assessing[name]:  # so that an older result never replaces a newer one
             if (model := services.config.models.get(name)) is None:
                 return
-            asked, seconds = self._histories[name].sizing, None
+            history = self._histories[name]
+            asked, seconds, obstacle = history.sizing, None, None
             # An odd file or driver must not leave its requests waiting.
             with services.events.containing_faults("sizing a model"):
                 learned = (await asked.assess(model, accountant)).learned
                 seconds = learned.load_seconds if learned else None
+                obstacle = await self._obstacle(model)
             if self._histories[name].sizing is asked:  # else a newer assessment follows
+                if obstacle:
+                    failure = f'Model "{name}" could not start: {obstacle}'
+                    history.failure = self.stop_reasons[name] = services.config.redact(failure)
                 need = accountant.need(asked.applied_to(model)).memory
-                services.dispatch(messages.Assessed(name, need, accountant.budget, seconds))
+                figures = need, accountant.budget, seconds
+                services.dispatch(messages.Assessed(name, *figures, is_doomed=bool(obstacle)))
 
-    def start(self, model: Model) -> None:
+    async def _obstacle(self, model: Model) -> str | None:
+        """With nothing running, nobody loses by a start, and the server's own words are best."""
+        if not self.instances or model.id in self.instances:
+            return None
+        engine, running = engine_for(model), [i.model for i in self.instances.values()]
+        ours = {i.port for i in self.instances.values()}
+        is_ours = any(other.fixed_address == model.fixed_address for other in running)
+        port = None if is_ours else engine.own_port()
+        if port and port not in ours and await run_sync(is_listening, port):
+            return failures.port_taken(port)
+        return await run_sync(engine.obstacle)
+
+    def start(self, model: Model, purpose: Purpose) -> None:
         history, config = self._histories[model.id], self._services.config
         if history.sizing.degraded:
             self._services.events.warn(f'"{model.id}" runs degraded: {history.sizing.degraded}.')
         taken = {instance.port for instance in self.instances.values()}
         port = model.port and choose_port(model.port, taken, config.ports)
-        self.instances[model.id] = Instance(model, port, history, self._services)
+        self.instances[model.id] = Instance(model, port, history, self._services, purpose)
         self.stop_reasons.pop(model.id, None)
         self._services.jobs.start("running a model", self._run, self.instances[model.id])
 
     def stop(self, name: str, reason: str) -> None:
         self.stop_reasons[name] = reason
-        self.instances[name].ask_to_stop()
+        self.instances[name].ask_to("stop")
+
+    def park(self, name: str, reason: str) -> None:
+        self.stop_reasons[name] = reason
+        self.instances[name].ask_to("park")
 
     async def _run(self, instance: Instance) -> None:
         name, beside = instance.model.id, self._evictable_beside(instance.model.id)
@@ -60,6 +84,7 @@ class Lifecycle:
         del self.instances[name]
         # What went wrong with a command that has since been replaced says nothing of the new one.
         failed = instance.failure is not None and instance.history is self._histories[name]
+        failed = failed and not instance.is_waking  # its requests get a new process
         if failed and instance.ready_at is None:
             with events.containing_faults("sizing a model"):
                 failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
@@ -77,6 +102,9 @@ class Lifecycle:
         services, history, output = self._services, instance.history, instance.output.text()
         if (model := services.config.models.get(instance.model.id)) is None:
             return False
+        if str(services.store.ram.folder.path) in output and not history.cannot_mount_ram:
+            history.cannot_mount_ram = True  # as in Docker Desktop, which shares few folders
+            return True
         held, accountant = usage(beside.values()), services.accountant
         # The kernel's killer leaves no word, and a server often dies before it has written its own.
         may_have = failures.OUT_OF_MEMORY.search(output) or (instance.exit_code or 0) < 0

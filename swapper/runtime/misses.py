@@ -45,7 +45,7 @@ def _unusable(grant: Grant, model: Model, store: Store) -> str:
     if match and not grant.reason:
         return ""
     best, reason = match.shared if match else 0, ""
-    folder, near = store.folder_of(model), store.near_in_any(prompt.text)
+    folder, near = store.folder_of(model), store.index.near_in_any(prompt.text)
     own = (s for s in near if s.path.parent == folder or store.usability.model_of(s) == model.id)
     for snapshot in sorted(own, key=lambda found: -found.used_at):
         record, shared = snapshot.record, shared_length(snapshot.record.text, prompt.text)

@@ -10,7 +10,7 @@ from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.memory.budget import capacity
 from swapper.runtime.calls import Call
-from swapper.runtime.instance import Services
+from swapper.runtime.services import Services
 from swapper.system import host, page_cache
 
 GUESS_DELAY = 1.0
@@ -66,4 +66,4 @@ class Prefetcher:
         waiting = ((call.owner, call.conversation) for call in calls if call.model == model.id)
         prompts = ((owner, asks.prompt) for owner, asks in waiting if asks)
         for owner, prompt in itertools.islice(prompts, CHECKED_AHEAD):
-            self._services.store.check_ahead(model, owner, prompt)
+            self._services.store.expect(model, owner, prompt)

@@ -10,7 +10,6 @@ import anyio
 from swapper.cache.records import Record, Snapshot, ToForget
 from swapper.cache.slots.messages import ForgetAsked, SaveAsked
 from swapper.cache.snapshots import node_transfer
-from swapper.cache.snapshots.mover import announce
 from swapper.errors import Refusal
 from swapper.runtime.core import Core
 from swapper.runtime.instance import Instance
@@ -82,7 +81,7 @@ async def _empty_ram_cache(core: Core, instance: Instance) -> None:
 
 def recent_snapshots(core: Core, name: str) -> Iterator[Snapshot]:
     found = filter(core.store.model_of([core.as_run(name)]), core.store)
-    kept = (s for s in found if not s.superseded and not core.store.is_withheld(s))
+    kept = (s for s in found if not s.superseded and core.store.is_offered(s))
     return itertools.islice(kept, RECENT_SNAPSHOTS)
 
 
@@ -100,12 +99,14 @@ async def export_snapshot(
         to_beat = rank(saved.record) if (saved := best()) else 0
         await instance.pool.ask(SaveAsked(lambda record: rank(record) > to_beat))
     found = best()
-    return node_transfer.send(found) if found and await core.store.verify(found) else None
+    return (
+        node_transfer.send(core.store, found) if found and await core.store.verify(found) else None
+    )
 
 
 async def import_snapshot(core: Core, name: str, chunks: AsyncIterator[bytes]) -> bool:
     """Raises OSError and ValueError."""
     model, began = core.as_run(name), time.monotonic()
     if kept := await node_transfer.receive(core.store, model, chunks):
-        announce(core.events, model, "fetched", kept.record, kept.size, time.monotonic() - began)
+        core.store.announce(name, "fetched", kept, time.monotonic() - began)
     return kept is not None

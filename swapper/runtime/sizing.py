@@ -12,7 +12,7 @@ from swapper.memory import needs
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
 from swapper.memory.needs import Figures
-from swapper.system.devices import Memory
+from swapper.system.devices import Memory, larger
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Sizing:
             return ""
         need, on_host = books.need(self.applied_to(model)).memory, failures.ran_out_on_host(output)
         if raised := needs.after_running_out(need or {}, beside, books.budget or {}, on_host):
-            figures.at_least = needs.larger(figures.at_least or {}, raised)
+            figures.at_least = larger(figures.at_least or {}, raised)
             return "after unloading more"
         estimator = figures.estimator if _may_shed_layers(model) and not on_host else None
         if failures.OUT_OF_MEMORY.search(output) and estimator and estimator.gpu_layers:

@@ -16,6 +16,7 @@ from swapper.runtime import explain
 from swapper.runtime.core import Core
 from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling.state import ModelState
+from swapper.system.devices import HOST
 
 LISTED_CALLS = 200
 
@@ -54,14 +55,16 @@ def describe_stopped(
 
 def _load_progress(model: ModelState) -> float | None:
     """From 0 to nearly 1, going by its last load."""
-    if model.turn is None or model.turn.phase != "starting" or not model.load_seconds:
+    if model.turn is None or model.turn.phase != "starting" or not model.start_seconds:
         return None
-    return min(0.99, (time.monotonic() - model.turn.started_at) / model.load_seconds)
+    return min(0.99, (time.monotonic() - model.turn.started_at) / model.start_seconds)
 
 
 def _memory(core: Core, model: Model) -> Need:
     """What it is counted for, or what it has really taken where that is more."""
     need, turn = core.accountant.need(model), core.scheduler.turns.get(model.id)
+    if turn and turn.phase == "parked":
+        return Need(dict(turn.spec.need or {}), "measured")
     if turn and turn.spec.need is not None:
         need = Need(dict(turn.spec.need), need.source)
     return raised_to(need, core.accountant.taken_by(model))
@@ -79,10 +82,11 @@ def describe_models(core: Core) -> list[dict[str, Any]]:
         entry = describe_stopped(model, core.config, need, history, problem)
         if instance and instance.pool and history.capabilities:
             entry["context"] = history.capabilities.context
+        reasons = {"failed": history.failure, "parked": core.stop_reasons.get(name, "")}
         downloaded = instance.download.size if instance else None
         entry |= {
             "state": state.state,
-            "reason": explain.state_reason(state, history.failure * (state.state == "failed")),
+            "reason": explain.state_reason(state, reasons.get(state.state, "")),
             "queued": counts[name, False],
             "in_flight": counts[name, True],
             "load_progress": None if downloaded is not None else _load_progress(state),
@@ -103,6 +107,12 @@ def describe_models(core: Core) -> list[dict[str, Any]]:
     return described
 
 
+def describe_pause(core: Core) -> dict[str, Any]:
+    pause = core.pauses.current
+    until = pause.until if pause and not pause.is_over else None
+    return {"paused": bool(pause and not pause.is_over), "paused_until": until}
+
+
 def describe(core: Core) -> dict[str, Any]:
     scheduler, store, now = core.scheduler, core.store, time.monotonic()
     models, budget = describe_models(core), core.accountant.budget or {}
@@ -115,10 +125,12 @@ def describe(core: Core) -> dict[str, Any]:
         "version": __version__,
         "node": core.node,
         "now": time.time(),
+        **describe_pause(core),
         "memory": {
             device: {
                 "budget": budget.get(device, totals.get(device)),
                 "used": used.get(device, 0),
+                "snapshots": store.ram.size if device == HOST else 0,
                 "total": totals.get(device),
                 "limited": device in budget,
             }
@@ -138,12 +150,18 @@ def describe(core: Core) -> dict[str, Any]:
         "totals": dict(core.activity.totals),
         "snapshots": {
             "count": len(store),
-            "bytes": store.size,
+            "bytes": store.index.disk_bytes,
             "unusable_count": len(unusable),
             "unusable_bytes": sum(unusable),
             "max_bytes": store.settings.max_size,
             "bytes_written": store.written,
             "problem": store.problem(),
+            "memory": {
+                "count": len(store.index.in_ram),
+                "bytes": store.ram.size,
+                "max_bytes": store.ram.limit,
+                "problem": store.ram.problem,
+            },
         },
     }
 

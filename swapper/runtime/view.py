@@ -25,7 +25,7 @@ class ModelView:
         self.state: Final = known.state if known else "stopped"
         self.is_serving: Final = core.serving(name) is not None
         self.is_leaving: Final = bool(known and known.turn and known.turn.leaving)
-        self.load_seconds: Final = known.load_seconds if known else None
+        self.load_seconds: Final = known.start_seconds if known else None
         self.open_calls: Final = core.open_calls[name]
         self.has_loaded: Final = self._history.loads > 0
         self.capabilities: Final = self._history.capabilities  # of its latest process
@@ -73,6 +73,7 @@ class View:
             explain.waiting_reason, scheduler=core.scheduler, instances=core.instances
         )
         self.status = partial(status.describe, core)
+        self.pause = partial(status.describe_pause, core)
         self.plan = partial(status.plan, core)
         self.sessions = partial(sessions.list_sessions, core)
 
@@ -81,13 +82,20 @@ class View:
         return self._core.scheduler.closing
 
     @property
+    def is_paused(self) -> bool:
+        return self._core.pauses.current is not None
+
+    @property
     def has_shut_down(self) -> bool:
         return self._core.has_shut_down
 
     def processes(self) -> list[tuple[Model, int, str]]:
-        """Each one's model as it was started, its port and its phase."""
+        """Of each that isn't parked: its model as it was started, its port and its phase."""
         turns, instances = self._core.scheduler.turns, sorted(self._core.instances.items())
-        return [(instance.model, instance.port, turns[name].phase) for name, instance in instances]
+        phases = {name: turn.phase.replace("parking", "stopping") for name, turn in turns.items()}
+        return [
+            (i.model, i.port, phases[name]) for name, i in instances if phases[name] != "parked"
+        ]
 
     def memory(self) -> dict[str, tuple[int, int]]:
         """By device: what models may take, and what they count for now."""

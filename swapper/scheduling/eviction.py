@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 
 from swapper.scheduling.hold_turns import HoldPolicy
@@ -29,6 +29,10 @@ class Spec:
     evict_cost: int = 1
     priority: int = 0
     ttl: float = 0
+    is_parked: bool = False  # then only its memory and its address can be in anyone's way
+
+    def parked(self, remains: Memory) -> "Spec":
+        return replace(self, need=remains, resident=False, is_parked=True)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def overfull(models: Iterable[Spec], budget: Memory | None) -> set[str]:
 
 def sends_away(model: Spec, other: Spec) -> bool:
     """Whether the groups make `other` leave when `model` is asked for. It isn't symmetric."""
-    if model.group is None or model.resident or other.resident:
+    if model.group is None or model.resident or other.resident or other.is_parked:
         return False
     if model.group == other.group:
         return model.group.swap
@@ -64,7 +68,7 @@ def _clashes(model: Spec, other: Spec, limits: Limits) -> bool:
     if model.address is not None and model.address == other.address:
         return True
     unknown_size = limits.budget is not None and (model.need is None or other.need is None)
-    return (unknown_size and not other.resident) or sends_away(model, other)
+    return (unknown_size and not (other.resident or other.is_parked)) or sends_away(model, other)
 
 
 def _combinations_with(model: Spec, others: Sequence[Spec], limits: Limits) -> list[set[str]]:
@@ -72,7 +76,7 @@ def _combinations_with(model: Spec, others: Sequence[Spec], limits: Limits) -> l
     names = {other.id for other in others}
     if limits.combinations is None or model.resident:
         return [names]
-    residents = {other.id for other in others if other.resident}
+    residents = {other.id for other in others if other.resident or other.is_parked}
     fitting = dict.fromkeys(c & names for c in limits.combinations if model.id in c)
     return [residents | combination for combination in fitting] or [residents]
 

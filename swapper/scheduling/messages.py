@@ -31,6 +31,13 @@ class Assessed(Event):
     need: Memory | None
     budget: Memory | None
     load_seconds: float | None = None  # as remembered from an earlier run
+    is_doomed: bool = False  # its start would fail, so nobody is to leave for it
+
+
+class PreloadAsked(Event):
+    """It starts only if that costs nobody anything."""
+
+    model: str
 
 
 class Measured(Event):
@@ -42,6 +49,13 @@ class Measured(Event):
 class Started(Event):
     model: str
     download_seconds: float = 0  # of the time that it took; the next start won't need them
+    parked_need: Memory | None = None  # None if it can't park
+
+
+class Parked(Event):
+    model: str
+    remains: Memory
+    budget: Memory | None
 
 
 class Broke(Event):
@@ -72,6 +86,12 @@ class Reconfigured(Event):
 class ShutdownBegan(Event): ...
 
 
+class Paused(Event): ...
+
+
+class Resumed(Event): ...
+
+
 class TimePassed(Event): ...
 
 
@@ -99,12 +119,25 @@ class Stop(Action):
     reason: str
 
 
+class Park(Action):
+    """It is answered by `Parked`, or by `Broke` and `Exited`."""
+
+    model: str
+    reason: str
+
+
+class Wake(Action):
+    """It is answered as `Start` is."""
+
+    model: str
+
+
 class Admit(Action):
     request: int
     model: str
 
 
-Rejection = Literal["never_fits", "failed", "removed", "shutting_down"]
+Rejection = Literal["never_fits", "failed", "removed", "shutting_down", "paused"]
 
 
 class Reject(Action):

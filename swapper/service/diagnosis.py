@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from swapper.config.problems import Report
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
+from swapper.engines.parking import parking_for
 
 NEEDS_EXTRA = 'needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
 
@@ -26,6 +27,10 @@ def _problems(model: Model, snapshots: bool) -> Iterator[str]:
     if not shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
         yield f'the program "{model.cmd[0]}" was not found. {engine.how_to_install()}'
     yield from engine.warnings(snapshots=snapshots)
+    if parking := parking_for(model):
+        yield from parking.warnings()
+        if engine.is_named():
+            yield "llama-server can't be parked, so it is saved and stopped. Remove `park`"
     if "#" in model.cmd or any(word.startswith(" -") for word in model.cmd):
         fix = "Write `cmd: |`, with comments on lines of their own"
         yield f"a comment or a final \\ has become an argument. {fix}"

@@ -27,7 +27,7 @@ class Metrics(Collector):
         self._failures = self._counter("model_failures", "Failed starts and crashes.")
         self._faults = self._counter("faults", "Faults in swapper itself.", "job")
         self._saved = self._counter("cache_saved_seconds", "Evaluation that was spared.")
-        self._written = self._counter("snapshot_written_bytes", "Bytes of snapshots written.")
+        self._written = self._counter("snapshot_written_bytes", "Bytes written to the disk.")
         kinds = ("reused", "evaluated", "generated")
         self._tokens = {kind: self._counter(f"tokens_{kind}", f"Tokens {kind}.") for kind in kinds}
         self._wait = self._histogram("queue_wait", "From arrival until the server is asked.")
@@ -58,7 +58,7 @@ class Metrics(Collector):
             self._faults.labels(data["job"]).inc()
         elif event.kind == "refusal":
             self._errors.labels("", data["code"]).inc()
-        elif event.kind == "snapshot" and data["action"] == "saved":
+        elif event.kind == "snapshot" and data["action"] == "written":
             self._written.labels(model).inc(data["bytes"])
         elif event.kind == "model" and data["state"] == "failed":
             self._failures.labels(model).inc()
@@ -102,5 +102,8 @@ class Metrics(Collector):
         for name, meaning in ("budget", "What models may take."), ("used", "What they count for."):
             sizes = {device: figures[name] for device, figures in devices.items()}
             yield gauge(f"memory_{name}_bytes", meaning, "device", sizes)
+        yield GaugeMetricFamily("swapper_paused", "1 during a pause.", now["paused"])
         size = now["snapshots"]["bytes"]
         yield GaugeMetricFamily("swapper_snapshot_bytes", "Snapshots on disk.", size)
+        size = now["snapshots"]["memory"]["bytes"]
+        yield GaugeMetricFamily("swapper_snapshot_memory_bytes", "Snapshots in RAM.", size)

@@ -7,10 +7,12 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.config.problems import ConfigError
+from swapper.config.sections import Snapshots
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 from swapper.service.names import Names
 from swapper.service.sources import Source
+from swapper.telemetry.events import Event
 
 WATCH_INTERVAL = 0.5
 
@@ -20,6 +22,11 @@ class Reloader:
         self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
         self._scanned_at = time.monotonic()
+        runtime.events.listen(self._preload_after_pause)
+
+    def _preload_after_pause(self, event: Event) -> None:
+        if event.kind == "pause" and not event.data["paused"]:
+            self._runtime.jobs.start("preloading", self.preload)
 
     async def reload(self) -> list[str]:
         """Returns the warnings. Raises ConfigError, and then nothing has changed."""
@@ -32,8 +39,11 @@ class Reloader:
                     runtime.events.warn(f"The config was not reloaded. {problem}")
                 raise
             before = runtime.config
-            if getattr(config.snapshots, "dir", "") != getattr(before.snapshots, "dir", ""):
-                warnings.append("A change of snapshots.dir takes effect when swapper restarts.")
+            for name, field in ("dir", "dir"), ("memoryDir", "memory_dir"):
+                default = getattr(Snapshots(), field)
+                if len({getattr(c.snapshots, field, default) for c in (before, config)}) > 1:
+                    when = "takes effect when swapper restarts"
+                    warnings.append(f"A change of snapshots.{name} {when}.")
             if before.api_keys and not config.api_keys:
                 warnings.append("The config has no apiKeys any more, so no request needs a key.")
             if config.cluster != before.cluster:
@@ -50,7 +60,7 @@ class Reloader:
     async def preload(self) -> None:
         for name in self._runtime.config.hooks.on_startup.preload:
             try:
-                if model := self._runtime.config.find(name):
+                if (model := self._runtime.config.find(name)) and not self._runtime.view.is_paused:
                     await self._runtime.commands.load(model)
             except Refusal as refusal:
                 self._runtime.events.warn(f'"{name}" was not preloaded. {refusal.message}')

@@ -4,18 +4,21 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 HOST = "host"
+MIG = "-mig"  # as in cuda0-mig1
 Memory = Mapping[str, int]  # bytes by device
 
 
 @dataclass(frozen=True)
 class Device:
     name: str  # host, cuda0, rocm0
-    total: int
+    total: int  # of a unified GPU: what is set aside for it, beyond the RAM that the system sees
     used: int
     uuid: str = ""
     # Bytes by process id. A process may be missing, or None, where the driver can't tell: on
     # Windows and WSL, under MIG, and from inside a container.
     processes: dict[int, int | None] = field(default_factory=dict)
+    is_unified: bool = False  # a GPU whose memory is the host's, and is counted there
+    integrated: tuple["Device", ...] = ()  # of the host: its unified GPUs
 
     def held_by(self, pids: Collection[int]) -> int | None:
         sizes = [size for pid, size in self.processes.items() if pid in pids and size is not None]
@@ -27,4 +30,13 @@ class Device:
 
 
 def gpus_of(devices: Collection[Device]) -> list[Device]:
+    """Those with memory of their own."""
     return [device for device in devices if device.name != HOST]
+
+
+def all_gpus_of(devices: Collection[Device]) -> list[Device]:
+    return [*gpus_of(devices), *(gpu for device in devices for gpu in device.integrated)]
+
+
+def larger(one: Memory, other: Memory) -> dict[str, int]:
+    return {device: max(one.get(device, 0), other.get(device, 0)) for device in {**one, **other}}

@@ -1,11 +1,15 @@
 """NVIDIA GPUs, through NVML."""
 
 import contextlib
+import re
 from functools import cache
+from typing import Any
 
 import pynvml
 
-from swapper.system.devices import Device
+from swapper.system.devices import MIG, Device
+
+_UNIFIED = re.compile(r"\b(GB10|Thor|Orin|Tegra)\b")
 
 
 @cache
@@ -19,17 +23,31 @@ def _has_driver() -> bool:
 def read() -> list[Device]:
     with contextlib.suppress(pynvml.NVMLError):
         count = pynvml.nvmlDeviceGetCount() if _has_driver() else 0
-        return [device for index in range(count) if (device := _read_one(index))]
+        return [device for index in range(count) for device in _read_card(index)]
     return []
 
 
-def _read_one(index: int) -> Device | None:
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
-    except pynvml.NVMLError:  # lost, not ours to see, or sharing the host's RAM as GB10 does
-        return None
+def _read_card(index: int) -> list[Device]:
+    """Nothing if it is lost, or not ours to see."""
+    with contextlib.suppress(pynvml.NVMLError):
+        card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        if instances := _mig_instances(card):
+            return [_read(f"cuda{index}{MIG}{n}", handle) for n, handle in instances.items()]
+        return [_read(f"cuda{index}", card)]
+    return []
+
+
+def _mig_instances(card: Any) -> dict[int, Any]:
+    instances = {}
+    with contextlib.suppress(pynvml.NVMLError):
+        if pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            for number in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+                with contextlib.suppress(pynvml.NVMLError):  # there are gaps
+                    instances[number] = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, number)
+    return instances
+
+
+def _read(name: str, handle: Any) -> Device:
     processes: dict[int, int | None] = {}
     # Vulkan builds are graphics clients. A process in both lists has its whole use in each.
     for query in (
@@ -38,5 +56,23 @@ def _read_one(index: int) -> Device | None:
     ):
         with contextlib.suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # old drivers
             processes |= {process.pid: process.usedGpuMemory for process in query(handle)}
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    if (memory := _own_memory(handle)) is None:
+        used = sum(size or 0 for size in processes.values())
+        return Device(name, 0, used, uuid, processes, is_unified=True)
     # Not `used`: whether that includes the driver's own reserve depends on the call's version.
-    return Device(f"cuda{index}", memory.total, memory.total - memory.free, uuid, processes)
+    return Device(name, memory.total, memory.total - memory.free, uuid, processes)
+
+
+def _own_memory(handle: Any) -> Any:
+    """None where it shares the host's. Drivers then give an error, zero, or all of RAM."""
+    with contextlib.suppress(pynvml.NVMLError):
+        if _UNIFIED.search(pynvml.nvmlDeviceGetName(handle)):
+            return None
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        return None
+    return memory if memory.total else None

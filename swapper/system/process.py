@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -32,7 +33,7 @@ class Command:
 
 class Watchdog:
     def __init__(self) -> None:
-        self._entries: dict[int, dict[str, Any]] = {}
+        self._entries: dict[int | Path, dict[str, Any]] = {}
         self._process = self._spawn()
 
     @staticmethod
@@ -49,6 +50,10 @@ class Watchdog:
         entry = {"group": group, "stop": stop_argv, "env": command.env, "grace": command.grace}
         self._entries[group] = entry
         self._tell(entry)
+
+    def watch_folder(self, folder: Path) -> None:
+        self._entries[folder] = {"folder": str(folder)}
+        self._tell(self._entries[folder])
 
     def drop(self, group: int) -> None:
         """Needed as soon as a group is gone, since its number will be used again."""

@@ -2,9 +2,17 @@
 
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
+
+_HUB_CACHES = {  # the first that is set counts
+    "HF_HUB_CACHE": "",
+    "HUGGINGFACE_HUB_CACHE": "",
+    "HF_HOME": "hub",
+    "XDG_CACHE_HOME": "huggingface/hub",
+    "HOME": ".cache/huggingface/hub",
+}
 
 
 def _home(variable: str, from_systemd: str, default: str) -> Path:
@@ -25,6 +33,12 @@ def state_home() -> Path:
 
 def config_home() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def hub_cache(env: Mapping[str, str]) -> Path:
+    """Where a program with these variables keeps what it has from Hugging Face."""
+    found = (Path(env[name], rest) for name, rest in _HUB_CACHES.items() if env.get(name))
+    return next(found, Path.home() / _HUB_CACHES["HOME"])
 
 
 def new_snapshot_path(folder: Path) -> Path:

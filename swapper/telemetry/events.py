@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["model", "request", "refusal", "snapshot", "output", "notice", "warning", "fault"]
+Kind = Literal[
+    "model", "request", "refusal", "snapshot", "pause", "output", "notice", "warning", "fault"
+]
 
 
 @dataclass(frozen=True, slots=True)

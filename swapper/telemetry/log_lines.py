@@ -19,7 +19,7 @@ def sentence(event: Event) -> tuple[str, str] | None:
         case "snapshot":
             level = "warn" if data["action"] in ("damaged", "refused") else "debug"
             size, took = format_size(data["bytes"]), format_duration(data["seconds"])
-            what = f"{data['tokens']} tokens, {size}, {took}"
+            what = f"{data['tokens']} tokens, {size}, {took}, {data['tier']}"
             return level, f"{data['model']}: snapshot {data['action']} ({what})"
         case "warning":
             return "warn", data["message"]
@@ -36,7 +36,7 @@ def _model(data: dict[str, Any]) -> tuple[str, str]:
         return "info", f"{name}: loaded in {format_duration(data['load_seconds'])}"
     if state == "failed":
         return "error", reason
-    level = "info" if state == "stopped" else "debug"
+    level = "info" if state in ("stopped", "parked") else "debug"
     return level, f"{name}: {state}, as {reason}" if reason else f"{name}: {state}"
 
 

@@ -125,6 +125,7 @@ def test_a_new_key_is_named_and_a_living_keys_prompts_are_not(serve):
     assert swapper.status()["snapshots"]["unusable_count"] == 2
 
 
+@pytest.mark.disk_only
 def test_a_failed_save_a_crash_and_a_full_store_are_named(serve):
     swapper = serve({"a": llama()}, snapshots={"maxSize": "10KiB"})
     chat = [user(CHAT), assistant(swapper.chat("a", CHAT).text), user("And?")]
@@ -147,6 +148,7 @@ def test_a_failed_save_a_crash_and_a_full_store_are_named(serve):
     assert swapper.last_reason() == "its snapshot was deleted to make room for newer ones"
 
 
+@pytest.mark.disk_only
 def test_unusable_snapshots_are_deleted_before_older_ones(serve, tmp_path):
     weights = shutil.copy(model_file("tiny-a"), tmp_path / "w.gguf")
     swapper = serve({"a": llama(), "b": llama(weights)})

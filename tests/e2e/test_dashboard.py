@@ -67,6 +67,19 @@ def row(page, name):
     return page.locator(f'#models [data-key="{name}"]')
 
 
+def test_it_shows_a_parked_model_and_a_pause(serve, visit):
+    swapper = serve({"big": fake("--parks vllm", park="vllm"), "other": fake()})
+    swapper.chat("big")
+    swapper.chat("other")
+    page = visit(swapper.url)
+    expect(row(page, "big")).to_contain_text('Parked, as "other" needs its place.')
+    check_layout(page, "parked")
+    swapper.http.post("/api/pause").raise_for_status()
+    expect(page.locator("#paused")).to_contain_text("swapper is paused")
+    swapper.http.post("/api/resume").raise_for_status()
+    expect(page.locator("#paused")).to_be_hidden()
+
+
 def test_it_shows_a_swap_as_it_happens_and_can_act_on_it(serve, visit, threads, gate):
     models = {
         "a": llama(slotTags={"batch": {"slots": [3]}}, vram="600MiB"),
@@ -189,7 +202,8 @@ def test_metrics_dashboard_and_cli_agree_with_the_replies(serve, visit):
     )
     assert [total(name) for name in counts] == [6] * 5
     assert (total("slots_total"), total("errors_total"), total("queue_depth")) == (4, 1, 0)
-    assert total("snapshot_bytes") == status["snapshots"]["bytes"] > 0
+    assert total("snapshot_bytes") == status["snapshots"]["bytes"]
+    assert total("snapshot_memory_bytes") > 0
     assert {sample.labels.get("model", "") for sample in samples} == {"a", "b", ""}
     assert all(model["average_reply_seconds"] > 0 for model in status["models"])
     assert f"{reused} reused, {evaluated} evaluated" in swapper.cli("status").stdout

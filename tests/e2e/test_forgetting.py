@@ -81,6 +81,7 @@ def test_while_its_request_waits_in_line(serve, threads, gate):
     assert (swapper.stop(), files_in(swapper.snapshot_dir.parent)) == (0, [])
 
 
+@pytest.mark.disk_only
 def test_on_a_read_only_disk_it_fails_and_can_be_tried_again(serve):
     swapper = serve({"a": llama()}, prefix=UNPRIVILEGED)
     stored(swapper, headers={"x-swapper-session": "mine"})
@@ -94,6 +95,7 @@ def test_on_a_read_only_disk_it_fails_and_can_be_tried_again(serve):
 
 @pytest.mark.parametrize("own_folder", [False, True])
 @pytest.mark.parametrize("how", ["restart", "reload"])
+@pytest.mark.disk_only
 def test_after_snapshots_were_turned_off(serve, tmp_path, own_folder, how):
     swapper = serve({"a": llama()}, snapshots={"dir": str(tmp_path)} if own_folder else True)
     folder = tmp_path if own_folder else swapper.snapshot_dir.parent
@@ -108,6 +110,7 @@ def test_after_snapshots_were_turned_off(serve, tmp_path, own_folder, how):
 
 
 @pytest.mark.parametrize("before", [[], ["carol"]], ids=["no keys", "a key that has gone"])
+@pytest.mark.disk_only
 def test_conversations_that_are_nobodys_now(serve, before):
     swapper = serve({"a": llama()}, apiKeys=before, key="carol")
     stored(swapper)

@@ -1,27 +1,14 @@
 """GPU memory, against a fake at NVML's own interface."""
 
-import json
 import os
 
 import pytest
 
 from tests.support.nvml import fake_gpus
-from tests.support.servers import MODELS, ROOT, fake, wait_until
+from tests.support.servers import MODELS, fake, wait_until
 
 MIB = 1 << 20
 ATTRIBUTIONS = ["exact", "not available", "no permission", "host pids"]
-
-
-@pytest.fixture
-def gpus(tmp_path, monkeypatch):
-    def install(*totals, attribution="exact"):
-        (tmp_path / "gpus.json").write_text(
-            json.dumps({"totals": totals, "attribution": attribution})
-        )
-        monkeypatch.setenv("FAKE_GPUS", str(tmp_path))
-        return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
-
-    return install
 
 
 def ready(swapper):
@@ -104,9 +91,14 @@ def test_a_figure_that_was_too_low_is_corrected(serve, gpus):
     assert swapper.log.count("ran out of memory while loading") == 1
 
 
-def test_a_gpu_that_shares_the_hosts_memory_counts_as_host(serve, gpus):
-    swapper = serve(budget="auto", env=gpus(10000, attribution="unified"))
-    assert list(swapper.status()["memory"]) == ["host"]
+def test_a_figure_that_only_running_out_has_corrected_survives_a_restart(serve, gpus):
+    models = {name: fake("--vram 4000", vram="4000MiB") for name in "ab"}
+    swapper = serve(models, budget="9000MiB", env=gpus(7000))
+    for has_learned in (False, True):
+        swapper.chat("a")
+        swapper.chat("b")
+        assert ("ran out of memory" in swapper.log) != has_learned
+        swapper.restart()
 
 
 def llama_on_a_fake_gpu(folder):
@@ -134,3 +126,57 @@ def test_a_model_too_large_for_the_gpu(serve, gpus, tmp_path, extra):
     swapper.chat("lenient", max_tokens=1)
     layers = 12 if extra == 400 else 9
     assert f"lenient runs degraded: only {layers} of its 17" in swapper.cli("models", "list").stdout
+
+
+SPARKS = {
+    "no figure": {"attribution": "unified"},
+    "zero": {"reported": 0},
+    "all of RAM": {"name": "NVIDIA GB10", "reported": 122_572},
+}
+
+
+@pytest.mark.parametrize("driver", SPARKS.values(), ids=SPARKS)
+def test_buffers_on_a_gpu_that_shares_the_hosts_memory_count_there(serve, gpus, driver):
+    models = {name: fake("--vram 600") for name in "ab"}
+    swapper = serve(models, budget={"host": "1000MiB"}, env=gpus(10000, **driver))
+    for name in "aba":
+        swapper.chat(name)
+        assert ready(swapper) == {name}
+    assert list(swapper.status()["memory"]) == ["host"]
+    assert 600 * MIB < swapper.model("a")["memory"].pop("host") < 700 * MIB
+    assert list(swapper.model("a")["memory"]) == ["host"]
+
+
+def test_each_mig_instance_is_a_device(serve, gpus):
+    models = {
+        "first": fake("--vram 6000,0", vram="6000MiB"),
+        "second": fake("--vram 0,3000", vram="3000MiB", env=["CUDA_VISIBLE_DEVICES=MIG-1000"]),
+    }
+    swapper = serve(models, budget="auto", env=gpus(10000, 5000, mig=True))
+    assert swapper.model("second")["memory"] == {"cuda0-mig1": 3000 * MIB}
+    assert swapper.model("first")["memory"] == {"cuda0-mig0": 6000 * MIB}
+    assert swapper.status()["memory"]["cuda0-mig1"]["total"] == 5000 * MIB
+
+
+def test_a_declared_size_moves_to_the_gpu_that_cuda_has_really_chosen(serve, gpus):
+    models = {"a": fake("--vram 0,6000", vram="6000MiB", env=["CUDA_VISIBLE_DEVICES=0"])}
+    swapper = serve(models, budget="auto", env=gpus(8000, 24000))
+    assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in swapper.log
+    swapper.chat("a")
+    assert swapper.model("a")["memory"] == {"cuda1": 6000 * MIB}
+
+
+def test_a_program_that_starts_during_a_load_is_not_learned_as_the_model(
+    serve, gpus, threads, gate, tmp_path
+):
+    models = {"a": fake(f"--vram 3000 --load-gate {gate}")}
+    swapper = serve(models, budget="auto", env=gpus(10000, attribution="host pids"))
+    loading = threads.submit(swapper.chat, "a")
+    wait_until(lambda: list(tmp_path.glob("*.alloc")))
+    fake_gpus.allocate([4000], os.getpid())
+    gate.touch()
+    loading.result()
+    swapper.unload()
+    swapper.chat("a")
+    assert swapper.model("a")["memory"]["cuda0"] == 3000 * MIB
+    assert "still shows its memory in use" not in swapper.log

@@ -53,6 +53,7 @@ def test_the_editors_weights_are_read_before_it_is_asked_for(serve, gate, weight
         assert swapper.states() == {"architect": "ready", "editor": "stopped"}
 
 
+@pytest.mark.disk_only
 def test_idle_slots_are_saved_while_another_drains(serve):
     swapper = serve({"a": llama("tiny-a", "-np 2 -c 65536"), "b": fake()})
     swapper.chat("a", prose(1, 300))
@@ -62,6 +63,7 @@ def test_idle_slots_are_saved_while_another_drains(serve):
 
 
 @pytest.mark.parametrize(("is_damaged", "cache"), [(False, "restored"), (True, "miss")])
+@pytest.mark.disk_only
 def test_a_snapshot_is_checked_during_the_load_and_again_if_it_changes(
     serve, threads, gate, is_damaged, cache
 ):

@@ -19,14 +19,15 @@ MODELS = {"a": llama("tiny-a", "-np 1"), "b": llama("tiny-b")}
 
 
 @pytest.fixture
-def faulty(tmp_path, gate):
+def faulty(tmp_path, gate, request):
     """Starts a swapper in which a function raises while the gate exists."""
     with contextlib.ExitStack() as stack:
 
         def start(function):
             env = {"FAULTY": f"swapper.{function}", "FAULTY_WHILE": str(gate)}
             env["PYTHONPATH"] = str(ROOT / "tests/support/faulty")
-            swapper = Swapper(tmp_path / "swapper", {"models": MODELS}, env=env)
+            ram = not request.node.get_closest_marker("disk_only")
+            swapper = Swapper(tmp_path / "swapper", {"models": MODELS}, env=env, ram=ram)
             return stack.enter_context(contextlib.closing(swapper))
 
         yield start
@@ -47,9 +48,10 @@ UNSEEN = [
     "memory.meter.Meter.sample",
     "memory.needs.gather",
     "system.host.read",
-    "cache.snapshots.files.commit",
-    "cache.snapshots.files.stamp_if_intact",
-    "cache.snapshots.store.Store.trim",
+    pytest.param("cache.snapshots.files.commit", marks=pytest.mark.disk_only),
+    pytest.param("cache.snapshots.files.stamp_if_intact", marks=pytest.mark.disk_only),
+    "cache.snapshots.ram_folder.RamFolder.room",
+    "cache.snapshots.room.Room.trim",
 ]
 
 

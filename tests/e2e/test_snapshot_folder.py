@@ -11,6 +11,7 @@ from tests.support.disks import UNPRIVILEGED, read_only, small_disk
 from tests.support.servers import fake, llama, wait_until
 from tests.support.texts import prose
 
+pytestmark = pytest.mark.disk_only
 PROMPT = prose(1, 1000)
 
 

@@ -13,6 +13,7 @@ from tests.support.builds import script
 from tests.support.servers import MODELS, fake, llama, llama_command, wait_until
 from tests.support.texts import prose
 
+pytestmark = pytest.mark.disk_only
 PROMPT = prose(1, 1000)
 MODELS_AB = {"a": llama("tiny-a"), "b": llama("tiny-b")}
 

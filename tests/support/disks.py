@@ -29,3 +29,13 @@ def small_disk(folder):
         if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
             return prefix
     return []
+
+
+def ram_taken(folder):
+    """The bytes of the RAM tiers in it, at one moment: each file is there before and after."""
+    sizes = {}
+    with contextlib.suppress(FileNotFoundError):
+        for path in folder.glob("swapper-snapshots-*/*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                sizes[path] = path.stat().st_size
+    return sum(size for path, size in sizes.items() if path.exists())

@@ -17,6 +17,8 @@ from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from fake_parking import KINDS
+
 parser = argparse.ArgumentParser()
 parser.add_argument("--port", type=int, required=True)
 parser.add_argument("--slots", type=int, default=0, help="answer like llama-server")
@@ -30,9 +32,13 @@ parser.add_argument("--flood", action="store_true")
 parser.add_argument("--hold", type=int, default=0, help="MiB to allocate")
 parser.add_argument("--vram", default="", help="MiB to take on each fake GPU, as 4000,0")
 parser.add_argument("--record", type=Path, help="append a line here at each start and request")
+parser.add_argument("--parks", default="routes", help="the engine whose routes it has")
+parser.add_argument("--remains", type=int, default=0, help="MiB left on the fake GPU when parked")
+parser.add_argument("--refuse", default="", help="a path that it answers with 500")
+parser.add_argument("--die-at", default="", help="a path at which it exits")
 options, _ = parser.parse_known_args()
 busy = set()
-ballast = [b"x" * (options.hold << 20)]
+ballast = [b""]
 
 
 def record(line):
@@ -41,8 +47,22 @@ def record(line):
             file.write(line + "\n")
 
 
+def hold(everything):
+    ballast[0] = b"x" * (options.hold << 20 if everything else 0)
+    if options.vram:
+        from nvml.fake_gpus import allocate
+
+        sizes = list(map(int, options.vram.split(","))) if everything else [options.remains]
+        if not allocate(sizes, os.getpid()):
+            cause = "ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory"
+            print(cause, flush=True)
+            os._exit(1)
+
+
 def wait_for(path, meanwhile=lambda: None):
     while path and not Path(path).exists():
+        if engine.is_asleep:
+            record("violation: parked with a request running")
         meanwhile()
         time.sleep(0.005)
 
@@ -78,7 +98,21 @@ class Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         return {"path": self.path, "headers": headers, "body": body, "pid": os.getpid()}
 
+    def is_engines(self, body=None):
+        path = self.path.partition("?")[0]
+        if path == options.die_at:
+            os._exit(3)
+        found = (500, None) if path == options.refuse else None
+        if found := found or engine.answer(self.command, self.path, body):
+            self.answer(found[1], found[0])
+        return bool(found)
+
+    def do_PUT(self):
+        self.do_POST()
+
     def do_GET(self):
+        if self.is_engines():
+            return
         if options.load_gate and not options.load_gate.exists():
             self.answer({"error": {"code": 503, "message": "Loading model"}}, 503)
         elif self.headers.get("upgrade") == "websocket":
@@ -112,7 +146,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers.get("content-length", 0)))
-        if "json" not in self.headers.get("content-type", ""):
+        is_json = "json" in self.headers.get("content-type", "")
+        if self.is_engines(json.loads(data) if is_json else None):
+            return None
+        if not is_json:
             return self.answer(
                 {"seen": self.seen(data[:4096].decode("latin-1")), "size": len(data)}
             )
@@ -121,6 +158,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"prompt": "", "tokens": [0] * 10})
         record(f"request {body.get('label', '')}")
         busy.add(body.get("id_slot"))
+        engine.before_work()
         try:
             self.generate(body)
         finally:
@@ -184,11 +222,8 @@ record("start")
 print(options.say, flush=True)
 if options.fail_while and options.fail_while.exists():
     sys.exit(1)
-if options.vram:
-    from nvml.fake_gpus import allocate
-
-    if not allocate([int(size) for size in options.vram.split(",")], os.getpid()):
-        sys.exit("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory")
+hold(True)
+engine = KINDS[options.parks](hold, record)
 if options.ignore_sigterm:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if options.flood:

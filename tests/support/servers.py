@@ -67,7 +67,7 @@ def drop_from_page_cache(path):
 
 def llama_command(name, flags=""):
     context = "" if re.search(r"(^| )-c ", flags) else "-c 2048"
-    threads = "" if re.search("smollm2|random-hybrid", str(name)) else "-t 1"
+    threads = "" if re.search("smollm2|random-", str(name)) else "-t 1"
     path = shlex.quote(str(model_file(name)))
     return f"llama-server --port ${{PORT}} -m {path} {threads} {context} {flags}"
 
@@ -228,7 +228,8 @@ class Bare(Server):
 
 
 class Swapper(Server):
-    def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=()):
+    def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=(), ram=True):
+        self.has_ram_tier = ram
         self.folder, self.key, self.prefix, self._reader = folder, key, prefix, None
         folder.mkdir(parents=True, exist_ok=True)
         self.config_path, self.start_port = folder / "swapper.yaml", free_port()
@@ -246,6 +247,8 @@ class Swapper(Server):
 
     def write_config(self, config):
         self.config = config
+        if not self.has_ram_tier and (given := config.get("snapshots", {})) is not False:
+            config = config | {"snapshots": {"memory": 0, **({} if given is True else given)}}
         text = yaml.safe_dump({"startPort": self.start_port, **config}, sort_keys=False)
         self.config_path.write_text(text)
 

@@ -33,13 +33,16 @@ class Bench:
         self.files = {}  # likewise, by snapshot
         self.now, self.numbers = 100.0, itertools.count(1)
         self.work, self.polls, self.grants = None, [], {}
-        self.is_writable = True
+        self.is_writable, self.has_rival = True, False
 
     def is_on(self):
         return True
 
     def can_write(self):
         return self.is_writable
+
+    def gains_by_saving_ahead(self):
+        return self.has_rival
 
     def near(self, scope, text):
         return [snapshot for snapshot in self.files if snapshot.record.scope == scope]

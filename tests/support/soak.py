@@ -4,7 +4,9 @@ import argparse
 import asyncio
 import contextlib
 import json
+import math
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -15,11 +17,12 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.disks import small_disk
+from tests.support.disks import ram_taken, small_disk
 from tests.support.servers import (
     Bare,
     Swapper,
     assistant,
+    fake,
     follows_steps,
     is_running,
     llama,
@@ -33,11 +36,12 @@ from tests.support.servers import (
 from tests.support.texts import prose
 
 MODELS = {"a": "tiny-a", "b": "tiny-b", "c": "tiny-hybrid", "d": "tiny-a"}
-RUNNING_AT_ONCE = 2
+PARKING = ("p", "q")  # stand-ins for vLLM
+RUNNING_AT_ONCE, RAM_TIER = 2, 1 << 20
 CONVERSATIONS, TURNS, TOKENS = 8, 3, 6
 STALL_TIMEOUT = 4
 HANG = 120  # seconds after which a request counts as hung
-FAULTS = {"kill": 5, "freeze": 1, "reload": 3, "unload": 3, "fill the disk": 2}
+FAULTS = {"kill": 5, "freeze": 1, "reload": 3, "unload": 3, "fill the disk": 2, "pause": 1}
 
 
 def chat_of(conversation, turn):
@@ -66,7 +70,10 @@ class Soak:
         self.samples = []  # swapper's resident memory
         self.expected = references()
         self.variants = dict.fromkeys(MODELS, 0)
-        self.disk = folder / "disk"
+        self.disk, self.ram, self.record = folder / "disk", folder / "ram", folder / "record"
+        self.ram.mkdir()
+        self.record.touch()
+        self.pauses = []  # [from, until] for each
         prefix = small_disk(self.disk)
         self.swapper = Swapper(folder, self.config(), prefix=prefix)
         self.process = psutil.Process(self.swapper.process.pid)
@@ -78,7 +85,12 @@ class Soak:
             name: llama(file, f"--alias {name} --seed {self.variants[name]}", vram="600MiB")
             for name, file in MODELS.items()
         }
-        snapshots = {"dir": str(self.disk), "maxSize": "8MiB"}
+        for name in PARKING:
+            flags = f"--alias {name} --parks vllm --enable-sleep-mode --record {self.record}"
+            models[name] = fake(flags, vram="600MiB", park="vllm")
+        models["a"]["preload"] = "idle"
+        snapshots = {"dir": str(self.disk), "maxSize": "8MiB", "flushAfter": "20s"}
+        snapshots |= {"memory": RAM_TIER, "memoryDir": str(self.ram)}
         limits = {"stallTimeout": STALL_TIMEOUT, "metricsMaxInMemory": 100}
         return {"models": models, "budget": "1300MiB", "snapshots": snapshots, **limits}
 
@@ -87,7 +99,7 @@ class Soak:
         while self.left > 0:
             self.left -= 1
             model, key = (
-                rng.choice(list(MODELS)),
+                rng.choice([*MODELS, *PARKING]),
                 (rng.randrange(CONVERSATIONS), rng.randrange(TURNS)),
             )
             body = self.swapper.body(
@@ -97,15 +109,21 @@ class Soak:
             try:
                 async with asyncio.timeout(rng.uniform(0, 2) if hangs_up else HANG):
                     reply = await http.post("/v1/chat/completions", json=body)
-                outcome = self.judge(reply, body, self.expected[MODELS[model], *key])
+                steps = self.expected[MODELS[model], *key] if model in MODELS else None
+                outcome = self.judge(reply, body, steps)
             except TimeoutError:
                 outcome = "hung up" if hangs_up else "hung"
             except (httpx.HTTPError, ValueError) as error:
                 outcome = f"unreadable: {error!r}"
             if outcome == "failed" and not self.is_accounted_for(model, began):
                 outcome = f"failed without a fault: {reply.text[-300:]}"
+            if outcome == "paused":
+                if not any(until > began for _, until in self.pauses):
+                    outcome = "refused outside a pause"
+                self.left += 1
+                await asyncio.sleep(0.5)
             self.counts[outcome.partition(":")[0]] += 1
-            if outcome not in ("whole", "hung up", "failed"):
+            if outcome not in ("whole", "hung up", "failed", "paused"):
                 self.problems.append(f"{model} {key}: {outcome}")
 
     @staticmethod
@@ -113,12 +131,15 @@ class Soak:
         is_stream = reply.status_code == 200 and body["stream"]
         events = stream_events(reply.text.splitlines()) if is_stream else [reply.json()]
         if events and "error" in events[-1]:
+            if events[-1]["error"]["code"] == "paused":
+                return "paused"
             is_ours = events[-1]["error"]["code"] in ("model_failed", "stream_stalled")
             return "failed" if is_ours else f"refused: {events[-1]}"
         text = streamed_text(events) if is_stream else events[0]["choices"][0]["message"]["content"]
         if len(text) != TOKENS or (is_stream and events[-1] != "[DONE]"):
             return f"short: {reply.text[-300:]}"
-        return "whole" if follows_steps(text, steps) else f"wrong: {text!r} {reply.headers}"
+        is_right = follows_steps(text, steps) if steps else text == "x" * TOKENS
+        return "whole" if is_right else f"wrong: {text!r} {reply.headers}"
 
     def is_accounted_for(self, model, began):
         return any(name == model and at > began - 2 * STALL_TIMEOUT for name, at in self.harmed)
@@ -134,6 +155,8 @@ class Soak:
                 self.process.send_signal(signal.SIGHUP)
             elif fault == "unload":
                 (await http.post("/api/models/unload")).raise_for_status()
+            elif fault == "pause":
+                await self.pause(http)
             elif fault == "fill the disk":
                 with contextlib.suppress(OSError):
                     (self.seen_disk / "filler").write_bytes(bytes(16 << 20))
@@ -143,12 +166,37 @@ class Soak:
                 continue
             self.counts[f"fault: {fault}"] += 1
 
+    async def pause(self, http):
+        self.pauses.append([time.monotonic(), math.inf])
+        (await http.post("/api/pause")).raise_for_status()
+        if any(map(is_running, self.swapper.model_processes())) or ram_taken(self.ram):
+            self.problems.append("a pause left memory in use")
+        (await http.post("/api/resume")).raise_for_status()
+        self.pauses[-1][1] = time.monotonic()
+
+    def running(self):
+        """Stand-ins that sleep don't count. The record is read twice, as one may change over."""
+        before = self.record.read_text()
+        alive = [process.pid for process in self.swapper.model_processes() if is_running(process)]
+        after = self.record.read_text()
+        asleep = {
+            pid
+            for text in (before, after)
+            for pid, state in {
+                p: s for s, p in re.findall(r"^(sleep|wake) (\d+)", text, re.M)
+            }.items()
+            if state == "sleep"
+        }
+        return sum(str(pid) not in asleep for pid in alive)
+
     def harm(self, number):
         with contextlib.suppress(IndexError, ValueError, psutil.Error):
             child = self.rng.choice(self.swapper.model_processes())
             argv = child.cmdline()
             name = argv[argv.index("--alias") + 1]
-            if number == signal.SIGSTOP and self.swapper.states()[name] == "starting":
+            if number == signal.SIGSTOP and (
+                name in PARKING or self.swapper.states()[name] == "starting"
+            ):
                 return False  # a frozen load looks like a slow one, for all of healthCheckTimeout
             self.harmed.append((name, time.monotonic()))
             child.send_signal(number)
@@ -157,8 +205,10 @@ class Soak:
 
     async def watch(self):
         while True:
-            if sum(map(is_running, self.swapper.model_processes())) > RUNNING_AT_ONCE:
+            if self.running() > RUNNING_AT_ONCE:
                 self.problems.append("the budget was exceeded")
+            if (size := ram_taken(self.ram)) > RAM_TIER:
+                self.problems.append(f"the RAM tier took {size}")
             if any("Traceback" in (line or "") for line in self.swapper.lines[-200:]):
                 self.left = 0
             self.samples.append(self.process.memory_info().rss)
@@ -181,9 +231,10 @@ class Soak:
     def idle_descriptors(self):
         """With every model stopped, and the connection that asked for that closed.
 
-        Each command's snapshot folder keeps one, as its lock.
+        Each command's snapshot folder keeps one, as its lock, and so does the one in RAM.
         """
-        self.swapper.unload()
+        self.swapper.http.post("/api/pause").raise_for_status()
+        self.swapper.http.post("/api/resume").raise_for_status()
         wait_until(lambda: len(self.process.net_connections()) == 1, "connections to be closed")
         return self.process.num_fds() - len(list(self.seen_disk.glob("snapshots/*")))
 
@@ -200,12 +251,16 @@ class Soak:
             self.problems.append(f"something is left: {children} {status}")
         if self.swapper.stop() != 0 or any(map(is_running, children)):
             self.problems.append("it did not stop cleanly")
+        if list(self.ram.iterdir()) or "violation" in self.record.read_text():
+            self.problems.append("RAM is not empty, or a stand-in was parked or asked wrongly")
         if "Traceback" in self.swapper.log:
             self.problems.append(self.swapper.log[self.swapper.log.index("Traceback") :][:20000])
         quarter = len(self.samples) // 4
         return {
             "seconds": round(seconds),
             "loads": status["totals"]["loads"],
+            "wakes": self.record.read_text().count("wake"),
+            "MiB written to the disk": status["snapshots"]["bytes_written"] >> 20,
             **dict(sorted(self.counts.items())),
             "MiB by quarter": [max(self.samples[n * quarter :][:quarter]) >> 20 for n in range(4)],
             "problems": self.problems[:20],

@@ -9,7 +9,7 @@ from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile, Header
 from swapper.engines.llama.memory_use import Files, from_headers, read_files
 from swapper.models.naming import name_models, projector_for, short_aliases
-from swapper.system import amd, host, page_cache
+from swapper.system import host, page_cache
 from swapper.system.devices import Device
 from tools import tiny_gguf
 
@@ -107,22 +107,6 @@ CGROUPS = {
 def test_ram_is_what_the_cgroup_allows(tmp_path, files):
     write(tmp_path, files)
     assert host.read(tmp_path) == Device("host", 100 * MIB, 30 * MIB)
-
-
-def test_amd_cards_and_what_a_process_holds(tmp_path):
-    client = "drm-pdev:\t0000:03:00.0\ndrm-client-id:\t7\ndrm-memory-vram:\t2048 KiB"
-    write(tmp_path, {"proc/42/fdinfo/5": client, "proc/42/fdinfo/6": client})
-    for card, address, total in (
-        ("card1", "0000:03:00.0", 24 * GIB),
-        ("card0", "0000:0e:00.0", GIB),
-    ):
-        figures = {"mem_info_vram_total": total, "mem_info_vram_used": 5 * MIB}
-        write(tmp_path / "sys/devices" / address, figures)
-        (tmp_path / "sys/class/drm" / card).mkdir(parents=True)
-        (tmp_path / "sys/class/drm" / card / "device").symlink_to(
-            tmp_path / "sys/devices" / address
-        )
-    assert amd.read([42], tmp_path) == [Device("rocm0", 24 * GIB, 5 * MIB, processes={42: 2 * MIB})]
 
 
 def test_names_are_short_and_do_not_change_when_a_namesake_appears():

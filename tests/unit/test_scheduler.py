@@ -177,3 +177,20 @@ def test_a_shutdown_turns_waiters_away_and_lets_replies_finish():
     bench.run("a", busy=True)
     assert bench.ask("b") + bench.tell(m.ShutdownBegan()) == ["reject 2"]
     assert bench.ask("a") + bench.done(1) + bench.exited("a") == ["reject 3", "stop a"]
+
+
+def test_a_default_that_was_sent_away_stays_away_until_another_has_had_a_turn():
+    bench = Bench(Spec("chat", {"gpu": 6}, ttl=5), Spec("other", {"gpu": 6}), budget={"gpu": 10})
+    assert bench.tell(m.PreloadAsked("chat")) + bench.loaded("chat") == ["start chat"]
+    assert bench.after(6) + bench.exited("chat") == ["stop chat"]
+    assert bench.tell(m.PreloadAsked("chat")) == []
+    bench.run("other")
+    assert bench.tell(m.PreloadAsked("chat")) == []  # it evicts nobody
+    bench.tell(m.UnloadAsked("other", "asked"))
+    assert bench.exited("other") + bench.tell(m.PreloadAsked("chat")) == ["start chat"]
+
+
+def test_a_default_that_fails_to_load_is_not_tried_again_unasked():
+    bench = Bench(Spec("chat"))
+    bench.tell(m.PreloadAsked("chat"))
+    assert bench.exited("chat", failed=True) + bench.tell(m.PreloadAsked("chat")) == []

@@ -1,4 +1,4 @@
-"""Promises 1 to 3 under random arrivals, cancellations, crashes, reloads, growth and shutdowns."""
+"""Promises 1 to 3 under random arrivals, crashes, reloads, growth, parking, pauses and more."""
 
 import itertools
 from collections import Counter
@@ -12,7 +12,7 @@ from swapper.scheduling import messages as m
 from swapper.scheduling.eviction import Group, Limits, Spec
 from swapper.scheduling.scheduler import Scheduler
 
-NAMES = "abcde"
+NAMES, PARKERS = "abcde", "abe"
 GROUPS = [None, Group("one"), Group("together", swap=False, exclusive=False)]
 picks = st.integers(0, 1000)
 few_names = st.frozensets(st.sampled_from(NAMES), max_size=2)
@@ -47,39 +47,40 @@ class World(RuleBasedStateMachine):
         self.scheduler = Scheduler(specs, self.limits)
         self.now, self.numbers = 1.0, itertools.count()
         self.assessing = []
-        self.processes = {}  # model: loading, ready, stopping or dead
+        self.processes = {}  # model: loading, ready, parking, parked, stopping or dead
         self.waiting, self.running = {}, {}  # request: model
         self.turns_ahead = {}  # waiting model: turns that others have begun since
         self.started_as = {}  # model: its spec then, with what it has grown to
         self.outdated, self.removed, self.is_closing = set(), set(), False
+        self.is_paused, self.preloading = False, None
 
     def tell(self, event):
         self.now += 0.01
         for action in self.scheduler.handle(event, self.now):
             self.perform(action)
         assert not (self.is_closing and self.waiting), "a request waits through a shutdown"
+        assert not (self.is_paused and self.waiting), "a request waits through a pause"
         assert self.removed.isdisjoint(self.waiting.values())
         for name in set(self.turns_ahead) - set(self.waiting.values()):
             del self.turns_ahead[name]
-        for name in set(self.waiting.values()) - set(self.processes):
-            self.turns_ahead.setdefault(name, Counter(self.processes.keys()))
+        awake = set(self.processes) - set(self.having("parked"))
+        for name in set(self.waiting.values()) - awake:
+            self.turns_ahead.setdefault(name, Counter(awake))
 
     def perform(self, action):
         name = action.model
         match action:
             case m.Assess():
                 self.assessing.append(name)
-            case m.Start():
-                assert name not in self.processes
-                assert name in self.waiting.values(), "a load that nobody waits for"
-                assert not self.is_closing and name not in self.removed
-                self.check_fairness(name)
-                self.check_room(self.specs[name])
-                self.processes[name], self.started_as[name] = "loading", self.specs[name]
-                self.outdated.discard(name)
+            case m.Start() | m.Wake():
+                self.start(name, is_parked=isinstance(action, m.Wake))
+            case m.Park():
+                assert name not in self.running.values(), "a reply was cut"
+                assert self.processes[name] == "ready" and name in PARKERS
+                self.processes[name] = "parking"
             case m.Stop():
                 assert name not in self.running.values(), "a reply was cut"
-                assert self.processes[name] in ("loading", "ready")
+                assert self.processes[name] in ("loading", "ready", "parked")
                 self.processes[name] = "stopping"
             case m.Admit(request):
                 assert self.processes[name] == "ready"
@@ -88,6 +89,22 @@ class World(RuleBasedStateMachine):
                 self.running[request] = self.waiting.pop(request)
             case m.Reject(request):
                 del self.waiting[request]
+
+    def start(self, name, is_parked):
+        assert self.processes.pop(name, None) == ("parked" if is_parked else None)
+        assert not (self.is_closing or self.is_paused or name in self.removed)
+        spec = self.specs[name]
+        if is_parked:
+            assert name not in self.outdated
+            spec = replace(spec, address=self.started_as[name].address)
+        if name == self.preloading:
+            assert not self.waiting, "a preload went ahead of a request"
+        else:
+            assert name in self.waiting.values(), "a load that nobody waits for"
+            self.check_fairness(name)
+        self.check_room(spec)
+        self.processes[name], self.started_as[name] = "loading", spec
+        self.outdated.discard(name)
 
     def check_fairness(self, name):
         self.turns_ahead.pop(name, None)
@@ -136,12 +153,31 @@ class World(RuleBasedStateMachine):
     def finish_loading(self, pick=0):
         name = self.having("loading")[pick % len(self.having("loading"))]
         self.processes[name] = "ready"
-        self.tell(m.Started(name))
+        self.tell(m.Started(name, parked_need={} if name in PARKERS else None))
+
+    @precondition(lambda self: self.having("parking"))
+    @rule(size=st.sampled_from([0, 1, 2]))
+    def finish_parking(self, size=1):
+        name = self.having("parking")[0]
+        self.processes[name] = "parked"
+        self.started_as[name] = self.started_as[name].parked({"gpu": size})
+        self.tell(m.Parked(name, {"gpu": size}, self.limits.budget))
+
+    @rule(name=st.sampled_from(NAMES))
+    def preload(self, name):
+        self.preloading = None if self.waiting else name
+        self.tell(m.PreloadAsked(name))
+        self.preloading = None
+
+    @rule(pick=picks)
+    def pause_or_resume(self, pick):
+        self.is_paused = pick % 4 == 3
+        self.tell(m.Paused() if self.is_paused else m.Resumed())
 
     @precondition(lambda self: self.having("loading", "ready"))
     @rule(pick=picks)
     def crash_or_fail_to_load(self, pick):
-        alive = self.having("loading", "ready")
+        alive = self.having("loading", "ready", "parking", "parked")
         name = alive[pick % len(alive)]
         self.processes[name] = "dead"
         self.tell(m.Broke(name))
@@ -180,7 +216,8 @@ class World(RuleBasedStateMachine):
         self.specs |= {spec.id: spec for spec in specs if spec.id not in removed}
         self.outdated, self.removed = self.outdated | changed | removed, removed
         for name, old in self.started_as.items():  # a process keeps its memory and its port
-            self.started_as[name] = replace(self.specs[name], need=old.need, address=old.address)
+            new = replace(self.specs[name], need=old.need, address=old.address)
+            self.started_as[name] = new.parked(old.need) if old.is_parked else new
         kept = [spec for spec in specs if spec.id not in removed]
         self.tell(m.Reconfigured(kept, self.limits, changed | removed))
 
@@ -195,7 +232,7 @@ class World(RuleBasedStateMachine):
         alive = [self.started_as[name] for name in self.processes]
         assert not new.need or sum(spec.need["gpu"] for spec in [new, *alive] if spec.need) <= 10
         assert new.address is None or all(spec.address is None for spec in alive)
-        others = [spec for spec in alive if not spec.resident]
+        others = [spec for spec in alive if not (spec.resident or spec.is_parked)]
         if others and not new.resident:
             assert all(spec.need for spec in [new, *others])
             assert new.group != GROUPS[1] or all(spec.group != new.group for spec in others)
@@ -204,6 +241,7 @@ class World(RuleBasedStateMachine):
 
     def check_the_end(self):
         assert not (self.is_closing and self.processes), "a model outlives a shutdown"
+        assert not (self.is_paused and self.processes), "a model outlives a pause"
         assert self.outdated.isdisjoint(self.processes), "a replaced command runs on"
         sized = [spec for name in self.processes if (spec := self.started_as[name]).need]
         if len(sized) > 1 and not all(spec.resident for spec in sized):
@@ -218,6 +256,8 @@ class World(RuleBasedStateMachine):
                 self.answer()
             elif self.having("loading"):
                 self.finish_loading()
+            elif self.having("parking"):
+                self.finish_parking()
             elif self.having("stopping", "dead"):
                 self.exit()
             elif self.waiting:

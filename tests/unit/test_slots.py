@@ -167,11 +167,49 @@ def test_idle_slots_are_saved_during_a_drain_and_the_rest_at_its_end():
     assert bench.settle(m.SaveAsked()) == ["save 1", "answer"]
 
 
+def idle(bench):
+    """Leaves any work unfinished."""
+    seconds = bench.scheduler.next_deadline() - bench.now
+    bench.now += seconds
+    return seconds, bench.tell(m.TimePassed())
+
+
+def test_idle_slots_are_saved_ahead_only_where_a_swap_can_come():
+    bench = Bench(2)
+    bench.run(A)
+    assert idle(bench) == (0.5, [])
+    bench.has_rival = True
+    bench.now += 1
+    bench.run(B)
+    assert idle(bench)[1] + bench.finish() + bench.finish() == ["save 1", "save 0"]
+    assert bench.settle(m.SaveAsked()) == ["answer"]
+
+
+def test_a_request_waits_for_one_save_ahead_at_most_and_makes_the_next_later():
+    bench = Bench(2)
+    bench.has_rival = True
+    bench.run(B)
+    bench.now += 1
+    bench.run(A)
+    assert idle(bench) == (0.5, ["save 1"])
+    assert bench.tell(bench.arrival(A_AGAIN)) + bench.finish() == ["3 in 1: slot"]
+    bench.done(3)
+    assert idle(bench)[0] == 1
+
+
+def test_a_slot_that_a_save_would_cut_back_is_not_saved_ahead():
+    bench = Bench(rewind_limit=0)
+    bench.has_rival = True
+    bench.run(A)
+    assert bench.scheduler.next_deadline() == float("inf")
+
+
 def test_slots_are_saved_before_the_server_sleeps_and_restored_after():
     bench = Bench(sleeps_after=8)
     bench.run(A)
-    assert (bench.scheduler.next_deadline(), bench.settle(m.TimePassed())) == (bench.now + 2, [])
-    bench.now += 2
+    bench.now += 1
+    assert (bench.settle(m.TimePassed()), bench.scheduler.next_deadline()) == ([], bench.now + 1)
+    bench.now += 1
     assert bench.settle(m.TimePassed()) == ["save 0", "answer"]
     bench.now += 8
     assert bench.ask(A_AGAIN) == ["erase 0", "restore 0", "2 in 0: restored"]

@@ -1,4 +1,4 @@
-"""swapper's own routes: its state, sessions and slots."""
+"""swapper's own routes: its state, pauses, sessions and slots."""
 
 from typing import Annotated
 
@@ -13,10 +13,13 @@ from swapper.api.guards.access import owner_of
 from swapper.api.guards.limits import read_json
 from swapper.cache.records import ToForget
 from swapper.config.problems import ConfigError
+from swapper.config.units import parse_duration
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
 from swapper.errors import Refusal, quote, shutting_down
 from swapper.system.hashing import owner_for
+
+LONGEST_PAUSE = 365 * 86400
 
 
 class _Resize(msgspec.Struct, forbid_unknown_fields=True):
@@ -24,6 +27,10 @@ class _Resize(msgspec.Struct, forbid_unknown_fields=True):
     context: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] | None = None
     gpu_layers: Annotated[int, msgspec.Meta(ge=0, le=9999)] | None = None
     reset: bool = False
+
+
+class _Pause(msgspec.Struct, forbid_unknown_fields=True):
+    duration: str | float | None = msgspec.field(default=None, name="for")
 
 
 async def health(request: Request) -> Response:
@@ -69,6 +76,29 @@ async def unload_model(request: Request) -> Response:
     return PlainTextResponse("OK")
 
 
+async def pause(request: Request) -> Response:
+    try:
+        given = msgspec.json.decode((await request.body()).strip() or b"{}", type=_Pause).duration
+    except (ValueError, RecursionError) as error:
+        raise Refusal("invalid_request", f'Send {{"for": "2h"}}, or no body ({error}).') from None
+    try:
+        seconds = None if given is None else parse_duration(str(given))
+    except ValueError as error:
+        raise Refusal("invalid_request", f"The pause's length is unreadable: {error}.") from None
+    if seconds is not None and not 0 < seconds <= LONGEST_PAUSE:
+        message = "A pause must be longer than 0 and at most 365d. For no end, give no length."
+        raise Refusal("invalid_request", message)
+    return _pause_state(request, await runtime_of(request).commands.pause(seconds))
+
+
+async def resume(request: Request) -> Response:
+    return _pause_state(request, await runtime_of(request).commands.resume())
+
+
+def _pause_state(request: Request, warning: str) -> Response:
+    return json_response({**runtime_of(request).view.pause(), "warning": warning})
+
+
 async def reload(request: Request) -> Response:
     try:
         return json_response({"warnings": await context_of(request).reloader.reload()})
@@ -112,6 +142,8 @@ routes = [
     Route("/health", health),
     Route("/wol-health", health),
     Route("/api/reload", reload, methods=["POST"]),
+    Route("/api/pause", pause, methods=["POST"]),
+    Route("/api/resume", resume, methods=["POST"]),
     Route("/api/status", get_status),
     Route("/api/plan", get_plan),
     Route("/api/models/load/{name:path}", load_model, methods=["POST"]),

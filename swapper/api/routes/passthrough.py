@@ -19,9 +19,11 @@ from swapper.api.routes import resuming
 from swapper.api.routes.inference import CONTROL_PATH, relay
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
 from swapper.engines import engine_for
+from swapper.engines.parking import parking_for
 from swapper.errors import Refusal
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+_ICON_OR_FONT = re.compile(r"\.(svg|ico|webp|webmanifest|woff2?|ttf|map)$")
 
 
 class Address(NamedTuple):
@@ -61,6 +63,10 @@ def _check_path(request: Request, path: str, target: Model | PeerModel, config: 
     segments = re.split(r"[/\\]", path)
     if {".", ".."} & set(segments) or "\0" in path:
         raise Refusal("invalid_request", "The path must not hold `.` or `..` segments.")
+    parking = parking_for(target) if isinstance(target, Model) else None
+    if parking and any(path.rstrip("/").endswith(own) for own in parking.managed_paths):
+        message = "swapper parks and wakes this model itself. Remove `park` to do that yourself."
+        raise Refusal("parking_is_managed", message)
     if isinstance(target, Model) and engine_for(target).slot_route in segments:
         is_read = request.method in ("GET", "HEAD")
         if len(config.api_keys) > 1 or (config.snapshots and not is_read):
@@ -69,6 +75,17 @@ def _check_path(request: Request, path: str, target: Model | PeerModel, config: 
                 "swapper manages this model's slots and their files. See /api/status, or set "
                 "`snapshots: false` and at most one API key to manage them yourself.",
             )
+
+
+def _only_watches(request: Request, path: str, model: Model) -> bool:
+    """Whether a GET is a monitor's, or one that a page left open makes by itself."""
+    engine, headers = engine_for(model), request.headers
+    if path in engine.polled_paths or _ICON_OR_FONT.search(path):
+        return True
+    is_from_page = "/upstream/" in headers.get("referer", "")
+    is_page = "text/html" in headers.get("accept", "")
+    is_llama = engine.is_named() or runtime_of(request).view.model(model.id).capabilities
+    return bool(is_llama and is_from_page and not is_page)  # another server may generate for a GET
 
 
 async def pass_through(request: Request) -> ASGIApp:
@@ -90,7 +107,7 @@ async def pass_through(request: Request) -> ASGIApp:
     outbound = Outbound.of(request, path if generates else address.path, payload)
     if isinstance(target, Model) and not address.may_load:
         runtime.requests.peek(target.id)  # which refuses unless it is loaded
-    is_polled = isinstance(target, Model) and path in engine_for(target).polled_paths
+    is_polled = isinstance(target, Model) and _only_watches(request, path, target)
     outbound.is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or is_polled))
     return relay(request, outbound, target)
 

@@ -43,6 +43,12 @@ class SaveAsked(Event):
     is_meant: Callable[[Record], bool] = lambda record: True
 
 
+class RestoreAsked(Event):
+    """Before any request has come."""
+
+    snapshot: Snapshot
+
+
 class ForgetAsked(Event):
     to_forget: ToForget
 
@@ -118,6 +124,8 @@ class Save(Work):
     slot: int
     record: Record
     can_rewind: bool
+    is_ahead: bool = False  # nobody needs it yet
+    next_up: Snapshot | None = None  # to be restored right afterwards
 
 
 class Rewind(Work):

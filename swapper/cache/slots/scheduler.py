@@ -56,16 +56,24 @@ class SlotScheduler:
         self._closed: Exception | None = None
         self._is_working = self._is_draining = self._is_tidy_due = self._is_save_due = False
         self._active_at, self._is_saved_for_sleep = math.inf, True
+        self._idle_at = math.inf  # when its slots will be saved ahead of a swap
+        self._unsaved: list[Slot] = []  # of those, the ones that are still to do
+        self._is_saving_ahead = False
 
     def handle(self, event: m.Event, now: float) -> list[m.Action]:
         actions = list(self._apply(event, now))
         while not self._is_working and (more := self._next(now)) is not None:
             actions += more
             self._is_working = any(isinstance(action, m.Work) for action in more)
+            self._is_saving_ahead = any(isinstance(a, m.Save) and a.is_ahead for a in more)
         return actions
 
     def next_deadline(self) -> float:
-        """When TimePassed is next due: slots are saved well before the server goes to sleep."""
+        """When TimePassed is next due."""
+        return min(self._idle_at, self._sleepy_at())
+
+    def _sleepy_at(self) -> float:
+        """Slots are saved well before the server goes to sleep."""
         sleeps_after = self._limits.sleeps_after
         if self._is_saved_for_sleep or not sleeps_after:
             return math.inf
@@ -80,6 +88,7 @@ class SlotScheduler:
             case m.Arrived(request) if self._closed:
                 yield m.Refused(request.number, self._closed)
             case m.Arrived(request):
+                self._stop_saving_ahead()
                 self.waiting[request.number] = request
                 insort(self._queue_of(request), request, key=lambda other: other.number)
             case m.Left(number, outcome, is_forgotten) if grant := self._running.pop(number, None):
@@ -96,7 +105,14 @@ class SlotScheduler:
                 self._is_draining = is_draining
             case m.SaveAsked() | m.ForgetAsked():
                 self._asked.append(event)
-            case m.TimePassed() if now >= self.next_deadline():
+            case m.RestoreAsked(snapshot) if not (self._scopes or self._closed):
+                self._scopes.add(snapshot.record.scope)
+                self.transfers.restore_ahead(min(self.slots, key=lambda s: len(s.tags)), snapshot)
+            case m.TimePassed() if now >= self._idle_at:
+                self._idle_at, index = math.inf, self.transfers.index
+                if index and index.gains_by_saving_ahead():
+                    self._unsaved = sorted(self.slots, key=lambda slot: slot.used_at)
+            case m.TimePassed() if now >= self._sleepy_at():
                 self._active_at, self._is_saved_for_sleep = now, True
                 self._asked.append(m.SaveAsked())
             case m.Closed(error) if not self._is_gone:
@@ -106,11 +122,17 @@ class SlotScheduler:
                     self._drop(number)
                     yield m.Refused(number, error)
             case m.Finished() if self._is_working:
-                counted, self._counting, self._is_working = self._counting, None, False
+                counted, self._counting = self._counting, None
+                self._is_working = self._is_saving_ahead = False
                 if counted:
                     counted.exact_tokens = event.count or counted.asks.prompt.most_tokens
                 else:
                     self.transfers.finish(event)
+
+    def _stop_saving_ahead(self) -> None:
+        if self._is_saving_ahead:
+            self._stats.note_delay()
+        self._idle_at, self._unsaved, self._is_saving_ahead = math.inf, [], False
 
     @property
     def _is_gone(self) -> bool:
@@ -150,6 +172,8 @@ class SlotScheduler:
         elif self._is_save_due and self._is_draining and self._running and not self.waiting:
             self._is_save_due = False  # so that only the last replies are left to save
             self._save_idle(lambda record: True)
+        elif self._unsaved:  # one at a time, so that a request waits for one at most
+            self.transfers.add("write ahead", [self._unsaved.pop()])
         else:
             return None
         return []
@@ -303,3 +327,7 @@ class SlotScheduler:
         else:
             for slot in grant.held:
                 slot.busy, slot.reserved = False, 0
+            if self.transfers.can_save_ahead and not (
+                self.waiting or any(s.busy for s in self.slots)
+            ):
+                self._idle_at = self._active_at + self._stats.idle_before_saving

@@ -26,12 +26,14 @@ LOST = "its snapshot was damaged or could not be kept"
 Step = Literal[
     "save",  # unless a snapshot holds it. It takes the next three, as far as they are needed
     "write",
+    "write ahead",  # of a swap that may come
     "tokenize",
     "rewind",
     "copy",  # write it as it is, for another slot
     "undo rewind",  # by its whole snapshot, which leaves the slot's checkpoints as they are
     "move to RAM",  # to the server's own cache
     "restore",
+    "restore ahead",  # of a request that may come
     "erase",
     "clear",  # erase it, if it may hold another scope's cache
     "check window",
@@ -45,6 +47,8 @@ class SnapshotIndex(Protocol):
     def is_on(self) -> bool: ...
 
     def can_write(self) -> bool: ...
+
+    def gains_by_saving_ahead(self) -> bool: ...
 
     def near(self, scope: Scope, text: bytes) -> list[Snapshot]: ...
 
@@ -62,6 +66,7 @@ class Transfers:
         self._restoring: Record
         self._kept: list[int] = []  # the tokens to rewind to
         self._whole: Record | None = None  # what they were cut from, if that may be put back
+        self._next_up: Snapshot | None = None
 
     @property
     def is_on(self) -> bool:
@@ -70,6 +75,15 @@ class Transfers:
     @property
     def rewind_limit(self) -> int | None:
         return 0 if self._stats.saves_only_window else self._limits.rewind_limit
+
+    @property
+    def can_save_ahead(self) -> bool:
+        """Not where a save changes the slot."""
+        return self.is_on and self.rewind_limit is None and not self._limits.file_sizes
+
+    def restore_ahead(self, slot: Slot, snapshot: Snapshot) -> None:
+        self._next_up = snapshot
+        self.add("restore ahead", [slot])
 
     def candidates(self, scope: Scope, text: bytes) -> list[Snapshot]:
         found = self._near(scope, text) if self.is_on else []
@@ -81,6 +95,7 @@ class Transfers:
     def prepare(self, grant: Grant) -> None:
         self._grant, self.miss, plan = grant, "", grant.placement
         source = plan.match.source if plan.match else plan.slot
+        self._next_up = source if isinstance(source, Snapshot) else None
         if self.is_on:
             if isinstance(source, Slot) and source is not plan.slot:
                 self.add("copy", [source])
@@ -118,6 +133,8 @@ class Transfers:
                     self._do_next(slot, "write")
             case (("write" | "copy"), Cached(record)):
                 return self._write(slot, record)
+            case "write ahead", Cached(record, is_saved=False):
+                return self._write(slot, record, is_ahead=True)
             case "tokenize", Cached(record, request=request) if request and self._must_rewind(held):
                 # An image's tokens can't be compared with a later prompt's.
                 if not (self._stats.saves_only_window and MEDIA in record.text):
@@ -135,6 +152,8 @@ class Transfers:
                     return m.MoveToRamCache(record.scope.lora)
             case "restore", _:
                 return self._restore(slot)
+            case "restore ahead", _ if self._next_up:
+                return self._restoration(slot, self._next_up)
             case "clear", _ if slot.may_hold_other_than(self._grant.request.scope):
                 self._do_next(slot, "erase")
             case "erase", _:
@@ -153,7 +172,9 @@ class Transfers:
     def finish(self, result: m.Finished) -> None:
         step, slot, before = self._doing
         match step, before, result.is_done:
-            case (("write" | "copy"), Cached(record), True) if slot.contents is before:
+            case (("write" | "write ahead" | "copy"), Cached(record), True) if (
+                slot.contents is before
+            ):
                 self._stats.saves_only_window |= result.is_partial
                 if not result.count:  # the server has dropped it
                     slot.contents = "empty"
@@ -175,7 +196,7 @@ class Transfers:
                 slot.contents = "unknown"
             case "move to RAM", _, True:
                 slot.contents = "empty"
-            case "restore", _, _:
+            case (("restore" | "restore ahead"), _, _):
                 self._note_restore(slot, result)
             case "erase", _, True:
                 slot.contents, slot.window = "empty", None
@@ -205,7 +226,7 @@ class Transfers:
     def _must_rewind(self, held: Cached) -> bool:
         return self.rewind_limit is not None and bool(held.request) and not held.record.rewound
 
-    def _write(self, slot: Slot, record: Record) -> m.Action | None:
+    def _write(self, slot: Slot, record: Record, *, is_ahead: bool = False) -> m.Action | None:
         stats, can_rewind = self._stats, self.rewind_limit is None
         if stats.saves_only_window and not record.token_digest:
             return None
@@ -215,8 +236,8 @@ class Transfers:
         others = self._near(record.scope, record.text) if can_rewind else []
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
         if stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
-            return m.Save(slot.id, record, can_rewind)
-        return m.Skip(record, stats.size_of(record.tokens))
+            return m.Save(slot.id, record, can_rewind, is_ahead, self._next_up)
+        return None if is_ahead else m.Skip(record, stats.size_of(record.tokens))
 
     def _mark(self, record: Record, *, is_saved: bool) -> None:
         step, slot, before = self._doing
@@ -241,7 +262,7 @@ class Transfers:
     # Restoring
 
     def _restore(self, slot: Slot) -> m.Restore | None:
-        match, lora = self._grant.placement.match, self._grant.request.scope.lora
+        match = self._grant.placement.match
         assert match
         if isinstance(kept := match.source, InRamCache):
             if kept in self.in_ram:
@@ -253,6 +274,10 @@ class Transfers:
         if source is None:
             self.miss = LOST
             return None
+        return self._restoration(slot, source)
+
+    def _restoration(self, slot: Slot, source: Snapshot) -> m.Restore:
+        lora, self._next_up = source.record.scope.lora, None
         # Other scales would drop the restored cache, and old checkpoints would corrupt it.
         must_reset = slot.lora != lora or (slot.used and self._limits.rewind_limit is not None)
         self._restoring = source.record

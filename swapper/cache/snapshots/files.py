@@ -8,20 +8,25 @@ A file is deleted only if both its name and its first bytes show that it is one 
 import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
+import xxhash
 
 from swapper.cache.records import Record, Snapshot
+from swapper.config.units import MIB
 from swapper.engines import SLOT_FILE_STARTS
 from swapper.engines.origin import Origin
 from swapper.system import descriptors
 from swapper.system.hashing import checksum
-from swapper.system.storage import stamps, write_atomically
+from swapper.system.storage import create_private, stamps, write_atomically
+from swapper.system.watchdog import FOLDER_PREFIX
 
 VERSION = 1
 _NAME = re.compile(r"[0-9a-f]{16}\.(kv|json|part)")
+LINK_SUFFIX = ".ram"  # of a link to a file in RAM, which lasts for one save or restore
+_LINK = re.compile(r"[0-9a-f]{16}\.ram")
 _DESCRIPTION_START = b'{"version":%d,"identity":"' % VERSION
 
 
@@ -52,7 +57,7 @@ def scan(folder: Path) -> list[Snapshot]:
 
 def unfinished(folder: Path, whole: Collection[Snapshot]) -> list[Path]:
     """The files that swapper began there, and that belong to no whole snapshot."""
-    found = []
+    found = [p for p in folder.iterdir() if _LINK.fullmatch(p.name) and _leads_to_ram(p)]
     for path in set(_named_like_ours(folder)) - {snapshot.path for snapshot in whole}:
         with contextlib.suppress(PermissionError):
             notes = [path.with_suffix(".json"), path.with_suffix(".part")]
@@ -62,6 +67,10 @@ def unfinished(folder: Path, whole: Collection[Snapshot]) -> list[Path]:
             elif _starts_with(path, SLOT_FILE_STARTS) and not _is_from_a_later_release(path):
                 found.append(path)
     return found
+
+
+def _leads_to_ram(path: Path) -> bool:
+    return path.is_symlink() and f"/{FOLDER_PREFIX}" in str(path.readlink())
 
 
 def _named_like_ours(folder: Path) -> list[Path]:
@@ -90,6 +99,16 @@ def accept(path: Path, size: int) -> bool:
     with contextlib.suppress(OSError):
         return path.stat().st_size == size
     return False
+
+
+def copy(source: Path, target: Path, is_wanted: Callable[[], bool]) -> str:
+    """Returns the checksum. It stops short once the copy is no longer wanted. Raises OSError."""
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MIB))
+    with source.open("rb", buffering=0) as original, create_private(target) as file:
+        while is_wanted() and (count := original.readinto(buffer)):
+            digest.update(buffer[:count])
+            file.write(buffer[:count])
+    return digest.hexdigest()
 
 
 def commit(snapshot: Snapshot) -> None:

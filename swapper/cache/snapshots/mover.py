@@ -1,15 +1,14 @@
 """Moving caches between one server's slots and the snapshot store, and timing that."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
 from swapper.cache.records import Record, Scope, Snapshot, is_safe
 from swapper.cache.slots import messages as m
-from swapper.cache.snapshots import files
 from swapper.cache.snapshots.slot_folder import SlotFolder
 from swapper.cache.snapshots.store import Store
 from swapper.cache.stats import CacheStats
@@ -18,7 +17,10 @@ from swapper.config.units import format_size
 from swapper.engines.capabilities import EngineError, FileSizes, Slots
 from swapper.engines.origin import Origin
 from swapper.system.storage import new_snapshot_path
-from swapper.telemetry.events import Events
+
+
+class _NotKept(Exception):
+    """The file was cut short or too large."""
 
 
 @dataclass
@@ -31,7 +33,8 @@ class SnapshotMover:
     identity: str
     origin: Origin
     stats: CacheStats
-    events: Events
+    has_rival: Callable[[], bool]  # whether another model could need this one's place
+    reaches_ram: bool = True  # until a save shows that it doesn't, as in some containers
 
     @property
     def folder(self) -> Path:
@@ -43,8 +46,21 @@ class SnapshotMover:
     def can_write(self) -> bool:
         return not self.store.problem(self.model)
 
+    def gains_by_saving_ahead(self) -> bool:
+        """On the disk, it would write every turn of a conversation."""
+        can_use_ram = self.store.ram.limit > 0 and self.reaches_ram
+        return can_use_ram and self.can_write() and self.has_rival()
+
     def near(self, scope: Scope, text: bytes) -> list[Snapshot]:
         return self.store.candidates(self.folder, self.identity, scope, text)
+
+    def latest(self) -> Snapshot | None:
+        """That of the conversation which this server's model had last."""
+        own = (s for s in self.store if (s.path.parent, s.identity) == (self.folder, self.identity))
+        lasting = (s for s in own if not (s.superseded or s.record.transient))
+        safe = (s for s in lasting if is_safe(s.record, s.size, self.file_sizes))
+        usable = (s for s in safe if not self.store.usability.why_not(s))
+        return next(filter(self.store.is_offered, usable), None)
 
     def note(self, action: m.Touch | m.Skip) -> None:
         if isinstance(action, m.Touch):
@@ -52,74 +68,102 @@ class SnapshotMover:
         else:
             cause = "its cache was not saved, as that would have taken longer than it spares"
             self.store.losses.note(self.folder, action.record, cause)
-            announce(self.events, self.model, "skipped", action.record, action.size)
+            self.store.announce(self.model.id, "skipped", self._plan(action.record, action.size))
+
+    def _plan(self, record: Record, size: int) -> Snapshot:
+        path = new_snapshot_path(self.folder)
+        return Snapshot(record, self.identity, path, size, time.time(), origin=self.origin)
+
+    # Saving
 
     async def save(self, work: m.Save) -> m.Finished:
-        result, path = m.Finished(is_done=False), new_snapshot_path(self.folder)
-        if cause := await self._make_room(self.stats.size_of(work.record.tokens)):
-            await self._explain_failure(cause, work.record)
-            return result
         try:
-            result = await self._write(path, work)
+            cause = await self._claim()
+            if not cause and (result := await self._save_to_ram(work)):
+                return result
+            if work.is_ahead:
+                return m.Finished(is_done=False)
+            planned = self._plan(work.record, self.stats.size_of(work.record.tokens))
+            if not cause and not await self.store.room.make_on_disk(planned.size):
+                fix = "Raise snapshots.maxSize, or free some of that disk"
+                cause = f"there is no room for {format_size(planned.size)} more. {fix}"
+            if not cause:
+                return await self._write(planned, planned.path, work)
+        except _NotKept:
+            cause = (
+                "it was cut short or too large. Check the disk's free space and snapshots.maxSize"
+            )
         except EngineError as error:
-            if error.status:
-                await self._explain_failure(f"its server could not write it ({error})", work.record)
-        finally:
-            if not result.is_stored:
-                self.store.discard_file(path, work.record)
-        return result
+            if not error.status:
+                return m.Finished(is_done=False)
+            cause = f"its server could not write it ({error})"
+        await self._explain_failure(cause, work.record)
+        return m.Finished(is_done=False)
 
-    async def _make_room(self, size: int) -> str:
-        """Returns why there is none, if so."""
+    async def _claim(self) -> str:
+        """Returns why its folder can't be had, if so."""
         try:
             if await self.store.claim(self.model) != self.folder:
                 return f"another swapper has taken {self.folder}. Unload the model"
-            has_room = await self.store.make_room(size)
         except OSError as error:
             return f"{self.folder} can't be used ({error.strerror})"
-        fix = "Raise snapshots.maxSize, or free some of that disk"
-        return "" if has_room else f"there is no room for {format_size(size)} more. {fix}"
+        return ""
 
-    async def _write(self, path: Path, work: m.Save) -> m.Finished:
-        stats, began = self.stats, time.monotonic()
-        tokens, size = await self.server.save(work.slot, path.name)
-        record, seconds = replace(work.record, tokens=tokens), time.monotonic() - began
-        if not tokens or (record.token_digest and record != work.record):
-            return m.Finished(count=tokens)  # it is gone, or not what the digest is of
-        if size:
-            stats.saving.add(size, seconds)
-            stats.note_file(tokens, size)
-            if not is_safe(record, size, self.file_sizes):
-                return m.Finished(count=tokens, is_partial=True)
-        snapshot = Snapshot(record, self.identity, path, size, time.time(), origin=self.origin)
-        if not await self.store.add(snapshot, can_rewind=work.can_rewind):
-            fix = "Check the disk's free space and snapshots.maxSize"
-            await self._explain_failure(f"it was cut short or too large. {fix}", record)
-            return m.Finished(count=tokens)
-        stats.saves, stats.failure = stats.saves + 1, ""
-        announce(self.events, self.model, "saved", record, size, seconds)
-        return m.Finished(count=tokens, is_stored=True)
-
-    async def restore(self, work: m.Restore) -> m.Finished:
-        snapshot, began = work.snapshot, time.monotonic()
-        self.store.touch(snapshot)
-        if not await self.store.verify(snapshot):
-            announce(self.events, self.model, "damaged", snapshot.record, snapshot.size)
-            return m.Finished(is_done=False, is_untouched=True)
-        if self.slot_folder.is_open:
-            await run_sync(files.let_others_read, snapshot.path)
+    async def _save_to_ram(self, work: m.Save) -> m.Finished | None:
+        """None if the disk must be tried. Raises EngineError if the server doesn't answer."""
+        store, stats = self.store, self.stats
+        planned = self._plan(work.record, stats.room_for(work.record.tokens))
+        planned.is_in_ram = True
+        if work.next_up:
+            store.room.expect(work.next_up)
+        options = {"can_rewind": work.can_rewind, "pushes_out": not work.is_ahead}
+        if not self.reaches_ram or not await store.room.make_in_ram(planned, **options):
+            return None
+        receiving = store.ram.receiving(planned, for_others=self.slot_folder.is_open)
         try:
-            if work.reset_to is not None:
-                await self.server.reset(work.slot, work.reset_to)
-            await self.server.restore(work.slot, snapshot.path.name)
-        except EngineError:
-            self.store.discard(snapshot)
-            announce(self.events, self.model, "refused", snapshot.record, snapshot.size)
-            raise
-        self.stats.restoring.add(snapshot.size, seconds := time.monotonic() - began)
-        self.stats.restores += 1
-        announce(self.events, self.model, "restored", snapshot.record, snapshot.size, seconds)
-        return m.Finished()
+            async with receiving as (link, file):
+                try:
+                    return await self._write(planned, link, work)
+                except (_NotKept, EngineError) as error:
+                    if isinstance(error, EngineError) and not error.status:
+                        raise
+                    if not (file.is_cut or file.path.stat().st_size):
+                        self._note_ram_out_of_reach()
+        except OSError:
+            pass
+        finally:
+            if planned not in store:
+                store.ram.drop(planned)
+        return None
+
+    def _note_ram_out_of_reach(self) -> None:
+        if not self.stats.has_missed_ram:
+            cause = f"its server can't write in {self.store.ram.folder.base}"
+            self.store.events.warn(f'Snapshots of "{self.model.id}" go to the disk, as {cause}.')
+        self.reaches_ram, self.stats.has_missed_ram = False, True
+
+    async def _write(self, snapshot: Snapshot, path: Path, work: m.Save) -> m.Finished:
+        """Raises _NotKept and EngineError."""
+        stats, began = self.stats, time.monotonic()
+        try:
+            tokens, size = await self.server.save(work.slot, path.name)
+            record, seconds = replace(work.record, tokens=tokens), time.monotonic() - began
+            if not tokens or (record.token_digest and record != work.record):
+                return m.Finished(count=tokens)  # it is gone, or not what the digest is of
+            if size:
+                stats.saving.add(size, seconds)
+                stats.note_file(tokens, size)
+                if not is_safe(record, size, self.file_sizes):
+                    return m.Finished(count=tokens, is_partial=True)
+            snapshot.record, snapshot.size, snapshot.used_at = record, size, time.time()
+            if not await self.store.add(snapshot, can_rewind=work.can_rewind):
+                raise _NotKept
+        finally:
+            if snapshot not in self.store and not snapshot.is_in_ram:
+                self.store.disk.drop(snapshot)
+        stats.saves, stats.failure = stats.saves + (not work.is_ahead), ""
+        self.store.announce(self.model.id, "saved", snapshot, seconds)
+        return m.Finished(count=tokens, is_stored=True)
 
     async def _explain_failure(self, cause: str, record: Record) -> None:
         """What is wrong with the disk is the truer cause, and passes when that is mended."""
@@ -131,13 +175,39 @@ class SnapshotMover:
 
     def note_failure(self, cause: str) -> None:
         if not self.stats.failure:
-            where = self.store.root
-            self.events.warn(f'A snapshot of "{self.model.id}" was not kept in {where}: {cause}.')
+            what = f'A snapshot of "{self.model.id}" was not kept in {self.store.root}'
+            self.store.events.warn(f"{what}: {cause}.")
         self.stats.failure = f"its last snapshot was not kept: {cause}"
 
+    # Restoring
 
-def announce(
-    events: Events, model: Model, action: str, record: Record, size: int, seconds: float = 0
-) -> None:
-    about = {"session": record.conversation, "tokens": record.tokens, "bytes": size}
-    events.publish("snapshot", model=model.id, action=action, **about, seconds=seconds)
+    async def restore(self, work: m.Restore) -> m.Finished:
+        store, snapshot, began = self.store, work.snapshot, time.monotonic()
+        untouched = m.Finished(is_done=False, is_untouched=True)
+        store.touch(snapshot)
+        if snapshot.is_in_ram:
+            await self._claim()  # for the link
+        if not await store.verify(snapshot):
+            store.announce(self.model.id, "damaged", snapshot)
+            return untouched
+        staged = store.tier_of(snapshot).staged(snapshot, for_others=self.slot_folder.is_open)
+        try:
+            async with staged as path:
+                if work.reset_to is not None:
+                    await self.server.reset(work.slot, work.reset_to)
+                await self.server.restore(work.slot, path.name)
+        except OSError as error:
+            untouched.fault = (
+                f"its snapshot in RAM needs a link in {self.folder} ({error.strerror})"
+            )
+            return untouched
+        except EngineError:
+            store.discard(snapshot)
+            store.announce(self.model.id, "refused", snapshot)
+            raise
+        finally:
+            store.room.note_restored(snapshot)
+        self.stats.restoring.add(snapshot.size, seconds := time.monotonic() - began)
+        self.stats.restores += 1
+        store.announce(self.model.id, "restored", snapshot, seconds)
+        return m.Finished()

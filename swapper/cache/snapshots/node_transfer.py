@@ -13,6 +13,7 @@ from swapper.cache.records import Record, Snapshot
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Model
 from swapper.config.units import MIB
+from swapper.system.hashing import checksum
 from swapper.system.storage import create_private, new_snapshot_path
 
 
@@ -23,11 +24,15 @@ class _Description(msgspec.Struct):
     record: Record
 
 
-async def send(snapshot: Snapshot) -> AsyncIterator[bytes]:
-    assert snapshot.checksum
-    description = _Description(snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record)
-    with contextlib.suppress(OSError):  # the taker will find it short
-        async with await anyio.open_file(snapshot.path, "rb") as file:
+async def send(store: Store, snapshot: Snapshot) -> AsyncIterator[bytes]:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as held:  # the taker finds it short
+        path = snapshot.path
+        if snapshot in store.index.in_ram:
+            path = held.enter_context(store.ram.reading(snapshot))
+        digest = snapshot.checksum or await run_sync(checksum, path)
+        description = _Description(snapshot.identity, snapshot.size, digest, snapshot.record)
+        async with await anyio.open_file(path, "rb") as file:
+            held.close()  # a slow taker must not hold up a load that needs the RAM
             yield msgspec.json.encode(description) + b"\n"
             while chunk := await file.read(MIB):
                 yield chunk
@@ -43,7 +48,7 @@ async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> S
     line, _, batch = head.partition(b"\n")
     sent = msgspec.json.decode(line, type=_Description)
     path, digest, kept = new_snapshot_path(await store.claim(model)), xxhash.xxh3_128(), None
-    if not await store.make_room(sent.size):
+    if not await store.room.make_on_disk(sent.size):
         return None
     try:
         with create_private(path) as file:
@@ -60,8 +65,9 @@ async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> S
             await run_sync(write)
         if digest.hexdigest() == sent.checksum:
             snapshot = Snapshot(sent.record, sent.identity, path, sent.size, time.time())
-            kept = await store.add(snapshot, can_rewind=not sent.record.rewound)
+            if await store.add(snapshot, can_rewind=not sent.record.rewound):
+                kept = snapshot
     finally:
         if not kept:
-            store.discard_file(path, sent.record)
+            store.disk.delete(path, sent.record)
     return kept

@@ -23,6 +23,7 @@ class SlotFolder:
     path: Path  # as the server is given it
     real: Path
     is_open: bool = False  # to other users, as its server may run as one
+    in_ram: Path | None = None  # where links in it lead, which a container must see too
 
     @classmethod
     async def open(
@@ -33,7 +34,11 @@ class SlotFolder:
             real = await store.claim(model)
         await store.look()
         if real and not store.problem(model):
-            return cls(real, real, for_others and await run_sync(folders.let_others_write, real))
+            is_open, in_ram = for_others and await run_sync(folders.let_others_write, real), None
+            if for_others and store.settings.memory != 0 and not store.ram.is_unusable:
+                with contextlib.suppress(OSError):
+                    in_ram = await store.ram.part_for(real)
+            return cls(real, real, is_open, in_ram)
         parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swapper-"))
         Path(parent, "slots").mkdir()
         return cls(Path(parent, "slots"), store.folder_of(model))

@@ -1,46 +1,49 @@
-"""The snapshot store: which snapshots exist, and which must go."""
+"""The snapshot store: which snapshots exist, in RAM and on the disk, and who may take each."""
 
-import itertools
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import anyio
 from anyio.to_thread import run_sync
 
-from swapper.cache.prompts import Prompt, shared_length
-from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
+from swapper.cache.prompts import Prompt
+from swapper.cache.records import Record, Scope, Snapshot
 from swapper.cache.snapshots import files, folders
-from swapper.cache.snapshots.claims import Claims, Files
+from swapper.cache.snapshots.claims import Claims
+from swapper.cache.snapshots.disk import DiskTier
+from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.losses import Losses
+from swapper.cache.snapshots.ram import RamTier
+from swapper.cache.snapshots.room import Room
+from swapper.cache.snapshots.tier import Tier
 from swapper.cache.snapshots.usability import Usability
 from swapper.config.sections import Snapshots
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Origin
-from swapper.system.hashing import checksum
-from swapper.system.storage import cache_home, stamps
+from swapper.system import watchdog
+from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
 
 
 class Store:
-    def __init__(self, setting: Snapshots | bool, jobs: Jobs) -> None:
+    def __init__(
+        self, setting: Snapshots | bool, jobs: Jobs, spare_ram: Callable[[], Awaitable[int]]
+    ) -> None:
         self.configure(setting)
         base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
         self.root = (base or cache_home()) / "snapshots"
-        self.size = self.written = 0
+        self.written = 0  # to the disk
         self.withheld: list[Callable[[Record], bool]] = []  # being forgotten, so never restored
-        self.usability, self.losses = Usability(), Losses()
-        self._start, self._warn = jobs.start, jobs.events.warn
+        self.usability, self.losses, self.index = Usability(), Losses(), Index()
+        self.events, self._start = jobs.events, jobs.start
         self._earlier_roots: list[Path] = []
         self._claims = Claims(self.root, self._replace_folder, jobs.events)
-        self._snapshots: dict[Snapshot, None] = {}  # least recently used first
-        self._indexes: defaultdict[tuple[Path, str, Scope], PrefixIndex] = defaultdict(PrefixIndex)
-        self._hashing: dict[Snapshot, anyio.Event] = {}
-        self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
-        self._disk = anyio.Lock()  # so that a deletion never overtakes the commit before it
+        self.disk = DiskTier(self._claims, self.index, jobs)
+        self.ram = RamTier(Path(self.settings.memory_dir).expanduser().absolute(), jobs)
+        self.room = Room(self, spare_ram)
 
     def configure(self, setting: Snapshots | bool) -> None:
         """Turned off, it only knows what is on the disk, so that that can be forgotten."""
@@ -48,46 +51,80 @@ class Store:
         self.settings = setting if isinstance(setting, Snapshots) else Snapshots()
 
     def __len__(self) -> int:
-        return len(self._snapshots)
+        return len(self.index)
 
     def __iter__(self) -> Iterator[Snapshot]:
         """The most recently used first."""
-        return reversed(self._snapshots)
+        return iter(self.index)
 
     def __contains__(self, snapshot: Snapshot) -> bool:
-        return snapshot in self._snapshots
+        return snapshot in self.index
 
     async def open(self, models: Iterable[Model], config_name: str) -> None:
         """Take over what earlier runs left for these commands, and count the rest as strays."""
         in_use = self.root if self.is_on else None
         self._earlier_roots = await run_sync(folders.roots_used_by, config_name, in_use)
+        await run_sync(watchdog.sweep, self.ram.folder.base)
         try:
             for model in models if self.is_on else ():
                 if await anyio.Path(self.folder_of(model)).exists():
                     await self.claim(model)
-            self._register(await run_sync(self._claims.scan_strays, [self.root]))
+            self.index.add(await run_sync(self._claims.scan_strays, [self.root]))
         except OSError as error:
-            self._warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
+            self.events.warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
+
+    async def flush(self) -> None:
+        """Put every snapshot safely on the disk."""
+        await self.room.empty_ram()
+        await self.disk.flush()
 
     async def close(self) -> None:
         await self.flush()
+        await run_sync(self.ram.folder.remove)
         self._claims.release()
 
-    async def flush(self) -> None:
-        """Wait for the file work that has been asked for so far."""
-        await anyio.lowlevel.checkpoint()
-        for hashed in list(self._hashing.values()):
-            await hashed.wait()
-        async with self._disk:
-            pass
+    # Folders
 
     async def claim(self, model: Model) -> Path:
         """Its folder. Raises OSError if that can't be made."""
         return await self._claims.take(command_key(model))
 
+    async def claim_folder(self, folder: Path) -> Path:
+        """As `claim`. It gives another if a second swapper has taken this one."""
+        return await self._claims.take(folder.name.partition(".")[0])
+
     def folder_of(self, model: Model) -> Path:
         """It may not exist yet."""
         return self._claims.get(command_key(model))
+
+    def problem(self, model: Model | None = None) -> str:
+        """Why it could save nothing at the last look. With no model, anything amiss."""
+        return self.problem_with(self.folder_of(model) if model else None)
+
+    def problem_with(self, folder: Path | None) -> str:
+        return self._claims.problem(folder) if self.is_on else ""
+
+    async def look(self) -> None:
+        if self.is_on:
+            await self._claims.look(self.index.disk_bytes)
+
+    async def maintain(self) -> None:
+        """Take back folders that have returned, and delete what is due."""
+        if self.is_on:
+            await self.look()
+            await self._claims.take_back()
+            await self.disk.retry_deletions()
+            await self.room.trim()
+
+    async def maintain_ram(self) -> None:
+        if self.index.in_ram and self.ram.folder.is_gone():
+            self.events.warn(f"Snapshots are missing: {self.ram.folder.path} was deleted.")
+            for snapshot in list(self.index.in_ram):
+                self.evict(snapshot, "another program deleted its snapshot from RAM")
+        await (self.room.give_way() if self.ram.reserved else self.room.measure_ram())
+        await self.room.write_out_idle()
+
+    # Finding snapshots
 
     def model_of(self, models: Iterable[Model]) -> Callable[[Snapshot], str | None]:
         """Tells which of these a snapshot was made for."""
@@ -98,36 +135,81 @@ class Store:
         own = (s for s in self if self.usability.model_of(s) == model.id)
         return any(not self.usability.why_not(snapshot) for snapshot in own)
 
-    def problem(self, model: Model | None = None) -> str:
-        """Why it could save nothing at the last look. With no model, anything amiss."""
-        return self._claims.problem(self.folder_of(model) if model else None) if self.is_on else ""
-
-    async def look(self) -> None:
-        if self.is_on:
-            await self._claims.look(self.size)
-
-    async def maintain(self) -> None:
-        """Take back folders that have returned, and delete what is due."""
-        if self.is_on:
-            await self.look()
-            await self._claims.take_back()
-            for paths in list(self._claims.undeleted):
-                await self._delete_quietly(paths)
-            await self.trim()
-
     def candidates(self, folder: Path, identity: str, scope: Scope, text: bytes) -> list[Snapshot]:
-        if (index := self._indexes.get((folder, identity, scope))) is None:
-            return []
-        found = [*index.near(text), *itertools.islice(index.prefixes_of(text), 6)]
-        fresh = (snapshot for snapshot in dict.fromkeys(found) if not self._expired(snapshot))
-        return [snapshot for snapshot in fresh if not self.is_withheld(snapshot)]
+        return list(filter(self.is_offered, self.index.near((folder, identity, scope), text)))
 
-    def is_withheld(self, snapshot: Snapshot) -> bool:
-        return any(covers(snapshot.record) for covers in self.withheld)
+    def is_offered(self, snapshot: Snapshot) -> bool:
+        is_withheld = any(covers(snapshot.record) for covers in self.withheld)
+        return not (is_withheld or self.has_expired(snapshot))
 
-    def near_in_any(self, text: bytes) -> Iterator[Snapshot]:
-        """Whoever made them, and for whom. Only to explain a miss with."""
-        return (snapshot for index in self._indexes.values() for snapshot in index.near(text))
+    def has_expired(self, snapshot: Snapshot) -> bool:
+        return 0 < self.settings.ttl < time.time() - snapshot.used_at
+
+    def tier_of(self, snapshot: Snapshot) -> Tier:
+        return self.ram if snapshot.is_in_ram else self.disk
+
+    def expect(self, model: Model, owner: str, prompt: Prompt) -> None:
+        """Get the snapshot ready that this prompt is likely to need."""
+        if snapshot := self.index.likeliest(self.folder_of(model), owner, prompt):
+            (self.room.expect if snapshot.is_in_ram else self.disk.check_ahead)(snapshot)
+
+    async def verify(self, snapshot: Snapshot) -> bool:
+        """A damaged file can abort the server or change its answers, so none is ever restored."""
+        if not await self.tier_of(snapshot).is_intact(snapshot):
+            self.discard(snapshot)
+        return snapshot in self
+
+    def touch(self, snapshot: Snapshot) -> None:
+        if snapshot in self:
+            self.index.note_use(snapshot, time.time())
+            if not snapshot.is_in_ram:
+                self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
+
+    # Adding and removing them
+
+    async def add(self, snapshot: Snapshot, *, can_rewind: bool) -> bool:
+        """Take a file that a server has written. Returns whether it is kept."""
+        if not await self._accept(snapshot):
+            self.tier_of(snapshot).drop(snapshot)
+            return False
+        for older in self.index.superseded_by(snapshot):
+            outlasts_a_crash = snapshot.is_in_ram and not older.is_in_ram
+            # A cache that can't be cut back needs the previous turn's for an edit.
+            if (can_rewind or older.superseded) and not outlasts_a_crash:
+                self.discard(older)
+            older.superseded = True
+        self.index.add([snapshot])
+        self._claims.loss = ""
+        if not snapshot.is_in_ram:
+            self.commit(snapshot)
+            await self.room.trim()
+        return snapshot in self
+
+    async def _accept(self, snapshot: Snapshot) -> bool:
+        if snapshot.is_in_ram:
+            return self.ram.accept(snapshot)
+        is_whole = await run_sync(files.accept, snapshot.path, snapshot.size)
+        if not (is_accepted := is_whole and snapshot.size <= self.settings.max_size):
+            self.written += snapshot.size
+        return is_accepted
+
+    def commit(self, snapshot: Snapshot) -> None:
+        """Its file has just come to the disk."""
+        self.written += snapshot.size
+        self.disk.commit(snapshot, self.note_unstored)
+        self.announce(self.usability.model_of(snapshot) or "", "written", snapshot)
+
+    def note_unstored(self, snapshot: Snapshot, cause: str) -> None:
+        if cause and snapshot in self:
+            self.events.warn(f"A snapshot could not be stored in {self.root}: {cause}.")
+        self.evict(snapshot, "its snapshot could not be stored")
+
+    def announce(self, model: str, action: str, snapshot: Snapshot, seconds: float = 0) -> None:
+        record, tier = snapshot.record, "ram" if snapshot.is_in_ram else "disk"
+        about = {"session": record.conversation, "tokens": record.tokens, "bytes": snapshot.size}
+        self.events.publish(
+            "snapshot", model=model, action=action, **about, seconds=seconds, tier=tier
+        )
 
     async def adopt(
         self, snapshots: list[Snapshot], folder: Path, identity: str, origin: Origin
@@ -135,202 +217,51 @@ class Store:
         """Put these in `folder`, described as made by this server."""
         if not snapshots:
             return
-        await self.flush()
         with anyio.CancelScope(shield=True):
-            async with self._claims.claiming, self._disk:
-                for old in filter(self.__contains__, snapshots):
-                    new = replace(
-                        old, path=folder / old.path.name, identity=identity, origin=origin
-                    )
-                    can_move = folder in self._claims and old.checksum is not None
-                    has_moved = can_move and await run_sync(self._claims.move, old.path, new)
-                    if old not in self:  # it was discarded meanwhile
-                        self.discard_file(new.path, new.record)
-                    elif has_moved or old.path == new.path:  # a read-only disk still restores
-                        self._unregister(old)
-                        self._register([new])
+            async with self.room.moving:
+                await self.disk.flush()
+                async with self._claims.claiming, self.disk.busy:
+                    for old in filter(self.__contains__, snapshots):
+                        path = folder / old.path.name
+                        await self._move(
+                            old, replace(old, path=path, identity=identity, origin=origin)
+                        )
 
-    async def make_room(self, size: int) -> bool:
-        """Delete what must go for `size` more bytes, unless even deleting all would not do."""
-        spare = await run_sync(folders.spare_space, self.root)
-        limit = min(self.settings.max_size, self.size + spare)
-        if size > limit or limit <= 0:
-            return False
-        self._shrink_to(limit - size)
-        return True
-
-    async def trim(self) -> None:
-        for snapshot in list(itertools.takewhile(self._expired, self._snapshots)):
-            self._evict(snapshot, "its snapshot was deleted, as it was older than snapshots.ttl")
-        if self._snapshots and not await self.make_room(0):
-            self._shrink_to(0)
-
-    async def add(self, snapshot: Snapshot, *, can_rewind: bool) -> Snapshot | None:
-        """Take a file that the server has written. Its checksum and sync follow by themselves."""
-        path, size, record = snapshot.path, snapshot.size, snapshot.record
-        self.written += size
-        if not await run_sync(files.accept, path, size) or size > self.settings.max_size:
-            self.discard_file(path)
-            return None
-        for older in self.candidates(path.parent, snapshot.identity, record.scope, record.text):
-            if _supersedes(record, older.record):
-                # A cache that can't be cut back needs the previous turn's for an edit.
-                if can_rewind or older.superseded:
-                    self.discard(older)
-                older.superseded = True
-        self._register([snapshot])
-        self._hashing[snapshot] = anyio.Event()
-        self._start("storing a snapshot", self._commit, snapshot)
-        self._claims.loss = ""
-        await self.trim()
-        return snapshot if snapshot in self else None
-
-    def check_ahead(self, model: Model, owner: str, prompt: Prompt) -> None:
-        """Read and check the likeliest snapshot. If it stays as it is, `verify` needn't do so."""
-        mine = self.folder_of(model), owner
-        indexes = (i for (f, _, scope), i in self._indexes.items() if (f, scope.owner) == mine)
-        near = (snapshot for index in indexes for snapshot in index.near(prompt.text))
-        shared = {snapshot: shared_length(snapshot.record.text, prompt.text) for snapshot in near}
-        useful = (snapshot for snapshot in shared if is_useful(prompt, shared[snapshot]))
-        if (snapshot := max(useful, key=lambda s: (shared[s], s.used_at), default=None)) is None:
-            return
-
-        async def check() -> None:
-            try:
-                if (stamp := await run_sync(files.stamp_if_intact, snapshot)) and snapshot in self:
-                    self._checked[snapshot] = stamp
-            finally:
-                self._hashing.pop(snapshot).set()
-
-        if snapshot not in self._hashing and snapshot not in self._checked:
-            self._hashing[snapshot] = anyio.Event()
-            self._start("checking a snapshot", check)
-
-    async def verify(self, snapshot: Snapshot) -> bool:
-        """A damaged file can abort the server or change its answers, so none is ever restored."""
-        if hashed := self._hashing.get(snapshot):
-            await hashed.wait()
-        stamp = self._checked.pop(snapshot, None)
-        is_checked = stamp is not None and stamp == stamps([snapshot.path])
-        if not is_checked and not await run_sync(files.stamp_if_intact, snapshot):
-            self.discard(snapshot)
-        return snapshot in self
-
-    def touch(self, snapshot: Snapshot) -> None:
-        if snapshot in self:
-            snapshot.used_at = time.time()
-            self._snapshots[snapshot] = self._snapshots.pop(snapshot)
-            self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
+    async def _move(self, old: Snapshot, new: Snapshot) -> None:
+        if old.is_in_ram:
+            has_moved = await self.ram.move(old, new.path.parent)
+        else:
+            can_move = new.path.parent in self._claims and old.checksum is not None
+            has_moved = can_move and await run_sync(self._claims.move, old.path, new)
+        if old not in self:  # it was discarded meanwhile
+            self.tier_of(new).drop(new)
+        elif has_moved or old.path == new.path:  # a read-only disk still restores
+            self.index.remove(old)
+            self.index.add([new])
 
     def discard(self, snapshot: Snapshot) -> None:
         if snapshot in self:
-            self._unregister(snapshot)
-            self.discard_file(snapshot.path, snapshot.record)
+            self.index.remove(snapshot)
+            self.tier_of(snapshot).drop(snapshot)
 
-    def discard_file(self, path: Path, record: Record | None = None) -> None:
-        self._claims.undeleted[paths := files.parts_of(path)] = record
-        self._start("deleting a snapshot", self._delete_quietly, paths)
-
-    async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
-        """Delete these wherever this config has kept any. Raises OSError if one may be left."""
-        await self.flush()
-        async with self._claims.claiming, self._disk:
-            strays = await run_sync(self._claims.scan_strays, {self.root, *self._earlier_roots})
-            by_path = {snapshot.path: snapshot for snapshot in (*strays, *self)}
-            meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
-            earlier = [p for p, r in self._claims.undeleted.copy().items() if not r or is_meant(r)]
-            doomed, failures = {files.parts_of(snapshot.path): snapshot for snapshot in meant}, []
-            for paths in (*doomed, *earlier):
-                try:
-                    await run_sync(self._claims.delete, paths)
-                except OSError as error:
-                    failures.append(error)
-                    continue
-                self._claims.undeleted.pop(paths, None)
-                if (snapshot := doomed.get(paths)) and snapshot in self:
-                    self._unregister(snapshot)
-        if failures:
-            raise failures[0]
-        return meant
-
-    async def _delete_quietly(self, paths: Files) -> None:
-        async with self._disk:
-            try:
-                await run_sync(self._claims.delete, paths)
-            except BlockingIOError:  # they are the other swapper's to look after
-                pass
-            except OSError:
-                return
-            self._claims.undeleted.pop(paths, None)
-
-    async def _commit(self, snapshot: Snapshot) -> None:
-        is_stored = False
-        try:
-            snapshot.checksum = await run_sync(checksum, snapshot.path)
-            self._hashing.pop(snapshot).set()
-            async with self._disk:
-                if snapshot in self:
-                    await run_sync(files.commit, snapshot)
-            is_stored = True
-        except OSError as error:
-            if snapshot in self:
-                self._warn(f"A snapshot could not be stored in {self.root}: {error.strerror}.")
-        finally:
-            if not is_stored:
-                self._evict(snapshot, "its snapshot could not be stored")
-            if snapshot.checksum is None:
-                self._hashing.pop(snapshot).set()
-
-    def _shrink_to(self, limit: int) -> None:
-        if self.size <= limit:
-            return
-        for snapshot in sorted(self._snapshots, key=self._worth):
-            if self.size > limit:
-                self._evict(snapshot, "its snapshot was deleted to make room for newer ones")
-
-    def _worth(self, snapshot: Snapshot) -> tuple[bool, bool]:
-        return not self.usability.why_not(snapshot), not snapshot.superseded
-
-    def _evict(self, snapshot: Snapshot, cause: str) -> None:
+    def evict(self, snapshot: Snapshot, cause: str) -> None:
+        """Discard it, and remember why for its conversation's next miss."""
         if snapshot in self and not snapshot.superseded:
             if unusable := self.usability.why_not(snapshot):
                 cause = f"its snapshot couldn't be used, as {unusable}, and has been deleted"
             self.losses.note(self.usability.folder_for(snapshot), snapshot.record, cause)
         self.discard(snapshot)
 
-    def _expired(self, snapshot: Snapshot) -> bool:
-        return 0 < self.settings.ttl < time.time() - snapshot.used_at
-
-    def _register(self, snapshots: list[Snapshot]) -> None:
-        newest = next(reversed(self._snapshots), None)
-        for snapshot in snapshots:
-            self._snapshots[snapshot] = None
-            self._indexes[_index_key(snapshot)].add(snapshot)
-            self.size += snapshot.size
-        if len(snapshots) > 1 or (newest and snapshots and snapshots[0].used_at < newest.used_at):
-            self._snapshots = dict.fromkeys(sorted(self._snapshots, key=lambda s: s.used_at))
-
-    def _unregister(self, snapshot: Snapshot) -> None:
-        del self._snapshots[snapshot]
-        self._checked.pop(snapshot, None)
-        self._indexes[key := _index_key(snapshot)].remove(snapshot)
-        if not any(self._indexes[key]):
-            del self._indexes[key]
-        self.size -= snapshot.size
+    async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
+        """Delete these wherever this config has kept any. Raises OSError if one may be left."""
+        in_ram = [snapshot for snapshot in self.index.in_ram if is_meant(snapshot.record)]
+        for snapshot in in_ram:
+            self.discard(snapshot)
+        async with self.room.moving:  # a copy to the disk may have begun
+            await self.ram.settle()
+        return in_ram + await self.disk.forget(is_meant, {self.root, *self._earlier_roots})
 
     def _replace_folder(self, folder: Path, found: list[Snapshot]) -> None:
-        for snapshot in [s for s in self if s.path.parent == folder]:
-            self._unregister(snapshot)
-        self._register(found)
-
-
-def _index_key(snapshot: Snapshot) -> tuple[Path, str, Scope]:
-    return snapshot.path.parent, snapshot.identity, snapshot.record.scope
-
-
-def _supersedes(newer: Record, older: Record) -> bool:
-    if newer.rewound != older.rewound or older.session not in (None, newer.session):
-        return False
-    shared = shared_length(older.text, newer.text)
-    later_turn = newer.prompt_end > older.prompt_end and is_continued(older, newer.text, shared)
-    return later_turn or shared == len(older.text)
+        for snapshot in [s for s in self if s.path.parent == folder and not s.is_in_ram]:
+            self.index.remove(snapshot)
+        self.index.add(found)

@@ -21,6 +21,7 @@ from swapper.engines.llama import (
     identity,
     in_container,
     memory_use,
+    obstacles,
     offload,
     output,
     processes,
@@ -45,7 +46,7 @@ from swapper.system.storage import stamps
 
 
 class LlamaEngine(Engine):
-    polled_paths = ("/metrics", "/slots", "/props")
+    polled_paths = ("/metrics", "/slots", "/props", "/models/sse")
     slot_route = "slots"
 
     def __init__(self, model: Model) -> None:
@@ -115,6 +116,9 @@ class LlamaEngine(Engine):
 
     def warnings(self, *, snapshots: bool) -> Iterable[str]:
         return command_warnings(self.model, snapshots)
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() or obstacles.find(self.model)
 
     def plan(self, setup: Setup) -> Launch:
         written, self._planned_at = program.inspect(self.model), time.time_ns()

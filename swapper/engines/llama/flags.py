@@ -70,6 +70,7 @@ EMBEDDINGS = _flag("--embedding --embeddings", "EMBEDDINGS")
 RERANKING = _flag("--rerank --reranking", "RERANKING")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
+NO_WARM_UP = "--no-warmup"
 SLOT_SAVE_VARIABLE = "LLAMA_ARG_SLOT_SAVE_PATH"  # older builds ignore it
 CACHE_IDLE_SLOTS = _flag("--cache-idle-slots", "CACHE_IDLE_SLOTS")
 CACHE_RAM = _flag("-cram --cache-ram", "CACHE_RAM")

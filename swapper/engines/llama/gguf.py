@@ -25,6 +25,10 @@ class GgufError(ValueError):
     pass
 
 
+class NotGguf(GgufError):
+    pass
+
+
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]  # a long array is replaced by its length
@@ -80,7 +84,7 @@ def read_header(path: Path) -> Header:
     """Raises OSError or GgufError."""
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise GgufError("it is not a GGUF file")
+            raise NotGguf("it is not a GGUF file")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return parse_header(data)
 

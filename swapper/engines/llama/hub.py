@@ -8,23 +8,15 @@ from pathlib import Path
 
 from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
+from swapper.system.storage import hub_cache
 
 UNFINISHED = ".downloadInProgress"
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
-_CACHES = {  # the first that is set counts
-    "LLAMA_CACHE": "",
-    "HF_HUB_CACHE": "",
-    "HUGGINGFACE_HUB_CACHE": "",
-    "HF_HOME": "hub",
-    "XDG_CACHE_HOME": "huggingface/hub",
-    "HOME": ".cache/huggingface/hub",
-}
 _COMPANION = re.compile(r"mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-|-0*([2-9]|[1-9]\d+)-of-\d{5}")
 
 
 def cache_folder(env: Mapping[str, str]) -> Path:
-    found = (Path(env[name], rest) for name, rest in _CACHES.items() if env.get(name))
-    return next(found, Path.home() / _CACHES["HOME"])
+    return Path(env["LLAMA_CACHE"]) if env.get("LLAMA_CACHE") else hub_cache(env)
 
 
 def with_files(command: Flags) -> Flags:

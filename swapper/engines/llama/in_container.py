@@ -37,6 +37,11 @@ def _server_words(run: ContainerRun) -> tuple[str, ...] | None:
     return argv[1:] if is_full_image and argv[:1] in (("-s",), ("--server",)) else None
 
 
+def runs_server_itself(run: ContainerRun, env: Mapping[str, str]) -> bool:
+    """On this machine, with no script that could fetch its files first."""
+    return _server_words(run) is not None and not (run.is_in_script or run.is_remote(env))
+
+
 def flags_of(model: Model, run: ContainerRun) -> Flags:
     """With this machine's paths, where volumes tell them. It blocks."""
 
@@ -54,14 +59,22 @@ def flags_of(model: Model, run: ContainerRun) -> Flags:
     return Flags(run.args if words is None else words, env, None).with_paths(on_host)
 
 
-def rewritten(command: Command, variables: Mapping[str, str], slot_dir: Path | None) -> Command:
-    """With the variables passed on, the folder mounted, and a name by which to kill it."""
+def rewritten(
+    command: Command,
+    variables: Mapping[str, str],
+    slot_dir: Path | None,
+    ram_dir: Path | None = None,
+) -> Command:
+    """With the variables passed on, the folders mounted, and a name by which to kill it."""
     if (run := containers.read(command.argv)) is None:
         return command
     options, args, variables = [], [], dict(variables)
     # A volume's path can't hold a colon, and `--mount` would fail where the daemon lacks the path.
     if slot_dir and ":" not in str(slot_dir):
         options += ["-v", f"{slot_dir}:{SLOT_FOLDER}:z"]
+        # Files in RAM count against the memory limit of the container that wrote them.
+        if ram_dir and ":" not in str(ram_dir) and not run.values("-m", "--memory"):
+            options += ["-v", f"{ram_dir}:{ram_dir}:z"]
         variables[flags.SLOT_SAVE_VARIABLE] = SLOT_FOLDER
         if _server_words(run) is not None and not run.is_in_script:  # older builds need the flag
             args = [flags.SLOT_SAVE_PATH.names[0], SLOT_FOLDER]

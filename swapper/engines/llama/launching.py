@@ -42,13 +42,21 @@ def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Sta
     folder = None if uses_slot_dir(model) else folder
     if folder and not written.shows_everything:
         added[flags.SLOT_SAVE_VARIABLE] = str(folder)
+    if setup.skips_warm_up and _may_skip_warm_up(written):
+        argv.append(flags.NO_WARM_UP)
     command = replace(launch.command, argv=argv, env={**launch.command.env, **added})
     run = in_container.run_of(model)
     if run and model.rewrite_container and not run.is_remote(written.env):
         passed = {k: v for k, v in added.items() if k != flags.SLOT_SAVE_VARIABLE}
-        command = in_container.rewritten(command, passed, folder)
+        command = in_container.rewritten(command, passed, folder, setup.ram_dir)
     key = server.api_key() or written.api_key()
     return Start(replace(launch, command=command), added, size == 0, key)
+
+
+def _may_skip_warm_up(written: Flags) -> bool:
+    """A projector's warm-up reserves its memory, which the first request may not."""
+    is_able = written.shows_everything and flags.NO_WARM_UP in (written.options or ())
+    return is_able and not (written.mentions("warmup") or written.may_have_projector)
 
 
 def _needs_ram_cache(server: Flags, setup: Setup) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
-from swapper.system.devices import Device, gpus_of
+from swapper.system.devices import MIG, Device, all_gpus_of
 
 _VISIBILITY = {
     "cuda": ("CUDA_VISIBLE_DEVICES",),
@@ -14,16 +14,25 @@ _VISIBILITY = {
 
 
 def visible_gpus(command: Flags, devices: Sequence[Device]) -> list[Device]:
-    """In the order in which the server numbers them."""
-    visible = []
+    """In the order in which the server numbers them, with those that share the host's memory."""
+    visible, everything = [], sorted(all_gpus_of(devices), key=_place)
     for family, variables in _VISIBILITY.items():
-        gpus = [gpu for gpu in gpus_of(devices) if gpu.name.startswith(family)]
+        gpus = [gpu for gpu in everything if gpu.name.startswith(family)]
         numbered = {gpu.name.removeprefix(family): gpu for gpu in gpus}
+        for gpu in gpus:  # a card's number leads to its first MIG instance
+            numbered.setdefault(str(_place(gpu)[0]), gpu)
         for variable in (name for name in variables if name in command.env):
             gpus = _listed(command.env[variable], numbered)
             numbered = {str(index): gpu for index, gpu in enumerate(gpus)}
-        visible += gpus
+        visible += [gpu for gpu in gpus if MIG in gpu.name][:1] or gpus  # CUDA takes only one
+    if (listed := command.env.get("GGML_VK_VISIBLE_DEVICES")) is not None:
+        numbered = {str(index): gpu for index, gpu in enumerate(visible)}
+        return _listed(",".join(re.findall(r"\d+", listed)), numbered)
     return visible
+
+
+def _place(gpu: Device) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", gpu.name)]
 
 
 def _listed(text: str, numbered: dict[str, Device]) -> list[Device]:
@@ -38,9 +47,10 @@ def _listed(text: str, numbered: dict[str, Device]) -> list[Device]:
 
 
 def named_gpu(name: str, visible: Sequence[Device]) -> Device | None:
-    """The GPU that llama.cpp calls CUDA1, ROCm0 or Vulkan0."""
+    """The GPU that llama.cpp calls CUDA1, ROCm0 or Vulkan0, unless its memory is the host's."""
     match = re.fullmatch(r"(?:cuda|rocm|vulkan)(\d{1,3})", name.strip().lower())
-    return visible[int(match[1])] if match and int(match[1]) < len(visible) else None
+    gpu = visible[int(match[1])] if match and int(match[1]) < len(visible) else None
+    return None if gpu is None or gpu.is_unified else gpu
 
 
 def gpu_layers(command: Flags) -> int | None:
@@ -54,6 +64,7 @@ def shares(command: Flags, devices: Sequence[Device]) -> dict[str, float]:
     gpus = visible_gpus(command, devices)
     if (names := command.value(flags.DEVICE)) is not None:
         gpus = [gpu for name in names.split(",") if (gpu := named_gpu(name, gpus))]
+    gpus = [gpu for gpu in gpus if not gpu.is_unified]  # llama.cpp takes one only if it must
     if not gpus or gpu_layers(command) == 0:
         return {}
     if command.value(flags.SPLIT_MODE) == "none":

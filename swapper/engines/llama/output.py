@@ -4,8 +4,9 @@ from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama.refused_flags import REPLACEMENTS
 
 LOADED = "model loaded"  # it loads only once the port is its own
+UNEXPANDED = "No shell expands ~ or $ here; write ${env.HOME}"
 FAILURES = {
-    "failed to open GGUF file '[~$]": "No shell expands ~ or $ here; write ${env.HOME}",
+    "failed to open GGUF file '[~$]": UNEXPANDED,
     "failed to open GGUF file": "Check the path after -m",
     "invalid magic characters": "That file is not a GGUF model",
     "not within the file bounds": "The model file is incomplete; download it again",

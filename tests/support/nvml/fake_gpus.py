@@ -38,7 +38,8 @@ def allocations(gpu):
 
 def allocate(sizes, pid):
     totals = settings()["totals"]
-    if any(sum(allocations(gpu).values()) + size > totals[gpu] for gpu, size in enumerate(sizes)):
+    others = [sum(n for p, n in allocations(gpu).items() if p != pid) for gpu in range(len(sizes))]
+    if any(others[gpu] + size > totals[gpu] for gpu, size in enumerate(sizes)):
         return False
     (folder() / f"{pid}.new").write_text(json.dumps(sizes))
     (folder() / f"{pid}.new").rename(folder() / f"{pid}.alloc")

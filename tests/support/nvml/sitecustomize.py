@@ -14,6 +14,7 @@ import pynvml
 MIB = 1 << 20
 DRIVER_RESERVE = 100 * MIB
 NOT_AVAILABLE = 2**64 - 1
+MIG_CARD = 100  # under MIG the fake GPUs are the instances of this one card
 library = pynvml.nvmlLib = SimpleNamespace()
 
 
@@ -31,19 +32,49 @@ def nvmlInitWithFlags(flags):
 
 @exported(POINTER(c_uint))
 def nvmlDeviceGetCount_v2(count):
-    count[0] = len(fake_gpus.settings()["totals"])
+    count[0] = 1 if fake_gpus.settings().get("mig") else len(fake_gpus.settings()["totals"])
     return pynvml.NVML_SUCCESS
 
 
 @exported(c_uint, c_void_p)
 def nvmlDeviceGetHandleByIndex_v2(index, handle):
-    c_void_p.from_address(handle).value = index + 1
+    c_void_p.from_address(handle).value = MIG_CARD if fake_gpus.settings().get("mig") else index + 1
     return pynvml.NVML_SUCCESS
 
 
 @exported(c_void_p, c_void_p, c_uint)
 def nvmlDeviceGetUUID(handle, text, length):
-    ctypes.memmove(text, b"GPU-%d0000000-fake\0" % (handle - 1), 18)
+    kind = b"MIG" if fake_gpus.settings().get("mig") else b"GPU"
+    ctypes.memmove(text, b"%s-%d0000000-fake\0" % (kind, handle - 1), 18)
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, c_void_p, c_uint)
+def nvmlDeviceGetName(handle, text, length):
+    name = fake_gpus.settings().get("name", "NVIDIA GeForce RTX 3090").encode() + b"\0"
+    ctypes.memmove(text, name, len(name))
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, POINTER(c_uint), POINTER(c_uint))
+def nvmlDeviceGetMigMode(handle, current, pending):
+    if not fake_gpus.settings().get("mig"):
+        return pynvml.NVML_ERROR_NOT_SUPPORTED
+    current[0] = pending[0] = pynvml.NVML_DEVICE_MIG_ENABLE
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, POINTER(c_uint))
+def nvmlDeviceGetMaxMigDeviceCount(handle, count):
+    count[0] = 7
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, c_uint, c_void_p)
+def nvmlDeviceGetMigDeviceHandleByIndex(card, index, handle):
+    if index >= len(fake_gpus.settings()["totals"]):
+        return pynvml.NVML_ERROR_NOT_FOUND
+    c_void_p.from_address(handle).value = index + 1
     return pynvml.NVML_SUCCESS
 
 
@@ -51,7 +82,10 @@ def nvmlDeviceGetUUID(handle, text, length):
 def nvmlDeviceGetMemoryInfo(handle, memory):
     if fake_gpus.settings()["attribution"] == "unified":
         return pynvml.NVML_ERROR_NOT_SUPPORTED
-    memory[0].total = fake_gpus.settings()["totals"][handle - 1] * MIB
+    if handle == MIG_CARD:
+        return pynvml.NVML_ERROR_NO_PERMISSION
+    reported = fake_gpus.settings().get("reported", fake_gpus.settings()["totals"][handle - 1])
+    memory[0].total = reported * MIB
     memory[0].used = DRIVER_RESERVE + sum(fake_gpus.allocations(handle - 1).values()) * MIB
     memory[0].free = max(0, memory[0].total - memory[0].used)
     return pynvml.NVML_SUCCESS

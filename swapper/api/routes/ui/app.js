@@ -12,6 +12,7 @@ function render() {
   const { status, sessions } = seen;
   const names = status.models.map((model) => [model.id, model.id]);
   byId("node").textContent = status.node;
+  Object.assign(byId("paused"), { hidden: !status.paused, textContent: panels.pause(status) });
   show(byId("totals"), panels.totals(status));
   show(byId("timeline"), timeline(seen, byId("span").value));
   show(byId("queue"), panels.queue(status));
@@ -46,7 +47,7 @@ async function followFeed() {
     seen.status = status;
     seen.requests = [...seen.requests, ...requests].slice(-KEPT_REQUESTS);
     seen.changes = [...seen.changes, ...changes].slice(-KEPT_CHANGES);
-    const caches = JSON.stringify([status.snapshots, status.models.map((model) => model.slots)]);
+    const caches = JSON.stringify([{ ...status.snapshots, memory: status.snapshots.memory.bytes }, status.models.map((model) => model.slots)]);
     if (caches !== before) await readSessions();
     before = caches;
     render();

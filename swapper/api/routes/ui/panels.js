@@ -17,10 +17,15 @@ export function totals({ totals, models, snapshots }) {
   const tile = (label, figure, detail) => h("div", {}, h("dt", {}, label), h("dd", {}, h("b", {}, figure), h("small", {}, detail)));
   return [
     tile("Waiting", count(sum("queued")), `${count(sum("in_flight"))} running`),
-    tile("Time saved by cache", totals.seconds_saved ? duration(totals.seconds_saved) : "–", joined(`${size(snapshots.bytes)} of snapshots`, snapshots.problem)),
+    tile("Time saved by cache", totals.seconds_saved ? duration(totals.seconds_saved) : "–", joined(`${size(snapshots.bytes + snapshots.memory.bytes)} of snapshots`, snapshots.problem)),
     tile("Prompt tokens reused", prompt ? `${Math.round((totals.tokens_reused / prompt) * 100)}%` : "–", `${count(totals.tokens_reused)} of ${count(prompt)}`),
     tile("Requests", count(totals.requests), `${plural(totals.loads, "load")}, ${plural(totals.errors, "error")}`),
   ];
+}
+
+export function pause({ paused_until: until }) {
+  const end = until ? ` until ${new Date(until * 1000).toLocaleString()}` : "";
+  return `swapper is paused${end}, and refuses requests. To end the pause, run: swapper resume`;
 }
 
 export function queue({ queue, running }) {
@@ -37,10 +42,12 @@ export function queue({ queue, running }) {
 }
 
 export function memory({ memory, models }) {
-  return Object.entries(memory).map(([device, { budget, used, limited }]) => {
+  return Object.entries(memory).map(([device, { budget, used: byModels, snapshots, limited }]) => {
     const held = models
       .map((model, index) => ({ model, tone: `tone-${index % 6}`, bytes: model.memory[device] }))
       .filter(({ model, bytes }) => holdsMemory(model) && bytes);
+    if (snapshots) held.push({ model: { id: "snapshots" }, tone: "parked", bytes: snapshots });
+    const used = byModels + snapshots;
     const figures = `${size(used)} of ${size(budget)}${limited ? " budget" : ""}`;
     return h("div.device", { "data-key": device },
       h("div.head", {}, h("span.name", {}, device), h("span.quiet", {}, figures)),
@@ -89,7 +96,7 @@ function modelRow(model, sessionNames) {
     model.local && h("div.row", {},
       button(label, model.id, "POST", address("api", "models", action, model.id)),
       h("a.button", { href: `${address("upstream", ...model.id.split("/"))}/`, target: "_blank", "aria-label": `Page of ${model.id}` }, "Page")),
-    model.reason && h(model.state === "failed" ? "p.note.bad" : "p.note.quiet", {}, model.state === "failed" ? model.reason : `Leaving, as ${model.reason}.`),
+    model.reason && h(model.state === "failed" ? "p.note.bad" : "p.note.quiet", {}, model.state === "failed" ? model.reason : `${model.state === "parked" ? "Parked" : "Leaving"}, as ${model.reason}.`),
     model.degraded && h("p.note.bad", {}, `Degraded: ${model.degraded}.`),
     holdsMemory(model) && !model.snapshots.enabled && h("p.note.quiet", {}, `No snapshots: ${model.snapshots.reason}.`));
 }
@@ -116,7 +123,7 @@ export function sessions(sessions) {
   return sessions.slice(0, 100).map((session) => h("div.item", { "data-key": `${session.id} ${session.model}` },
     h("div", {}, h("p.name", {}, session.session ?? session.id), h("p.quiet", {}, joined(
       session.model ?? "an earlier command", plural(session.tokens, "token"),
-      session.slot !== null && `slot ${session.slot}`, session.bytes && `${size(session.bytes)} on disk`,
+      session.slot !== null && `slot ${session.slot}`, session.bytes && `${size(session.bytes)} saved`,
       session.unusable && `unusable, as ${session.unusable}`))),
     button("Forget", session.session ?? session.id, "DELETE", address("api", "sessions", session.id))));
 }

@@ -1,0 +1,131 @@
+"""The disk tier: checksums, syncs and deletions, all behind the requests that cause them."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable
+from pathlib import Path
+
+import anyio
+from anyio.to_thread import run_sync
+
+from swapper.cache.records import Record, Snapshot
+from swapper.cache.snapshots import files
+from swapper.cache.snapshots.claims import Claims, Files
+from swapper.cache.snapshots.index import Index
+from swapper.system.hashing import checksum
+from swapper.system.storage import stamps
+from swapper.telemetry.jobs import Jobs
+
+
+class DiskTier:
+    def __init__(self, claims: Claims, index: Index, jobs: Jobs) -> None:
+        self._claims, self._index, self._start = claims, index, jobs.start
+        self.busy = anyio.Lock()  # so that a deletion never overtakes the commit before it
+        self._hashing: dict[Snapshot, anyio.Event] = {}
+        self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
+
+    async def flush(self) -> None:
+        """Wait for the file work that has been asked for so far."""
+        await anyio.lowlevel.checkpoint()
+        for hashed in list(self._hashing.values()):
+            await hashed.wait()
+        async with self.busy:
+            pass
+
+    def commit(self, snapshot: Snapshot, on_failure: Callable[[Snapshot, str], None]) -> None:
+        """Its checksum, sync and description follow by themselves."""
+
+        async def run() -> None:
+            is_stored, cause = False, ""
+            try:
+                try:
+                    snapshot.checksum = snapshot.checksum or await run_sync(checksum, snapshot.path)
+                finally:
+                    self._hashing.pop(snapshot).set()
+                async with self.busy:
+                    if snapshot in self._index:
+                        await run_sync(files.commit, snapshot)
+                is_stored = True
+            except OSError as error:
+                cause = str(error.strerror)
+            finally:
+                if not is_stored:
+                    on_failure(snapshot, cause)
+
+        self._hashing[snapshot] = anyio.Event()
+        self._start("storing a snapshot", run)
+
+    def check_ahead(self, snapshot: Snapshot) -> None:
+        """Read and check it. If it stays as it is, `is_intact` needn't do so."""
+
+        async def check() -> None:
+            try:
+                stamp = await run_sync(files.stamp_if_intact, snapshot)
+                self._checked = {s: was for s, was in self._checked.items() if s in self._index}
+                self._checked[snapshot] = stamp
+            finally:
+                self._hashing.pop(snapshot).set()
+
+        if snapshot not in self._hashing and snapshot not in self._checked:
+            self._hashing[snapshot] = anyio.Event()
+            self._start("checking a snapshot", check)
+
+    async def is_intact(self, snapshot: Snapshot) -> bool:
+        if hashed := self._hashing.get(snapshot):
+            await hashed.wait()
+        stamp = self._checked.pop(snapshot, None)
+        is_checked = stamp is not None and stamp == stamps([snapshot.path])
+        return is_checked or bool(await run_sync(files.stamp_if_intact, snapshot))
+
+    @contextlib.asynccontextmanager
+    async def staged(self, snapshot: Snapshot, *, for_others: bool) -> AsyncIterator[Path]:
+        if for_others:
+            await run_sync(files.let_others_read, snapshot.path)
+        yield snapshot.path
+
+    def drop(self, snapshot: Snapshot) -> None:
+        self._checked.pop(snapshot, None)
+        self.delete(snapshot.path, snapshot.record)
+
+    def delete(self, path: Path, record: Record | None = None) -> None:
+        self._claims.undeleted[paths := files.parts_of(path)] = record
+        self._start("deleting a snapshot", self._delete_quietly, paths)
+
+    async def retry_deletions(self) -> None:
+        for paths in list(self._claims.undeleted):
+            await self._delete_quietly(paths)
+
+    async def forget(
+        self, is_meant: Callable[[Record], bool], roots: Iterable[Path]
+    ) -> list[Snapshot]:
+        """Delete these, and their like in folders that nobody holds. Raises OSError."""
+        claims, index = self._claims, self._index
+        await self.flush()
+        async with claims.claiming, self.busy:
+            strays = await run_sync(claims.scan_strays, roots)
+            by_path = {s.path: s for s in (*strays, *index) if not s.is_in_ram}
+            meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
+            earlier = [p for p, r in claims.undeleted.copy().items() if not r or is_meant(r)]
+            doomed, failures = {files.parts_of(snapshot.path): snapshot for snapshot in meant}, []
+            for paths in (*doomed, *earlier):
+                try:
+                    await run_sync(claims.delete, paths)
+                except OSError as error:
+                    failures.append(error)
+                    continue
+                claims.undeleted.pop(paths, None)
+                if (snapshot := doomed.get(paths)) and snapshot in index:
+                    self._checked.pop(snapshot, None)
+                    index.remove(snapshot)
+        if failures:
+            raise failures[0]
+        return meant
+
+    async def _delete_quietly(self, paths: Files) -> None:
+        async with self.busy:
+            try:
+                await run_sync(self._claims.delete, paths)
+            except BlockingIOError:  # they are the other swapper's to look after
+                pass
+            except OSError:
+                return
+            self._claims.undeleted.pop(paths, None)

@@ -1,0 +1,96 @@
+"""The snapshots that exist, by their last use and by their text. Pure."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from swapper.cache.prompts import Prompt, shared_length
+from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
+
+Key = tuple[Path, str, Scope]  # a folder, an identity and a scope
+
+
+class Index:
+    def __init__(self) -> None:
+        self.disk_bytes = 0
+        self.in_ram: dict[Snapshot, None] = {}
+        self._by_use: dict[Snapshot, None] = {}  # least recently used first
+        self._by_text: defaultdict[Key, PrefixIndex] = defaultdict(PrefixIndex)
+
+    def __len__(self) -> int:
+        return len(self._by_use)
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        """The most recently used first."""
+        return reversed(self._by_use)
+
+    def __contains__(self, snapshot: Snapshot) -> bool:
+        return snapshot in self._by_use
+
+    def oldest_first(self) -> Iterator[Snapshot]:
+        return iter(self._by_use)
+
+    def add(self, snapshots: list[Snapshot]) -> None:
+        newest = next(iter(self), None)
+        for snapshot in snapshots:
+            self._by_use[snapshot] = None
+            self._by_text[key_of(snapshot)].add(snapshot)
+            if snapshot.is_in_ram:
+                self.in_ram[snapshot] = None
+            else:
+                self.disk_bytes += snapshot.size
+        if len(snapshots) > 1 or (newest and snapshots and snapshots[0].used_at < newest.used_at):
+            self._by_use = dict.fromkeys(sorted(self._by_use, key=lambda s: s.used_at))
+
+    def remove(self, snapshot: Snapshot) -> None:
+        del self._by_use[snapshot]
+        self._by_text[key := key_of(snapshot)].remove(snapshot)
+        if not any(self._by_text[key]):
+            del self._by_text[key]
+        if snapshot.is_in_ram:
+            del self.in_ram[snapshot]
+        else:
+            self.disk_bytes -= snapshot.size
+
+    def note_use(self, snapshot: Snapshot, now: float) -> None:
+        snapshot.used_at = now
+        self._by_use[snapshot] = self._by_use.pop(snapshot)
+
+    def note_on_disk(self, snapshot: Snapshot) -> None:
+        del self.in_ram[snapshot]
+        snapshot.is_in_ram = False
+        self.disk_bytes += snapshot.size
+
+    def near(self, key: Key, text: bytes) -> list[Snapshot]:
+        if (index := self._by_text.get(key)) is None:
+            return []
+        return [*dict.fromkeys([*index.near(text), *itertools.islice(index.prefixes_of(text), 6)])]
+
+    def near_in_any(self, text: bytes) -> Iterator[Snapshot]:
+        """Whoever made them, and for whom. Only to explain a miss with."""
+        return (snapshot for index in self._by_text.values() for snapshot in index.near(text))
+
+    def likeliest(self, folder: Path, owner: str, prompt: Prompt) -> Snapshot | None:
+        """The one that the prompt will get, before its server has told its identity."""
+        own = (i for (f, _, s), i in self._by_text.items() if (f, s.owner) == (folder, owner))
+        near = (snapshot for index in own for snapshot in index.near(prompt.text))
+        shared = {snapshot: shared_length(snapshot.record.text, prompt.text) for snapshot in near}
+        useful = (snapshot for snapshot in shared if is_useful(prompt, shared[snapshot]))
+        return max(useful, key=lambda s: (shared[s], s.used_at), default=None)
+
+    def superseded_by(self, newer: Snapshot) -> list[Snapshot]:
+        near = self.near(key_of(newer), newer.record.text)
+        return [s for s in near if s is not newer and _supersedes(newer.record, s.record)]
+
+
+def key_of(snapshot: Snapshot) -> Key:
+    return snapshot.path.parent, snapshot.identity, snapshot.record.scope
+
+
+def _supersedes(newer: Record, older: Record) -> bool:
+    if newer.rewound != older.rewound or older.session not in (None, newer.session):
+        return False
+    shared = shared_length(older.text, newer.text)
+    later_turn = newer.prompt_end > older.prompt_end and is_continued(older, newer.text, shared)
+    return later_turn or shared == len(older.text)

@@ -1,0 +1,87 @@
+"""A pause, in which no model runs. It is kept in a file, so that it outlasts a restart."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import anyio
+import msgspec
+from anyio.to_thread import run_sync
+
+from swapper.errors import Refusal, pause_end
+from swapper.scheduling import messages
+from swapper.system.hashing import digest
+from swapper.system.storage import state_home, write_atomically
+from swapper.telemetry.events import Events
+
+VERSION = 1
+
+
+class Pause(msgspec.Struct, frozen=True):
+    version: int
+    until: float | None  # wall-clock time; None until it is resumed
+
+    @property
+    def is_over(self) -> bool:
+        return self.until is not None and time.time() >= self.until
+
+
+class Pauses:
+    def __init__(self, events: Events, dispatch: Callable[[messages.Event], None]) -> None:
+        self._events, self._dispatch = events, dispatch
+        self.current: Pause | None = None
+        self._path = Path()
+        self._writing = anyio.Lock()
+
+    async def open(self, config_name: str) -> None:
+        self._path = state_home() / "pauses" / f"{digest(config_name)}.json"
+        with contextlib.suppress(OSError):
+            try:
+                stored = msgspec.json.decode(await anyio.Path(self._path).read_bytes(), type=Pause)
+            except ValueError:
+                self._events.warn(f"{self._path} is damaged, so swapper is not paused.")
+                return
+            if not stored.is_over:
+                self._set(stored)
+
+    def refusal(self) -> Refusal:
+        until = self.current.until if self.current else time.time()
+        message = f"swapper is paused {pause_end(until)}. `swapper resume` ends the pause."
+        return Refusal("paused", message, retry_after=until and max(1, until - time.time()))
+
+    def begin(self, seconds: float | None) -> None:
+        self._set(Pause(VERSION, seconds and time.time() + seconds))
+
+    def end(self) -> None:
+        if self.current:
+            self._set(None)
+
+    def end_if_due(self) -> None:
+        if self.current and self.current.is_over:
+            self._set(None)
+
+    def _set(self, pause: Pause | None) -> None:
+        self.current = pause
+        self._dispatch(messages.Paused() if pause else messages.Resumed())
+        self._events.tell(f"Paused {pause_end(pause.until)}." if pause else "The pause is over.")
+        self._events.publish("pause", paused=pause is not None, until=pause and pause.until)
+
+    async def store(self) -> str:
+        """Returns a warning if a restart would not find it as it is."""
+        async with self._writing:
+            try:
+                await run_sync(self._write, self.current)
+            except OSError as error:
+                cause = f"{self._path} can't be written ({error.strerror})"
+                warning = f"A restart will undo this, as {cause}. Set XDG_STATE_HOME."
+                self._events.warn(warning)
+                return warning
+        return ""
+
+    def _write(self, pause: Pause | None) -> None:
+        if pause:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self._path, msgspec.json.encode(pause))
+        elif self._path.exists():
+            self._path.unlink()

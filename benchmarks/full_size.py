@@ -32,10 +32,11 @@ class Setting:
     files: Files  # two random models, with a token to each character
     tokens: int  # of each one's system prompt
     bytes_per_token: int
+    more_flags: str = ""
 
     @property
     def flags(self) -> str:
-        return f"-c {self.tokens + 2048} -np 1"
+        return f"-c {self.tokens + 2048} -np 1 {self.more_flags}"
 
     @property
     def tier(self) -> int:
@@ -234,5 +235,8 @@ def full_size_swap(repeats: int) -> Iterator[Result]:
 
 
 def on_a_cpu() -> Setting:
-    """The cache of a 32B model, with next to no weights, so that the cache's time shows most."""
-    return Setting(contenders.wide_twins(), tokens=4100, bytes_per_token=256 << 10)
+    """The cache of a 32B model, with next to no weights, so that the cache's time shows most.
+
+    For the same reason it has no flash attention, with which a short turn takes four times as long.
+    """
+    return Setting(contenders.wide_twins(), 4100, 256 << 10, "-fa off")

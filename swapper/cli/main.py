@@ -109,7 +109,7 @@ def build_parser() -> argparse.ArgumentParser:
     _command(
         sessions, "list", "show the cached conversations", "sessions:list_sessions", "url json"
     )
-    summary = "erase conversations from slots and from disk"
+    summary = "erase conversations from slots, RAM and the disk"
     forget = _command(sessions, "forget", summary, "sessions:forget_sessions", "url")
     forget.add_argument("ids", nargs="*", metavar="ID", help="an id or a session's name")
     forget.add_argument("--all", action="store_true", help="forget every conversation")

@@ -41,6 +41,9 @@ class Bench:
     def can_write(self):
         return self.is_writable
 
+    def fits_in_ram(self, tokens):
+        return self.has_rival
+
     def gains_by_saving_ahead(self):
         return self.has_rival
 

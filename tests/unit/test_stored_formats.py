@@ -2,12 +2,16 @@
 
 from pathlib import Path
 
+import anyio
+
 from swapper.cache.snapshots import files, folders
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
 from swapper.engines.llama import wrapped
 from swapper.engines.origin import Origin
 from swapper.memory import learned
+from swapper.runtime.pauses import Pauses
+from swapper.telemetry.events import Events
 
 NAME, OTHER_NAME = "0123456789abcdef", "fedcba9876543210"
 SNAPSHOT_V1 = (
@@ -70,3 +74,22 @@ def test_wrapped_server_version_1(tmp_path, monkeypatch):
         '"process":{"argv":["/bin/llama-server","-c","8"],"env":{"GGML_X":"1"},"cwd":"/"}}'
     )
     assert wrapped.recall(model).flags().words == ("-c", "8")
+
+
+def test_learned_figures_version_1_with_a_correction(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper/learned").mkdir(parents=True)
+    (tmp_path / "swapper/learned/key.json").write_text(
+        '{"version":1,"loaded":{},"peak":{},"load_seconds":1,"at_least":{"cuda0":9}}'
+    )
+    assert learned.read("key").at_least == {"cuda0": 9}
+
+
+def test_pause_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper/pauses").mkdir(parents=True)
+    note = tmp_path / "swapper/pauses/c6558fa91f43f8bbd850509eb93b301c.json"
+    note.write_text('{"version":1,"until":4102444800.5}')
+    pauses = Pauses(Events(), lambda event: None)
+    anyio.run(pauses.open, "/etc/swapper/config.yaml")
+    assert pauses.current.until == 4102444800.5

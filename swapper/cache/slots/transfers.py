@@ -48,6 +48,8 @@ class SnapshotIndex(Protocol):
 
     def can_write(self) -> bool: ...
 
+    def fits_in_ram(self, tokens: int) -> bool: ...
+
     def gains_by_saving_ahead(self) -> bool: ...
 
     def near(self, scope: Scope, text: bytes) -> list[Snapshot]: ...
@@ -233,11 +235,13 @@ class Transfers:
         if same := self._copy_of(record):
             self._mark(record, is_saved=True)
             return m.Touch(same)
-        others = self._near(record.scope, record.text) if can_rewind else []
+        # A few new tokens are not worth writing gigabytes to the disk.
+        is_cheap = self.index is not None and self.index.fits_in_ram(record.tokens)
+        others = self._near(record.scope, record.text) if can_rewind and not is_cheap else []
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
-        if stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
+        if is_ahead or stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
             return m.Save(slot.id, record, can_rewind, is_ahead, self._next_up)
-        return None if is_ahead else m.Skip(record, stats.size_of(record.tokens))
+        return m.Skip(record, stats.size_of(record.tokens))
 
     def _mark(self, record: Record, *, is_saved: bool) -> None:
         step, slot, before = self._doing

@@ -46,10 +46,12 @@ class SnapshotMover:
     def can_write(self) -> bool:
         return not self.store.problem(self.model)
 
+    def fits_in_ram(self, tokens: int) -> bool:
+        return self.reaches_ram and self.stats.room_for(tokens) < self.store.ram.limit
+
     def gains_by_saving_ahead(self) -> bool:
         """On the disk, it would write every turn of a conversation."""
-        can_use_ram = self.store.ram.limit > 0 and self.reaches_ram
-        return can_use_ram and self.can_write() and self.has_rival()
+        return self.fits_in_ram(0) and self.can_write() and self.has_rival()
 
     def near(self, scope: Scope, text: bytes) -> list[Snapshot]:
         return self.store.candidates(self.folder, self.identity, scope, text)

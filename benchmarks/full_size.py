@@ -18,13 +18,13 @@ from benchmarks.contenders import Files
 from benchmarks.report import Result, Target
 from benchmarks.timing import Timed, in_turn, timed
 from tests.support.disks import ram_taken
-from tests.support.servers import ROOT, Bare, Swapper, assistant, llama, system, user
+from tests.support.servers import ROOT, Bare, Swapper, assistant, llama, system, user, wait_until
 from tests.support.texts import prose
 
 MIB = 1 << 20
 RAM = Path("/dev/shm")
 RELEASE, BY_HAND, ROUTER = "first release", "by hand", "router mode"
-TURNS, IDLE_SECONDS = 20, 3
+TURNS, SETTLING = 20, 3
 
 
 @dataclass(frozen=True)
@@ -130,10 +130,10 @@ class Run:
         (ram / "floor").mkdir()
         release = min((ROOT / "tests/releases").glob("*.tar.xz"))
         subprocess.run(["tar", "xf", release, "-C", disk], check=True)
-        snapshots = {"memory": setting.tier, "memoryDir": str(ram)}
+        config = {"snapshots": {"memory": setting.tier, "memoryDir": str(ram)}, "logLevel": "debug"}
         self.setting, self.floor = setting, Floor(setting, ram / "floor")
         stack.callback(self.floor.close)
-        self.ours = stack.enter_context(_swapper(setting, disk / "now", {}, snapshots=snapshots))
+        self.ours = stack.enter_context(_swapper(setting, disk / "now", {}, **config))
         old = _swapper(setting, disk / "release", {"PYTHONPATH": str(disk)})
         self.servers = {"swapper": self.ours, RELEASE: stack.enter_context(old)}
         self.tier_sizes = stack.enter_context(_watching(ram))
@@ -154,12 +154,18 @@ class Run:
         return swapped + reply.first_token, reply
 
     def rest(self, name: str) -> None:
-        """Long enough for a save, which is left to be done in the meantime."""
+        """Until the idle model is saved, and a little longer: in a virtual machine, RAM that has
+        just been freed is quicker to take, which would favour whoever comes next."""
         if name == BY_HAND:
             self.floor.save()
             self.floor.tidy()
-        else:
-            time.sleep(IDLE_SECONDS)
+        elif name == "swapper":
+            self.wait_for_save()
+        time.sleep(SETTLING)
+
+    def wait_for_save(self) -> None:
+        saves = self.ours.log.count("snapshot saved")
+        wait_until(lambda: self.ours.log.count("snapshot saved") > saves, "a save ahead")
 
 
 def _evaluated_in_full(reply: Timed, setting: Setting) -> bool:
@@ -195,13 +201,11 @@ def measure(setting: Setting, repeats: int) -> Iterator[Result]:
         size = min(path.stat().st_size for path in run.ours.snapshots()) >> 20
         with contenders.router_mode(setting.files, setting.flags) as router:
             router.chat(second)
-            for model in setting.files:
-                at_once[ROUTER].append(
-                    timed(router, model, run.chats["swapper", model][:-1], max_tokens=2).first_token
-                )
+            reply = timed(router, first, run.chats["swapper", first][:-1], max_tokens=2)
+            at_once[ROUTER].append(reply.first_token)
     title, floor = f"Caches of {size:,} MiB", [Target("swapper", BY_HAND, 1.05)]
     yield Result(f"{title}: first token after a swap", "s", at_once, floor, headline=True)
-    yield Result(f"{title}: the same after {IDLE_SECONDS} s of idling", "s", rested, floor)
+    yield Result(f"{title}: the same when the old model has been idle", "s", rested, floor)
     yield Result(f"{title}: first token of a cached request", "ms", cached, floor)
     tenth = [Target("swapper", RELEASE, 0.1)]
     yield Result(f"{title}: written to the disk in {TURNS} turns", "MiB", written, tenth)

@@ -20,7 +20,7 @@ from swapper.system.storage import config_home
 MARK = (
     "# Written by `swapper service install`. Keep changes of your own in `systemctl edit swapper`."
 )
-SAVING_ALLOWANCE = 60
+SAVING_ALLOWANCE = 240  # the default snapshots.maxSize, from RAM to a slow disk
 # What decides which llama-server runs and what it finds. Secrets go in the environment file.
 _PASSED_ON = (
     "PATH",

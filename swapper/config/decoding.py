@@ -12,7 +12,7 @@ from swapper.config.problems import Report
 
 
 class IgnoredItem(ValueError):
-    """A list's item that llama-swap passes over, and so only earns a warning."""
+    """A value that llama-swap passes over, and so only earns a warning."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,4 +165,7 @@ def _decode_section(node: Entries, kind: Any, path: str, report: Report) -> Any:
         if spec.default is MISSING and spec.default_factory is MISSING and spec.name not in values:
             report.error(path, f"`{name}` is missing. Add it")
             return MISSING
-    return kind(**values)
+    ignored = (
+        f.name for f in known.values() if f.default is None and values.get(f.name) is MISSING
+    )
+    return kind(**values | dict.fromkeys(ignored))

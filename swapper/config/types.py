@@ -36,6 +36,7 @@ from swapper.config.values import (
     LogLevel,
     Origin,
     Positive,
+    Preload,
     Seconds,
     SecondsOrLess,
     Secret,
@@ -84,7 +85,7 @@ class Model(Section):
     park: Literal["vllm", "sglang", "comfyui"] | ParkRoutes | None = key(
         None, "How its server frees the GPU and keeps running, so that it needn't be stopped."
     )
-    preload: Literal["idle"] | None = key(None, "idle: load it whenever its memory is free.")
+    preload: Preload | None = key(None, "idle: load it whenever its memory is free.")
 
     @property
     def launch(self) -> tuple[object, ...]:

@@ -94,6 +94,12 @@ def _call(text: str) -> tuple[str, str, str]:
     return (found[1] or "POST").upper(), found[2], found[3]
 
 
+def _preload(text: str) -> str:
+    if text.strip().lower() != "idle":
+        raise IgnoredItem(f'"{text}" has no effect. Write idle, or use hooks.on_startup.preload')
+    return "idle"
+
+
 def _log_level(text: str) -> str:
     level = text.strip().lower().removesuffix("ing")
     return level if level in LOG_LEVELS else "info"  # as in llama-swap
@@ -130,5 +136,6 @@ NatsUrls = Annotated[str, Parsed(_nats_urls)]
 Origin = Annotated[str, Parsed(_origin)]
 Variable = Annotated[tuple[str, str], Parsed(_variable)]
 Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]
+Preload = Annotated[str, Parsed(_preload, ("string", "boolean"))]
 Call = Annotated[tuple[str, str, str], Parsed(_call)]
 Command = Annotated[tuple[str, ...], Parsed(_command)]

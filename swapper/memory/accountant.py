@@ -87,7 +87,7 @@ class Accountant:
 
         def read() -> Device:
             for meter in meters:
-                meter.look(quickly=True)
+                meter.look_at_ram()
             return host.read()
 
         ram = await run_sync(read)

@@ -54,6 +54,7 @@ class Meter:
         self.estimate, self._has_gpus = estimate, has_gpus
         gpus = self._gpus()
         self._before = {gpu.name: gpu.not_held_by_others(()) for gpu in gpus}
+        self._has_unified = any(gpu.is_unified for gpu in gpus)
         self._pids_before = {pid for gpu in gpus for pid in gpu.processes}
         self._host_before = host.in_use()
         self._freed_at: dict[str, int] = {}  # by GPU: the use at which our share is back
@@ -87,6 +88,13 @@ class Meter:
         self._in_unified = sum(sizes)
         self.private = resident.private + (by_change.get(HOST) or self._in_unified)
         return gpus, resident
+
+    def look_at_ram(self) -> None:
+        """It leaves a card's driver alone, as this is done every second."""
+        if self._has_unified or not self.held:
+            self.look(quickly=True)
+        else:
+            self.private = _resident(self._family).private + (self._by_change or {}).get(HOST, 0)
 
     def note_parking(self) -> None:
         """From here on, what can't be attributed follows each device's change."""

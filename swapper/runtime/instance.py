@@ -27,6 +27,7 @@ from swapper.engines.readiness import Readiness
 from swapper.runtime import misses, stopping
 from swapper.runtime.cache_setup import CacheSetup
 from swapper.runtime.downloads import Download
+from swapper.runtime.health import HEALTH_PATIENCE, wait_until_hung
 from swapper.runtime.history import History
 from swapper.runtime.parker import Parker
 from swapper.runtime.services import Services
@@ -41,7 +42,6 @@ from swapper.telemetry.log import Tail
 
 SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 MEASURING_INTERVAL = 1.0
-HEALTH_PATIENCE = 30
 LAST_GRACE = 2  # for saving, and again for stopping, once the user won't wait any longer
 
 Asked = Literal["serve", "park", "stop"]
@@ -197,8 +197,7 @@ class Instance:
 
     async def _serve(self, ready_at: float, download_seconds: float) -> None:
         """Until it is asked to park or to stop."""
-        self.ready_at, self._counted = ready_at, None if self._parker else self._counted
-        remains = self._parker.remains if self._parker else None
+        self.ready_at, remains = ready_at, self._parker.remains if self._parker else None
         self.services.dispatch(messages.Started(self.model.id, download_seconds, remains))
         async with anyio.create_task_group() as tasks:
             jobs = Jobs(tasks, self.services.events)
@@ -243,10 +242,9 @@ class Instance:
             services.events.warn(f'"{name}" could not be {what}: {error}.')
             services.dispatch(messages.Broke(name))
             return False
-        self.is_waking = False
-        services.events.tell(
-            f"{name}: woke in {format_duration(time.monotonic() - self.started_at)}"
-        )
+        self.is_waking, self._counted = False, None
+        seconds = time.monotonic() - self.started_at
+        services.events.tell(f"{name}: woke in {format_duration(seconds)}")
         return True
 
     async def _until_asked(self, *things: Asked) -> None:
@@ -320,22 +318,14 @@ class Instance:
             await anyio.sleep(MEASURING_INTERVAL)
             self._used, is_busy = anyio.Event(), self._leases > 0
             await self._measure()
-            if not is_busy:
+            if not (is_busy or self._parker):  # whose jobs may outlive their requests
                 await self._used.wait()
 
     async def _keep_checking_health(self) -> None:
-        healthy_at = time.monotonic()
-        while self._health_path and (stall_timeout := self.services.config.stall_timeout):
-            patience = min(stall_timeout, HEALTH_PATIENCE)
-            await anyio.sleep(patience / 4)
-            status = await health(self.server.url + self._health_path, timeout=patience / 2)
-            if self._leases and not self.server.capabilities:  # it may be silent while it works
-                patience = stall_timeout
-            is_our_fault = status is None and not descriptors.are_spare()
-            if status == 200 or is_our_fault or (status is not None and self._leases):
-                healthy_at = time.monotonic()
-            elif time.monotonic() - healthy_at > patience:
-                self._give_up()
+        if self._health_path:
+            url, is_known = self.server.url + self._health_path, bool(self.server.capabilities)
+            await wait_until_hung(url, self.services, lambda: self._leases > 0, is_known=is_known)
+            self._give_up()
 
     def _give_up(self) -> None:
         self._hangs = True

@@ -16,6 +16,7 @@ import httpx
 from swapper.system import descriptors, local_http
 
 NO_TIMEOUT = httpx.Timeout(None, connect=30)
+_LOOPBACK = local_http.Loopback()
 # Loading certificates takes 60 ms and some memory, so only those who need them pay.
 _tls_context = cache(ssl.create_default_context)
 
@@ -61,8 +62,11 @@ class _Transport(httpx.AsyncBaseTransport):
             content=request.stream,
             extensions=request.extensions,
         )
-        tls = _tls_context() if is_tls else None
-        connection = httpcore.AsyncHTTPConnection(sent.url.origin, ssl_context=tls)
+        connection = httpcore.AsyncHTTPConnection(
+            sent.url.origin,
+            ssl_context=_tls_context() if is_tls else None,
+            network_backend=_LOOPBACK if url.host in local_http.HOSTS and not is_tls else None,
+        )
         try:
             with _as_httpx_errors():
                 answer = await connection.handle_async_request(sent)
@@ -75,16 +79,15 @@ class _Transport(httpx.AsyncBaseTransport):
         )
 
 
-_anywhere, _loopback = _Transport(), local_http.Loopback()
+_transport = _Transport()
 
 
 async def send(request: httpx.Request) -> httpx.Response:
     """Send with no client around it: no cookie jar, redirects, proxies or added headers."""
     request.extensions.setdefault("timeout", NO_TIMEOUT.as_dict())
-    is_local = request.url.scheme == "http" and request.url.host in local_http.HOSTS
     while True:
         try:
-            return await (_loopback if is_local else _anywhere).handle_async_request(request)
+            return await _transport.handle_async_request(request)
         except httpx.ConnectError as error:
             if not descriptors.ran_out(error):
                 raise

@@ -84,6 +84,9 @@ def test_a_container_keeps_its_cache_through_swaps_and_restarts(serve, docker, c
     answer = swapper.chat("a", CHAT).text
     swapper.chat("other")
     assert swapper.chat("a", CHAT).cache == "restored"
+    sees_ram = not (PODMAN and "SLOT_DIR" in command(docker))
+    assert (swapper.status()["snapshots"]["bytes_written"] == 0) == sees_ram
+    assert ("go to the disk, as its server can't write" in swapper.log) != sees_ram
     swapper.stop()
     swapper.write_config({"models": {"a": {"cmd": command(docker).replace("-t 1", "-t 1 -s 7")}}})
     swapper.start()
@@ -92,6 +95,16 @@ def test_a_container_keeps_its_cache_through_swaps_and_restarts(serve, docker, c
     assert swapper.snapshot_dir.stat().st_mode & 0o077 == 0
     assert swapper.cli("sessions", "forget", "--all").returncode == 0
     assert not [*swapper.snapshot_dir.glob("*/*")]
+    swapper.stop()
+
+
+def test_an_engine_that_refuses_the_folder_in_ram_is_asked_without_it(serve, docker, tmp_path):
+    refusal = 'case "$*" in */dev/shm/*) echo "Mounts denied: $*"; exit 125;; esac'
+    desktop = script(tmp_path / "docker", f'{refusal}\nexec {docker} "$@"')
+    swapper = serve({"a": {"cmd": run(desktop)}})
+    swapper.chat("a", CHAT)
+    swapper.unload()
+    assert swapper.chat("a", CHAT).cache == "restored"
     swapper.stop()
 
 

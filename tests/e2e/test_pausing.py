@@ -87,3 +87,9 @@ def test_a_request_never_waits_for_the_defaults_load(serve, gate, budget):
     swapper.wait_for("chat", state="starting")
     assert swapper.chat("other").text
     swapper.wait_for_log("chat: stopped")
+
+
+def test_another_value_of_preload_is_only_a_warning(serve):
+    swapper = serve({"a": fake(preload=True), "b": fake(preload="idle")}, env=IMPATIENT)
+    swapper.wait_for("b", state="ready")
+    assert "has no effect. Write idle" in swapper.log

@@ -221,3 +221,21 @@ def test_only_a_load_for_a_waiting_request_skips_its_warm_up(serve):
     assert [swapper.chat(name) and skips() for name in ("a", "a", "own")] == [False, True, False]
     swapper.http.post("/api/models/load/a").raise_for_status()
     assert not skips()
+
+
+def test_a_shutdown_writes_only_the_newest_that_the_disk_may_hold(serve):
+    swapper = serve({"a": llama(flags="-np 1")}, snapshots={"maxSize": "1200KiB"}, logLevel="debug")
+    for number in range(5):
+        swapper.chat("a", prose(number, 1000))
+    swapper.stop()
+    assert swapper.log.count("snapshot written") == 2
+    swapper.start()
+    assert [swapper.chat("a", prose(n, 1000)).cache for n in (3, 2)] == ["restored", "miss"]
+
+
+def test_saving_ahead_keeps_no_more_than_a_swap_would_have(serve):
+    swapper = serve(MODELS_AB, logLevel="debug")
+    for saves, length in enumerate((8, 4), 1):  # a reply, and the same regenerated
+        swapper.chat("a", PROMPT, max_tokens=length)
+        swapper.wait_for_log(f"(?s)(a: snapshot saved.*){{{saves}}}")
+    assert in_ram(swapper)["count"] == 1

@@ -148,7 +148,7 @@ def test_the_units(tmp_path):
     assert (
         f'--listen 127.0.0.1:9000 --config "{tmp_path}/100%% $$odd dir/swapper.yaml"\n' in printed
     )
-    assert "TimeoutStopSec=1270\n" in printed
+    assert "TimeoutStopSec=1450\n" in printed
     assert not any(word in printed for word in ("PrivateDevices", "ProtectHome", "ProtectClock"))
     (tmp_path / "swapper.service").write_text(printed)
     verify(tmp_path / "swapper.service")

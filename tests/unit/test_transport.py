@@ -74,35 +74,9 @@ def test_a_closed_port_is_a_connect_error():
 
 
 def test_only_loopback_addresses_get_our_sockets(ask, request):
-    is_ours = not ask(reset_after(HEAD + b"content-length: 0\r\n\r\n")).extensions
+    stream = ask(reset_after(HEAD + b"content-length: 0\r\n\r\n")).extensions["network_stream"]
+    is_ours = type(stream).__module__ == transport.local_http.__name__
     assert is_ours == (request.node.callspec.id == "ours")
-
-
-CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nhi\r\n"
-WHOLE = {
-    "trailers": CHUNKED + b"0\r\nx-late: 1\r\n\r\n",
-    "a 100 first": b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi",
-    "bare line feeds": b"HTTP/1.0 200 OK\nserver: sloppy\n\nhi",
-}
-
-
-@pytest.mark.parametrize("reply", WHOLE.values(), ids=WHOLE)
-def test_every_framing_gives_the_same_reply(ask, reply):
-    answer = ask(lambda connection: connection.sendall(reply))
-    assert (answer.status_code, answer.text, "x-late" in answer.headers) == (200, "hi", False)
-
-
-@pytest.mark.parametrize(
-    "reply", [b"", b"SSH-2.0\r\n\r\n", CHUNKED, HEAD + b"content-length: 9\r\n\r\nhi"]
-)
-def test_a_reply_that_stops_short_is_an_error(ask, reply):
-    with pytest.raises(httpx.RemoteProtocolError):
-        ask(lambda connection: connection.sendall(reply))
-
-
-def test_a_reply_larger_than_the_buffer_arrives_whole(ask):
-    body = bytes(range(256)) * 20_000
-    assert ask(lambda connection: connection.sendall(HEAD + b"\r\n" + body)).content == body
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -126,6 +126,7 @@ class Save(Work):
     can_rewind: bool
     is_ahead: bool = False  # nobody needs it yet
     next_up: Snapshot | None = None  # to be restored right afterwards
+    replaces: Snapshot | None = None  # saved ahead of a swap that never came
 
 
 class Rewind(Work):

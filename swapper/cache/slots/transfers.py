@@ -69,6 +69,7 @@ class Transfers:
         self._kept: list[int] = []  # the tokens to rewind to
         self._whole: Record | None = None  # what they were cut from, if that may be put back
         self._next_up: Snapshot | None = None
+        self._ahead: dict[Slot, Record] = {}  # saved ahead, and not yet needed
 
     @property
     def is_on(self) -> bool:
@@ -128,7 +129,7 @@ class Transfers:
         self._doing = step, slot, held
         match step, held:
             case "save", Cached(record, is_saved=True) if self._copies(record):
-                pass
+                self._ahead.pop(slot, None)
             case "save", Cached() if self.is_on:
                 self._do_next(slot, "tokenize")
                 if not self._must_rewind(held):  # though that write may show that it must
@@ -182,6 +183,8 @@ class Transfers:
                     slot.contents = "empty"
                 elif not record.token_digest or result.count == record.tokens:
                     self._mark(replace(record, tokens=result.count), is_saved=result.is_stored)
+                if step == "write ahead" and result.is_stored:
+                    self._ahead[slot] = record
             case "tokenize", Cached(record), True:
                 self._plan_rewind(slot, record, list(result.tokens), result.count)
             case "tokenize", _, False:
@@ -234,13 +237,16 @@ class Transfers:
             return None
         if same := self._copy_of(record):
             self._mark(record, is_saved=True)
+            if not is_ahead:
+                self._ahead.pop(slot, None)
             return m.Touch(same)
         # A few new tokens are not worth writing gigabytes to the disk.
         is_cheap = self.index is not None and self.index.fits_in_ram(record.tokens)
         others = self._near(record.scope, record.text) if can_rewind and not is_cheap else []
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
         if is_ahead or stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
-            return m.Save(slot.id, record, can_rewind, is_ahead, self._next_up)
+            unneeded = self._copy_of(earlier) if (earlier := self._ahead.pop(slot, None)) else None
+            return m.Save(slot.id, record, can_rewind, is_ahead, self._next_up, unneeded)
         return m.Skip(record, stats.size_of(record.tokens))
 
     def _mark(self, record: Record, *, is_saved: bool) -> None:

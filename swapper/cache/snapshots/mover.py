@@ -80,6 +80,8 @@ class SnapshotMover:
 
     async def save(self, work: m.Save) -> m.Finished:
         try:
+            if work.replaces and work.replaces.is_in_ram:
+                self.store.discard(work.replaces)
             cause = await self._claim()
             if not cause and (result := await self._save_to_ram(work)):
                 return result

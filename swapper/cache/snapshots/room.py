@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from swapper.cache.snapshots.store import Store
 
 AWAITED_FOR = 600  # seconds for which a waiting request's snapshot is the last to leave RAM
+NO_ROOM = "its snapshot had to leave RAM, and the disk had no room"
 
 
 class Room:
@@ -118,7 +119,14 @@ class Room:
                 await self.write_out(snapshot, must_leave=False)
 
     async def empty_ram(self) -> None:
-        await self._push_out(self._in_ram(), 0)
+        """The best go first, as it may be cut short. None is written only to be deleted."""
+        room = self._store.settings.max_size
+        for snapshot in reversed(self._in_ram()):
+            if snapshot.size > room:
+                self._store.evict(snapshot, NO_ROOM)
+            else:
+                room -= 0 if snapshot.superseded else snapshot.size
+                await self.write_out(snapshot, must_leave=True)
         await self._ram.settle()
 
     def _in_ram(self) -> list[Snapshot]:
@@ -147,7 +155,7 @@ class Room:
                     with anyio.CancelScope(shield=True):
                         await self._copy(snapshot)
                 elif must_leave:
-                    store.evict(snapshot, "its snapshot had to leave RAM, and the disk had no room")
+                    store.evict(snapshot, NO_ROOM)
             except OSError as error:
                 store.disk.delete(snapshot.path, snapshot.record)
                 store.note_unstored(snapshot, str(error.strerror))

@@ -27,7 +27,8 @@ run: $(ENV) $(SMALL) $(LARGE)
 	@PATH="$(CURDIR)/.local/bin:$$PATH" exec $(BIN)/swapper serve --config configs/demo.yaml --listen $(LISTEN)
 
 test: test-setup
-	$(PINNED_PATH) pytest -n 2 $(ARGS)
+	@$(BIN)/python -m compileall -q swapper tests/support
+	$(PINNED_PATH) pytest -n 3 $(ARGS)
 
 test-unit: $(ENV)
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -1,6 +1,7 @@
 """The command line. Each command's module is imported only when it runs, to start quickly."""
 
 import argparse
+import gc
 import importlib
 import os
 import re
@@ -139,6 +140,17 @@ def parse(words: list[str]) -> argparse.Namespace:
     return args
 
 
+def _import(name: str) -> object:
+    """A fifth of the time would go to collecting garbage, and to httpx's own command line."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main() -> None:
     # SIGHUP asks `serve` to reload, and may come before that is ready for it.
     hangups: list[int] = []
@@ -152,7 +164,7 @@ def main() -> None:
         sys.exit(2)
     module, _, function = args.runs.partition(":")
     try:
-        getattr(importlib.import_module(f"swapper.cli.{module}"), function)(args)
+        getattr(_import(f"swapper.cli.{module}"), function)(args)
         sys.stdout.flush()
     except CommandError as error:
         sys.exit(str(error))

@@ -13,7 +13,7 @@ from swapper.cli.configs import find_config
 from swapper.cli.output import print_json, table
 from swapper.cli.progress import showing_progress
 from swapper.config.units import format_size
-from swapper.errors import CommandError, printable
+from swapper.errors import CommandError, pause_end, printable
 
 
 def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str) -> Any:
@@ -34,7 +34,12 @@ def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str)
 
 
 def list_models(args: Namespace) -> None:
-    models = ask_or_work_out(args, lambda c: c.ask("GET", "/api/status")["models"], "list_models")
+    def ask(client: Client) -> Any:
+        if (status := client.ask("GET", "/api/status")).get("paused"):
+            print(f"swapper is paused {pause_end(status['paused_until'])}.", file=sys.stderr)
+        return status["models"]
+
+    models = ask_or_work_out(args, ask, "list_models")
     if args.json:
         print_json(models)
     else:
@@ -58,7 +63,12 @@ def unload_model(args: Namespace) -> None:
     which = "" if args.all else f"/{quote(args.name, safe='')}"
     with showing_progress(client := Client(args.url), args.name):
         client.open("POST", f"/api/models/unload{which}", timeout=None)
-    print("Every model is unloaded." if args.all else f"{printable(args.name)} is unloaded.")
+    if not args.all:
+        print(f"{printable(args.name)} is unloaded.")
+    elif any(m["queued"] or m["in_flight"] for m in client.ask("GET", "/api/status")["models"]):
+        print("The models were unloaded, but requests load them again. `swapper pause` stops that.")
+    else:
+        print("Every model is unloaded.")
 
 
 def models_table(models: list[dict[str, Any]]) -> str:

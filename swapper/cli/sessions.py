@@ -31,7 +31,7 @@ def list_sessions(args: Namespace) -> None:
         )
         for session in sessions
     ]
-    print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "ON DISK", "LAST USED"), rows))
+    print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "SAVED", "LAST USED"), rows))
     unusable = defaultdict(list)
     for session in filter(lambda session: session.get("unusable"), sessions):
         unusable[session["unusable"]].append(session["id"])

@@ -90,7 +90,7 @@ class Vllm(_KeepsWeightsInRam):
     async def _expect(server: Server, *, is_sleeping: bool) -> None:
         """Its /health is the same either way."""
         if (await _call(server, "GET", "/is_sleeping")).get("is_sleeping") is not is_sleeping:
-            raise EngineError(f"/is_sleeping says that it is {'not' if is_sleeping else 'still'}")
+            raise EngineError(f"it says that it is still {'awake' if is_sleeping else 'asleep'}")
 
 
 class Sglang(_KeepsWeightsInRam):
@@ -151,8 +151,8 @@ async def _call(server: Server, method: str, path: str, body: str = "") -> dict[
     headers = {**server.auth, **({"content-type": "application/json"} if body else {})}
     try:
         reply = await fetch(httpx.Request(method, server.url + path, headers=headers, content=body))
-    except httpx.HTTPError as error:
-        raise EngineError(f"no answer to {path}: {error!r}") from None
+    except httpx.HTTPError:
+        raise EngineError(f"it did not answer {path}") from None
     if not reply.is_success:
         raise EngineError(f"{path} gave {reply.status_code}", reply.status_code)
     with contextlib.suppress(ValueError):

@@ -61,8 +61,10 @@ class Commands:
             if call.route == LOAD and name in (None, call.model) and not call.is_running:
                 self._requests.interrupt(number, refusal)
         instances = [i for other, i in self._core.instances.items() if name in (None, other)]
-        for instance in instances:
-            self._core.dispatch(messages.UnloadAsked(instance.model.id, "an unload was asked for"))
+        defaults = [m.id for m in self._core.config.models.values() if m.preload]
+        for other in dict.fromkeys([*self._core.instances, *defaults]):
+            if name in (None, other):  # a default that isn't loaded is kept from returning
+                self._core.dispatch(messages.UnloadAsked(other, "an unload was asked for"))
         for instance in instances:
             await instance.gone.wait()
 

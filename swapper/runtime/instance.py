@@ -65,6 +65,7 @@ class Instance:
         self.owners: set[str] = set()  # whose prompts the process has seen
         self.exit_code: int | None = None  # if it ended by itself
         self.failure: str | None = None
+        self.stop_reason = ""  # if it stops by its own decision
         self.child: Child | None = None
         self._failed = anyio.Event()  # set once `failure` says why
         self.gone = anyio.Event()
@@ -238,8 +239,9 @@ class Instance:
             await services.store.room.give_way()
             await parker.wake()
         except EngineError as error:
-            what = "woken, so it is started anew" if self.is_waking else "parked, so it is stopped"
-            services.events.warn(f'"{name}" could not be {what}: {error}.')
+            what = f"could not be {'woken' if self.is_waking else 'parked'}"
+            services.events.warn(f'"{name}" {what}: {error}.')
+            self.stop_reason = f"it {what}"
             services.dispatch(messages.Broke(name))
             return False
         self.is_waking, self._counted = False, None
@@ -347,7 +349,8 @@ class Instance:
         code = self.exit_code = await child.wait()
         with anyio.move_on_after(0.2):  # a grandchild may keep the pipe open
             await self._output_ended.wait()
-        when = "while loading" if self.ready_at is None else "while serving"
+        doing = "waking" if self.is_waking else "parked" if self._asked == "park" else "serving"
+        when = f"while {'loading' if self.ready_at is None else doing}"
         output = self.output.text()
         cause = self.engine.explain(output if self.ready_at is None else output[-2000:])
         self._fail(f"{failures.describe_exit(code)} {when}. {cause}")

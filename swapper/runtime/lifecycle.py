@@ -88,8 +88,13 @@ class Lifecycle:
         if failed and instance.ready_at is None:
             with events.containing_faults("sizing a model"):
                 failed = not self._try_otherwise(instance, beside | self._evictable_beside(name))
-        if instance.failure:
+        if instance.failure and instance.is_waking:
+            events.warn(instance.failure)
+            self.stop_reasons[name] = "it could not be woken"
+        elif instance.failure:
             self.stop_reasons[name] = instance.history.failure
+        elif instance.stop_reason:
+            self.stop_reasons[name] = instance.stop_reason
         instance.gone.set()
         self._services.dispatch(messages.Exited(name, failed))
 

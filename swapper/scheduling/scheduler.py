@@ -117,8 +117,8 @@ class Scheduler(Schedule):
                 if name in self.turns:
                     self.turns[name].unload_reason = reason
                     self.turns[name].outdated |= outdated
-                    if not outdated:
-                        self.dismissed.add(name)
+                if not outdated:
+                    self.dismissed.add(name)
                 if outdated and name in self.waits:
                     self.waits[name].assessment = "due"
             case m.Reconfigured(specs, limits, outdated):

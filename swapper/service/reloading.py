@@ -8,6 +8,7 @@ from anyio.to_thread import run_sync
 
 from swapper.config.problems import ConfigError
 from swapper.config.sections import Snapshots
+from swapper.config.types import Config
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 from swapper.service.names import Names
@@ -17,11 +18,16 @@ from swapper.telemetry.events import Event
 WATCH_INTERVAL = 0.5
 
 
+def _settings(config: Config) -> Snapshots:
+    return config.snapshots if isinstance(config.snapshots, Snapshots) else Snapshots()
+
+
 class Reloader:
     def __init__(self, runtime: Runtime, source: Source, names: Names) -> None:
         self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
         self._scanned_at = time.monotonic()
+        self._at_start = _settings(runtime.config)
         runtime.events.listen(self._preload_after_pause)
 
     def _preload_after_pause(self, event: Event) -> None:
@@ -40,8 +46,8 @@ class Reloader:
                 raise
             before = runtime.config
             for name, field in ("dir", "dir"), ("memoryDir", "memory_dir"):
-                default = getattr(Snapshots(), field)
-                if len({getattr(c.snapshots, field, default) for c in (before, config)}) > 1:
+                in_use = getattr(self._at_start, field)
+                if config.snapshots and getattr(_settings(config), field) != in_use:
                     when = "takes effect when swapper restarts"
                     warnings.append(f"A change of snapshots.{name} {when}.")
             if before.api_keys and not config.api_keys:
@@ -63,7 +69,8 @@ class Reloader:
                 if (model := self._runtime.config.find(name)) and not self._runtime.view.is_paused:
                     await self._runtime.commands.load(model)
             except Refusal as refusal:
-                self._runtime.events.warn(f'"{name}" was not preloaded. {refusal.message}')
+                if refusal.code not in ("shutting_down", "paused", "cancelled"):
+                    self._runtime.events.warn(f'"{name}" was not preloaded. {refusal.message}')
 
     async def wait_for_change(self, read_at: object) -> object:
         """Return the files' new state once it has held still, as editors save in steps."""

@@ -106,7 +106,7 @@ FAULTS = {
     "the park is refused": ("vllm", None, "--refuse /sleep", "/sleep.level=1 gave 500"),
     "the park frees nothing": ("vllm", "", "", "still holds 6000 MiB"),
     "it dies as it parks": ("vllm", None, "--die-at /sleep", "could not be parked|exited"),
-    "the wake is refused": ("vllm", None, "--refuse /wake_up", "could not be woken"),
+    "the wake is refused": ("vllm", None, "--refuse /wake_up", "stopped, as it could not be woken"),
     "it dies as it wakes": ("vllm", None, "--die-at /wake_up", "could not be woken|exited"),
     "it would lose its weights": ("sglang", "--enable-memory-saver", "", "without --enable-wei"),
 }

@@ -190,6 +190,11 @@ def test_a_default_that_was_sent_away_stays_away_until_another_has_had_a_turn():
     assert bench.exited("other") + bench.tell(m.PreloadAsked("chat")) == ["start chat"]
 
 
+def test_an_unload_also_keeps_a_default_away_that_is_not_loaded():
+    bench = Bench(Spec("chat"))
+    assert bench.tell(m.UnloadAsked("chat", "asked")) + bench.tell(m.PreloadAsked("chat")) == []
+
+
 def test_a_default_that_fails_to_load_is_not_tried_again_unasked():
     bench = Bench(Spec("chat"))
     bench.tell(m.PreloadAsked("chat"))

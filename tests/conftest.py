@@ -12,6 +12,7 @@ from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
 RELEASES = ROOT / "tests/releases"
 os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
+Swapper.may_fork = True
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)

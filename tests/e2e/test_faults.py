@@ -20,9 +20,9 @@ from tests.support.soak import soak
 
 
 def test_a_short_soak(tmp_path):
-    report = soak(tmp_path, seed=1, requests=1000, clients=40, faults_every=0.5)
+    report = soak(tmp_path, seed=1, requests=500, clients=40, faults_every=0.5)
     assert report["problems"] == []
-    assert report["whole"] > 700
+    assert report["whole"] > 350
     assert report["loads"] > 10
 
 

@@ -18,6 +18,8 @@ import httpx
 import psutil
 import yaml
 
+from tests.support.forking import Forked
+
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / ".local/models"
 FAKE = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_server.py"))])
@@ -228,8 +230,10 @@ class Bare(Server):
 
 
 class Swapper(Server):
+    may_fork = False  # the tests turn it on; a benchmark needs the real command's memory
+
     def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=(), ram=True):
-        self.has_ram_tier = ram
+        self.has_ram_tier, self._is_plain = ram, not (env or prefix)
         self.folder, self.key, self.prefix, self._reader = folder, key, prefix, None
         folder.mkdir(parents=True, exist_ok=True)
         self.config_path, self.start_port = folder / "swapper.yaml", free_port()
@@ -256,8 +260,17 @@ class Swapper(Server):
         if self._reader:  # or the end of the last run's output would count as this one's
             self._reader.join(PATIENCE)
         self.lines, self._heard = [], threading.Condition()
-        self.process = subprocess.Popen(
-            [*self.prefix, sys.executable, "-m", "swapper", *map(str, self.args)],
+        self.process = self._spawn(list(map(str, self.args)))
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        url = self.wait_for_log(r"is listening on (https?://[\d.:]+)")[1]
+        self.connect(url, headers={"authorization": f"Bearer {self.key}"} if self.key else {})
+
+    def _spawn(self, args):
+        if self.may_fork and self._is_plain and not self.prefix and "PYTHONPATH" not in self.env:
+            return Forked(args, self.env, self.folder)
+        return subprocess.Popen(
+            [*self.prefix, sys.executable, "-m", "swapper", *args],
             env=self.env,
             cwd=self.folder,
             stdout=subprocess.PIPE,
@@ -266,10 +279,6 @@ class Swapper(Server):
             start_new_session=True,
             text=True,
         )
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-        url = self.wait_for_log(r"is listening on (https?://[\d.:]+)")[1]
-        self.connect(url, headers={"authorization": f"Bearer {self.key}"} if self.key else {})
 
     def _read(self):
         with self.process.stdout as output:

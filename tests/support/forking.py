@@ -44,6 +44,7 @@ class Forked:
             self._process.start()
             self.stdout = os.fdopen(os.dup(reader.fileno()))
         self.pid = self._process.pid
+        self.terminate, self.kill = self._process.terminate, self._process.kill
 
     def poll(self):
         return self._process.exitcode

@@ -66,7 +66,7 @@ def _first_tokens(case: str, servers: dict[str, Server], chat: list[Any], repeat
         for name in in_turn(list(servers), number):
             samples[name].append(timed(servers[name], "a", chat, max_tokens=1).first_token * 1000)
     title = f"First token of a cached request{case}"
-    return Result(title, "ms", samples, [Target("swapper", "direct", 1.15)])
+    return Result(title, "ms", samples, [Target("swapper", "direct", 1.05)])
 
 
 def cached_first_token(repeats: int) -> Iterator[Result]:

@@ -27,7 +27,9 @@ LOAD_TIMEOUT = {"healthCheckTimeout": 600}
 
 
 class Cpu:
-    name, flags, env = "host", "", ()
+    """Repacked weights would be resident twice, the second time as pages that can be dropped."""
+
+    name, flags, env = "host", "--no-repack", ()
 
     def __init__(self) -> None:
         self.sizes = [(_sized("0.1b"), 32768), (_sized("1b"), 8192)]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.servers import FAKE, fake, llama, llama_command, wait_until
 from tests.support.texts import prose
+from tools import sized_gguf
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses its memory accounting")
 MIB = 1 << 20
@@ -188,3 +189,10 @@ def test_a_resize_that_fails_is_undone(serve):
     refusal = swapper.http.post("/api/models/load/a", json={"context": 4096})
     assert (refusal.status_code, "back at its earlier size" in refusal.text) == (502, True)
     assert swapper.model("a")["context"] == 256
+
+
+def test_weights_that_are_repacked_for_the_cpu_count_in_the_estimate(serve, tmp_path):
+    sized_gguf.write(path := tmp_path / "q4.gguf", sized_gguf.SHAPES["0.1b"], seed=1)
+    swapper = serve({"a": llama(path)}, budget="auto")
+    (model,) = swapper.http.get("/api/plan?model=a").json()["models"]
+    assert model["estimate"]["host"]["weights"] > path.stat().st_size * 0.9

@@ -81,4 +81,7 @@ def read_output(
             parts.weights += weights
             parts.cache += cache
             parts.buffers += buffers
+    if list(estimate.parts) == [HOST]:  # it leaves out weights that are repacked for the CPU
+        on_host, whole = estimate.parts[HOST], sum(files.model.tensors.values())
+        on_host.weights = whole if whole - on_host.weights > MIB else on_host.weights
     return add_companions(estimate, files, command, devices) if estimate.parts else None

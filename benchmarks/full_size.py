@@ -4,7 +4,6 @@ import contextlib
 import resource
 import subprocess
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ import psutil
 from benchmarks import contenders
 from benchmarks.contenders import Files
 from benchmarks.report import Result, Target
-from benchmarks.timing import Timed, in_turn, timed
+from benchmarks.timing import Timed, in_turn, sampling, timed
 from tests.support.disks import ram_taken
 from tests.support.servers import ROOT, Bare, Swapper, assistant, llama, system, user, wait_until
 from tests.support.texts import prose
@@ -104,22 +103,6 @@ def _written_by_its_end(swapper: Swapper) -> float:
     return (resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock - before) * 512 / MIB
 
 
-@contextlib.contextmanager
-def _watching(folder: Path) -> Iterator[list[int]]:
-    sizes, done = [], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            sizes.append(ram_taken(folder))
-
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        yield sizes
-    finally:
-        done.set()
-        watcher.join()
-
-
 class Run:
     def __init__(self, setting: Setting, stack: contextlib.ExitStack) -> None:
         # Not in /tmp, which may lie in RAM.
@@ -136,7 +119,7 @@ class Run:
         self.ours = stack.enter_context(_swapper(setting, disk / "now", {}, **config))
         old = _swapper(setting, disk / "release", {"PYTHONPATH": str(disk)})
         self.servers = {"swapper": self.ours, RELEASE: stack.enter_context(old)}
-        self.tier_sizes = stack.enter_context(_watching(ram))
+        self.tier_sizes = stack.enter_context(sampling(lambda: ram_taken(ram), 0.02))
         self.chats = defaultdict(list)
 
     def ask(self, name: str, model: str) -> tuple[float, Timed]:

@@ -4,10 +4,8 @@ With no NVIDIA GPU it does the same in RAM, with smaller models. Leave the machi
 """
 
 import argparse
-import contextlib
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +15,7 @@ import psutil
 from benchmarks import contenders, full_size, report
 from benchmarks.__main__ import describe_setting
 from benchmarks.report import Result, Target
+from benchmarks.timing import sampling
 from swapper.system import nvidia
 from tests.support.servers import llama, model_file
 from tests.support.texts import prose
@@ -103,22 +102,6 @@ def estimates(device: Cpu | Gpu) -> Iterator[Result]:
         yield Result(title, "MiB", {name: [size / MIB] for name, size in sizes.items()}, targets)
 
 
-@contextlib.contextmanager
-def _peak(device: Cpu | Gpu) -> Iterator[list[int]]:
-    uses, done = [], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            uses.append(device.used())
-
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        yield uses
-    finally:
-        done.set()
-        watcher.join()
-
-
 def beside_another_program(device: Cpu | Gpu) -> Iterator[Result]:
     """Two models that fit together until a third server, which swapper doesn't know, starts."""
     free, path = device.total() - device.used(), model_file("tiny-wide")
@@ -138,7 +121,7 @@ def beside_another_program(device: Cpu | Gpu) -> Iterator[Result]:
     models = {"a": taking(0.3), "b": taking(0.32)}
     env = dict(entry.split("=") for entry in device.env)
     with contenders.running_swapper(models, budget="auto", **LOAD_TIMEOUT) as swapper:
-        with contenders.running(taking(0.42)["cmd"], env), _peak(device) as uses:
+        with contenders.running(taking(0.42)["cmd"], env), sampling(device.used, 0.05) as uses:
             beside = loaded_at_once()
         alone, failures = loaded_at_once(), swapper.log.count("ran out of memory")
     counts = {"beside it": [beside], "once it has gone": [alone], "loads that ran out": [failures]}

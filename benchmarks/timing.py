@@ -1,8 +1,10 @@
 """Timing a reply from any contender, and being fair about whose turn it is."""
 
+import contextlib
 import json
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +50,23 @@ def in_turn(names: Sequence[str], number: int) -> Iterator[str]:
     for position in range(len(names)):
         time.sleep(SETTLING)
         yield names[(number + position) % len(names)]
+
+
+@contextlib.contextmanager
+def sampling(read: Callable[[], int], interval: float) -> Iterator[list[int]]:
+    """The list grows in the background until the block ends."""
+    samples, done = [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(interval):
+            samples.append(read())
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        watcher.join()
 
 
 def model_pids(server: Server) -> set[int]:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from swapper.cli.configs import read_source, source_of, split_address
-from swapper.config.sections import Snapshots
 from swapper.config.types import Config
 from swapper.engines import engine_for
 from swapper.errors import CommandError
@@ -69,7 +68,7 @@ def unit_text(argv: Sequence[object], config: Config, env_file: Path, *, for_use
     stop_timeout = math.ceil(config.shutdown_timeout + longest_stop + SAVING_ALLOWANCE)
     environment = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
     sweep = [sys.executable, "-P", "-m", watchdog.__name__]
-    ram_folder = getattr(config.snapshots, "memory_dir", Snapshots().memory_dir)
+    ram_folder = config.snapshot_settings.memory_dir
     lines = [
         MARK,
         "[Unit]",

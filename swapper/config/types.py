@@ -200,6 +200,11 @@ class Config(Section):
         """Longest first, so that `claude-haiku-*` wins over `claude-*`."""
         return sorted((a for a in self.aliases if is_pattern(a)), key=len, reverse=True)
 
+    @property
+    def snapshot_settings(self) -> Snapshots:
+        """The defaults, where `snapshots` is only true or false."""
+        return self.snapshots if isinstance(self.snapshots, Snapshots) else Snapshots()
+
     def redact(self, text: str) -> str:
         for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, "[secret]")

@@ -47,7 +47,7 @@ class Core:
     def __init__(self, config: Config, events: Events, tasks: TaskGroup, guard: Watchdog) -> None:
         self.events, self.jobs = events, Jobs(tasks, events)
         self.node = config.cluster.name if config.cluster else socket.gethostname()
-        self.store = Store(config.snapshots, self.jobs, self._ram_for_snapshots)
+        self.store = Store(config, self.jobs, self._ram_for_snapshots)
         guard.watch_folder(self.store.ram.folder.path)
         self.activity = Activity(lambda: self.config.metrics_max_in_memory)
         events.listen(self.activity.record)
@@ -124,7 +124,7 @@ class Core:
         """Unchanged models run on. Changed ones drain, and their waiters get the new command."""
         before, self.services.config = self.config, config
         self.accountant.setting = config.budget
-        self.store.configure(config.snapshots)
+        self.store.configure(config)
         launches = {name: model.launch for name, model in config.models.items()}
         outdated = frozenset(n for n, old in before.models.items() if old.launch != launches.get(n))
         for name in outdated:

@@ -44,7 +44,7 @@ def why_no_snapshots(model: Model, history: History, config: Config) -> str | No
     """Why the model's next start will have no snapshots, if that is known already."""
     if not config.snapshots:
         return "snapshots are turned off in the config"
-    if getattr(config.snapshots, "max_size", None) == 0:
+    if config.snapshot_settings.max_size == 0:
         return "snapshots.maxSize is 0"
     if history.stats.never_helps:
         return "restoring them never saved this model any work"

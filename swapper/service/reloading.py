@@ -7,8 +7,6 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.config.problems import ConfigError
-from swapper.config.sections import Snapshots
-from swapper.config.types import Config
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 from swapper.service.names import Names
@@ -18,16 +16,12 @@ from swapper.telemetry.events import Event
 WATCH_INTERVAL = 0.5
 
 
-def _settings(config: Config) -> Snapshots:
-    return config.snapshots if isinstance(config.snapshots, Snapshots) else Snapshots()
-
-
 class Reloader:
     def __init__(self, runtime: Runtime, source: Source, names: Names) -> None:
         self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
         self._scanned_at = time.monotonic()
-        self._at_start = _settings(runtime.config)
+        self._at_start = runtime.config.snapshot_settings
         runtime.events.listen(self._preload_after_pause)
 
     def _preload_after_pause(self, event: Event) -> None:
@@ -47,7 +41,7 @@ class Reloader:
             before = runtime.config
             for name, field in ("dir", "dir"), ("memoryDir", "memory_dir"):
                 in_use = getattr(self._at_start, field)
-                if config.snapshots and getattr(_settings(config), field) != in_use:
+                if config.snapshots and getattr(config.snapshot_settings, field) != in_use:
                     when = "takes effect when swapper restarts"
                     warnings.append(f"A change of snapshots.{name} {when}.")
             if before.api_keys and not config.api_keys:

@@ -19,8 +19,7 @@ from swapper.cache.snapshots.ram import RamTier
 from swapper.cache.snapshots.room import Room
 from swapper.cache.snapshots.tier import Tier
 from swapper.cache.snapshots.usability import Usability
-from swapper.config.sections import Snapshots
-from swapper.config.types import Model
+from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Origin
 from swapper.system import watchdog
@@ -29,10 +28,8 @@ from swapper.telemetry.jobs import Jobs
 
 
 class Store:
-    def __init__(
-        self, setting: Snapshots | bool, jobs: Jobs, spare_ram: Callable[[], Awaitable[int]]
-    ) -> None:
-        self.configure(setting)
+    def __init__(self, config: Config, jobs: Jobs, spare_ram: Callable[[], Awaitable[int]]) -> None:
+        self.configure(config)
         base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
         self.root = (base or cache_home()) / "snapshots"
         self.written = 0  # to the disk
@@ -45,10 +42,9 @@ class Store:
         self.ram = RamTier(Path(self.settings.memory_dir).expanduser().absolute(), jobs)
         self.room = Room(self, spare_ram)
 
-    def configure(self, setting: Snapshots | bool) -> None:
+    def configure(self, config: Config) -> None:
         """Turned off, it only knows what is on the disk, so that that can be forgotten."""
-        self.is_on = bool(setting)
-        self.settings = setting if isinstance(setting, Snapshots) else Snapshots()
+        self.is_on, self.settings = bool(config.snapshots), config.snapshot_settings
 
     def __len__(self) -> int:
         return len(self.index)

@@ -70,7 +70,7 @@ def wait_past_the_read_timeout(swapper, model, threads, gate):
         ]
         swapper.wait_for(model, queued=3)
         wait_until(
-            lambda: all(r["seconds"] > 1.5 * READ_TIMEOUT for r in swapper.status()["queue"])
+            lambda: min(r["seconds"] for r in swapper.status()["queue"]) > 1.5 * READ_TIMEOUT
         )
         gate.touch()
         blocker.rest()
@@ -84,9 +84,11 @@ def test_a_wait_longer_than_the_read_timeout(serve, threads, gate):
 
 
 def test_a_failure_after_a_long_wait_is_raised_by_each_sdk(serve, threads, gate):
-    swapper = serve({"blocker": fake(), "a": llama(flags="--frobnicate")}, keepAliveAfter="200ms")
+    # A fault that only a start shows. One that is known sooner is refused without a wait.
+    failing = fake(f"--fail-while {gate} --say 'error: out of luck'")
+    swapper = serve({"blocker": fake(), "a": failing}, keepAliveAfter="200ms")
     for reply in wait_past_the_read_timeout(swapper, "a", threads, gate):
-        with pytest.raises((openai.APIError, anthropic.APIError), match="invalid argument"):
+        with pytest.raises((openai.APIError, anthropic.APIError), match="out of luck"):
             reply.result()
 
 

@@ -6,14 +6,12 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from swapper.cli.client import Client
-from swapper.cli.configs import budget_of, find_config, folder_of
+from swapper.cli.configs import budget_of, places_of, source_of
 from swapper.cli.output import print_json
 from swapper.errors import CommandError, printable
 
 if TYPE_CHECKING:
     from swapper.config.types import Config, Model
-
-_OFF = "snapshots are turned off in the config"
 
 
 def check(args: Namespace) -> None:
@@ -34,40 +32,38 @@ def check(args: Namespace) -> None:
 
 def _check(args: Namespace) -> dict[str, Any]:
     from swapper.config.problems import ConfigError
-    from swapper.config.reader import load
-    from swapper.service.diagnosis import diagnose
 
     try:
-        path = args.config if args.config_dir else find_config(args.config)
-        loaded = load(path, folder=args.config_dir)
+        config, warnings = source_of(args).read()
     except (ConfigError, CommandError) as error:
         errors = error.errors if isinstance(error, ConfigError) else [str(error)]
         return {"valid": False, "errors": errors, "warnings": [], "models": {}}
-    diagnose(loaded.config, loaded.report)
-    loaded.report.warnings += _fit_warnings(loaded.config)
+    warnings += _fit_warnings(config)
     models = {
         name: {
             "aliases": model.aliases,
             "ttl": model.ttl if (model.ttl or 0) % 1 else int(model.ttl or 0),
             "argv": model.cmd,
-            "snapshots": _snapshots(model, loaded.config),
+            "snapshots": _snapshots(model, config),
         }
-        for name, model in loaded.config.models.items()
+        for name, model in config.models.items()
     }
-    return {"valid": True, "errors": [], "warnings": loaded.report.warnings, "models": models}
+    return {"valid": True, "errors": [], "warnings": warnings, "models": models}
 
 
 def _snapshots(model: "Model", config: "Config") -> dict[str, Any]:
     from swapper.engines import engine_for
 
-    reason = engine_for(model).why_no_snapshots(with_doubts=True) if config.snapshots else _OFF
+    reason = config.why_no_snapshots or engine_for(model).why_no_snapshots(with_doubts=True)
     return {"enabled": reason is None, "reason": reason or ""}
 
 
 def _notes(models: dict[str, Any]) -> list[str]:
+    from swapper.config.types import SNAPSHOTS_OFF
+
     without = defaultdict(list)
     for name, model in models.items():
-        if (reason := model["snapshots"]["reason"]) not in ("", _OFF):
+        if (reason := model["snapshots"]["reason"]) not in ("", SNAPSHOTS_OFF):
             without[reason].append(name)
     return [f"no snapshots for {', '.join(names)}: {why}." for why, names in without.items()]
 
@@ -98,15 +94,14 @@ def init(args: Namespace) -> None:
     from swapper.models.writing import as_yaml
     from swapper.service.sources import catalog_of
 
-    folder = folder_of(args)
-    assert folder
-    entries, notes = catalog_of(folder, budget_of(args)).read()
+    entries, notes = catalog_of(places_of(args), budget_of(args)).read(Config())
     found = {entry.model.id: entry.model for entry in entries}
     notes += _fit_warnings(Config(models=found, budget=budget_of(args) or "auto"))
     for note in notes:
         print(printable(note), file=sys.stderr)
     if not entries:
-        raise CommandError(f"There is no GGUF model in {folder}. Name a folder that has one.")
+        where = ", ".join(map(str, args.paths))
+        raise CommandError(f"There is no GGUF model in {where}. Name a folder that has one.")
     text = as_yaml(entries, notes, args.budget or "auto")
     if args.output is None:
         sys.stdout.write(text)

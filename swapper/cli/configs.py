@@ -25,13 +25,30 @@ def find_config(given: Path | None) -> Path:
     raise CommandError(f"There is no config in {', '.join(map(str, places))}. {fix}.")
 
 
-def folder_of(args: Namespace) -> Path | None:
-    folder: Path | None = getattr(args, "folder", None)
-    if folder and not folder.expanduser().is_dir():
-        is_config = folder.suffix in (".yaml", ".yml")
-        hint = f"--config {folder}" if is_config else "a folder of GGUF files"
-        raise CommandError(f"{folder} is not a folder. Give {hint}.")
-    return folder and folder.expanduser()
+def places_of(args: Namespace) -> list[Path]:
+    """The folders and files of models. One that is missing is skipped, unless all are."""
+    from swapper.models.scan import why_no_model
+
+    places = [path.expanduser() for path in getattr(args, "paths", ()) if not _is_config(path)]
+    if places and not any(place.exists() for place in places):
+        fix = "Give a folder of GGUF files, or one such file"
+        raise CommandError(f"{places[0]} is not a folder or a file. {fix}.")
+    for place in places:
+        if place.exists() and not place.is_dir() and (reason := why_no_model(place)):
+            raise CommandError(f"{place} can't be served: {reason}.")
+    return places
+
+
+def _is_config(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
+
+
+def _config_of(args: Namespace) -> Path | None:
+    given = [*filter(None, [args.config]), *filter(_is_config, getattr(args, "paths", ()))]
+    if len(given) > 1:
+        fix = "Give one, or put them in a folder for --config-dir"
+        raise CommandError(f"{given[0]} and {given[1]} are both configs. {fix}.")
+    return given[0].expanduser() if given else None
 
 
 def budget_of(args: Namespace) -> "Size | None":
@@ -46,11 +63,11 @@ def budget_of(args: Namespace) -> "Size | None":
 def source_of(args: Namespace) -> "Source":
     from swapper.service.sources import Source
 
-    folder, config_dir = folder_of(args), getattr(args, "config_dir", None)
-    file = args.config if folder or config_dir else find_config(args.config)
+    places, config_dir = places_of(args), getattr(args, "config_dir", None)
+    file = _config_of(args) if places or config_dir else find_config(_config_of(args))
     given = {"budget": budget_of(args), "log_format": getattr(args, "log_format", None)}
     overrides = {name: value for name, value in given.items() if value is not None}
-    return Source(file, folder, config_dir, overrides)
+    return Source(file, places, config_dir, overrides)
 
 
 def read_source(source: "Source") -> tuple["Config", list[str]]:

@@ -17,11 +17,13 @@ CONFIG_DIR = "merge this folder's .yaml files, after --config"
 _GO_FLAG = re.compile(r"-(config|config-dir|listen|watch-config|tls-cert-file|tls-key-file)(=.*)?")
 _URL = "the running swapper (default: $SWAPPER_URL, else http://127.0.0.1:8080)"
 _PLACES = "./swapper.yaml, ./config.yaml, ~/.config/swapper/config.yaml or /etc/swapper/config.yaml"
+_PATHS = "a GGUF file, or a folder with such files under it"
 _SHARED: dict[str, dict[str, Any]] = {
     "url": {"help": f"{_URL}; its key is read from $SWAPPER_API_KEY"},
     "config": {"type": Path, "metavar": "FILE", "help": f"default: $SWAPPER_CONFIG, {_PLACES}"},
     "config-dir": {"type": Path, "metavar": "DIR", "help": CONFIG_DIR},
     "budget": {"metavar": "SIZE", "help": "auto, or a size such as 22GiB"},
+    "paths": {"nargs": "*", "type": Path, "metavar": "PATH", "help": _PATHS},
     "json": {"action": "store_true", "help": "print JSON"},
 }
 
@@ -31,7 +33,7 @@ def _command(parent: Any, name: str, summary: str, runs: str, shared: str = "") 
     parser = parent.add_parser(name, help=summary, description=sentence)
     parser.set_defaults(runs=runs)
     for option in shared.split():
-        parser.add_argument(f"--{option}", **_SHARED[option])
+        parser.add_argument(option if option == "paths" else f"--{option}", **_SHARED[option])
     return parser
 
 
@@ -53,9 +55,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.set_defaults(runs=None, help_of=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
 
-    serve = _command(commands, "serve", "run the proxy", "serve:run", "config config-dir budget")
-    summary = "serve the GGUF models under it"
-    serve.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help=summary)
+    sources = "paths config config-dir budget"
+    serve = _command(commands, "serve", "run the proxy", "serve:run", sources)
     serve.set_defaults(as_llama_swap=False)
     serve.add_argument("--listen", metavar="HOST:PORT", help="default: 127.0.0.1:8080")
     serve.add_argument("--watch-config", action="store_true", help="reload when the config changes")
@@ -93,17 +94,19 @@ def build_parser() -> argparse.ArgumentParser:
     which.add_argument("--all", action="store_true", help="stop every model")
     summary = "show what the models need and what fits, without loading any"
     plan = _command(models, "plan", summary, "plan:run", "url config budget json")
-    plan.add_argument("name", nargs="?", metavar="NAME", help="a model, or the path of a folder")
+    plan.add_argument(
+        "name", nargs="?", metavar="NAME", help="a model, or the path of a folder or file"
+    )
 
     config = _group(commands, "config", "check, write or reload a config")
     summary = "check a config, and warn of what will fail when its models start"
-    _command(config, "check", summary, "config_commands:check", "config config-dir json")
+    _command(config, "check", summary, "config_commands:check", f"{sources} json")
     _command(config, "schema", "print a JSON Schema for editors", "config_commands:schema")
     summary = "make the server read its config again"
     _command(config, "reload", summary, "config_commands:reload", "url")
-    summary = "print a commented config for the GGUF models under a folder"
+    summary = "print a commented config for the GGUF models in folders or files"
     init = _command(config, "init", summary, "config_commands:init", "budget")
-    init.add_argument("folder", type=Path, metavar="FOLDER")
+    init.add_argument("paths", **_SHARED["paths"] | {"nargs": "+"})
     init.add_argument("--output", "-o", type=Path, metavar="FILE", help="write it to a new file")
 
     sessions = _group(commands, "sessions", "list or forget cached conversations")
@@ -117,8 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     service = _group(commands, "service", "run swapper under systemd")
     summary = "write a systemd unit for this installation and config"
-    install = _command(service, "install", summary, "service:install", "config")
-    install.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help="as for `serve`")
+    install = _command(service, "install", summary, "service:install", "paths config")
     install.add_argument("--user", action="store_true", help="for your systemd, not the system's")
     install.add_argument("--print", action="store_true", help="print the unit, and write nothing")
     install.add_argument("--listen", default="127.0.0.1:8080", metavar="HOST:PORT")
@@ -134,9 +136,19 @@ def parse(words: list[str]) -> argparse.Namespace:
         print(f"version: {__version__} (unknown), built at unknown")
         sys.exit(0)
     if not words or not words[0].startswith("-") or words[0] in ("-h", "--help", "--version"):
-        return build_parser().parse_args(words)
-    args = build_parser().parse_args(["serve", *words])
+        return _parse(words)
+    args = _parse(["serve", *words])
     args.as_llama_swap = True
+    return args
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """argparse takes only the paths that stand together."""
+    args, rest = (parser := build_parser()).parse_known_args(words)
+    if rest and (not hasattr(args, "paths") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.paths = [*args.paths, *map(Path, rest)]
     return args
 
 

@@ -12,9 +12,9 @@ from swapper.errors import printable
 
 
 def run(args: Namespace) -> None:
-    if args.name and "/" in args.name and Path(args.name).is_dir():
-        args.folder, args.name = Path(args.name), None
-    if getattr(args, "folder", None) or (args.config and not args.url):
+    if args.name and ("/" in args.name or args.name.endswith(".gguf")) and Path(args.name).exists():
+        args.paths, args.name = [Path(args.name)], None
+    if getattr(args, "paths", None) or (args.config and not args.url):
         from swapper.cli import offline
 
         plan = offline.plan(args)

@@ -74,7 +74,7 @@ def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
-    if source.folder and (problem := missing_server()):
+    if source.places and (problem := missing_server()):
         raise CommandError(problem)
     if config.cluster and not importlib.util.find_spec("nats"):
         raise CommandError(f"`cluster` {NEEDS_EXTRA}")
@@ -91,7 +91,7 @@ def run(args: Namespace) -> None:
         log = Log(events, config, writer)
         for warning in warnings:
             events.warn(warning)
-        if source.folder and config.models:
+        if source.places and config.models:
             events.tell(f"Models: {', '.join(config.models)}")
         async with Runtime.running(config, source.name, events) as runtime:
             log.config = lambda: runtime.config

@@ -111,7 +111,7 @@ def install(args: Namespace) -> None:
         print(f"warning: {warning}", file=sys.stderr)
     split_address(args.listen)
     argv: list[object] = [sys.executable, "-P", "-m", "swapper", "serve", "--listen", args.listen]
-    argv += [source.folder.absolute()] if source.folder else []
+    argv += [place.absolute() for place in source.places]
     argv += ["--config", source.file.absolute()] if source.file else []
     home = config_home() if args.user else Path("/etc")
     env_file = home / "swapper/swapper.env"

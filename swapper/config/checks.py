@@ -3,12 +3,17 @@
 from swapper.config.decoding import nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
+from swapper.config.sections import Discovered
 from swapper.config.types import Config, Model
+
+_GIVE_A_FOLDER = "Name the folder of models too, as in `swapper serve FOLDER --config FILE`"
 
 
 def check_references(config: Config, report: Report) -> None:
-    if not config.models and not config.peers and not config.cluster:
+    if not (config.models or config.peers or config.cluster or config.discovers_models):
         report.warn("models", "there are no models. Add one under `models`")
+    if config.discovered != Discovered() and not config.discovers_models:
+        report.warn("discovered", f"this has no effect without a folder. {_GIVE_A_FOLDER}")
     for model in config.models.values():
         _check_command(model, report)
     _check_aliases(config, report)
@@ -16,7 +21,7 @@ def check_references(config: Config, report: Report) -> None:
     _check_selectors(config, report)
     _check_profiles(config, report)
     if config.default_model and not _is_callable(config.default_model, config):
-        report.error("defaultModel", unknown_model(config.default_model, config))
+        report_unknown("defaultModel", config.default_model, config, report)
     for index, name in enumerate(config.hooks.on_startup.preload):
         if not config.find(name):
             report.warn(f"hooks.on_startup.preload.{index}", unknown_model(name, config))
@@ -42,7 +47,7 @@ def _check_selectors(config: Config, report: Report) -> None:
             if target in config.selectors:
                 report.error(key, "a selector can't target a selector. Name a model")
             elif found is None:
-                report.error(key, unknown_model(target, config))
+                report_unknown(key, target, config, report)
             elif selector.strategy == "warm" and not isinstance(found, Model):
                 report.error(key, "`warm` can't tell if a peer's model is loaded. Use `spillover`")
 
@@ -57,22 +62,29 @@ def _check_profiles(config: Config, report: Report) -> None:
                 report.error(f"profiles.{name}", "`pins` is empty. Add `name: model` lines")
         for key, target in targets.items():
             if not _is_callable(target, config):
-                report.error(key, unknown_model(target, config))
+                report_unknown(key, target, config, report)
+
+
+def report_unknown(key: str, name: str, config: Config, report: Report) -> None:
+    """Deleting one model's file must not stop the others."""
+    (report.warn if config.discovers_models else report.error)(key, unknown_model(name, config))
 
 
 def unknown_model(name: str, config: Config) -> str:
-    fix = nearest(name, config.models) or ". Name one of those under `models`"
+    usual = "Is its file gone?" if config.discovers_models else "Name one of those under `models`"
+    fix = nearest(name, config.models) or f". {usual}"
     return f'there is no model "{name}"{fix}'
 
 
 def _check_command(model: Model, report: Report) -> None:
     here = f"models.{model.id}"
-    if not model.cmd:
+    if not model.cmd and PORT not in model.proxy:
         report.warn(here, "there is no `cmd`, so requests for this model will fail. Add one")
     if model.port > 65535:
         report.error("startPort", f'"{model.id}" would get port {model.port}. Start lower')
     if not model.port and PORT in model.proxy and not model.cmd:
-        report.error(here, "there is no `cmd`. Add the command that starts this model's server")
+        fix = "Add the command that starts this model's server"
+        report.error(here, f"there is no `cmd`. {fix}. Is it a found file? {_GIVE_A_FOLDER}")
     elif not model.port and PORT in model.proxy:
         fixed = "give its fixed address as `proxy: http://127.0.0.1:9000`"
         fix = f"Add `--port {PORT}` to `cmd`, or {fixed}"

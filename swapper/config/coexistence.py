@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from swapper.config import matrix
-from swapper.config.checks import unknown_model
+from swapper.config.checks import report_unknown
 from swapper.config.problems import Report
 from swapper.config.sections import Matrix, Router
 from swapper.config.types import Config
@@ -26,7 +26,7 @@ def settle_coexistence(config: Config, report: Report) -> Config:
     for name in config.routing.scheduler.settings.fifo.priority:
         if not config.find(name):
             key = f"routing.scheduler.settings.fifo.priority.{name}"
-            report.error(key, unknown_model(name, config))
+            report_unknown(key, name, config, report)
     if config.matrix:
         return _with_matrix(config, config.matrix, f"{at}matrix", report)
     return _with_old_profiles(config, report)
@@ -38,7 +38,7 @@ def _check_groups(config: Config, at: str, report: Report) -> None:
         for index, member in enumerate(group.members):
             key = f"{at}groups.{name}.members.{index}"
             if member not in config.models:
-                report.error(key, unknown_model(member, config))
+                report_unknown(key, member, config, report)
             elif group_of.setdefault(member, name) != name:
                 report.error(key, f'"{member}" is already in "{group_of[member]}". Keep it in one')
 
@@ -46,13 +46,15 @@ def _check_groups(config: Config, at: str, report: Report) -> None:
 def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Config:
     def model_of(name: str) -> str | None:
         found = section.vars.get(name, name)
-        return found if found in config.models else None
+        if found not in config.models and config.discovers_models:
+            gone.add(found)
+        return found if found in config.models or found in gone else None
 
+    gone: set[str] = set()
     for part, names in (("vars", section.vars), ("evict_costs", section.evict_costs)):
         for name in names:
             if not model_of(name):
-                meant = section.vars.get(name, name)
-                report.error(f"{at}.{part}.{name}", unknown_model(meant, config))
+                report_unknown(f"{at}.{part}.{name}", section.vars.get(name, name), config, report)
     if not section.sets:
         report.error(at, "a matrix needs `sets`. Add one, such as `both: a & b`")
     try:
@@ -60,6 +62,8 @@ def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Co
     except matrix.MatrixError as error:
         report.error(f"{at}.sets.{error.set_name}", str(error))
         return config
+    for name in sorted(gone):
+        report_unknown(at, name, config, report)
     costs = {model_of(name) or name: cost for name, cost in section.evict_costs.items()}
     return replace(config, combinations=tuple(combinations), evict_costs=costs)
 

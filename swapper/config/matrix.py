@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 Combinations = list[frozenset[str]]
 
 MAX_DEPTH = 64
-_TOKEN = re.compile(r"[&|()]|[^\s&|()]+")
+words_of = re.compile(r"[&|()]|[^\s&|()]+").findall
 
 
 class MatrixError(ValueError):
@@ -43,7 +43,7 @@ class _Expander:
             raise self.fail(f"+{name} leads back to this set. Remove it")
         if name not in self.done:
             self.open.append(name)
-            tokens = _TOKEN.findall(self.sets[name])[::-1]
+            tokens = words_of(self.sets[name])[::-1]
             found = self.either(tokens)
             if tokens:
                 raise self.fail(f'"{tokens[-1]}" is out of place. Join names with & or |')

@@ -35,6 +35,9 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # by dotted key
 
+    def copy(self) -> "Report":
+        return Report(list(self.errors), list(self.warnings), self.places)
+
     def place_of(self, key: str) -> Place:
         while key and key not in self.places:
             key = key.rpartition(".")[0]

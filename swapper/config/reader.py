@@ -12,12 +12,12 @@ from swapper.config import document
 from swapper.config.checks import check_references
 from swapper.config.coexistence import settle_coexistence
 from swapper.config.decoding import decode, keys_of
-from swapper.config.document import Entries
+from swapper.config.document import Entries, is_empty
 from swapper.config.macros import PORT, Expander, fill_environment
 from swapper.config.merging import merge
 from swapper.config.problems import ConfigError, Place, Report
 from swapper.config.secrets import find_secrets
-from swapper.config.sections import Snapshots
+from swapper.config.sections import Discovered, Snapshots
 from swapper.config.types import Config, Model
 from swapper.config.units import MIB, parse_size
 
@@ -50,7 +50,7 @@ def read_draft(path: Path | None, environ: Mapping[str, str], folder: Path | Non
 
 
 def finish(draft: Loaded, environ: Mapping[str, str]) -> Loaded:
-    report = replace(draft.report, errors=[], warnings=list(draft.report.warnings))
+    report = draft.report.copy()
     config = replace(settle(draft.config), secrets=find_secrets(draft.config, environ))
     check_references(config, report)
     config = settle_coexistence(config, report)
@@ -92,9 +92,25 @@ def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Load
         message = "macros use each other too many levels deep. Write some of them out"
         raise ConfigError.at(root.place, "macros", message) from None
     report.raise_errors()
-    config = decode(root, Config, "", report)
+    config = decode(_without_idle_settings(root, report), Config, "", report)
     report.raise_errors()
     return Loaded(config, report)
+
+
+def _without_idle_settings(root: Entries, report: Report) -> Entries:
+    """Beside a `cmd`, `context` and `args` are ignored like unknown keys, whatever they hold."""
+    if not isinstance(models := root.entries.get("models"), Entries):
+        return root
+    entries = dict(models.entries)
+    for name, model in models.entries.items():
+        if isinstance(model, Entries) and (cmd := model.entries.get("cmd")) and not is_empty(cmd):
+            for idle in sorted(model.entries.keys() & keys_of(Discovered)):
+                key = f"models.{name}.{idle}"
+                report.places[key] = model.key_places[idle]
+                report.warn(key, "this has no effect beside `cmd`. Put the flags in the command")
+            kept = {k: v for k, v in model.entries.items() if k not in keys_of(Discovered)}
+            entries[name] = replace(model, entries=kept)
+    return replace(root, entries=root.entries | {"models": replace(models, entries=entries)})
 
 
 def settle(config: Config) -> Config:

@@ -8,6 +8,8 @@ from swapper.config.units import GIB, MIB
 from swapper.config.values import (
     BudgetSize,
     Call,
+    Command,
+    Context,
     Count,
     Depth,
     Names,
@@ -42,6 +44,11 @@ class Snapshots(Section):
     flush_after: Seconds = key(
         900, "Move one from RAM to the disk once it has been idle this long."
     )
+
+
+class Discovered(Section):
+    context: Context | None = key(None, "Its context in tokens. Default: what fits, up to 32768.")
+    args: Command | tuple[str, ...] = key((), "More arguments for its llama-server.")
 
 
 class Filters(Section):

@@ -13,6 +13,7 @@ from swapper.config.sections import (
     Advertised,
     Cluster,
     Compat,
+    Discovered,
     Filters,
     Group,
     Hooks,
@@ -31,6 +32,7 @@ from swapper.config.sections import (
 from swapper.config.values import (
     BudgetSize,
     Command,
+    Context,
     Count,
     InheritedSeconds,
     LogLevel,
@@ -46,6 +48,7 @@ from swapper.config.values import (
 )
 
 COMFYUI = "comfyui_auto"  # the model behind /comfyui
+SNAPSHOTS_OFF = "snapshots are turned off in the config"
 FOR_ITS_UI = "it belongs to llama-swap's own web page"
 
 
@@ -77,6 +80,8 @@ class Model(Section):
         0, "", unused="as in llama-swap, the top-level one applies"
     )
 
+    context: Context | None = key(None, "For a model without `cmd`: overrides discovered.context.")
+    args: Command | tuple[str, ...] = key((), "For a model without `cmd`: follows discovered.args.")
     vram: Size | dict[str, Size] | None = key(None, "The memory it needs, or a size per device.")
     resident: bool = key(False, "Never unload it to make room for another model.")
     cpu_fallback: bool = key(False, "If it can't fit even alone, put fewer layers on the GPU.")
@@ -118,6 +123,7 @@ class Config(Section):
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     combinations: tuple[frozenset[str], ...] | None = None  # what the matrix lets run together
     evict_costs: dict[str, int] = field(default_factory=dict)
+    discovers_models: bool = False  # then a name may be that of a file that has gone
 
     models: dict[str, Model] = key({}, "The models, by the id that clients ask for.")
     macros: dict[str, Any] = key({}, "Values that ${name} stands for.")
@@ -153,6 +159,7 @@ class Config(Section):
     budget: BudgetSize | dict[str, BudgetSize] | None = key(
         None, "The memory that models may take together: auto, a size, or one of them per device."
     )
+    discovered: Discovered = key(Discovered(), "For every model that was found as a file.")
     default_model: str = key("", "The model for requests that name none.")
     session_cookie: bool = key(False, "Hand out the cookie swapper_session.")
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
@@ -204,6 +211,12 @@ class Config(Section):
     def snapshot_settings(self) -> Snapshots:
         """The defaults, where `snapshots` is only true or false."""
         return self.snapshots if isinstance(self.snapshots, Snapshots) else Snapshots()
+
+    @property
+    def why_no_snapshots(self) -> str | None:
+        if not self.snapshots:
+            return SNAPSHOTS_OFF
+        return "snapshots.maxSize is 0" if self.snapshot_settings.max_size == 0 else None
 
     def redact(self, text: str) -> str:
         for secret in sorted(self.secrets, key=len, reverse=True):

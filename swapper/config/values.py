@@ -82,6 +82,14 @@ def _command(text: str) -> tuple[str, ...]:
     return split_command(text)
 
 
+def _context(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,9})\s*(k?)", re.sub(r"[_,](?=\d{3}\b)", "", text.strip().lower()))
+    if not found or (tokens := int(found[1]) * (1024 if found[2] else 1)) < SHORTEST_CONTEXT:
+        wanted = f"Write {SHORTEST_CONTEXT} tokens or more, like 32768 or 32k"
+        raise ValueError(f'"{text}" is not a context size. {wanted}')
+    return tokens
+
+
 def _call(text: str) -> tuple[str, str, str]:
     """The method, the path, and any JSON body."""
     found = re.fullmatch(r"(?:(GET|POST|PUT|DELETE)\s+)?(/\S*)\s*(.*)", text.strip(), re.I | re.S)
@@ -117,6 +125,7 @@ def _pattern(text: str) -> str:
         raise ValueError(message) from None
 
 
+SHORTEST_CONTEXT = 256  # llama.cpp rounds up to it, and `32` more likely means 32k
 LOG_LEVELS = ("debug", "info", "warn", "error")
 _NUMBER_OR_TEXT = ("number", "string")
 
@@ -139,3 +148,4 @@ Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]
 Preload = Annotated[str, Parsed(_preload, ("string", "boolean"))]
 Call = Annotated[tuple[str, str, str], Parsed(_call)]
 Command = Annotated[tuple[str, ...], Parsed(_command)]
+Context = Annotated[int, Parsed(_context, _NUMBER_OR_TEXT)]

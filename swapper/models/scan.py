@@ -1,4 +1,4 @@
-"""Finding the usable GGUF files under a folder."""
+"""Finding the usable GGUF files in a place."""
 
 import os
 import re
@@ -19,9 +19,11 @@ class Scan:
     notes: list[str] = field(default_factory=list)  # on what was skipped
 
 
-def scan(folder: Path) -> Scan:
-    result, seen = Scan(), set()
-    for path in _files(folder):
+def scan(place: Path) -> Scan:
+    """Of everything under a folder. Of a file, the scan is of those beside it."""
+    is_folder = place.is_dir()
+    folder, result, seen = place if is_folder else place.parent, Scan(), set()
+    for path in _files(folder) if is_folder else [place, *sorted(folder.glob("*.gguf"))]:
         if ".gguf" not in path.name.lower() or path.name.startswith("._"):  # macOS's side files
             continue
         if path != (first := gguf.shards(path)[0]) and first.exists():
@@ -29,13 +31,25 @@ def scan(folder: Path) -> Scan:
         try:
             found = _read(path)
         except ValueError as reason:
-            result.notes.append(f"Skipped {path.relative_to(folder)}: {reason}.")
+            if is_folder:
+                result.notes.append(f"Skipped {path.relative_to(folder)}: {reason}.")
             continue
         if found and path.resolve() not in seen:
             seen.add(path.resolve())
             is_projector = found.header.architecture == "clip"
             (result.projectors if is_projector else result.models).append(found)
     return result
+
+
+def why_no_model(path: Path) -> str:
+    """Of a file that was named by itself."""
+    try:
+        found = _read(gguf.shards(path)[0])
+    except ValueError as reason:
+        return str(reason)
+    if found and found.header.architecture == "clip":
+        return "it is a projector. Name the model beside it, which will use it"
+    return "" if found else "its name does not end in .gguf"
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -42,10 +42,8 @@ class History:
 
 def why_no_snapshots(model: Model, history: History, config: Config) -> str | None:
     """Why the model's next start will have no snapshots, if that is known already."""
-    if not config.snapshots:
-        return "snapshots are turned off in the config"
-    if config.snapshot_settings.max_size == 0:
-        return "snapshots.maxSize is 0"
+    if config.why_no_snapshots:
+        return config.why_no_snapshots
     if history.stats.never_helps:
         return "restoring them never saved this model any work"
     return history.cannot_save or engine_for(model).why_no_snapshots()

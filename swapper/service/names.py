@@ -48,6 +48,8 @@ class Names:
         """One of the selector's targets. `conversation` is a key that later turns share."""
         runtime = self._runtime
         targets = {n: found for n in selector.targets if (found := runtime.config.destination(n))}
+        if not targets:  # their files have gone
+            raise self.unknown(selector.targets[0])
         if tag is not None:
             local = {n: found for n, found in targets.items() if isinstance(found, Model)}
             tags = {n: runtime.view.model(found.id).tags() for n, found in local.items()}

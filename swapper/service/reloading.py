@@ -76,16 +76,18 @@ class Reloader:
                 return seen
 
     async def look_for_models(self, max_age: float = 0) -> None:
-        """Scan the folder, if there is one. It is done on demand, so that disks can sleep."""
+        """Scan the folders, if there are any. It is done on demand, so that disks can sleep."""
         asked_at = time.monotonic()
-        if self._source.folder is None:
+        if not self._source.places:
             return
         async with self._busy:
             if self._scanned_at < asked_at - max_age:
                 self._scanned_at = time.monotonic()
-                config, notes = await run_sync(self._source.rescan)
+                config, notes, warnings = await run_sync(self._source.rescan)
                 for note in notes:
                     self._runtime.events.tell(note)
+                for warning in warnings:
+                    self._runtime.events.warn(warning)
                 if config and config != self._runtime.config:
                     self._runtime.commands.reconfigure(config)
                     self._runtime.events.tell(f"Models: {', '.join(config.models)}")

@@ -1,9 +1,13 @@
 """The command for a model that was found as a file, and so has none of its own."""
 
+import re
 from collections.abc import Sequence
 
 from swapper.config.macros import PORT
+from swapper.config.sections import Discovered
 from swapper.config.types import Model
+from swapper.engines.base import Size
+from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile
 from swapper.engines.llama.memory_use import Files
@@ -16,12 +20,17 @@ SHORTEST_CONTEXT = 512
 FALLBACK_CONTEXT = 4096  # when the weights alone overflow the GPU, and --fit will spill some
 LONGEST_EMBEDDING = 2048  # an input must fit one batch, whose buffers grow with its square
 RANK_POOLING = 4
+_ADDS_UP = re.compile(r"-ot|--(lora|override|control-vector|logit-bias|dry-sequence)")
 
 
 def command_for(
-    model: GgufFile, projector: GgufFile | None, devices: Sequence[Device], capacity: Memory
+    model: GgufFile,
+    projector: GgufFile | None,
+    settings: tuple[Discovered, Discovered],
+    devices: Sequence[Device],
+    capacity: Memory,
 ) -> tuple[tuple[str, ...], str]:
-    """With a remark on what kind of model it is."""
+    """With a remark on what kind of model it is. `settings` are those for all, and its own."""
     cmd = [*installed_server(), "--port", PORT, "-m", str(model.path)]
     cmd += ["--mmproj", str(projector.path)] if projector else []
     header, pooling = model.header, model.header.number("pooling_type")
@@ -32,14 +41,38 @@ def command_for(
         kind, role = "; an embedding model", ["--embeddings"]
     else:
         kind, role = "; with vision" if projector else "", []
-    if role:
-        context = str(min(trained, LONGEST_EMBEDDING))
-        cmd += [*role, "-c", context, "-b", context, "-ub", context]
+    shared, own = settings
+    if role:  # a context that is meant for the chat models would take gigabytes of buffers
+        context = str(own.context or min(trained, LONGEST_EMBEDDING))
+        chosen = ["-c", context, "-b", context, "-ub", context]
+        layers = [role, *([shared.args, chosen] if own.context else [chosen, shared.args])]
     else:
+        layers = [_with_context(shared.context), shared.args, _with_context(own.context)]
+    cmd += _merged([*layers, own.args])
+    if {*flags.CONTEXT.names, *flags.CONTEXT_PER_SLOT.names}.isdisjoint(map(flags.normalized, cmd)):
+        command = Flags.of(Model(cmd=tuple(cmd)))
         files = Files(header, projector=projector.header if projector else None)
-        estimator = LlamaEstimator(files, Flags.of(Model(cmd=tuple(cmd))), devices)
-        cmd += ["-c", str(_context(estimator, capacity, trained))]
+        cmd += _with_context(_context(LlamaEstimator(files, command, devices), capacity, trained))
     return tuple(cmd), f"{header.architecture}, trained on a context of {trained}{kind}"
+
+
+def _with_context(tokens: int | None) -> list[str]:
+    return flags.size_words(Size(context=tokens))
+
+
+def _merged(layers: Sequence[Sequence[str]]) -> list[str]:
+    """A later layer's flag replaces an earlier one's, as llama-server frowns on repeats."""
+    merged: list[tuple[str, ...]] = []
+    for layer in layers:
+        groups = list(flags.groups(layer))
+        names = {group[0] for group in groups if not _ADDS_UP.match(group[0])}
+        merged = [group for group in merged if group[0] not in names] + groups
+    return [word for group in merged for word in group]
+
+
+def own_flags_in(args: Sequence[str]) -> list[str]:
+    """Those that only swapper may give a found model."""
+    return [word for word in args if word in (*flags.MODEL.names, *flags.PORT.names)]
 
 
 def saves_with_projector() -> bool:

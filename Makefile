@@ -39,7 +39,7 @@ test-old:
 test-podman: test-setup
 	PODMAN="$(PODMAN)" $(PINNED_PATH) pytest tests/e2e/test_containers.py $(ARGS)
 
-test-clients: test-setup $(LARGE) .local/aider/bin/aider
+test-clients: test-setup $(LARGE) .local/aider/bin/aider .local/agents/package.json
 	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
 
 soak: test-setup
@@ -77,6 +77,10 @@ $(ENV): pyproject.toml requirements-dev.txt
 .local/aider/bin/aider:
 	$(PYTHON) -m venv .local/aider
 	.local/aider/bin/python -m pip install --quiet aider-chat==0.86.2
+
+.local/agents/package.json:
+	@command -v npm >/dev/null || { echo 'On Debian and Ubuntu, run: sudo apt install npm'; exit 1; }
+	npm install --prefix .local/agents opencode-ai@1.19.5 @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 
 $(TINY): tools/tiny_gguf.py | $(ENV)
 	$(BIN)/python -m tools.tiny_gguf $(MODELS)

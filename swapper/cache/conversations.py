@@ -22,6 +22,8 @@ class Conversation:
     use_cache: bool = True
     transient: bool = False
     choices: int = 1
+    is_streamed: bool = False
+    can_continue: bool = False  # its stream, from what has been sent of it
 
 
 @dataclass(frozen=True)

@@ -102,5 +102,5 @@ class CacheStats:
         return evaluate > (save if restore is None else restore) + (save if needs_saving else 0)
 
     def generous_reply(self, context: int) -> int:
-        """Room for a reply whose request gives no usable limit."""
+        """Room for a reply whose request gives no telling limit."""
         return max(2 * max(self.reply_lengths, default=0), min(2048, context // 4))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swapper import __version__
+from swapper.cli.recipes import RECIPES
 from swapper.errors import CommandError
 
 CONFIG_DIR = "merge this folder's .yaml files, after --config"
@@ -63,6 +64,13 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--tls-cert-file", type=Path, metavar="FILE", help="serve HTTPS with this")
     serve.add_argument("--tls-key-file", type=Path, metavar="FILE", help="the certificate's key")
     serve.add_argument("--log-format", choices=("text", "json"), help="default: the config's")
+
+    summary = "print the settings that connect a client to this swapper; it edits nothing"
+    connect = _command(commands, "connect", summary, "connect:run", "url config")
+    connect.add_argument("client", type=str.lower, choices=RECIPES)
+    summary = "default: defaultModel, else the one with the longest context"
+    connect.add_argument("--model", "-m", metavar="NAME", help=summary)
+    connect.add_argument("--editor", metavar="NAME", help="for Aider's architect mode")
 
     summary = "show memory, models, who waits for what, and what the cache has saved"
     status = _command(commands, "status", summary, "status:show_status", "url json")

@@ -5,11 +5,12 @@ from argparse import Namespace
 from typing import Any
 
 from swapper.cli.configs import read_source, source_of
+from swapper.cli.recipes import Served
 from swapper.config.checks import unknown_model
 from swapper.config.types import Config
 from swapper.errors import CommandError, printable
 from swapper.memory.accountant import Accountant
-from swapper.memory.needs import gather
+from swapper.memory.needs import Need, gather
 from swapper.memory.plan import describe_plan
 from swapper.runtime import describe_stopped
 
@@ -31,7 +32,19 @@ def _books(args: Namespace) -> tuple[Config, Accountant]:
 def list_models(args: Namespace) -> list[dict[str, Any]]:
     config, accountant = _books(args)
     models = config.models.values()
-    return [describe_stopped(model, config, accountant.need(model)) for model in models]
+    return [
+        describe_stopped(m, config, accountant.need(m), accountant.figures[m.id]) for m in models
+    ]
+
+
+def served_models(args: Namespace) -> list[Served]:
+    config, accountant = _books(args)
+    default, served = config.find(config.default_model), []
+    for model in (model for model in config.models.values() if not model.unlisted):
+        facts = describe_stopped(model, config, Need(), accountant.figures[model.id])
+        context = model.capabilities.context or facts["context"]
+        served.append(Served(model.id, context, facts["kind"], model.aliases, model is default))
+    return sorted(served, key=lambda model: model.name)
 
 
 def plan(args: Namespace) -> dict[str, Any]:

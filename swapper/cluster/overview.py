@@ -36,7 +36,8 @@ def with_cluster(status: Json, node: Node) -> Json:
 def _elsewhere(name: str, offer: Offer) -> Json:
     blank = describe_stopped(Model(id=name, aliases=offer.aliases), Config(), Need())
     snapshots = {"enabled": True, "reason": ""}
-    return blank | {"local": False, "state": offer.state, "snapshots": snapshots}
+    said = {"state": offer.state, "context": offer.context, "kind": offer.kind}
+    return blank | said | {"local": False, "snapshots": snapshots}
 
 
 def _describe(state: NodeState, condition: str) -> Json:

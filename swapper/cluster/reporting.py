@@ -38,6 +38,8 @@ class Reporter:
             slots={"": tags.count(frozenset()) or len(tags), **Counter(itertools.chain(*tags))},
             open=dict(Counter(call.tag for call in calls)),
             memory=dict(model.need() or {}),
+            context=model.context(),
+            kind=model.kind(),
             fits=victims is not None and not runtime.view.is_paused,
             eviction_seconds=sum(map(self._eviction_seconds, victims or ())),
             load_seconds=model.load_seconds,

@@ -30,6 +30,8 @@ class Offer(Struct, omit_defaults=True, rename=_ON_THE_WIRE):
     bytes_per_token: float = 0  # of a snapshot
     identity: str | None = None  # of its weights and settings, once it has run
     hashes: frozenset[int] = frozenset()  # of the prompts whose caches it has
+    context: int | None = None  # tokens for one request
+    kind: str | None = None
 
     @property
     def is_loaded(self) -> bool:

@@ -32,6 +32,8 @@ def check_references(config: Config, report: Report) -> None:
 
 def _is_callable(name: str, config: Config) -> bool:
     """In a cluster, any name may be another node's."""
+    if (preferred := config.preferred_by_warm(name)) is not None:
+        return not preferred or config.destination(preferred) is not None or bool(config.cluster)
     return bool(config.cluster) or name in config.selectors or config.destination(name) is not None
 
 

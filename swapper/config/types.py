@@ -48,6 +48,7 @@ from swapper.config.values import (
 )
 
 COMFYUI = "comfyui_auto"  # the model behind /comfyui
+WARM = "warm"  # a selector that needs no config
 SNAPSHOTS_OFF = "snapshots are turned off in the config"
 FOR_ITS_UI = "it belongs to llama-swap's own web page"
 
@@ -230,6 +231,12 @@ class Config(Section):
         if name not in self.aliases:
             name = next((p for p in self.alias_patterns if fnmatchcase(name, p)), name)
         return self.models[self.aliases[name]] if name in self.aliases else None
+
+    def preferred_by_warm(self, name: str) -> str | None:
+        """NAME for `warm:NAME`, empty for `warm`, and None for any other or a configured name."""
+        first, _, preferred = name.partition(":")
+        is_taken = first != WARM or name in self.selectors or self.destination(name, patterns=False)
+        return None if is_taken else preferred
 
     def destination(self, name: str, *, patterns: bool = True) -> Model | PeerModel | None:
         """As `find`, with the peers' models ahead of patterns."""

@@ -5,19 +5,25 @@ As they stand, the two run any command that answers HTTP. A kind of server claim
 """
 
 import os
+import re
 import shutil
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from swapper.config.types import Model
 from swapper.engines import failures
 from swapper.engines.capabilities import Capabilities, Fields, Lora, Slots
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in
+from swapper.engines.message_order import Order
 from swapper.engines.origin import Origin, Parts
 from swapper.system.devices import Device, gpus_of
 from swapper.system.hashing import digest
+
+Kind = Literal["chat", "embedding", "reranker", "other"]
+_CONTEXT_FLAG = re.compile(r"--(?:max[-_]model[-_]len|context[-_]length)[ =](\d{1,9})(?!\S)")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Server:
     slots: Slots | None = None
     shares_streams: bool = False  # it would give a stream to anyone who knows its name
     warning: str = ""  # to follow the model's name, once
+    name_in_replies: str = ""
 
     def request_fields(self, slot: int | None, lora: Lora, *, use_cache: bool) -> Fields:
         """What to set in a request's body, so that it runs as swapper has planned."""
@@ -46,6 +53,14 @@ class Server:
 
     def has_overflowed(self, error: str) -> bool:
         """Whether a request failed only for want of room beside the others."""
+        return False
+
+    async def refused_orders(self) -> frozenset[Order]:
+        """Those for which its chat template fails, or loses a message."""
+        return frozenset()
+
+    async def takes_extra_params(self) -> bool:
+        """Whether `request_fields` get through its own translation of /v1/messages that way."""
         return False
 
     async def after_request(self, path: str) -> None:
@@ -76,7 +91,12 @@ class Engine:
 
     def size(self) -> Size:
         """Its slots and the context of each, as far as the command shows."""
-        return Size(slots=1)
+        given = _CONTEXT_FLAG.findall(" ".join(self.model.cmd))
+        return Size(slots=1, context=int(given[-1]) if given else None)
+
+    def kind(self) -> Kind | None:
+        """What it is for, as far as the command shows."""
+        return None
 
     def resized(self, size: Size) -> Model:
         return self.model

@@ -38,6 +38,9 @@ class Estimator(Protocol):
     layers: int
     gpu_layers: int  # of those, as many as the command asks for
 
+    @property
+    def context_per_request(self) -> int: ...
+
     def estimate(self) -> Estimate: ...
 
     def precise_estimate(self) -> Estimate | None:

@@ -1,6 +1,7 @@
 """The record of one client request. Each of its three parts has one writer."""
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ class Progress:
     load_seconds: float = 0.0
     restore_seconds: float = 0.0
     saved_seconds: float = 0.0
+    waited_for: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     slot_request: SlotRequest | None = None
     grant: Grant | None = None
     no_reuse_reason: str = ""
@@ -42,6 +44,7 @@ class Result:
 
     status: int = 0
     error: str | None = None
+    message: str = ""  # of the model's own error
     first_byte_at: float | None = None
     usage: Usage | None = None
 
@@ -79,17 +82,23 @@ class Call:
         if usage and usage.prompt_seconds is not None:  # a whole reply has no first token to time
             prompt = min(prompt, usage.prompt_seconds)
         speed = usage.generated / usage.reply_seconds if usage and usage.reply_seconds else None
+        status, waited_for = self.result.status, progress.waited_for
+        was_refused = status >= 400 or (self.result.message and not usage)
+        reason = progress.no_reuse_reason or (progress.grant.reason if progress.grant else "")
         return {
             "id": progress.number,
             "model": self.model,
             "node": progress.node,
             "route": self.route,
             "started": self.started,
-            "status": self.result.status,
-            "error": self.result.error,
+            "status": status,
+            "error": self.result.error
+            or (f"upstream_{status // 100}xx" if status >= 400 else None),
+            "error_message": self.result.message,
+            "waited_for": max(waited_for, key=waited_for.__getitem__, default=""),
             "slot": progress.slot,
-            "cache": progress.cache,
-            "reason": progress.no_reuse_reason or (progress.grant.reason if progress.grant else ""),
+            "cache": None if was_refused else progress.cache,
+            "reason": "" if was_refused else reason,
             "tokens_reused": usage and usage.reused,
             "tokens_evaluated": usage and usage.evaluated,
             "tokens_generated": usage and usage.generated,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from swapper.cache.slots.state import PREPARING
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.errors import Refusal, shutting_down, unknown
@@ -43,6 +44,14 @@ def state_reason(model: ModelState, stop_reason: str) -> str:
     if model.state == "draining" and turn:
         return turn.unload_reason or f'"{turn.claimed_by}" needs its place'
     return stop_reason if model.state in ("stopping", "parked", "stopped", "failed") else ""
+
+
+def is_in_line(call: Call, scheduler: Scheduler) -> bool:
+    """Whether it waits for others, and not for its own load or restore."""
+    progress, turn = call.progress, scheduler.turns.get(call.model)
+    if progress.phase == "slot" and progress.slot_request:
+        return progress.slot_request.waits_for != PREPARING
+    return not (turn and (turn.phase == "starting" or progress.number in turn.admitted))
 
 
 def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Instance]) -> str:

@@ -22,6 +22,7 @@ class History:
     identity: str | None = None  # of the snapshots that its latest process could take
     failure: str = ""
     loads: int = 0
+    chatted_at: float = 0.0  # when it last answered a request with messages
     has_several_owners: bool = False  # more than one API key has asked for it
     cannot_save: str | None = None  # learned from the server; later starts don't try again
     cannot_mount_ram: bool = False  # its container engine refused the RAM tier's folder

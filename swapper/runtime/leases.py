@@ -1,5 +1,6 @@
 """Open requests: their places in line, and their use of a model and a slot."""
 
+import asyncio
 import contextlib
 import itertools
 import secrets
@@ -17,12 +18,14 @@ from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
 from swapper.errors import Refusal, not_loaded, unknown
-from swapper.runtime import misses
+from swapper.runtime import explain, misses
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.instance import Instance
 from swapper.scheduling import messages
 from swapper.system import descriptors
+
+FIRST_SAMPLE = 0.01  # seconds
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,21 @@ class Lease:
     is_planned: bool = False  # the server must heed them, or it may use the wrong cache
     is_alone: bool = True  # so another try would have no more room
     outcome: Outcome = field(default_factory=Outcome)  # for the holder to fill in
+    call: Call | None = None
+    instance: Instance | None = None
+
+    @property
+    def can_continue(self) -> bool:
+        asks, found = self.call and self.call.conversation, self.server.capabilities
+        return bool(asks and asks.can_continue and found and found.continues_replies)
+
+    def may_send_tool_call(self) -> bool:
+        """Not while the pool may overflow, as a reply can't be continued from within a call."""
+        if self.call and self.instance and (pool := self.instance.pool):
+            if pool.scheduler.may_overflow:
+                return False
+            pool.tell(slot_messages.ToolCallSent(self.call.progress.number))
+        return True
 
 
 class Requests:
@@ -107,6 +125,7 @@ class Requests:
             outcome = Outcome()
             with contextlib.ExitStack() as held:
                 held.callback(self._leave, call, outcome)
+                held.enter_context(self._noting_waits(call))
                 instance = await self._wait_for_turn(call)
                 if call.conversation and instance.needs_restart_for(call.owner):
                     instance.history.has_several_owners = True
@@ -123,6 +142,50 @@ class Requests:
                     return
             if self._core.serving(call.model) is instance:  # the scheduler has yet to hear of it
                 await instance.gone.wait()
+
+    async def run_alone(self, lease: Lease) -> Lease | None:
+        """After an overflow, within the same turn. None if the server has gone. Raises Refusal."""
+        call, instance, outcome = lease.call, lease.instance, lease.outcome
+        assert call
+        assert instance
+        self._core.events.warn(
+            f'The replies of "{call.model}" overflowed its shared KV pool, so request '
+            f"{call.progress.number} goes on alone. A larger context would spare that wait."
+        )
+        self._free_slot(call, instance, outcome)
+        outcome.end, outcome.reply, outcome.usage = "unsent", b"", None
+        progress, granted_at = call.progress, call.progress.granted_at
+        with contextlib.suppress(ServerGone):
+            await self._take_slot(call, instance, alone=True)
+            lease = self._begin(call, instance, True, outcome)
+            if call.result.first_byte_at:
+                progress.granted_at = granted_at
+            if progress.grant:
+                progress.grant.reason = "the shared KV pool overflowed, which emptied its slot"
+            return lease
+        return None
+
+    @contextlib.contextmanager
+    def _noting_waits(self, call: Call) -> Iterator[None]:
+        """Sample what the call waits for, less often as time goes on."""
+        core, loop = self._core, asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def sample(seconds: float) -> None:
+            nonlocal timer
+            if call.progress.phase == "running":
+                return
+            if explain.is_in_line(call, core.scheduler):
+                reason = explain.waiting_reason(call, core.scheduler, core.instances)
+                call.progress.waited_for[reason] += seconds
+            seconds = max(FIRST_SAMPLE, (time.monotonic() - call.arrived_at) / 4)
+            timer = loop.call_later(seconds, sample, seconds)
+
+        timer = loop.call_later(FIRST_SAMPLE, sample, FIRST_SAMPLE)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     async def _wait_for_turn(self, call: Call) -> Instance:
         core, progress, queued_at = self._core, call.progress, time.monotonic()
@@ -158,10 +221,14 @@ class Requests:
         slot = None if grant and grant.uses_ram_cache else progress.slot
         fields = server.request_fields(slot, lora, use_cache=use_cache)
         plan = fields, progress.slot is not None or not use_cache, alone
-        return Lease(instance.model, server, instance.wait_for_failure, *plan, outcome)
+        return Lease(
+            instance.model, server, instance.wait_for_failure, *plan, outcome, call, instance
+        )
 
     def _free_slot(self, call: Call, instance: Instance, outcome: Outcome) -> None:
         events, progress, stats = self._core.events, call.progress, instance.history.stats
+        if outcome.end == "answered" and call.conversation and call.conversation.prompt.messages:
+            instance.history.chatted_at = time.monotonic()
         if instance.pool is None:
             return
         had_given_up = stats.never_helps

@@ -10,9 +10,10 @@ from swapper import __version__
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.memory.budget import Setting
-from swapper.memory.needs import Need, raised_to
+from swapper.memory.needs import Figures, Need, raised_to
 from swapper.memory.plan import describe_plan
 from swapper.runtime import explain
+from swapper.runtime.abilities import context_of, kind_of
 from swapper.runtime.core import Core
 from swapper.runtime.history import History, why_no_snapshots
 from swapper.scheduling.state import ModelState
@@ -22,7 +23,12 @@ LISTED_CALLS = 200
 
 
 def describe_stopped(
-    model: Model, config: Config, need: Need, history: History | None = None, disk_problem: str = ""
+    model: Model,
+    config: Config,
+    need: Need,
+    figures: Figures | None = None,
+    history: History | None = None,
+    disk_problem: str = "",
 ) -> dict[str, Any]:
     """What can be said of a model without a process, and so also without a server."""
     history = history or History(doubt=engine_for(model).why_no_snapshots(with_doubts=True))
@@ -46,8 +52,8 @@ def describe_stopped(
         "memory": need.memory or {},
         "memory_source": need.source,
         "degraded": history.sizing.degraded,
-        "context": engine_for(model).size().context
-        or (history.capabilities and history.capabilities.context),
+        "context": context_of(model, history, figures),
+        "kind": kind_of(model, history),
         "slots": [],
         "snapshots": {"enabled": disabled_reason is None, "reason": disabled_reason or ""},
     }
@@ -79,9 +85,8 @@ def describe_models(core: Core) -> list[dict[str, Any]]:
         instance = core.instances.get(name)
         model = core.as_run(name) if name in core.config.models else core.instances[name].model
         need, problem = _memory(core, model), core.store.problem(model)
-        entry = describe_stopped(model, core.config, need, history, problem)
-        if instance and instance.pool and history.capabilities:
-            entry["context"] = history.capabilities.context
+        figures = core.accountant.figures.get(name)
+        entry = describe_stopped(model, core.config, need, figures, history, problem)
         reasons = {"failed": history.failure, "parked": core.stop_reasons.get(name, "")}
         downloaded = instance.download.size if instance else None
         entry |= {

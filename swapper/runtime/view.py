@@ -9,7 +9,8 @@ import anyio
 from swapper.cache.records import Record
 from swapper.config.types import Model
 from swapper.engines import engine_for
-from swapper.runtime import explain, sessions, status
+from swapper.engines.base import Kind
+from swapper.runtime import abilities, explain, sessions, status
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.history import why_no_snapshots
@@ -28,6 +29,7 @@ class ModelView:
         self.load_seconds: Final = known.start_seconds if known else None
         self.open_calls: Final = core.open_calls[name]
         self.has_loaded: Final = self._history.loads > 0
+        self.chatted_at: Final = self._history.chatted_at
         self.capabilities: Final = self._history.capabilities  # of its latest process
         self.identity: Final = self._history.identity
         self.seconds_per_token: Final = self._history.stats.evaluating.time_for(1)
@@ -44,6 +46,14 @@ class ModelView:
         model, found = self._core.as_run(self.name), self.capabilities
         count = found.slots if found else engine_for(model).size().slots or 1
         return [self._history.tags_of(model, slot) for slot in range(count)]
+
+    def context(self) -> int | None:
+        """As clients are told it, so a figure in the config wins."""
+        model, figures = self._core.as_run(self.name), self._core.accountant.figures.get(self.name)
+        return model.capabilities.context or abilities.context_of(model, self._history, figures)
+
+    def kind(self) -> Kind | None:
+        return abilities.kind_of(self._core.as_run(self.name), self._history)
 
     def need(self) -> Memory | None:
         return self._core.accountant.need(self._core.as_run(self.name)).memory

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+_WARMEST_FIRST = ("ready", "starting", "cold")
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -19,9 +21,19 @@ def select(strategy: str, spillover: int, candidates: Sequence[Candidate], last:
     if last is not None and any(candidate.name == last for candidate in candidates):
         return last
     if strategy == "warm":
-        return min(candidates, key=lambda c: ("ready", "starting", "cold").index(c.warmth)).name
+        return min(candidates, key=lambda c: _WARMEST_FIRST.index(c.warmth)).name
     live = [c for c in candidates if c.warmth != "cold" or c.requests]
     least_busy = min(live, key=lambda candidate: candidate.requests, default=None)
     if least_busy and (least_busy.requests < spillover or len(live) == len(candidates)):
         return least_busy.name
     return next(candidate.name for candidate in candidates if candidate not in live)
+
+
+def warmest(candidates: Sequence[Candidate]) -> str:
+    """The first of those that cost least. One that others wait for will be loaded anyway."""
+
+    def cost(candidate: Candidate) -> tuple[int, bool]:
+        is_unwanted = candidate.warmth == "cold" and not candidate.requests
+        return _WARMEST_FIRST.index(candidate.warmth), is_unwanted
+
+    return min(candidates, key=cost).name

@@ -8,7 +8,6 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from swapper.runtime import Runtime
-from swapper.telemetry.activity import error_of
 from swapper.telemetry.events import Event
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -71,7 +70,7 @@ class Metrics(Collector):
         waited = seconds["queue"] + seconds["load"] + seconds["restore"]
         self._requests.labels(model).inc()
         self._wait.labels(model).observe(waited)
-        if error := error_of(data):
+        if error := data["error"]:
             self._errors.labels(model, error).inc()
         if data["cache"]:
             self._cache.labels(model, data["cache"]).inc()

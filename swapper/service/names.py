@@ -3,10 +3,10 @@
 from collections import OrderedDict
 
 from swapper.config.sections import Profile, Selector
-from swapper.config.types import Model
+from swapper.config.types import WARM, Model
 from swapper.errors import Refusal, unknown
 from swapper.runtime import Runtime
-from swapper.scheduling.selectors import Candidate, select
+from swapper.scheduling.selectors import Candidate, select, warmest
 
 REMEMBERED_CONVERSATIONS = 10_000
 
@@ -65,6 +65,31 @@ class Names:
             if len(self._last_target) > REMEMBERED_CONVERSATIONS:
                 self._last_target.popitem(last=False)
         return chosen
+
+    def targets(self, name: str) -> tuple[str, ...]:
+        """Those that may serve a listed name."""
+        name = self.pins.get(name) or name
+        if selector := self._runtime.config.selectors.get(name):
+            return selector.targets[:1] if selector.strategy == "pin" else selector.targets
+        return (name,)
+
+    def warmest(self, preferred: str, tokens: int) -> str:
+        """A chat model with room for the tokens that needs no swap, else the preferred one."""
+        config, view = self._runtime.config, self._runtime.view
+        if not preferred and config.preferred_by_warm(config.default_model) is None:
+            preferred = config.default_model if config.find(config.default_model) else ""
+        first = config.destination(preferred) if preferred else None
+        if preferred and not first:  # a new file or another node's model, or else a mistake
+            return preferred
+        models = (view.model(name) for name in self.listed() if name in config.models)
+        able = [m for m in models if m.kind() == "chat" and (m.context() or tokens) >= tokens]
+        able.sort(key=lambda model: -model.chatted_at)
+        candidates = [self._candidate(preferred, first.id)] if first else []
+        candidates += [self._candidate(model.name, model.name) for model in able]
+        if not candidates:
+            cause = "No model is known to answer a chat of this length"
+            raise Refusal("model_not_found", f"{cause}. Name one, as in `{WARM}:NAME`.")
+        return warmest(candidates)
 
     def _candidate(self, name: str, id: str) -> Candidate:
         model = self._runtime.view.model(id)

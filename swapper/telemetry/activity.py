@@ -32,7 +32,7 @@ class Activity:
             while len(self.requests) > self._kept_requests():
                 self.requests.popleft()
             self.totals.update({name: data[name] or 0 for name in TOTALS}, requests=1)
-            if error_of(data):
+            if data["error"]:
                 self.totals["errors"] += 1
             else:
                 times = self._reply_times.setdefault(data["model"], deque(maxlen=AVERAGED_REPLIES))
@@ -41,9 +41,3 @@ class Activity:
     def average_reply_seconds(self, model: str) -> float | None:
         times = self._reply_times.get(model)
         return fmean(times) if times else None
-
-
-def error_of(request: dict[str, Any]) -> str | None:
-    """swapper's code for what went wrong, or the class of the server's own status."""
-    status = request["status"]
-    return request["error"] or (f"upstream_{status // 100}xx" if status >= 400 else None)

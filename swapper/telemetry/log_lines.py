@@ -13,7 +13,10 @@ def sentence(event: Event) -> tuple[str, str] | None:
         case "request":
             return "warn" if data["error"] not in (None, "client_left") else "info", _request(data)
         case "refusal":
-            return "info", f"{data['route']} {data['status']} {data['code']}"
+            return (
+                "info",
+                f"{data['route']} {data['status']} {data['code']}: {data['error_message']}",
+            )
         case "model":
             return _model(data)
         case "snapshot":
@@ -46,9 +49,16 @@ def _request(data: dict[str, Any]) -> str:
     parts = [f"{data['model']}: {data['route']} {status} in {format_duration(seconds['total'])}"]
     if data["node"]:
         parts.append(f"sent to {data['node']}")
-    waits = [name for name in ("queue", "load", "restore") if seconds[name] >= 0.005]
-    if waits:
-        parts.append(", ".join(f"{name} {format_duration(seconds[name])}" for name in waits))
+    if data["error_message"]:
+        parts.append(f"the model said: {data['error_message']}")
+    stages = ["queue", "load", "restore"]
+    if data["tokens_evaluated"] is not None or data["error"] in ("client_left", "stream_stalled"):
+        stages += ["prompt", "generation"]
+    times = {name: format_duration(seconds[name]) for name in stages if seconds[name] >= 0.005}
+    if "queue" in times and data["waited_for"]:
+        times["queue"] += f" (waiting for {data['waited_for']})"
+    if times:
+        parts.append(", ".join(f"{name} {took}" for name, took in times.items()))
     if data["tokens_evaluated"] is not None:
         counts = ("reused", "evaluated", "generated")
         parts.append(", ".join(f"{data[f'tokens_{name}']} {name}" for name in counts))

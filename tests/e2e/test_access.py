@@ -70,3 +70,25 @@ def test_only_listed_pages_may_read_replies(serve, origin, allowed):
     for method in ("OPTIONS", "GET"):
         reply = swapper.http.request(method, "/v1/models", headers={"origin": origin})
         assert reply.headers.get("access-control-allow-origin") == (origin if allowed else None)
+
+
+def test_desktop_apps_may_call_and_pages_that_look_like_them_may_not(serve):
+    swapper = serve({"a": fake()})
+
+    def answers(origin):
+        headers = {"origin": origin, "sec-fetch-site": "cross-site", "user-agent": "Mozilla/5.0"}
+        replies = (
+            swapper.http.options("/v1/models", headers=headers),
+            swapper.post("a", "Hi", headers),
+        )
+        return {(r.is_success, r.headers.get("access-control-allow-origin")) for r in replies}
+
+    apps = (
+        "app://obsidian.md",
+        "tauri://localhost",
+        "vscode-webview://0a1b",
+        "http://tauri.localhost",
+    )
+    assert [answers(origin) for origin in apps] == [{(True, origin)} for origin in apps]
+    for origin in ("null", "https://app.example", "http://tauri.localhost.example", "ipfs://page"):
+        assert answers(origin) == {(False, None)}

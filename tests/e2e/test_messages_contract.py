@@ -1,13 +1,14 @@
-"""swapper sends /v1/messages by way of the chat route. It must come out as the server's own."""
+"""/v1/messages must come out as a bare server's, also where swapper has to translate it."""
 
 import anthropic
-import pytest
 
 from tests.e2e.test_routes import comparable
+from tests.support.builds import IS_OLD
 from tests.support.servers import llama, user
 
 # It prints every field, so that any difference in the prompt changes the greedy answer.
 TEMPLATE = (
+    "{% if reasoning_effort %}Effort: {{ reasoning_effort }}{% endif %}{{ mood or '' }}"
     "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}{{ m.tool_call_id or '' }}\n"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
@@ -55,18 +56,44 @@ REQUESTS = {
         ],
     },
     "a prefilled reply": {"messages": [user("Hi"), {"role": "assistant", "content": "Well,"}]},
+    "effort": {"output_config": {"effort": "high"}},
+    "thinking": {"thinking": {"type": "enabled", "budget_tokens": 4}},
+    "template arguments": {"chat_template_kwargs": {"mood": "calm"}},
+    "sampling": {"temperature": 1, "top_k": 1, "top_p": 0.5, "metadata": {"user_id": "u"}},
+    "stop sequences": {"stop_sequences": [chr(code) for code in range(33, 80)]},
+    "a deferred tool": {"tools": [TOOL, TOOL | {"name": "rain", "defer_loading": True}]},
+    "no tool": {"tools": [TOOL], "tool_choice": {"type": "auto"}},
+    "extra_params": {} if IS_OLD else {"extra_params": {"logit_bias": [[300, 100]], "id_slot": 1}},
 }
 
 
-@pytest.mark.parametrize("fields", REQUESTS.values(), ids=REQUESTS)
-def test_the_prompt_and_the_reply_are_the_servers_own(serve, bare, tmp_path, fields):
+def test_the_prompt_and_the_reply_are_the_servers_own(serve, bare, tmp_path):
     (tmp_path / "template").write_text(TEMPLATE)
     flags = f"--chat-template-file {tmp_path / 'template'}"
-    servers = serve({"a": llama(flags=flags)}), bare(flags=flags)
-    body = {"model": "a", "max_tokens": 12, "temperature": 0, **fields}
-    ours, theirs = (server.http.post("/v1/messages", json=body) for server in servers)
-    assert (ours.status_code, "x-swapper-slot" in ours.headers) == (200, True)
-    assert comparable(ours.json()) == comparable(theirs.json())
+    servers = serve({"a": llama(flags=flags)}), bare(flags=f"{flags} --alias a")
+
+    def outcome(reply):
+        """The two choose slots in their own ways, and so reuse more or less."""
+        fields = comparable(reply.raise_for_status().json())
+        usage = fields.pop("usage")
+        prompt = usage["input_tokens"] + usage["cache_read_input_tokens"]
+        return (
+            fields | {"stop_sequence": None} if IS_OLD else fields,
+            prompt,
+            usage["output_tokens"],
+        )
+
+    for name, fields in REQUESTS.items():
+        body = {
+            "model": "a",
+            "max_tokens": 12,
+            "temperature": 0,
+            "messages": [user(name)],
+            **fields,
+        }
+        ours, theirs = (server.http.post("/v1/messages", json=body) for server in servers)
+        assert "x-swapper-slot" in ours.headers
+        assert outcome(ours) == outcome(theirs), name
 
 
 def test_the_anthropic_sdk_reads_a_streamed_tool_call(serve, bare, tmp_path):

@@ -111,10 +111,15 @@ def test_a_long_prompt_with_comments_is_no_stall(serve, threads, gate):
 
 
 @pytest.mark.parametrize(
-    ("route", "last"), [("/v1/chat/completions", "[DONE]"), ("/v1/messages", "message_stop")]
+    ("flags", "route", "last"),
+    [
+        ("--slots 1", "/v1/chat/completions", "[DONE]"),
+        ("--slots 1", "/v1/messages", "message_stop"),
+        ("", "/v1/chat/completions", "[DONE]"),
+    ],
 )
-def test_a_client_that_hangs_up_at_the_last_event_has_not_left(serve, route, last):
-    swapper, slow_end = serve({"a": fake("--slots 1")}), {"seconds_to_close": 0.2}
+def test_a_client_that_hangs_up_at_the_last_event_has_not_left(serve, flags, route, last):
+    swapper, slow_end = serve({"a": fake(flags)}), {"seconds_to_close": 0.2}
     body = swapper.body("a", stream=True, id_slot=0, extra_params=slow_end, **slow_end)
     with swapper.http.stream("POST", route, json=body) as reply:
         assert any(last in line for line in reply.iter_lines())

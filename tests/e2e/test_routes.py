@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from websockets.sync.client import connect
 
-from tests.support.servers import fake, llama, stream_events, user
+from tests.support.servers import fake, llama, model_file, stream_events, user
 
 REQUESTS = {
     "/v1/chat/completions": {"messages": [user("Hello")], "max_tokens": 6},
@@ -25,7 +26,7 @@ def comparable(value):
 
 @pytest.mark.parametrize("path", REQUESTS)
 def test_a_route_answers_as_the_bare_server_does(serve, bare, path):
-    servers = serve({"a": llama()}), bare()
+    servers = serve({"a": llama()}), bare(flags="--alias a")
     body = {"model": "a", "temperature": 0, **REQUESTS[path]}
     ours, theirs = (server.http.post(path, json=body) for server in servers)
     assert ours.status_code == 200
@@ -155,3 +156,45 @@ def test_serve_explains_a_bad_address(serve):
     taken = swapper.cli("serve", "--listen", swapper.url.removeprefix("http://"))
     assert (taken.returncode, "another program is using it" in taken.stderr) == (1, True)
     assert "like 127.0.0.1:8080" in swapper.cli("serve", "--listen", "nonsense").stderr
+
+
+ROUTER_REQUESTS = {
+    "/tokenize": {"content": "Hello"},
+    "/detokenize": {"tokens": [300, 301]},
+    "/apply-template": {"messages": [user("Hello")]},
+    "/v1/chat/completions/input_tokens": {"messages": [user("Hello")]},
+    "/responses/input_tokens": {"input": "Hello"},
+    "/embeddings": {"input": "Hello"},
+    "/props": {},
+}
+
+
+def test_the_routes_that_llama_cpps_router_relays_by_model(serve, bare):
+    flags = f"--metrics --alias a --lora {model_file('tiny-lora')}"
+    swapper, reference = serve({"a": llama(flags=flags)}), bare(flags=flags)
+    assert [swapper.http.get(f"{p}?model=a").status_code for p in ("/slots", "/metrics")] == [
+        409
+    ] * 2
+    for path, fields in ROUTER_REQUESTS.items():
+        body = {"model": "a", **fields}
+        ours, theirs = (server.http.post(path, json=body) for server in (swapper, reference))
+        assert (ours.status_code, ours.json()) == (theirs.status_code, theirs.json()), path
+        assert ours.headers["x-swapper-model"] == "a"
+    unversioned = swapper.http.post("/chat/completions", json=swapper.body("a"))
+    assert unversioned.headers["x-swapper-slot"] == "0"
+
+    swapper.http.post("/lora-adapters?model=a", json=[{"id": 0, "scale": 0.5}]).raise_for_status()
+    assert swapper.http.get("/lora-adapters?model=a").json()[0]["scale"] == 0.5
+    assert len(swapper.http.get("/slots?model=a").json()) == 4
+    assert "llamacpp:" in swapper.http.get("/metrics?model=a").text
+    assert "swapper_" in swapper.http.get("/metrics").text
+    erased = swapper.http.post("/slots/0?action=erase", json={"model": "a"})
+    assert erased.json()["error"]["code"] == "slots_are_managed"
+    assert swapper.http.get("/slots?model=nope").json()["error"]["code"] == "model_not_found"
+
+
+def test_a_realtime_socket_goes_to_the_model_in_its_query(serve):
+    swapper = serve({"a": fake()})
+    with connect(f"ws{swapper.url.removeprefix('http')}/v1/realtime?model=a") as socket:
+        socket.send("Hello")
+        assert socket.recv() == "Hello"

@@ -154,8 +154,9 @@ class Handler(BaseHTTPRequestHandler):
                 {"seen": self.seen(data[:4096].decode("latin-1")), "size": len(data)}
             )
         body = json.loads(data)
-        if self.path in ("/tokenize", "/apply-template"):
-            return self.answer({"prompt": "", "tokens": [0] * 10})
+        if self.path in ("/tokenize", "/apply-template", "/v1/messages/count_tokens"):
+            prompt = "".join(str(message.get("content")) for message in body.get("messages", ()))
+            return self.answer({"prompt": prompt, "tokens": [0] * 10, "seen": self.seen(body)})
         record(f"request {body.get('label', '')}")
         busy.add(body.get("id_slot"))
         engine.before_work()
@@ -166,7 +167,7 @@ class Handler(BaseHTTPRequestHandler):
         return None
 
     def generate(self, body):
-        fault, tokens = body.get("fault"), body.get("max_tokens", 3)
+        fault, tokens = body.get("fault"), body.get("tokens") or body.get("max_tokens", 3)
         if fault == "die first" and not Path(body["mark"]).exists():
             Path(body["mark"]).touch()
             fault = "die"
@@ -198,12 +199,22 @@ class Handler(BaseHTTPRequestHandler):
             if fault == "die in mid-event":
                 self.chunk(b'data: {"choices": [{"del')
                 os._exit(3)
+            if fault == "overflow in a call" and not Path(body["mark"]).exists():
+                return self.overflow_in_a_call(body)
             if fault == "end early":
                 return self.chunk(b"")
         self.event(finish_reason="length")
         self.chunk(b"data: [DONE]\n\n")
         time.sleep(body.get("seconds_to_close", 0))
         return self.chunk(b"")
+
+    def overflow_in_a_call(self, body):
+        self.event(delta={"tool_calls": [{"index": 0, "function": {"name": "half"}}]})
+        Path(body["mark"]).touch()
+        wait_for(body["call_gate"])
+        error = {"code": 500, "message": "Context size has been exceeded.", "type": "server_error"}
+        self.chunk(b"data: %s\n\n" % json.dumps({"error": error}).encode())
+        self.chunk(b"")
 
 
 class Server(ThreadingHTTPServer):

@@ -310,11 +310,15 @@ class Swapper(Server):
     def model(self, name):
         return next(model for model in self.status()["models"] if model["id"] == name)
 
-    def last_reason(self):
-        """Why the latest request was evaluated, or part of it. It is noted after its reply."""
+    def last_request(self):
+        """It is noted after its reply."""
         wait_until(lambda: not self.status()["running"])
         requests = self.http.get("/api/requests").raise_for_status().json()["requests"]
-        return max(requests, key=lambda request: request["id"])["reason"]
+        return max(requests, key=lambda request: request["id"])
+
+    def last_reason(self):
+        """Why the latest request was evaluated, or part of it."""
+        return self.last_request()["reason"]
 
     def states(self):
         return {model["id"]: model["state"] for model in self.status()["models"]}

@@ -40,10 +40,16 @@ LLAMA_SERVERS_OWN = {
     "log lines": "|".join([output.LOADED, *output.FAILURES.keys() - {OUT_OF_MEMORY.pattern}]),
 }
 # swapper's own command line, and what it passes to Python.
-EXCEPTIONS = {"cli/main.py": {"--gpu-layers"}, "cli/service.py": {"-m"}}
+EXCEPTIONS = {"cli/main.py": {"--gpu-layers", "--model", "-m"}, "cli/service.py": {"-m"}}
+EXCEPTIONS["cli/connect.py"] = {'". Choose another with --model NAME.'}
+EXCEPTIONS["cli/recipes.py"] = {"--model"}
 EXCEPTIONS["runtime/sizing.py"] = {"--gpu-layers"}
 # The flags of any program whose values are kept out of logs.
 EXCEPTIONS["config/secrets.py"] = {"--api[-_]key|--hf[-_]token|-hft|--token|--password"}
+# Routes that clients call on swapper too.
+EXCEPTIONS["api/routes/inference.py"] = {"/tokenize", "/apply-template"}
+EXCEPTIONS["api/routes/passthrough.py"] = {"/slots", "/slots/{id:int}", "/lora-adapters"}
+EXCEPTIONS["api/guards/access.py"] = {"/lora-adapters"}
 
 
 @pytest.mark.parametrize("pattern", LLAMA_SERVERS_OWN.values(), ids=LLAMA_SERVERS_OWN)

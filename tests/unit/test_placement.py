@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,7 +8,7 @@ from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import read_prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placer
-from swapper.cache.slots.state import Cached, Slot, SlotRequest
+from swapper.cache.slots.state import Cached, Reservation, Slot, SlotRequest
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
 from swapper.engines.capabilities import Capabilities
@@ -89,18 +90,40 @@ def test_the_pool_is_counted_exactly_before_anything_is_evicted_or_kept_waiting(
     old, new = (
         Slot(n, contents=Cached(record(prose(n, 50).encode(), 300)), used_at=n) for n in (0, 1)
     )
-    slots, prompt = [old, new, Slot(2, busy=True, reserved=200), Slot(3)], chat(user("x" * 900))
+    slots, prompt = (
+        [old, new, Slot(2, busy=True, reserved=Reservation(200, 200, 200)), Slot(3)],
+        chat(user("x" * 900)),
+    )
     assert isinstance(placed(slots, prompt, max_tokens=50), NeedsCount)
     assert placed(slots, prompt, max_tokens=50, exact_tokens=150).erase == []
     plan = placed(slots, prompt, max_tokens=50, exact_tokens=151)
-    assert (plan.erase, plan.save, plan.reserved) == ([old], [old], 201)
+    assert (plan.erase, plan.save, plan.reserved.expected) == ([old], [old], 201)
     assert placed(slots, prompt, max_tokens=50, exact_tokens=751) == Blocked(
         "room in the shared KV pool", by_pool=True
     )
 
 
 def test_a_huge_limit_reserves_only_a_generous_reply():
-    assert placed([Slot(0)], chat(user("x")), max_tokens=32000, exact_tokens=10).reserved == 260
+    plan = placed([Slot(0)], chat(user("x")), max_tokens=32000, exact_tokens=10)
+    assert plan.reserved == Reservation(260, 260, 1000)
+
+
+SHARING = {  # the running reply survives an overflow, the new request, whether it may run
+    "two agents": (True, {"is_streamed": True, "can_continue": True}, True),
+    "a whole reply can be run again": (True, {}, True),
+    "a grammar would start again": (True, {"is_streamed": True}, False),
+    "half a tool call has been sent": (False, {"is_streamed": True, "can_continue": True}, False),
+}
+
+
+@pytest.mark.parametrize(("survives", "asks", "runs"), SHARING.values(), ids=SHARING)
+def test_a_blanket_limit_is_ignored_only_if_all_would_survive_an_overflow(survives, asks, runs):
+    slots = [Slot(0, busy=True, reserved=Reservation(2600, 32600, 32600, survives)), Slot(1)]
+    asked = Conversation(chat(user("x")), max_tokens=32000, **asks)
+    request = SlotRequest(1, asked, Scope(), allowed=frozenset({0, 1}), exact_tokens=7000)
+    limits = Capabilities(2, 65536, 65536, continues_replies=True)
+    plan = Placer(request, slots, limits, CacheStats(), True).place([])
+    assert isinstance(plan, Blocked) != runs
 
 
 def test_a_large_save_must_pay_for_itself():

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 from starlette.datastructures import Headers
 
+from swapper.api.dialects import CHAT
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.cache_options import read_conversation, session_of
 from swapper.api.guards.access import authenticate
@@ -118,7 +119,7 @@ def test_the_layout_of_prompts():
 def test_a_hint_and_a_long_session_name():
     headers = Headers({"thread-id": "t", "x-session-id": "s", "x-swapper-session": "n" * 129})
     body = Body({"messages": [], "user": "u", "prompt_cache_key": "k"})
-    assert read_conversation(headers, "chat", body).hint == "0342e1a9ef1308a5"
+    assert read_conversation(headers, CHAT, body).hint == "0342e1a9ef1308a5"
     assert session_of(headers).removeprefix("n" * 96) == "2f383971fcdfdd965813170a79ec6eb0"
 
 

@@ -15,7 +15,7 @@ CHAT = Chat(("/v1/chat/completions", "/chat/completions", "/api/chat"))
 DIALECTS = [
     CHAT,
     Dialect(("/v1/completions",), "completion"),
-    Responses(("/v1/responses", "/responses"), "responses"),
+    Responses(("/v1/responses", "/responses"), "responses", ("/responses/input_tokens",)),
     Messages(("/v1/messages", "/messages"), "chat", ("/messages/count_tokens",), pins_by_chat=True),
     Dialect(("/completion", "/completions"), "completion"),
     Dialect(("/infill",), "infill"),
@@ -27,8 +27,8 @@ def dialect_of(path: str) -> Dialect | None:
     return next((dialect for dialect in DIALECTS if path in dialect.paths), None)
 
 
-def errors_of(path: str) -> Dialect:
-    """Whose errors suit a path with any prefix."""
+def api_of(path: str) -> Dialect:
+    """Whose requests and errors a path has, with any prefix."""
     return next((d for d in DIALECTS if path.endswith(d.paths + d.other_paths)), CHAT)
 
 
@@ -37,7 +37,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 def error_response(path: str, refusal: Refusal) -> Response:
-    body = errors_of(path).error_body(refusal.status, refusal.code, refusal.message)
+    body = api_of(path).error_body(refusal.status, refusal.code, refusal.message)
     response = json_response(body, refusal.status)
     if refusal.retry_after is not None:
         response.headers["retry-after"] = str(math.ceil(refusal.retry_after))

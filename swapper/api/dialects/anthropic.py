@@ -1,14 +1,14 @@
-"""Anthropic's Messages API by way of the chat route.
+"""Anthropic's Messages API, and the same as a chat request.
 
-llama-server's own /v1/messages drops `lora`. Older builds drop `id_slot` too, and pick any idle
-slot, whoever's cache it holds. So a request that must be pinned is sent as the chat request that
-the server would have made of it, and the reply is turned back. Contract tests hold both directions
-to the server's own.
+llama-server translates this API itself, and gets swapper's own fields in `extra_params`. Older
+builds drop those, and pick any idle slot, whoever's cache it holds. They are sent the chat request
+that they would have made, and the reply is turned back. Contract tests hold both ways to a bare
+server.
 """
 
-import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 import msgspec
 
@@ -16,6 +16,8 @@ from swapper.api.dialects import sse
 from swapper.api.dialects.base import ERROR_TYPES, Dialect, Json
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import Chunk, Message, Timings
+from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE, Fields
+from swapper.engines.message_order import Order, joined
 from swapper.errors import Refusal
 
 _OWN_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -43,8 +45,32 @@ class Messages(Dialect):
     def from_chat_stream(self) -> Callable[[Chunk], bytes]:
         return _StreamTranslator().translate
 
-    def keep_alives(self) -> Iterator[bytes]:
-        return itertools.repeat(sse.named({"type": "ping"}))
+    def with_fields(self, body: Body, fields: Fields) -> bytes:
+        extra = body.get("extra_params")
+        own = {name: body.fields[name] for name in _OWN_FIELDS if name in body.fields}
+        merged = {**own, **(extra if isinstance(extra, dict) else {}), **fields}
+        return body.encode({"extra_params": merged} if merged else {})
+
+    def roles(self, body: Body) -> list[Any]:
+        roles = body.roles("messages")
+        return ["system", *roles] if roles and "system" in body.fields else roles
+
+    def joined(self, body: Body, refused: Container[Order]) -> Body:
+        first = {"role": "system", "content": body.get("system") or ""}
+        first, *messages = joined([first, *body.get("messages")], refused, "text")
+        system = {"system": first["content"]} if first["content"] else {}
+        return Body({**body.fields, **system, "messages": messages})
+
+    def continued(self, body: Body, reasoning: str, text: str) -> Body:
+        blocks = [{"type": "thinking", "thinking": reasoning}] if reasoning else []
+        blocks += [{"type": "text", "text": text}] if text else []
+        messages = [*body.get("messages"), {"role": "assistant", "content": blocks}]
+        extra = extra if isinstance(extra := body.get("extra_params"), dict) else {}
+        extra = {**extra, **CONTINUE_FINAL_MESSAGE}
+        return Body(body.fields | {"messages": messages, "extra_params": extra})
+
+    def keep_alive(self) -> bytes:
+        return sse.named({"type": "ping"})
 
     def error_body(self, status: int, code: str, message: str) -> Json:
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
@@ -53,8 +79,8 @@ class Messages(Dialect):
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return sse.named(self.error_body(status, code, message))
 
-    def after_server_error(self, message: str) -> bytes:
-        return self.error_event(502, "model_failed", message)
+    def server_error_event(self, error: Json) -> bytes:
+        return sse.named({"type": "error", "error": error})
 
 
 def _chat_fields(body: Body) -> Json:
@@ -74,6 +100,8 @@ def _chat_fields(body: Body) -> Json:
         chat["stop"] = body.fields["stop_sequences"]
     if (thinking := body.get("thinking") or {}).get("type") == "enabled":
         chat["thinking_budget_tokens"] = thinking.get("budget_tokens", 10000)
+    if effort := (body.get("output_config") or {}).get("effort"):
+        chat["reasoning_effort"] = effort
     return chat
 
 

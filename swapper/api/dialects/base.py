@@ -1,7 +1,6 @@
 """The interface to an API that clients speak."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,8 @@ from swapper.api.dialects import sse
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import Chunk
 from swapper.cache.prompts import Format
+from swapper.engines.capabilities import Fields
+from swapper.engines.message_order import Order
 
 Json = dict[str, Any]
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -18,10 +19,10 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 class Dialect:
     """As it stands, the server speaks it too, and its errors are OpenAI's."""
 
-    # Those that generate text. swapper serves the first, and the others under /upstream.
+    # Those that generate text.
     paths: tuple[str, ...] = ()
     prompt_format: Format = "chat"  # of the body, or of the one that `as_chat` gives
-    other_paths: tuple[str, ...] = ()  # whose errors have its shape
+    other_paths: tuple[str, ...] = ()  # the ends of those with the same requests and errors
     pins_by_chat: bool = False  # servers speak it too, so `as_chat` is sent only to pin a slot
     stream_type: str = sse.CONTENT_TYPE
 
@@ -37,9 +38,37 @@ class Dialect:
         """Translates the events of one such reply."""
         raise NotImplementedError
 
-    def keep_alives(self) -> Iterator[bytes]:
+    def with_fields(self, body: Body, fields: Fields) -> bytes:
+        """The body for llama-server, with these of its own fields."""
+        return body.encode(fields)
+
+    def roles(self, body: Body) -> list[Any]:
+        return []
+
+    def joined(self, body: Body, refused: Container[Order]) -> Body:
+        """With its messages in an order that the chat template takes."""
+        return body
+
+    def can_continue(self, body: Body) -> bool:
+        """Whether `continued` would give the rest of its reply. A grammar would start again."""
+        is_free = not any(map(body.get, ("grammar", "json_schema")))
+        is_free &= body.get("response_format") in (None, {"type": "text"})
+        is_free &= body.get("tool_choice") in (None, "auto", "none")
+        return is_free and self._ends_before_reply(body)
+
+    def _ends_before_reply(self, body: Body) -> bool:
+        return self.prompt_format == "completion" and isinstance(body.get("prompt"), str)
+
+    def continued(self, body: Body, reasoning: str, text: str) -> Body:
+        """The request for the rest of a reply that starts with these."""
+        return Body(body.fields | {"prompt": body.get("prompt") + text})
+
+    def keep_alive(self) -> bytes:
         """What a stream is sent while it waits."""
-        return itertools.repeat(b": keep-alive\n\n")
+        return b": keep-alive\n\n"
+
+    def first_keep_alive(self) -> bytes:
+        return self.keep_alive()
 
     def progress(self, model: str, text: str) -> bytes:
         """For `sendLoadingState`, if its clients can show that."""
@@ -52,6 +81,8 @@ class Dialect:
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return sse.event(self.error_body(status, code, message))
 
-    def after_server_error(self, message: str) -> bytes:
-        """To follow the server's own error event, where clients would miss that."""
-        return b""
+    def server_error_event(self, error: Json) -> bytes:
+        """The server's own error with all its fields, as this API's clients expect it."""
+        if self.stream_type != sse.CONTENT_TYPE:
+            return self.error_event(502, "model_failed", str(error["message"]))
+        return sse.event({"error": error})

@@ -7,6 +7,12 @@ import msgspec
 
 from swapper.errors import Refusal
 
+
+class _Role(msgspec.Struct):
+    role: Any = None
+
+
+_roles = msgspec.json.Decoder(list[_Role])
 _top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -33,6 +39,15 @@ class Body:
         except ValueError as error:
             raise unreadable(error) from None
 
+    def roles(self, name: str) -> list[Any]:
+        """Of the messages in this field, whose texts it skips. Empty if it holds anything else."""
+        value = self.fields.get(name)
+        try:
+            raw = value if isinstance(value, msgspec.Raw) else msgspec.json.encode(value)
+            return [message.role for message in _roles.decode(raw)]
+        except ValueError:
+            return []
+
     def integer(self, *names: str) -> int | None:
         """The first of these fields that holds a number from zero up, without its fraction."""
         values = (self.get(name) for name in names)
@@ -48,6 +63,7 @@ class Body:
         if self._original is not None and not changes:
             return self._original
         fields = {**self.fields, **changes}
-        if changes and isinstance(extra := self.get("extra_params"), dict):  # or it would win
+        extra = self.get("extra_params") if changes and "extra_params" not in changes else None
+        if isinstance(extra, dict):  # or it would win
             fields["extra_params"] = {name: extra[name] for name in extra if name not in changes}
         return msgspec.json.encode(fields)

@@ -5,9 +5,10 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.requests import cookie_parser
 
+from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.cache.conversations import Conversation
-from swapper.cache.prompts import Format, read_prompt
+from swapper.cache.prompts import read_prompt
 from swapper.system.hashing import digest
 
 SESSION_COOKIE = "swapper_session"
@@ -41,7 +42,8 @@ def tag_of(headers: Headers) -> str | None:
     return _asked(headers, "x-swapper-tag", "swapper_tag")
 
 
-def read_conversation(headers: Headers, kind: Format, body: Body) -> Conversation:
+def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Conversation:
+    kind, is_streamed = dialect.prompt_format, body.get("stream") is True
     body = body.with_extra_params() if kind == "responses" else body
     hints = [headers.get(name) for name in _HINT_HEADERS]
     hints += [body.get("prompt_cache_key"), body.get("user")]
@@ -63,6 +65,8 @@ def read_conversation(headers: Headers, kind: Format, body: Body) -> Conversatio
         use_cache=body.get("cache_prompt") is not False,
         transient=kind == "infill",
         choices=body.integer("n_cmpl", "n") or 1,
+        is_streamed=is_streamed,
+        can_continue=is_streamed and dialect.can_continue(body),
     )
 
 

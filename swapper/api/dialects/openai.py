@@ -1,14 +1,34 @@
 """OpenAI's APIs, where they differ from the plain dialect."""
 
-import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Container
+from typing import Any
 
 from swapper.api.dialects import sse
-from swapper.api.dialects.base import Dialect
+from swapper.api.dialects.base import Dialect, Json
+from swapper.api.dialects.body import Body
+from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE
+from swapper.engines.message_order import Order, joined
+
+_WAITING = {"id": "resp_waiting", "object": "response", "status": "in_progress", "output": []}
+_CODES = {"exceed_context_size_error": "context_length_exceeded"}  # at which Codex compacts
 
 
 class Chat(Dialect):
+    def roles(self, body: Body) -> list[Any]:
+        return body.roles("messages")
+
+    def joined(self, body: Body, refused: Container[Order]) -> Body:
+        return Body(body.fields | {"messages": joined(body.get("messages"), refused, "text")})
+
+    def _ends_before_reply(self, body: Body) -> bool:
+        return self.roles(body)[-1:] not in ([], ["assistant"])
+
+    def continued(self, body: Body, reasoning: str, text: str) -> Body:
+        begun = {"role": "assistant", "content": text, "reasoning_content": reasoning}
+        messages = [*body.get("messages"), begun]
+        return Body({**body.fields, "messages": messages, **CONTINUE_FINAL_MESSAGE})
+
     def progress(self, model: str, text: str) -> bytes:
         """As the reply's reasoning, which is how llama-swap shows it."""
         choice = {"index": 0, "delta": {"reasoning_content": text}, "finish_reason": None}
@@ -17,15 +37,51 @@ class Chat(Dialect):
 
 
 class Responses(Dialect):
-    def keep_alives(self) -> Iterator[bytes]:
-        """Codex counts only events, and OpenAI's SDKs want `response.created` before any other."""
-        reply = {"id": "resp_waiting", "object": "response", "status": "in_progress", "output": []}
-        kinds = itertools.chain(["response.created"], itertools.repeat("response.in_progress"))
-        return (sse.named({"type": kind, "response": reply}) for kind in kinds)
+    def roles(self, body: Body) -> list[Any]:
+        roles = body.roles("input")
+        return ["system", *roles] if roles and "instructions" in body.fields else roles
+
+    def joined(self, body: Body, refused: Container[Order]) -> Body:
+        """The server makes a system message of any `instructions`, even of none."""
+        fields, items = dict(body.fields), body.get("input")
+        if instructions := fields.pop("instructions", None) and body.get("instructions"):
+            items = [{"role": "system", "content": instructions}, *items]
+        return Body(fields | {"input": joined(items, refused, "input_text")})
+
+    def _ends_before_reply(self, body: Body) -> bool:
+        text = body.get("text")
+        wanted = text.get("format") if isinstance(text, dict) else None
+        return wanted in (None, {"type": "text"}) and body.roles("input")[-1:] != ["assistant"]
+
+    def continued(self, body: Body, reasoning: str, text: str) -> Body:
+        given = body.get("input")
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if reasoning:
+            content = [{"type": "reasoning_text", "text": reasoning}]
+            items = [*items, {"type": "reasoning", "summary": [], "content": content}]
+        if text:
+            items = [*items, {"type": "message", "role": "assistant", "content": text}]
+        return Body({**body.fields, "input": items, **CONTINUE_FINAL_MESSAGE})
+
+    def keep_alive(self) -> bytes:
+        """Codex counts only events."""
+        return sse.named({"type": "response.in_progress", "response": _WAITING})
+
+    def first_keep_alive(self) -> bytes:
+        """OpenAI's SDKs want this one before any other."""
+        return sse.named({"type": "response.created", "response": _WAITING})
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
-        """OpenAI's SDKs raise on the first, by its `error` field; Codex reads only the second."""
-        body = self.error_body(status, code, message)
-        failed = {"object": "response", "status": "failed", "output": [], **body}
-        first = sse.named({"type": "error", "code": code, "message": message, **body})
-        return first + sse.named({"type": "response.failed", "response": failed})
+        return _failure(self.error_body(status, code, message)["error"])
+
+    def server_error_event(self, error: Json) -> bytes:
+        """Codex can't read a code that is a number."""
+        code = str(code if isinstance(code := error.get("code"), str) else error.get("type"))
+        return _failure(error | {"code": _CODES.get(code, code)})
+
+
+def _failure(error: Json) -> bytes:
+    """OpenAI's SDKs raise on the first event, by its `error` field; Codex reads only the second."""
+    first = {"type": "error", "code": error["code"], "message": error["message"], "error": error}
+    failed = {"object": "response", "status": "failed", "output": [], "error": error}
+    return sse.named(first) + sse.named({"type": "response.failed", "response": failed})

@@ -1,5 +1,7 @@
 """Reading a reply as it passes: whether it is complete, its token counts, and its text."""
 
+import contextlib
+import re
 from typing import Any
 
 import msgspec
@@ -7,6 +9,7 @@ from msgspec import Struct
 
 from swapper.cache.conversations import Usage
 from swapper.cache.prompts import chat_content, response_turns
+from swapper.errors import printable
 
 
 class Function(Struct):
@@ -56,6 +59,18 @@ class _Counts(Struct):
     input_tokens_details: _Cached | None = None
 
 
+class Block(Struct):
+    """A part of a reply in the Messages or Responses API, or a piece of one."""
+
+    type: str = ""
+    id: str = ""
+    name: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    input: Any = None
+
+
 class Chunk(Struct):
     """A whole reply or one event of a stream, in any dialect."""
 
@@ -71,6 +86,9 @@ class Chunk(Struct):
     response: "Chunk | None" = None
     message: "Chunk | str | None" = None
     error: Any = None
+    delta: Block | str | None = None
+    item: Block | None = None
+    content_block: Block | None = None
 
 
 _decoder = msgspec.json.Decoder(Chunk)
@@ -84,29 +102,55 @@ def decode(data: bytes) -> Chunk | None:
         return None
 
 
-def error_text(chunk: Chunk) -> str:
-    error = chunk.error
-    return str(error.get("message", error) if isinstance(error, dict) else error)
+def error_in(data: bytes, chunk: Chunk) -> dict[str, Any] | None:
+    """With a `message`. llama-server's Messages streams have one that is not under `error`."""
+    is_flat = chunk.type.endswith("_error") and isinstance(chunk.message, str)
+    if not (error := msgspec.json.decode(data) if is_flat else chunk.error):
+        return None
+    return {"message": ""} | error if isinstance(error, dict) else {"message": str(error)}
+
+
+def summary(error: dict[str, Any]) -> str:
+    """For the log. After a colon, a server may quote the prompt or the reply."""
+    text = str(error["message"]).rpartition("Jinja Exception: ")[2]
+    cause = re.split(r"[:\n]", text.strip(), maxsplit=1)[0][:200]
+    return printable(f"{cause} ({kind})" if isinstance(kind := error.get("type"), str) else cause)
 
 
 class ReplyReader:
     def __init__(self) -> None:
         self.complete = False
         self.has_last_event = False  # at which a client may hang up
-        self.error: str | None = None
+        self.error: dict[str, Any] | None = None
         self.usage: Usage | None = None
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: dict[int, list[str]] = {}  # a name, then pieces of its arguments
         self._output: Any = None
+        self._marked = 0, 0
 
     def read(self, data: bytes) -> Chunk | None:
         if data == b"[DONE]":
             self.complete = self.has_last_event = True
         elif chunk := decode(data):
             self._note(chunk)
+            if chunk.error or chunk.message:
+                self.error = error_in(data, chunk) or self.error
             return chunk
         return None
+
+    @property
+    def has_tool_call(self) -> bool:
+        return bool(self._calls)
+
+    def mark(self) -> None:
+        self._marked = len(self._reasoning), len(self._text)
+
+    def rewind(self) -> tuple[str, str]:
+        """Forget all since the mark, and give the reasoning and the text up to there."""
+        del self._reasoning[self._marked[0] :], self._text[self._marked[1] :]
+        self.error, self._calls = None, {}
+        return "".join(self._reasoning), "".join(self._text)
 
     def text(self) -> bytes:
         """The reply, as it will stand in the conversation's next prompt."""
@@ -126,10 +170,10 @@ class ReplyReader:
                 self._note_message(choice.delta or choice.message or Message(choice.text))
         if isinstance(chunk.content, str):  # of /completion and /infill
             self._text.append(chunk.content)
-        if chunk.error:
-            self.error = error_text(chunk)
-        self.has_last_event |= chunk.type in _LAST_EVENTS
-        self.complete |= chunk.stop or self.has_last_event
+        if chunk.type:
+            self._note_typed(chunk)
+        self.has_last_event |= chunk.stop or chunk.type in _LAST_EVENTS
+        self.complete |= self.has_last_event
         whole = chunk.response or (chunk.message if isinstance(chunk.message, Chunk) else chunk)
         self._output = whole.output or self._output
         if timings := chunk.timings:
@@ -147,6 +191,26 @@ class ReplyReader:
             index = position if call.index is None else call.index
             parts = self._calls.setdefault(index, [call.function.name or ""])
             parts.append(call.function.arguments or "")
+
+    def _note_typed(self, chunk: Chunk) -> None:
+        if chunk.type == "response.output_text.delta":
+            self._text.append(str(chunk.delta))
+        elif chunk.type == "response.reasoning_text.delta":
+            self._reasoning.append(str(chunk.delta))
+        elif chunk.type == "message":
+            with contextlib.suppress(msgspec.ValidationError):
+                for block in msgspec.convert(chunk.content, list[Block]):
+                    self._note_block(block)
+        elif isinstance(piece := chunk.delta or chunk.content_block or chunk.item, Block):
+            self._note_block(piece)
+
+    def _note_block(self, block: Block) -> None:
+        self._note_message(Message(block.text, block.thinking))
+        if block.type in ("tool_use", "function_call"):
+            whole = [msgspec.json.encode(block.input).decode()] if block.input else []
+            self._calls[len(self._calls)] = [block.name or "", *whole]
+        elif block.partial_json and self._calls:
+            self._calls[len(self._calls) - 1].append(block.partial_json)
 
     def _note_counts(self, counts: _Counts) -> None:
         generated = counts.completion_tokens or counts.output_tokens or 0

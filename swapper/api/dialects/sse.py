@@ -42,6 +42,10 @@ def payloads(events: bytes) -> list[bytes]:
     return [b"\n".join(lines) for lines in found if lines]
 
 
+def split(events: bytes) -> list[bytes]:
+    return [event + b"\n\n" for event in _BLANK_LINE.split(events) if event.strip()]
+
+
 def event(data: Any, name: str | None = None) -> bytes:
     head = b"event: " + name.encode() + b"\n" if name else b""
     return head + b"data: " + msgspec.json.encode(data) + b"\n\n"

@@ -1,13 +1,15 @@
 """Who may call swapper: API keys, and what web pages may do where there are none.
 
 Any page that the user opens can send requests to localhost. Without keys, a browser's request is
-accepted only from swapper's own pages or a listed origin. Other clients are never affected.
+accepted only from swapper's own pages, a desktop app or a listed origin.
+Other clients are never affected.
 """
 
 import base64
 import contextlib
 import hmac
 import ipaddress
+import re
 import socket
 from collections.abc import Sequence
 from functools import cache
@@ -26,7 +28,11 @@ from swapper.runtime import Runtime
 from swapper.system.hashing import key_digest
 
 RawHeaders = list[tuple[bytes, bytes]]
-OPEN_PATHS = ("/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
+OPEN_PATHS = ("/health", "/v1/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
+# No web page can have these origins. Tauri uses the last on Windows.
+_DESKTOP_APP = re.compile(
+    r"(app|tauri|capacitor|vscode-webview|vscode-file)://[^/\s]*|https?://tauri\.localhost"
+)
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
 
 
@@ -43,7 +49,7 @@ def token_of(request: HTTPConnection) -> node_auth.NodeToken | None:
 
 def changes_state(method: str, path: str) -> bool:
     """Some GETs do, as llama-swap made them."""
-    loads = path.startswith(("/upstream/", "/comfyui", "/v1/audio/", "/sdapi/"))
+    loads = path.startswith(("/upstream/", "/comfyui", "/v1/audio/", "/sdapi/", "/lora-adapters"))
     return method not in ("GET", "HEAD", "OPTIONS") or loads or path == "/unload"
 
 
@@ -111,8 +117,9 @@ def _is_our_host(netloc: str, config: Config) -> bool:
     return own or "*" in config.allowed_hosts or _is_listed_host(netloc, config)
 
 
-def _is_listed_origin(origin: str, config: Config) -> bool:
-    return origin in config.allowed_origins or "*" in config.allowed_origins
+def _is_allowed_origin(origin: str, config: Config) -> bool:
+    is_listed = origin in config.allowed_origins or "*" in config.allowed_origins
+    return is_listed or _DESKTOP_APP.fullmatch(origin) is not None
 
 
 def check_browser(headers: Headers, method: str, path: str, config: Config) -> None:
@@ -128,7 +135,7 @@ def check_browser(headers: Headers, method: str, path: str, config: Config) -> N
         fix = "Add that name to allowedHosts in the config, or set apiKeys"
         raise Refusal("host_not_allowed", f"{cause}. {fix}.")
     netloc = source.partition("://")[2]
-    if _is_listed_origin(source, config):
+    if _is_allowed_origin(source, config):
         return
     if source:
         own = netloc == host or site == "same-origin" or _is_listed_host(netloc, config)
@@ -150,7 +157,7 @@ class Access:
         config, headers = self._runtime.config, Headers(scope=scope)
         method, path, origin = scope.get("method", "POST"), scope["path"], headers.get("origin")
         app = self._app
-        if origin and (config.api_keys or _is_listed_origin(origin.lower(), config)):
+        if origin and (config.api_keys or _is_allowed_origin(origin.lower(), config)):
             send = _allowing(origin, origin.lower() in config.allowed_origins, send)
         try:
             if node_auth.HEADER in headers:

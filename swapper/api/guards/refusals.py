@@ -9,11 +9,14 @@ from swapper.api.dialects import error_response
 from swapper.errors import Refusal, internal_error, quote
 from swapper.runtime import Runtime
 
+LONGEST_LOGGED_MESSAGE = 400
+
 
 def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
     if refusal.code != "model_not_loaded":  # polls would fill the log
-        status, code = refusal.status, refusal.code
-        runtime.events.publish("refusal", route=quote(path), status=status, code=code)
+        message = runtime.config.redact(refusal.message)[:LONGEST_LOGGED_MESSAGE]
+        facts = {"status": refusal.status, "code": refusal.code, "error_message": message}
+        runtime.events.publish("refusal", route=quote(path), **facts)
     return error_response(path, refusal)
 
 

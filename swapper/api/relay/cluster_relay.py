@@ -6,7 +6,8 @@ from typing import NamedTuple
 import anyio
 
 from swapper.api.relay.downstream import Downstream
-from swapper.api.relay.exchange import Exchange, Outbound, ReplyFailed, Target
+from swapper.api.relay.exchange import Exchange, ReplyFailed
+from swapper.api.relay.outbound import Outbound, Target
 from swapper.api.relay.relay import Relay
 from swapper.api.relay.resumable import Streams
 from swapper.cluster import node_auth

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from starlette.types import Send
 
-from swapper.api.dialects import error_response, errors_of, replies, sse
+from swapper.api.dialects import api_of, error_response, sse
+from swapper.api.dialects.base import Json
 from swapper.api.guards.access import RawHeaders
 from swapper.cache.conversations import Usage
 from swapper.errors import Refusal
@@ -20,18 +21,20 @@ class Downstream:
 
     def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
         self._send, self._result, self._path = send, call.result, call.route
-        self._cookies, self._report, self._dialect = cookies, report, errors_of(call.route)
+        self._cookies, self._report, self._dialect = cookies, report, api_of(call.route)
         self._is_sse = self._dialect.stream_type == sse.CONTENT_TYPE  # only that has comments
         self.started = False  # the status has been sent, if only for keep-alives
         self.relaying = False  # the model's own reply has begun
+        self.is_complete = False  # its last event has been sent, so the client may hang up
         self.ended = False
+        self.is_held_back = False  # for now, in the middle of that reply
         self.moved_at: float | None = None  # when that reply last made progress
         self.is_stream = False
 
     async def keep_alive(self, data: bytes) -> None:
         if not self.started:
             await self._start(200, STREAM_HEADERS, is_stream=True)
-        if not self.relaying:
+        if (self.is_held_back or not self.relaying) and not self.ended:
             await self._body(data)
 
     async def comment(self, data: bytes, status: int, headers: RawHeaders) -> None:
@@ -51,8 +54,18 @@ class Downstream:
             await self._body(b"".join(b": %s: %s\n" % pair for pair in self._report()) + b"\n")
 
     async def write(self, data: bytes) -> None:
-        self.moved_at = time.monotonic()
+        self.moved_at, self.is_held_back = time.monotonic(), False
         await self._body(data)
+
+    def hold_back(self, *, is_moving: bool) -> None:
+        """A reply that waits for its turn is not stalled."""
+        self.moved_at, self.is_held_back = time.monotonic() if is_moving else None, True
+
+    def note_server_error(self, error: Json, message: str, *, is_event: bool) -> None:
+        self._result.message = message
+        if is_event:  # else the status tells
+            is_refusal = isinstance(status := error.get("code"), int) and 400 <= status < 500
+            self._result.error = "invalid_request" if is_refusal else "model_failed"
 
     def note(self, usage: Usage | None, error: str | None) -> None:
         self._result.usage, self._result.error = usage or self._result.usage, error
@@ -62,11 +75,6 @@ class Downstream:
         await self._body(data, more=False)
 
     async def whole(self, status: int, headers: RawHeaders, data: bytes) -> None:
-        if self.started and (piece := replies.decode(data)) and piece.error:
-            code = "invalid_request" if status < 500 else "model_failed"
-            self.relaying, self._result.error, text = True, code, replies.error_text(piece)
-            await self.end(self._dialect.error_event(status, code, text))
-            return
         length = (b"content-length", str(len(data)).encode())
         await self.begin(status, [*headers, length], is_stream=False)
         await self.end(data)

@@ -4,8 +4,8 @@ It is one raw ASGI response because nothing else cancels a handler whose client 
 """
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator
 from urllib.parse import quote
 
 import anyio
@@ -14,11 +14,12 @@ from starlette.types import Receive, Scope, Send
 from swapper.api.dialects.base import Dialect
 from swapper.api.guards.access import RawHeaders
 from swapper.api.relay.downstream import Downstream
-from swapper.api.relay.exchange import Exchange, Outbound, Overflowed, ReplyFailed, Target
+from swapper.api.relay.exchange import Exchange, Overflowed, ReplyFailed
+from swapper.api.relay.outbound import Outbound, Target
 from swapper.api.relay.resumable import Stream, Streams
 from swapper.config.sections import Peer
 from swapper.errors import Refusal, internal_error
-from swapper.runtime import Call, Runtime
+from swapper.runtime import Call, Lease, Runtime
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
 LONGEST_KEEP_ALIVE_GAP = 10
@@ -96,20 +97,25 @@ class Relay:
             self._stream.has_client = False
         goes_on = self._stream and self._stream.is_listed and self._is_resumable()
         if not down.ended and not goes_on:
-            down.note(None, "client_left")
+            down.note(None, None if down.is_complete else "client_left")
             self._work.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
-        if (dialect := self._outbound.dialect) and self._outbound.wants_stream and self.keeps_alive:
+        dialect = self._outbound.dialect if self._outbound.wants_stream else None
+        if dialect and self.keeps_alive:
             await self._show_loading(down, dialect)
-            await self._keep_alive(down, dialect.keep_alives())
-        while limit := self._runtime.config.stall_timeout:
+            await self._keep_alive(down, dialect)
+        while True:
+            config = self._runtime.config
             still_for = time.monotonic() - down.moved_at if down.moved_at else 0
-            if still_for >= limit:
+            if still_for >= (limit := config.stall_timeout or math.inf):
                 message = f"The reply made no progress for {limit:g} s. See stallTimeout."
                 self._interrupt(Refusal("stream_stalled", message))
                 return
-            await anyio.sleep(limit - still_for)
+            gap = min(config.keep_alive_after, LONGEST_KEEP_ALIVE_GAP) if dialect else 0
+            await anyio.sleep(min(limit - still_for, gap or math.inf))
+            if dialect and gap and down.relaying and down.is_held_back:
+                await down.keep_alive(dialect.keep_alive())
 
     async def _show_loading(self, down: Downstream, dialect: Dialect) -> None:
         call, said = self._call, ""
@@ -123,8 +129,8 @@ class Relay:
             said = reason
             await anyio.sleep(0.5)
 
-    async def _keep_alive(self, down: Downstream, signs_of_life: Iterator[bytes]) -> None:
-        config = self._runtime.config
+    async def _keep_alive(self, down: Downstream, dialect: Dialect) -> None:
+        config, sign_of_life = self._runtime.config, dialect.first_keep_alive()
         if not (patience := config.keep_alive_after):
             return
         # It must wake in time to start watching for a stall, too.
@@ -132,7 +138,8 @@ class Relay:
         while not down.relaying:
             left = patience - (time.monotonic() - self._call.arrived_at)
             if left <= 0:
-                await down.keep_alive(next(signs_of_life))
+                await down.keep_alive(sign_of_life)
+                sign_of_life = dialect.keep_alive()
             await anyio.sleep(gap if left <= 0 else min(gap, left + 0.002))
 
     async def _answer(self, down: Downstream) -> None:
@@ -152,22 +159,26 @@ class Relay:
         return await exchange.finish()
 
     async def _pass_leased(self, down: Downstream) -> Exchange:
-        runtime, alone, tried_before = self._runtime, False, False
+        requests, alone, tried_before, begun = self._runtime.requests, False, False, None
         while True:
-            async with runtime.requests.lease(self._call, alone=alone) as lease:
-                self._granted()
-                target = Target.of_lease(lease, runtime.config)
-                exchange = Exchange(self._outbound, target, down)
-                try:
-                    await exchange.run()
-                    return exchange
-                except Overflowed:
-                    alone = True
-                except ReplyFailed as cut:
-                    failure = await lease.wait_for_failure()
-                    if down.relaying or tried_before or (cut.reached and not failure):
-                        raise self._broken(cut, failure) from None
-                    tried_before = True
+            async with requests.lease(self._call, alone=alone) as first:
+                lease: Lease | None = first
+                while lease:
+                    self._granted()
+                    target = Target.of_lease(lease, self._runtime.config)
+                    exchange = Exchange(self._outbound, target, down, begun)
+                    try:
+                        await exchange.run()
+                        return exchange
+                    except Overflowed:
+                        alone, begun = True, exchange.reply if down.relaying else None
+                        down.hold_back(is_moving=False)
+                        lease = await requests.run_alone(lease)
+                    except ReplyFailed as cut:
+                        failure, lease = await lease.wait_for_failure(), None
+                        if down.relaying or tried_before or (cut.reached and not failure):
+                            raise self._broken(cut, failure) from None
+                        tried_before = True
 
     def _granted(self) -> None:
         """The request has its model and slot."""

@@ -12,7 +12,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from swapper.api.guards.access import owner_of, without_keys
-from swapper.api.relay.exchange import Target
+from swapper.api.relay.outbound import Target
 from swapper.config.types import COMFYUI, Model, PeerModel
 from swapper.errors import Refusal, not_loaded
 from swapper.runtime import Call, Runtime

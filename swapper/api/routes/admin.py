@@ -139,8 +139,7 @@ async def set_slot_tags(request: Request) -> Response:
 
 
 routes = [
-    Route("/health", health),
-    Route("/wol-health", health),
+    *(Route(path, health) for path in ("/health", "/v1/health", "/wol-health")),
     Route("/api/reload", reload, methods=["POST"]),
     Route("/api/pause", pause, methods=["POST"]),
     Route("/api/resume", resume, methods=["POST"]),

@@ -8,10 +8,12 @@ import anyio
 from starlette.requests import Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import json_response, sse
 from swapper.api.routes.live_feed import live_response
+from swapper.api.routes.passthrough import pass_by_query
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
 from swapper.telemetry.events import Event
@@ -76,7 +78,9 @@ async def recent_requests(request: Request) -> Response:
     return json_response({"requests": list(runtime_of(request).activity.requests)})
 
 
-async def get_metrics(request: Request) -> Response:
+async def get_metrics(request: Request) -> ASGIApp:
+    if request.query_params.get("model"):
+        return await pass_by_query(request)
     return Response(context_of(request).metrics.render(), media_type=metrics.CONTENT_TYPE)
 
 

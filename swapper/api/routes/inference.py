@@ -12,8 +12,8 @@ from swapper.api.dialects import DIALECTS, cache_options, dialect_of, json_respo
 from swapper.api.dialects.body import Body
 from swapper.api.guards.access import owner_of, token_of, without_keys
 from swapper.api.relay.cluster_relay import ClusterRelay, Forwarded
-from swapper.api.relay.exchange import Outbound
 from swapper.api.relay.filters import apply_filters
+from swapper.api.relay.outbound import Outbound
 from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
 from swapper.cluster.overview import remote_models
@@ -24,11 +24,20 @@ from swapper.system.hashing import digest
 
 CONTROL_PATH = "/v1/chat/completions/control"  # acts on a running reply, so it never waits
 POLL_PATHS = ("/props", CONTROL_PATH)
+FEWEST_BYTES_PER_TOKEN = 3  # in ordinary text and code
 _GENERATING = [dialect.paths[0] for dialect in DIALECTS]
+# The rest of those that llama.cpp's router relays by the body's `model`.
+_LLAMA_PATHS = (
+    *("/chat/completions", "/completions", "/responses", "/embedding", "/embeddings"),
+    *("/tokenize", "/detokenize", "/apply-template", "/v1/systemone"),
+    *(f"{v}/{api}/input_tokens" for v in ("", "/v1") for api in ("chat/completions", "responses")),
+    *("/tts", "/audio/speech", "/audio/transcriptions"),
+)
 _VERSIONED = ["/v1/messages/count_tokens", "/v1/embeddings", "/v1/rerank", "/v1/reranking"]
 POST_PATHS = (
     *_GENERATING,
     *_VERSIONED,
+    *_LLAMA_PATHS,
     *(f"/v{path[3:]}" for path in _GENERATING + _VERSIONED if path.startswith("/v1/")),
     *(CONTROL_PATH, "/rerank", "/reranking", "/audioapi/v1/tasks/run"),
     *("/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/voices"),
@@ -60,7 +69,7 @@ async def infer(request: Request) -> ASGIApp:
         raise unknown("model", name, sorted(known))
 
     local = _filtered(outbound, target, name, asked)
-    local.is_poll = path in POLL_PATHS
+    local.is_poll, local.name = path in POLL_PATHS, name
     if node is None or isinstance(target, PeerModel) or local.is_poll:
         return relay(request, local, target)
     call = _call(request, local, target)
@@ -84,6 +93,15 @@ def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
     """The name after the default, the active profile and any selector."""
     context = context_of(request)
     name = context.names.pinned(asked)
+    if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
+        preferred = preferred and _by_selector(request, outbound, context.names.pinned(preferred))
+        tokens = int(request.headers.get("content-length", 0)) // FEWEST_BYTES_PER_TOKEN
+        return context.names.warmest(preferred, tokens)
+    return _by_selector(request, outbound, name)
+
+
+def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
+    context = context_of(request)
     if selector := context.runtime.config.selectors.get(name):
         key, is_new = _conversation_key(request, outbound)
         tag = cache_options.tag_of(request.headers)

@@ -15,6 +15,8 @@ from swapper.config.sections import Advertised, Selector
 from swapper.config.types import Model, is_pattern
 
 STARTED = int(time.time())
+# As OpenRouter, vLLM and Anthropic name it. llama-server has `meta.n_ctx`.
+_CONTEXT_FIELDS = ("context_length", "max_model_len", "max_input_tokens")
 
 
 def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None = None) -> Json:
@@ -30,8 +32,6 @@ def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None =
     entry |= {field: text.strip() for field, text in words.items() if text.strip()}
     if isinstance(about, Model):
         entry |= _capabilities(about.capabilities)
-        if about.capabilities.context:
-            entry["meta"]["n_ctx"] = about.capabilities.context
     return entry
 
 
@@ -52,7 +52,6 @@ def _capabilities(can: Advertised) -> Json:
         "architecture": {name: value for name, value in architecture.items() if value},
         "capabilities": {name: True for name, has in abilities.items() if has},
         "supported_parameters": ["tools", "tool_choice"] * can.tools,
-        "context_length": can.context,
     }
     return {name: value for name, value in fields.items() if value}
 
@@ -61,11 +60,8 @@ def _entries(context: Context) -> Iterator[Json]:
     runtime, config = context.runtime, context.runtime.config
 
     def is_loaded(name: str) -> bool:
-        if selector := config.selectors.get(name):
-            targets = selector.targets[:1] if selector.strategy == "pin" else selector.targets
-            return any(map(is_loaded, targets))
-        model = config.find(name)
-        return model is not None and runtime.view.model(model.id).is_serving
+        models = filter(None, map(config.find, context.names.targets(name)))
+        return any(runtime.view.model(model.id).is_serving for model in models)
 
     for name, peer_model in config.peer_models.items():
         if name == peer_model.id:
@@ -90,13 +86,32 @@ def _entries(context: Context) -> Iterator[Json]:
             yield _entry(name, is_loaded(name), meta, selector)
     for name, target in context.names.pins.items():
         if target and name not in config.models and name not in config.selectors:
-            yield _entry(name, is_loaded(target), {"type": "profile"})
+            yield _entry(name, is_loaded(name), {"type": "profile"})
+
+
+def _with_abilities(entry: Json, context: Context) -> Json:
+    """A name that stands for several models has the least of their contexts."""
+    config, view, name = context.runtime.config, context.runtime.view, entry["id"]
+    elsewhere = remote_models(context.node) if context.node else {}
+    found: list[tuple[int | None, str | None]] = []
+    for target in context.names.targets(name):
+        if target in elsewhere:
+            found.append((elsewhere[target].context, elsewhere[target].kind))
+        if isinstance(model := config.destination(target, patterns=not found), Model):
+            found.append((view.model(model.id).context(), view.model(model.id).kind()))
+    if tokens := min((tokens for tokens, _ in found if tokens), default=None):
+        entry |= dict.fromkeys(_CONTEXT_FIELDS, tokens)
+        entry["meta"]["n_ctx"] = tokens
+    kind = next((kind for _, kind in found if kind), None)
+    default = config.find(config.default_model) if config.default_model else None
+    is_default = name == (default.id if default else config.default_model)
+    return entry | {"swapper": {"kind": kind, "default": is_default}}
 
 
 async def _listed(request: Request) -> dict[str, Json]:
     context = context_of(request)
     await context.reloader.look_for_models(max_age=0.5)
-    entries = {entry["id"]: entry for entry in _entries(context)}
+    entries = {entry["id"]: _with_abilities(entry, context) for entry in _entries(context)}
     return {name: entries[name] for name in sorted(entries) if context.names.pins.get(name, name)}
 
 
@@ -107,6 +122,9 @@ async def list_models(request: Request) -> Response:
 async def get_model(request: Request) -> Response:
     context, name = context_of(request), request.path_params["name"]
     listed, model = await _listed(request), context.runtime.config.find(name)
+    if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
+        name = context.names.warmest(preferred, 0)
+        model = context.runtime.config.find(name)
     if entry := listed.get(name) or listed.get(model.id if model else name):
         return json_response(entry)
     raise context.names.unknown(name)

@@ -1,4 +1,4 @@
-"""/upstream/MODEL/PATH and /comfyui/PATH: any route of a model's own server."""
+"""Routes of a model's own server: /upstream/MODEL/PATH, /comfyui/PATH, and some with ?model=."""
 
 import re
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import dialect_of, error_response
 from swapper.api.guards.limits import read_json
-from swapper.api.relay.exchange import Outbound
+from swapper.api.relay.outbound import Outbound
 from swapper.api.relay.payloads import spool
 from swapper.api.routes import resuming
 from swapper.api.routes.inference import CONTROL_PATH, relay
@@ -23,6 +23,7 @@ from swapper.engines.parking import parking_for
 from swapper.errors import Refusal
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+_REALTIME = "/v1/realtime"
 _ICON_OR_FONT = re.compile(r"\.(svg|ico|webp|webmanifest|woff2?|ttf|map)$")
 
 
@@ -88,8 +89,28 @@ def _only_watches(request: Request, path: str, model: Model) -> bool:
     return bool(is_llama and is_from_page and not is_page)  # another server may generate for a GET
 
 
+async def address_by_query(request: HTTPConnection) -> Address:
+    """As in llama.cpp's router, the body of a POST may name the model too."""
+    context, name = context_of(request), request.query_params.get("model")
+    if not name and isinstance(request, Request) and (await request.body()).lstrip()[:1] == b"{":
+        name = str((await read_json(request)).get("model") or "")
+    if not context.runtime.config.destination(name := context.names.pinned(name)):
+        await context.reloader.look_for_models()
+    if (target := context.runtime.config.destination(name)) is None:
+        raise context.names.unknown(name)
+    return Address(target, quote(request.scope["path"]), may_load=True)
+
+
+async def pass_by_query(request: Request) -> ASGIApp:
+    return await _pass(request, await address_by_query(request))
+
+
 async def pass_through(request: Request) -> ASGIApp:
-    runtime, address = runtime_of(request), address_of(request)
+    return await _pass(request, address_of(request))
+
+
+async def _pass(request: Request, address: Address) -> ASGIApp:
+    runtime = runtime_of(request)
     target, is_read = address.target, request.method in ("GET", "HEAD")
     if not address.path:
         last = request.scope["raw_path"].decode("latin-1").rpartition("/")[2]
@@ -116,7 +137,8 @@ async def pass_socket(socket: WebSocket) -> None:
     from swapper.api.relay import sockets  # few set-ups ever need its imports
 
     try:
-        target, path, may_load = address_of(socket)
+        is_named = socket.scope["path"] == _REALTIME
+        target, path, may_load = await address_by_query(socket) if is_named else address_of(socket)
         await sockets.bridge(runtime_of(socket), socket, target, path, may_load=may_load)
     except Refusal as refusal:
         await socket.send_denial_response(error_response(socket.scope["path"], refusal))
@@ -125,5 +147,8 @@ async def pass_socket(socket: WebSocket) -> None:
 _PATHS = ("/upstream/{rest:path}", "/comfyui/{rest:path}")
 routes: list[BaseRoute] = [
     *(Route(path, pass_through, methods=_METHODS) for path in ("/comfyui", *_PATHS)),
-    *(WebSocketRoute(path, pass_socket) for path in _PATHS),
+    *(WebSocketRoute(path, pass_socket) for path in (*_PATHS, _REALTIME)),
+    Route("/slots", pass_by_query),
+    Route("/lora-adapters", pass_by_query, methods=["GET", "POST"]),
+    *(Route(path, pass_by_query, methods=["POST"]) for path in ("/slots/{id:int}", "/props")),
 ]

@@ -56,7 +56,9 @@ class Grant:
             return replace(before, is_saved=False) if isinstance(before, Cached) else "unknown"
         if may_not_have_begun and slot.record and slot.record.rewound:
             return "unknown"  # to be rewound again, it would have to be evaluated in full
-        tokens = usage.reused + usage.evaluated + usage.generated if usage else slot.reserved
+        tokens = (
+            usage.reused + usage.evaluated + usage.generated if usage else slot.reserved.expected
+        )
         record = Record(
             scope=self.request.scope,
             text=asks.prompt.text + outcome.reply,

@@ -26,6 +26,12 @@ class Left(Event):
     is_forgotten: bool = False
 
 
+class ToolCallSent(Event):
+    """From then on its reply can't be continued."""
+
+    number: int
+
+
 class Polled(Event):
     number: int
     busy: set[int] | None  # None: the server didn't say

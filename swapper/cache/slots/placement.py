@@ -7,13 +7,14 @@ from typing import Literal
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
-from swapper.cache.slots.state import InRamCache, Slot, SlotRequest
+from swapper.cache.slots.state import InRamCache, Reservation, Slot, SlotRequest
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.errors import Refusal, quote
 
 CacheUse = Literal["slot", "restored", "seeded", "miss"]
 CHANCE_MATCH = 8  # bytes with which two different messages may well both start
+MEANT_LIMIT = 2048  # tokens; agents send a larger max_tokens with every request, whatever it is
 Stored = Snapshot | InRamCache
 
 
@@ -30,7 +31,7 @@ class Placement:
     slot: Slot
     cache: CacheUse
     reason: str  # why some of the prompt must be evaluated again, if so
-    reserved: int
+    reserved: Reservation
     match: Match | None = None
     save: Sequence[Slot] = ()  # unless a snapshot holds them already
     erase: Sequence[Slot] = ()
@@ -90,8 +91,12 @@ class Placer:
         if match and not can_save and match.source is not target:
             match = self._match(target)
 
-        reserved, open_ended = self._reservation(match)
-        room = (pool or 0) - sum(slot.reserved for slot in self.slots if slot.busy)
+        reservation = self._reservation(match)
+        sharing = [reservation, *(slot.reserved for slot in self.slots if slot.busy)]
+        # An overflow fails every running request, so it is risked only if all would survive it.
+        may_risk = all(other.survives_overflow for other in sharing)
+        reserved, *taken = (other.expected if may_risk else other.by_limit for other in sharing)
+        room = (pool or 0) - sum(taken)
         others = sorted((s for s in idle if s is not target and s.record), key=_worth)
         wanted = reserved + sum(slot.tokens for slot in others)
         crowded = pool is not None and wanted > room
@@ -110,14 +115,16 @@ class Placer:
 
         borrowed = [slot for slot in idle if slot is not target] if asks.choices > 1 else []
         at_risk = [*erase, *borrowed]
-        if open_ended and pool and wanted > room / 2:
+        if reserved < reservation.most and pool and wanted > room / 2:
             at_risk += others  # a long reply makes the server drop them without a word
         if self._would_lose(target.record):
             at_risk.append(target)
         save = [slot for slot in dict.fromkeys(at_risk) if can_save and slot.record]
-        reserved, erase = pool if request.alone and pool else reserved, erase if can_save else []
+        if request.alone and pool:
+            reservation = Reservation(pool, pool, pool)
+        erase = erase if can_save else []
         cache, reason = _cache_use(match, target), self._reason(match, snapshots)
-        return Placement(target, cache, reason, reserved, match, save, erase, borrowed)
+        return Placement(target, cache, reason, reservation, match, save, erase, borrowed)
 
     def _match(self, source: Slot | Stored) -> Match | None:
         asks, record = self.request.asks, source.record
@@ -174,16 +181,23 @@ class Placer:
                 return source
         return min(free, key=_worth)
 
-    def _reservation(self, match: Match | None) -> tuple[int, bool]:
-        """Tokens for the prompt and its reply, and whether the reply may outgrow them."""
+    def _reservation(self, match: Match | None) -> Reservation:
         asks, exact, context = self.request.asks, self.request.exact_tokens, self.limits.context
         spared = max(0, match.shared - match.record.tokens) if match else 0
         tokens = asks.prompt.most_tokens - spared if exact is None else exact
-        limit = asks.max_tokens or self.limits.longest_reply
-        open_ended = limit is None or (exact or 0) + limit > context
-        reply = self.stats.generous_reply(context) if open_ended or not limit else limit
-        needed = max(tokens + reply * asks.choices, match.record.tokens if match else 0)
-        return min(needed, context), open_ended
+        limit = asks.max_tokens or self.limits.longest_reply or context
+        usual = min(limit, self.stats.generous_reply(context))
+        by_limit = limit if (exact or 1) + limit <= context else usual
+        expected = by_limit if limit <= MEANT_LIMIT else usual
+
+        def with_prompt(reply: int) -> int:
+            needed = max(tokens + reply * asks.choices, match.record.tokens if match else 0)
+            return min(needed, context)
+
+        survives = not asks.is_streamed or (asks.can_continue and self.limits.continues_replies)
+        return Reservation(
+            with_prompt(expected), with_prompt(by_limit), with_prompt(limit), survives
+        )
 
     def _would_lose(self, record: Record | None) -> bool:
         """Whether running where this is overwrites something that may be asked for again."""

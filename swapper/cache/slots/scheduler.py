@@ -19,7 +19,7 @@ from swapper.cache.records import Record, Scope
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
-from swapper.cache.slots.state import Slot, SlotRequest
+from swapper.cache.slots.state import PREPARING, Reservation, Slot, SlotRequest
 from swapper.cache.slots.transfers import SnapshotIndex, Transfers
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
@@ -68,6 +68,12 @@ class SlotScheduler:
             self._is_saving_ahead = any(isinstance(a, m.Save) and a.is_ahead for a in more)
         return actions
 
+    @property
+    def may_overflow(self) -> bool:
+        """Whether the running replies would, if each went on to its limit."""
+        most = [slot.reserved.most for slot in self.slots if slot.busy]
+        return len(most) > 1 and sum(most) > (self._limits.pool or math.inf)
+
     def next_deadline(self) -> float:
         """When TimePassed is next due."""
         return min(self._idle_at, self._sleepy_at())
@@ -96,6 +102,9 @@ class SlotScheduler:
                 yield from self._release(grant, outcome, now)
             case m.Left(number):
                 self._drop(number)
+            case m.ToolCallSent(number) if grant := self._running.get(number):
+                slot = grant.placement.slot
+                slot.reserved = replace(slot.reserved, survives_overflow=False)
             case m.Polled(number, busy):
                 yield from self._keep_polling(*self.lingering.pop(number), busy)
             case m.Retagged(tags):
@@ -276,7 +285,7 @@ class SlotScheduler:
         for slot in grant.held:
             slot.busy = True
         grant.placement.slot.reserved = grant.placement.reserved
-        grant.request.waits_for = "its cache to be put in a slot"
+        grant.request.waits_for = PREPARING
         self._preparing, self._has_guessed = grant, self._has_guessed or not grant.pinned
         self.transfers.prepare(grant)
 
@@ -326,7 +335,7 @@ class SlotScheduler:
             yield m.Poll(grant.request.number, POLL_PAUSES[min(polls, len(POLL_PAUSES) - 1)])
         else:
             for slot in grant.held:
-                slot.busy, slot.reserved = False, 0
+                slot.busy, slot.reserved = False, Reservation()
             if self.transfers.can_save_ahead and not (
                 self.waiting or any(s.busy for s in self.slots)
             ):

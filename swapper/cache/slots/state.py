@@ -7,6 +7,8 @@ from swapper.cache.conversations import Conversation
 from swapper.cache.records import Record, Scope
 from swapper.engines.capabilities import Fields, Lora
 
+PREPARING = "its cache to be put in a slot"
+
 
 @dataclass(frozen=True)
 class Cached:
@@ -26,6 +28,16 @@ class InRamCache:
 Contents = Cached | Literal["empty", "unknown"]
 
 
+@dataclass(frozen=True)
+class Reservation:
+    """Tokens of the pool for a prompt and its reply."""
+
+    expected: int = 0  # by what replies really use
+    by_limit: int = 0  # by the request's own limit, where that fits the context
+    most: int = 0
+    survives_overflow: bool = True  # its client would not notice one
+
+
 @dataclass(eq=False)
 class Slot:
     id: int
@@ -36,7 +48,7 @@ class Slot:
     restored: int = 0  # bytes of its text that came from a file, and so may have no checkpoints
     used: bool = False  # whether the server has ever run anything in it
     busy: bool = False
-    reserved: int = 0  # tokens of the pool, while busy
+    reserved: Reservation = Reservation()  # while busy
     used_at: float = 0.0
 
     @property

@@ -2,14 +2,17 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import anyio
 import httpx
 import msgspec
 
+from swapper.engines import message_order
 from swapper.engines.capabilities import EngineError, Fields, Lora
 from swapper.engines.launch import ReadyProcess
+from swapper.engines.llama.chat_probe import ChatProbe
 from swapper.system.transport import fetch, send
 
 _UNREADABLE = ValueError, LookupError, TypeError
@@ -23,6 +26,10 @@ def lora_field(lora: Lora) -> list[dict[str, float]]:
 class LlamaClient:
     started: ReadyProcess
     auth: dict[str, str]
+
+    @cached_property
+    def chat(self) -> ChatProbe:
+        return ChatProbe(self.call)
 
     async def call(self, path: str, body: Fields | None = None, shape: Any = Any) -> Any:
         request = httpx.Request(
@@ -107,10 +114,18 @@ class LlamaClient:
 
     async def tokens(self, request: Fields) -> list[int]:
         if "messages" in request:
+            request = {**request, "messages": await self._as_sent(request["messages"])}
             request = await self.call("/apply-template", request, dict[str, Any])
         body = {"content": request.get("prompt"), "add_special": True}
         answer: _Tokens = await self.call("/tokenize", body, _Tokens)
         return answer.tokens
+
+    async def _as_sent(self, messages: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            decoded = msgspec.json.decode(msgspec.json.encode(messages), type=list[dict[str, Any]])
+            if message_order.is_unusual([message.get("role") for message in decoded]):
+                return message_order.joined(decoded, await self.chat.refused_orders(), "text")
+        return messages
 
     async def lasting_tokens(self, request: Fields) -> tuple[list[int], int]:
         """Templates that open a reply with `<think>` leave that out once the reply is history."""

@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
 from swapper.engines import failures
-from swapper.engines.base import Engine, Server, Size
+from swapper.engines.base import Engine, Kind, Server, Size
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Launch, ReadyProcess, Setup
@@ -33,7 +33,7 @@ from swapper.engines.llama import (
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.launching import Start, plan_start
-from swapper.engines.llama.probe import SnapshotProbe, probe, server_parts
+from swapper.engines.llama.probe import SnapshotProbe, continues_replies, probe, server_parts
 from swapper.engines.llama.server import LlamaServer
 from swapper.engines.llama.warnings import command_warnings
 from swapper.engines.llama.what_fits import LlamaEstimator
@@ -70,7 +70,15 @@ class LlamaEngine(Engine):
         command = self._command
         whole, cap = command.number(flags.CONTEXT) or 0, command.number(flags.CONTEXT_PER_SLOT) or 0
         limits = (whole // (1 if command.shares_pool else command.slots), cap)
-        return Size(command.slots, min((limit for limit in limits if limit > 0), default=None))
+        context = min((limit for limit in limits if limit > 0), default=None)
+        return Size(command.slots, context or super().size().context)
+
+    def kind(self) -> Kind | None:
+        if not self.is_named():
+            return None
+        if self._command.generates:
+            return "chat"
+        return "reranker" if self._command.has(flags.RERANKING) else "embedding"
 
     def resized(self, size: Size) -> Model:
         return replace(self.model, cmd=(*self.model.cmd, *flags.size_words(size)))
@@ -154,6 +162,9 @@ class LlamaEngine(Engine):
                 raise EngineError(f"another program took its port {port}. Try again.")
             found = await probe(client, command, ram_cache_off=self._start.is_ram_cache_off)
         found = found and replace(found, fingerprint=fingerprint)
+        if found and found.pool:
+            can = await continues_replies(client, command, found, setup.earlier)
+            found = replace(found, continues_replies=can)
         if found and setup.snapshots and setup.slot_dir:
             trial = SnapshotProbe(client, command, setup.slot_dir, setup.earlier, self.model)
             found = await trial.run(found)

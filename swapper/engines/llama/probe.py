@@ -73,6 +73,15 @@ async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> 
     )
 
 
+async def continues_replies(
+    server: LlamaClient, command: Flags, found: Capabilities, earlier: Capabilities | None
+) -> bool:
+    if earlier and earlier.fingerprint == found.fingerprint and earlier.continues_replies:
+        return True
+    has_grammar = any(command.value(flag) for flag in flags.GRAMMARS)  # it would start again
+    return command.generates and not has_grammar and await server.chat.continues_replies()
+
+
 async def _shared_pool(server: LlamaClient, command: Flags, slots: int, context: int) -> int | None:
     """The server is asked only where the flags leave doubt: that delays its exit for a second."""
     if slots == 1:

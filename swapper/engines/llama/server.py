@@ -9,6 +9,7 @@ from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora
 from swapper.engines.llama import flags
 from swapper.engines.llama.client import LlamaClient, lora_field
 from swapper.engines.llama.flags import Flags
+from swapper.engines.message_order import Order
 
 
 class LlamaServer(Server):
@@ -16,6 +17,7 @@ class LlamaServer(Server):
         slots = client if found and command.generates else None
         super().__init__(client.started.url, client.auth, found, slots, shares_streams=True)
         self._client, self._command = client, command
+        self.name_in_replies = str(found.props.get("model_alias", "")) if found else ""
         self._is_stuck = found is not None and found.ram_cache == "stuck on"
         if self._is_stuck:
             self.warning = (
@@ -37,6 +39,12 @@ class LlamaServer(Server):
 
     def has_overflowed(self, error: str) -> bool:
         return "Context size has been exceeded" in error
+
+    async def refused_orders(self) -> frozenset[Order]:
+        return await self._client.chat.refused_orders() if self.slots else frozenset()
+
+    async def takes_extra_params(self) -> bool:
+        return await self._client.chat.takes_extra_params()
 
     async def after_request(self, path: str) -> None:
         """New default scales must be repeated in every later request."""

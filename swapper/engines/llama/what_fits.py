@@ -1,8 +1,10 @@
 """What would fit: the largest context, the most layers."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from swapper.config.units import GIB
 from swapper.engines.base import Size
@@ -13,6 +15,21 @@ from swapper.engines.llama.memory_use import Files, context_of, from_headers
 from swapper.system.devices import Device, Memory, gpus_of
 
 CONTEXT_STEP = 256
+FIT_MARGIN, FIT_CONTEXT = GIB, 4096  # what --fit leaves free, and the least that it shrinks to
+_OFF = ("off", "0", "false")
+
+
+def _padded(context: int) -> int:
+    return context + -context % CONTEXT_STEP
+
+
+def _longest_context(command: Flags, trained: int) -> int:
+    """The server gives no slot more than the model was trained on, unless it is told otherwise."""
+    overridden = re.findall(r"\.context_length=int:(\d+)", " ".join(command.words))
+    trained, scale = int(overridden[-1]) if overridden else trained, command.value(flags.ROPE_SCALE)
+    if command.value(flags.ROPE_SCALING) == "yarn" and re.fullmatch(r"\d+(\.\d+)?", scale or ""):
+        return int((command.number(flags.YARN_CONTEXT) or trained) * float(scale or 1))
+    return trained
 
 
 class LlamaEstimator:
@@ -22,6 +39,20 @@ class LlamaEstimator:
         self.trained_context = files.model.number("context_length", 4096)
         asked = offload.gpu_layers(command)
         self.gpu_layers = self.layers if asked is None else min(asked, self.layers)
+
+    @cached_property
+    def context_per_request(self) -> int:
+        """As the server will settle it."""
+        command, whole = self._command, _padded(self.context)
+        if not command.number(flags.CONTEXT) and command.value(flags.FIT) not in _OFF:
+            room = {gpu.name: gpu.total - FIT_MARGIN for gpu in gpus_of(self._devices)}
+            whole = min(whole, max(self.largest_context(room), FIT_CONTEXT)) if room else whole
+        limits = (
+            whole if command.shares_pool else _padded(whole // command.slots),
+            command.number(flags.CONTEXT_PER_SLOT) or 0,
+            _longest_context(command, self.trained_context),
+        )
+        return min(limit for limit in limits if limit > 0)
 
     def estimate(self, size: Size | None = None) -> Estimate:
         words = (*self._command.words, *flags.size_words(size or Size()))
@@ -37,7 +68,7 @@ class LlamaEstimator:
         """Left free to, llama-server shrinks itself to the GPU. It then takes all of it."""
         command = self._command
         is_free = offload.gpu_layers(command) is None or not command.number(flags.CONTEXT)
-        if not is_free or command.value(flags.FIT) in ("off", "0", "false"):
+        if not is_free or command.value(flags.FIT) in _OFF:
             return memory
         free = {gpu.name: gpu.total - gpu.used for gpu in gpus_of(self._devices)}
         whole = {name for name in free if budget.get(name, 0) >= free[name] - 2 * GIB}

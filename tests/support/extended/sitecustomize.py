@@ -1,6 +1,5 @@
 """With this folder on PYTHONPATH, swapper has more engines and one more dialect."""
 
-import itertools
 import json
 
 from swapper.api.dialects import DIALECTS
@@ -57,8 +56,8 @@ class Say(Dialect):
     def from_chat_stream(self):
         return lambda piece: json.dumps(piece.choices[0].delta.content or "").encode() + b"\n"
 
-    def keep_alives(self):
-        return itertools.repeat(b'""\n')
+    def keep_alive(self):
+        return b'""\n'
 
     def error_body(self, status, code, message):
         return {"oops": code}

@@ -106,7 +106,7 @@ export function requests(requests) {
   const figures = ["Wait", "Total", "Reused", "Evaluated", "Tokens/s"];
   const rows = requests.slice(-100).reverse().map((call) => {
     const { queue, load, restore, total } = call.seconds;
-    const failure = call.error ?? (call.status >= 400 && `status ${call.status}`);
+    const failure = call.error && [call.error, call.error_message].filter(Boolean).join(" · ");
     const numbers = [duration(queue + load + restore), duration(total), count(call.tokens_reused),
       count(call.tokens_evaluated), count(call.tokens_per_second && Math.round(call.tokens_per_second))];
     return h("tr", { "data-key": call.id },

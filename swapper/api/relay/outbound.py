@@ -1,0 +1,100 @@
+"""A request on its way to a server, and that server."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from swapper.api.dialects import CHAT, dialect_of
+from swapper.api.dialects.base import Dialect
+from swapper.api.dialects.body import Body
+from swapper.api.dialects.cache_options import read_conversation
+from swapper.api.guards.access import RawHeaders
+from swapper.api.relay import resumable
+from swapper.api.relay.payloads import Payload
+from swapper.cache.conversations import Conversation
+from swapper.config.sections import Peer
+from swapper.config.types import Config
+from swapper.runtime import Lease
+
+
+@dataclass
+class Outbound:
+    """A client's request, as it will be sent on."""
+
+    method: str
+    path: str
+    query: bytes
+    headers: RawHeaders
+    body: Payload
+    dialect: Dialect | None = None  # if it generates text, and then the body is JSON
+    chat: Body | None = None  # the body, as that dialect translates it
+    is_poll: bool = False  # it neither loads the model nor keeps it loaded
+    name: str = ""  # by which its model was asked for, after any profile and selector
+    reply_headers: RawHeaders = field(default_factory=list)
+
+    @classmethod
+    def of(cls, request: Request, path: str, body: Payload) -> "Outbound":
+        scope, dialect = request.scope, dialect_of(path) if isinstance(body, Body) else None
+        return cls(request.method, path, scope["query_string"], scope["headers"], body, dialect)
+
+    @property
+    def wants_stream(self) -> bool:
+        stream = self.body.fields.get("stream") if isinstance(self.body, Body) else None
+        return self.dialect is not None and msgspec.json.encode(stream) == b"true"
+
+    @property
+    def stream_name(self) -> str | None:
+        """By which its client may ask for the reply again."""
+        names = (value for name, value in self.headers if name == resumable.HEADER)
+        return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
+
+    def read_conversation(self) -> Conversation | None:
+        """It also sets `chat`."""
+        if not (self.dialect and isinstance(self.body, Body)):
+            return None
+        self.chat, headers = self.dialect.as_chat(self.body), Headers(raw=self.headers)
+        return read_conversation(
+            headers, CHAT if self.chat else self.dialect, self.chat or self.body
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    auth: dict[str, str]  # replaces the client's credentials, if not empty
+    connect_timeout: float = 30
+    header_timeout: float = 0
+    may_keep_streams: bool = False  # else it is not told a stream's name
+    lease: Lease | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    receipt: str | None = None  # what another node must answer with, to show that it is one
+    own_names: tuple[str, ...] = ()  # that it may give as `model`, and clients can't ask for
+    redact: Callable[[str], str] = str
+
+    @classmethod
+    def of_lease(cls, lease: Lease, config: Config) -> "Target":
+        timeouts, server = lease.model.timeouts, lease.server
+        # Without keys of swapper's own, the server's key is what guards it.
+        auth = server.auth if config.api_keys else {}
+        is_unshared = not server.shares_streams and len(config.api_keys) < 2
+        waits = timeouts.connect, timeouts.response_header or 0
+        names = (server.name_in_replies, lease.model.use_model_name) if server.capabilities else ()
+        own = tuple(n for n in names if n and lease.model.id not in (n, config.aliases.get(n)))
+        return cls(
+            server.url, auth, *waits, is_unshared, lease, own_names=own, redact=config.redact
+        )
+
+    @classmethod
+    def of_peer(cls, peer: Peer, config: Config) -> "Target":
+        key, wait = peer.api_key, peer.timeouts.response_header
+        auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
+        wait, is_unshared = 60 if wait is None else wait, len(config.api_keys) < 2
+        return cls(peer.proxy, auth, peer.timeouts.connect, wait, is_unshared, redact=config.redact)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is known to write a whole reply, and the end of a stream, at once."""
+        return bool(self.receipt or (self.lease and self.lease.server.capabilities))

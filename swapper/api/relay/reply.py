@@ -1,0 +1,81 @@
+"""A server's reply, turned into what its client is sent. It may span two requests to the server."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from swapper.api.dialects import sse
+from swapper.api.dialects.base import Dialect
+from swapper.api.dialects.replies import Chunk, ReplyReader, decode, error_in
+from swapper.api.relay.joining import Joiner
+from swapper.api.relay.outbound import Outbound, Target
+
+
+class Reply:
+    def __init__(self, outbound: Outbound, target: Target, dialect: Dialect) -> None:
+        self.reader, self._joiner, self._dialect = ReplyReader(), Joiner(), dialect
+        self._is_ours = target.lease is not None and outbound.dialect is not None
+        self._name = _model_field(outbound.name)
+        self._own_names = [_model_field(name) for name in target.own_names if outbound.name]
+        self._translate: Callable[[Chunk], bytes] | None = None
+        self._unsent: list[bytes] = []
+        self._chunks: list[Chunk | None] = []  # of those events
+        self._is_continued = self.is_translated = self.has_sent_tool_call = False
+
+    def translate_from_chat(self) -> None:
+        self._translate = self._translate or self._dialect.from_chat_stream()
+        self.is_translated = True
+
+    def whole(self, data: bytes, *, is_read: bool) -> bytes:
+        chunk = self.reader.read(data) if is_read else None
+        if self.is_translated and chunk and chunk.choices:
+            data = self._dialect.from_chat(chunk)
+        return self._renamed(data)
+
+    def read(self, events: bytes) -> None:
+        self._unsent.append(events)
+        self._chunks += [self.reader.read(data) for data in sse.payloads(events)]
+
+    def take(self) -> bytes:
+        """What the client gets for the events that have been read."""
+        events, chunks = b"".join(self._unsent), self._chunks
+        self._unsent, self._chunks, self.has_sent_tool_call = [], [], self.reader.has_tool_call
+        self.reader.mark()
+        failure = b""
+        if self._is_ours and self.reader.error:
+            others = [event for event in sse.split(events) if not _is_error(event)]
+            if len(others) < len(sse.split(events)):
+                events = b"".join(others)
+                failure = self._dialect.server_error_event(self.reader.error)
+        if self._is_continued:
+            events = self._joiner.rewrite(events)
+            chunks = [decode(data) for data in sse.payloads(events)]
+        else:
+            for chunk in filter(None, chunks):
+                self._joiner.note(chunk)
+        if self._translate:
+            events = b"".join(map(self._translate, filter(None, chunks)))
+        return self._renamed(events) + failure
+
+    def rewind(self) -> tuple[str, str]:
+        """Drop what has not been sent, and give the reasoning and the text that have."""
+        self._unsent, self._chunks = [], []
+        return self.reader.rewind()
+
+    def continue_after(self, tokens: int) -> None:
+        self._is_continued, self._joiner.tokens_sent = True, tokens
+
+    def _renamed(self, data: bytes) -> bytes:
+        """Inside a text these quotes would be escaped, so only the field itself can match."""
+        for own in self._own_names:
+            data = data.replace(own, self._name)
+        return data
+
+
+def _model_field(name: str) -> bytes:
+    return b'"model":' + msgspec.json.encode(name)
+
+
+def _is_error(event: bytes) -> bool:
+    data = b"".join(sse.payloads(event))
+    return bool((chunk := decode(data)) and error_in(data, chunk))

@@ -1,0 +1,65 @@
+"""What a running llama-server makes of a chat request, as found by trying it."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from swapper.engines import message_order
+from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE, EngineError, Fields
+from swapper.engines.message_order import Message, Order
+
+
+class ChatProbe:
+    """Each is asked at its first use, as a refusal puts an error in the server's own log."""
+
+    def __init__(self, call: Callable[[str, Fields], Awaitable[Any]]) -> None:
+        self._call = call
+        self._refused: frozenset[Order] | None = None
+        self._takes_extra_params: bool | None = None
+
+    async def refused_orders(self) -> frozenset[Order]:
+        if self._refused is None:
+            with contextlib.suppress(EngineError):
+                examples = message_order.EXAMPLES.items()
+                self._refused = frozenset([o for o, roles in examples if await self._loses(roles)])
+        return self._refused or frozenset()
+
+    async def takes_extra_params(self) -> bool:
+        if self._takes_extra_params is None:
+            short, long = ({"messages": [{"role": "user", "content": "a " * n}]} for n in (1, 9))
+            with contextlib.suppress(EngineError):
+                counts = [
+                    await self._count(short),
+                    await self._count(short | {"extra_params": long}),
+                ]
+                self._takes_extra_params = counts[0] != counts[1]
+        return bool(self._takes_extra_params)
+
+    async def continues_replies(self) -> bool:
+        messages = _chat(("user", "assistant"))
+        with contextlib.suppress(EngineError):
+            prompt = await self._prompt({"messages": messages, **CONTINUE_FINAL_MESSAGE})
+            return prompt.endswith(messages[-1]["content"])
+        return False
+
+    async def _loses(self, roles: Sequence[str]) -> bool:
+        messages = _chat(roles)
+        try:
+            prompt = await self._prompt({"messages": messages})
+        except EngineError as error:
+            if not error.status:
+                raise
+            return error.status in (400, 500)
+        return not all(message["content"] in prompt for message in messages)
+
+    async def _count(self, request: Fields) -> object:
+        answer = await self._call("/v1/messages/count_tokens", request)
+        return isinstance(answer, dict) and answer.get("input_tokens")
+
+    async def _prompt(self, request: Fields) -> str:
+        answer = await self._call("/apply-template", request)
+        return str(answer.get("prompt")) if isinstance(answer, dict) else ""
+
+
+def _chat(roles: Sequence[str]) -> list[Message]:
+    return [{"role": role, "content": f"Message{number}"} for number, role in enumerate(roles)]

@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=swapper.schema.json
 # For Aider, Claude Code, Codex and opencode; see docs/clients.md.
 budget: auto
-defaultModel: editor
+defaultModel: architect
 
 macros:
   server: llama-server --port ${PORT} -c 65536

@@ -11,17 +11,13 @@ import subprocess
 import pytest
 
 from tests.support import scripted
-from tests.support.servers import MODELS, ROOT, wait_until
+from tests.support.servers import MODELS, ROOT, free_port, wait_until
 
 PROGRAMS = ROOT / ".local/agents/node_modules/.bin"
 TEMPLATES = ROOT / ".local/llama.cpp-1.0.0/source/models/templates"
 OPENING = "<|im_start|>assistant\n"
 COMMAND = "cat note.txt"
 NOTE = "The key is under the mat."
-# Whatever an agent tries to fetch from elsewhere goes to a closed port.
-OFFLINE = {"NO_PROXY": "127.0.0.1"} | dict.fromkeys(
-    ("HTTP_PROXY", "HTTPS_PROXY"), "http://127.0.0.1:9"
-)
 
 
 def qwen_2_5(path, tool, arguments):
@@ -81,7 +77,10 @@ def test_a_tool_call_and_reuse_after_a_swap(serve, tmp_path, agent, write_model)
         key="a-key",
     )
     (tmp_path / settings).write_text(swapper.cli("connect", agent).stdout)
-    env = {"HOME": str(tmp_path), "PATH": f"{PROGRAMS}:{os.environ['PATH']}", **OFFLINE}
+    env = {"HOME": str(tmp_path), "PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
+    # Whatever an agent tries to fetch from elsewhere goes to a closed port.
+    env |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://127.0.0.1:{free_port()}")
+    env["NO_PROXY"] = "127.0.0.1"
 
     def turn(command):
         before = swapper.status()["totals"]["requests"]

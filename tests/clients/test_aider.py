@@ -22,8 +22,7 @@ def test_three_turns_with_no_retry_and_with_reuse_after_each_swap(serve, tmp_pat
     project.mkdir()
     (project / "greet.py").write_text('def greet(name):\n    print("Hello", name)\n')
     names = ["openai/architect", "openai/editor"]
-    known = {"max_input_tokens": 8192, "litellm_provider": "openai", "mode": "chat"}
-    (project / "metadata.json").write_text(json.dumps(dict.fromkeys(names, known)))
+    recipe = swapper.cli("connect", "aider", "--model", "architect", "--editor", "editor").stdout
     # Models this small don't stop by themselves, and Aider gives up on a reply that hits its limit.
     settings = {
         "edit_format": "whole",
@@ -34,12 +33,10 @@ def test_three_turns_with_no_retry_and_with_reuse_after_each_swap(serve, tmp_pat
     )
     run = subprocess.run(
         [
-            *(AIDER, "greet.py", "--architect", "--model", names[0], "--editor-model", names[1]),
-            *("--weak-model", names[1], "--openai-api-base", f"{swapper.url}/v1"),
-            *("--openai-api-key", "none", "--model-metadata-file", "metadata.json"),
+            *("sh", "-c", f'PATH="{AIDER.parent}:$PATH"\n{recipe}', "aider", "greet.py"),
             *("--model-settings-file", "settings.yml", "--no-git", "--yes-always", "--no-pretty"),
             *("--no-check-update", "--no-analytics", "--no-show-release-notes", "--no-fancy-input"),
-            *("--no-show-model-warnings", "--no-detect-urls", "--no-suggest-shell-commands"),
+            *("--no-detect-urls", "--no-suggest-shell-commands"),
         ],
         input="\n".join([*REQUESTS, "/exit", ""]),
         cwd=project,

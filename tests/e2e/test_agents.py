@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.builds import IS_OLD
 from tests.support.servers import assistant, fake, llama, stream_events, system, user
 from tests.support.texts import prose
 
@@ -158,7 +159,7 @@ CONTEXTS = {
     "-c 0": 8192,
     "-c 20000": 8192,
     "-c 16384 --override-kv llama.context_length=int:65536": 16384,
-    "-c 16384 --rope-scaling yarn --rope-scale 3 --yarn-orig-ctx 4096": 12288,
+    "-c 16384 --rope-scaling yarn --rope-scale 3 --yarn-orig-ctx 4096": 8192 if IS_OLD else 12288,
 }
 
 

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from swapper.cli.recipes import RECIPES
-from tests.support.servers import ROOT, fake, llama, run_cli
+from tests.support.servers import ROOT, fake, free_port, llama, run_cli
 
 ODD = 'it\'s "$(odd)" é'
 MODELS = {
@@ -96,9 +96,9 @@ def test_the_model_can_be_chosen_and_a_mistake_is_explained(serve):
 
 @pytest.mark.parametrize("client", RECIPES)
 def test_the_manual_shows_what_it_prints(client):
-    page = (ROOT / "docs/clients.md").read_text()
+    page, nowhere = (ROOT / "docs/clients.md").read_text(), f"127.0.0.1:{free_port()}"
     command, shown = re.search(
         rf"`swapper (connect {client}[^`]*)` prints.*?```\w+\n(.*?)```", page, re.S
     ).groups()
-    words = [*command.split(), "--config", ROOT / "configs/coding.yaml", "--url", "127.0.0.1:9"]
-    assert run_cli(*words).stdout.replace("127.0.0.1:9", "127.0.0.1:8080") == shown
+    words = [*command.split(), "--config", ROOT / "configs/coding.yaml", "--url", nowhere]
+    assert run_cli(*words).stdout.replace(nowhere, "127.0.0.1:8080") == shown

@@ -69,19 +69,12 @@ REQUESTS = {
 
 def test_the_prompt_and_the_reply_are_the_servers_own(serve, bare, tmp_path):
     (tmp_path / "template").write_text(TEMPLATE)
-    flags = f"--chat-template-file {tmp_path / 'template'}"
+    flags = f"--chat-template-file {tmp_path / 'template'} --no-cache-prompt"  # or ties may differ
     servers = serve({"a": llama(flags=flags)}), bare(flags=f"{flags} --alias a")
 
     def outcome(reply):
-        """The two choose slots in their own ways, and so reuse more or less."""
         fields = comparable(reply.raise_for_status().json())
-        usage = fields.pop("usage")
-        prompt = usage["input_tokens"] + usage["cache_read_input_tokens"]
-        return (
-            fields | {"stop_sequence": None} if IS_OLD else fields,
-            prompt,
-            usage["output_tokens"],
-        )
+        return fields | {"stop_sequence": None} if IS_OLD else fields
 
     for name, fields in REQUESTS.items():
         body = {

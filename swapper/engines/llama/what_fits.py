@@ -27,7 +27,10 @@ def _longest_context(command: Flags, trained: int) -> int:
     """The server gives no slot more than the model was trained on, unless it is told otherwise."""
     overridden = re.findall(r"\.context_length=int:(\d+)", " ".join(command.words))
     trained, scale = int(overridden[-1]) if overridden else trained, command.value(flags.ROPE_SCALE)
-    if command.value(flags.ROPE_SCALING) == "yarn" and re.fullmatch(r"\d+(\.\d+)?", scale or ""):
+    is_stretched = (
+        command.value(flags.ROPE_SCALING) == "yarn" and command.is_recent_build is not False
+    )
+    if is_stretched and re.fullmatch(r"\d+(\.\d+)?", scale or ""):
         return int((command.number(flags.YARN_CONTEXT) or trained) * float(scale or 1))
     return trained
 

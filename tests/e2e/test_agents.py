@@ -1,5 +1,7 @@
 """The shapes of the requests that coding agents send. tests/clients has the agents themselves."""
 
+import json
+
 import pytest
 
 from tests.support.builds import IS_OLD
@@ -195,14 +197,20 @@ def test_a_prompt_that_is_too_long_says_so_after_keep_alives_too(serve, gate):
         bodies = ((path, {"model": "a", "stream": True, **f}) for path, f in TOO_LONG.items())
         requests = (swapper.http.build_request("POST", path, json=body) for path, body in bodies)
         replies = [swapper.http.send(request, stream=True) for request in requests]
+        body, agent = swapper.body("a", "x" * 3000, stream=True), {"user-agent": "opencode/1.19.5"}
+        request = swapper.http.build_request("POST", "/chat/completions", json=body, headers=agent)
+        replies.append(swapper.http.send(request, stream=True))
         gate.touch()
         blocker.rest()
-    chat, responses, messages = (stream_events(reply.iter_lines())[-1] for reply in replies)
+    chat, responses, messages, opencode = (
+        stream_events(reply.iter_lines())[-1] for reply in replies
+    )
     for error in (chat["error"], responses["response"]["error"], messages["error"]):
         assert (error["type"], error["n_ctx"]) == ("exceed_context_size_error", 2048)
         assert error["n_prompt_tokens"] > 3000
     assert (responses["type"], messages["type"]) == ("response.failed", "error")
     assert responses["response"]["error"]["code"] == "context_length_exceeded"
+    assert json.loads(opencode["error"]["message"])["error"]["code"] == "context_length_exceeded"
 
 
 def test_a_replys_model_can_be_asked_for(serve):

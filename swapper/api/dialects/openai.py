@@ -1,5 +1,6 @@
 """OpenAI's APIs, where they differ from the plain dialect."""
 
+import json
 import time
 from collections.abc import Container
 from typing import Any
@@ -78,6 +79,14 @@ class Responses(Dialect):
         """Codex can't read a code that is a number."""
         code = str(code if isinstance(code := error.get("code"), str) else error.get("type"))
         return _failure(error | {"code": _CODES.get(code, code)})
+
+
+def for_client(error: Json, user_agent: bytes) -> Json:
+    """In a stream, opencode compacts only at an error whose message is this event, as JSON."""
+    if not (user_agent.startswith(b"opencode/") and (code := _CODES.get(str(error.get("type"))))):
+        return error
+    event = {"type": "error", "error": {"code": code, "message": error["message"]}}
+    return error | {"message": json.dumps(event)}
 
 
 def _failure(error: Json) -> bytes:

@@ -84,7 +84,7 @@ class Exchange:
         if self._whole is None:
             await self._down.end(self._last)
         elif self._down.started and error:  # after keep-alives
-            await self._down.end(self._dialect.server_error_event(error))
+            await self._down.end(self.reply.error_event(error))
         else:
             await self._down.whole(*self._whole, self._last)
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import msgspec
 
 from swapper.api.dialects import sse
-from swapper.api.dialects.base import Dialect
+from swapper.api.dialects.base import Dialect, Json
+from swapper.api.dialects.openai import for_client
 from swapper.api.dialects.replies import Chunk, ReplyReader, decode, error_in
 from swapper.api.relay.joining import Joiner
 from swapper.api.relay.outbound import Outbound, Target
@@ -15,6 +16,7 @@ class Reply:
     def __init__(self, outbound: Outbound, target: Target, dialect: Dialect) -> None:
         self.reader, self._joiner, self._dialect = ReplyReader(), Joiner(), dialect
         self._is_ours = target.lease is not None and outbound.dialect is not None
+        self._headers = outbound.headers
         self._name = _model_field(outbound.name)
         self._own_names = [_model_field(name) for name in target.own_names if outbound.name]
         self._translate: Callable[[Chunk], bytes] | None = None
@@ -46,7 +48,7 @@ class Reply:
             others = [event for event in sse.split(events) if not _is_error(event)]
             if len(others) < len(sse.split(events)):
                 events = b"".join(others)
-                failure = self._dialect.server_error_event(self.reader.error)
+                failure = self.error_event(self.reader.error)
         if self._is_continued:
             events = self._joiner.rewrite(events)
             chunks = [decode(data) for data in sse.payloads(events)]
@@ -56,6 +58,10 @@ class Reply:
         if self._translate:
             events = b"".join(map(self._translate, filter(None, chunks)))
         return self._renamed(events) + failure
+
+    def error_event(self, error: Json) -> bytes:
+        user_agent = dict(self._headers).get(b"user-agent", b"")
+        return self._dialect.server_error_event(for_client(error, user_agent))
 
     def rewind(self) -> tuple[str, str]:
         """Drop what has not been sent, and give the reasoning and the text that have."""

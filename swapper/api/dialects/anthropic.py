@@ -79,7 +79,7 @@ class Messages(Dialect):
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return sse.named(self.error_body(status, code, message))
 
-    def server_error_event(self, error: Json) -> bytes:
+    def server_error_event(self, error: Json, user_agent: bytes) -> bytes:
         return sse.named({"type": "error", "error": error})
 
 

@@ -81,7 +81,7 @@ class Dialect:
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return sse.event(self.error_body(status, code, message))
 
-    def server_error_event(self, error: Json) -> bytes:
+    def server_error_event(self, error: Json, user_agent: bytes) -> bytes:
         """The server's own error with all its fields, as this API's clients expect it."""
         if self.stream_type != sse.CONTENT_TYPE:
             return self.error_event(502, "model_failed", str(error["message"]))

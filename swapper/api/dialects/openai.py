@@ -30,6 +30,13 @@ class Chat(Dialect):
         messages = [*body.get("messages"), begun]
         return Body({**body.fields, "messages": messages, **CONTINUE_FINAL_MESSAGE})
 
+    def server_error_event(self, error: Json, user_agent: bytes) -> bytes:
+        """In a stream, opencode compacts only at an error whose message is this, as JSON."""
+        if user_agent.startswith(b"opencode/") and (code := _CODES.get(str(error.get("type")))):
+            event = {"type": "error", "error": {"code": code, "message": error["message"]}}
+            error = error | {"message": json.dumps(event)}
+        return super().server_error_event(error, user_agent)
+
     def progress(self, model: str, text: str) -> bytes:
         """As the reply's reasoning, which is how llama-swap shows it."""
         choice = {"index": 0, "delta": {"reasoning_content": text}, "finish_reason": None}
@@ -75,18 +82,10 @@ class Responses(Dialect):
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return _failure(self.error_body(status, code, message)["error"])
 
-    def server_error_event(self, error: Json) -> bytes:
+    def server_error_event(self, error: Json, user_agent: bytes) -> bytes:
         """Codex can't read a code that is a number."""
         code = str(code if isinstance(code := error.get("code"), str) else error.get("type"))
         return _failure(error | {"code": _CODES.get(code, code)})
-
-
-def for_client(error: Json, user_agent: bytes) -> Json:
-    """In a stream, opencode compacts only at an error whose message is this event, as JSON."""
-    if not (user_agent.startswith(b"opencode/") and (code := _CODES.get(str(error.get("type"))))):
-        return error
-    event = {"type": "error", "error": {"code": code, "message": error["message"]}}
-    return error | {"message": json.dumps(event)}
 
 
 def _failure(error: Json) -> bytes:

@@ -6,7 +6,6 @@ import msgspec
 
 from swapper.api.dialects import sse
 from swapper.api.dialects.base import Dialect, Json
-from swapper.api.dialects.openai import for_client
 from swapper.api.dialects.replies import Chunk, ReplyReader, decode, error_in
 from swapper.api.relay.joining import Joiner
 from swapper.api.relay.outbound import Outbound, Target
@@ -61,7 +60,7 @@ class Reply:
 
     def error_event(self, error: Json) -> bytes:
         user_agent = dict(self._headers).get(b"user-agent", b"")
-        return self._dialect.server_error_event(for_client(error, user_agent))
+        return self._dialect.server_error_event(error, user_agent)
 
     def rewind(self) -> tuple[str, str]:
         """Drop what has not been sent, and give the reasoning and the text that have."""

@@ -8,6 +8,7 @@ OLD_LLAMA := 9222
 LLAMA_BUILD ?= $(NEW_LLAMA)
 
 BIN := .venv/bin
+RUN_ENV := .venv/.runs
 ENV := .venv/.ready
 MODELS := .local/models
 TINY := $(MODELS)/tiny-a.gguf
@@ -17,10 +18,10 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-unit test-old test-podman test-clients soak bench gpu-check lint test-setup clean
+.PHONY: run test test-unit test-old test-podman test-clients test-open-webui soak bench gpu-check lint test-setup clean
 .DELETE_ON_ERROR:
 
-run: $(ENV) $(SMALL) $(LARGE)
+run: $(RUN_ENV) $(SMALL) $(LARGE)
 	@$(BIN)/python -m tools.install_programs .local llama-server
 	@printf '\nWhen swapper says that it is listening, try this in another terminal. Then ask "editor".\n\n'
 	@printf '%s\n\n' "  curl http://$(LISTEN)/v1/chat/completions -d '{\"model\": \"architect\", \"messages\": [{\"role\": \"user\", \"content\": \"What is the capital of France?\"}]}'"
@@ -40,7 +41,11 @@ test-podman: test-setup
 	PODMAN="$(PODMAN)" $(PINNED_PATH) pytest tests/e2e/test_containers.py $(ARGS)
 
 test-clients: test-setup $(LARGE) .local/aider/bin/aider .local/agents/package.json
-	$(PINNED_PATH) pytest -rP tests/clients $(ARGS)
+	@$(BIN)/python -m tools.install_programs .local ollama
+	$(PINNED_PATH) pytest -rP tests/clients --ignore tests/clients/test_open_webui.py $(ARGS)
+
+test-open-webui: test-setup .local/open-webui/bin/open-webui
+	$(PINNED_PATH) pytest -rP tests/clients/test_open_webui.py $(ARGS)
 
 soak: test-setup
 	$(PINNED_PATH) python -m tests.support.soak $(ARGS)
@@ -65,18 +70,27 @@ lint: $(ENV)
 clean:
 	rm -rf .venv .local
 
-$(ENV): pyproject.toml requirements-dev.txt
+$(RUN_ENV): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'swapper needs Python 3.11 or later. Name one with: make PYTHON=/path/to/python'; exit 1; }
 	@$(PYTHON) -m venv .venv || { echo 'On Debian and Ubuntu, run: sudo apt install python3-venv'; exit 1; }
-	@echo 'Installing Python packages into .venv'
-	@$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+	@echo 'Installing swapper into .venv, with what converts the two models of the demo'
+	@$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable . gguf ml_dtypes safetensors
+	@touch $@
+
+$(ENV): requirements-dev.txt $(RUN_ENV)
+	@echo 'Installing the tools for development into .venv'
+	@$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
 	@touch $@
 
 # Aider has an environment of its own, as its pins clash with everything else. It needs Python 3.12 or older.
 .local/aider/bin/aider:
 	$(PYTHON) -m venv .local/aider
 	.local/aider/bin/python -m pip install --quiet aider-chat==0.86.2
+
+.local/open-webui/bin/open-webui:
+	$(PYTHON) -m venv .local/open-webui
+	.local/open-webui/bin/python -m pip install --quiet open-webui==0.12.4
 
 .local/agents/package.json:
 	@command -v npm >/dev/null || { echo 'On Debian and Ubuntu, run: sudo apt install npm'; exit 1; }
@@ -85,8 +99,8 @@ $(ENV): pyproject.toml requirements-dev.txt
 $(TINY): tools/tiny_gguf.py | $(ENV)
 	$(BIN)/python -m tools.tiny_gguf $(MODELS)
 
-$(SMALL): | $(ENV)
+$(SMALL): | $(RUN_ENV)
 	@$(BIN)/python -m tools.smollm2_to_gguf HuggingFaceTB/SmolLM2-135M-Instruct $@
 
-$(LARGE): | $(ENV)
+$(LARGE): | $(RUN_ENV)
 	@$(BIN)/python -m tools.smollm2_to_gguf HuggingFaceTB/SmolLM2-360M-Instruct $@

@@ -1,6 +1,7 @@
 """swapper's own errors. Each code is part of the public interface."""
 
 import time
+from typing import Literal, NamedTuple
 
 STATUS = {
     "invalid_request": 400,
@@ -11,6 +12,7 @@ STATUS = {
     "slots_are_managed": 403,
     "parking_is_managed": 403,
     "not_a_node": 403,
+    "not_allowed": 403,
     "not_found": 404,
     "model_not_found": 404,
     "tag_not_found": 404,
@@ -23,6 +25,7 @@ STATUS = {
     "queue_full": 429,
     "internal_error": 500,
     "not_forgotten": 500,
+    "not_supported": 501,
     "model_failed": 502,
     "node_failed": 502,
     "stream_stalled": 502,
@@ -41,6 +44,15 @@ class Refusal(Exception):
 
 class CommandError(Exception):
     """Ends a command with a message that names the cause and the fix."""
+
+
+class Finding(NamedTuple):
+    """Of `swapper doctor`. Only a problem needs fixing."""
+
+    check: str
+    status: Literal["ok", "note", "problem"]
+    message: str
+    fix: str = ""
 
 
 def shutting_down() -> Refusal:

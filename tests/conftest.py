@@ -2,17 +2,36 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.clusters import Cluster, Nats
+from tests.support.newcomer import Newcomer
 from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
 RELEASES = ROOT / "tests/releases"
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-pings",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+expect.set_options(timeout=30_000)
 os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
 Swapper.may_fork = True
+# No test may find the models or the engine of whoever runs it. Podman needs its own home.
+if "PODMAN" not in os.environ:
+    _home = tempfile.TemporaryDirectory(prefix="swapper-tests-")
+    os.environ["HOME"] = _home.name
+    for _name in [n for n in os.environ if n.startswith(("XDG_", "HF_", "LLAMA_CACHE"))]:
+        del os.environ[_name]
+os.environ["OLLAMA_MODELS"] = os.devnull
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)
@@ -58,6 +77,14 @@ def bare():
 
 
 @pytest.fixture
+def newcomer(tmp_path):
+    """Somebody with an empty home, and a hub on loopback."""
+    person = Newcomer(tmp_path / "home")
+    yield person
+    person.hub.shutdown()
+
+
+@pytest.fixture
 def cluster(tmp_path):
     cluster = Cluster(tmp_path, Nats(tmp_path / "nats"))
     yield cluster
@@ -99,3 +126,10 @@ def release(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "xf", RELEASES / request.param, "-C", folder], check=True)
     return {"PYTHONPATH": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        program = Path(shutil.which("chromium")).resolve()
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)

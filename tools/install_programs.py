@@ -7,14 +7,15 @@ FOLDER/bin ends up holding a link to it, so that one PATH entry serves either so
 
 import argparse
 import asyncio
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from rattler import VirtualPackage, install, solve
-
+from swapper.engines.llama import releases
+from swapper.system.storage import engine_folder
 from tools import build_llama
 
 BROWSERS = (
@@ -26,12 +27,18 @@ BROWSERS = (
 )
 
 
-def from_conda_forge(package: str, version: str | None, folder: Path) -> Path:
+def from_conda_forge(package: str, version: str | None, folder: Path, build: str = "") -> Path:
     """Returns the folder that holds its programs."""
     prefix = folder / f"{package}-{version or 'latest'}"
     spec = f"{package} =={version}" if version else package
+    spec = f"{spec} {build}".strip()
 
     async def fetch() -> None:
+        if not importlib.util.find_spec("rattler"):  # `make run` needs it only now
+            pinned = ["--constraint", str(Path(__file__).parents[1] / "requirements-dev.txt")]
+            subprocess.run([sys.executable, "-m", "pip", "install", "-q", *pinned, "py-rattler"])
+        from rattler import VirtualPackage, install, solve
+
         records = await solve(["conda-forge"], [spec], virtual_packages=VirtualPackage.detect())
         await install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
 
@@ -61,6 +68,10 @@ def llama_server(folder: Path, build: str | None) -> Path:
     """A pinned build never comes from PATH."""
     if build is None and (found := shutil.which("llama-server")):
         return Path(found)
+    if build is None and not (folder / "llama.cpp-latest/.installed").exists():
+        fetch = [sys.executable, "-m", "swapper", "engine", "install"]
+        if releases.installed() or subprocess.run(fetch).returncode == 0:
+            return engine_folder() / "llama-server"
     if build == build_llama.VERSION:
         return build_llama.build(folder / f"llama.cpp-{build}") / "llama-server"
     return from_conda_forge("llama.cpp", build, folder) / "llama-server"
@@ -89,7 +100,16 @@ def nats_server(folder: Path, build: str | None) -> Path:
     return Path(found) if found else from_conda_forge("nats-server", None, folder) / "nats-server"
 
 
-PROGRAMS = {"llama-server": llama_server, "chromium": chromium, "nats-server": nats_server}
+def ollama(folder: Path, build: str | None) -> Path:
+    return from_conda_forge("ollama", "0.24.0", folder, "cpu*") / "ollama"
+
+
+PROGRAMS = {
+    "llama-server": llama_server,
+    "chromium": chromium,
+    "nats-server": nats_server,
+    "ollama": ollama,
+}
 
 
 def main() -> None:

@@ -10,14 +10,16 @@ from starlette.requests import ClientDisconnect
 from swapper.api.context import Context
 from swapper.api.guards.access import Access
 from swapper.api.guards.limits import BodyLimits
+from swapper.api.guards.prefixes import Prefixes
 from swapper.api.guards.refusals import Faults, handle
 from swapper.api.routes import ROUTES
 from swapper.errors import Refusal
 
 
-def create_app(context: Context) -> Starlette:
+def create_app(context: Context, ollama_port: int | None = None) -> Starlette:
     runtime, refused = context.runtime, (Refusal, HTTPException, ClientDisconnect)
     guards = [
+        Middleware(Prefixes, ollama_port),
         Middleware(Faults, runtime),
         Middleware(Access, runtime, context.node.auth if context.node else None),
         Middleware(BodyLimits, runtime),

@@ -13,6 +13,7 @@ from swapper.errors import Refusal, quote
 from swapper.runtime import Runtime
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
+from swapper.service.pulls import Pulls
 from swapper.service.reloading import Reloader
 from swapper.telemetry.log import Log
 
@@ -24,8 +25,10 @@ class Context:
     reloader: Reloader
     log: Log
     metrics: Metrics
+    pulls: Pulls
     node: Node | None = None
     streams: Streams = field(default_factory=Streams)
+    reported: set[tuple[str, str]] = field(default_factory=set)  # models, and what they ignored
 
     def status(self) -> dict[str, Any]:
         own = self.runtime.view.status()

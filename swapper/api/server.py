@@ -45,16 +45,19 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 @dataclass(frozen=True)
 class Listening:
-    socket: socket.socket
+    main: socket.socket
     url: str
     certificate: Path | None = None
     key: Path | None = None
+    for_ollama: socket.socket | None = None
 
 
 def _server(context: Context, listening: Listening) -> _Server:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     config = uvicorn.Config(
-        create_app(context),
+        create_app(
+            context, listening.for_ollama.getsockname()[1] if listening.for_ollama else None
+        ),
         lifespan="off",
         log_config=None,
         log_level="error",
@@ -136,6 +139,9 @@ async def serve(
         if context.node:  # so that the first requests know of the other nodes
             jobs.keep_running("the cluster's membership", context.node.membership.run)
             await context.node.membership.has_tried.wait()
+        if listening.for_ollama:
+            host, port = listening.for_ollama.getsockname()[:2]
+            runtime.events.tell(f"Ollama's API is on port {port} of {host}.")
         where = f"{listening.url} (dashboard: /ui)"
         runtime.events.tell(f"swapper {__version__} is listening on {where}")
         systemd.notify("READY=1", _status_line(runtime, listening))
@@ -153,6 +159,6 @@ async def serve(
             jobs.start("starting up", begin)
             if watch_from is not None:
                 jobs.keep_running("watching the config", watch)
-            await server.serve([listening.socket])
+            await server.serve([*filter(None, [listening.main, listening.for_ollama])])
             tasks.cancel_scope.cancel()
     signal.signal(signal.SIGHUP, on_hangup)  # snapshots are still being written

@@ -38,7 +38,7 @@ def _check(args: Namespace) -> dict[str, Any]:
     except (ConfigError, CommandError) as error:
         errors = error.errors if isinstance(error, ConfigError) else [str(error)]
         return {"valid": False, "errors": errors, "warnings": [], "models": {}}
-    warnings += _fit_warnings(config)
+    warnings += fit_warnings(config)
     models = {
         name: {
             "aliases": model.aliases,
@@ -68,13 +68,13 @@ def _notes(models: dict[str, Any]) -> list[str]:
     return [f"no snapshots for {', '.join(names)}: {why}." for why, names in without.items()]
 
 
-def _fit_warnings(config: "Config") -> list[str]:
+def fit_warnings(config: "Config") -> list[str]:
     if config.budget is None:
         return []
     from swapper.cli.offline import books_of
-    from swapper.memory.fit_warnings import fit_warnings
+    from swapper.memory import fit_warnings as of_memory
 
-    return list(fit_warnings(config.models.values(), books_of(config)))
+    return list(of_memory.fit_warnings(config.models.values(), books_of(config)))
 
 
 def schema(args: Namespace) -> None:
@@ -91,12 +91,14 @@ def reload(args: Namespace) -> None:
 
 def init(args: Namespace) -> None:
     from swapper.config.types import Config
+    from swapper.models.stores import Stock
     from swapper.models.writing import as_yaml
     from swapper.service.sources import catalog_of
 
-    entries, notes = catalog_of(places_of(args), budget_of(args)).read(Config())
+    listing = catalog_of(places_of(args), budget_of(args)).read(Config(), Stock())
+    entries, notes = listing.entries, listing.notes
     found = {entry.model.id: entry.model for entry in entries}
-    notes += _fit_warnings(Config(models=found, budget=budget_of(args) or "auto"))
+    notes += fit_warnings(Config(models=found, budget=budget_of(args) or "auto"))
     for note in notes:
         print(printable(note), file=sys.stderr)
     if not entries:

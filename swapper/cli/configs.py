@@ -14,15 +14,12 @@ if TYPE_CHECKING:
     from swapper.service.sources import Source
 
 
-def find_config(given: Path | None) -> Path:
+def find_config(given: Path | None) -> Path | None:
     if named := given or os.environ.get("SWAPPER_CONFIG"):
         return Path(named)
     places = [Path("swapper.yaml"), Path("config.yaml")]
     places += [home / "swapper/config.yaml" for home in (config_home(), Path("/etc"))]
-    if found := next((path for path in places if path.is_file()), None):
-        return found
-    fix = "Name one with --config FILE, or serve a folder of models with `swapper serve FOLDER`"
-    raise CommandError(f"There is no config in {', '.join(map(str, places))}. {fix}.")
+    return next((path for path in places if path.is_file()), None)
 
 
 def places_of(args: Namespace) -> list[Path]:
@@ -40,11 +37,14 @@ def places_of(args: Namespace) -> list[Path]:
 
 
 def _is_config(path: Path) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()
+    return path.suffix.lower() in (".yaml", ".yml", ".ini") and not path.is_dir()
 
 
 def _config_of(args: Namespace) -> Path | None:
-    given = [*filter(None, [args.config]), *filter(_is_config, getattr(args, "paths", ()))]
+    given = [
+        *filter(None, [getattr(args, "config", None)]),
+        *filter(_is_config, getattr(args, "paths", ())),
+    ]
     if len(given) > 1:
         fix = "Give one, or put them in a folder for --config-dir"
         raise CommandError(f"{given[0]} and {given[1]} are both configs. {fix}.")
@@ -65,6 +65,8 @@ def source_of(args: Namespace) -> "Source":
 
     places, config_dir = places_of(args), getattr(args, "config_dir", None)
     file = _config_of(args) if places or config_dir else find_config(_config_of(args))
+    if getattr(args, "as_llama_swap", False) and not (file or places or config_dir):
+        raise CommandError("There is no config.yaml here. Name one with -config FILE.")
     given = {"budget": budget_of(args), "log_format": getattr(args, "log_format", None)}
     overrides = {name: value for name, value in given.items() if value is not None}
     return Source(file, places, config_dir, overrides)
@@ -79,9 +81,10 @@ def read_source(source: "Source") -> tuple["Config", list[str]]:
         raise CommandError(str(error)) from None
 
 
-def split_address(address: str) -> tuple[str, int]:
-    """`:8080` is every interface, and a bare port is loopback."""
-    host, colon, port = address.rpartition(":")
-    if not port.isdecimal() or int(port) > 65535 or "/" in host:
-        raise CommandError(f'"{address}" is no address. Write --listen like 127.0.0.1:8080.')
-    return host.strip("[]") if colon else "127.0.0.1", int(port)
+def listen_address(address: str) -> tuple[str, int]:
+    from swapper.config.values import split_address
+
+    try:
+        return split_address(address)
+    except ValueError as error:
+        raise CommandError(f"--listen: {error}.") from None

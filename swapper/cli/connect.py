@@ -22,7 +22,8 @@ def run(args: Namespace) -> None:
     if not args.model and sum(model.may_chat for model in models) > 1:
         notes.append(f'It uses "{main.name}". Choose another with --model NAME.')
     if client.key:
-        notes.append(f"The client reads its key from {KEY_VARIABLE}.")
+        where = " in ~/.continue/.env" if args.client == "continue" else ""
+        notes.append(f"The client reads its key from {KEY_VARIABLE}{where}.")
     if main.context is None:
         fix = "Give it `capabilities: {context: N}`, so that the client compacts in time"
         notes.append(f'warning: the context of "{main.name}" is not known. {fix}.')

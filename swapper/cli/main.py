@@ -1,6 +1,7 @@
 """The command line. Each command's module is imported only when it runs, to start quickly."""
 
 import argparse
+import difflib
 import gc
 import importlib
 import os
@@ -12,13 +13,24 @@ from typing import Any
 
 from swapper import __version__
 from swapper.cli.recipes import RECIPES
-from swapper.errors import CommandError
+from swapper.errors import CommandError, quote
+from swapper.system.storage import engine_folder
 
 CONFIG_DIR = "merge this folder's .yaml files, after --config"
 _GO_FLAG = re.compile(r"-(config|config-dir|listen|watch-config|tls-cert-file|tls-key-file)(=.*)?")
 _URL = "the running swapper (default: $SWAPPER_URL, else http://127.0.0.1:8080)"
 _PLACES = "./swapper.yaml, ./config.yaml, ~/.config/swapper/config.yaml or /etc/swapper/config.yaml"
 _PATHS = "a GGUF file, or a folder with such files under it"
+# What people type who know Ollama's commands.
+_OLLAMAS = {
+    "swapper": {
+        **dict.fromkeys(("list", "ls", "show"), "models list"),
+        **dict.fromkeys(("rm", "remove", "delete"), "models remove"),
+        **dict.fromkeys(("stop", "unload"), "models unload"),
+        **{"ps": "status", "start": "serve", "chat": "run", "install": "engine install"},
+    },
+    "swapper models": {"ls": "list", "rm": "remove", "delete": "remove", "stop": "unload"},
+}
 _SHARED: dict[str, dict[str, Any]] = {
     "url": {"help": f"{_URL}; its key is read from $SWAPPER_API_KEY"},
     "config": {"type": Path, "metavar": "FILE", "help": f"default: $SWAPPER_CONFIG, {_PLACES}"},
@@ -27,6 +39,17 @@ _SHARED: dict[str, dict[str, Any]] = {
     "paths": {"nargs": "*", "type": Path, "metavar": "PATH", "help": _PATHS},
     "json": {"action": "store_true", "help": "print JSON"},
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices and value not in action.choices:
+            known = {name: name for name in action.choices}
+            known |= _OLLAMAS.get(self.prog, {})
+            if close := difflib.get_close_matches(str(value).lower(), known, n=1):
+                meant = f"{self.prog} {known[close[0]]}" if not action.option_strings else close[0]
+                self.exit(2, f"{self.prog}: there is no {quote(value)}. Did you mean `{meant}`?\n")
+        super()._check_value(action, value)
 
 
 def _command(parent: Any, name: str, summary: str, runs: str, shared: str = "") -> Any:
@@ -45,16 +68,25 @@ def _group(parent: Any, name: str, summary: str) -> Any:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="swapper",
         description="Serve several local LLMs at one address: swap them within a memory budget, "
         "cut no reply, and keep every conversation's cache.",
-        epilog="To begin: `swapper serve ~/models`, then open http://127.0.0.1:8080/ui. "
+        epilog="To begin: `swapper run ggml-org/gemma-3-1b-it-GGUF`, or `swapper serve`. "
         "llama-swap's flags work too, as in `swapper -config config.yaml`.",
     )
     parser.add_argument("--version", action="version", version=f"swapper {__version__}")
     parser.set_defaults(runs=None, help_of=parser)
     commands = parser.add_subparsers(metavar="COMMAND")
+
+    summary = "chat with a model; it is pulled, and a server is started, if need be"
+    chat = _command(commands, "run", summary, "chat:run", "url config budget")
+    chat.add_argument("name", metavar="NAME", help="a model, or REPO[:QUANT] on Hugging Face")
+    chat.add_argument("prompt", nargs="*", metavar="PROMPT", help="it follows any standard input")
+    chat.add_argument("--yes", "-y", action="store_true", help="install a missing engine unasked")
+    summary = "fetch a model from Hugging Face"
+    pull = _command(commands, "pull", summary, "pulling:run", "url config budget")
+    pull.add_argument("name", metavar="REPO[:QUANT]", help="default: the best that fits the budget")
 
     sources = "paths config config-dir budget"
     serve = _command(commands, "serve", "run the proxy", "serve:run", sources)
@@ -63,11 +95,13 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--watch-config", action="store_true", help="reload when the config changes")
     serve.add_argument("--tls-cert-file", type=Path, metavar="FILE", help="serve HTTPS with this")
     serve.add_argument("--tls-key-file", type=Path, metavar="FILE", help="the certificate's key")
+    serve.add_argument("--until-input-ends", action="store_true", help=argparse.SUPPRESS)
     serve.add_argument("--log-format", choices=("text", "json"), help="default: the config's")
 
     summary = "print the settings that connect a client to this swapper; it edits nothing"
     connect = _command(commands, "connect", summary, "connect:run", "url config")
     connect.add_argument("client", type=str.lower, choices=RECIPES)
+    connect.add_argument("paths", **_SHARED["paths"] | {"help": "as for `serve`, if none runs"})
     summary = "default: defaultModel, else the one with the longest context"
     connect.add_argument("--model", "-m", metavar="NAME", help=summary)
     connect.add_argument("--editor", metavar="NAME", help="for Aider's architect mode")
@@ -85,7 +119,14 @@ def build_parser() -> argparse.ArgumentParser:
     pause.add_argument("--for", dest="duration", metavar="DURATION", help=summary)
     _command(commands, "resume", "end a pause", "pausing:resume", "url")
 
-    models = _group(commands, "models", "list, load, unload or plan the models")
+    summary = "check the engine, the GPU, the config, ports, folders and limits"
+    _command(commands, "doctor", summary, "doctor:run", "paths url config json")
+    engine = _group(commands, "engine", "install llama.cpp")
+    summary = "fetch llama.cpp's own build for this machine, or bring it up to date"
+    fetch = _command(engine, "install", summary, "engine:install")
+    fetch.add_argument("--backend", type=str.lower, help="cuda, vulkan, rocm, metal or cpu")
+
+    models = _group(commands, "models", "list, load, unload, remove or plan the models")
     summary = "show each model's state, memory, slots and queue"
     _command(models, "list", summary, "models:list_models", "url config json")
     summary = "load a model, or restart it at another size once its replies have finished"
@@ -100,6 +141,10 @@ def build_parser() -> argparse.ArgumentParser:
     which = unload.add_mutually_exclusive_group(required=True)
     which.add_argument("name", nargs="?", metavar="NAME")
     which.add_argument("--all", action="store_true", help="stop every model")
+    summary = "delete a model that swapper has pulled"
+    remove = _command(models, "remove", summary, "pulling:remove", "url")
+    remove.add_argument("name", metavar="NAME")
+    remove.add_argument("--yes", "-y", action="store_true", help="don't ask first")
     summary = "show what the models need and what fits, without loading any"
     plan = _command(models, "plan", summary, "plan:run", "url config budget json")
     plan.add_argument(
@@ -151,12 +196,13 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    """argparse takes only the paths that stand together."""
+    """argparse takes only the paths, or the words of a prompt, that stand together."""
     args, rest = (parser := build_parser()).parse_known_args(words)
-    if rest and (not hasattr(args, "paths") or any(word.startswith("-") for word in rest)):
+    many = "paths" if hasattr(args, "paths") else "prompt"
+    if rest and (not hasattr(args, many) or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
-        args.paths = [*args.paths, *map(Path, rest)]
+        setattr(args, many, [*getattr(args, many), *map(Path if many == "paths" else str, rest)])
     return args
 
 
@@ -182,6 +228,8 @@ def main() -> None:
     if args.runs is None:
         args.help_of.print_help(sys.stderr)
         sys.exit(2)
+    # Last, so that any other llama-server wins.
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{engine_folder()}".lstrip(":")
     module, _, function = args.runs.partition(":")
     try:
         getattr(_import(f"swapper.cli.{module}"), function)(args)

@@ -13,7 +13,7 @@ from swapper.cli.configs import find_config
 from swapper.cli.output import print_json, table
 from swapper.cli.progress import showing_progress
 from swapper.config.units import format_size
-from swapper.errors import CommandError, pause_end, printable
+from swapper.errors import pause_end, printable
 
 
 def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str) -> Any:
@@ -25,18 +25,21 @@ def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str)
             print(f"This is from the swapper at {client.url}, not from the file.", file=sys.stderr)
         return answer
     except NotRunning as absent:
-        try:
-            path = find_config(args.config)
-        except CommandError:
+        module, path = importlib.import_module("swapper.cli.offline"), find_config(args.config)
+        path = path or next(iter(getattr(args, "paths", ())), None)
+        if not (path or module.has_stored_models()):
             raise absent from None
-        print(f"No swapper answers at {client.url}, so this is from {path}.", file=sys.stderr)
-    return getattr(importlib.import_module("swapper.cli.offline"), offline)(args)
+        source = path or "the models on this machine"
+        print(f"No swapper answers at {client.url}, so this is from {source}.", file=sys.stderr)
+    return getattr(module, offline)(args)
 
 
 def list_models(args: Namespace) -> None:
     def ask(client: Client) -> Any:
         if (status := client.ask("GET", "/api/status")).get("paused"):
             print(f"swapper is paused {pause_end(status['paused_until'])}.", file=sys.stderr)
+        for name, reason in status.get("unusable", {}).items():
+            print(printable(f"Skipped {name}: {reason}."), file=sys.stderr if args.json else None)
         return status["models"]
 
     models = ask_or_work_out(args, ask, "list_models")

@@ -12,6 +12,7 @@ from swapper.errors import CommandError, printable
 from swapper.memory.accountant import Accountant
 from swapper.memory.needs import Need, gather
 from swapper.memory.plan import describe_plan
+from swapper.models import stores
 from swapper.runtime import describe_stopped
 
 
@@ -20,6 +21,11 @@ def books_of(config: Config) -> Accountant:
     for model in config.models.values():
         accountant.figures[model.id] = gather(model, accountant.devices, None, precise=False)
     return accountant
+
+
+def has_stored_models() -> bool:
+    stock = stores.read(everything=True)
+    return bool(stock.models or stock.unusable)
 
 
 def _books(args: Namespace) -> tuple[Config, Accountant]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,12 @@ from typing import Any
 from swapper.errors import printable
 
 _COLOURS = {"ready": 32, "starting": 33, "draining": 33, "stopping": 33, "parked": 36, "failed": 31}
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def without_controls(text: str) -> str:
+    """A model's text must not steer the terminal."""
+    return _CONTROL.sub("", text)
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
@@ -32,3 +39,17 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
         ).rstrip()
 
     return "\n".join([_paint(line(cells[0]), 1), *map(line, cells[1:])])
+
+
+def ask_yes(question: str, *, default: bool) -> bool:
+    """No, where there is nobody to ask."""
+    if not sys.stdin.isatty():
+        return False
+    print(
+        f"{printable(question)} [{'Y/n' if default else 'y/N'}] ",
+        end="",
+        file=sys.stderr,
+        flush=True,
+    )
+    answer = sys.stdin.readline()
+    return default if answer == "\n" else answer.strip().lower() in ("y", "yes")

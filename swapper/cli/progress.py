@@ -64,3 +64,26 @@ def showing_progress(client: Client, name: str | None) -> Iterator[None]:
         reporter.join()
         if is_terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class Bars(contextlib.ExitStack):
+    """A progress bar for each file of a download. Without a terminal it is a line for each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bars: dict[str, Any] = {}
+
+    def show(self, name: str, done: int, total: int) -> None:
+        from tqdm import tqdm
+
+        if name not in self._bars:
+            self.close()
+            label, is_terminal = printable(name), sys.stderr.isatty()
+            units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+            bar = tqdm(desc=label, total=total, initial=done, disable=not is_terminal, **units)
+            self._bars[name] = self.enter_context(bar)
+            if not is_terminal:
+                print(
+                    f"{label}: {done / (total or 1):.0%} of {format_size(total)}", file=sys.stderr
+                )
+        self._bars[name].update(done - self._bars[name].n)

@@ -5,15 +5,18 @@ import errno
 import gc
 import importlib.util
 import ipaddress
+import os
+import signal
 import socket
 import ssl
+import threading
 from argparse import Namespace
 
 import anyio
 
 from swapper.api.context import Context
 from swapper.api.server import Listening, serve
-from swapper.cli.configs import read_source, source_of, split_address
+from swapper.cli.configs import listen_address, read_source, source_of
 from swapper.cluster.node import Node
 from swapper.config.types import Config
 from swapper.errors import CommandError
@@ -22,14 +25,15 @@ from swapper.runtime import Runtime
 from swapper.service.diagnosis import NEEDS_EXTRA
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
+from swapper.service.pulls import Pulls
 from swapper.service.reloading import Reloader
 from swapper.system import descriptors
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Log, Writer
 
 
-def listen(address: str) -> socket.socket:
-    host, port = split_address(address)
+def listen(address: str, fix: str = "Choose another address with --listen") -> socket.socket:
+    host, port = listen_address(address)
     try:
         if not host and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -38,7 +42,7 @@ def listen(address: str) -> socket.socket:
     except OSError as error:
         taken = error.errno == errno.EADDRINUSE
         cause = "another program is using it" if taken else error.strerror
-        message = f"Can't listen on {address}: {cause}. Choose another address with --listen."
+        message = f"Can't listen on {address}: {cause}. {fix}."
         raise CommandError(message) from None
 
 
@@ -54,13 +58,14 @@ def _check_tls(args: Namespace) -> None:
             raise CommandError(f"{cause}. They must be a PEM certificate and its key.") from None
 
 
-def _listening(args: Namespace, address: str) -> Listening:
+def _listening(args: Namespace, address: str, ollama: str) -> Listening:
     listener = listen(address)
+    for_ollama = listen(ollama, "Stop Ollama, or change ollama.listen") if ollama else None
     host, port = listener.getsockname()[:2]
     is_any = ipaddress.ip_address(host).is_unspecified
     shown = "127.0.0.1" if is_any else f"[{host}]" if ":" in host else host
     url = f"{'https' if args.tls_cert_file else 'http'}://{shown}:{port}"
-    return Listening(listener, url, args.tls_cert_file, args.tls_key_file)
+    return Listening(listener, url, args.tls_cert_file, args.tls_key_file, for_ollama)
 
 
 def exposure_warnings(host: str, config: Config) -> list[str]:
@@ -70,11 +75,17 @@ def exposure_warnings(host: str, config: Config) -> list[str]:
     return [f"Listening on {host} with no apiKeys: {risk}. Set apiKeys, or listen on 127.0.0.1."]
 
 
+def _stop_with_input() -> None:
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def run(args: Namespace) -> None:
     source = source_of(args)
     watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
-    if source.places and (problem := missing_server()):
+    if config.discovers_models and (problem := missing_server()):
         raise CommandError(problem)
     if config.cluster and not importlib.util.find_spec("nats"):
         raise CommandError(f"`cluster` {NEEDS_EXTRA}")
@@ -83,21 +94,26 @@ def run(args: Namespace) -> None:
     address = args.listen or "127.0.0.1:8080"
     if args.as_llama_swap and not args.listen:
         address = ":8443" if args.tls_cert_file else ":8080"
-    listening = _listening(args, address)
-    warnings += exposure_warnings(listening.socket.getsockname()[0], config)
+    listening = _listening(args, address, config.ollama.listen)
+    for listener in filter(None, (listening.main, listening.for_ollama)):
+        warnings += exposure_warnings(listener.getsockname()[0], config)
+    if args.until_input_ends:
+        threading.Thread(target=_stop_with_input, daemon=True).start()
 
     async def main(writer: Writer) -> None:
         events = Events()
         log = Log(events, config, writer)
         for warning in warnings:
             events.warn(warning)
-        if source.places and config.models:
+        if config.discovers_models and config.models:
             events.tell(f"Models: {', '.join(config.models)}")
         async with Runtime.running(config, source.name, events) as runtime:
             log.config = lambda: runtime.config
             names, node = Names(runtime), Node(runtime, config.cluster) if config.cluster else None
             reloader = Reloader(runtime, source, names)
-            context = Context(runtime, names, reloader, log, Metrics(runtime), node)
+            context = Context(
+                runtime, names, reloader, log, Metrics(runtime), Pulls(runtime, reloader), node
+            )
             await serve(context, listening, watch_from, args.early_signals)
 
     gc.freeze()  # modules never go, so collections needn't stop a stream to look through them

@@ -9,7 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from swapper.cli.configs import read_source, source_of, split_address
+from swapper.cli.configs import listen_address, read_source, source_of
 from swapper.config.types import Config
 from swapper.engines import engine_for
 from swapper.errors import CommandError
@@ -109,7 +109,7 @@ def install(args: Namespace) -> None:
     config, warnings = read_source(source)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    split_address(args.listen)
+    listen_address(args.listen)
     argv: list[object] = [sys.executable, "-P", "-m", "swapper", "serve", "--listen", args.listen]
     argv += [place.absolute() for place in source.places]
     argv += ["--config", source.file.absolute()] if source.file else []

@@ -2,7 +2,6 @@
 
 import codecs
 import http.client
-import re
 import sys
 import time
 from argparse import Namespace
@@ -11,12 +10,11 @@ from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
 from swapper.cli.models import models_table
-from swapper.cli.output import print_json, table
+from swapper.cli.output import print_json, table, without_controls
 from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, pause_end, printable
 
 SHOWN_WAITING = 15
-_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def show_status(args: Namespace) -> None:
@@ -112,6 +110,6 @@ def show_logs(args: Namespace) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     try:
         while data := response.read1():
-            print(_CONTROL.sub("", decoder.decode(data)), end="", flush=True)
+            print(without_controls(decoder.decode(data)), end="", flush=True)
     except (ConnectionResetError, http.client.HTTPException):
         raise CommandError("The connection to swapper was lost.") from None

@@ -3,17 +3,21 @@
 from swapper.config.decoding import nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
-from swapper.config.sections import Discovered
+from swapper.config.sections import Discovery
 from swapper.config.types import Config, Model
 
 _GIVE_A_FOLDER = "Name the folder of models too, as in `swapper serve FOLDER --config FILE`"
+_SERVE_STORES = "set `discovered: {stores: true}`"
 
 
 def check_references(config: Config, report: Report) -> None:
     if not (config.models or config.peers or config.cluster or config.discovers_models):
         report.warn("models", "there are no models. Add one under `models`")
-    if config.discovered != Discovered() and not config.discovers_models:
-        report.warn("discovered", f"this has no effect without a folder. {_GIVE_A_FOLDER}")
+    if config.discovered != Discovery() and not (config.discovers_models or config.has_pulled):
+        report.warn(
+            "discovered",
+            f"this has no effect without a folder. {_GIVE_A_FOLDER}, or {_SERVE_STORES}",
+        )
     for model in config.models.values():
         _check_command(model, report)
     _check_aliases(config, report)
@@ -69,11 +73,14 @@ def _check_profiles(config: Config, report: Report) -> None:
 
 def report_unknown(key: str, name: str, config: Config, report: Report) -> None:
     """Deleting one model's file must not stop the others."""
-    (report.warn if config.discovers_models else report.error)(key, unknown_model(name, config))
+    tell = report.warn if config.may_be_a_file(name) else report.error
+    tell(key, unknown_model(name, config))
 
 
 def unknown_model(name: str, config: Config) -> str:
-    usual = "Is its file gone?" if config.discovers_models else "Name one of those under `models`"
+    usual = (
+        "Is its file gone?" if config.may_be_a_file(name) else "Name one of those under `models`"
+    )
     fix = nearest(name, config.models) or f". {usual}"
     return f'there is no model "{name}"{fix}'
 

@@ -46,7 +46,7 @@ def _check_groups(config: Config, at: str, report: Report) -> None:
 def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Config:
     def model_of(name: str) -> str | None:
         found = section.vars.get(name, name)
-        if found not in config.models and config.discovers_models:
+        if found not in config.models and config.may_be_a_file(found):
             gone.add(found)
         return found if found in config.models or found in gone else None
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from swapper.config.decoding import Section, key
 from swapper.config.units import GIB, MIB
 from swapper.config.values import (
+    Address,
     BudgetSize,
     Call,
     Command,
@@ -49,6 +50,22 @@ class Snapshots(Section):
 class Discovered(Section):
     context: Context | None = key(None, "Its context in tokens. Default: what fits, up to 32768.")
     args: Command | tuple[str, ...] = key((), "More arguments for its llama-server.")
+
+
+class Discovery(Discovered):
+    stores: bool | None = key(None, "Also serve the models that other programs have fetched.")
+
+
+class PromptDefaults(Section):
+    """What an Ollama model adds to a chat."""
+
+    system: str = ""
+    messages: tuple[tuple[str, str], ...] = ()  # roles and texts, ahead of the request's
+    stop: tuple[str, ...] = ()
+
+
+class Ollama(Section):
+    listen: Address = key("", "Serve Ollama's API at this address too, such as 127.0.0.1:11434.")
 
 
 class Filters(Section):

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -13,15 +14,17 @@ from swapper.config.sections import (
     Advertised,
     Cluster,
     Compat,
-    Discovered,
+    Discovery,
     Filters,
     Group,
     Hooks,
     Limits,
     Matrix,
+    Ollama,
     ParkRoutes,
     Peer,
     Profile,
+    PromptDefaults,
     Routing,
     Selector,
     SlotTag,
@@ -56,6 +59,8 @@ FOR_ITS_UI = "it belongs to llama-swap's own web page"
 class Model(Section):
     id: str = ""
     port: int = field(default=0, compare=False)  # the first choice for ${PORT}; 0 without it
+    found_at: Path | None = None  # its file, if it has no command in the config
+    prompt_defaults: PromptDefaults = PromptDefaults()
 
     cmd: Command = key((), "The command that starts the server. No shell is involved.")
     cmd_stop: Command = key((), "Run in place of SIGTERM. ${PID} is the process's id.")
@@ -124,7 +129,9 @@ class Config(Section):
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     combinations: tuple[frozenset[str], ...] | None = None  # what the matrix lets run together
     evict_costs: dict[str, int] = field(default_factory=dict)
-    discovers_models: bool = False  # then a name may be that of a file that has gone
+    discovers_models: bool = False  # in folders or stores
+    has_pulled: bool = False  # at some time, so that such models are served too
+    unusable: dict[str, str] = field(default_factory=dict)  # models in a store, with the reason
 
     models: dict[str, Model] = key({}, "The models, by the id that clients ask for.")
     macros: dict[str, Any] = key({}, "Values that ${name} stands for.")
@@ -160,8 +167,9 @@ class Config(Section):
     budget: BudgetSize | dict[str, BudgetSize] | None = key(
         None, "The memory that models may take together: auto, a size, or one of them per device."
     )
-    discovered: Discovered = key(Discovered(), "For every model that was found as a file.")
+    discovered: Discovery = key(Discovery(), "For every model that was found as a file.")
     default_model: str = key("", "The model for requests that name none.")
+    ollama: Ollama = key(Ollama(), "Ollama's API, which is always served under /ollama.")
     session_cookie: bool = key(False, "Hand out the cookie swapper_session.")
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
     log_format: Literal["text", "json"] = key("text", "How the log is printed.")
@@ -218,6 +226,10 @@ class Config(Section):
         if not self.snapshots:
             return SNAPSHOTS_OFF
         return "snapshots.maxSize is 0" if self.snapshot_settings.max_size == 0 else None
+
+    def may_be_a_file(self, name: str) -> bool:
+        """Then it is no mistake if there is no such model: its file may have gone."""
+        return self.discovers_models or (self.has_pulled and "/" in name)
 
     def redact(self, text: str) -> str:
         for secret in sorted(self.secrets, key=len, reverse=True):

@@ -90,6 +90,19 @@ def _context(text: str) -> int:
     return tokens
 
 
+def split_address(address: str) -> tuple[str, int]:
+    """`:8080` is every interface, and a bare port is loopback."""
+    host, colon, port = address.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535 or "/" in host:
+        raise ValueError(f'"{address}" is no address. Write it like 127.0.0.1:8080')
+    return host.strip("[]") if colon else "127.0.0.1", int(port)
+
+
+def _address(text: str) -> str:
+    split_address(address := text.strip().removeprefix("http://").rstrip("/"))
+    return address
+
+
 def _call(text: str) -> tuple[str, str, str]:
     """The method, the path, and any JSON body."""
     found = re.fullmatch(r"(?:(GET|POST|PUT|DELETE)\s+)?(/\S*)\s*(.*)", text.strip(), re.I | re.S)
@@ -148,4 +161,5 @@ Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]
 Preload = Annotated[str, Parsed(_preload, ("string", "boolean"))]
 Call = Annotated[tuple[str, str, str], Parsed(_call)]
 Command = Annotated[tuple[str, ...], Parsed(_command)]
+Address = Annotated[str, Parsed(_address, _NUMBER_OR_TEXT)]
 Context = Annotated[int, Parsed(_context, _NUMBER_OR_TEXT)]

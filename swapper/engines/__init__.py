@@ -3,6 +3,7 @@
 from swapper.config.types import Model
 from swapper.engines.base import Engine
 from swapper.engines.llama.engine import LlamaEngine
+from swapper.engines.llama.program import chat_page_command as chat_page_command
 
 # The first of these that may run a command does. `LlamaEngine` takes all that are left, as a script
 # or a container can hide a llama-server, and only asking the running server tells.

@@ -7,10 +7,10 @@ As they stand, the two run any command that answers HTTP. A kind of server claim
 import os
 import re
 import shutil
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from swapper.config.types import Model
 from swapper.engines import failures
@@ -31,6 +31,20 @@ class Size:
     slots: int | None = None
     context: int | None = None
     gpu_layers: int | None = None
+
+
+@dataclass(frozen=True)
+class About:
+    """What a model's files and command say of it."""
+
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # of a GGUF file
+    size: int = 0
+    modified_at: float = 0
+    parameters: int = 0
+    quantisation: str = ""
+    template: str = ""
+    has_projector: bool = False
+    sampling: Mapping[str, str] = field(default_factory=dict)  # by Ollama's names
 
 
 @dataclass
@@ -134,6 +148,9 @@ class Engine:
 
     def weights(self) -> list[Path]:
         return []
+
+    def about(self) -> About:
+        return About()
 
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
         return None

@@ -8,21 +8,23 @@ from collections.abc import Container, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
-Order = Literal["second system", "later system", "second user"]
+Order = Literal["second system", "later system", "second user", "user after tool"]
 Message = dict[str, Any]
 
 EXAMPLES: dict[Order, tuple[str, ...]] = {
     "second system": ("system", "system", "user"),
-    "later system": ("system", "user", "assistant", "user", "system"),
+    "later system": ("system", "user", "assistant", "system", "user", "system"),
     "second user": ("user", "user"),
 }
-_SYSTEM = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _TEXT = ("text", "input_text")
 _GAP = "\n\n"
 
 
 def is_unusual(roles: Sequence[object]) -> bool:
-    return any(b in _SYSTEM or a == b == "user" for a, b in pairwise(roles))
+    """In the Responses API a tool's result has no role."""
+    pairs = pairwise(roles)
+    return any(b in SYSTEM_ROLES or (b == "user" and a in ("user", "tool", None)) for a, b in pairs)
 
 
 def joined(messages: Sequence[Message], refused: Container[Order], text_type: str) -> list[Message]:
@@ -31,14 +33,19 @@ def joined(messages: Sequence[Message], refused: Container[Order], text_type: st
     for message in messages[1:]:
         role, last = message.get("role"), result[-1]
         is_from_user = last.get("role") == "user"
-        if role not in _SYSTEM:
+        is_from_tool = last.get("role") == "tool" or "output" in last
+        if role == "user" and is_from_tool:
+            joins = "user after tool" in refused
+        elif role not in SYSTEM_ROLES:
             joins = role == "user" and is_from_user and "second user" in refused
             joins = joins and not (_tool_result(last) or _tool_result(message))
-        elif last.get("role") in _SYSTEM and all(m.get("role") in _SYSTEM for m in result):
+        elif last.get("role") in SYSTEM_ROLES and all(
+            m.get("role") in SYSTEM_ROLES for m in result
+        ):
             joins = "second system" in refused
         elif "later system" in refused:
             # As a user's turn of its own, it would make templates drop a tool loop's reasoning.
-            joins = is_from_user or last.get("role") == "tool" or "output" in last
+            joins = is_from_user or is_from_tool
             message = {**message, "role": "user"}
         else:
             joins = False

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from swapper.config.sections import Discovered, PromptDefaults
 from swapper.engines.llama import gguf
 from swapper.engines.llama.gguf import GgufFile, read_model
 
@@ -19,6 +20,15 @@ class Scan:
     notes: list[str] = field(default_factory=list)  # on what was skipped
 
 
+@dataclass(frozen=True)
+class Found:
+    model: GgufFile
+    projector: GgufFile | None = None
+    names: tuple[str, ...] = ()  # that its store gives it: its id, and then aliases
+    settings: Discovered = Discovered()  # likewise, and the user's win
+    prompt_defaults: PromptDefaults = PromptDefaults()
+
+
 def scan(place: Path) -> Scan:
     """Of everything under a folder. Of a file, the scan is of those beside it."""
     is_folder = place.is_dir()
@@ -29,7 +39,7 @@ def scan(place: Path) -> Scan:
         if path != (first := gguf.shards(path)[0]) and first.exists():
             continue
         try:
-            found = _read(path)
+            found = read_file(path)
         except ValueError as reason:
             if is_folder:
                 result.notes.append(f"Skipped {path.relative_to(folder)}: {reason}.")
@@ -44,7 +54,7 @@ def scan(place: Path) -> Scan:
 def why_no_model(path: Path) -> str:
     """Of a file that was named by itself."""
     try:
-        found = _read(gguf.shards(path)[0])
+        found = read_file(gguf.shards(path)[0])
     except ValueError as reason:
         return str(reason)
     if found and found.header.architecture == "clip":
@@ -62,19 +72,19 @@ def _files(folder: Path) -> Iterator[Path]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if here.name == "snapshots" and here.parent.name.startswith("models--"):
-            yield from _newest_revisions(here)
+            yield from newest_revisions(here)
             folders.clear()
         yield from (here / name for name in sorted(names))
 
 
-def _newest_revisions(snapshots: Path) -> list[Path]:
+def newest_revisions(snapshots: Path) -> list[Path]:
     """Hugging Face's cache keeps a folder for each revision, with only the files fetched at it."""
     revisions = sorted(snapshots.iterdir(), key=lambda path: path.lstat().st_mtime)
     files = {path.relative_to(r): path for r in revisions for path in sorted(r.rglob("*.gguf"))}
     return list(files.values())
 
 
-def _read(path: Path) -> GgufFile | None:
+def read_file(path: Path) -> GgufFile | None:
     """Raises ValueError with the reason to skip it."""
     if _DOWNLOADING.fullmatch(path.suffix) or path.with_name(path.name + ".aria2").exists():
         raise ValueError("it is still being downloaded")
@@ -84,6 +94,11 @@ def _read(path: Path) -> GgufFile | None:
         raise ValueError("its path can't be written in a command; rename it")
     if not all(part.is_file() for part in gguf.shards(path)):
         raise ValueError("it is not all there")
+    return read_gguf(path)
+
+
+def read_gguf(path: Path) -> GgufFile:
+    """Whatever its name is. Raises ValueError with the reason to skip it."""
     try:
         header = read_model(path)
     except OSError as error:

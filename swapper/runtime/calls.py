@@ -22,6 +22,7 @@ class Progress:
     granted_at: float | None = None
     load_seconds: float = 0.0
     restore_seconds: float = 0.0
+    held_seconds: float = 0.0  # in the middle of its reply, after an overflow
     saved_seconds: float = 0.0
     waited_for: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     slot_request: SlotRequest | None = None
@@ -55,6 +56,7 @@ class Call:
     route: str
     owner: str = ""  # a digest of its API key
     conversation: Conversation | None = None
+    ttl: float | None = None  # how long its model is to stay loaded afterwards
     started: float = field(default_factory=time.time)
     arrived_at: float = field(default_factory=time.monotonic)
     progress: Progress = field(default_factory=Progress)
@@ -72,7 +74,11 @@ class Call:
         """In seconds, by what it waited for."""
         load, restore = self.progress.load_seconds, self.progress.restore_seconds
         waited = (self.progress.granted_at or time.monotonic()) - self.arrived_at
-        return {"queue": max(0.0, waited - load - restore), "load": load, "restore": restore}
+        return {
+            "queue": max(0.0, waited - load - restore) + self.progress.held_seconds,
+            "load": load,
+            "restore": restore,
+        }
 
     def describe(self) -> dict[str, Any]:
         """For events and status. It never holds any of the prompt."""
@@ -107,7 +113,7 @@ class Call:
             "seconds": {
                 **self.waits(),
                 "prompt": prompt,
-                "generation": now - granted - prompt,
+                "generation": max(0.0, now - granted - prompt - progress.held_seconds),
                 "total": now - self.arrived_at,
             },
         }

@@ -12,6 +12,7 @@ from swapper.errors import Refusal, shutting_down
 from swapper.memory.fit_warnings import fit_warnings
 from swapper.runtime import sessions
 from swapper.runtime.calls import LOAD, Call
+from swapper.runtime.chat_page import ChatPage
 from swapper.runtime.core import Core
 from swapper.runtime.leases import Requests
 from swapper.runtime.sizing import Sizing, check_fit
@@ -21,13 +22,14 @@ from swapper.scheduling import messages
 class Commands:
     def __init__(self, core: Core, requests: Requests) -> None:
         self._core, self._requests = core, requests
+        self.chat_page = ChatPage(core.services).get
         self.forget = partial(sessions.forget, core, requests)
         self.export_snapshot = partial(sessions.export_snapshot, core)
         self.import_snapshot = partial(sessions.import_snapshot, core)
 
-    async def load(self, model: Model) -> None:
+    async def load(self, model: Model, ttl: float | None = None) -> None:
         """Wait in line like any request, until the model is ready."""
-        call, waiting, refusals = Call(model.id, LOAD), anyio.CancelScope(), []
+        call, waiting, refusals = Call(model.id, LOAD, ttl=ttl), anyio.CancelScope(), []
 
         def interrupt(refusal: Refusal) -> None:
             refusals.append(refusal)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from swapper.cache.slots.state import PREPARING
+from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.errors import Refusal, shutting_down, unknown
@@ -59,7 +59,9 @@ def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Ins
     if call.progress.phase == "fetching":
         return "its cache to come from another node"
     if call.progress.phase == "slot" and call.progress.slot_request:
-        return call.progress.slot_request.waits_for
+        reason, instance = call.progress.slot_request.waits_for, instances.get(call.model)
+        is_behind = instance and instance.pool and instance.pool.scheduler.is_pool_full
+        return POOL_ROOM if is_behind and reason == FREE_SLOT else reason
     turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
     if turn and turn.phase == "parked" and not turn.leaving:
         turn = None  # it waits as a stopped one does

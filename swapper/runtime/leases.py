@@ -155,11 +155,12 @@ class Requests:
         self._free_slot(call, instance, outcome)
         outcome.end, outcome.reply, outcome.usage = "unsent", b"", None
         progress, granted_at = call.progress, call.progress.granted_at
-        with contextlib.suppress(ServerGone):
+        held_at = time.monotonic()
+        with contextlib.suppress(ServerGone), self._noting_waits(call):
             await self._take_slot(call, instance, alone=True)
             lease = self._begin(call, instance, True, outcome)
             if call.result.first_byte_at:
-                progress.granted_at = granted_at
+                progress.granted_at, progress.held_seconds = granted_at, time.monotonic() - held_at
             if progress.grant:
                 progress.grant.reason = "the shared KV pool overflowed, which emptied its slot"
             return lease
@@ -243,4 +244,6 @@ class Requests:
             )
 
     def _leave(self, call: Call, outcome: Outcome) -> None:
-        self._core.dispatch(messages.Left(call.progress.number, outcome.end == "answered"))
+        self._core.dispatch(
+            messages.Left(call.progress.number, outcome.end == "answered", call.ttl)
+        )

@@ -142,6 +142,7 @@ def describe(core: Core) -> dict[str, Any]:
             for device in {**totals, **budget}
         },
         "models": models,
+        "unusable": core.config.unusable,
         "queue": [
             {
                 "id": call.progress.number,

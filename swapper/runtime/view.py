@@ -1,5 +1,6 @@
 """What the layers above may know of the runtime's state. None of it changes that state."""
 
+import time
 from collections.abc import Collection
 from functools import partial
 from typing import Final
@@ -26,6 +27,11 @@ class ModelView:
         self.state: Final = known.state if known else "stopped"
         self.is_serving: Final = core.serving(name) is not None
         self.is_leaving: Final = bool(known and known.turn and known.turn.leaving)
+        idle_limit = known.turn.idle_limit if known and known.turn else 0.0
+        is_idle = known and known.turn and known.turn.ready_at and not known.turn.admitted
+        self.stays_for: Final = idle_limit - (
+            time.monotonic() - known.last_used if known and is_idle else 0
+        )
         self.load_seconds: Final = known.start_seconds if known else None
         self.open_calls: Final = core.open_calls[name]
         self.has_loaded: Final = self._history.loads > 0

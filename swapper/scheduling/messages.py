@@ -24,6 +24,7 @@ class Left(Event):
 
     request: int
     answered: bool = False
+    ttl: float | None = None  # in place of the model's own, until its next request
 
 
 class Assessed(Event):

@@ -86,8 +86,8 @@ class Scheduler(Schedule):
         match event:
             case m.Arrived(request, name):
                 yield from self._arrive(request, name, now)
-            case m.Left(request, answered):
-                self._leave(request, answered, now)
+            case m.Left(request, answered, ttl):
+                self._leave(request, answered, ttl, now)
             case m.Assessed(name, need, budget, load_seconds, is_doomed):
                 self.limits = replace(self.limits, budget=budget)
                 self.models[name].spec = replace(self.models[name].spec, need=need)
@@ -169,7 +169,7 @@ class Scheduler(Schedule):
         self.waits[name].requests.add(request)
         self.model_of[request] = name
 
-    def _leave(self, request: int, answered: bool, now: float) -> None:
+    def _leave(self, request: int, answered: bool, ttl: float | None, now: float) -> None:
         if (name := self.model_of.pop(request, None)) is None:
             return
         model = self.models[name]
@@ -178,6 +178,7 @@ class Scheduler(Schedule):
         if (turn := self.turns.get(name)) and request in turn.admitted:
             turn.admitted.remove(request)
             model.last_used = model.replied_at = now
+            turn.ttl = ttl
         elif wait := self.waits.get(name):
             wait.requests.discard(request)
             if not wait.requests:
@@ -264,7 +265,7 @@ class Scheduler(Schedule):
         if turn.phase not in ("ready", "parked") or turn.admitted:
             return math.inf
         if not turn.leaving:
-            return math.inf if name in self.waits else model.last_used + (turn.spec.ttl or math.inf)
+            return math.inf if name in self.waits else model.last_used + turn.idle_limit
         if turn.phase == "parked" or turn.is_unasked:
             return 0.0
         wait = self.waits.get(turn.claimed_by or "")

@@ -29,12 +29,17 @@ class Turn:
     unload_reason: str | None = None  # set when it must go whoever waits
     outdated: bool = False
     is_woken: bool = False
+    ttl: float | None = None  # as its latest request asked
     is_unasked: bool = False  # preloaded, and no request has come for it yet
     parked_need: Memory | None = None  # as far as that is known; None if it can't park
 
     @property
     def leaving(self) -> bool:
         return self.claimed_by is not None or self.unload_reason is not None
+
+    @property
+    def idle_limit(self) -> float:
+        return (self.spec.ttl or math.inf) if self.ttl is None or self.spec.resident else self.ttl
 
     @property
     def must_go(self) -> bool:

@@ -19,7 +19,7 @@ def diagnose(config: Config, report: Report) -> None:
         report.warn("cluster.secret", "this is short enough to guess. Use `openssl rand -hex 32`")
     for model in config.models.values():
         for problem in _problems(model, bool(config.snapshots)) if model.cmd else ():
-            is_found = config.discovers_models and f"models.{model.id}.cmd" not in report.places
+            is_found = model.found_at is not None
             key = f"models.{model.id}.{'args' if is_found else 'cmd'}"
             shared = is_found and config.discovered.args and key not in report.places
             report.warn("discovered.args" if shared else key, problem)

@@ -1,10 +1,13 @@
 """From the name in a request to what serves it: profile, selector, id, alias, then peer."""
 
 from collections import OrderedDict
+from collections.abc import Collection
+from itertools import chain
 
 from swapper.config.sections import Profile, Selector
 from swapper.config.types import WARM, Model
-from swapper.errors import Refusal, unknown
+from swapper.errors import Refusal, quote, unknown
+from swapper.models.pulled import split_name
 from swapper.runtime import Runtime
 from swapper.scheduling.selectors import Candidate, select, warmest
 
@@ -39,8 +42,29 @@ class Names:
         names += [peer_model.id for peer_model in config.peer_models.values()]
         return [name for name in dict.fromkeys(names) if self.pins.get(name, name)]
 
-    def unknown(self, name: str) -> Refusal:
-        return unknown("model", name, self.listed())
+    def unknown(self, name: str, elsewhere: Collection[str] = ()) -> Refusal:
+        unusable = self._runtime.config.unusable
+        if reason := unusable.get(name) or unusable.get(f"{name}:latest"):
+            return Refusal("model_not_found", f"{quote(name)} can't be served: {reason}.")
+        return unknown(
+            "model", name, sorted({*self.listed(), *elsewhere}) if elsewhere else self.listed()
+        )
+
+    def as_in_ollama(self, name: str) -> str:
+        """There a name has any case, `:latest` is no tag, and hf.co/ leads a repository's."""
+        config = self._runtime.config
+        known = (
+            *self.pins,
+            *config.selectors,
+            *config.models,
+            *config.aliases,
+            *config.peer_models,
+        )
+        plain = ":".join(filter(None, split_name(name)))
+        wanted = (name, plain, f"{plain}:latest")
+        folded = {other.lower(): other for other in reversed(known)}
+        exact = (other for other in wanted if other in known)
+        return next(chain(exact, filter(None, (folded.get(w.lower()) for w in wanted))), plain)
 
     def choose(
         self, name: str, selector: Selector, tag: str | None, conversation: str | None, is_new: bool
@@ -84,8 +108,11 @@ class Names:
         models = (view.model(name) for name in self.listed() if name in config.models)
         able = [m for m in models if m.kind() == "chat" and (m.context() or tokens) >= tokens]
         able.sort(key=lambda model: -model.chatted_at)
-        candidates = [self._candidate(preferred, first.id)] if first else []
-        candidates += [self._candidate(model.name, model.name) for model in able]
+        candidates = [self._candidate(model.name, model.name) for model in able]
+        if first:
+            room = view.model(first.id).context() if isinstance(first, Model) else None
+            ahead = [c for c in candidates if c.warmth != "cold" and (room or tokens) < tokens]
+            candidates = [*ahead, self._candidate(preferred, first.id), *candidates]
         if not candidates:
             cause = "No model is known to answer a chat of this length"
             raise Refusal("model_not_found", f"{cause}. Name one, as in `{WARM}:NAME`.")

@@ -21,7 +21,7 @@ class Reloader:
         self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
         self._scanned_at = time.monotonic()
-        self._at_start = runtime.config.snapshot_settings
+        self._at_start, self._ollama = runtime.config.snapshot_settings, runtime.config.ollama
         runtime.events.listen(self._preload_after_pause)
 
     def _preload_after_pause(self, event: Event) -> None:
@@ -46,6 +46,8 @@ class Reloader:
                     warnings.append(f"A change of snapshots.{name} {when}.")
             if before.api_keys and not config.api_keys:
                 warnings.append("The config has no apiKeys any more, so no request needs a key.")
+            if config.ollama != self._ollama:
+                warnings.append("A change of ollama.listen takes effect when swapper restarts.")
             if config.cluster != before.cluster:
                 warnings.append("A change of `cluster` takes effect when swapper restarts.")
                 config = replace(config, cluster=before.cluster)
@@ -76,10 +78,8 @@ class Reloader:
                 return seen
 
     async def look_for_models(self, max_age: float = 0) -> None:
-        """Scan the folders, if there are any. It is done on demand, so that disks can sleep."""
+        """Scan the folders and stores. It is done on demand, so that disks can sleep."""
         asked_at = time.monotonic()
-        if not self._source.places:
-            return
         async with self._busy:
             if self._scanned_at < asked_at - max_age:
                 self._scanned_at = time.monotonic()
@@ -88,7 +88,8 @@ class Reloader:
                     self._runtime.events.tell(note)
                 for warning in warnings:
                     self._runtime.events.warn(warning)
+                config = config and replace(config, cluster=self._runtime.config.cluster)
                 if config and config != self._runtime.config:
                     self._runtime.commands.reconfigure(config)
-                    self._runtime.events.tell(f"Models: {', '.join(config.models)}")
+                    self._runtime.events.tell(f"Models: {', '.join(config.models) or 'none'}")
                     await self._runtime.commands.estimate_memory()

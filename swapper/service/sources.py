@@ -1,4 +1,4 @@
-"""Where the config comes from: a file, folders and files of models, or both."""
+"""Where the config comes from: a file, and the models that are found beside its own."""
 
 import os
 from collections.abc import Sequence
@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from swapper.config import reader
+from swapper.config.macros import PORT
 from swapper.config.partial_saves import check_whole
 from swapper.config.problems import ConfigError, Report
 from swapper.config.reader import Loaded
+from swapper.config.sections import Discovery
 from swapper.config.types import Config
 from swapper.memory.budget import Setting, resolve
 from swapper.memory.meter import read_devices
+from swapper.models import presets, pulled, stores
 from swapper.models.catalog import Catalog, with_entries
 from swapper.service.diagnosis import diagnose
 from swapper.system.storage import stamps
@@ -29,22 +32,39 @@ class Source:
     _draft: Loaded = field(default_factory=lambda: Loaded(Config(), Report()))
     _catalog: Catalog | None = None
     _noted: set[str] = field(default_factory=set)
+    _had_no_models: bool | None = None  # at the start; a later edit must not expose the stores
+    _pulled_at: object = None
 
     @property
     def name(self) -> str:
-        return str((self.file or self.config_dir or min(self.places, default=Path())).absolute())
+        return str(
+            (self.file or self.config_dir or min(self.places, default=Path.home())).absolute()
+        )
+
+    @property
+    def uses_stores(self) -> bool:
+        wanted = self._draft.config.discovered.stores
+        return bool(self._had_no_models) if wanted is None else wanted
 
     def read(self) -> tuple[Config, list[str]]:
         """The config and its warnings. Raises ConfigError."""
-        draft = self._draft
-        if self.file or self.config_dir:
+        before = draft = self._draft
+        if self.file and self.file.suffix.lower() == ".ini":
+            draft = presets.read(self.file)
+        elif self.file or self.config_dir:
             draft = reader.read_draft(self.file, os.environ, self.config_dir)
         draft = replace(draft, config=replace(draft.config, **self.overrides))
-        check_whole(self._draft.config, draft.config, self._draft.texts, draft.texts)
-        loaded, notes = self._finish(draft)
+        check_whole(before.config, draft.config, before.texts, draft.texts)
+        if self._had_no_models is None:
+            self._had_no_models = not self.places and _holds_only_settings(draft.config)
+        try:
+            self._draft = draft
+            loaded, notes = self._finish()
+        except ConfigError:
+            self._draft = before
+            raise
         notes = self._news(notes, loaded.report.warnings)[0]
         diagnose(loaded.config, loaded.report)
-        self._draft = draft
         return loaded.config, loaded.report.warnings + notes
 
     def stamps(self) -> object:
@@ -53,27 +73,44 @@ class Source:
 
     def rescan(self) -> tuple[Config | None, list[str], list[str]]:
         """With the models that are there now, and the notes and warnings that are new."""
+        if not (self.places or self.uses_stores) and stamps([pulled.folder()]) == self._pulled_at:
+            return None, [], []
         try:
-            loaded, notes = self._finish(self._draft)
+            loaded, notes = self._finish()
         except ConfigError as error:
             return None, *self._news([], error.errors)
         return loaded.config, *self._news(notes, loaded.report.warnings)
 
-    def _finish(self, draft: Loaded) -> tuple[Loaded, list[str]]:
-        if not self.places:
-            return reader.finish(draft, os.environ), []
-        self._catalog = self._catalog or catalog_of(self.places, draft.config.budget)
-        entries, notes = self._catalog.read(draft.config)
-        if not entries:
-            where = ", ".join(map(str, self.places))
-            notes.append(f"There is no GGUF model in {where} yet. Any added will be served.")
-        report = draft.report.copy()
-        whole = Loaded(with_entries(draft.config, entries, report), report)
-        return reader.finish(whole, os.environ), notes
+    def _finish(self) -> tuple[Loaded, list[str]]:
+        self._pulled_at, discovers = (
+            stamps([pulled.folder()]),
+            bool(self.places or self.uses_stores),
+        )
+        has_pulled, report = pulled.folder().is_dir(), self._draft.report.copy()
+        if not (discovers or has_pulled):
+            return reader.finish(self._draft, os.environ), []
+        draft = replace(self._draft.config, discovers_models=discovers, has_pulled=has_pulled)
+        self._catalog = self._catalog or catalog_of(self.places, draft.budget)
+        listing = self._catalog.read(draft, stores.read(everything=self.uses_stores))
+        config = with_entries(draft, listing, report)
+        if discovers and not listing.entries:
+            where = f"in {', '.join(map(str, self.places))}" if self.places else "on this machine"
+            fix = "Any that you add, or fetch with `swapper pull`, will be served"
+            listing.notes.append(f"There is no GGUF model {where} yet. {fix}.")
+        return reader.finish(Loaded(config, report), os.environ), listing.notes
 
     def _news(self, notes: Sequence[str], warnings: Sequence[str]) -> tuple[list[str], list[str]]:
         said, self._noted = self._noted, {*notes, *warnings}
         return [n for n in notes if n not in said], [w for w in warnings if w not in said]
+
+
+def _holds_only_settings(config: Config) -> bool:
+    """An entry that has only lost its `cmd` stays an error."""
+    models = config.models.values()
+    if config.peers or config.cluster or any(m.cmd or PORT not in m.proxy for m in models):
+        return False
+    are_settings = (m.context or m.args or ":" in name for name, m in config.models.items())
+    return not models or config.discovered != Discovery() or any(are_settings)
 
 
 def catalog_of(places: Sequence[Path], setting: Setting) -> Catalog:

@@ -27,6 +27,17 @@ def read() -> list[Device]:
     return []
 
 
+def versions() -> tuple[tuple[int, int] | None, tuple[int, int]]:
+    """The newest CUDA that the driver supports, and the oldest card's compute capability."""
+    with contextlib.suppress(pynvml.NVMLError):
+        if count := pynvml.nvmlDeviceGetCount() if _has_driver() else 0:
+            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(count))
+            oldest = min(map(pynvml.nvmlDeviceGetCudaComputeCapability, cards))
+            major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+            return (major, rest // 10), (oldest[0], oldest[1])
+    return None, (0, 0)
+
+
 def _read_card(index: int) -> list[Device]:
     """Nothing if it is lost, or not ours to see."""
     with contextlib.suppress(pynvml.NVMLError):

@@ -31,6 +31,11 @@ def state_home() -> Path:
     return _home("XDG_STATE_HOME", "STATE_DIRECTORY", ".local/state")
 
 
+def engine_folder() -> Path:
+    """A link to the build that `swapper engine install` has fetched last."""
+    return _home("XDG_DATA_HOME", "", ".local/share") / "engine/current"
+
+
 def config_home() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 

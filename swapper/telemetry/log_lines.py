@@ -55,6 +55,8 @@ def _request(data: dict[str, Any]) -> str:
     if data["tokens_evaluated"] is not None or data["error"] in ("client_left", "stream_stalled"):
         stages += ["prompt", "generation"]
     times = {name: format_duration(seconds[name]) for name in stages if seconds[name] >= 0.005}
+    if "prompt" in times and "generation" not in times and (data["tokens_generated"] or 0) > 1:
+        times["prompt and generation"] = times.pop("prompt")  # the server gave no times
     if "queue" in times and data["waited_for"]:
         times["queue"] += f" (waiting for {data['waited_for']})"
     if times:

@@ -14,20 +14,27 @@ REQUESTS = ["Add a docstring to greet.", "Rename greet to hello.", "Make it retu
 
 
 @pytest.mark.timeout(1200)
-def test_three_turns_with_no_retry_and_with_reuse_after_each_swap(serve, tmp_path):
+@pytest.mark.parametrize("provider", ["openai", "ollama_chat"])
+def test_three_turns_with_no_retry_and_with_reuse_after_each_swap(serve, tmp_path, provider):
     demo = (ROOT / "configs/demo.yaml").read_text().replace(".local/models", str(MODELS))
-    swapper = serve(**yaml.safe_load(demo.replace("-n 1024", "-n 48")), logFormat="json")
+    config = yaml.safe_load(demo.replace("-n 1024", "-n 48"))
+    # Models this small don't stop by themselves, and Aider gives up on a reply that hits its limit.
+    for model in config["models"].values():
+        model["filters"] = {"setParams": {"grammar": 'root ::= [A-Za-z ]{20,60} "."'}}
+    swapper = serve(**config, logFormat="json")
 
     project = tmp_path / "project"
     project.mkdir()
     (project / "greet.py").write_text('def greet(name):\n    print("Hello", name)\n')
-    names = ["openai/architect", "openai/editor"]
+    names = [f"{provider}/architect", f"{provider}/editor"]
     recipe = swapper.cli("connect", "aider", "--model", "architect", "--editor", "editor").stdout
-    # Models this small don't stop by themselves, and Aider gives up on a reply that hits its limit.
-    settings = {
-        "edit_format": "whole",
-        "extra_params": {"extra_body": {"grammar": 'root ::= [A-Za-z ]{20,60} "."'}},
-    }
+    if provider == "ollama_chat":  # as Aider's own manual sets it up
+        roles = f"--model {names[0]} --editor-model {names[1]} --weak-model {names[1]}"
+        known = {name: {"max_input_tokens": 8192, "litellm_provider": provider} for name in names}
+        (project / "known.json").write_text(json.dumps(known))  # or it asks GitHub
+        roles += " --model-metadata-file known.json"
+        recipe = f'OLLAMA_API_BASE={swapper.url} aider --architect {roles} "$@"'
+    settings = {"edit_format": "whole"}
     (project / "settings.yml").write_text(
         json.dumps([{"name": name, **settings} for name in names])
     )

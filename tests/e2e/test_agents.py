@@ -20,7 +20,8 @@ _RULES = {
     "drops later system messages": "{% if m.role != 'system' or loop.first %}"
     + _MESSAGE
     + "{% endif %}",
-    "roles alternate": "{% if not loop.first and m.role in ('system', loop.previtem.role) %}"
+    "roles alternate": "{% if not loop.first and (m.role in ('system', loop.previtem.role)"
+    " or (m.role == 'user' and loop.previtem.role == 'tool')) %}"
     "{{ raise_exception('Roles must alternate.') }}{% endif %}" + _MESSAGE,
 }
 RULES, SANDBOX, PLACE, NEWS = (prose(name, 200) for name in ("rules", "sandbox", "place", "news"))
@@ -76,7 +77,15 @@ def opencode():
     first = [system(RULES), system(SANDBOX), user(PLACE), user("Look.")]
     call = {"id": "c", "type": "function", "function": {"name": "run", "arguments": "{}"}}
     result = {"role": "tool", "tool_call_id": "c", "content": "note.txt"}
-    later = [assistant("") | {"tool_calls": [call]}, result, system(NEWS)]
+    later = [
+        assistant("") | {"tool_calls": [call]},
+        result,
+        system(NEWS),
+        user("Stop."),
+        assistant("Yes."),
+        system("Mind."),
+        user("Go on."),
+    ]
     tools = [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}]
     return "/v1/chat/completions", {"tools": tools, "max_tokens": 4}, "messages", first, later
 
@@ -143,6 +152,7 @@ def test_a_side_request_is_answered_by_the_model_that_is_loaded(serve):
     assert [served("warm:small"), served("warm"), swapper.loads()] == ["big", "big", loads]
     assert swapper.http.get("/v1/models/warm:small").json()["id"] == "big"
     assert swapper.post("warm:small", "x" * 7000).headers["x-swapper-model"] == "small"
+    assert swapper.post("warm:big", "x" * 7000).headers["x-swapper-model"] == "small"
     swapper.unload()
     assert served("warm") == "big"
     assert 'no model "smal"' in swapper.post("warm:smal").json()["error"]["message"]

@@ -181,12 +181,13 @@ def test_found_models_take_a_context_and_arguments(serve, tmp_path):
 def test_config_check_takes_what_serve_takes(tmp_path, folder):
     single = put_models(tmp_path / "more", single="tiny-a", unwanted="tiny-b") / "single.gguf"
     config = {"discovered": {"context": 4096}, "models": {"Plain": {"ttl": 60}}}
+    assert check(tmp_path, {"models": {"chat": {"ttl": 9}}}, folder)["models"]["chat"]["ttl"] == 9
     result = check(tmp_path, config, folder, single, folder / "Plain", tmp_path / "unplugged")
     assert sorted(result["models"]) == sorted([*EXPECTED, "single"])
     assert result["models"]["Plain"]["argv"][-2:] == ["-c", "4096"]
     assert result["models"]["embedder"]["argv"][-2:] == ["-ub", "2048"]
     assert any("unplugged: it does not exist" in warning for warning in result["warnings"])
-    assert "swapper serve FOLDER" in check(tmp_path, config)["errors"][0]
+    assert "swapper serve FOLDER" in check(tmp_path, {"models": config["models"]})["errors"][0]
     assert run_cli("config", "check", folder, tmp_path / "settings.yaml").returncode == 0
 
 
@@ -209,7 +210,7 @@ def test_one_file_is_served_with_its_projector(serve, folder):
             "warnings",
             "discovered.args: this llama-server",
         ),
-        ({"models": {"chat": {"ttl": 1}}}, "warnings", 'under its id, "Chat-Q8_0"'),
+        ({"models": {"Chat-Q80": {"ttl": 1}}}, "warnings", 'Did you mean "Chat-Q8_0"'),
         ({"models": {"x": {"cmd": "sh ${PORT}", "args": {"a": 1}}}}, "warnings", "beside `cmd`"),
     ],
 )

@@ -40,7 +40,8 @@ def chat(url, prompt):
 def responses(url, prompt):
     ask = {"model": "a", "input": prompt, "max_output_tokens": LENGTH}
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-    events = [*client.responses.create(**ask, stream=True)]
+    with client.responses.stream(**ask) as stream:
+        events = [*stream]
     kinds, whole = [event.type for event in events], events[-1].response
     assert kinds.count("response.created") == kinds.count("response.output_item.added") == 1
     deltas = [event for event in events if event.type.endswith("text.delta")]
@@ -71,7 +72,8 @@ def completion(url, prompt):
 def test_replies_that_overflow_the_pool_go_on(serve, bare, threads, gate, clients, thinks):
     (template := gate.with_name("template")).write_text(THINKS)
     flags = "-c 4096 --temp 0" + f" --chat-template-file {template}" * thinks
-    swapper, reference = serve({"a": llama(flags=flags), "blocker": fake()}), bare(flags=flags)
+    swapper = serve({"a": llama(flags=flags), "blocker": fake()}, keepAliveAfter="100ms")
+    reference = bare(flags=flags)
     prompts = [prose(number, 100) for number in range(3)]
     with swapper.stream("blocker", gate=str(gate)) as blocker:  # so that they start together
         asking = zip(clients, prompts, strict=True)
@@ -87,10 +89,14 @@ def test_replies_that_overflow_the_pool_go_on(serve, bare, threads, gate, client
         steps = reference.http.post("/completion", json=body).json()["completion_probabilities"]
         assert follows_steps(text[-30:], steps)
     assert swapper.log.count("overflowed its shared KV pool") == 3
+    wait_until(lambda: swapper.status()["totals"]["requests"] == 4)
     assert swapper.status()["totals"]["errors"] == 0
+    assert swapper.last_request()["tokens_generated"] == LENGTH
 
 
-def test_a_tool_call_is_held_back_while_the_pool_may_overflow(serve, gate, tmp_path):
+def test_a_tool_call_is_held_back_and_a_pause_does_not_cut_what_goes_on(
+    serve, gate, tmp_path, threads
+):
     swapper = serve({"a": fake("--slots 2")}, keepAliveAfter="20ms")
     mark, call_gate = tmp_path / "mark", tmp_path / "call gate"
     fault = {"fault": "overflow in a call", "mark": str(mark), "call_gate": str(call_gate)}
@@ -101,6 +107,8 @@ def test_a_tool_call_is_held_back_while_the_pool_may_overflow(serve, gate, tmp_p
         wait_until(mark.exists)
         call_gate.touch()
         swapper.wait_for("a", queued=1)
+        threads.submit(swapper.http.post, "/api/pause")
+        wait_until(lambda: swapper.status()["paused"])
         gate.touch()
         other.rest()
         events = calling.rest()

@@ -27,10 +27,8 @@ def streams(swapper, model, **options):
             return "".join(event.delta for event in stream if event.type == "content.delta")
 
     def responses():
-        events = ours.responses.create(model=model, input="Hi", max_output_tokens=5, stream=True)
-        return "".join(
-            event.delta for event in events if event.type == "response.output_text.delta"
-        )
+        with ours.responses.stream(model=model, input="Hi", max_output_tokens=5) as stream:
+            return stream.get_final_response().output_text
 
     def messages():
         with theirs.messages.stream(**ask) as stream:

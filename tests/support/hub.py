@@ -1,21 +1,30 @@
-"""A model hub on loopback, with one repository, which sends a file as it is told to."""
+"""Hugging Face and GitHub's releases on loopback, with the replies that their manuals describe."""
 
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 REPOSITORY, COMMIT = "acme/tiny-GGUF", "c" * 40
 PIECES = 100
 
 
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self, files):
-        """`files` maps names to their contents."""
+        """`files` maps the names in its one repository to their contents."""
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.url = files, f"http://127.0.0.1:{self.server_port}/"
+        self.commit, self.token = COMMIT, None  # with a token, the repository is gated
+        self.assets, self.wrong = {}, {}  # of the release; and what to send in a file's place
+        self.sizes = {}  # to claim in place of the real ones
+        self.downloads = []  # the name, the Range header and the credentials of each
         self.before_piece = lambda number: None
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def handle_error(self, request, client_address):
         pass  # a client that was killed
@@ -25,28 +34,88 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
-    def content(self):
-        if self.path.endswith("/refs"):
-            return json.dumps({"branches": [{"name": "main", "targetCommit": COMMIT}]}).encode()
-        if "/tree/" in self.path:
-            oids = {
-                name: hashlib.sha256(data).hexdigest() for name, data in self.server.files.items()
-            }
-            tree = [{"type": "file", "path": n, "lfs": {"oid": oid}} for n, oid in oids.items()]
-            return json.dumps(tree).encode()
-        return self.server.files.get(self.path.partition(f"/resolve/{COMMIT}/")[2])
+    def answer(self, status, content=b"", **headers):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"content_length": len(data), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        size = len(data) // PIECES + 1
+        for number in range(PIECES) if self.command == "GET" else ():
+            if self.path.startswith("/storage/"):
+                self.server.before_piece(number)
+            self.wfile.write(data[number * size : (number + 1) * size])
 
     def do_HEAD(self):
-        content = self.content()
-        self.send_response(404 if content is None else 200)
-        self.send_header("content-length", str(len(content or b"")))
-        self.end_headers()
-        return content or b""
+        self.do_GET()
 
     def do_GET(self):
-        content = self.do_HEAD()
-        size = len(content) // PIECES + 1
-        for number in range(PIECES):
-            if "/resolve/" in self.path:
-                self.server.before_piece(number)
-            self.wfile.write(content[number * size : (number + 1) * size])
+        hub, path = self.server, unquote(self.path.partition("?")[0])
+        if path.startswith("/storage/"):
+            return self.send_file(path.removeprefix("/storage/"))
+        if path.startswith("/releases/"):
+            return self.answer(200, self.release(path))
+        if path == "/api/models":
+            return self.answer(200, [{"id": REPOSITORY}])
+        if not f"{path.lower()}/".startswith(
+            (f"/{REPOSITORY}/".lower(), f"/api/models/{REPOSITORY}/".lower())
+        ):
+            return self.answer(
+                401, {"error": "Invalid username or password."}, x_error_code="RepoNotFound"
+            )
+        if path.startswith("/api/"):
+            return self.answer(200, self.description(path))
+        if hub.token and self.headers["authorization"] != f"Bearer {hub.token}":
+            return self.answer(401, b"", x_error_code="GatedRepo")
+        if (name := path.partition(f"/resolve/{hub.commit}/")[2]) not in hub.files:
+            return self.answer(404, b"", x_error_code="EntryNotFound")
+        facts = {"x_linked_etag": f'"{sha256(hub.files[name])}"', "x_repo_commit": hub.commit}
+        elsewhere = f"{hub.url.replace('127.0.0.1', 'localhost')}storage/{name}"
+        return self.answer(302, location=elsewhere, x_linked_size=self.size(name), **facts)
+
+    def size(self, name):
+        return self.server.sizes.get(name, len(self.server.files[name]))
+
+    def description(self, path):
+        hub = self.server
+        if path.endswith("/refs"):
+            return {"branches": [{"name": "main", "targetCommit": hub.commit}]}
+        if "/tree/" in path:
+            return [
+                {"type": "file", "path": n, "lfs": {"oid": sha256(d)}} for n, d in hub.files.items()
+            ]
+        siblings = [{"rfilename": name, "size": self.size(name)} for name in hub.files]
+        return {
+            "id": REPOSITORY,
+            "sha": hub.commit,
+            "gated": bool(hub.token) and "manual",
+            "siblings": siblings,
+        }
+
+    def release(self, path):
+        assets = {"nightly-tag.txt": b"b100\n"} if path.endswith("/latest") else self.server.assets
+        assert path.endswith(("/latest", "/tags/b100"))
+        url = f"{self.server.url}storage"
+        return {
+            "assets": [
+                {
+                    "name": n,
+                    "size": len(d),
+                    "digest": f"sha256:{sha256(d)}",
+                    "browser_download_url": f"{url}/{n}",
+                }
+                for n, d in assets.items()
+            ]
+        }
+
+    def send_file(self, name):
+        hub, asked = self.server, self.headers["range"]
+        data = {"nightly-tag.txt": b"b100\n", **hub.files, **hub.assets, **hub.wrong}[name]
+        if self.command == "GET":
+            hub.downloads.append((name, asked, self.headers["authorization"]))
+        if not asked:
+            return self.answer(200, data, accept_ranges="bytes")
+        start = int(asked.removeprefix("bytes=").partition("-")[0])
+        return self.answer(
+            206, data[start:], content_range=f"bytes {start}-{len(data) - 1}/{len(data)}"
+        )

@@ -246,6 +246,8 @@ class Swapper(Server):
             **(env or {}),
         }
         self.write_config(config)
+        if args == ["serve", "--listen", "127.0.0.1:0"]:  # which would find that file
+            self.config_path.unlink()
         self.args = args or ["serve", "--config", self.config_path, "--listen", "127.0.0.1:0"]
         self.start()
 

@@ -10,6 +10,7 @@ from swapper.engines.launch import command_key
 from swapper.engines.llama import wrapped
 from swapper.engines.origin import Origin
 from swapper.memory import learned
+from swapper.models import pulled
 from swapper.runtime.pauses import Pauses
 from swapper.telemetry.events import Events
 
@@ -93,3 +94,16 @@ def test_pause_version_1(tmp_path, monkeypatch):
     pauses = Pauses(Events(), lambda event: None)
     anyio.run(pauses.open, "/etc/swapper/config.yaml")
     assert pauses.current.until == 4102444800.5
+
+
+def test_a_pulled_models_record(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    record = pulled.Pulled("acme/Tiny", "Q8_0", "/cache/models--acme--Tiny", ["ab"])
+    record.store()
+    (path,) = (tmp_path / "swapper/pulled").iterdir()
+    assert (path.name, path.read_text()) == (
+        "568e3d6282b06218b22bc3b87fb593d5.json",
+        '{"repository":"acme/Tiny","quant":"Q8_0","folder":"/cache/models--acme--Tiny",'
+        '"blobs":["ab"],"version":1}',
+    )
+    assert pulled.find("hf.co/acme/tiny") == record

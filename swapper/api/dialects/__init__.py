@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from swapper.api.dialects import ollama
 from swapper.api.dialects.anthropic import Messages
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.openai import Chat, Responses
@@ -29,6 +30,8 @@ def dialect_of(path: str) -> Dialect | None:
 
 def api_of(path: str) -> Dialect:
     """Whose requests and errors a path has, with any prefix."""
+    if path.startswith(f"{ollama.PREFIX}/"):
+        return ollama.Ollama()
     return next((d for d in DIALECTS if path.endswith(d.paths + d.other_paths)), CHAT)
 
 

@@ -13,9 +13,10 @@ from typing import Any
 import msgspec
 
 from swapper.api.dialects import sse
-from swapper.api.dialects.base import ERROR_TYPES, Dialect, Json
+from swapper.api.dialects.base import ERROR_TYPES, Asked, Dialect, Json
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import Chunk, Message, Timings
+from swapper.config.sections import PromptDefaults
 from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE, Fields
 from swapper.engines.message_order import Order, joined
 from swapper.errors import Refusal
@@ -39,10 +40,10 @@ class Messages(Dialect):
             wanted = "`messages` must be a list of objects with blocks"
             raise Refusal("invalid_request", f"This is not a Messages request: {wanted}.") from None
 
-    def from_chat(self, reply: Chunk) -> bytes:
+    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
         return _as_message(reply)
 
-    def from_chat_stream(self) -> Callable[[Chunk], bytes]:
+    def from_chat_stream(self, asked: Asked) -> Callable[[Chunk], bytes]:
         return _StreamTranslator().translate
 
     def with_fields(self, body: Body, fields: Fields) -> bytes:
@@ -50,6 +51,9 @@ class Messages(Dialect):
         own = {name: body.fields[name] for name in _OWN_FIELDS if name in body.fields}
         merged = {**own, **(extra if isinstance(extra, dict) else {}), **fields}
         return body.encode({"extra_params": merged} if merged else {})
+
+    def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
+        return Body({"system": defaults.system} | body.fields) if defaults.system else body
 
     def roles(self, body: Body) -> list[Any]:
         roles = body.roles("messages")
@@ -69,7 +73,7 @@ class Messages(Dialect):
         extra = {**extra, **CONTINUE_FINAL_MESSAGE}
         return Body(body.fields | {"messages": messages, "extra_params": extra})
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self, reply_id: str) -> bytes:
         return sse.named({"type": "ping"})
 
     def error_body(self, status: int, code: str, message: str) -> Json:

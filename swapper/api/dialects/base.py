@@ -8,11 +8,20 @@ from swapper.api.dialects import sse
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import Chunk
 from swapper.cache.prompts import Format
+from swapper.config.sections import PromptDefaults
 from swapper.engines.capabilities import Fields
 from swapper.engines.message_order import Order
 
 Json = dict[str, Any]
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the translation of a reply needs to know of its request."""
+
+    body: Body
+    seconds: Callable[[], tuple[float, float]]  # so far: in all, and before it could run
 
 
 @dataclass(frozen=True)
@@ -30,17 +39,28 @@ class Dialect:
         """The same as a chat request, where the server needs that. Raises Refusal."""
         return None
 
-    def from_chat(self, reply: Chunk) -> bytes:
+    def server_path(self, body: Body) -> str:
+        """Where that goes."""
+        return "/v1/chat/completions"
+
+    def wants_stream(self, body: Body) -> bool:
+        return body.get("stream") is True
+
+    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
         """A whole reply to what `as_chat` gave."""
         raise NotImplementedError
 
-    def from_chat_stream(self) -> Callable[[Chunk], bytes]:
+    def from_chat_stream(self, asked: Asked) -> Callable[[Chunk], bytes]:
         """Translates the events of one such reply."""
         raise NotImplementedError
 
     def with_fields(self, body: Body, fields: Fields) -> bytes:
         """The body for llama-server, with these of its own fields."""
         return body.encode(fields)
+
+    def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
+        """For what the request leaves out."""
+        return body
 
     def roles(self, body: Body) -> list[Any]:
         return []
@@ -63,12 +83,13 @@ class Dialect:
         """The request for the rest of a reply that starts with these."""
         return Body(body.fields | {"prompt": body.get("prompt") + text})
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self, reply_id: str) -> bytes:
         """What a stream is sent while it waits."""
         return b": keep-alive\n\n"
 
-    def first_keep_alive(self) -> bytes:
-        return self.keep_alive()
+    def first_keep_alive(self) -> tuple[bytes, str]:
+        """With the id that it gives the reply, if it must give one."""
+        return self.keep_alive(""), ""
 
     def progress(self, model: str, text: str) -> bytes:
         """For `sendLoadingState`, if its clients can show that."""
@@ -80,6 +101,10 @@ class Dialect:
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return sse.event(self.error_body(status, code, message))
+
+    def server_error_body(self, error: Json) -> Json | None:
+        """In place of the server's own, where this API's clients could not read that."""
+        return None
 
     def server_error_event(self, error: Json, user_agent: bytes) -> bytes:
         """The server's own error with all its fields, as this API's clients expect it."""

@@ -1,6 +1,7 @@
 """OpenAI's APIs, where they differ from the plain dialect."""
 
 import json
+import secrets
 import time
 from collections.abc import Container
 from typing import Any
@@ -8,14 +9,25 @@ from typing import Any
 from swapper.api.dialects import sse
 from swapper.api.dialects.base import Dialect, Json
 from swapper.api.dialects.body import Body
+from swapper.config.sections import PromptDefaults
 from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE
-from swapper.engines.message_order import Order, joined
+from swapper.engines.message_order import SYSTEM_ROLES, Order, joined
 
-_WAITING = {"id": "resp_waiting", "object": "response", "status": "in_progress", "output": []}
+_WAITING: Json = {"object": "response", "status": "in_progress", "output": []}
 _CODES = {"exceed_context_size_error": "context_length_exceeded"}  # at which Codex compacts
 
 
 class Chat(Dialect):
+    def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
+        if not (roles := self.roles(body)):
+            return body
+        messages, has_own = body.get("messages"), roles[0] in SYSTEM_ROLES
+        system = [{"role": "system", "content": defaults.system}] if defaults.system else []
+        examples = [{"role": role, "content": text} for role, text in defaults.messages]
+        messages = [*(messages[:1] if has_own else system), *examples, *messages[has_own:]]
+        stop = {"stop": list(defaults.stop)} if defaults.stop and not body.get("stop") else {}
+        return Body({**body.fields, "messages": messages, **stop})
+
     def roles(self, body: Body) -> list[Any]:
         return body.roles("messages")
 
@@ -45,6 +57,10 @@ class Chat(Dialect):
 
 
 class Responses(Dialect):
+    def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
+        is_wanted = defaults.system and next(iter(self.roles(body)), None) not in SYSTEM_ROLES
+        return Body({"instructions": defaults.system} | body.fields) if is_wanted else body
+
     def roles(self, body: Body) -> list[Any]:
         roles = body.roles("input")
         return ["system", *roles] if roles and "instructions" in body.fields else roles
@@ -71,13 +87,14 @@ class Responses(Dialect):
             items = [*items, {"type": "message", "role": "assistant", "content": text}]
         return Body({**body.fields, "input": items, **CONTINUE_FINAL_MESSAGE})
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self, reply_id: str) -> bytes:
         """Codex counts only events."""
-        return sse.named({"type": "response.in_progress", "response": _WAITING})
+        return sse.named({"type": "response.in_progress", "response": _WAITING | {"id": reply_id}})
 
-    def first_keep_alive(self) -> bytes:
-        """OpenAI's SDKs want this one before any other."""
-        return sse.named({"type": "response.created", "response": _WAITING})
+    def first_keep_alive(self) -> tuple[bytes, str]:
+        """OpenAI's SDKs want this event before any other, and the same id in all of them."""
+        reply = _WAITING | {"id": (reply_id := f"resp_{secrets.token_hex(16)}")}
+        return sse.named({"type": "response.created", "response": reply}), reply_id
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return _failure(self.error_body(status, code, message)["error"])

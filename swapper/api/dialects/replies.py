@@ -35,6 +35,7 @@ class Choice(Struct):
     delta: Message | None = None
     message: Message | None = None
     finish_reason: str | None = None
+    logprobs: Any = None
 
 
 class Timings(Struct):
@@ -80,6 +81,8 @@ class Chunk(Struct):
     choices: list[Choice] = []
     content: Any = None
     stop: bool = False
+    stop_type: str = ""
+    data: Any = None  # embeddings
     output: Any = None
     timings: Timings | None = None
     usage: _Counts | None = None
@@ -138,6 +141,12 @@ class ReplyReader:
                 self.error = error_in(data, chunk) or self.error
             return chunk
         return None
+
+    @classmethod
+    def usage_of(cls, chunk: Chunk) -> Usage | None:
+        reader = cls()
+        cls._note(reader, chunk)
+        return reader.usage
 
     @property
     def has_tool_call(self) -> bool:

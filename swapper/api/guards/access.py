@@ -20,6 +20,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from swapper.api.guards.prefixes import is_page_file
 from swapper.api.guards.refusals import refuse
 from swapper.cluster import node_auth
 from swapper.config.types import Config
@@ -28,12 +29,23 @@ from swapper.runtime import Runtime
 from swapper.system.hashing import key_digest
 
 RawHeaders = list[tuple[bytes, bytes]]
-OPEN_PATHS = ("/health", "/v1/health", "/wol-health", "/", "/favicon.ico", "/upstream", "/ui")
+# Health, and the way to static files.
+OPEN_PATHS: tuple[str, ...] = (
+    "/health",
+    "/v1/health",
+    "/wol-health",
+    "/",
+    "/favicon.ico",
+    "/upstream",
+    "/ui",
+)
+OPEN_PATHS += ("/ollama", "/ollama/")
 # No web page can have these origins. Tauri uses the last on Windows.
 _DESKTOP_APP = re.compile(
     r"(app|tauri|capacitor|vscode-webview|vscode-file)://[^/\s]*|https?://tauri\.localhost"
 )
 _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Server-Timing"
+_EXPOSED += ", X-Swapper-Ignored"
 
 
 def owner_of(request: HTTPConnection) -> str:
@@ -45,6 +57,21 @@ def token_of(request: HTTPConnection) -> node_auth.NodeToken | None:
     """Present if the request comes from another node."""
     given: node_auth.NodeToken | None = request.scope.get("swapper.token")
     return given
+
+
+def check_may_manage(request: HTTPConnection) -> None:
+    """For what fills the disk or deletes from it. Raises Refusal."""
+    if owner_of(request) and not token_of(request):
+        return
+    headers, address = request.headers, ipaddress.ip_address(request.scope["client"][0])
+    is_local = (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    is_passed_on = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+    is_from_page = "origin" in headers and headers["origin"].partition("://")[2] != headers.get(
+        "host"
+    )
+    if not is_local or is_passed_on or is_from_page or token_of(request):
+        cause = "Without apiKeys, only programs on swapper's own machine may pull or delete models"
+        raise Refusal("not_allowed", f"{cause}. Run `swapper pull` there, or set apiKeys.")
 
 
 def changes_state(method: str, path: str) -> bool:
@@ -166,7 +193,7 @@ class Access:
                 app = _preflight(headers)
                 if not config.api_keys:
                     check_browser(headers, method, path, config)
-            elif not (path in OPEN_PATHS or path.startswith("/ui/")):  # health and static files
+            elif not (path in OPEN_PATHS or path.startswith("/ui/") or is_page_file(path)):
                 ambient = True
                 if config.api_keys:
                     scope["swapper.owner"], ambient = authenticate(headers, config.api_keys)

@@ -34,7 +34,11 @@ def _as_refusal(error: Exception, path: str) -> Refusal:
     if not isinstance(error, HTTPException):
         return Refusal("invalid_request", "The client left before it had sent its request.")
     if error.status_code == 404:
-        hint = "" if path.startswith("/v1/") else " OpenAI clients need a base_url ending in /v1."
+        hint = (
+            ""
+            if path.startswith(("/v1/", "/ollama/"))
+            else " OpenAI clients need a base_url ending in /v1."
+        )
         return Refusal("not_found", f"There is no route {quote(path)}.{hint}")
     if error.status_code == 405:
         return Refusal("method_not_allowed", f"Use {(error.headers or {}).get('Allow')} here.")

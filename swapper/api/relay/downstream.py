@@ -21,15 +21,20 @@ class Downstream:
 
     def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
         self._send, self._result, self._path = send, call.result, call.route
+        self._call = call
         self._cookies, self._report, self._dialect = cookies, report, api_of(call.route)
         self._is_sse = self._dialect.stream_type == sse.CONTENT_TYPE  # only that has comments
         self.started = False  # the status has been sent, if only for keep-alives
         self.relaying = False  # the model's own reply has begun
         self.is_complete = False  # its last event has been sent, so the client may hang up
+        self.reply_id = ""  # that its client knows, in the Responses API
         self.ended = False
         self.is_held_back = False  # for now, in the middle of that reply
         self.moved_at: float | None = None  # when that reply last made progress
         self.is_stream = False
+
+    def seconds(self) -> tuple[float, float]:
+        return time.monotonic() - self._call.arrived_at, sum(self._call.waits().values())
 
     async def keep_alive(self, data: bytes) -> None:
         if not self.started:
@@ -65,7 +70,7 @@ class Downstream:
         self._result.message = message
         if is_event:  # else the status tells
             is_refusal = isinstance(status := error.get("code"), int) and 400 <= status < 500
-            self._result.error = "invalid_request" if is_refusal else "model_failed"
+            self._result.error = "upstream_4xx" if is_refusal else "upstream_5xx"
 
     def note(self, usage: Usage | None, error: str | None) -> None:
         self._result.usage, self._result.error = usage or self._result.usage, error

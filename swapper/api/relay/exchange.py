@@ -8,6 +8,7 @@ import anyio
 import httpx
 
 from swapper.api.dialects import CHAT, sse
+from swapper.api.dialects.base import Asked
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import summary
 from swapper.api.guards.access import RawHeaders
@@ -90,7 +91,7 @@ class Exchange:
 
     def _note_usage(self) -> None:
         if not self._target.receipt:  # that node counts it
-            self._down.note(self._reader.usage, None)
+            self._down.note(self.reply.usage, None)
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         with anyio.move_on_after((timeout := self._target.header_timeout) or None):
@@ -108,9 +109,10 @@ class Exchange:
     async def _request(self) -> httpx.Request:
         outbound, target, lease = self._outbound, self._target, self._target.lease
         body, path = outbound.body, outbound.path
-        if outbound.chat and (self.reply.is_translated or await needs_chat(outbound, lease)):
-            body, path = outbound.chat, CHAT.paths[0]
-            self.reply.translate_from_chat()
+        is_translated = self.reply.is_translated or await needs_chat(outbound, lease)
+        if is_translated and outbound.chat and isinstance(body, Body):
+            self.reply.translate_from_chat(Asked(body, self._down.seconds))
+            body, path = outbound.chat, outbound.chat_path
         if isinstance(body, Body):
             content = await adapted(body, path, lease, self._begun) if lease else body.encode({})
             options: Options = {"content": content, "headers": {"content-type": "application/json"}}
@@ -164,12 +166,13 @@ class Exchange:
                 self._check_overflow()
                 if self._reader.has_tool_call and self._must_hold_back():
                     down.hold_back(is_moving=True)
-                elif events := reply.take():
+                elif events := reply.take(down.reply_id):
+                    down.reply_id = down.reply_id or reply.id
                     if not down.relaying:
                         await down.begin(response.status_code, headers, is_stream=True)
                     await self._pass_on(events)
         reply.read(splitter.rest())
-        self._last += reply.take()
+        self._last += reply.take(down.reply_id)
         if self._outbound.dialect and not (self._reader.complete or self._reader.error):
             self._outcome.end = "broken"
             raise ReplyFailed("its stream ended without its last event")

@@ -33,6 +33,10 @@ class Joiner:
             name = (chunk.item or chunk.response or chunk).id
             self._ids.setdefault(_kind_of(name), name)
 
+    @property
+    def response_id(self) -> str:
+        return self._ids.get("resp_", "")
+
     def rewrite(self, events: bytes) -> bytes:
         return b"".join(map(self._rewrite, sse.split(events)))
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from swapper.api.dialects import CHAT, dialect_of
+from swapper.api.dialects import dialect_of
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.cache_options import read_conversation
@@ -32,6 +31,7 @@ class Outbound:
     dialect: Dialect | None = None  # if it generates text, and then the body is JSON
     chat: Body | None = None  # the body, as that dialect translates it
     is_poll: bool = False  # it neither loads the model nor keeps it loaded
+    ttl: float | None = None  # for its model, afterwards
     name: str = ""  # by which its model was asked for, after any profile and selector
     reply_headers: RawHeaders = field(default_factory=list)
 
@@ -42,8 +42,14 @@ class Outbound:
 
     @property
     def wants_stream(self) -> bool:
-        stream = self.body.fields.get("stream") if isinstance(self.body, Body) else None
-        return self.dialect is not None and msgspec.json.encode(stream) == b"true"
+        body = self.body
+        return bool(self.dialect and isinstance(body, Body) and self.dialect.wants_stream(body))
+
+    @property
+    def chat_path(self) -> str:
+        assert self.dialect
+        assert isinstance(self.body, Body)
+        return self.dialect.server_path(self.body)
 
     @property
     def stream_name(self) -> str | None:
@@ -55,10 +61,10 @@ class Outbound:
         """It also sets `chat`."""
         if not (self.dialect and isinstance(self.body, Body)):
             return None
-        self.chat, headers = self.dialect.as_chat(self.body), Headers(raw=self.headers)
-        return read_conversation(
-            headers, CHAT if self.chat else self.dialect, self.chat or self.body
-        )
+        self.chat = self.chat or self.dialect.as_chat(self.body)
+        spoken = dialect_of(self.chat_path) if self.chat else self.dialect
+        headers = Headers(raw=self.headers)
+        return read_conversation(headers, spoken, self.chat or self.body) if spoken else None
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Relay:
             gap = min(config.keep_alive_after, LONGEST_KEEP_ALIVE_GAP) if dialect else 0
             await anyio.sleep(min(limit - still_for, gap or math.inf))
             if dialect and gap and down.relaying and down.is_held_back:
-                await down.keep_alive(dialect.keep_alive())
+                await down.keep_alive(dialect.keep_alive(down.reply_id))
 
     async def _show_loading(self, down: Downstream, dialect: Dialect) -> None:
         call, said = self._call, ""
@@ -130,7 +130,7 @@ class Relay:
             await anyio.sleep(0.5)
 
     async def _keep_alive(self, down: Downstream, dialect: Dialect) -> None:
-        config, sign_of_life = self._runtime.config, dialect.first_keep_alive()
+        config, (sign_of_life, reply_id) = self._runtime.config, dialect.first_keep_alive()
         if not (patience := config.keep_alive_after):
             return
         # It must wake in time to start watching for a stall, too.
@@ -138,8 +138,9 @@ class Relay:
         while not down.relaying:
             left = patience - (time.monotonic() - self._call.arrived_at)
             if left <= 0:
+                down.reply_id = reply_id
                 await down.keep_alive(sign_of_life)
-                sign_of_life = dialect.keep_alive()
+                sign_of_life = dialect.keep_alive(reply_id)
             await anyio.sleep(gap if left <= 0 else min(gap, left + 0.002))
 
     async def _answer(self, down: Downstream) -> None:

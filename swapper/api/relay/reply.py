@@ -1,14 +1,16 @@
 """A server's reply, turned into what its client is sent. It may span two requests to the server."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import msgspec
 
 from swapper.api.dialects import sse
-from swapper.api.dialects.base import Dialect, Json
+from swapper.api.dialects.base import Asked, Dialect, Json
 from swapper.api.dialects.replies import Chunk, ReplyReader, decode, error_in
 from swapper.api.relay.joining import Joiner
 from swapper.api.relay.outbound import Outbound, Target
+from swapper.cache.conversations import Usage
 
 
 class Reply:
@@ -21,29 +23,37 @@ class Reply:
         self._translate: Callable[[Chunk], bytes] | None = None
         self._unsent: list[bytes] = []
         self._chunks: list[Chunk | None] = []  # of those events
-        self._is_continued = self.is_translated = self.has_sent_tool_call = False
+        self._asked: Asked | None = None
+        self._is_continued = self.has_sent_tool_call = False
 
-    def translate_from_chat(self) -> None:
-        self._translate = self._translate or self._dialect.from_chat_stream()
-        self.is_translated = True
+    @property
+    def is_translated(self) -> bool:
+        return self._asked is not None
+
+    def translate_from_chat(self, asked: Asked) -> None:
+        if self._asked is None:
+            self._asked, self._translate = asked, self._dialect.from_chat_stream(asked)
 
     def whole(self, data: bytes, *, is_read: bool) -> bytes:
         chunk = self.reader.read(data) if is_read else None
-        if self.is_translated and chunk and chunk.choices:
-            data = self._dialect.from_chat(chunk)
+        if self._asked and (error := self.reader.error):
+            own = self._dialect.server_error_body(error)
+            data = msgspec.json.encode(own) if own else data
+        elif self._asked and chunk and (chunk.choices or chunk.stop or chunk.data):
+            data = self._dialect.from_chat(chunk, self._asked)
         return self._renamed(data)
 
     def read(self, events: bytes) -> None:
         self._unsent.append(events)
         self._chunks += [self.reader.read(data) for data in sse.payloads(events)]
 
-    def take(self) -> bytes:
-        """What the client gets for the events that have been read."""
+    def take(self, known_id: str) -> bytes:
+        """What the client gets for the events that have been read, under the id that it knows."""
         events, chunks = b"".join(self._unsent), self._chunks
         self._unsent, self._chunks, self.has_sent_tool_call = [], [], self.reader.has_tool_call
         self.reader.mark()
         failure = b""
-        if self._is_ours and self.reader.error:
+        if self.reader.error and (self._is_ours or self._asked):
             others = [event for event in sse.split(events) if not _is_error(event)]
             if len(others) < len(sse.split(events)):
                 events = b"".join(others)
@@ -56,7 +66,21 @@ class Reply:
                 self._joiner.note(chunk)
         if self._translate:
             events = b"".join(map(self._translate, filter(None, chunks)))
+        if known_id and (own_id := self.id) not in ("", known_id):  # keep-alives have opened it
+            if any(chunk and chunk.type == "response.created" for chunk in chunks):
+                events = b"".join(e for e in sse.split(events) if b'"response.created"' not in e)
+            events = events.replace(own_id.encode(), known_id.encode())
         return self._renamed(events) + failure
+
+    @property
+    def id(self) -> str:
+        return self._joiner.response_id
+
+    @property
+    def usage(self) -> Usage | None:
+        """With what was generated before an overflow."""
+        usage = self.reader.usage
+        return usage and replace(usage, generated=usage.generated + self._joiner.tokens_sent)
 
     def error_event(self, error: Json) -> bytes:
         user_agent = dict(self._headers).get(b"user-agent", b"")

@@ -1,6 +1,22 @@
 """The endpoints, in the order in which they are matched."""
 
-from . import admin, cluster, dashboard, inference, listing, llama_swap, logs, passthrough, resuming
+from . import (
+    admin,
+    cluster,
+    dashboard,
+    inference,
+    listing,
+    llama_swap,
+    logs,
+    ollama,
+    ollama_listing,
+    passthrough,
+    resuming,
+    router_mode,
+)
 
-_PARTS = inference, resuming, listing, admin, llama_swap, logs, dashboard, cluster, passthrough
+_PARTS = (
+    *(inference, resuming, listing, ollama, ollama_listing, router_mode),
+    *(admin, llama_swap, logs, dashboard, cluster, passthrough),
+)
 ROUTES = [route for part in _PARTS for route in part.routes]

@@ -11,6 +11,7 @@ from swapper.api.context import context_of, find_model, runtime_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.access import owner_of
 from swapper.api.guards.limits import read_json
+from swapper.api.routes.ollama_listing import CLOUD
 from swapper.cache.records import ToForget
 from swapper.config.problems import ConfigError
 from swapper.config.units import parse_duration
@@ -42,7 +43,7 @@ async def health(request: Request) -> Response:
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
     await runtime_of(request).view.refresh(max_age=1, disk=True)
-    return json_response(context_of(request).status())
+    return json_response(context_of(request).status() | {"cloud": CLOUD})  # for Ollama's clients
 
 
 async def get_plan(request: Request) -> Response:

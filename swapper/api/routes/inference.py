@@ -3,22 +3,25 @@
 import secrets
 from dataclasses import replace
 
+from anyio.to_thread import run_sync
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from swapper.api.context import context_of, runtime_of
+from swapper.api.context import Context, context_of, runtime_of
 from swapper.api.dialects import DIALECTS, cache_options, dialect_of, json_response
 from swapper.api.dialects.body import Body
 from swapper.api.guards.access import owner_of, token_of, without_keys
+from swapper.api.guards.prefixes import is_for_ollama
 from swapper.api.relay.cluster_relay import ClusterRelay, Forwarded
 from swapper.api.relay.filters import apply_filters
 from swapper.api.relay.outbound import Outbound
 from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
 from swapper.cluster.overview import remote_models
+from swapper.config.sections import PromptDefaults
 from swapper.config.types import Model, PeerModel
-from swapper.errors import not_loaded, unknown
+from swapper.errors import not_loaded
 from swapper.runtime import Call
 from swapper.system.hashing import digest
 
@@ -43,7 +46,7 @@ POST_PATHS = (
     *("/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/voices"),
     *("/v1/images/generations", "/v1/images/edits", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
 )
-GET_PATHS = ("/props", "/v1/audio/voices", "/sdapi/v1/loras")
+GET_PATHS = ("/v1/audio/voices", "/sdapi/v1/loras")
 
 
 def server_path(path: str) -> str:
@@ -52,24 +55,47 @@ def server_path(path: str) -> str:
 
 
 async def infer(request: Request) -> ASGIApp:
-    context, given = context_of(request), token_of(request)
     path = server_path(request.scope["path"])
     payload, asked = await read_payload(request, must_be_json=bool(dialect_of(path)))
     outbound = Outbound.of(request, path, payload)
+    return relay_anywhere(request, outbound, asked, *await find_target(request, outbound, asked))
+
+
+async def find_target(
+    request: Request, outbound: Outbound, asked: str | None
+) -> tuple[str, Model | PeerModel]:
+    """With the name that leads to it. Raises Refusal."""
+    context, given = context_of(request), token_of(request)
     name = given.model if given else _select(request, outbound, asked)
     target, node = context.runtime.config.destination(name), context.node
-    if not target:
+    if not target or await _has_lost_its_file(context, target):
         await context.reloader.look_for_models()
+        name = context.names.as_in_ollama(name) if is_for_ollama(request) else name
         target = context.runtime.config.destination(name)
     elsewhere = node.model_named(name) if node and not given else None
     if elsewhere and not context.runtime.config.destination(name, patterns=False):
         target = context.runtime.config.models.get(elsewhere) or Model(id=elsewhere)
     if target is None:
-        known = {*context.names.listed(), *(remote_models(node) if node else ())}
-        raise unknown("model", name, sorted(known))
+        raise context.names.unknown(name, remote_models(node) if node else ())
+    return name, target
 
-    local = _filtered(outbound, target, name, asked)
-    local.is_poll, local.name = path in POLL_PATHS, name
+
+async def _has_lost_its_file(context: Context, target: Model | PeerModel) -> bool:
+    file = target.found_at if isinstance(target, Model) else None
+    if file is None or context.runtime.view.model(target.id).state not in ("stopped", "failed"):
+        return False
+    return not await run_sync(file.exists)
+
+
+def relay_anywhere(
+    request: Request, outbound: Outbound, asked: str | None, name: str, target: Model | PeerModel
+) -> ASGIApp:
+    context, given = context_of(request), token_of(request)
+    local, node = _filtered(outbound, target, name, asked), context.node
+    local.is_poll, local.name = outbound.path in POLL_PATHS, name
+    may_load = local.is_poll or request.query_params.get("autoload") not in ("false", "0")
+    if not may_load and isinstance(target, Model):
+        context.runtime.requests.peek(target.id)  # which refuses unless it is loaded
     if node is None or isinstance(target, PeerModel) or local.is_poll:
         return relay(request, local, target)
     call = _call(request, local, target)
@@ -84,15 +110,24 @@ def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: o
     else:
         filters = target.filters
         model_name = target.use_model_name or (name if name != asked else "")
-    if isinstance(body := outbound.body, Body):
-        return replace(outbound, body=apply_filters(body, filters, name, model_name))
-    return replace(outbound, body=Form(body.parts, model_name) if isinstance(body, Form) else body)
+    if not isinstance(body := outbound.body, Body):
+        return replace(
+            outbound, body=Form(body.parts, model_name) if isinstance(body, Form) else body
+        )
+    dialect = outbound.dialect
+    chat = dialect.as_chat(body) if dialect and not dialect.pins_by_chat else None
+    spoken, sent = dialect_of(outbound.chat_path) if chat else dialect, chat or body
+    if spoken and isinstance(target, Model) and target.prompt_defaults != PromptDefaults():
+        sent = spoken.with_defaults(sent, target.prompt_defaults)
+    sent = apply_filters(sent, filters, name, model_name)
+    return replace(outbound, chat=sent) if chat else replace(outbound, body=sent)
 
 
 def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
     """The name after the default, the active profile and any selector."""
     context = context_of(request)
-    name = context.names.pinned(asked)
+    is_lenient = asked and is_for_ollama(request)
+    name = context.names.pinned(context.names.as_in_ollama(asked or "") if is_lenient else asked)
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
         preferred = preferred and _by_selector(request, outbound, context.names.pinned(preferred))
         tokens = int(request.headers.get("content-length", 0)) // FEWEST_BYTES_PER_TOKEN
@@ -139,7 +174,9 @@ def _call(request: Request, outbound: Outbound, model: Model) -> Call:
         cookie = f"{cache_options.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
-    return Call(model.id, outbound.path, owner_of(request), outbound.read_conversation())
+    return Call(
+        model.id, outbound.path, owner_of(request), outbound.read_conversation(), outbound.ttl
+    )
 
 
 routes = [Route(path, infer, methods=["POST"]) for path in POST_PATHS]

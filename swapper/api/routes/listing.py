@@ -105,23 +105,28 @@ def _with_abilities(entry: Json, context: Context) -> Json:
     kind = next((kind for _, kind in found if kind), None)
     default = config.find(config.default_model) if config.default_model else None
     is_default = name == (default.id if default else config.default_model)
+    if name in config.models and entry["status"]["value"] == "unloaded":
+        if view.model(name).state == "failed":
+            entry["status"] |= {"failed": True, "exit_code": 1}
+        elif view.model(name).state == "starting" or view.model(name).open_calls:
+            entry["status"]["value"] = "loading"
     return entry | {"swapper": {"kind": kind, "default": is_default}}
 
 
-async def _listed(request: Request) -> dict[str, Json]:
+async def listed_models(request: Request, max_age: float = 0.5) -> dict[str, Json]:
     context = context_of(request)
-    await context.reloader.look_for_models(max_age=0.5)
+    await context.reloader.look_for_models(max_age)
     entries = {entry["id"]: _with_abilities(entry, context) for entry in _entries(context)}
     return {name: entries[name] for name in sorted(entries) if context.names.pins.get(name, name)}
 
 
 async def list_models(request: Request) -> Response:
-    return json_response({"object": "list", "data": list((await _listed(request)).values())})
+    return json_response({"object": "list", "data": list((await listed_models(request)).values())})
 
 
 async def get_model(request: Request) -> Response:
     context, name = context_of(request), request.path_params["name"]
-    listed, model = await _listed(request), context.runtime.config.find(name)
+    listed, model = await listed_models(request, max_age=0), context.runtime.config.find(name)
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
         name = context.names.warmest(preferred, 0)
         model = context.runtime.config.find(name)
@@ -130,5 +135,5 @@ async def get_model(request: Request) -> Response:
     raise context.names.unknown(name)
 
 
-routes = [Route(path, list_models) for path in ("/v1/models", "/v1/models/", "/models")]
+routes = [Route(path, list_models) for path in ("/v1/models", "/v1/models/")]
 routes.append(Route("/v1/models/{name:path}", get_model))

@@ -7,7 +7,14 @@ from typing import Literal
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
-from swapper.cache.slots.state import InRamCache, Reservation, Slot, SlotRequest
+from swapper.cache.slots.state import (
+    FREE_SLOT,
+    POOL_ROOM,
+    InRamCache,
+    Reservation,
+    Slot,
+    SlotRequest,
+)
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.errors import Refusal, quote
@@ -80,7 +87,7 @@ class Placer:
         free = [slot for slot in idle if slot.id in request.allowed]
         running = len(idle) < len(self.slots)
         if not free:
-            return Blocked("a free slot")
+            return Blocked(FREE_SLOT)
         if asks.use_cache and any(self._pays_to_wait(*slot) for slot in self.stopping):
             return Blocked("the server to stop its last reply, whose slot holds its cache")
         if (request.alone or asks.choices > 1) and running:
@@ -103,7 +110,7 @@ class Placer:
         if crowded and request.exact_tokens is None and (running or (can_save and others)):
             return NeedsCount()
         if pool and running and reserved > room:
-            return Blocked("room in the shared KV pool", by_pool=True)
+            return Blocked(POOL_ROOM, by_pool=True)
 
         erase = _to_erase(others, room - reserved) if crowded else []
         if self.limits.clears_idle_slots or self.limits.needs_idle_slots_erased:

@@ -59,6 +59,7 @@ class SlotScheduler:
         self._idle_at = math.inf  # when its slots will be saved ahead of a swap
         self._unsaved: list[Slot] = []  # of those, the ones that are still to do
         self._is_saving_ahead = False
+        self.is_pool_full = False  # then all wait behind the request that lacks room
 
     def handle(self, event: m.Event, now: float) -> list[m.Action]:
         actions = list(self._apply(event, now))
@@ -91,7 +92,7 @@ class SlotScheduler:
         if isinstance(event, m.Arrived | m.Left | m.Polled | m.Retagged | m.DrainChanged):
             self._is_tidy_due = self._is_save_due = True
         match event:
-            case m.Arrived(request) if self._closed:
+            case m.Arrived(request) if self._closed and self._is_turned_away(request):
                 yield m.Refused(request.number, self._closed)
             case m.Arrived(request):
                 self._stop_saving_ahead()
@@ -127,9 +128,9 @@ class SlotScheduler:
             case m.Closed(error) if not self._is_gone:
                 self._closed = error
                 self._is_working &= not self._is_gone
-                for number in list(self.waiting):
-                    self._drop(number)
-                    yield m.Refused(number, error)
+                for request in list(filter(self._is_turned_away, self.waiting.values())):
+                    self._drop(request.number)
+                    yield m.Refused(request.number, error)
             case m.Finished() if self._is_working:
                 counted, self._counting = self._counting, None
                 self._is_working = self._is_saving_ahead = False
@@ -146,6 +147,10 @@ class SlotScheduler:
     @property
     def _is_gone(self) -> bool:
         return isinstance(self._closed, ServerGone)
+
+    def _is_turned_away(self, request: SlotRequest) -> bool:
+        """One that goes on after an overflow is a running reply, which nothing may cut."""
+        return self._is_gone or not request.alone
 
     def _queue_of(self, request: SlotRequest) -> list[SlotRequest]:
         asks = request.asks
@@ -232,6 +237,7 @@ class SlotScheduler:
 
     def _serve_oldest(self, now: float) -> list[m.Action] | None:
         """Find a slot for the oldest request that can have one. None if none can."""
+        self.is_pool_full = False
         for queue in sorted(filter(None, self._queues.values()), key=lambda q: q[0].number):
             request = queue[0]
             try:
@@ -249,6 +255,7 @@ class SlotScheduler:
                 return []
             request.waits_for = plan.reason
             if plan.by_pool:
+                self.is_pool_full = True
                 break
         return None
 

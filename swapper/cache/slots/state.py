@@ -7,6 +7,7 @@ from swapper.cache.conversations import Conversation
 from swapper.cache.records import Record, Scope
 from swapper.engines.capabilities import Fields, Lora
 
+FREE_SLOT, POOL_ROOM = "a free slot", "room in the shared KV pool"
 PREPARING = "its cache to be put in a slot"
 
 
@@ -77,4 +78,4 @@ class SlotRequest:
     # The slot scheduler fills in the rest.
     allowed: frozenset[int] = frozenset()
     exact_tokens: int | None = None
-    waits_for: str = "a free slot"
+    waits_for: str = FREE_SLOT

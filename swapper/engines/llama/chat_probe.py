@@ -8,6 +8,14 @@ from swapper.engines import message_order
 from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE, EngineError, Fields
 from swapper.engines.message_order import Message, Order
 
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+_TOOL_LOOP: list[Message] = [
+    {"role": "user", "content": "Message0"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "Message2", "tool_call_id": _CALL["id"]},
+    {"role": "user", "content": "Message3"},
+]
+
 
 class ChatProbe:
     """Each is asked at its first use, as a refusal puts an error in the server's own log."""
@@ -21,7 +29,10 @@ class ChatProbe:
         if self._refused is None:
             with contextlib.suppress(EngineError):
                 examples = message_order.EXAMPLES.items()
-                self._refused = frozenset([o for o, roles in examples if await self._loses(roles)])
+                refused = {order for order, roles in examples if await self._loses(_chat(roles))}
+                if await self._loses(_TOOL_LOOP) and not await self._loses(_TOOL_LOOP[:-1]):
+                    refused.add("user after tool")
+                self._refused = frozenset(refused)
         return self._refused or frozenset()
 
     async def takes_extra_params(self) -> bool:
@@ -42,8 +53,7 @@ class ChatProbe:
             return prompt.endswith(messages[-1]["content"])
         return False
 
-    async def _loses(self, roles: Sequence[str]) -> bool:
-        messages = _chat(roles)
+    async def _loses(self, messages: list[Message]) -> bool:
         try:
             prompt = await self._prompt({"messages": messages})
         except EngineError as error:

@@ -26,11 +26,11 @@ _ADDS_UP = re.compile(r"-ot|--(lora|override|control-vector|logit-bias|dry-seque
 def command_for(
     model: GgufFile,
     projector: GgufFile | None,
-    settings: tuple[Discovered, Discovered],
+    settings: tuple[Discovered, Discovered, Discovered],
     devices: Sequence[Device],
     capacity: Memory,
 ) -> tuple[tuple[str, ...], str]:
-    """With a remark on what kind of model it is. `settings` are those for all, and its own."""
+    """With a remark on what kind of model it is. `settings` are its store's, all's and its own."""
     cmd = [*installed_server(), "--port", PORT, "-m", str(model.path)]
     cmd += ["--mmproj", str(projector.path)] if projector else []
     header, pooling = model.header, model.header.number("pooling_type")
@@ -41,14 +41,18 @@ def command_for(
         kind, role = "; an embedding model", ["--embeddings"]
     else:
         kind, role = "; with vision" if projector else "", []
-    shared, own = settings
+    _, shared, own = settings
     if role:  # a context that is meant for the chat models would take gigabytes of buffers
         context = str(own.context or min(trained, LONGEST_EMBEDDING))
         chosen = ["-c", context, "-b", context, "-ub", context]
-        layers = [role, *([shared.args, chosen] if own.context else [chosen, shared.args])]
+        layers = [
+            role,
+            *([shared.args, chosen] if own.context else [chosen, shared.args]),
+            own.args,
+        ]
     else:
-        layers = [_with_context(shared.context), shared.args, _with_context(own.context)]
-    cmd += _merged([*layers, own.args])
+        layers = [words for one in settings for words in (_with_context(one.context), one.args)]
+    cmd += _merged(layers)
     if {*flags.CONTEXT.names, *flags.CONTEXT_PER_SLOT.names}.isdisjoint(map(flags.normalized, cmd)):
         command = Flags.of(Model(cmd=tuple(cmd)))
         files = Files(header, projector=projector.header if projector else None)

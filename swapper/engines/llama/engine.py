@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
 from swapper.engines import failures
-from swapper.engines.base import Engine, Kind, Server, Size
+from swapper.engines.base import About, Engine, Kind, Server, Size
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Launch, ReadyProcess, Setup
@@ -30,6 +30,7 @@ from swapper.engines.llama import (
     saving,
     wrapped,
 )
+from swapper.engines.llama.about import about
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.launching import Start, plan_start
@@ -114,7 +115,10 @@ class LlamaEngine(Engine):
 
     def weights(self) -> list[Path]:
         files = resolve.input_files(resolve.best_guess(self.model))
-        return [path for path in files if path.suffix == ".gguf"]
+        return [p for p in files if p.suffix == ".gguf" or p.name.startswith("sha256-")]  # Ollama's
+
+    def about(self) -> About:
+        return about(self.model)
 
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
         command = resolve.best_guess(self.model)

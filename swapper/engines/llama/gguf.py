@@ -34,6 +34,7 @@ class Header:
     metadata: dict[str, Any]  # a long array is replaced by its length
     tensors: dict[str, int]  # bytes by name
     complete: bool  # whether the file is long enough for its last tensor
+    parameters: int = 0
 
     @property
     def architecture(self) -> str:
@@ -77,7 +78,8 @@ def read_model(path: Path) -> Header:
 def _read_model(paths: tuple[Path, ...], _stamps: object) -> Header:
     headers = [read_header(path) for path in paths]
     tensors = {name: size for header in headers for name, size in header.tensors.items()}
-    return Header(headers[0].metadata, tensors, all(header.complete for header in headers))
+    complete, parameters = all(h.complete for h in headers), sum(h.parameters for h in headers)
+    return Header(headers[0].metadata, tensors, complete, parameters)
 
 
 def read_header(path: Path) -> Header:
@@ -113,7 +115,8 @@ class _Reader:
         # Sizes come from the gaps between tensors, so that new quantisations need no table.
         ends = [*layout, (data_size, "", 0, 0)]
         tensors = {name: max(0, after[0] - at) for (at, name, _, _), after in pairwise(ends)}
-        return Header(metadata, tensors, _holds_last_tensor(layout, tensors))
+        parameters = sum(elements for *_, elements in layout)
+        return Header(metadata, tensors, _holds_last_tensor(layout, tensors), parameters)
 
     def tensor(self) -> tuple[int, str, int, int]:
         name, elements = self.text(), 1

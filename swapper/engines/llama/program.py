@@ -17,8 +17,8 @@ from swapper.system.storage import stamps
 
 TIMEOUT = 20
 INSTALL_HINT = (
-    "Install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, "
-    "or put your own build on PATH"
+    "Install it with `swapper engine install`, `brew install llama.cpp` or "
+    "`conda install -c conda-forge llama.cpp`, or put your own build on PATH"
 )
 _NAMES = re.compile(r"^(-[\w.-]+(?:, +-[\w.-]+)*)(.*(?:\n {8}.*)*)", re.MULTILINE)
 _DESCRIPTION_COLUMN = 40
@@ -46,6 +46,11 @@ def installed_server() -> tuple[str, ...]:
     """llama.cpp's own installer gives only `llama`."""
     only_llama = shutil.which("llama") and not shutil.which("llama-server")
     return ("llama", "serve") if only_llama else ("llama-server",)
+
+
+def chat_page_command(port: int, key: str) -> list[str]:
+    """With no model it is a router, which serves the page to anyone and all else only by key."""
+    return [*installed_server(), "--host", "127.0.0.1", "--port", str(port), "--api-key", key]
 
 
 def how_to_install(name: str) -> str | None:

@@ -50,13 +50,13 @@ class Say(Dialect):
         stream = bool(body.get("stream"))
         return Body({"messages": messages, "max_tokens": 8, "temperature": 0, "stream": stream})
 
-    def from_chat(self, reply):
+    def from_chat(self, reply, asked):
         return reply.choices[0].message.content.encode()
 
-    def from_chat_stream(self):
+    def from_chat_stream(self, asked):
         return lambda piece: json.dumps(piece.choices[0].delta.content or "").encode() + b"\n"
 
-    def keep_alive(self):
+    def keep_alive(self, reply_id):
         return b'""\n'
 
     def error_body(self, status, code, message):

@@ -36,6 +36,18 @@ def nvmlDeviceGetCount_v2(count):
     return pynvml.NVML_SUCCESS
 
 
+@exported(POINTER(ctypes.c_int))
+def nvmlSystemGetCudaDriverVersion(version):
+    version[0] = fake_gpus.settings().get("cuda", 12040)
+    return pynvml.NVML_SUCCESS
+
+
+@exported(c_void_p, POINTER(ctypes.c_int), POINTER(ctypes.c_int))
+def nvmlDeviceGetCudaComputeCapability(handle, major, minor):
+    major[0], minor[0] = 8, 6
+    return pynvml.NVML_SUCCESS
+
+
 @exported(c_uint, c_void_p)
 def nvmlDeviceGetHandleByIndex_v2(index, handle):
     c_void_p.from_address(handle).value = MIG_CARD if fake_gpus.settings().get("mig") else index + 1

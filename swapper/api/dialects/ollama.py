@@ -1,0 +1,209 @@
+"""Ollama's API. No model's server speaks it, so requests and replies are always translated."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from swapper.api.dialects.base import Asked, Dialect, Json
+from swapper.api.dialects.body import Body
+from swapper.api.dialects.ollama_requests import OllamaRequest
+from swapper.api.dialects.replies import Choice, Chunk, Message, ReplyReader
+
+PREFIX = "/ollama"
+CONTENT_TYPE = "application/x-ndjson"
+
+
+def line(fields: Json) -> bytes:
+    return msgspec.json.encode(fields) + b"\n"
+
+
+def timestamp(seconds: float | None = None) -> str:
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat().replace("+00:00", "Z")
+
+
+@dataclass(frozen=True)
+class Ollama(Dialect):
+    """As it stands, /api/chat."""
+
+    stream_type: str = CONTENT_TYPE
+
+    def as_chat(self, body: Body) -> Body:
+        return Body(OllamaRequest.of(body).as_chat())
+
+    def wants_stream(self, body: Body) -> bool:
+        return body.get("stream") is not False
+
+    def said(self, content: str = "", **more: Any) -> Json:
+        return {"message": {"role": "assistant", "content": content, **more}}
+
+    def empty_reply(self, model: str, reason: str) -> Json:
+        return _head(model) | self.said() | {"done": True, "done_reason": reason}
+
+    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
+        translator = _Translator(self, asked)
+        text, more = translator.piece(reply)
+        said = self.said(text, **more, **translator.tool_calls())
+        return line(
+            _head(translator.model) | said | translator.logprobs(reply) | translator.end(reply)
+        )
+
+    def from_chat_stream(self, asked: Asked) -> Callable[[Chunk], bytes]:
+        translator = _Translator(self, asked)
+        return lambda chunk: b"".join(map(line, translator.lines(chunk)))
+
+    def keep_alive(self, reply_id: str) -> bytes:
+        """Its clients fail at a blank line."""
+        return line(_head("") | self.said() | {"done": False})
+
+    def error_body(self, status: int, code: str, message: str) -> Json:
+        return {"error": message}
+
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return line({"error": message})
+
+    def server_error_body(self, error: Json) -> Json:
+        return {"error": str(error["message"])}
+
+
+class Generate(Ollama):
+    def as_chat(self, body: Body) -> Body:
+        asked = OllamaRequest.of(body)
+        return Body(asked.as_completion() if asked.raw or asked.suffix else asked.as_chat())
+
+    def server_path(self, body: Body) -> str:
+        if body.get("suffix"):
+            return "/infill"
+        return "/v1/completions" if body.get("raw") else super().server_path(body)
+
+    def said(self, content: str = "", **more: Any) -> Json:
+        return {"response": content, **more}
+
+
+class Embed(Ollama):
+    def as_chat(self, body: Body) -> Body:
+        asked = OllamaRequest.of(body)
+        return Body({"model": asked.model, "input": asked.input})
+
+    def server_path(self, body: Body) -> str:
+        return "/v1/embeddings"
+
+    def wants_stream(self, body: Body) -> bool:
+        return False
+
+    def empty_reply(self, model: str, reason: str) -> Json:
+        return {"model": model, "embeddings": []}
+
+    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
+        length = asked.body.integer("dimensions") or None
+        rows = sorted(reply.data, key=lambda row: row["index"])
+        vectors = [_normalised(row["embedding"][:length]) for row in rows]
+        tokens = {"prompt_eval_count": reply.usage.prompt_tokens if reply.usage else 0}
+        return line(
+            {"model": asked.body.get("model"), "embeddings": vectors, **_times(asked), **tokens}
+        )
+
+
+class OldEmbed(Embed):
+    """One text, whose vector is not normalised."""
+
+    def as_chat(self, body: Body) -> Body:
+        asked = OllamaRequest.of(body)
+        return Body({"model": asked.model, "input": asked.prompt, "embd_normalize": -1})
+
+    def empty_reply(self, model: str, reason: str) -> Json:
+        return {"embedding": []}
+
+    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
+        return line({"embedding": reply.data[0]["embedding"]})
+
+
+def _normalised(vector: list[float]) -> list[float]:
+    length = math.hypot(*vector) or 1
+    return [value / length for value in vector]
+
+
+def _head(model: str) -> Json:
+    return {"model": model, "created_at": timestamp()}
+
+
+def _times(asked: Asked) -> Json:
+    total, waited = asked.seconds()
+    return {"total_duration": int(total * 1e9), "load_duration": int(waited * 1e9)}
+
+
+class _Translator:
+    def __init__(self, dialect: Ollama, asked: Asked) -> None:
+        self._dialect, self._asked, self.model = dialect, asked, asked.body.get("model") or ""
+        self._calls: dict[int, list[str]] = {}  # an id and a name, then pieces of the arguments
+
+    def lines(self, chunk: Chunk) -> Iterator[Json]:
+        head, said = _head(self.model), self._dialect.said
+        text, more = self.piece(chunk)
+        if text or more:
+            yield head | said(text, **more) | self.logprobs(chunk) | {"done": False}
+        if chunk.stop or _choice(chunk).finish_reason:
+            if calls := self.tool_calls():
+                yield head | said(**calls) | {"done": False}
+            yield head | said() | self.end(chunk)
+
+    def piece(self, chunk: Chunk) -> tuple[str, Json]:
+        choice = _choice(chunk)
+        message = choice.delta or choice.message or Message(choice.text or chunk.content)
+        for position, call in enumerate(message.tool_calls or ()):
+            start = [call.id or "", call.function.name or ""]
+            parts = self._calls.setdefault(position if call.index is None else call.index, start)
+            parts.append(call.function.arguments or "")
+        thinking = message.reasoning_content
+        return message.content or "", {"thinking": thinking} if thinking else {}
+
+    def tool_calls(self) -> Json:
+        """They come whole, so one that the reply's limit has cut is left out."""
+        calls = []
+        for index, (id, name, *pieces) in enumerate(self._calls.values()):
+            with contextlib.suppress(ValueError):
+                arguments = msgspec.json.decode("".join(pieces) or "{}", type=dict[str, Any])
+                calls.append(
+                    {"id": id, "function": {"index": index, "name": name, "arguments": arguments}}
+                )
+        return {"tool_calls": calls} if calls else {}
+
+    def logprobs(self, chunk: Chunk) -> Json:
+        if not isinstance(given := _choice(chunk).logprobs, dict):
+            return {}
+        count = self._asked.body.integer("top_logprobs") or 0
+        steps = given.get("content") or ()
+        return {
+            "logprobs": [step | {"top_logprobs": step["top_logprobs"][:count]} for step in steps]
+        }
+
+    def end(self, chunk: Chunk) -> Json:
+        is_cut = _choice(chunk).finish_reason == "length" or chunk.stop_type == "limit"
+        fields = {
+            "done": True,
+            "done_reason": "length" if is_cut else "stop",
+            **_times(self._asked),
+        }
+        if usage := ReplyReader.usage_of(chunk):
+            fields["prompt_eval_count"] = usage.reused + usage.evaluated
+            fields["prompt_eval_duration"] = int((usage.prompt_seconds or 0) * 1e9)
+            fields["eval_count"] = usage.generated
+            fields["eval_duration"] = int((usage.reply_seconds or 0) * 1e9)
+        return fields
+
+
+def _choice(chunk: Chunk) -> Choice:
+    return chunk.choices[0] if chunk.choices else Choice()
+
+
+GENERATING = {
+    f"{PREFIX}/api/chat": Ollama(),
+    f"{PREFIX}/api/generate": Generate(),
+    f"{PREFIX}/api/embed": Embed(),
+    f"{PREFIX}/api/embeddings": OldEmbed(),
+}

@@ -1,0 +1,157 @@
+"""Ollama's routes that describe the server and its models. None loads anything."""
+
+import hashlib
+import json
+import re
+import time
+
+from anyio.to_thread import run_sync
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from swapper import __version__
+from swapper.api.context import Context, context_of
+from swapper.api.dialects import json_response
+from swapper.api.dialects.base import Json
+from swapper.api.dialects.ollama import PREFIX, timestamp
+from swapper.api.dialects.ollama_requests import OllamaRequest
+from swapper.api.guards.limits import read_json
+from swapper.api.routes.listing import STARTED, listed_models
+from swapper.config.types import Model
+from swapper.engines import engine_for
+from swapper.engines.base import About
+from swapper.system.devices import HOST
+
+API_VERSION = "0.24.0"  # the Ollama that it is tested against; some clients refuse a low one
+FOREVER = 100 * 365 * 86400  # as the `ollama` command shows it
+CLOUD = {"disabled": True, "source": "config"}
+_THINKS = re.compile(r"enable_thinking|reasoning_effort|reasoning_content|<think>|\[THINK\]")
+
+
+def capabilities_of(model: Model, about: About, kind: str | None) -> list[str]:
+    said = model.capabilities
+    if kind not in ("chat", None):
+        return ["embedding"] * (kind == "embedding")
+    able = {
+        "completion": True,
+        "tools": said.tools or "tools" in about.template or not about.template,
+        "insert": "tokenizer.ggml.fim_suf_token_id" in about.metadata
+        or "coder" in model.id.lower(),
+        "vision": about.has_projector or "image" in said.inputs,
+        "thinking": _THINKS.search(about.template),
+    }
+    return [name for name, has in able.items() if has]
+
+
+async def _model_behind(context: Context, name: str) -> tuple[Model, About]:
+    """Of a selector it is the first target, and of another machine's model little is known."""
+    model = context.runtime.config.find(context.names.targets(name)[0])
+    return (model, await run_sync(engine_for(model).about)) if model else (Model(id=name), About())
+
+
+def _details(about: About) -> Json:
+    family, count = str(about.metadata.get("general.architecture", "")), about.parameters
+    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M" if count else ""
+    return {
+        "parent_model": "",
+        "format": "gguf" if about.metadata else "",
+        "family": family,
+        "families": [family] if family else None,
+        "parameter_size": size,
+        "quantization_level": about.quantisation or "unknown",
+    }
+
+
+def _entry(name: str, about: About) -> Json:
+    digest = hashlib.sha256(f"{name} {about.size} {about.modified_at}".encode()).hexdigest()
+    facts = {"size": about.size, "digest": digest, "details": _details(about)}
+    return {"name": name, "model": name, **facts}
+
+
+async def tags(request: Request) -> Response:
+    context, models = context_of(request), []
+    for name in await listed_models(request):
+        _, about = await _model_behind(context, name)
+        models.append(
+            _entry(name, about) | {"modified_at": timestamp(about.modified_at or STARTED)}
+        )
+    return json_response({"models": models})
+
+
+async def loaded(request: Request) -> Response:
+    context, models = context_of(request), []
+    for status in context.runtime.view.status()["models"]:
+        if status["state"] in ("ready", "draining"):
+            name, memory = status["id"], status["memory"]
+            expires = time.time() + min(FOREVER, context.runtime.view.model(name).stays_for)
+            on_gpus = sum(size for device, size in memory.items() if device != HOST)
+            _, about = await _model_behind(context, name)
+            # The `ollama` command shows their ratio as the share that runs on the GPU.
+            is_all_on_gpus = on_gpus >= about.size > 0
+            sizes = {
+                "size": on_gpus if is_all_on_gpus else sum(memory.values()),
+                "size_vram": on_gpus,
+            }
+            facts = {"expires_at": timestamp(expires), "context_length": status["context"] or 0}
+            models.append(_entry(name, about) | sizes | facts)
+    return json_response({"models": models})
+
+
+async def show(request: Request) -> Response:
+    context, asked = context_of(request), OllamaRequest.of(await read_json(request))
+    listed = await listed_models(request)
+    name = context.names.pinned(context.names.as_in_ollama(asked.model or asked.name or ""))
+    if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
+        name = context.names.warmest(preferred, 0)
+    if name not in listed and not context.runtime.config.destination(name):
+        raise context.names.unknown(name)
+    model, about = await _model_behind(context, name)
+    entry = listed.get(name) or listed.get(model.id, {})
+    tokens, defaults = entry.get("context_length"), model.prompt_defaults
+    can = capabilities_of(model, about, entry.get("swapper", {}).get("kind"))
+    info = {key: v for key, v in about.metadata.items() if not key.startswith("tokenizer.")}
+    architecture = info.setdefault("general.architecture", "unknown")
+    info["general.parameter_count"] = about.parameters
+    info |= {f"{architecture}.context_length": tokens} if tokens else {}
+    settings = [*([("num_ctx", tokens)] if tokens else []), *about.sampling.items()]
+    settings += [("stop", json.dumps(text, ensure_ascii=False)) for text in defaults.stop]
+    parameters = [f"{name:30} {value}" for name, value in settings]
+    return json_response(
+        {
+            "modelfile": "\n".join(
+                [f"FROM {model.id}", *(f"PARAMETER {row}" for row in parameters)]
+            ),
+            "parameters": "\n".join(parameters),
+            # Continue fills in the middle only if it finds this word of Ollama's templates.
+            "template": about.template + "{# .Suffix #}" * ("insert" in can),
+            "system": defaults.system,
+            "messages": [{"role": role, "content": text} for role, text in defaults.messages],
+            "details": _details(about),
+            "model_info": info,
+            "capabilities": can,
+            "modified_at": timestamp(about.modified_at or STARTED),
+        }
+    )
+
+
+async def root(request: Request) -> Response:
+    return PlainTextResponse("Ollama is running")
+
+
+async def version(request: Request) -> Response:
+    return json_response({"version": API_VERSION, "swapper": __version__})
+
+
+async def status(request: Request) -> Response:
+    return json_response({"cloud": CLOUD})
+
+
+routes = [
+    *(Route(path, root) for path in (PREFIX, f"{PREFIX}/")),
+    Route(f"{PREFIX}/api/version", version),
+    Route(f"{PREFIX}/api/status", status),
+    Route(f"{PREFIX}/api/tags", tags),
+    Route(f"{PREFIX}/api/ps", loaded),
+    Route(f"{PREFIX}/api/show", show, methods=["POST"]),
+]

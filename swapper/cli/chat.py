@@ -1,0 +1,129 @@
+"""swapper run. Only the model's answer goes to standard output."""
+
+import contextlib
+import http.client
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from swapper.cli.client import Client, NotRunning, Refused
+from swapper.cli.output import without_controls
+from swapper.cli.progress import showing_progress
+from swapper.errors import CommandError, printable
+
+Message = dict[str, str]
+HELP = 'Type a message, or several lines between """. /clear starts afresh; /bye or Ctrl-D ends.'
+_QUOTES = '"""'
+
+
+def run(args: Namespace) -> None:
+    client = Client(args.url)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            client.open("GET", "/health")
+        except NotRunning:
+            if not client.is_local:
+                raise
+            from swapper.cli import engine, own_server
+
+            engine.offer(args)
+            cleanup.enter_context(own_server.running(args, client))
+        name = _served_name(args, client)
+        piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="replace")
+        if prompt := "\n\n".join(filter(None, (piped.strip(), " ".join(args.prompt)))):
+            _answer(client, name, [{"role": "user", "content": prompt}])
+        elif sys.stdin.isatty():
+            _converse(client, name)
+        else:
+            raise CommandError("There is no prompt. Give one after the name, or on standard input.")
+
+
+def _served_name(args: Namespace, client: Client) -> str:
+    from swapper.cli import pulling
+    from swapper.models.pulled import split_name
+
+    name = ":".join(filter(None, split_name(args.name)))
+    for known in dict.fromkeys([args.name, name, name.lower()]):
+        if client.serves(known):
+            return known
+    if "/" not in name:
+        return name  # the server will say what it has
+    name = pulling.pull(args, client)
+    return name if client.serves(name) else pulling.pull_on_server(name, client)
+
+
+def _converse(client: Client, name: str) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` its editing and history)
+
+    print(HELP, file=sys.stderr)
+    messages: list[Message] = []
+    while (text := _read_message()) not in (None, "/bye", "/exit"):
+        if text == "/clear":
+            messages.clear()
+        elif text in ("/?", "/help"):
+            print(HELP, file=sys.stderr)
+        elif text:
+            turn = [*messages, {"role": "user", "content": text}]
+            try:
+                messages = [*turn, _answer(client, name, turn)]
+            except KeyboardInterrupt:
+                print("\nStopped. That turn is forgotten.", file=sys.stderr)
+            except Refused as refused:
+                print(printable(str(refused)), file=sys.stderr)
+            print()
+
+
+def _read_message() -> str | None:
+    try:
+        text = input(">>> ").strip()
+        while text.startswith(_QUOTES) and not text[3:].endswith(_QUOTES):
+            text += "\n" + input("... ").rstrip()
+    except EOFError:
+        print()
+        return None
+    except KeyboardInterrupt:
+        print()
+        return ""
+    return text[3:-3].strip() if text.startswith(_QUOTES) else text
+
+
+def _answer(client: Client, name: str, messages: list[Message]) -> Message:
+    reply, is_terminal = {"role": "assistant", "content": "", "thinking": ""}, sys.stdout.isatty()
+    dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else "{}"
+    with contextlib.ExitStack() as waiting:
+        waiting.enter_context(showing_progress(client, name))
+        for piece in _pieces(client, name, messages):
+            waiting.close()
+            if thinking := piece.get("thinking", ""):
+                print(dim.format(without_controls(thinking)), end="", file=sys.stderr, flush=True)
+            if (text := piece["content"]) and reply["thinking"] and not reply["content"]:
+                print("\n", file=sys.stderr)
+            print(without_controls(text) if is_terminal else text, end="", flush=True)
+            reply["content"] += text
+            reply["thinking"] += thinking
+    print()
+    return reply
+
+
+def _pieces(client: Client, name: str, messages: list[Message]) -> Iterator[Message]:
+    body = {"model": name, "messages": messages}
+    with (
+        client.open("POST", "/ollama/api/chat", body, timeout=None) as lines,
+        contextlib.suppress(OSError, http.client.HTTPException),
+    ):
+        for said in map(json.loads, lines):
+            if "error" in said:
+                raise Refused(said["error"], 502)
+            if said["message"]["content"] or said["message"].get("thinking"):
+                yield said["message"]
+            if said["done"]:
+                if said["done_reason"] == "length":
+                    print(
+                        "\nThe reply has reached its limit or the end of the context.",
+                        file=sys.stderr,
+                    )
+                return
+    raise CommandError("\nThe server stopped before the reply was finished.")

@@ -1,0 +1,156 @@
+"""swapper doctor. It changes nothing, and calls only the swapper on this machine."""
+
+import os
+import resource
+import shutil
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from swapper.cli.client import Client, NotRunning
+from swapper.cli.config_commands import fit_warnings
+from swapper.cli.configs import source_of
+from swapper.cli.output import print_json
+from swapper.config.problems import ConfigError
+from swapper.config.types import Config
+from swapper.config.units import GIB, MIB, format_size
+from swapper.config.values import split_address
+from swapper.engines import engine_for
+from swapper.engines.llama import checkup
+from swapper.errors import CommandError, Finding, printable
+from swapper.models.stores import ollama_roots
+from swapper.system import hardware
+from swapper.system.storage import cache_home, hub_cache, state_home
+
+FEWEST_FILES = 1024
+LEAST_DISK, LEAST_SHARED_MEMORY = GIB, 256 * MIB
+
+
+def run(args: Namespace) -> None:
+    config, about_config = _config(args)
+    models = config.models.values() if config else ()
+    needs_engine = not models or any(engine_for(model).runs_here for model in models)
+    findings = [
+        *(checkup.findings(hardware.read()) if needs_engine else ()),
+        *about_config,
+        *_ports(Client(args.url), config or Config()),
+        *_folders(config or Config()),
+        _open_files(),
+    ]
+    problems = sum(finding.status == "problem" for finding in findings)
+    if args.json:
+        print_json({"ok": not problems, "findings": [finding._asdict() for finding in findings]})
+    else:
+        for finding in findings:
+            print(f"{finding.status:8}{finding.check}: {printable(finding.message)}")
+            if finding.fix:
+                print(f"{'':8}{printable(finding.fix)}")
+        print(f"\nProblems to fix: {problems}." if problems else "\nNothing needs fixing.")
+    sys.exit(1 if problems else 0)
+
+
+def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
+    again = "Do that, and then run `swapper config check`."
+    try:
+        config, warnings = (source := source_of(args)).read()
+    except (ConfigError, CommandError) as error:
+        return None, [Finding("config", "problem", text, again) for text in str(error).splitlines()]
+    where = source.file or "There is no config, so the models on this machine are served"
+    found = [Finding("config", "ok", f"{where}. Models: {len(config.models)}.")]
+    for text in (*warnings, *fit_warnings(config)):
+        is_harmless = any(words in text for words in ("Skipped ", "has no effect", "no GGUF model"))
+        found.append(
+            Finding("config", "note" if is_harmless else "problem", text, again * (not is_harmless))
+        )
+    return config, found
+
+
+def _ports(client: Client, config: Config) -> Iterator[Finding]:
+    try:
+        version = client.ask("GET", "/api/status")["version"]
+        yield Finding("port", "ok", f"swapper {version} answers at {client.url}.")
+        return
+    except (NotRunning, LookupError, TypeError):
+        pass
+    except CommandError as error:
+        yield Finding("port", "note", str(error))
+        return
+    if not client.is_local:
+        yield Finding(
+            "port", "problem", f"No swapper answers at {client.url}.", "Check SWAPPER_URL."
+        )
+        return
+    yield _port(
+        "127.0.0.1",
+        urlsplit(client.url).port or 80,
+        "Stop it, or serve with --listen 127.0.0.1:PORT.",
+    )
+    if config.ollama.listen:
+        yield _port(*split_address(config.ollama.listen), "Stop Ollama, or change ollama.listen.")
+
+
+def _port(host: str, port: int, fix: str) -> Finding:
+    try:
+        socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
+    except OSError as error:
+        cause = os.strerror(error.errno or 0).lower()
+        return Finding("port", "problem", f"swapper can't listen on port {port}: {cause}.", fix)
+    return Finding("port", "ok", f"Port {port} is free.")
+
+
+def _folders(config: Config) -> Iterator[Finding]:
+    settings = config.snapshot_settings
+    yield _folder("state", state_home(), "XDG_STATE_HOME")
+    yield _folder("downloads", hub_cache(os.environ), "HF_HOME")
+    if config.snapshots:
+        yield _folder(
+            "snapshots",
+            Path(settings.dir).expanduser() if settings.dir else cache_home(),
+            "snapshots.dir",
+        )
+    if config.snapshots and settings.memory != 0:
+        ram = Path(settings.memory_dir).expanduser()
+        if not os.access(ram, os.W_OK) or shutil.disk_usage(ram).total < LEAST_SHARED_MEMORY:
+            fix = "Enlarge it (in Docker, with --shm-size), or set snapshots.memoryDir."
+            yield Finding(
+                "folder", "note", f"{ram} is missing or small, so snapshots go to the disk.", fix
+            )
+    for root in ollama_roots():
+        if not os.access(_nearest(root), os.R_OK | os.X_OK):
+            yield Finding(
+                "folder",
+                "note",
+                f"{root} can't be read.",
+                "Join the group `ollama` to serve its models.",
+            )
+
+
+def _nearest(path: Path) -> Path:
+    """That can be seen to exist."""
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+
+
+def _folder(purpose: str, path: Path, setting: str) -> Finding:
+    existing = _nearest(path)
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        cause = f"{path}, for {purpose}, can't be written."
+        return Finding("folder", "problem", cause, f"Correct {existing}, or set {setting}.")
+    if (free := shutil.disk_usage(existing).free) < LEAST_DISK:
+        cause = f"{path}, for {purpose}, has only {format_size(free)} free."
+        return Finding("folder", "problem", cause, f"Free some space, or set {setting}.")
+    return Finding("folder", "ok", f"{path}, for {purpose}, has {format_size(free)} free.")
+
+
+def _open_files() -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if limit == resource.RLIM_INFINITY or limit >= FEWEST_FILES:
+        return Finding("limits", "ok", "The limit of open files is high enough.")
+    fix = "Raise it with `ulimit -Hn`, or with LimitNOFILE under systemd."
+    return Finding(
+        "limits", "problem", f"Only {limit} files may be open, and each request needs one.", fix
+    )

@@ -1,0 +1,44 @@
+"""swapper engine install"""
+
+import shutil
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from swapper.cli.output import ask_yes
+from swapper.cli.progress import Bars
+from swapper.config.units import format_size
+from swapper.engines.llama import releases
+from swapper.engines.llama.program import INSTALL_HINT
+from swapper.errors import CommandError
+from swapper.models.catalog import missing_server
+from swapper.system import hardware
+from swapper.system.storage import engine_folder
+
+
+def install(args: Namespace) -> None:
+    machine = hardware.read()
+    build = releases.choose(releases.latest_assets(), machine, getattr(args, "backend", None))
+    if releases.installed() == build.name:
+        _say(f"{build.name} is the latest, and is installed already.")
+    else:
+        size, gpus = format_size(sum(a.size for a in build.assets)), ", ".join(machine.gpus)
+        _say(f"Fetching {build.name} ({size}), for {build.backend}. GPUs: {gpus or 'none'}.")
+        with Bars() as bars:
+            releases.install(build, lambda asset, done: bars.show(asset.name, done, asset.size))
+        _say(f"Its digest is right, and it is installed in {engine_folder()}.")
+    if (used := Path(shutil.which("llama-server") or "")).parent != engine_folder():
+        _say(f"{used} is on PATH, and so is used in its place. Remove it to use this one.")
+
+
+def offer(args: Namespace) -> None:
+    """If there is no engine. Raises CommandError unless there is one afterwards."""
+    if missing_server():
+        question = "llama-server is not installed. Fetch llama.cpp's own build for this machine?"
+        if not (args.yes or ask_yes(question, default=True)):
+            raise CommandError(f"llama-server is not installed. {INSTALL_HINT}. Or add --yes.")
+        install(args)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

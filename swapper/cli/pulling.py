@@ -1,0 +1,93 @@
+"""swapper pull, and swapper models remove"""
+
+import contextlib
+import json
+import os
+import sys
+from argparse import Namespace
+from urllib.parse import quote
+
+from swapper.cli.client import Client, NotRunning
+from swapper.cli.configs import budget_of, find_config
+from swapper.cli.output import ask_yes
+from swapper.cli.progress import Bars
+from swapper.config.units import format_size
+from swapper.errors import CommandError, printable
+from swapper.models import pulled
+from swapper.system.devices import Memory
+
+
+def run(args: Namespace) -> None:
+    client = Client(args.url)
+    name = pull(args, client)
+    print(f"{name} is ready. Try it with: swapper run {name}")
+    with contextlib.suppress(NotRunning):
+        client.open("GET", "/health")
+        if not client.serves(name):
+            cause = f"The swapper at {client.url} does not see it, as it runs as another user"
+            print(f"{cause}. `swapper run {name}` has that one pull it.", file=sys.stderr)
+
+
+def pull(args: Namespace, client: Client) -> str:
+    """Here, with this user's token, unless the server is elsewhere. Returns the model's name."""
+    if not client.is_local:
+        return pull_on_server(args.name, client)
+    from swapper.models import pulling
+
+    plan = pulling.plan(args.name, _budget(args, client))
+    if plan.reason:
+        print(plan.reason, file=sys.stderr)
+    with Bars() as bars:
+        plan.run(lambda file, done: bars.show(file.name, done, file.download.size))
+    return plan.record.name
+
+
+def pull_on_server(name: str, client: Client) -> str:
+    with Bars() as bars:
+        for line in client.open("POST", "/ollama/api/pull", {"model": name}, timeout=None):
+            if error := (said := json.loads(line)).get("error"):
+                raise CommandError(printable(error))
+            if "total" in said:
+                bars.show(said["status"], said["completed"], said["total"])
+            elif said["status"] == "success":
+                return ":".join(filter(None, pulled.split_name(name)))
+            elif said["status"] != "pulling manifest":
+                print(printable(said["status"]), file=sys.stderr)
+    raise CommandError("The server stopped during the pull. Run it again to go on.")
+
+
+def _budget(args: Namespace, client: Client) -> Memory:
+    from swapper.config.problems import ConfigError
+    from swapper.config.reader import read_draft
+    from swapper.memory.budget import Setting, resolve
+    from swapper.memory.meter import read_devices
+
+    setting: Setting = budget_of(args)
+    if setting is None and not args.config:
+        with contextlib.suppress(CommandError):
+            memory = client.ask("GET", "/api/status")["memory"]
+            return {device: sizes["budget"] or 0 for device, sizes in memory.items()}
+    if setting is None and (path := find_config(args.config)):
+        with contextlib.suppress(ConfigError):  # `serve` will say what is wrong with it
+            setting = read_draft(path, os.environ, None).config.budget
+    return resolve(setting or "auto", read_devices(), {}) or {}
+
+
+def remove(args: Namespace) -> None:
+    client = Client(args.url)
+    record = pulled.find(args.name) if client.is_local else None
+    if record is None and client.is_local:
+        raise CommandError(pulled.not_pulled(args.name))
+    name = record.name if record else args.name
+    size = f" ({format_size(record.size)})" if record else f" at {client.url}"
+    if not (args.yes or ask_yes(f"Delete {name}{size}?", default=False)):
+        raise CommandError(
+            f"{printable(name)} was kept. To delete it without a question, add --yes."
+        )
+    if record:
+        record.remove()
+        with contextlib.suppress(CommandError):  # so that a running server lets go of it
+            client.serves(name)
+    else:
+        client.ask("DELETE", f"/models?model={quote(name, safe='')}", timeout=None)
+    print(f"{printable(name)} was deleted.")

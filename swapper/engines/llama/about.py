@@ -1,0 +1,44 @@
+"""What a model's files say of it. It blocks."""
+
+import contextlib
+from pathlib import Path
+
+from swapper.config.types import Model
+from swapper.engines.base import About
+from swapper.engines.llama import flags, from_ollama, memory_use, resolve
+from swapper.system.storage import stamps
+
+# As general.file_type numbers them.
+_FILE_TYPES = (
+    "F32 F16 Q4_0 Q4_1 - - - Q8_0 Q5_0 Q5_1 Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M "
+    "Q6_K IQ2_XXS IQ2_XS Q2_K_S IQ3_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ3_M IQ2_S IQ2_M IQ4_XS IQ1_M "
+    "BF16 - - - TQ1_0 TQ2_0 MXFP4"
+)
+
+
+def about(model: Model) -> About:
+    command = resolve.best_guess(model)
+    if (files := memory_use.read_files(command)) is None:
+        return About()
+    header, (stamp,) = files.model, stamps([Path(command.value(flags.MODEL) or "")])
+    template, file_type = (
+        header.metadata.get("tokenizer.chat_template"),
+        header.metadata.get("general.file_type"),
+    )
+    if path := command.value(flags.TEMPLATE_FILE):
+        with contextlib.suppress(OSError):
+            template = Path(path).read_text(errors="replace")
+    return About(
+        metadata=header.metadata,
+        size=sum(
+            size for part in (header, files.projector) if part for size in part.tensors.values()
+        ),
+        modified_at=stamp[1] / 1e9 if stamp else 0,
+        parameters=header.parameters,
+        quantisation=dict(enumerate(_FILE_TYPES.split())).get(file_type, "")
+        if isinstance(file_type, int)
+        else "",
+        template=template if isinstance(template, str) else "",
+        has_projector=files.projector is not None,
+        sampling=from_ollama.parameters_in(command),
+    )

@@ -1,0 +1,63 @@
+"""Whether the installed llama-server runs, and sees the GPUs that their drivers see. It blocks."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from swapper.engines.llama import program
+from swapper.errors import Finding, printable
+from swapper.system.hardware import Hardware
+
+_DEVICE = re.compile(r"^\s+(\w+): (.*) \(([1-9]\d*) MiB", re.MULTILINE)
+_SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
+
+
+def findings(hardware: Hardware) -> Iterator[Finding]:
+    name, *subcommand = program.installed_server()
+    if (path := shutil.which(name)) is None:
+        yield Finding(
+            "engine", "problem", "llama-server is not installed.", "Run `swapper engine install`."
+        )
+        return
+    version, failure = _ask(path, *subcommand, "--version")
+    if failure:
+        fix = f"Repair it, or remove {path} and run `swapper engine install`."
+        yield Finding("engine", "problem", f"{path} does not run: {failure}.", fix)
+        return
+    said = re.search(r"version: .*", version)
+    yield Finding("engine", "ok", f"{path}, {printable(said[0]) if said else 'version unknown'}.")
+    listed = _DEVICE.findall(_ask(path, *subcommand, "--list-devices")[0])
+    seen = [description for _, description, _ in listed if not _SOFTWARE.search(description)]
+    yield _gpus(path, seen, hardware)
+
+
+def _gpus(path: str, seen: list[str], hardware: Hardware) -> Finding:
+    driven = ", ".join(hardware.gpus)
+    if seen:
+        is_fewer = len(seen) < len(hardware.gpus)
+        more = f" The drivers see {driven}; a variable or its backend may hide some." * is_fewer
+        return Finding(
+            "gpu", "note" if is_fewer else "ok", f"llama-server sees {', '.join(seen)}.{more}"
+        )
+    if not hardware.gpus:
+        return Finding("gpu", "ok", "No driver sees a GPU, so models run on the CPU.")
+    cause = f"The driver sees {driven}, but llama-server sees no GPU, so models run on the CPU."
+    fix = (
+        f"Run `swapper engine install`, and take {path} off PATH if it is another build. If it is "
+        "a GPU build, check CUDA_VISIBLE_DEVICES and that you may use the GPU's files in /dev."
+    )
+    # An integrated Intel GPU is often no faster than the CPU.
+    return Finding("gpu", "note" if set(hardware.gpus) == {"intel"} else "problem", cause, fix)
+
+
+def _ask(*argv: str) -> tuple[str, str]:
+    """Its output, and why it failed if it did."""
+    try:
+        run = subprocess.run(argv, input=b"", capture_output=True, timeout=program.TIMEOUT)
+    except (OSError, subprocess.SubprocessError) as error:
+        return "", str(error)
+    said = (run.stdout + run.stderr).decode(errors="replace")
+    return said, printable(said.strip()[-200:] or f"exit code {run.returncode}") * bool(
+        run.returncode
+    )

@@ -1,0 +1,103 @@
+"""Pulling and removing models for clients, who may come and go meanwhile."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.to_thread import run_sync
+
+from swapper.errors import CommandError, Refusal
+from swapper.models import pulled
+from swapper.runtime import Runtime
+from swapper.service.reloading import Reloader
+
+if TYPE_CHECKING:
+    from swapper.models.pulling import File, Plan
+
+
+@dataclass(eq=False)
+class Pull:
+    asked: str
+    plan: "Plan"
+    done: dict[str, int] = field(default_factory=dict)  # bytes, by file
+    is_stopped: bool = False
+    error: str = ""
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    followers: int = 0
+
+    def note(self, file: "File", done: int) -> None:
+        if self.is_stopped:
+            raise CommandError("The pull was stopped. What was fetched is kept for the next try.")
+        self.done[file.name] = done
+
+
+class Pulls:
+    def __init__(self, runtime: Runtime, reloader: Reloader) -> None:
+        self._runtime, self._reloader = runtime, reloader
+        self.running: dict[str, Pull] = {}  # by the model's name
+        self.listeners: list[list[Pull]] = []  # each is given every pull that begins
+
+    async def start(self, name: str) -> Pull:
+        """Or join the one that is under way. Raises Refusal."""
+        budget = {device: sizes[0] for device, sizes in self._runtime.view.memory().items()}
+
+        def make_plan() -> "Plan":  # its imports would cost every server some memory
+            made: Plan = importlib.import_module("swapper.models.pulling").plan(name, budget)
+            return made
+
+        try:
+            plan = await run_sync(make_plan, abandon_on_cancel=True)
+        except CommandError as error:
+            raise Refusal("invalid_request", self._runtime.config.redact(str(error))) from None
+        while (pull := self.running.get(plan.record.name)) and pull.is_stopped:
+            await pull.ended.wait()
+        if pull is None:
+            pull = self.running[plan.record.name] = Pull(name, plan)
+            for listener in self.listeners:
+                listener.append(pull)
+            self._runtime.jobs.start("pulling a model", self._run, pull)
+        return pull
+
+    async def _run(self, pull: Pull) -> None:
+        events, name = self._runtime.events, pull.plan.record.name
+        events.tell(f"Pulling {name}. {pull.plan.reason}".strip())
+        try:
+            pull.error = "The pull failed. See swapper's log."
+            await run_sync(pull.plan.run, pull.note, abandon_on_cancel=True)
+            await self._reloader.look_for_models()
+            pull.error = ""
+        except CommandError as error:
+            pull.error = str(error)
+            events.warn(f"{name} was not pulled. {error}")
+        except anyio.get_cancelled_exc_class():
+            pull.is_stopped = True
+            raise
+        finally:
+            del self.running[name]
+            pull.ended.set()
+
+    def find(self, name: str) -> Pull | None:
+        return next((p for n, p in self.running.items() if name in (n, p.asked)), None)
+
+    async def remove(self, name: str) -> str:
+        """Once its replies have finished. Returns its whole name. Raises Refusal."""
+        config = self._runtime.config
+        if pull := self.find(name):
+            pull.is_stopped = True
+            await pull.ended.wait()
+        model = config.destination(name, patterns=False) and config.find(name)
+        try:
+            names = (name, *((model.id, *model.aliases) if model else ()))
+            record = await run_sync(lambda: next(filter(None, map(pulled.find, names)), None))
+            if record is None:
+                is_known = model or name in config.unusable
+                raise Refusal(
+                    "not_allowed" if is_known else "model_not_found", pulled.not_pulled(name)
+                )
+            await run_sync(record.remove)  # a server that runs keeps its open files
+        except CommandError as error:
+            raise Refusal("invalid_request", str(error)) from None
+        await self._reloader.look_for_models()
+        self._runtime.events.tell(f"{record.name} was removed.")
+        return record.name

@@ -123,9 +123,11 @@ def test_a_download_and_a_deletion_come_as_events(serve, newcomer):
 
 def test_llama_cpps_own_chat_page_chooses_a_model_and_chats(serve, browser):
     """Only the older build has the page, as the newer is built from a source without it."""
-    models = {name: llama(flags="--temp 0 -n 8") for name in ("first", "second")}
+    models = {
+        name: llama(flags=f"--grammar 'root ::= \"Iam{name}\"'") for name in ("first", "second")
+    }
     swapper = serve(models, env={"PATH": f"{OLD.parent}:{os.environ['PATH']}"})
-    expected = swapper.chat("first", "Hello").text
+    swapper.chat("first")
     with browser.new_page() as page:
         page.goto(f"{swapper.url}/llama")
         page.get_by_role("button", name="first", exact=True).click()
@@ -134,5 +136,5 @@ def test_llama_cpps_own_chat_page_chooses_a_model_and_chats(serve, browser):
         expect(page.get_by_role("button", name="second", exact=True)).to_be_enabled()
         page.locator("textarea").first.fill("Hello")
         page.get_by_role("button", name="Send").click()
-        expect(page.get_by_role("main").first).to_contain_text(expected)
+        expect(page.get_by_role("main").first).to_contain_text("Iamsecond")
     assert swapper.last_request()["model"] == "second"

@@ -42,6 +42,7 @@ LLAMA_SERVERS_OWN = {
 # swapper's own command line, and what it passes to Python.
 EXCEPTIONS = {"cli/main.py": {"--gpu-layers", "--model", "-m"}, "cli/service.py": {"-m"}}
 EXCEPTIONS["cli/connect.py"] = {'". Choose another with --model NAME.'}
+EXCEPTIONS["cli/own_server.py"] = {"-m"}
 EXCEPTIONS["cli/recipes.py"] = {"--model"}
 EXCEPTIONS["runtime/sizing.py"] = {"--gpu-layers"}
 # The flags of any program whose values are kept out of logs.

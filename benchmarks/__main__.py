@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import agents, contenders, full_size, overhead, report, swapping
+from benchmarks import agents, contenders, full_size, growth, overhead, report, swapping
 from swapper import __version__
 
 WORKLOADS = {
@@ -26,6 +26,7 @@ WORKLOADS = {
         overhead.cached_first_token,
         overhead.many_streams,
         overhead.scaling,
+        growth.growth,
         overhead.footprint,
     )
 }

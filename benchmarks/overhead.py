@@ -54,7 +54,7 @@ def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
         record = msgspec.structs.replace(real.record, text=text, conversation=f"{number:08x}")
         copy = dataclasses.replace(real, record=record, path=real.path.with_stem(f"{number:016x}"))
         os.link(real.path, copy.path)
-        files.commit(copy)
+        files.describe(copy)
     swapper.start()
 
 

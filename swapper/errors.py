@@ -23,6 +23,7 @@ STATUS = {
     "request_too_large": 413,
     "concurrency_limit": 429,
     "queue_full": 429,
+    "headers_too_large": 431,
     "internal_error": 500,
     "not_forgotten": 500,
     "not_supported": 501,
@@ -57,6 +58,11 @@ class Finding(NamedTuple):
 
 def shutting_down() -> Refusal:
     return Refusal("shutting_down", "swapper is shutting down. Try again shortly.", retry_after=5)
+
+
+def key_needed() -> Refusal:
+    message = "A valid API key is needed. Send it as `Authorization: Bearer KEY` or `x-api-key`."
+    return Refusal("invalid_api_key", message)
 
 
 def pause_end(until: float | None) -> str:

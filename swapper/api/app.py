@@ -12,6 +12,7 @@ from swapper.api.guards.access import Access
 from swapper.api.guards.limits import BodyLimits
 from swapper.api.guards.prefixes import Prefixes
 from swapper.api.guards.refusals import Faults, handle
+from swapper.api.guards.roles import guarded
 from swapper.api.routes import ROUTES
 from swapper.errors import Refusal
 
@@ -24,8 +25,9 @@ def create_app(context: Context, ollama_port: int | None = None) -> Starlette:
         Middleware(Access, runtime, context.node.auth if context.node else None),
         Middleware(BodyLimits, runtime),
     ]
-    handlers = dict.fromkeys(refused, partial(handle, runtime))
-    app = Starlette(routes=ROUTES, middleware=guards, exception_handlers=handlers)
+    handlers = dict.fromkeys(refused, partial(handle, runtime, context.names))
+    routes = [guarded(route, runtime.events) for route in ROUTES]
+    app = Starlette(routes=routes, middleware=guards, exception_handlers=handlers)
     app.router.redirect_slashes = False  # its redirects would lose a reverse proxy's prefix
     app.state.context = context
     return app

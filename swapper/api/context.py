@@ -1,16 +1,19 @@
 """What every route needs to know about its request."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from starlette.requests import HTTPConnection
 
+from swapper.api.guards.roles import caller_of
 from swapper.api.relay.resumable import Streams
 from swapper.cluster.node import Node
 from swapper.cluster.overview import with_cluster
 from swapper.config.types import Model
 from swapper.errors import Refusal, quote
 from swapper.runtime import Runtime
+from swapper.service.callers import Caller, status_for_user
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.pulls import Pulls
@@ -30,9 +33,12 @@ class Context:
     streams: Streams = field(default_factory=Streams)
     reported: set[tuple[str, str]] = field(default_factory=set)  # models, and what they ignored
 
-    def status(self) -> dict[str, Any]:
-        own = self.runtime.view.status()
-        return with_cluster(own, self.node) if self.node else own
+    def status(self, caller: Caller) -> dict[str, Any]:
+        status = self.runtime.view.status(caller.only_owner)
+        status = with_cluster(status, self.node) if self.node else status
+        status["key"] = {"name": caller.name or None, "role": caller.role}
+        may_use = partial(self.names.may_use, caller)
+        return status if caller.is_admin else status_for_user(status, may_use)
 
 
 def context_of(request: HTTPConnection) -> Context:
@@ -47,6 +53,7 @@ def runtime_of(request: HTTPConnection) -> Runtime:
 async def find_model(request: HTTPConnection, name: str) -> Model:
     """One of this machine's own models, by id or alias."""
     context = context_of(request)
+    context.names.check(caller_of(request), name)
     if not context.runtime.config.find(name):
         await context.reloader.look_for_models()
     if model := context.runtime.config.find(name):
@@ -56,3 +63,14 @@ async def find_model(request: HTTPConnection, name: str) -> Model:
         message = f"{quote(name)} is not on this node. Ask one of: {nodes}."
         raise Refusal("model_not_found", message)
     raise context.names.unknown(name)
+
+
+def permitted_name(request: HTTPConnection, asked: str | None) -> str:
+    """The name after the default and the active profile, if the key may use it. Raises Refusal."""
+    names, config = context_of(request).names, runtime_of(request).config
+    name = asked or config.default_model
+    preferred = config.preferred_by_warm(names.pins.get(name) or name)
+    if name and preferred != "":  # plain `warm` chooses among the key's own models
+        is_listed = name in (caller_of(request).models or ())
+        names.check(caller_of(request), preferred if preferred and not is_listed else name)
+    return names.pinned(asked)

@@ -15,6 +15,7 @@ import uvicorn
 from swapper import __version__
 from swapper.api.app import create_app
 from swapper.api.context import Context
+from swapper.api.guards.header_limit import limited_protocol
 from swapper.config.problems import ConfigError
 from swapper.errors import printable
 from swapper.runtime import Runtime
@@ -58,6 +59,7 @@ def _server(context: Context, listening: Listening) -> _Server:
         create_app(
             context, listening.for_ollama.getsockname()[1] if listening.for_ollama else None
         ),
+        http=limited_protocol(context.runtime),
         lifespan="off",
         log_config=None,
         log_level="error",

@@ -59,6 +59,7 @@ class Snapshot:
     used_at: float  # wall-clock time, as it must outlive the process
     checksum: str | None = None  # None until the file has been read back
     origin: Origin | None = None  # None where the release or the node that made it didn't say
+    maker: str | None = None  # tells the swappers apart that share a folder
     superseded: bool = False
     is_in_ram: bool = False  # then `path` is where it will lie once it has gone to the disk
 

@@ -163,13 +163,14 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("--output", "-o", type=Path, metavar="FILE", help="write it to a new file")
 
     sessions = _group(commands, "sessions", "list or forget cached conversations")
-    _command(
-        sessions, "list", "show the cached conversations", "sessions:list_sessions", "url json"
-    )
+    summary = "show the cached conversations"
+    listing = _command(sessions, "list", summary, "sessions:list_sessions", "url json")
     summary = "erase conversations from slots, RAM and the disk"
     forget = _command(sessions, "forget", summary, "sessions:forget_sessions", "url")
     forget.add_argument("ids", nargs="*", metavar="ID", help="an id or a session's name")
     forget.add_argument("--all", action="store_true", help="forget every conversation")
+    for command in listing, forget:
+        command.add_argument("--key", metavar="NAME", help="those of another key; for admins")
 
     service = _group(commands, "service", "run swapper under systemd")
     summary = "write a systemd unit for this installation and config"

@@ -107,7 +107,7 @@ def run(args: Namespace) -> None:
             events.warn(warning)
         if config.discovers_models and config.models:
             events.tell(f"Models: {', '.join(config.models)}")
-        async with Runtime.running(config, source.name, events) as runtime:
+        async with Runtime.running(config, source.name, address, events) as runtime:
             log.config = lambda: runtime.config
             names, node = Names(runtime), Node(runtime, config.cluster) if config.cluster else None
             reloader = Reloader(runtime, source, names)

@@ -11,8 +11,12 @@ from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, printable
 
 
+def _query(args: Namespace) -> str:
+    return "" if args.key is None else f"?key={quote(args.key, safe='')}"
+
+
 def list_sessions(args: Namespace) -> None:
-    sessions = Client(args.url).ask("GET", "/api/sessions")["sessions"]
+    sessions = Client(args.url).ask("GET", "/api/sessions" + _query(args))["sessions"]
     if args.json:
         print_json(sessions)
         return
@@ -43,5 +47,6 @@ def forget_sessions(args: Namespace) -> None:
     if bool(args.ids) == args.all:
         raise CommandError("Name the sessions to forget, or give --all.")
     paths = [f"/api/sessions/{quote(name, safe='')}" for name in args.ids] or ["/api/sessions"]
-    count = sum(Client(args.url).ask("DELETE", path, timeout=None)["forgotten"] for path in paths)
+    replies = (Client(args.url).ask("DELETE", path + _query(args), timeout=None) for path in paths)
+    count = sum(reply["forgotten"] for reply in replies)
     print(f"Forgot {count} session{'' if count == 1 else 's'}.")

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from fnmatch import fnmatchcase
+from urllib.parse import quote
 
 import anyio
 import httpx
@@ -17,16 +18,17 @@ from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.reporting import Reporter
 from swapper.cluster.routing import Candidate, RoutingRequest
-from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Member, SnapshotQuery
+from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Forgotten, Member, SnapshotQuery
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
 from swapper.runtime import Call, Runtime
 from swapper.system import transport
 from swapper.system.transport import health
 
-CONNECT_TIMEOUT, READ_TIMEOUT = 2, 30
+CONNECT_TIMEOUT, READ_TIMEOUT, FORGET_TIMEOUT = 2, 30, 60
 HANDED_OVER, HANDOVER_TIMEOUT = 64, 45  # conversations of each model; seconds
 SNAPSHOT_PATH, HANDOVER_PATH = "/api/cluster/snapshot", "/api/cluster/handover"
+SESSIONS_PATH = "/api/sessions"
 
 
 class Node:
@@ -129,22 +131,45 @@ class Node:
         commands = self.runtime.commands
         query.identity = self.runtime.view.model(query.model).identity
         with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
-            async with self._asking(query.holder, SNAPSHOT_PATH, query) as answer:
+            async with self._asking(
+                NodeToken(query.holder, SNAPSHOT_PATH), "POST", msgspec.json.encode(query)
+            ) as answer:
                 if answer.status_code == 200:
                     return await commands.import_snapshot(query.model, answer.aiter_raw())
         return False
 
+    async def forget(self, owner: str, role: str, name: str | None) -> list[Forgotten]:
+        """On each other node, by the route that a released one has too."""
+        path, replies = SESSIONS_PATH + ("" if name is None else f"/{name}"), []
+
+        async def ask(node: str) -> None:
+            try:
+                token = NodeToken(node, path, owner, role=role)
+                async with self._asking(token, "DELETE", b"", FORGET_TIMEOUT) as answer:
+                    data = await answer.aread()
+                if answer.status_code == 200:
+                    replies.append(msgspec.json.decode(data, type=Forgotten))
+                elif answer.status_code != 404:
+                    raise ValueError(f"it answered {answer.status_code}; see its log")
+            except (httpx.HTTPError, ValueError, KeyError) as error:
+                replies.append(Forgotten(failure=f'"{node}" ({str(error) or "no answer"})'))
+
+        async with anyio.create_task_group() as tasks:
+            for node in self.members:
+                tasks.start_soon(ask, node)
+        return replies
+
     @contextlib.asynccontextmanager
     async def _asking(
-        self, node: str, path: str, query: SnapshotQuery
+        self, given: NodeToken, method: str, body: bytes, timeout: float = READ_TIMEOUT
     ) -> AsyncIterator[httpx.Response]:
-        given, member = NodeToken(node, path), self.members[node]
+        member, path = self.members[given.to], quote(given.path).replace(".", "%2E")
         request = httpx.Request(
-            "POST",
+            method,
             member.state.url + path,
-            headers={node_auth.HEADER: self.auth.header(given)},
-            content=msgspec.json.encode(query),
-            extensions={"timeout": {"connect": CONNECT_TIMEOUT, "read": READ_TIMEOUT}},
+            headers={node_auth.HEADER: self.auth.sign(given, method, b"", [body])},
+            content=body,
+            extensions={"timeout": {"connect": CONNECT_TIMEOUT, "read": timeout}},
         )
         try:
             answer = await transport.send(request)
@@ -178,6 +203,8 @@ class Node:
         heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(hashes[0], c.node)))
         with contextlib.suppress(httpx.HTTPError, ValueError, KeyError):
             query = SnapshotQuery(model, hashes, holder=self.name)
-            async with self._asking(heir.node, HANDOVER_PATH, query) as answer:
+            async with self._asking(
+                NodeToken(heir.node, HANDOVER_PATH), "POST", msgspec.json.encode(query)
+            ) as answer:
                 return answer.status_code == 200
         return False

@@ -5,8 +5,10 @@ import hashlib
 import hmac
 import secrets
 import time
+from collections.abc import Iterable
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from swapper.cluster.state import VERSION
 
@@ -25,6 +27,15 @@ class NodeToken(msgspec.Struct, frozen=True):
     at: float = msgspec.field(default_factory=time.time)
     nonce: str = msgspec.field(default_factory=lambda: secrets.token_hex(12))
     version: int = VERSION
+    # Release 0.1 sends none of these, and passes over them.
+    key_name: str | UnsetType = UNSET
+    role: str | UnsetType = UNSET
+    content: str | UnsetType = UNSET  # a digest of the method, query and body
+
+
+def content_hasher(method: str, query: bytes) -> "hashlib._Hash":
+    """Feed it the body."""
+    return hashlib.sha256(b"%s %s\n" % (method.encode(), query))
 
 
 class NodeAuth:
@@ -43,6 +54,12 @@ class NodeAuth:
 
     def header(self, given: NodeToken) -> str:
         return base64.b64encode(self.seal(b"pass", msgspec.json.encode(given))).decode()
+
+    def sign(self, given: NodeToken, method: str, query: bytes, body: Iterable[bytes]) -> str:
+        hasher = content_hasher(method, query)
+        for chunk in body:
+            hasher.update(chunk)
+        return self.header(msgspec.structs.replace(given, content=hasher.hexdigest()))
 
     def accept(self, header: str, path: str) -> NodeToken:
         """Raises ValueError."""

@@ -11,13 +11,14 @@ from swapper.memory.needs import Need
 from swapper.runtime import describe_stopped
 
 Json = dict[str, Any]
-_WARMEST_FIRST = ("ready", "draining", "starting", "stopping", "stopped", "failed")
+# A later release may have more states, which count as `stopped`.
+_WARMTH = {"failed": 0, "stopped": 1, "stopping": 2, "starting": 3, "draining": 4, "ready": 5}
 
 
 def remote_models(node: Node) -> dict[str, Offer]:
     """Each model of the other nodes, as it is where it is nearest to answering."""
     offers = [pair for member in node.members.values() for pair in member.state.models.items()]
-    return dict(sorted(offers, key=lambda pair: -_WARMEST_FIRST.index(pair[1].state)))
+    return dict(sorted(offers, key=lambda pair: _WARMTH.get(pair[1].state, _WARMTH["stopped"])))
 
 
 def with_cluster(status: Json, node: Node) -> Json:

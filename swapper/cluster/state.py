@@ -71,6 +71,14 @@ class SnapshotQuery(Struct, rename=_ON_THE_WIRE):
     holder: str = ""  # in a handover: the node to fetch it from
 
 
+class Forgotten(Struct):
+    """A node's answer to being asked to forget."""
+
+    forgotten: int = 0
+    ids: frozenset[str] = frozenset()  # which release 0.1 doesn't give
+    failure: str = ""
+
+
 def encode(state: NodeState) -> bytes:
     return msgspec.msgpack.encode(state)
 

@@ -1,10 +1,10 @@
 """Checks that span several keys."""
 
-from swapper.config.decoding import nearest
+from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
-from swapper.config.sections import Discovery
-from swapper.config.types import Config, Model
+from swapper.config.sections import ApiKey, Discovery, Profile
+from swapper.config.types import Config, Model, is_pattern
 
 _GIVE_A_FOLDER = "Name the folder of models too, as in `swapper serve FOLDER --config FILE`"
 _SERVE_STORES = "set `discovered: {stores: true}`"
@@ -24,6 +24,7 @@ def check_references(config: Config, report: Report) -> None:
     _check_shared_addresses(config, report)
     _check_selectors(config, report)
     _check_profiles(config, report)
+    _check_keys(config, report)
     if config.default_model and not _is_callable(config.default_model, config):
         report_unknown("defaultModel", config.default_model, config, report)
     for index, name in enumerate(config.hooks.on_startup.preload):
@@ -69,6 +70,30 @@ def _check_profiles(config: Config, report: Report) -> None:
         for key, target in targets.items():
             if not _is_callable(target, config):
                 report_unknown(key, target, config, report)
+
+
+def _check_keys(config: Config, report: Report) -> None:
+    """A slip here would give somebody more than was meant, so it is an error."""
+    for index, entry in enumerate(config.key_entries):
+        here, secret = f"apiKeys.{index}", entry if isinstance(entry, str) else entry.secret
+        if config.api_keys[secret] != ApiKey.of(entry):
+            report.error(here, "this key is listed again further down. Keep one of the two")
+        if isinstance(entry, str):
+            continue
+        written = {p.removeprefix(f"{here}.") for p in report.places if p.startswith(f"{here}.")}
+        for name in sorted(n for n in written if n.partition(".")[0] not in keys_of(ApiKey)):
+            fix = nearest(name, keys_of(ApiKey)) or ". Use key, name, role and models"
+            report.error(f"{here}.{name}", f"an API key has no such setting{fix}")
+        if entry.name in config.api_keys:
+            report.error(f"{here}.name", "this is a key, and names are logged. Choose another")
+        if entry.models is None and "models" in written:
+            report.error(f"{here}.models", "this is empty. Name some, or leave it out for all")
+        if entry.models is not None and entry.role == "admin":
+            report.error(f"{here}.models", "an admin may use every model. Write `role: user`")
+        for number, name in enumerate(entry.models or ()):
+            pins = (p.pins for p in config.profiles.values() if isinstance(p, Profile))
+            if not (is_pattern(name) or _is_callable(name, config) or any(name in p for p in pins)):
+                report.warn(f"{here}.models.{number}", unknown_model(name, config))
 
 
 def report_unknown(key: str, name: str, config: Config, report: Report) -> None:

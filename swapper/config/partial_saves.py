@@ -12,7 +12,8 @@ Texts = Mapping[Path, bytes]
 def check_whole(before: Config, after: Config, old: Texts, new: Texts) -> None:
     """Raises ConfigError."""
     has_lost_models = bool(before.models) and not after.models
-    if set(before.api_keys) <= set(after.api_keys) and not has_lost_models:
+    keeps_keys = all(after.api_keys.get(key) == entry for key, entry in before.api_keys.items())
+    if keeps_keys and not has_lost_models:
         return
     for path, text in new.items():
         if path in old and (damage := _damage(old[path], text, has_lost_models)):

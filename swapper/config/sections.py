@@ -4,7 +4,7 @@ from dataclasses import MISSING
 from typing import Any, Literal
 
 from swapper.config.decoding import Section, key
-from swapper.config.units import GIB, MIB
+from swapper.config.units import GIB, KIB, MIB
 from swapper.config.values import (
     Address,
     BudgetSize,
@@ -23,6 +23,7 @@ from swapper.config.values import (
     Url,
 )
 
+Role = Literal["user", "admin"]
 NO_REUSE = "swapper opens a connection for each request"
 
 
@@ -188,13 +189,29 @@ class Upstream(Section):
     )
 
 
+class ApiKey(Section):
+    secret: Secret = key(MISSING, "What the client sends.", name="key")
+    name: str = key("", "What logs, metrics and request records call it.")
+    role: Role = key("user", "A user may call its models. An admin may do everything.")
+    models: tuple[str, ...] | None = key(None, "The models of a user. Default: all.")
+
+    @classmethod
+    def of(cls, entry: "str | ApiKey") -> "ApiKey":
+        return cls(secret=entry, role="admin") if isinstance(entry, str) else entry
+
+
 class Limits(Section):
     body_size: Size = key(64 * MIB, "A JSON body.")
     upload_size: Size = key(4 * GIB, "A body that is spooled to disk.")
     json_depth: Depth = key(128, "Levels of nesting in a JSON body.")
+    json_values: Positive = key(2_000_000, "Names and values in a JSON body.")
+    json_objects: Positive = key(250_000, "Objects and lists in a JSON body.")
+    header_size: Size = key(128 * KIB, "The address and headers of a request.")
     body_timeout: Seconds = key(600, "The time in which a body must arrive. 0: any.")
     queued_requests: Positive = key(10_000, "Open requests, waiting or running.")
     queued_bytes: Size = key(2 * GIB, "Their JSON bodies together.")
+    user_requests: Positive = key(128, "Open requests of one key with the role user.")
+    user_bytes: Size = key(256 * MIB, "Their JSON bodies together.")
     matrix_combinations: Positive = key(100_000, "Steps in writing out a matrix's combinations.")
 
 

@@ -12,6 +12,7 @@ from swapper.config.decoding import Section, key
 from swapper.config.macros import PORT
 from swapper.config.sections import (
     Advertised,
+    ApiKey,
     Cluster,
     Compat,
     Discovery,
@@ -142,7 +143,9 @@ class Config(Section):
     global_ttl: Seconds = key(0, "The ttl of models that give none.", name="globalTTL")
     unload_timeout: Seconds = key(10, "Time from SIGTERM to SIGKILL when a model is stopped.")
     log_level: LogLevel = key("info", "The least that is logged: debug, info, warn or error.")
-    api_keys: tuple[Secret, ...] = key((), "Keys that clients must present.")
+    key_entries: tuple[Secret | ApiKey, ...] = key(
+        (), "Keys that clients must present. A plain string is an admin's.", name="apiKeys"
+    )
     groups: dict[str, Group] = key({}, "Which models may run together.")
     matrix: Matrix | None = key(None, "Which models may run together, as expressions.")
     routing: Routing = key(Routing(), "The newer spelling of groups and matrix, and priorities.")
@@ -181,6 +184,11 @@ class Config(Section):
     shutdown_timeout: Seconds = key(300, "How long a shutdown waits for running replies.")
     allowed_origins: tuple[Origin, ...] = key((), "Web origins that may call swapper with no key.")
     allowed_hosts: tuple[str, ...] = key((), "Host names by which browsers may reach it.")
+
+    @cached_property
+    def api_keys(self) -> dict[str, ApiKey]:
+        """By what the client sends."""
+        return {entry.secret: entry for entry in map(ApiKey.of, self.key_entries)}
 
     @cached_property
     def aliases(self) -> dict[str, str]:

@@ -31,12 +31,14 @@ class Runtime:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, config: Config, name: str, events: Events) -> AsyncIterator["Runtime"]:
-        """`name` tells this config from the machine's others."""
+    async def running(
+        cls, config: Config, name: str, address: str, events: Events
+    ) -> AsyncIterator["Runtime"]:
+        """`name` tells this config from the machine's others, and `address` is where it listens."""
         with contextlib.closing(Watchdog()) as guard:
             async with anyio.create_task_group() as tasks:
                 core = Core(config, events, tasks, guard)
-                await core.open(name)
+                await core.open(name, address)
                 yield cls(core)
                 if size := core.store.ram.size:
                     events.tell(f"Writing {format_size(size)} of snapshots from RAM to the disk.")

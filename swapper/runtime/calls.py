@@ -57,6 +57,7 @@ class Call:
     owner: str = ""  # a digest of its API key
     conversation: Conversation | None = None
     ttl: float | None = None  # how long its model is to stay loaded afterwards
+    key_name: str = ""
     started: float = field(default_factory=time.time)
     arrived_at: float = field(default_factory=time.monotonic)
     progress: Progress = field(default_factory=Progress)
@@ -94,6 +95,7 @@ class Call:
         return {
             "id": progress.number,
             "model": self.model,
+            "key": self.key_name or None,
             "node": progress.node,
             "route": self.route,
             "started": self.started,

@@ -27,9 +27,9 @@ class Commands:
         self.export_snapshot = partial(sessions.export_snapshot, core)
         self.import_snapshot = partial(sessions.import_snapshot, core)
 
-    async def load(self, model: Model, ttl: float | None = None) -> None:
+    async def load(self, model: Model, ttl: float | None = None, owner: str = "") -> None:
         """Wait in line like any request, until the model is ready."""
-        call, waiting, refusals = Call(model.id, LOAD, ttl=ttl), anyio.CancelScope(), []
+        call, waiting, refusals = Call(model.id, LOAD, owner, ttl=ttl), anyio.CancelScope(), []
 
         def interrupt(refusal: Refusal) -> None:
             refusals.append(refusal)

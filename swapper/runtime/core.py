@@ -72,10 +72,10 @@ class Core:
     def config(self) -> Config:
         return self.services.config
 
-    async def open(self, config_name: str) -> None:
+    async def open(self, config_name: str, address: str) -> None:
         models = self.config.models.values()
         with self.events.containing_faults("opening the snapshots"):
-            await self.store.open(models, config_name)
+            await self.store.open(models, config_name, address)
             self._note_config()
             await self._survey_snapshots()
             await self.store.maintain()

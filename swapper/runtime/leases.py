@@ -87,13 +87,17 @@ class Requests:
             del core.calls[number], self._interrupts[number]
             core.open_calls[call.model] -= 1
             if publish:
-                core.events.publish("request", **call.describe())
+                core.events.publish("request", call.owner, **call.describe())
 
     def interrupt(self, number: int, refusal: Refusal) -> bool:
         """Returns whether there was such a request."""
         if interrupt := self._interrupts.get(number):
             interrupt(refusal)
         return interrupt is not None
+
+    def owner_of(self, number: int) -> str | None:
+        call = self._core.calls.get(number)
+        return call.owner if call else None
 
     def forget(self, to_forget: ToForget) -> None:
         for call in self._core.calls.values():

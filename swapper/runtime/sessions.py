@@ -47,8 +47,8 @@ def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
     return sorted(sessions.values(), key=lambda session: -session["last_used"])
 
 
-async def forget(core: Core, requests: Requests, to_forget: ToForget) -> int:
-    """Returns how many conversations that was. Raises Refusal if a copy may be left on disk."""
+async def forget(core: Core, requests: Requests, to_forget: ToForget) -> set[str]:
+    """Returns the conversations' ids. Raises Refusal if a copy may be left on disk."""
     requests.forget(to_forget)
     instances = list(core.instances.values())
     core.store.withheld.append(to_forget.covers_record)
@@ -68,7 +68,7 @@ async def forget(core: Core, requests: Requests, to_forget: ToForget) -> int:
         has_served = to_forget.name is None and any(map(to_forget.is_owner, instance.owners))
         if limits and limits.has_ram_cache and (found or was_saved or has_served):
             await _empty_ram_cache(core, instance)
-    return len({snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()))
+    return {snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values())
 
 
 async def _empty_ram_cache(core: Core, instance: Instance) -> None:
@@ -80,7 +80,7 @@ async def _empty_ram_cache(core: Core, instance: Instance) -> None:
 
 
 def recent_snapshots(core: Core, name: str) -> Iterator[Snapshot]:
-    found = filter(core.store.model_of([core.as_run(name)]), core.store)
+    found = core.store.index.in_folder(core.store.folder_of(core.as_run(name)))
     kept = (s for s in found if not s.superseded and core.store.is_offered(s))
     return itertools.islice(kept, RECENT_SNAPSHOTS)
 

@@ -7,6 +7,7 @@ from typing import Any
 from anyio.to_thread import run_sync
 
 from swapper import __version__
+from swapper.cache.slots.state import Slot
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.memory.budget import Setting
@@ -76,7 +77,18 @@ def _memory(core: Core, model: Model) -> Need:
     return raised_to(need, core.accountant.taken_by(model))
 
 
-def describe_models(core: Core) -> list[dict[str, Any]]:
+def _describe_slot(slot: Slot, owner: str | None) -> dict[str, Any]:
+    is_shown = owner is None or (not slot.busy and slot.record and slot.record.scope.owner == owner)
+    return {
+        "id": slot.id,
+        "busy": slot.busy,
+        "tokens": slot.tokens if is_shown else 0,
+        "tags": sorted(slot.tags),
+        "session": slot.record.conversation if slot.record and is_shown else None,
+    }
+
+
+def describe_models(core: Core, owner: str | None) -> list[dict[str, Any]]:
     calls = (call for call in core.calls.values() if not call.progress.node)
     counts = Counter((call.model, call.is_running) for call in calls)
     described = []
@@ -97,16 +109,7 @@ def describe_models(core: Core) -> list[dict[str, Any]]:
             "load_progress": None if downloaded is not None else _load_progress(state),
             "downloaded_bytes": downloaded,
             "average_reply_seconds": core.activity.average_reply_seconds(name),
-            "slots": [
-                {
-                    "id": slot.id,
-                    "busy": slot.busy,
-                    "tokens": slot.tokens,
-                    "tags": sorted(slot.tags),
-                    "session": slot.record and slot.record.conversation,
-                }
-                for slot in (instance.slots if instance else ())
-            ],
+            "slots": [_describe_slot(slot, owner) for slot in (instance.slots if instance else ())],
         }
         described.append(entry)
     return described
@@ -118,14 +121,16 @@ def describe_pause(core: Core) -> dict[str, Any]:
     return {"paused": bool(pause and not pause.is_over), "paused_until": until}
 
 
-def describe(core: Core) -> dict[str, Any]:
+def describe(core: Core, owner: str | None = None) -> dict[str, Any]:
+    """With an owner, it has no request or conversation of any other."""
     scheduler, store, now = core.scheduler, core.store, time.monotonic()
-    models, budget = describe_models(core), core.accountant.budget or {}
+    models, budget = describe_models(core, owner), core.accountant.budget or {}
     used = sum((Counter(m["memory"]) for m in models if m["id"] in scheduler.turns), Counter[str]())
     totals = {device.name: device.total for device in core.accountant.devices}
-    waiting = [call for call in core.calls.values() if not call.is_running]
-    running = [call for call in core.calls.values() if call.is_running]
-    unusable = [snapshot.size for snapshot in store if store.usability.why_not(snapshot)]
+    calls = [call for call in core.calls.values() if owner in (None, call.owner)]
+    waiting = [call for call in calls if not call.is_running]
+    running = [call for call in calls if call.is_running]
+    unusable = [group for group in store.index.groups if store.usability.why_not(group.first)]
     return {
         "version": __version__,
         "node": core.node,
@@ -147,18 +152,19 @@ def describe(core: Core) -> dict[str, Any]:
             {
                 "id": call.progress.number,
                 "model": call.model,
+                "key": call.key_name or None,
                 "seconds": now - call.arrived_at,
                 "waiting_for": explain.waiting_reason(call, scheduler, core.instances),
             }
             for call in waiting[:LISTED_CALLS]
         ],
         "running": [call.describe() for call in running[:LISTED_CALLS]],
-        "totals": dict(core.activity.totals),
+        "totals": core.activity.totals_of(owner),
         "snapshots": {
             "count": len(store),
             "bytes": store.index.disk_bytes,
-            "unusable_count": len(unusable),
-            "unusable_bytes": sum(unusable),
+            "unusable_count": sum(len(group.by_use) for group in unusable),
+            "unusable_bytes": sum(group.size for group in unusable),
             "max_bytes": store.settings.max_size,
             "bytes_written": store.written,
             "problem": store.problem(),

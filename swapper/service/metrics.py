@@ -29,6 +29,9 @@ class Metrics(Collector):
         self._written = self._counter("snapshot_written_bytes", "Bytes written to the disk.")
         kinds = ("reused", "evaluated", "generated")
         self._tokens = {kind: self._counter(f"tokens_{kind}", f"Tokens {kind}.") for kind in kinds}
+        self._key_requests = self._counter("key_requests", "Requests by named key.", "key model")
+        self._key_errors = self._counter("key_errors", "Errors by named key.", "key code")
+        self._key_tokens = self._counter("key_tokens", "Tokens by named key.", "key kind")
         self._wait = self._histogram("queue_wait", "From arrival until the server is asked.")
         self._first = self._histogram("time_to_first_token", "From arrival until the first token.")
         self._load_time = self._histogram("load_duration", "From a start until it is ready.")
@@ -51,6 +54,8 @@ class Metrics(Collector):
 
     def _record(self, event: Event) -> None:
         data, model = event.data, event.data.get("model", "")
+        if data.get("key"):
+            self._record_key(data["key"], data)
         if event.kind == "request":
             self._record_request(model, data)
         elif event.kind == "fault":
@@ -64,6 +69,15 @@ class Metrics(Collector):
         elif event.kind == "model" and data["load_seconds"] is not None:
             self._loads.labels(model).inc()
             self._load_time.labels(model).observe(data["load_seconds"])
+
+    def _record_key(self, key: str, data: dict[str, Any]) -> None:
+        """From a request or a refusal."""
+        if "model" in data:
+            self._key_requests.labels(key, data["model"]).inc()
+        if code := data.get("error") or data.get("code"):
+            self._key_errors.labels(key, code).inc()
+        for kind in self._tokens if data.get("tokens_evaluated") is not None else ():
+            self._key_tokens.labels(key, kind).inc(max(0, data[f"tokens_{kind}"]))
 
     def _record_request(self, model: str, data: dict[str, Any]) -> None:
         seconds = data["seconds"]

@@ -2,14 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from itertools import chain
 
 from swapper.config.sections import Profile, Selector
-from swapper.config.types import WARM, Model
+from swapper.config.types import WARM, Model, is_pattern
 from swapper.errors import Refusal, quote, unknown
 from swapper.models.pulled import split_name
 from swapper.runtime import Runtime
 from swapper.scheduling.selectors import Candidate, select, warmest
+from swapper.service.callers import Caller
 
 REMEMBERED_CONVERSATIONS = 10_000
 
@@ -49,6 +51,31 @@ class Names:
         return unknown(
             "model", name, sorted({*self.listed(), *elsewhere}) if elsewhere else self.listed()
         )
+
+    def may_use(self, caller: Caller, name: str) -> bool:
+        """A name that the key lists, or one that leads only to models that it lists."""
+        config, listed = self._runtime.config, caller.models
+        if listed is None or name in listed:
+            return True
+        ids = {t.id for other in listed if (t := config.destination(other, patterns=False))}
+
+        def is_listed(target: str) -> bool:
+            id = found.id if (found := config.destination(target)) else target
+            return id in ids or any(fnmatchcase(id, pattern) for pattern in listed)
+
+        return all(map(is_listed, self.targets(name)))
+
+    def check(self, caller: Caller, name: str) -> None:
+        """Raises Refusal, which doesn't tell whether there is such a model."""
+        if not self.may_use(caller, name):
+            raise Refusal(
+                "not_allowed", f"This key may not use {quote(name)}. {self.choices(caller)}"
+            )
+
+    def choices(self, caller: Caller) -> str:
+        exact = (name for name in caller.models or () if not is_pattern(name))
+        names = dict.fromkeys([*exact, *(n for n in self.listed() if self.may_use(caller, n))])
+        return f"Use one of: {', '.join(names)}." if names else "It has no models."
 
     def as_in_ollama(self, name: str) -> str:
         """There a name has any case, `:latest` is no tag, and hf.co/ leads a repository's."""
@@ -97,15 +124,17 @@ class Names:
             return selector.targets[:1] if selector.strategy == "pin" else selector.targets
         return (name,)
 
-    def warmest(self, preferred: str, tokens: int) -> str:
+    def warmest(self, preferred: str, tokens: int, caller: Caller) -> str:
         """A chat model with room for the tokens that needs no swap, else the preferred one."""
         config, view = self._runtime.config, self._runtime.view
         if not preferred and config.preferred_by_warm(config.default_model) is None:
             preferred = config.default_model if config.find(config.default_model) else ""
+            preferred = preferred if self.may_use(caller, preferred) else ""
         first = config.destination(preferred) if preferred else None
         if preferred and not first:  # a new file or another node's model, or else a mistake
             return preferred
-        models = (view.model(name) for name in self.listed() if name in config.models)
+        own = (name for name in self.listed() if name in config.models)
+        models = (view.model(name) for name in own if self.may_use(caller, name))
         able = [m for m in models if m.kind() == "chat" and (m.context() or tokens) >= tokens]
         able.sort(key=lambda model: -model.chatted_at)
         candidates = [self._candidate(model.name, model.name) for model in able]

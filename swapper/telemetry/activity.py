@@ -1,7 +1,8 @@
 """The recent past, kept from the event stream."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -12,12 +13,17 @@ AVERAGED_REPLIES = 20
 TOTALS = ("tokens_reused", "tokens_evaluated", "tokens_generated", "seconds_saved")
 
 
+def _no_totals() -> Counter[str]:
+    return Counter(dict.fromkeys(("requests", "errors", "loads", "faults", *TOTALS), 0))
+
+
 class Activity:
     def __init__(self, kept_requests: Callable[[], int]) -> None:
         self._kept_requests = kept_requests
-        self.requests: deque[dict[str, Any]] = deque()
+        self._requests: deque[Event] = deque()
         self.changes: deque[dict[str, Any]] = deque(maxlen=KEPT_CHANGES)  # of models' states
-        self.totals = Counter(dict.fromkeys(("requests", "errors", "loads", "faults", *TOTALS), 0))
+        self.totals = _no_totals()
+        self._totals_of: defaultdict[str, Counter[str]] = defaultdict(_no_totals)
         self._reply_times: dict[str, deque[float]] = {}
 
     def record(self, event: Event) -> None:
@@ -28,15 +34,23 @@ class Activity:
         elif event.kind == "fault":
             self.totals["faults"] += 1
         elif event.kind == "request":
-            self.requests.append(data)
-            while len(self.requests) > self._kept_requests():
-                self.requests.popleft()
-            self.totals.update({name: data[name] or 0 for name in TOTALS}, requests=1)
-            if data["error"]:
-                self.totals["errors"] += 1
-            else:
+            self._requests.append(event)
+            while len(self._requests) > self._kept_requests():
+                self._requests.popleft()
+            counts = {name: data[name] or 0 for name in TOTALS}
+            for totals in self.totals, self._totals_of[event.owner]:
+                totals.update(counts, requests=1, errors=int(bool(data["error"])))
+            if not data["error"]:
                 times = self._reply_times.setdefault(data["model"], deque(maxlen=AVERAGED_REPLIES))
                 times.append(data["seconds"]["prompt"] + data["seconds"]["generation"])
+
+    def requests(self, owner: str | None, last: int | None = None) -> list[dict[str, Any]]:
+        """Those of one owner, or for None of all, among the last so many."""
+        recent = islice(reversed(self._requests), last)
+        return [event.data for event in recent if owner in (None, event.owner)][::-1]
+
+    def totals_of(self, owner: str | None) -> dict[str, int]:
+        return dict(self.totals if owner is None else self._totals_of[owner])
 
     def average_reply_seconds(self, model: str) -> float | None:
         times = self._reply_times.get(model)

@@ -18,6 +18,7 @@ class Event:
     kind: Kind
     at: float  # wall-clock seconds
     data: dict[str, Any]
+    owner: str = ""  # of a request; apart from the data, as it is never shown
 
 
 Listener = Callable[[Event], None]
@@ -29,8 +30,8 @@ class Events:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
 
-    def publish(self, kind: Kind, /, **data: Any) -> None:
-        event = Event(kind, time.time(), data)
+    def publish(self, kind: Kind, owner: str = "", /, **data: Any) -> None:
+        event = Event(kind, time.time(), data, owner)
         for listener in self._listeners:
             try:
                 listener(event)

@@ -13,10 +13,8 @@ def sentence(event: Event) -> tuple[str, str] | None:
         case "request":
             return "warn" if data["error"] not in (None, "client_left") else "info", _request(data)
         case "refusal":
-            return (
-                "info",
-                f"{data['route']} {data['status']} {data['code']}: {data['error_message']}",
-            )
+            what = f"{data['route']} {data['status']} {data['code']}"
+            return "info", f"{what}{_for_key(data)}: {data['error_message']}"
         case "model":
             return _model(data)
         case "snapshot":
@@ -43,10 +41,15 @@ def _model(data: dict[str, Any]) -> tuple[str, str]:
     return level, f"{name}: {state}, as {reason}" if reason else f"{name}: {state}"
 
 
+def _for_key(data: dict[str, Any]) -> str:
+    return f" for {data['key']}" if data["key"] else ""
+
+
 def _request(data: dict[str, Any]) -> str:
     seconds = data["seconds"]
     status = f"{data['status'] or '-'} {data['error'] or ''}".strip()
-    parts = [f"{data['model']}: {data['route']} {status} in {format_duration(seconds['total'])}"]
+    took = format_duration(seconds["total"])
+    parts = [f"{data['model']}: {data['route']} {status} in {took}{_for_key(data)}"]
     if data["node"]:
         parts.append(f"sent to {data['node']}")
     if data["error_message"]:

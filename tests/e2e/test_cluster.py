@@ -12,6 +12,7 @@ import pytest
 
 from swapper.cluster import state
 from swapper.cluster.node_auth import HEADER, NodeAuth, NodeToken
+from swapper.system.hashing import digest
 from tests.support.clusters import SECRET, Nats, node_of
 from tests.support.servers import (
     MODELS,
@@ -286,3 +287,74 @@ def test_nats_with_a_password_and_tls(cluster, tmp_path):
     )
     refused.wait_for_log("NATS can't be used")
     assert (node_of(refused.chat("a")), "bad-password" in refused.log) == ("n2", False)
+
+
+@pytest.mark.parametrize("obstacle", [{"cmd": "false ${PORT}"}, fake(vram="2GiB")])
+def test_a_model_that_cannot_load_on_one_node_is_served_by_another(cluster, threads, obstacle):
+    nodes = cluster.start({"a": obstacle}, {"a": obstacle}, {"a": fake()}, budget="1GiB")
+    replies = threads.map(lambda n: nodes[n % 3].chat("a", f"Question {n}"), range(24))
+    assert set(map(node_of, replies)) == {"n2"}
+
+
+def test_a_model_that_loads_nowhere_fails_with_its_cause(cluster):
+    door, _ = cluster.start({}, {"a": {"cmd": "false ${PORT}"}})
+    error = door.post("a").json()["error"]
+    assert (error["code"], error["message"][:23]) == ("model_failed", 'On node "n1": Model "a"')
+
+
+def test_forgetting_reaches_every_node_also_of_an_earlier_release(cluster, release):
+    door = cluster.add({})
+    holders = {"a": cluster.add(ONE), "b": cluster.add({"b": llama("tiny-b")}, env=release)}
+    cluster.wait_until_all_see(3)
+    for (name, holder), session in itertools.product(holders.items(), ("a/b .. é", "other")):
+        door.chat(name, prose(session, 300), {"x-swapper-session": session.encode()})
+        holder.unload()
+
+    def sessions():
+        found = (h.http.get("/api/sessions").json()["sessions"] for h in holders.values())
+        return [session["session"] for sessions in found for session in sessions]
+
+    assert len(sessions()) == 4
+    assert door.cli("sessions", "forget", "a/b .. é").returncode == 0
+    assert sessions() == ["other", "other"]
+    holders["b"].stop(signal.SIGKILL)
+    refusal = door.http.delete("/api/sessions").json()["error"]
+    assert (refusal["code"], '"n2"' in refusal["message"]) == ("not_forgotten", True)
+    assert holders["a"].http.get("/api/sessions").json() == {"sessions": []}
+
+
+def test_a_state_that_only_a_later_release_knows(cluster):
+    (node,) = cluster.start({"a": fake()})
+    offers = {name: state.Offer(state="hibernating", slots={"": 1}) for name in "ab"}
+    report = state.encode(state.NodeState("later", "http://127.0.0.1:1", models=offers))
+
+    async def join():
+        async with await nats.connect(cluster.nats.url) as client:
+            bucket = await client.jetstream().key_value("swapper")
+            await bucket.put(digest("later"), NodeAuth(SECRET, "later").seal(b"state", report))
+
+    asyncio.run(join())
+    node.wait_for_log('"later" has joined')
+    assert [model["id"] for model in node.http.get("/v1/models").json()["data"]] == ["a", "b"]
+    assert node.model("b")["nodes"] == {"later": "hibernating"}
+    assert node_of(node.chat("a")) == "n0"
+
+
+def test_a_token_covers_the_body_and_the_query(cluster):
+    door, node = cluster.start({}, {"a": fake()})
+
+    def status(body, query=""):
+        token = NodeToken("n1", "/v1/embeddings", model="a")
+        header = NodeAuth(SECRET, "n0").sign(token, "POST", b"", [b'{"input": "yes"}'])
+        return node.http.post(
+            token.path + query, content=body, headers={HEADER: header}
+        ).status_code
+
+    assert status(b'{"input": "yes"}') == 200
+    assert status(b'{"input": "no!"}') == status(b'{"input": "yes"}', "?x=1") == 403
+    sound = random.randbytes(3 << 20)
+    for upload in (
+        {"files": {"file": sound}},
+        {"content": sound, "headers": {"content-type": "audio/wav"}},
+    ):
+        assert door.http.post("/v1/audio/transcriptions?model=a&x=é", **upload).status_code == 200

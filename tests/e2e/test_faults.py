@@ -184,7 +184,7 @@ def test_a_page_cannot_change_anything_with_a_plain_get(serve):
 def test_listening_wider_without_a_key_is_warned_of():
     assert "no apiKeys" in exposure_warnings("0.0.0.0", Config())[0]
     assert exposure_warnings("127.0.0.1", Config()) == []
-    assert exposure_warnings("::", Config(api_keys=("a-key",))) == []
+    assert exposure_warnings("::", Config(key_entries=("a-key",))) == []
 
 
 def test_secrets_stay_out_of_errors_and_status(serve, tmp_path):

@@ -1,4 +1,4 @@
-"""Each limit, at its default size where that is quick, with swapper's memory capped."""
+"""Each limit, at its default size where that is quick, with swapper's memory and time capped."""
 
 import json
 import resource
@@ -7,10 +7,10 @@ import socket
 import httpx
 import pytest
 
-from tests.support.servers import fake, run_cli, wait_until
+from tests.support.servers import fake, run_cli, user, wait_until
 
 MIB = 1 << 20
-CAPPED = ["sh", "-c", 'ulimit -d 1500000; exec "$@"', "sh"]  # KiB
+CAPPED = ["sh", "-c", 'ulimit -d 1500000; ulimit -t 30; exec "$@"', "sh"]  # KiB; CPU seconds
 
 
 def refusal_of(reply):
@@ -32,6 +32,35 @@ def test_body_size_and_nesting(serve):
     assert post(nested(128)).status_code == 200
     assert refusal_of(post(nested(129))) == (400, "limits.jsonDepth.")
     assert refusal_of(post(nested(10_000_000))) == (400, "limits.jsonDepth.")
+
+
+def test_the_count_of_a_bodys_parts(serve):
+    swapper = serve({"a": fake()}, prefix=CAPPED)
+
+    def post(field, items):
+        body = b'{"model": "a", "max_tokens": 1, "%s": [%s 0]}' % (field, items)
+        return swapper.http.post("/v1/chat/completions", content=body)
+
+    assert refusal_of(post(b"messages", b"{}," * (19 * MIB))) == (413, "limits.jsonObjects.")
+    assert refusal_of(post(b"prompt", b"1," * (30 * MIB))) == (413, "limits.jsonValues.")
+    assert refusal_of(post(b"stop", b'"[",' * (15 * MIB))) == (413, "limits.jsonValues.")
+    assert post(b"prompt", b"1," * 1_990_000).status_code == 200
+    assert swapper.chat("a", [user('"{[,:\\')] * 240_000).text
+
+
+def test_the_size_of_headers(serve):
+    swapper = serve({"a": fake()}, prefix=CAPPED)
+    assert swapper.http.get("/health", headers={"cookie": "x" * 100_000}).status_code == 200
+    for size in (140_000, 50 * MIB):
+        reply = swapper.http.get("/health", headers={"cookie": "x" * size})
+        assert refusal_of(reply) == (431, "limits.headerSize.")
+    many = [(f"x-{number}", "1") for number in range(20_000)]
+    assert swapper.http.get("/health", headers=many).status_code == 431
+    with swapper.connection() as client, pytest.raises(ConnectionError):
+        client.sendall(
+            b"POST /v1/embeddings HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\ntrailer: "
+            + b"x" * (50 * MIB)
+        )
 
 
 def test_upload_size_and_the_time_to_send_a_body(serve):

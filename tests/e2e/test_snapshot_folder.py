@@ -104,3 +104,24 @@ def test_a_disk_that_is_full_for_a_while(serve, tmp_path):
     assert "is full" in swapper.model("a")["snapshots"]["reason"]
     filler.unlink()
     assert is_restored(swapper, PROMPT)
+
+
+@pytest.mark.parametrize("have_met", [True, False])
+def test_two_swappers_find_their_own_caches_whichever_starts_first(serve, tmp_path, have_met):
+    both, snapshots = [], {"dir": str(tmp_path / "shared")}
+
+    def cache_of(swapper):
+        return swapper.chat("a", prose(both.index(swapper), 600)).cache
+
+    for _ in range(2):
+        both.append(serve({"a": llama()}, snapshots=snapshots))
+        assert cache_of(both[-1]) == "miss"
+        if not have_met:
+            both[-1].stop()
+    for order in (both[::-1], both, both):
+        for swapper in both:
+            swapper.stop()
+        for swapper in order:
+            swapper.start()
+            assert cache_of(swapper) == "restored"
+    assert "damaged" not in both[0].log + both[1].log

@@ -108,7 +108,7 @@ def test_macros_use_earlier_ones_and_models_override_in_place(read):
     """,
         KEY='k"e\\y',
     ).config
-    assert config.api_keys == ('k"e\\y',)
+    assert tuple(config.api_keys) == ('k"e\\y',)
     assert config.models["a"].ttl == 60
     assert " ".join(config.models["a"].cmd[2:]) == "-c 4096 a 1 8 1e+06 true $HOME ${X:-y}"
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from swapper.api.dialects import sse
 from swapper.api.dialects.replies import ReplyReader
-from swapper.api.guards.limits import nesting
+from swapper.api.guards.json_size import measure
 from swapper.config import document, matrix
 from swapper.config.command import split_command
 from swapper.config.decoding import decode, keys_of
@@ -164,10 +164,17 @@ def test_any_reply_can_be_read(pieces):
     assert isinstance(reader.text(), bytes)
 
 
-@given(values(st.text('[{"\\', max_size=3), st.text('[{}]"\\\n', max_size=5) | st.integers()))
-def test_nesting(value):
-    def depth(value):
-        inner = value.values() if isinstance(value, dict) else value
-        return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
+@given(
+    values(st.text('[{":\\', max_size=3), st.text('[{}]",\\\nx', max_size=9) | st.integers()),
+    st.integers(1, 30),
+)
+def test_a_json_text_is_measured_in_pieces_of_any_size(value, piece_size):
+    def size(value):
+        if not isinstance(value, dict | list):
+            return 0, 0, 1
+        inner = [size(v) for v in (value.values() if isinstance(value, dict) else value)]
+        depths, objects, counts = zip((0, 0, not value), *inner, strict=True)
+        names = len(value) * isinstance(value, dict)
+        return 1 + max(depths), 1 + sum(objects), 1 + names + sum(counts)
 
-    assert nesting(json.dumps(value).encode()) == depth(value)
+    assert list(measure(json.dumps(value).encode(), piece_size))[-1] == size(value)

@@ -20,7 +20,7 @@ from swapper.cluster import state
 from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.state import SnapshotQuery
-from swapper.config.types import Model
+from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.identity import launch_identity, local_identity, portable_identity
@@ -76,7 +76,7 @@ def test_the_name_of_learned_figures(machine):
 
 def test_the_owner_of_a_key():
     assert (
-        authenticate(Headers({"x-api-key": "sk-one"}), ["sk-one"])[0]
+        authenticate(Headers({"x-api-key": "sk-one"}), Config(key_entries=("sk-one",)))[0].owner
         == "dc67a486b6f5d8f291e17ecc045011fd"
     )
 

@@ -11,7 +11,7 @@ import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import cache
 from urllib.parse import urlsplit
 
@@ -22,10 +22,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from swapper.api.guards.prefixes import is_page_file
 from swapper.api.guards.refusals import refuse
+from swapper.api.guards.revocation import while_valid
+from swapper.api.guards.roles import CALLER, TOKEN, caller_of, check_is_admin
 from swapper.cluster import node_auth
+from swapper.config.sections import Role
 from swapper.config.types import Config
-from swapper.errors import Refusal, quote
+from swapper.errors import Refusal, key_needed, quote
 from swapper.runtime import Runtime
+from swapper.service.callers import Caller
 from swapper.system.hashing import key_digest
 
 RawHeaders = list[tuple[bytes, bytes]]
@@ -48,20 +52,10 @@ _EXPOSED = "X-Swapper-Model, X-Swapper-Slot, X-Swapper-Node, X-Swapper-Cache, Se
 _EXPOSED += ", X-Swapper-Ignored"
 
 
-def owner_of(request: HTTPConnection) -> str:
-    """A digest of the request's API key, or nothing where there are no keys."""
-    return str(request.scope.get("swapper.owner", ""))
-
-
-def token_of(request: HTTPConnection) -> node_auth.NodeToken | None:
-    """Present if the request comes from another node."""
-    given: node_auth.NodeToken | None = request.scope.get("swapper.token")
-    return given
-
-
 def check_may_manage(request: HTTPConnection) -> None:
     """For what fills the disk or deletes from it. Raises Refusal."""
-    if owner_of(request) and not token_of(request):
+    check_is_admin(request)
+    if caller_of(request).owner:
         return
     headers, address = request.headers, ipaddress.ip_address(request.scope["client"][0])
     is_local = (getattr(address, "ipv4_mapped", None) or address).is_loopback
@@ -69,7 +63,7 @@ def check_may_manage(request: HTTPConnection) -> None:
     is_from_page = "origin" in headers and headers["origin"].partition("://")[2] != headers.get(
         "host"
     )
-    if not is_local or is_passed_on or is_from_page or token_of(request):
+    if not is_local or is_passed_on or is_from_page:
         cause = "Without apiKeys, only programs on swapper's own machine may pull or delete models"
         raise Refusal("not_allowed", f"{cause}. Run `swapper pull` there, or set apiKeys.")
 
@@ -94,7 +88,7 @@ def presented_keys(headers: Headers) -> list[tuple[bytes, bool]]:
     return keys
 
 
-def without_keys(raw: RawHeaders, keys: Sequence[str]) -> RawHeaders:
+def without_keys(raw: RawHeaders, keys: Collection[str]) -> RawHeaders:
     """The headers, less each that holds one of swapper's keys."""
     known = {key.encode() for key in keys}
 
@@ -105,15 +99,14 @@ def without_keys(raw: RawHeaders, keys: Sequence[str]) -> RawHeaders:
     return [header for header in raw if not holds_one(header)]
 
 
-def authenticate(headers: Headers, keys: Sequence[str]) -> tuple[str, bool]:
-    """The owner, and whether the key was ambient. Digests are compared, so length shows nothing."""
-    known = [key_digest(key.encode()) for key in keys]
+def authenticate(headers: Headers, config: Config) -> tuple[Caller, bool]:
+    """With whether the key was ambient. Digests are compared, so length shows nothing."""
+    known = [(key_digest(key.encode()), entry) for key, entry in config.api_keys.items()]
     for key, ambient in presented_keys(headers):
         digest = key_digest(key)
-        if sum(hmac.compare_digest(digest, other) for other in known):
-            return digest.hex()[:32], ambient
-    message = "A valid API key is needed. Send it as `Authorization: Bearer KEY` or `x-api-key`."
-    raise Refusal("invalid_api_key", message)
+        if matches := [entry for other, entry in known if hmac.compare_digest(digest, other)]:
+            return Caller.of(matches[0]), ambient
+    raise key_needed()
 
 
 @cache
@@ -189,18 +182,20 @@ class Access:
         try:
             if node_auth.HEADER in headers:
                 send = self._admit_node(scope, headers[node_auth.HEADER], send)
+                receive = _checking_content(scope, receive) if scope[TOKEN].content else receive
             elif method == "OPTIONS":
                 app = _preflight(headers)
                 if not config.api_keys:
                     check_browser(headers, method, path, config)
             elif not (path in OPEN_PATHS or path.startswith("/ui/") or is_page_file(path)):
-                ambient = True
-                if config.api_keys:
-                    scope["swapper.owner"], ambient = authenticate(headers, config.api_keys)
+                known = authenticate(headers, config) if config.api_keys else (Caller(), True)
+                scope[CALLER], ambient = known
+                if method == "GET" or scope["type"] == "websocket":
+                    app = while_valid(app, self._runtime)
                 if ambient:
                     check_browser(headers, method, path, config)
         except Refusal as refusal:
-            app = response = refuse(self._runtime, path, refusal)
+            app = response = refuse(self._runtime, scope, refusal)
             if "x-requested-with" in headers:  # a script, which a password dialog would interrupt
                 del response.headers["www-authenticate"]
         await app(scope, receive, send)
@@ -212,8 +207,23 @@ class Access:
             given = self._auth.accept(header, scope["path"])
         except ValueError as error:
             raise Refusal("not_a_node", f"This is no request of another node: {error}.") from None
-        scope["swapper.token"], scope["swapper.owner"] = given, given.owner
+        role: Role = "admin" if (given.role or "admin") == "admin" else "user"
+        scope[TOKEN], scope[CALLER] = given, Caller(given.owner, given.key_name or "", role)
         return _adding([(node_auth.HEADER.encode(), self._auth.receipt(given).encode())], send)
+
+
+def _checking_content(scope: Scope, receive: Receive) -> Receive:
+    """Every route that is open to nodes reads its body to the end before it acts."""
+    hasher = node_auth.content_hasher(scope.get("method", ""), scope["query_string"])
+
+    async def receiving() -> Message:
+        if (message := await receive())["type"] == "http.request":
+            hasher.update(message.get("body", b""))
+            if not message.get("more_body") and hasher.hexdigest() != scope[TOKEN].content:
+                raise Refusal("not_a_node", "This is not the request that the other node sent.")
+        return message
+
+    return receiving
 
 
 def _preflight(headers: Headers) -> Response:

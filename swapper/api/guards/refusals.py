@@ -1,28 +1,36 @@
 """Answering a request that gets no further."""
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from swapper.api.dialects import error_response
+from swapper.api.guards.roles import caller_of
 from swapper.errors import Refusal, internal_error, quote
 from swapper.runtime import Runtime
+from swapper.service.names import Names
 
 LONGEST_LOGGED_MESSAGE = 400
 
 
-def refuse(runtime: Runtime, path: str, refusal: Refusal) -> Response:
+def refuse(runtime: Runtime, scope: Scope, refusal: Refusal) -> Response:
+    path, key = scope["path"], caller_of(HTTPConnection(scope)).name or None
     if refusal.code != "model_not_loaded":  # polls would fill the log
         message = runtime.config.redact(refusal.message)[:LONGEST_LOGGED_MESSAGE]
         facts = {"status": refusal.status, "code": refusal.code, "error_message": message}
-        runtime.events.publish("refusal", route=quote(path), **facts)
+        runtime.events.publish("refusal", route=quote(path), key=key, **facts)
     return error_response(path, refusal)
 
 
-async def handle(runtime: Runtime, request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
-    response = refuse(runtime, path, _as_refusal(error, path))
+async def handle(
+    runtime: Runtime, names: Names, request: HTTPConnection, error: Exception
+) -> Response:
+    refusal, caller = _as_refusal(error, request.scope["path"]), caller_of(request)
+    if refusal.code == "model_not_found" and caller.models is not None:  # it lists them all
+        message = f"This key has no such model. {names.choices(caller)}"
+        refusal = Refusal(refusal.code, message)
+    response = refuse(runtime, request.scope, refusal)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response
@@ -64,4 +72,4 @@ class Faults:
         except Exception as error:
             refusal = internal_error(self._runtime.events.fault("answering a request", error))
             if not has_begun:
-                await refuse(self._runtime, scope["path"], refusal)(scope, receive, send)
+                await refuse(self._runtime, scope, refusal)(scope, receive, send)

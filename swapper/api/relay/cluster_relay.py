@@ -1,6 +1,7 @@
 """A request in a cluster: it goes to the best node, and to another if that one fails it unbegun."""
 
 import time
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -17,12 +18,22 @@ from swapper.errors import Refusal, shutting_down, unknown
 from swapper.runtime import Call
 
 CONNECT_TIMEOUT = 2
-_WORTH_ANOTHER_NODE = ("shutting_down", "node_failed", "model_not_found")
+_WORTH_ANOTHER_NODE = frozenset(
+    {
+        "shutting_down",
+        "paused",
+        "node_failed",
+        "model_not_found",
+        "model_failed",
+        "model_never_fits",
+    }
+)
 
 
 class Forwarded(NamedTuple):
     request: Outbound  # as the client sent it, since each node applies its own filters
     name: str  # of the model, after any profile and selector
+    role: str
 
 
 class ClusterRelay(Relay):
@@ -72,12 +83,15 @@ class ClusterRelay(Relay):
 
     async def _forward(self, name: str, forwarded: Forwarded, down: Downstream) -> None:
         node, member = self._node, self._node.members[name]
-        given = node_auth.NodeToken(name, forwarded.request.path, self._call.owner, forwarded.name)
-        own, receipt = {node_auth.HEADER: node.auth.header(given)}, node.auth.receipt(given)
-        target = Target(member.state.url, {}, CONNECT_TIMEOUT, headers=own, receipt=receipt)
+        call, (request, model, role) = self._call, forwarded
+        given = node_auth.NodeToken(
+            name, request.path, call.owner, model, key_name=call.key_name, role=role
+        )
+        sign, receipt = partial(node.auth.sign, given), node.auth.receipt(given)
+        target = Target(member.state.url, {}, CONNECT_TIMEOUT, sign=sign, receipt=receipt)
         self._runtime.requests.bypass(self._call, name)
         exchange = Exchange(forwarded.request, target, down)
-        cause = "it stopped answering"
+        cause, refusal = "it stopped answering", None
         async with anyio.create_task_group() as tasks:
 
             async def watch() -> None:
@@ -88,9 +102,14 @@ class ClusterRelay(Relay):
             try:
                 await exchange.run()
                 cause = ""
-            except (ReplyFailed, Refusal) as error:
+            except ReplyFailed as error:
                 cause = str(error)
+            except Refusal as error:
+                message = f'On node "{name}": {error.message}'
+                refusal = Refusal(error.code, message, retry_after=error.retry_after)
             tasks.cancel_scope.cancel()
+        if refusal:
+            raise refusal
         if not cause:
             return await exchange.finish()
         member.failed_at = time.monotonic()

@@ -1,11 +1,14 @@
 """Passing one request to a server, and its reply back as the bytes come."""
 
 import contextlib
+from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import quote
 
 import anyio
 import httpx
+import msgspec
+from anyio.to_thread import run_sync
 
 from swapper.api.dialects import CHAT, sse
 from swapper.api.dialects.base import Asked
@@ -16,10 +19,11 @@ from swapper.api.relay import resumable
 from swapper.api.relay.adapting import adapted, needs_chat
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.outbound import Outbound, Target
-from swapper.api.relay.payloads import Options
+from swapper.api.relay.payloads import Options, RawBody
 from swapper.api.relay.reply import Reply
 from swapper.cache.conversations import Outcome
 from swapper.cluster import node_auth
+from swapper.errors import Refusal
 from swapper.system import transport
 
 _HOP_BY_HOP = frozenset(
@@ -30,6 +34,13 @@ _NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-
 _NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
 _SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
 _LONGEST_READ_REPLY = 8 << 20
+# By status, as not every dialect's errors have a code.
+_NODES_REFUSALS = {
+    404: "model_not_found",
+    502: "model_failed",
+    503: "shutting_down",
+    507: "model_never_fits",
+}
 _parsed = lru_cache(maxsize=64)(httpx.URL)
 
 
@@ -64,7 +75,7 @@ class Exchange:
             request = await self._request()
             self._outcome.end = "abandoned"
             async with contextlib.aclosing(await self._send(request)) as response:
-                self._check_node(response)
+                await self._check_node(response)
                 await self._relay(response)
             self._outcome.usage = self._reader.usage
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -98,13 +109,22 @@ class Exchange:
             return await transport.send(request)
         raise ReplyFailed(f"no reply began in {timeout:g} s (timeouts.responseHeader)")
 
-    def _check_node(self, response: httpx.Response) -> None:
+    async def _check_node(self, response: httpx.Response) -> None:
         receipt = self._target.receipt
         if receipt and response.headers.get(node_auth.HEADER) != receipt:
             fix = "check cluster.secret, advertise and the clocks"
             raise ReplyFailed(f"it did not prove the secret; {fix}")
-        if receipt and response.status_code == 503:
-            raise ReplyFailed("it is shutting down")
+        is_models_own = "x-swapper-node" in response.headers
+        if receipt and not is_models_own and response.status_code in _NODES_REFUSALS:
+            error = msgspec.json.decode(await response.aread())["error"]
+            message = error if isinstance(error, str) else error["message"]
+            code = "paused" if "swapper is paused" in message else None
+            wait = response.headers.get("retry-after")
+            raise Refusal(
+                code or _NODES_REFUSALS[response.status_code],
+                message,
+                retry_after=float(wait) if wait else None,
+            )
 
     async def _request(self) -> httpx.Request:
         outbound, target, lease = self._outbound, self._target, self._target.lease
@@ -118,7 +138,7 @@ class Exchange:
             options: Options = {"content": content, "headers": {"content-type": "application/json"}}
         else:
             options = body.options()
-        own = {**options.pop("headers", {}), **target.auth, **target.headers}
+        own = {**options.pop("headers", {}), **target.auth}
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
         dropped |= set() if target.may_keep_streams else {resumable.HEADER}
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
@@ -126,7 +146,13 @@ class Exchange:
         query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
         url = target.url + path + query if query else _parsed(target.url + path)
         extra = {"timeout": {"connect": target.connect_timeout or None}}
-        return httpx.Request(outbound.method, url, headers=headers, extensions=extra, **options)
+        request = httpx.Request(outbound.method, url, headers=headers, extensions=extra, **options)
+        if target.sign:
+            chunks = body.read() if isinstance(body, RawBody) else request.stream
+            assert isinstance(chunks, Iterable)
+            token = await run_sync(target.sign, request.method, request.url.query, chunks)
+            request.headers[node_auth.HEADER] = token
+        return request
 
     async def _relay(self, response: httpx.Response) -> None:
         lowered = ((name.lower(), value) for name, value in response.headers.raw)

@@ -1,6 +1,6 @@
 """A request on its way to a server, and that server."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
@@ -75,7 +75,7 @@ class Target:
     header_timeout: float = 0
     may_keep_streams: bool = False  # else it is not told a stream's name
     lease: Lease | None = None
-    headers: Mapping[str, str] = field(default_factory=dict)
+    sign: Callable[[str, bytes, Iterable[bytes]], str] | None = None  # method, query and body
     receipt: str | None = None  # what another node must answer with, to show that it is one
     own_names: tuple[str, ...] = ()  # that it may give as `model`, and clients can't ask for
     redact: Callable[[str], str] = str

@@ -1,7 +1,7 @@
 """Reading a request's body: JSON in memory, and uploads spooled to disk."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -15,6 +15,7 @@ from swapper.api.guards.limits import as_upload, read_json
 from swapper.config.units import MIB
 from swapper.errors import Refusal
 
+MOST_PARTS = 100  # of each kind in a form; each may hold 1 MiB in memory
 _MEDIA = ("audio/", "image/", "video/", "application/octet-stream")
 _FORM_MODEL = re.compile(rb"(?:^|&)model=([^&]*)")
 
@@ -46,6 +47,12 @@ class RawBody:
             headers["content-type"] = self.content_type
         return {"content": self._chunks() if self.file.size else None, "headers": headers}
 
+    def read(self) -> Iterator[bytes]:
+        """It blocks."""
+        self.file.file.seek(0)
+        while chunk := self.file.file.read(MIB):
+            yield chunk
+
     async def _chunks(self) -> AsyncIterator[bytes]:
         await self.file.seek(0)
         while chunk := await self.file.read(MIB):
@@ -71,7 +78,8 @@ async def read_payload(request: Request, *, must_be_json: bool) -> tuple[Payload
     if request.method == "GET" or (kind.startswith(_MEDIA) and not must_be_json):
         payload = await spool(request)
     elif kind.startswith("multipart/form-data") and not must_be_json:
-        payload = Form(await as_upload(request).enter_async_context(request.form()))
+        form = request.form(max_files=MOST_PARTS, max_fields=MOST_PARTS)
+        payload = Form(await as_upload(request).enter_async_context(form))
         name = payload.parts.get("model")
     else:
         data = await request.body()

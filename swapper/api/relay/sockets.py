@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
 import anyio
@@ -11,7 +11,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from swapper.api.guards.access import owner_of, without_keys
+from swapper.api.guards.access import without_keys
+from swapper.api.guards.roles import caller_of
 from swapper.api.relay.outbound import Target
 from swapper.config.types import COMFYUI, Model, PeerModel
 from swapper.errors import Refusal, not_loaded
@@ -32,7 +33,8 @@ async def bridge(
         return await _Bridge(socket).run(target, path)
     if not (may_load or runtime.view.model(model.id).is_serving):
         raise not_loaded(model.id)
-    link, call = _Bridge(socket), Call(model.id, path, owner_of(socket))
+    link, caller = _Bridge(socket), caller_of(socket)
+    call = Call(model.id, path, caller.owner, key_name=caller.name)
 
     async def give_way_when_silent() -> None:
         """A page that is merely left open must not keep other models waiting for ever."""
@@ -50,7 +52,7 @@ async def bridge(
 
 
 class _Bridge:
-    def __init__(self, socket: WebSocket, withheld_keys: Sequence[str] = ()) -> None:
+    def __init__(self, socket: WebSocket, withheld_keys: Collection[str] = ()) -> None:
         self._socket = socket
         self._headers = Headers(raw=without_keys(socket.headers.raw, withheld_keys))
         self.scope = anyio.CancelScope()

@@ -13,10 +13,11 @@ from . import (
     passthrough,
     resuming,
     router_mode,
+    sessions,
 )
 
 _PARTS = (
     *(inference, resuming, listing, ollama, ollama_listing, router_mode),
-    *(admin, llama_swap, logs, dashboard, cluster, passthrough),
+    *(admin, sessions, llama_swap, logs, dashboard, cluster, passthrough),
 )
 ROUTES = [route for part in _PARTS for route in part.routes]

@@ -1,4 +1,4 @@
-"""swapper's own routes: its state, pauses, sessions and slots."""
+"""swapper's own routes: its state, its models, pauses and slots."""
 
 from typing import Annotated
 
@@ -9,16 +9,14 @@ from starlette.routing import Route
 
 from swapper.api.context import context_of, find_model, runtime_of
 from swapper.api.dialects import json_response
-from swapper.api.guards.access import owner_of
 from swapper.api.guards.limits import read_json
+from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.routes.ollama_listing import CLOUD
-from swapper.cache.records import ToForget
 from swapper.config.problems import ConfigError
 from swapper.config.units import parse_duration
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
-from swapper.errors import Refusal, quote, shutting_down
-from swapper.system.hashing import owner_for
+from swapper.errors import Refusal, shutting_down
 
 LONGEST_PAUSE = 365 * 86400
 
@@ -34,16 +32,20 @@ class _Pause(msgspec.Struct, forbid_unknown_fields=True):
     duration: str | float | None = msgspec.field(default=None, name="for")
 
 
+@open_to("user")
 async def health(request: Request) -> Response:
     if runtime_of(request).view.is_closing:
         raise shutting_down()
     return PlainTextResponse("OK")
 
 
+@open_to("user")
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
     await runtime_of(request).view.refresh(max_age=1, disk=True)
-    return json_response(context_of(request).status() | {"cloud": CLOUD})  # for Ollama's clients
+    return json_response(
+        context_of(request).status(caller_of(request)) | {"cloud": CLOUD}
+    )  # for Ollama's clients
 
 
 async def get_plan(request: Request) -> Response:
@@ -108,26 +110,6 @@ async def reload(request: Request) -> Response:
         raise Refusal("invalid_config", message) from None
 
 
-async def list_sessions(request: Request) -> Response:
-    return json_response({"sessions": runtime_of(request).view.sessions(owner_of(request))})
-
-
-async def forget_sessions(request: Request) -> Response:
-    """Any key may also forget what is left from before there were keys, or from one that has gone.
-
-    In a cluster that can't be told, as other nodes may have more keys.
-    """
-    context, name = context_of(request), request.path_params.get("name")
-    own, known = (owner_of(request), ""), set(map(owner_for, context.runtime.config.api_keys))
-    to_forget = ToForget(lambda key: key in own or not (context.node or key in known), name)
-    context.streams.forget(to_forget)
-    count = await context.runtime.commands.forget(to_forget)
-    if name is not None and not count:
-        message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
-        raise Refusal("not_found", message)
-    return json_response({"forgotten": count})
-
-
 async def set_slot_tags(request: Request) -> Response:
     """PUT replaces a slot's tags until swapper restarts; DELETE goes back to the config's."""
     runtime, slot, tags = runtime_of(request), request.path_params["slot"], None
@@ -148,9 +130,6 @@ routes = [
     Route("/api/plan", get_plan),
     Route("/api/models/load/{name:path}", load_model, methods=["POST"]),
     Route("/api/models/unload/{name:path}", unload_model, methods=["POST"]),
-    Route("/api/sessions", list_sessions),
-    Route("/api/sessions", forget_sessions, methods=["DELETE"]),
-    Route("/api/sessions/{name:path}", forget_sessions, methods=["DELETE"]),
     Route(
         "/api/models/{name:path}/slots/{slot:int}/tags", set_slot_tags, methods=["PUT", "DELETE"]
     ),

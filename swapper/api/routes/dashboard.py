@@ -12,10 +12,13 @@ from starlette.types import ASGIApp
 
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import json_response, sse
+from swapper.api.dialects.base import Json
+from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.routes.live_feed import live_response
 from swapper.api.routes.passthrough import pass_by_query
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
+from swapper.service.callers import without_output
 from swapper.telemetry.events import Event
 
 FILES = {path.name: path for path in Path(__file__).with_name("ui").iterdir()}
@@ -28,11 +31,13 @@ _HEADERS = {
 BUSY_INTERVAL, IDLE_INTERVAL, SHORTEST_INTERVAL = 0.25, 1.0, 0.1
 
 
+@open_to("user")
 async def to_dashboard(request: Request) -> Response:
     """Relative, so that it holds under a reverse proxy's prefix."""
     return RedirectResponse("ui/", 302)
 
 
+@open_to("user")
 async def file(request: Request) -> Response:
     name = request.path_params.get("name", "icon.svg") or "index.html"
     if "." not in name:  # llama-swap's pages, such as /ui/models, in old bookmarks
@@ -42,10 +47,16 @@ async def file(request: Request) -> Response:
     return FileResponse(FILES[name], media_type=_TYPES[name.split(".")[-1]], headers=_HEADERS)
 
 
+@open_to("user")
 async def live(request: Request) -> Response:
     """Each event has the whole status, and the requests and changes that are new since the last."""
     context = context_of(request)
-    runtime, activity = context.runtime, context.runtime.activity
+    runtime, activity, caller = context.runtime, context.runtime.activity, caller_of(request)
+
+    def changes_since(at: float) -> list[Json]:
+        new = [change for change in activity.changes if change["at"] > at]
+        own = (change for change in new if context.names.may_use(caller, change["model"]))
+        return new if caller.is_admin else [*map(without_output, own)]
 
     async def updates() -> AsyncIterator[bytes]:
         news = anyio.Event()
@@ -60,9 +71,9 @@ async def live(request: Request) -> Response:
                 await runtime.view.refresh(max_age=2)
                 news, unsent = anyio.Event(), activity.totals["requests"] - sent_requests
                 update = {
-                    "status": context.status(),
-                    "requests": list(activity.requests)[-unsent:] if unsent else [],
-                    "changes": [c for c in activity.changes if c["at"] > sent_until],
+                    "status": context.status(caller),
+                    "requests": activity.requests(caller.only_owner, unsent),
+                    "changes": changes_since(sent_until),
                 }
                 sent_requests, sent_until = activity.totals["requests"], time.time()
                 yield sse.event(update)
@@ -74,8 +85,10 @@ async def live(request: Request) -> Response:
     return live_response(updates(), "text/event-stream")
 
 
+@open_to("user")
 async def recent_requests(request: Request) -> Response:
-    return json_response({"requests": list(runtime_of(request).activity.requests)})
+    owner = caller_of(request).only_owner
+    return json_response({"requests": runtime_of(request).activity.requests(owner)})
 
 
 async def get_metrics(request: Request) -> ASGIApp:

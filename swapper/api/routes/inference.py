@@ -8,11 +8,13 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from swapper.api.context import Context, context_of, runtime_of
+from swapper.api.context import Context, context_of, permitted_name, runtime_of
 from swapper.api.dialects import DIALECTS, cache_options, dialect_of, json_response
 from swapper.api.dialects.body import Body
-from swapper.api.guards.access import owner_of, token_of, without_keys
+from swapper.api.guards.access import without_keys
+from swapper.api.guards.limits import off_loop
 from swapper.api.guards.prefixes import is_for_ollama
+from swapper.api.guards.roles import caller_of, check_is_admin, open_to, token_of
 from swapper.api.relay.cluster_relay import ClusterRelay, Forwarded
 from swapper.api.relay.filters import apply_filters
 from swapper.api.relay.outbound import Outbound
@@ -54,11 +56,19 @@ def server_path(path: str) -> str:
     return path[2:] if path.startswith("/v/") else path.removeprefix("/audioapi")
 
 
+# A voice that one key uploads would be there for all.
+USERS_POST_PATHS = frozenset(map(server_path, POST_PATHS)) - {"/v1/audio/voices"}
+
+
+@open_to("user", "node")
 async def infer(request: Request) -> ASGIApp:
     path = server_path(request.scope["path"])
+    if request.method == "POST" and path not in USERS_POST_PATHS:
+        check_is_admin(request)
     payload, asked = await read_payload(request, must_be_json=bool(dialect_of(path)))
     outbound = Outbound.of(request, path, payload)
-    return relay_anywhere(request, outbound, asked, *await find_target(request, outbound, asked))
+    name, target = await find_target(request, outbound, asked)
+    return await relay_anywhere(request, outbound, asked, name, target)
 
 
 async def find_target(
@@ -66,10 +76,12 @@ async def find_target(
 ) -> tuple[str, Model | PeerModel]:
     """With the name that leads to it. Raises Refusal."""
     context, given = context_of(request), token_of(request)
-    name = given.model if given else _select(request, outbound, asked)
+    name = given.model if given else await _select(request, outbound, asked)
     target, node = context.runtime.config.destination(name), context.node
     if not target or await _has_lost_its_file(context, target):
         await context.reloader.look_for_models()
+        if not given:  # the name may lead elsewhere now
+            name = await _select(request, outbound, asked)
         name = context.names.as_in_ollama(name) if is_for_ollama(request) else name
         target = context.runtime.config.destination(name)
     elsewhere = node.model_named(name) if node and not given else None
@@ -87,20 +99,20 @@ async def _has_lost_its_file(context: Context, target: Model | PeerModel) -> boo
     return not await run_sync(file.exists)
 
 
-def relay_anywhere(
+async def relay_anywhere(
     request: Request, outbound: Outbound, asked: str | None, name: str, target: Model | PeerModel
 ) -> ASGIApp:
     context, given = context_of(request), token_of(request)
-    local, node = _filtered(outbound, target, name, asked), context.node
+    local, node = await off_loop(request, _filtered, outbound, target, name, asked), context.node
     local.is_poll, local.name = outbound.path in POLL_PATHS, name
     may_load = local.is_poll or request.query_params.get("autoload") not in ("false", "0")
     if not may_load and isinstance(target, Model):
         context.runtime.requests.peek(target.id)  # which refuses unless it is loaded
     if node is None or isinstance(target, PeerModel) or local.is_poll:
-        return relay(request, local, target)
-    call = _call(request, local, target)
+        return await relay(request, local, target)
+    call = await _call(request, local, target)
     as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
-    forwarded = None if given else Forwarded(as_sent, name)
+    forwarded = None if given else Forwarded(as_sent, name, caller_of(request).role)
     return ClusterRelay(node, context.streams, call, local, forwarded)
 
 
@@ -123,22 +135,22 @@ def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: o
     return replace(outbound, chat=sent) if chat else replace(outbound, body=sent)
 
 
-def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
+async def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
     """The name after the default, the active profile and any selector."""
-    context = context_of(request)
+    context, names = context_of(request), context_of(request).names
     is_lenient = asked and is_for_ollama(request)
-    name = context.names.pinned(context.names.as_in_ollama(asked or "") if is_lenient else asked)
+    name = permitted_name(request, names.as_in_ollama(asked or "") if is_lenient else asked)
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
-        preferred = preferred and _by_selector(request, outbound, context.names.pinned(preferred))
+        preferred = preferred and await _by_selector(request, outbound, names.pinned(preferred))
         tokens = int(request.headers.get("content-length", 0)) // FEWEST_BYTES_PER_TOKEN
-        return context.names.warmest(preferred, tokens)
-    return _by_selector(request, outbound, name)
+        return names.warmest(preferred, tokens, caller_of(request))
+    return await _by_selector(request, outbound, name)
 
 
-def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
+async def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
     context = context_of(request)
     if selector := context.runtime.config.selectors.get(name):
-        key, is_new = _conversation_key(request, outbound)
+        key, is_new = await off_loop(request, _conversation_key, request, outbound)
         tag = cache_options.tag_of(request.headers)
         return context.names.choose(name, selector, tag, key, is_new)
     return name
@@ -147,36 +159,38 @@ def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
 def _conversation_key(request: Request, outbound: Outbound) -> tuple[str | None, bool]:
     """What the conversation's turns have in common, and whether this is its first."""
     if session := cache_options.session_of(request.headers):
-        return digest(owner_of(request), session), False
+        return digest(caller_of(request).owner, session), False
     if (asks := replace(outbound).read_conversation()) is None:
         return None, True
     prompt = asks.prompt
-    return digest(owner_of(request), prompt.text[: prompt.opening_end]), not prompt.has_history
+    return digest(
+        caller_of(request).owner, prompt.text[: prompt.opening_end]
+    ), not prompt.has_history
 
 
-def relay(request: Request, outbound: Outbound, target: Model | PeerModel) -> ASGIApp:
+async def relay(request: Request, outbound: Outbound, target: Model | PeerModel) -> ASGIApp:
     runtime, streams = runtime_of(request), context_of(request).streams
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
-        call = Call(target.id, outbound.path, owner_of(request))
+        caller = caller_of(request)
+        call = Call(target.id, outbound.path, caller.owner, key_name=caller.name)
         return Relay(runtime, streams, call, outbound, target.peer)
     if outbound.is_poll and not (model := runtime.view.model(target.id)).is_serving:
         if outbound.path == "/props" and model.capabilities:
             return json_response(model.capabilities.props)
         raise not_loaded(target.id)
-    return Relay(runtime, streams, _call(request, outbound, target), outbound, None)
+    return Relay(runtime, streams, await _call(request, outbound, target), outbound, None)
 
 
-def _call(request: Request, outbound: Outbound, model: Model) -> Call:
+async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
     hands_out = runtime_of(request).config.session_cookie and not token_of(request)
     if outbound.dialect and hands_out and not cache_options.session_of(request.headers):
         session = secrets.token_urlsafe(16)
         cookie = f"{cache_options.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
-    return Call(
-        model.id, outbound.path, owner_of(request), outbound.read_conversation(), outbound.ttl
-    )
+    caller, conversation = caller_of(request), await off_loop(request, outbound.read_conversation)
+    return Call(model.id, outbound.path, caller.owner, conversation, outbound.ttl, caller.name)
 
 
 routes = [Route(path, infer, methods=["POST"]) for path in POST_PATHS]

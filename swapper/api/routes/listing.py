@@ -10,7 +10,9 @@ from starlette.routing import Route
 from swapper.api.context import Context, context_of
 from swapper.api.dialects import json_response
 from swapper.api.dialects.base import Json
+from swapper.api.guards.roles import caller_of, open_to
 from swapper.cluster.overview import remote_models
+from swapper.cluster.state import Offer
 from swapper.config.sections import Advertised, Selector
 from swapper.config.types import Model, is_pattern
 
@@ -56,7 +58,7 @@ def _capabilities(can: Advertised) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _entries(context: Context) -> Iterator[Json]:
+def _entries(context: Context, elsewhere: dict[str, Offer]) -> Iterator[Json]:
     runtime, config = context.runtime, context.runtime.config
 
     def is_loaded(name: str) -> bool:
@@ -66,7 +68,6 @@ def _entries(context: Context) -> Iterator[Json]:
     for name, peer_model in config.peer_models.items():
         if name == peer_model.id:
             yield _entry(name, False, {"type": "peer", "peerID": peer_model.peer_id})
-    elsewhere = remote_models(context.node) if context.node else {}
     for name, offer in elsewhere.items():
         if not offer.unlisted and name not in config.models:
             yield _entry(name, offer.state == "ready", {"type": "model"})
@@ -89,10 +90,9 @@ def _entries(context: Context) -> Iterator[Json]:
             yield _entry(name, is_loaded(name), {"type": "profile"})
 
 
-def _with_abilities(entry: Json, context: Context) -> Json:
+def _with_abilities(entry: Json, context: Context, elsewhere: dict[str, Offer]) -> Json:
     """A name that stands for several models has the least of their contexts."""
     config, view, name = context.runtime.config, context.runtime.view, entry["id"]
-    elsewhere = remote_models(context.node) if context.node else {}
     found: list[tuple[int | None, str | None]] = []
     for target in context.names.targets(name):
         if target in elsewhere:
@@ -116,19 +116,23 @@ def _with_abilities(entry: Json, context: Context) -> Json:
 async def listed_models(request: Request, max_age: float = 0.5) -> dict[str, Json]:
     context = context_of(request)
     await context.reloader.look_for_models(max_age)
-    entries = {entry["id"]: _with_abilities(entry, context) for entry in _entries(context)}
+    caller, elsewhere = caller_of(request), remote_models(context.node) if context.node else {}
+    own = (e for e in _entries(context, elsewhere) if context.names.may_use(caller, e["id"]))
+    entries = {entry["id"]: _with_abilities(entry, context, elsewhere) for entry in own}
     return {name: entries[name] for name in sorted(entries) if context.names.pins.get(name, name)}
 
 
+@open_to("user")
 async def list_models(request: Request) -> Response:
     return json_response({"object": "list", "data": list((await listed_models(request)).values())})
 
 
+@open_to("user")
 async def get_model(request: Request) -> Response:
     context, name = context_of(request), request.path_params["name"]
     listed, model = await listed_models(request, max_age=0), context.runtime.config.find(name)
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
-        name = context.names.warmest(preferred, 0)
+        name = context.names.warmest(preferred, 0, caller_of(request))
         model = context.runtime.config.find(name)
     if entry := listed.get(name) or listed.get(model.id if model else name):
         return json_response(entry)

@@ -10,6 +10,7 @@ from swapper import __version__
 from swapper.api.context import context_of, runtime_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.limits import read_json
+from swapper.api.guards.roles import caller_of, check_is_admin, open_to
 from swapper.config.macros import PORT
 from swapper.config.sections import Profile
 from swapper.errors import Refusal, quote
@@ -52,15 +53,20 @@ async def activate_profile(request: Request) -> Response:
     return json_response({"active": name})
 
 
+@open_to("user")
 async def cancel(request: Request) -> Response:
     text = request.path_params["number"]
     number = int(text) if text.isdecimal() and len(text) < 19 else 0
     refusal = Refusal("cancelled", "The request was cancelled by an operator.")
-    if not runtime_of(request).requests.interrupt(number, refusal):
+    requests = runtime_of(request).requests
+    if requests.owner_of(number) not in (None, caller_of(request).owner):
+        check_is_admin(request, "Cancelling another key's request")
+    if not requests.interrupt(number, refusal):
         raise Refusal("not_found", f"No request {quote(text)} is open. See /api/status.")
     return json_response({"msg": "ok"})
 
 
+@open_to("user")
 async def version(request: Request) -> Response:
     return json_response({"version": __version__, "commit": "unknown", "build_date": "unknown"})
 

@@ -17,7 +17,8 @@ from swapper.api.dialects.body import Body
 from swapper.api.dialects.ollama import CONTENT_TYPE, GENERATING, PREFIX, line
 from swapper.api.dialects.ollama_requests import OPTIONS, OllamaRequest
 from swapper.api.guards.access import check_may_manage
-from swapper.api.guards.limits import read_json
+from swapper.api.guards.limits import off_loop, read_json
+from swapper.api.guards.roles import caller_of, check_is_admin, open_to
 from swapper.api.relay.outbound import Outbound
 from swapper.api.routes.inference import find_target, relay_anywhere
 from swapper.api.routes.live_feed import live_response
@@ -38,22 +39,30 @@ _NO_SUCH_THING = {
 }
 
 
+@open_to("user", "node")
 async def generate(request: Request) -> ASGIApp:
     context, path, body = context_of(request), request.scope["path"], await read_json(request)
-    asked, dialect = OllamaRequest.of(body), GENERATING[path]
-    outbound = Outbound("POST", path, b"", request.scope["headers"], body, dialect, ttl=asked.ttl)
+    asked, dialect = await off_loop(request, OllamaRequest.of, body), GENERATING[path]
+    caller = caller_of(request)
+    ttl = asked.ttl if caller.is_admin else None
+    outbound = Outbound("POST", path, b"", request.scope["headers"], body, dialect, ttl=ttl)
     name, target = await find_target(request, outbound, asked.model)
     is_local = target.id in context.runtime.config.models
     if asked.is_empty:
         commands, reason = context.runtime.commands, "unload" if asked.ttl == 0 else "load"
+        if reason == "unload":
+            check_is_admin(request, "Unloading a model")
         if is_local and isinstance(target, Model):
             await (
-                commands.unload(target.id) if asked.ttl == 0 else commands.load(target, asked.ttl)
+                commands.unload(target.id) if ttl == 0 else commands.load(target, ttl, caller.owner)
             )
         return json_response(dialect.empty_reply(asked.model or name, reason))
-    if ignored := await _ignored(context, body, asked, target if is_local else None):
+    ignored = await _ignored(context, body, asked, target if is_local else None)
+    if ttl != asked.ttl:
+        ignored["keep_alive"] = "only an admin's key decides how long a model stays"
+    if ignored:
         outbound.reply_headers.append((b"x-swapper-ignored", _report(context, target.id, ignored)))
-    return relay_anywhere(request, outbound, asked.model, name, target)
+    return await relay_anywhere(request, outbound, asked.model, name, target)
 
 
 async def _ignored(

@@ -11,12 +11,13 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from swapper import __version__
-from swapper.api.context import Context, context_of
+from swapper.api.context import Context, context_of, permitted_name
 from swapper.api.dialects import json_response
 from swapper.api.dialects.base import Json
 from swapper.api.dialects.ollama import PREFIX, timestamp
 from swapper.api.dialects.ollama_requests import OllamaRequest
 from swapper.api.guards.limits import read_json
+from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.routes.listing import STARTED, listed_models
 from swapper.config.types import Model
 from swapper.engines import engine_for
@@ -69,6 +70,7 @@ def _entry(name: str, about: About) -> Json:
     return {"name": name, "model": name, **facts}
 
 
+@open_to("user")
 async def tags(request: Request) -> Response:
     context, models = context_of(request), []
     for name in await listed_models(request):
@@ -79,10 +81,12 @@ async def tags(request: Request) -> Response:
     return json_response({"models": models})
 
 
+@open_to("user")
 async def loaded(request: Request) -> Response:
     context, models = context_of(request), []
     for status in context.runtime.view.status()["models"]:
-        if status["state"] in ("ready", "draining"):
+        is_own = context.names.may_use(caller_of(request), status["id"])
+        if is_own and status["state"] in ("ready", "draining"):
             name, memory = status["id"], status["memory"]
             expires = time.time() + min(FOREVER, context.runtime.view.model(name).stays_for)
             on_gpus = sum(size for device, size in memory.items() if device != HOST)
@@ -98,12 +102,13 @@ async def loaded(request: Request) -> Response:
     return json_response({"models": models})
 
 
+@open_to("user")
 async def show(request: Request) -> Response:
     context, asked = context_of(request), OllamaRequest.of(await read_json(request))
     listed = await listed_models(request)
-    name = context.names.pinned(context.names.as_in_ollama(asked.model or asked.name or ""))
+    name = permitted_name(request, context.names.as_in_ollama(asked.model or asked.name or ""))
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
-        name = context.names.warmest(preferred, 0)
+        name = context.names.warmest(preferred, 0, caller_of(request))
     if name not in listed and not context.runtime.config.destination(name):
         raise context.names.unknown(name)
     model, about = await _model_behind(context, name)
@@ -135,14 +140,17 @@ async def show(request: Request) -> Response:
     )
 
 
+@open_to("user")
 async def root(request: Request) -> Response:
     return PlainTextResponse("Ollama is running")
 
 
+@open_to("user")
 async def version(request: Request) -> Response:
     return json_response({"version": API_VERSION, "swapper": __version__})
 
 
+@open_to("user")
 async def status(request: Request) -> Response:
     return json_response({"cloud": CLOUD})
 

@@ -10,13 +10,16 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from swapper.api.context import context_of, runtime_of
-from swapper.api.dialects import dialect_of, error_response
+from swapper.api.context import context_of, permitted_name, runtime_of
+from swapper.api.dialects import dialect_of
 from swapper.api.guards.limits import read_json
+from swapper.api.guards.prefixes import CHAT_PAGE, is_page_file
+from swapper.api.guards.refusals import handle
+from swapper.api.guards.roles import caller_of, check_is_admin, open_to
 from swapper.api.relay.outbound import Outbound
 from swapper.api.relay.payloads import spool
 from swapper.api.routes import resuming
-from swapper.api.routes.inference import CONTROL_PATH, relay
+from swapper.api.routes.inference import CONTROL_PATH, GET_PATHS, USERS_POST_PATHS, relay
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
 from swapper.engines import engine_for
 from swapper.engines.parking import parking_for
@@ -24,6 +27,7 @@ from swapper.errors import Refusal
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 _REALTIME = "/v1/realtime"
+_USERS_GET_PATHS = ("", "/health", "/v1/health", "/props", "/models", "/v1/models", *GET_PATHS)
 _ICON_OR_FONT = re.compile(r"\.(svg|ico|webp|webmanifest|woff2?|ttf|map)$")
 
 
@@ -89,12 +93,30 @@ def _only_watches(request: Request, path: str, model: Model) -> bool:
     return bool(is_llama and is_from_page and not is_page)  # another server may generate for a GET
 
 
+def _check_role(request: HTTPConnection, address: Address) -> None:
+    """A server's other routes may show or change what others do, so a user gets only these."""
+    caller, target, path = caller_of(request), address.target, unquote(address.path)
+    context_of(request).names.check(caller, target.id)
+    method = request.scope.get("method", "")
+    if method == "POST":
+        is_open = path in USERS_POST_PATHS
+    elif method in ("GET", "HEAD"):
+        is_llama = isinstance(target, Model) and engine_for(target).is_named()
+        is_open = path in _USERS_GET_PATHS or (is_llama and is_page_file(CHAT_PAGE + path))
+    else:
+        is_open = not method and path == _REALTIME
+    # There the body could name another of that server's models.
+    has_several = isinstance(target, PeerModel) or target.use_model_name
+    if not (is_open or (method, path) in resuming.HANDLERS) or (has_several and caller.models):
+        check_is_admin(request)
+
+
 async def address_by_query(request: HTTPConnection) -> Address:
     """As in llama.cpp's router, the body of a POST may name the model too."""
     context, name = context_of(request), request.query_params.get("model")
     if not name and isinstance(request, Request) and (await request.body()).lstrip()[:1] == b"{":
         name = str((await read_json(request)).get("model") or "")
-    if not context.runtime.config.destination(name := context.names.pinned(name)):
+    if not context.runtime.config.destination(name := permitted_name(request, name)):
         await context.reloader.look_for_models()
     if (target := context.runtime.config.destination(name)) is None:
         raise context.names.unknown(name)
@@ -105,8 +127,10 @@ async def pass_by_query(request: Request) -> ASGIApp:
     return await _pass(request, await address_by_query(request))
 
 
+@open_to("user")
 async def pass_through(request: Request) -> ASGIApp:
-    return await _pass(request, address_of(request))
+    _check_role(request, address := address_of(request))
+    return await _pass(request, address)
 
 
 async def _pass(request: Request, address: Address) -> ASGIApp:
@@ -130,18 +154,26 @@ async def _pass(request: Request, address: Address) -> ASGIApp:
         runtime.requests.peek(target.id)  # which refuses unless it is loaded
     is_polled = isinstance(target, Model) and _only_watches(request, path, target)
     outbound.is_poll = path == CONTROL_PATH or (is_read and (not address.may_load or is_polled))
-    return relay(request, outbound, target)
+    return await relay(request, outbound, target)
 
 
+@open_to("user")
 async def pass_socket(socket: WebSocket) -> None:
     from swapper.api.relay import sockets  # few set-ups ever need its imports
 
     try:
         is_named = socket.scope["path"] == _REALTIME
-        target, path, may_load = await address_by_query(socket) if is_named else address_of(socket)
+        target, path, may_load = address = (
+            await address_by_query(socket) if is_named else address_of(socket)
+        )
+        if not is_named:
+            _check_role(socket, address)
         await sockets.bridge(runtime_of(socket), socket, target, path, may_load=may_load)
     except Refusal as refusal:
-        await socket.send_denial_response(error_response(socket.scope["path"], refusal))
+        context = context_of(socket)
+        await socket.send_denial_response(
+            await handle(context.runtime, context.names, socket, refusal)
+        )
 
 
 _PATHS = ("/upstream/{rest:path}", "/comfyui/{rest:path}")

@@ -6,8 +6,8 @@ from starlette.routing import Route
 
 from swapper.api.context import context_of
 from swapper.api.dialects import json_response
-from swapper.api.guards.access import owner_of
 from swapper.api.guards.limits import read_json
+from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.relay.resumable import Stream
 from swapper.api.routes.live_feed import live_response
 from swapper.errors import Refusal, quote
@@ -16,9 +16,10 @@ from swapper.errors import Refusal, quote
 def _named(request: Request) -> tuple[str, Stream | None]:
     if not (name := request.query_params.get("conv_id")):
         raise Refusal("invalid_request", "Give the stream's X-Conversation-Id as ?conv_id=.")
-    return name, context_of(request).streams.of(owner_of(request)).get(name)
+    return name, context_of(request).streams.of(caller_of(request).owner).get(name)
 
 
+@open_to("user")
 async def resume(request: Request) -> Response:
     name, stream = _named(request)
     if stream is None:
@@ -30,6 +31,7 @@ async def resume(request: Request) -> Response:
     return live_response(stream.follow(int(offset)), "text/event-stream")
 
 
+@open_to("user")
 async def stop(request: Request) -> Response:
     if stream := _named(request)[1]:
         stream.stop()
@@ -37,11 +39,12 @@ async def stop(request: Request) -> Response:
     return Response(status_code=204)
 
 
+@open_to("user")
 async def look_up(request: Request) -> Response:
     """An id also finds its variants, which the chat page writes as ID::MODEL."""
     asked = (await read_json(request)).get("conversation_ids")
     names = {n for n in asked if isinstance(n, str)} if isinstance(asked, list) else set()
-    streams = context_of(request).streams.of(owner_of(request))
+    streams = context_of(request).streams.of(caller_of(request).owner)
     found = (s for name, s in streams.items() if not names.isdisjoint({name, name.split("::")[0]}))
     return json_response([stream.describe() for stream in found])
 

@@ -17,6 +17,7 @@ from swapper.api.dialects.base import Json
 from swapper.api.guards.access import check_may_manage
 from swapper.api.guards.limits import read_json
 from swapper.api.guards.prefixes import CHAT_PAGE
+from swapper.api.guards.roles import caller_of, check_is_admin, open_to
 from swapper.api.routes.inference import infer
 from swapper.api.routes.listing import listed_models
 from swapper.api.routes.live_feed import live_response
@@ -25,6 +26,7 @@ from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.errors import Refusal, quote
 from swapper.models import pulled
+from swapper.service.callers import Caller
 from swapper.service.pulls import Pull
 from swapper.telemetry.events import Event
 
@@ -41,9 +43,12 @@ async def _name_in(request: Request) -> str:
     return name
 
 
+@open_to("user")
 async def list_models(request: Request) -> Response:
     context = context_of(request)
+    is_admin = caller_of(request).is_admin
     if request.query_params.get("reload"):
+        check_is_admin(request, "A reload")
         with contextlib.suppress(ConfigError):  # it has been logged
             await context.reloader.reload()
     entries, own = await listed_models(request), await run_sync(pulled.read_all)
@@ -56,10 +61,12 @@ async def list_models(request: Request) -> Response:
         }
         can_remove = any(record.name in (name, *model.aliases) for record in own)
         entry["architecture"] = media | entry.get("architecture", {})
-        entry |= {"aliases": model.aliases, "tags": [], "can_remove": can_remove}
+        entry |= {"aliases": model.aliases, "tags": [], "can_remove": can_remove and is_admin}
         entry["source"] = "cache" if can_remove else "preset"
-        entry["status"]["args"] = list(map(context.runtime.config.redact, model.cmd))
-    for name, pull in context.pulls.running.items():
+        entry["status"]["args"] = list(
+            map(context.runtime.config.redact, model.cmd if is_admin else ())
+        )
+    for name, pull in context.pulls.running.items() if is_admin else ():
         status = {"value": "downloading", "args": [], "progress": _progress(pull)}
         entries.setdefault(name, {"id": name, "object": "model", "aliases": [], "status": status})
     return json_response({"object": "list", "data": list(entries.values())})
@@ -70,6 +77,7 @@ def _progress(pull: Pull) -> Json:
     return {url: {"done": done, "total": total} for url, (done, total) in sizes.items()}
 
 
+@open_to("user")
 async def load(request: Request) -> Response:
     """It answers at once, and the model waits its turn."""
     runtime, model = context_of(request).runtime, await find_model(request, await _name_in(request))
@@ -79,7 +87,7 @@ async def load(request: Request) -> Response:
 
     async def wait() -> None:
         try:
-            await runtime.commands.load(model)
+            await runtime.commands.load(model, owner=caller_of(request).owner)
         except Refusal as refusal:
             failures.append(refusal)
 
@@ -123,12 +131,17 @@ def _event(model: str, kind: str, data: Json | None = None) -> bytes:
     return sse.event({"model": model, "event": kind} | ({} if data is None else {"data": data}))
 
 
-async def _events(context: Context) -> AsyncIterator[bytes]:
+async def _events(context: Context, caller: Caller) -> AsyncIterator[bytes]:
     runtime, unsent, pulls = context.runtime, [b":\n\n"], list(context.pulls.running.values())
-    known, news = set(runtime.config.models), anyio.Event()
+
+    def own_models() -> set[str]:
+        return {name for name in runtime.config.models if context.names.may_use(caller, name)}
+
+    known, news = own_models(), anyio.Event()
 
     def on_event(event: Event) -> None:
-        if event.kind == "model" and (status := _STATUS.get(event.data["state"])):
+        is_own = event.kind == "model" and context.names.may_use(caller, event.data["model"])
+        if is_own and (status := _STATUS.get(event.data["state"])):
             code = (
                 {"exit_code": int(event.data["state"] == "failed")} if status == "unloaded" else {}
             )
@@ -138,7 +151,7 @@ async def _events(context: Context) -> AsyncIterator[bytes]:
 
     def changes() -> Iterator[bytes]:
         nonlocal known
-        for pull in list(pulls):
+        for pull in list(pulls) if caller.is_admin else ():
             if not pull.ended.is_set():
                 yield _event(pull.asked, "download_progress", _progress(pull))
                 continue
@@ -147,7 +160,7 @@ async def _events(context: Context) -> AsyncIterator[bytes]:
             yield _event(
                 pull.asked, "download_failed" if pull.error else "download_finished", stopped
             )
-        before, known = known, set(runtime.config.models)
+        before, known = known, own_models()
         yield from (_event(name, "model_remove") for name in sorted(before - known))
         if known - before:
             yield _event("*", "models_reload")
@@ -166,10 +179,12 @@ async def _events(context: Context) -> AsyncIterator[bytes]:
         context.pulls.listeners = [other for other in context.pulls.listeners if other is not pulls]
 
 
+@open_to("user")
 async def follow_events(request: Request) -> Response:
-    return live_response(_events(context_of(request)), sse.CONTENT_TYPE)
+    return live_response(_events(context_of(request), caller_of(request)), sse.CONTENT_TYPE)
 
 
+@open_to("user")
 async def props(request: Request) -> ASGIApp:
     """Without a model, the chat page learns from it that there are several."""
     if request.query_params.get("model"):
@@ -179,6 +194,7 @@ async def props(request: Request) -> ASGIApp:
         context.names.pins.get(context.runtime.config.default_model)
         or context.runtime.config.default_model
     )
+    default = default if default and context.names.may_use(caller_of(request), default.id) else None
     found = default and context.runtime.view.model(default.id).capabilities
     own = {"model_alias": "swapper", "model_path": "none", "build_info": f"swapper {__version__}"}
     own_settings = {"default_generation_settings": {"params": None, "n_ctx": 0}, "ui_settings": {}}
@@ -186,6 +202,7 @@ async def props(request: Request) -> ASGIApp:
     return json_response({**own, **own_settings, **(found.props if found else {}), **router})
 
 
+@open_to("user")
 async def page_file(request: Request) -> Response:
     if not (path := request.scope["path"].removeprefix(CHAT_PAGE)):
         return RedirectResponse(f".{CHAT_PAGE}/", 302)

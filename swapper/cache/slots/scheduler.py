@@ -9,7 +9,7 @@ Invariants, which the property test checks after every event:
 """
 
 import math
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -161,7 +161,8 @@ class SlotScheduler:
             if self._preparing and self._preparing.request is request:
                 self._preparing.has_left = True
             else:
-                self._queue_of(request).remove(request)
+                queue = self._queue_of(request)
+                del queue[bisect_left(queue, number, key=lambda other: other.number)]
 
     # What comes next
 

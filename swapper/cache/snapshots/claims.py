@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -26,6 +27,8 @@ class Claims:
         self.claiming = anyio.Lock()
         self.undeleted: dict[Files, Record | None] = {}  # due for deletion, and still there
         self.loss = ""  # of a folder; said until something is saved again
+        self.maker = ""  # this swapper, as its snapshots name it
+        self._presence: int | None = None
         self._folders: dict[str, Path] = {}  # by command key
         self._locks: dict[Path, int] = {}  # on those that exist
         self._problems: dict[Path, str] = {}  # by the root or a folder
@@ -57,6 +60,10 @@ class Claims:
     def release(self) -> None:
         while self._locks:
             os.close(self._locks.popitem()[1])
+        if self._presence is not None:
+            with contextlib.suppress(OSError):
+                (self._root / f".running-{self.maker}").unlink()
+            os.close(self._presence)
 
     def problem(self, folder: Path | None) -> str:
         """Why nothing could be saved in it at the last look. With no folder, anything amiss."""
@@ -126,16 +133,53 @@ class Claims:
                 return True
         return False
 
+    def recover_own(self) -> None:
+        """Take this swapper's snapshots out of the folders that another one has started with."""
+        taken = []
+        for folder in folders.under(self._root):
+            with folders.locked(folder) as unused:
+                taken += [] if unused else [folder]
+        if taken:
+            self._show_presence()
+        for folder in taken:
+            if own := self._own_in(folder):
+                target, descriptor = self._lock_first_free(folders.key_of(folder), [])
+                _move_all(own, target)
+                os.close(descriptor)
+
+    def _show_presence(self) -> None:
+        """Two that have the same config and address, as containers may, must still differ."""
+        name, numbers = self.maker, itertools.count(1)
+        with contextlib.suppress(OSError):  # on a read-only disk nothing is moved either
+            while self._presence is None:
+                (mark := self._root / f".running-{self.maker}").touch(0o600)
+                if (presence := folders.lock(mark)) is None:
+                    self.maker = f"{name}.{next(numbers)}"
+                self._presence = presence
+
+    def _own_in(self, folder: Path) -> list[Snapshot]:
+        return [snapshot for snapshot in files.scan(folder) if snapshot.maker == self.maker]
+
     def _claim(self, key: str, earlier: Path) -> tuple[Path, int, list[Snapshot]]:
+        folders.make(earlier)
+        self._show_presence()
+        siblings = [folder for folder in folders.under(self._root) if folders.key_of(folder) == key]
+        own = {folder: self._own_in(folder) for folder in siblings} if len(siblings) > 1 else {}
+        best = sorted(filter(own.get, own), key=lambda folder: -len(own[folder]))
+        folder, descriptor = self._lock_first_free(key, [*best, earlier])
+        try:
+            _move_all([s for other in best if other != folder for s in own[other]], folder)
+            return folder, descriptor, self._scan(folder)
+        except OSError:
+            os.close(descriptor)
+            raise
+
+    def _lock_first_free(self, key: str, preferred: list[Path]) -> tuple[Path, int]:
         others = (self._root / (f"{key}.{n}" if n else key) for n in itertools.count())
-        for folder in itertools.chain([earlier], others):
+        for folder in itertools.chain(preferred, others):
             folders.make(folder)
             if (descriptor := folders.lock(folder)) is not None:
-                try:
-                    return folder, descriptor, self._scan(folder)
-                except OSError:
-                    os.close(descriptor)
-                    raise
+                return folder, descriptor
         raise AssertionError("unreachable")
 
     def _scan(self, folder: Path) -> list[Snapshot]:
@@ -146,3 +190,9 @@ class Claims:
             except OSError:
                 self.undeleted[unfinished] = None
         return whole
+
+
+def _move_all(snapshots: list[Snapshot], folder: Path) -> None:
+    for snapshot in snapshots:
+        with contextlib.suppress(OSError):
+            files.move(snapshot.path, replace(snapshot, path=folder / snapshot.path.name))

@@ -40,6 +40,7 @@ class _Description(_Versioned):
     checksum: str
     record: Record
     origin: Origin | None = None
+    maker: str | None = None
 
 
 def scan(folder: Path) -> list[Snapshot]:
@@ -51,7 +52,7 @@ def scan(folder: Path) -> list[Snapshot]:
             found = msgspec.json.decode(note.read_bytes(), type=_Description)
             if found.version == VERSION and path.stat().st_size == found.size:
                 file = path, found.size, note.stat().st_mtime, found.checksum, found.origin
-                snapshots.append(Snapshot(found.record, found.identity, *file))
+                snapshots.append(Snapshot(found.record, found.identity, *file, found.maker))
     return snapshots
 
 
@@ -114,19 +115,19 @@ def copy(source: Path, target: Path, is_wanted: Callable[[], bool]) -> str:
 def commit(snapshot: Snapshot) -> None:
     with snapshot.path.open("rb") as file:
         os.fsync(file.fileno())
-    _describe(snapshot)
+    describe(snapshot)
 
 
-def _describe(snapshot: Snapshot) -> None:
+def describe(snapshot: Snapshot) -> None:
     assert snapshot.checksum
     facts = snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record, snapshot.origin
-    description = msgspec.json.encode(_Description(VERSION, *facts))
+    description = msgspec.json.encode(_Description(VERSION, *facts, snapshot.maker))
     write_atomically(snapshot.path.with_suffix(".json"), description)
 
 
 def move(old: Path, snapshot: Snapshot) -> None:
     """At each step, one of the two descriptions has its file. Raises OSError."""
-    _describe(snapshot)
+    describe(snapshot)
     os.utime(snapshot.path.with_suffix(".json"), (snapshot.used_at, snapshot.used_at))
     if old != snapshot.path:
         old.rename(snapshot.path)

@@ -30,6 +30,11 @@ def under(root: Path) -> list[Path]:
     return [path for path in named if path.is_dir() and not path.is_symlink()]
 
 
+def key_of(folder: Path) -> str:
+    """Of its command. A second swapper with that command has KEY.1, and so on."""
+    return folder.name.partition(".")[0]
+
+
 def make(folder: Path) -> None:
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)

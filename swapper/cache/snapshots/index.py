@@ -1,8 +1,10 @@
 """The snapshots that exist, by their last use and by their text. Pure."""
 
+import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from swapper.cache.prompts import Prompt, shared_length
@@ -11,12 +13,26 @@ from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_conti
 Key = tuple[Path, str, Scope]  # a folder, an identity and a scope
 
 
+@dataclass
+class Group:
+    """Snapshots that are alike in all that decides who can use them."""
+
+    by_use: dict[Snapshot, None] = field(default_factory=dict)  # least recently used first
+    size: int = 0
+
+    @property
+    def first(self) -> Snapshot:
+        return next(iter(self.by_use))
+
+
 class Index:
     def __init__(self) -> None:
         self.disk_bytes = 0
         self.in_ram: dict[Snapshot, None] = {}
+        self.superseded: dict[Snapshot, None] = {}
         self._by_use: dict[Snapshot, None] = {}  # least recently used first
         self._by_text: defaultdict[Key, PrefixIndex] = defaultdict(PrefixIndex)
+        self._groups: defaultdict[object, Group] = defaultdict(Group)
 
     def __len__(self) -> int:
         return len(self._by_use)
@@ -31,20 +47,39 @@ class Index:
     def oldest_first(self) -> Iterator[Snapshot]:
         return iter(self._by_use)
 
+    @property
+    def groups(self) -> Collection[Group]:
+        return self._groups.values()
+
+    def in_folder(self, folder: Path) -> Iterator[Snapshot]:
+        """The most recently used first."""
+        return newest_first(group for group in self.groups if group.first.path.parent == folder)
+
     def add(self, snapshots: list[Snapshot]) -> None:
-        newest = next(iter(self), None)
+        newest, snapshots = next(iter(self), None), sorted(snapshots, key=_used_at)
         for snapshot in snapshots:
-            self._by_use[snapshot] = None
+            group = self._groups[_group_of(snapshot)]
+            self._by_use[snapshot] = group.by_use[snapshot] = None
+            group.size += snapshot.size
+            if snapshot.superseded:
+                self.superseded[snapshot] = None
             self._by_text[key_of(snapshot)].add(snapshot)
             if snapshot.is_in_ram:
                 self.in_ram[snapshot] = None
             else:
                 self.disk_bytes += snapshot.size
-        if len(snapshots) > 1 or (newest and snapshots and snapshots[0].used_at < newest.used_at):
-            self._by_use = dict.fromkeys(sorted(self._by_use, key=lambda s: s.used_at))
+        if newest and snapshots and snapshots[0].used_at < newest.used_at:
+            self._by_use = dict.fromkeys(sorted(self._by_use, key=_used_at))
+            for group in (self._groups[key] for key in set(map(_group_of, snapshots))):
+                group.by_use = dict.fromkeys(sorted(group.by_use, key=_used_at))
 
     def remove(self, snapshot: Snapshot) -> None:
-        del self._by_use[snapshot]
+        group = self._groups[_group_of(snapshot)]
+        del self._by_use[snapshot], group.by_use[snapshot]
+        group.size -= snapshot.size
+        self.superseded.pop(snapshot, None)
+        if not group.by_use:
+            del self._groups[_group_of(snapshot)]
         self._by_text[key := key_of(snapshot)].remove(snapshot)
         if not any(self._by_text[key]):
             del self._by_text[key]
@@ -55,7 +90,13 @@ class Index:
 
     def note_use(self, snapshot: Snapshot, now: float) -> None:
         snapshot.used_at = now
-        self._by_use[snapshot] = self._by_use.pop(snapshot)
+        for by_use in self._by_use, self._groups[_group_of(snapshot)].by_use:
+            by_use[snapshot] = by_use.pop(snapshot)
+
+    def note_superseded(self, snapshot: Snapshot) -> None:
+        snapshot.superseded = True
+        if snapshot in self:
+            self.superseded[snapshot] = None
 
     def note_on_disk(self, snapshot: Snapshot) -> None:
         del self.in_ram[snapshot]
@@ -86,6 +127,18 @@ class Index:
 
 def key_of(snapshot: Snapshot) -> Key:
     return snapshot.path.parent, snapshot.identity, snapshot.record.scope
+
+
+def _group_of(snapshot: Snapshot) -> object:
+    return *key_of(snapshot), snapshot.origin and snapshot.origin.model, snapshot.maker
+
+
+def _used_at(snapshot: Snapshot) -> float:
+    return snapshot.used_at
+
+
+def newest_first(groups: Iterable[Group]) -> Iterator[Snapshot]:
+    return heapq.merge(*(reversed(group.by_use) for group in groups), key=_used_at, reverse=True)
 
 
 def _supersedes(newer: Record, older: Record) -> bool:

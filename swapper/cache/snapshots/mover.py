@@ -58,7 +58,7 @@ class SnapshotMover:
 
     def latest(self) -> Snapshot | None:
         """That of the conversation which this server's model had last."""
-        own = (s for s in self.store if (s.path.parent, s.identity) == (self.folder, self.identity))
+        own = (s for s in self.store.index.in_folder(self.folder) if s.identity == self.identity)
         lasting = (s for s in own if not (s.superseded or s.record.transient))
         safe = (s for s in lasting if is_safe(s.record, s.size, self.file_sizes))
         usable = (s for s in safe if not self.store.usability.why_not(s))

@@ -1,5 +1,6 @@
 """Keeping both tiers within their sizes: what moves from RAM to the disk, and what is deleted."""
 
+import heapq
 import itertools
 import time
 from collections.abc import Awaitable, Callable
@@ -47,9 +48,21 @@ class Room:
     def _shrink_disk_to(self, limit: int) -> None:
         if self._index.disk_bytes <= limit:
             return
-        for snapshot in sorted(self._index.oldest_first(), key=self._worth):
-            if self._index.disk_bytes > limit and not snapshot.is_in_ram:
-                self._store.evict(snapshot, "its snapshot was deleted to make room for newer ones")
+        why_not, excess = self._store.usability.why_not, self._index.disk_bytes - limit
+        doomed: dict[Snapshot, None] = {}
+        unusable = (group.by_use for group in self._index.groups if why_not(group.first))
+        in_order = itertools.chain(
+            heapq.merge(*unusable, key=lambda snapshot: snapshot.used_at),
+            self._index.superseded,
+            self._index.oldest_first(),
+        )
+        for snapshot in in_order:
+            if excess <= 0:
+                break
+            if not snapshot.is_in_ram and snapshot not in doomed:
+                excess, doomed[snapshot] = excess - snapshot.size, None
+        for snapshot in doomed:
+            self._store.evict(snapshot, "its snapshot was deleted to make room for newer ones")
 
     def _worth(self, snapshot: Snapshot) -> tuple[bool, bool]:
         return not self._store.usability.why_not(snapshot), not snapshot.superseded

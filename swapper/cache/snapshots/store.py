@@ -23,6 +23,7 @@ from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Origin
 from swapper.system import watchdog
+from swapper.system.hashing import digest
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
 
@@ -56,12 +57,15 @@ class Store:
     def __contains__(self, snapshot: Snapshot) -> bool:
         return snapshot in self.index
 
-    async def open(self, models: Iterable[Model], config_name: str) -> None:
+    async def open(self, models: Iterable[Model], config_name: str, address: str) -> None:
         """Take over what earlier runs left for these commands, and count the rest as strays."""
         in_use = self.root if self.is_on else None
         self._earlier_roots = await run_sync(folders.roots_used_by, config_name, in_use)
         await run_sync(watchdog.sweep, self.ram.folder.base)
+        self._claims.maker = digest(config_name, address)[:16]
         try:
+            if self.is_on:
+                await run_sync(self._claims.recover_own)
             for model in models if self.is_on else ():
                 if await anyio.Path(self.folder_of(model)).exists():
                     await self.claim(model)
@@ -81,13 +85,17 @@ class Store:
 
     # Folders
 
+    @property
+    def maker(self) -> str:
+        return self._claims.maker
+
     async def claim(self, model: Model) -> Path:
         """Its folder. Raises OSError if that can't be made."""
         return await self._claims.take(command_key(model))
 
     async def claim_folder(self, folder: Path) -> Path:
         """As `claim`. It gives another if a second swapper has taken this one."""
-        return await self._claims.take(folder.name.partition(".")[0])
+        return await self._claims.take(folders.key_of(folder))
 
     def folder_of(self, model: Model) -> Path:
         """It may not exist yet."""
@@ -128,7 +136,7 @@ class Store:
         return lambda snapshot: names.get(snapshot.path.parent)
 
     def has_usable(self, model: Model) -> bool:
-        own = (s for s in self if self.usability.model_of(s) == model.id)
+        own = (g.first for g in self.index.groups if self.usability.model_of(g.first) == model.id)
         return any(not self.usability.why_not(snapshot) for snapshot in own)
 
     def candidates(self, folder: Path, identity: str, scope: Scope, text: bytes) -> list[Snapshot]:
@@ -165,6 +173,7 @@ class Store:
 
     async def add(self, snapshot: Snapshot, *, can_rewind: bool) -> bool:
         """Take a file that a server has written. Returns whether it is kept."""
+        snapshot.maker = self.maker
         if not await self._accept(snapshot):
             self.tier_of(snapshot).drop(snapshot)
             return False
@@ -173,7 +182,7 @@ class Store:
             # A cache that can't be cut back needs the previous turn's for an edit.
             if (can_rewind or older.superseded) and not outlasts_a_crash:
                 self.discard(older)
-            older.superseded = True
+            self.index.note_superseded(older)
         self.index.add([snapshot])
         self._claims.loss = ""
         if not snapshot.is_in_ram:
@@ -217,23 +226,31 @@ class Store:
             async with self.room.moving:
                 await self.disk.flush()
                 async with self._claims.claiming, self.disk.busy:
+                    moved = []
                     for old in filter(self.__contains__, snapshots):
                         path = folder / old.path.name
-                        await self._move(
-                            old, replace(old, path=path, identity=identity, origin=origin)
-                        )
+                        new = replace(old, path=path, identity=identity, origin=origin)
+                        if await self._move(old, new):
+                            moved.append((old, new))
+                    self._swap_in(moved)
 
-    async def _move(self, old: Snapshot, new: Snapshot) -> None:
+    def _swap_in(self, moved: list[tuple[Snapshot, Snapshot]]) -> None:
+        """All at once, as the index is sorted after each addition."""
+        kept = [new for old, new in moved if old in self]
+        for old, new in moved:
+            if old in self:
+                self.index.remove(old)
+            else:  # it was discarded meanwhile
+                self.tier_of(new).drop(new)
+        self.index.add(kept)
+
+    async def _move(self, old: Snapshot, new: Snapshot) -> bool:
         if old.is_in_ram:
             has_moved = await self.ram.move(old, new.path.parent)
         else:
             can_move = new.path.parent in self._claims and old.checksum is not None
             has_moved = can_move and await run_sync(self._claims.move, old.path, new)
-        if old not in self:  # it was discarded meanwhile
-            self.tier_of(new).drop(new)
-        elif has_moved or old.path == new.path:  # a read-only disk still restores
-            self.index.remove(old)
-            self.index.add([new])
+        return has_moved or old.path == new.path  # a read-only disk still restores
 
     def discard(self, snapshot: Snapshot) -> None:
         if snapshot in self:
@@ -258,6 +275,6 @@ class Store:
         return in_ram + await self.disk.forget(is_meant, {self.root, *self._earlier_roots})
 
     def _replace_folder(self, folder: Path, found: list[Snapshot]) -> None:
-        for snapshot in [s for s in self if s.path.parent == folder and not s.is_in_ram]:
+        for snapshot in [s for s in self.index.in_folder(folder) if not s.is_in_ram]:
             self.index.remove(snapshot)
         self.index.add(found)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -41,6 +42,7 @@ def _gate(stack: contextlib.ExitStack) -> Path:
 
 
 def _open_requests(swapper: Swapper) -> int:
+    time.sleep(0.5)  # asking costs the server CPU too
     return sum(model["queued"] + model["in_flight"] for model in swapper.status()["models"])
 
 
@@ -92,12 +94,12 @@ def _conversations(stack: contextlib.ExitStack, times: int) -> Measured:
 
 
 WORKLOADS: dict[str, Workload] = {
+    "30 models that wait, and are served": _waiting_models,
+    "100 requests and 20 swaps among 3,000 stored conversations": _conversations,
     "3 bodies of 20,000 short messages": _bodies(20_000, 1),
     "3 bodies of 6 MB of text": _bodies(60, 100_000),
     "990 clients that leave a model's queue": _leaving("b"),
     "990 clients that leave a slot's queue": _leaving("a"),
-    "30 models that wait, and are served": _waiting_models,
-    "100 requests and 20 swaps among 3,000 stored conversations": _conversations,
 }
 
 

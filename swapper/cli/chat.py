@@ -7,8 +7,9 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 
-from swapper.cli.client import Client, NotRunning, Refused
+from swapper.cli.client import Client, Refused
 from swapper.cli.output import without_controls
 from swapper.cli.progress import showing_progress
 from swapper.errors import CommandError, printable
@@ -21,14 +22,9 @@ _QUOTES = '"""'
 def run(args: Namespace) -> None:
     client = Client(args.url)
     with contextlib.ExitStack() as cleanup:
-        try:
-            client.open("GET", "/health")
-        except NotRunning:
-            if not client.is_local:
-                raise
-            from swapper.cli import engine, own_server
+        if client.is_local:
+            from swapper.cli import own_server
 
-            engine.offer(args)
             cleanup.enter_context(own_server.running(args, client))
         name = _served_name(args, client)
         piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="replace")
@@ -48,8 +44,15 @@ def _served_name(args: Namespace, client: Client) -> str:
     for known in dict.fromkeys([args.name, name, name.lower()]):
         if client.serves(known):
             return known
-    if "/" not in name:
-        return name  # the server will say what it has
+    if args.name.endswith(".gguf") and Path(args.name).exists():
+        fix = "Serve it with `swapper serve FILE`, and then run it by its name"
+        raise CommandError(f"{printable(args.name)} is a file, and not a model's name. {fix}.")
+    status, (repository, quant) = client.ask("GET", "/api/status"), split_name(name)
+    if "/" not in name or name in status["unusable"]:
+        return name  # the server will say what it has, or what is wrong with this one
+    ids = (model["id"] for model in status["models"])
+    if not quant and (own := [id for id in ids if id.lower().startswith(f"{repository.lower()}:")]):
+        raise CommandError(printable(f"{name} could be any of {', '.join(own)}. Name one."))
     name = pulling.pull(args, client)
     return name if client.serves(name) else pulling.pull_on_server(name, client)
 

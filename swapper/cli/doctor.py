@@ -21,6 +21,7 @@ from swapper.config.values import split_address
 from swapper.engines import engine_for
 from swapper.engines.llama import checkup
 from swapper.errors import CommandError, Finding, printable
+from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots
 from swapper.system import hardware
 from swapper.system.storage import cache_home, hub_cache, state_home
@@ -53,7 +54,7 @@ def run(args: Namespace) -> None:
 
 
 def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
-    again = "Do that, and then run `swapper config check`."
+    again = "Correct that, and then run `swapper config check`."
     try:
         config, warnings = (source := source_of(args)).read()
     except (ConfigError, CommandError) as error:
@@ -61,6 +62,8 @@ def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
     where = source.file or "There is no config, so the models on this machine are served"
     found = [Finding("config", "ok", f"{where}. Models: {len(config.models)}.")]
     for text in (*warnings, *fit_warnings(config)):
+        if not source.file and missing_server() and "llama-server" in text:
+            continue  # the engine's own finding says so
         is_harmless = any(words in text for words in ("Skipped ", "has no effect", "no GGUF model"))
         found.append(
             Finding("config", "note" if is_harmless else "problem", text, again * (not is_harmless))

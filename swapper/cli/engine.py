@@ -1,6 +1,8 @@
 """swapper engine install"""
 
+import contextlib
 import shutil
+import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -19,7 +21,7 @@ from swapper.system.storage import engine_folder
 def install(args: Namespace) -> None:
     machine = hardware.read()
     build = releases.choose(releases.latest_assets(), machine, getattr(args, "backend", None))
-    if releases.installed() == build.name:
+    if releases.installed() == build.name and _runs():
         _say(f"{build.name} is the latest, and is installed already.")
     else:
         size, gpus = format_size(sum(a.size for a in build.assets)), ", ".join(machine.gpus)
@@ -29,6 +31,13 @@ def install(args: Namespace) -> None:
         _say(f"Its digest is right, and it is installed in {engine_folder()}.")
     if (used := Path(shutil.which("llama-server") or "")).parent != engine_folder():
         _say(f"{used} is on PATH, and so is used in its place. Remove it to use this one.")
+
+
+def _runs() -> bool:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = [str(engine_folder() / "llama-server"), "--version"]
+        return subprocess.run(command, capture_output=True, timeout=60, check=False).returncode == 0
+    return False
 
 
 def offer(args: Namespace) -> None:

@@ -201,7 +201,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     args, rest = (parser := build_parser()).parse_known_args(words)
     many = "paths" if hasattr(args, "paths") else "prompt"
     if rest and (not hasattr(args, many) or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        is_routers = any(word.startswith(("--models-dir", "--models-preset")) for word in rest)
+        hint = ". Write `swapper serve FOLDER --config PRESETS.ini`" * is_routers
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     if rest:
         setattr(args, many, [*getattr(args, many), *map(Path if many == "paths" else str, rest)])
     return args

@@ -13,7 +13,7 @@ from swapper.cli.configs import find_config
 from swapper.cli.output import print_json, table
 from swapper.cli.progress import showing_progress
 from swapper.config.units import format_size
-from swapper.errors import pause_end, printable
+from swapper.errors import CommandError, pause_end, printable
 
 
 def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str) -> Any:
@@ -28,7 +28,7 @@ def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str)
         module, path = importlib.import_module("swapper.cli.offline"), find_config(args.config)
         path = path or next(iter(getattr(args, "paths", ())), None)
         if not (path or module.has_stored_models()):
-            raise absent from None
+            raise CommandError(f"{absent} There is no config and no model here either.") from None
         source = path or "the models on this machine"
         print(f"No swapper answers at {client.url}, so this is from {source}.", file=sys.stderr)
     return getattr(module, offline)(args)

@@ -1,6 +1,7 @@
 """Saying what a slow request is waiting for, until it is answered."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -80,6 +81,7 @@ class Bars(contextlib.ExitStack):
             self.close()
             label, is_terminal = printable(name), sys.stderr.isatty()
             units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+            is_terminal = is_terminal and os.get_terminal_size(sys.stderr.fileno()).columns > 0
             bar = tqdm(desc=label, total=total, initial=done, disable=not is_terminal, **units)
             self._bars[name] = self.enter_context(bar)
             if not is_terminal:

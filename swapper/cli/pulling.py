@@ -76,7 +76,7 @@ def _budget(args: Namespace, client: Client) -> Memory:
 def remove(args: Namespace) -> None:
     client = Client(args.url)
     record = pulled.find(args.name) if client.is_local else None
-    if record is None and client.is_local:
+    if client.is_local and not (record and record.blobs):
         raise CommandError(pulled.not_pulled(args.name))
     name = record.name if record else args.name
     size = f" ({format_size(record.size)})" if record else f" at {client.url}"

@@ -68,6 +68,8 @@ class Pulled(msgspec.Struct):
     def remove(self) -> None:
         """Raises CommandError."""
         place = Path(self.folder)
+        if not self.blobs:  # another program had fetched them all
+            raise CommandError(not_pulled(self.name))
         try:
             self.delete_blobs(self.blobs)
             left = (path for path in place.rglob("*") if not path.is_dir())

@@ -150,14 +150,15 @@ def _choose(repository: str, sizes: dict[str, int], budget: Memory) -> tuple[str
     on_gpus = sum(size for device, size in budget.items() if device != HOST)
     room, where = on_gpus or budget.get(HOST, 0), "GPU memory" if on_gpus else "RAM"
     limit = f"the budget of {format_size(room)} of {where}"
-    if own := [
-        p.quant for p in pulled.read_all() if p.repository == repository and p.quant in sizes
-    ]:
-        return own[0], f"Chose {own[0]}, as that is the one that was pulled before."
-    if quant := quants.best(sizes, room, on_gpu=bool(on_gpus)):
-        rule = "the largest" if sizes[quant] == max(sizes.values()) else "the best"
+    best = quants.best(sizes, room, on_gpu=bool(on_gpus))
+    own = [p.quant for p in pulled.read_all() if p.repository == repository and p.quant in sizes]
+    if own and best not in own:
+        quant = max(own, key=sizes.__getitem__)
+        return quant, f"Chose {quant}, as that was pulled before. Name another to fetch it."
+    if best:
+        rule = "the largest" if sizes[best] == max(sizes.values()) else "the best"
         fits = f"{rule} that fits {limit} with room for a context"
-        return quant, f"Chose {quant} ({format_size(sizes[quant])}), {fits}."
+        return best, f"Chose {best} ({format_size(sizes[best])}), {fits}."
     shown = ", ".join(
         f"{q} ({format_size(sizes[q])})" for q in sorted(sizes, key=sizes.__getitem__)
     )
@@ -168,6 +169,7 @@ def _choose(repository: str, sizes: dict[str, int], budget: Memory) -> tuple[str
 @contextlib.contextmanager
 def _explained(repository: str) -> Iterator[None]:
     token = "give your token in HF_TOKEN, or run `hf auth login`"
+    token += ". The token that is set was not enough" * ("HF_TOKEN" in os.environ)
     try:
         yield
     except errors.GatedRepoError:
@@ -184,7 +186,11 @@ def _explained(repository: str) -> Iterator[None]:
         raise
     except Exception as error:  # its releases differ in their HTTP library, and so in these
         cause = printable(str(error).strip().partition("\n")[0] or type(error).__name__)
-        fix = "Check the network, and HF_ENDPOINT if you use a mirror"
+        if isinstance(error, OSError) and error.filename:
+            raise CommandError(
+                f"Can't use {error.filename}: {error.strerror}. Check HF_HOME."
+            ) from None
+        cause, fix = cause.rstrip("."), "Check the network, and HF_ENDPOINT if you use a mirror"
         raise CommandError(
             f"{constants.ENDPOINT} did not give {repository}: {cause}. {fix}."
         ) from None

@@ -1,6 +1,5 @@
 """Open requests: their places in line, and their use of a model and a slot."""
 
-import asyncio
 import contextlib
 import itertools
 import secrets
@@ -18,14 +17,13 @@ from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
 from swapper.errors import Refusal, not_loaded, unknown
-from swapper.runtime import explain, misses
+from swapper.runtime import misses
 from swapper.runtime.calls import Call
 from swapper.runtime.core import Core
 from swapper.runtime.instance import Instance
+from swapper.runtime.waits import WaitSampler
 from swapper.scheduling import messages
 from swapper.system import descriptors
-
-FIRST_SAMPLE = 0.01  # seconds
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ class Requests:
             outcome = Outcome()
             with contextlib.ExitStack() as held:
                 held.callback(self._leave, call, outcome)
-                held.enter_context(self._noting_waits(call))
+                held.enter_context(WaitSampler(self._core, call))
                 instance = await self._wait_for_turn(call)
                 if call.conversation and instance.needs_restart_for(call.owner):
                     instance.history.has_several_owners = True
@@ -160,7 +158,7 @@ class Requests:
         outcome.end, outcome.reply, outcome.usage = "unsent", b"", None
         progress, granted_at = call.progress, call.progress.granted_at
         held_at = time.monotonic()
-        with contextlib.suppress(ServerGone), self._noting_waits(call):
+        with contextlib.suppress(ServerGone), WaitSampler(self._core, call):
             await self._take_slot(call, instance, alone=True)
             lease = self._begin(call, instance, True, outcome)
             if call.result.first_byte_at:
@@ -169,28 +167,6 @@ class Requests:
                 progress.grant.reason = "the shared KV pool overflowed, which emptied its slot"
             return lease
         return None
-
-    @contextlib.contextmanager
-    def _noting_waits(self, call: Call) -> Iterator[None]:
-        """Sample what the call waits for, less often as time goes on."""
-        core, loop = self._core, asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def sample(seconds: float) -> None:
-            nonlocal timer
-            if call.progress.phase == "running":
-                return
-            if explain.is_in_line(call, core.scheduler):
-                reason = explain.waiting_reason(call, core.scheduler, core.instances)
-                call.progress.waited_for[reason] += seconds
-            seconds = max(FIRST_SAMPLE, (time.monotonic() - call.arrived_at) / 4)
-            timer = loop.call_later(seconds, sample, seconds)
-
-        timer = loop.call_later(FIRST_SAMPLE, sample, FIRST_SAMPLE)
-        try:
-            yield
-        finally:
-            timer.cancel()
 
     async def _wait_for_turn(self, call: Call) -> Instance:
         core, progress, queued_at = self._core, call.progress, time.monotonic()

@@ -12,6 +12,7 @@ from swapper.scheduling.eviction import Spec
 from swapper.scheduling.state import Schedule, Turn
 from swapper.system.devices import larger
 
+LOOK_AHEAD = 16  # blocked models; those behind them are looked at only once, until they move up
 Claims = dict[str, str]  # by victim: the model that needs it gone
 
 
@@ -25,12 +26,15 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
         if waits[name].assessment == "due":
             waits[name].assessment = "running"
             yield m.Assess(name)
-    assessing = False
+    assessing, blocked = False, 0
     for name in line:
-        spec, wait = schedule.spec_to_start(name), waits[name]
-        if wait.assessment != "done":
+        if (wait := waits[name]).assessment != "done":
             assessing = True
             continue
+        if blocked >= LOOK_AHEAD and wait.behind and not wait.is_announced:
+            wait.behind = (promised[0].id,)
+            continue
+        spec = schedule.spec_to_start(name)
         if _never_fits(schedule, spec):
             if name in turns:
                 turns[name].unload_reason = "it can't wake within the budget"
@@ -44,6 +48,7 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
             continue
         if (victims := victims_of(schedule, spec, promised, claims)) is None:
             wait.behind = tuple(other.id for other in promised)
+            blocked += bool(promised)
             continue
         claims |= {victim.id: name for victim in victims}
         # It may not take the room that an earlier model's victims have just left.
@@ -70,11 +75,11 @@ def _never_fits(schedule: Schedule, spec: Spec) -> bool:
 
 def _owed_a_turn_before(schedule: Schedule, name: str) -> tuple[str, ...]:
     """The older waiters that this model has already gone ahead of once."""
-    models, limits = schedule.models, schedule.limits
+    models, limits, since = schedule.models, schedule.limits, schedule.waits[name].since
     passed = [
         models[other].spec
         for other, wait in schedule.waits.items()
-        if wait.since < schedule.waits[name].since and name in wait.passed_by
+        if wait.since < since and name in wait.passed_by
         if not (turn := schedule.turns.get(other)) or turn.leaving or turn.is_over
     ]
     if not passed:

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from swapper.config.units import MIB
+from swapper.system.ports import is_listening
 from tests.support.hub import REPOSITORY
 from tests.support.newcomer import gguf
 from tests.support.servers import PATIENCE, fake, user, wait_until
@@ -126,8 +127,10 @@ def test_only_what_swapper_has_fetched_is_ever_deleted(newcomer):
     for quant in ("Q4_0", "Q8_0"):
         newcomer.cli("pull", f"{REPOSITORY}:{quant}").check_returncode()
     assert "could be any of" in newcomer.cli("models", "remove", REPOSITORY, "-y").stderr
-    for quant in ("Q4_0", "Q8_0"):
-        newcomer.cli("models", "remove", f"{REPOSITORY}:{quant}", "-y").check_returncode()
+    assert "could be any of" in newcomer.cli("run", REPOSITORY, "Hi").stderr
+    for quant in ("Q4_0", "Q8_0", "Q4_0"):
+        removed = newcomer.cli("models", "remove", f"{REPOSITORY}:{quant}", "-y")
+    assert "deletes only what it has pulled" in removed.stderr
     left = [path.name for path in newcomer.cache.rglob("*.gguf") if path.exists()]
     assert sorted(left) == ["mmproj-F16.gguf", "tiny-Q4_0.gguf"]
 
@@ -156,6 +159,23 @@ def test_run_works_in_a_pipe_and_leaves_no_server_behind(newcomer):
         p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("HOME") == home
     ]
     assert "Use one of: acme/tiny-GGUF:Q8_0" in newcomer.cli("run", "tinny", "Hi").stderr
+
+
+def test_runs_share_a_server_until_the_last_has_ended(newcomer, threads):
+    newcomer.cli("pull", NAME).check_returncode()
+    command, env = [sys.executable, "-m", "swapper", "run", NAME], os.environ | newcomer.env
+    port = int(env["SWAPPER_URL"].rpartition(":")[2])
+    options = {"env": env, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen(command, **options) as first,
+        subprocess.Popen(command, **options) as last,
+    ):
+        for run in first, last:  # each reads its input once it has a server
+            run.stdin.write(b" " * (1 << 20))
+            run.stdin.flush()
+        assert first.communicate(b"Hi")[0].strip()
+        assert last.communicate(b"Hi")[0].strip()
+    assert (first.returncode, last.returncode, is_listening(port)) == (0, 0, False)
 
 
 def test_run_holds_a_conversation_on_a_terminal(serve, newcomer):

@@ -55,6 +55,13 @@ def test_an_ollama_model_keeps_its_system_prompt_and_parameters(serve, bare, new
     assert swapper.chat("pirate", own, stop=["none"]).text == reference.chat("a", own).text
     asked = {"model": "pirate", "prompt": "Hi", "stream": False}
     assert swapper.http.post("/api/generate", json=asked).json()["response"] == text[:8]
+    raw = asked | {
+        "prompt": reference.http.post(
+            "/apply-template", json={"messages": [system("Be a pirate."), user("Hi")]}
+        ).json()["prompt"],
+        "raw": True,
+    }
+    assert swapper.http.post("/api/generate", json=raw).json()["response"] == text[:8]
     shown = swapper.http.post("/api/show", json={"name": "pirate"}).json()
     assert (shown["system"], shown["model_info"]["llama.context_length"]) == ("Be a pirate.", 1024)
 

@@ -41,6 +41,7 @@ RUNNING_AT_ONCE, RAM_TIER = 2, 1 << 20
 CONVERSATIONS, TURNS, TOKENS = 8, 3, 6
 STALL_TIMEOUT = 4
 HANG = 120  # seconds after which a request counts as hung
+USERS = {"ann": [*MODELS, *PARKING], "bob": [*MODELS, *PARKING], "kids": ["a", "b", "p"]}
 FAULTS = {"kill": 5, "freeze": 1, "reload": 3, "unload": 3, "fill the disk": 2, "pause": 1}
 
 
@@ -49,6 +50,10 @@ def chat_of(conversation, turn):
     for number in range(turn + 1):
         messages += [user(prose(f"{conversation} {number}", 30)), assistant("Noted.")]
     return messages[:-1]
+
+
+def key_of(name):
+    return {"authorization": f"Bearer key-of-{name}"}
 
 
 def references():
@@ -75,7 +80,7 @@ class Soak:
         self.record.touch()
         self.pauses = []  # [from, until] for each
         prefix = small_disk(self.disk)
-        self.swapper = Swapper(folder, self.config(), prefix=prefix)
+        self.swapper = Swapper(folder, self.config(), prefix=prefix, key="key-of-admin")
         self.process = psutil.Process(self.swapper.process.pid)
         self.seen_disk = Path(f"/proc/{self.process.pid}/root{self.disk}") if prefix else self.disk
         self.faults = {name: n for name, n in FAULTS.items() if prefix or "disk" not in name}
@@ -92,14 +97,17 @@ class Soak:
         snapshots = {"dir": str(self.disk), "maxSize": "8MiB", "flushAfter": "20s"}
         snapshots |= {"memory": RAM_TIER, "memoryDir": str(self.ram)}
         limits = {"stallTimeout": STALL_TIMEOUT, "metricsMaxInMemory": 100}
+        keys = [{"key": f"key-of-{n}", "name": n, "models": own} for n, own in USERS.items()]
+        limits["apiKeys"] = [{"key": "key-of-admin", "name": "admin", "role": "admin"}, *keys]
         return {"models": models, "budget": "1300MiB", "snapshots": snapshots, **limits}
 
     async def client(self, http, number):
         rng = random.Random(f"{self.seed} {number}")
+        name = [*USERS, "admin"][number % 4]
         while self.left > 0:
             self.left -= 1
             model, key = (
-                rng.choice([*MODELS, *PARKING]),
+                rng.choice(USERS.get(name, USERS["ann"])),
                 (rng.randrange(CONVERSATIONS), rng.randrange(TURNS)),
             )
             body = self.swapper.body(
@@ -108,7 +116,9 @@ class Soak:
             hangs_up, began = rng.random() < 0.03, time.monotonic()
             try:
                 async with asyncio.timeout(rng.uniform(0, 2) if hangs_up else HANG):
-                    reply = await http.post("/v1/chat/completions", json=body)
+                    session = {"x-swapper-session": f"{name} {key[0]}"} if key[0] % 2 else {}
+                    headers = key_of(name) | session
+                    reply = await http.post("/v1/chat/completions", json=body, headers=headers)
                 steps = self.expected[MODELS[model], *key] if model in MODELS else None
                 outcome = self.judge(reply, body, steps)
             except TimeoutError:
@@ -143,6 +153,39 @@ class Soak:
 
     def is_accounted_for(self, model, began):
         return any(name == model and at > began - 2 * STALL_TIMEOUT for name, at in self.harmed)
+
+    async def pry(self, http, name):
+        """A user looks at all that it can, and tries to change what is others'."""
+        rng, own = random.Random(f"{self.seed} {name}"), key_of(name)
+        other = next(other for other in ("ann", "bob") if other != name)
+
+        async def get(path, key=own):
+            return (await http.get(path, headers=key)).raise_for_status().json()
+
+        while True:
+            await asyncio.sleep(self.faults_every)
+            status, everyones = await get("/api/status"), await get("/api/status", None)
+            theirs = (await get(f"/api/sessions?key={other}", None))["sessions"]
+            sessions = (await get("/api/sessions"))["sessions"]
+            calls = [
+                *status["queue"],
+                *status["running"],
+                *(await get("/api/requests"))["requests"],
+            ]
+            in_slots = {slot["session"] for model in status["models"] for slot in model["slots"]}
+            seen = [call for call in calls if call["key"] != name]
+            seen += [model for model in status["models"] if model["id"] not in USERS[name]]
+            seen += [s for s in sessions if not (s["session"] or name).startswith(name)]
+            seen += [s for s in theirs if s["id"] in in_slots | {own["id"] for own in sessions}]
+            tries = [("GET", "/logs"), ("POST", "/api/models/unload"), ("POST", "/api/pause")]
+            open_calls = [c for c in everyones["queue"] + everyones["running"] if c["key"] != name]
+            tries += [("POST", f"/api/inflight/{call['id']}/cancel") for call in open_calls[-3:]]
+            tries += [("DELETE", f"/api/sessions/{rng.choice(theirs)['id']}")] if theirs else []
+            for method, path in tries:
+                if (await http.request(method, path, headers=own)).status_code not in (403, 404):
+                    seen.append(path)
+            self.counts["a user's tries at what is others'"] += len(tries)
+            self.problems += [f"{name} got at {thing}" for thing in seen]
 
     async def chaos(self, http):
         while True:
@@ -220,10 +263,12 @@ class Soak:
             "base_url": self.swapper.url,
             "limits": limits,
             "timeout": None,
+            "headers": key_of("admin"),
             "trust_env": False,
         }
         async with httpx.AsyncClient(**options) as http, asyncio.TaskGroup() as tasks:
             background = [tasks.create_task(self.chaos(http)), tasks.create_task(self.watch())]
+            background += [tasks.create_task(self.pry(http, name)) for name in USERS]
             await asyncio.gather(*(self.client(http, number) for number in range(self.clients)))
             for task in background:
                 task.cancel()

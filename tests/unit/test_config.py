@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -207,3 +208,21 @@ COMMANDS = {
 @pytest.mark.parametrize(("text", "argv"), COMMANDS.values(), ids=COMMANDS)
 def test_command_splitting(text, argv):
     assert list(split_command(text)) == argv
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ("{key: k1, model: [a]}", 'Did you mean "models"?'),
+        ("{key: k1, models: }", "this is empty"),
+        ("{key: k1, role: admin, models: [a]}", "an admin may use every model"),
+        ("{key: k1, role: root}", "one of user, admin"),
+        ("{key: k1, name: k1}", "names are logged"),
+        ("{key: k0}", "listed again"),
+        ("{name: ann}", "`key` is missing"),
+    ],
+)
+def test_a_slip_in_a_key_never_grants_more(tmp_path, entry, words):
+    (path := tmp_path / "c.yaml").write_text(f"apiKeys: [k0, {entry}]")
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        load(path)

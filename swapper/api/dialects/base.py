@@ -60,7 +60,7 @@ class Dialect:
 
     def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
         """For what the request leaves out."""
-        return body
+        return Body({"stop": list(defaults.stop)} | body.fields) if defaults.stop else body
 
     def roles(self, body: Body) -> list[Any]:
         return []

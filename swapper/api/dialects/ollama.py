@@ -13,6 +13,7 @@ from swapper.api.dialects.base import Asked, Dialect, Json
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.ollama_requests import OllamaRequest
 from swapper.api.dialects.replies import Choice, Chunk, Message, ReplyReader
+from swapper.errors import Refusal
 
 PREFIX = "/ollama"
 CONTENT_TYPE = "application/x-ndjson"
@@ -101,7 +102,7 @@ class Embed(Ollama):
 
     def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
         length = asked.body.integer("dimensions") or None
-        rows = sorted(reply.data, key=lambda row: row["index"])
+        rows = sorted(_rows(reply), key=lambda row: row["index"])
         vectors = [_normalised(row["embedding"][:length]) for row in rows]
         tokens = {"prompt_eval_count": reply.usage.prompt_tokens if reply.usage else 0}
         return line(
@@ -120,7 +121,13 @@ class OldEmbed(Embed):
         return {"embedding": []}
 
     def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
-        return line({"embedding": reply.data[0]["embedding"]})
+        return line({"embedding": _rows(reply)[0]["embedding"]})
+
+
+def _rows(reply: Chunk) -> list[Json]:
+    if not (isinstance(reply.data, list) and reply.data):
+        raise Refusal("model_failed", "The model's reply holds no embeddings.")
+    return reply.data
 
 
 def _normalised(vector: list[float]) -> list[float]:

@@ -25,7 +25,7 @@ class Chat(Dialect):
         system = [{"role": "system", "content": defaults.system}] if defaults.system else []
         examples = [{"role": role, "content": text} for role, text in defaults.messages]
         messages = [*(messages[:1] if has_own else system), *examples, *messages[has_own:]]
-        stop = {"stop": list(defaults.stop)} if defaults.stop and not body.get("stop") else {}
+        stop = {"stop": list(defaults.stop)} if defaults.stop and body.get("stop") is None else {}
         return Body({**body.fields, "messages": messages, **stop})
 
     def roles(self, body: Body) -> list[Any]:

@@ -6,6 +6,8 @@ It is one raw ASGI response because nothing else cancels a handler whose client 
 import contextlib
 import math
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from urllib.parse import quote
 
 import anyio
@@ -24,6 +26,12 @@ from swapper.runtime import Call, Lease, Runtime
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
 LONGEST_KEEP_ALIVE_GAP = 10
 SAFE_IN_A_HEADER = " !#$&'()*+,/:;=?@[]"
+
+
+async def _within(scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
+    """A cancelled task group leaves a reference cycle, which would keep the body in memory."""
+    with scope:
+        await work()
 
 
 class Relay:
@@ -69,8 +77,9 @@ class Relay:
             track = self._runtime.requests.track
             tracked.enter_context(track(self._call, self._interrupt, publish=not self._is_poll))
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._notice_disconnect, receive, down)
-                tasks.start_soon(self._keep_time, down)
+                watching, timing = anyio.CancelScope(), anyio.CancelScope()
+                tasks.start_soon(_within, watching, partial(self._notice_disconnect, receive, down))
+                tasks.start_soon(_within, timing, partial(self._keep_time, down))
                 with self._work:
                     try:
                         await self._answer(down)
@@ -81,7 +90,8 @@ class Relay:
                         self._refusal = internal_error(fault)
                 if down.ended:  # its client may ask again before these tasks have ended
                     tracked.close()
-                tasks.cancel_scope.cancel()
+                watching.cancel()
+                timing.cancel()
             if self._refusal:
                 with anyio.move_on_after(ERROR_DELIVERY_TIMEOUT):
                     await down.fail(self._refusal)

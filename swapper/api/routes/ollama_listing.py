@@ -122,10 +122,12 @@ async def show(request: Request) -> Response:
     settings = [*([("num_ctx", tokens)] if tokens else []), *about.sampling.items()]
     settings += [("stop", json.dumps(text, ensure_ascii=False)) for text in defaults.stop]
     parameters = [f"{name:30} {value}" for name, value in settings]
+    texts = [f'SYSTEM """{defaults.system}"""'] if defaults.system else []
+    texts += [f'MESSAGE {role} """{text}"""' for role, text in defaults.messages]
     return json_response(
         {
             "modelfile": "\n".join(
-                [f"FROM {model.id}", *(f"PARAMETER {row}" for row in parameters)]
+                [f"FROM {model.id}", *texts, *(f"PARAMETER {row}" for row in parameters)]
             ),
             "parameters": "\n".join(parameters),
             # Continue fills in the middle only if it finds this word of Ollama's templates.

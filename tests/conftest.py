@@ -133,3 +133,21 @@ def browser():
     with sync_playwright() as playwright:
         program = Path(shutil.which("chromium")).resolve()
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a tab. A script error, or a request to anywhere else, fails the test."""
+    window, problems = browser.new_context(viewport={"width": 1280, "height": 900}), []
+
+    def visit(url):
+        page = window.new_page()
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda m: "Content Security" in m.text and problems.append(m.text))
+        page.on("request", lambda r: r.url.startswith(url) or problems.append(r.url))
+        page.goto(f"{url}/")
+        return page
+
+    yield visit
+    window.close()
+    assert problems == []

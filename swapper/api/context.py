@@ -37,6 +37,7 @@ class Context:
         status = self.runtime.view.status(caller.only_owner)
         status = with_cluster(status, self.node) if self.node else status
         status["key"] = {"name": caller.name or None, "role": caller.role}
+        status["pulls"] = self.pulls.describe() if caller.is_admin else []
         may_use = partial(self.names.may_use, caller)
         return status if caller.is_admin else status_for_user(status, may_use)
 
@@ -74,3 +75,11 @@ def permitted_name(request: HTTPConnection, asked: str | None) -> str:
         is_listed = name in (caller_of(request).models or ())
         names.check(caller_of(request), preferred if preferred and not is_listed else name)
     return names.pinned(asked)
+
+
+def count_in_query(request: HTTPConnection, name: str) -> int:
+    """0 if it is absent. Raises Refusal."""
+    text = request.query_params.get(name) or "0"
+    if not (text.isdecimal() and len(text) < 16):
+        raise Refusal("invalid_request", f"`{name}` must be a whole number from 0.")
+    return int(text)

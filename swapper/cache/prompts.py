@@ -5,6 +5,7 @@ server. It only steers: llama-server compares the real tokens, so a wrong guess 
 never changes an answer.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -68,6 +69,15 @@ def shared_length(a: bytes, b: bytes) -> int:
         else:
             high = middle - 1
     return low
+
+
+def opening_words(text: bytes, most: int = 80) -> str:
+    """Of the first user message, or of a plain prompt, on one line."""
+    mark = MESSAGE + b"user" + CONTENT
+    start = at + len(mark) if (at := text.find(mark)) >= 0 else text.find(CONTENT) + 1
+    said = text[start : start + 16 * most].partition(MESSAGE)[0]
+    words = " ".join(re.sub(MEDIA + b"[0-9a-f]{16}", b" ", said).decode(errors="ignore").split())
+    return words[:most] + "…" * (len(words) > most)
 
 
 def read_prompt(kind: Format, field: Callable[[str], Any]) -> Prompt:

@@ -32,10 +32,11 @@ def list_sessions(args: Namespace) -> None:
             "-" if session["slot"] is None else session["slot"],
             format_size(session["bytes"]) if session["snapshots"] else "-",
             f"{format_duration(max(1, time.time() - session['last_used']))} ago",
+            (session.get("opening") or "")[:40],
         )
         for session in sessions
     ]
-    print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "SAVED", "LAST USED"), rows))
+    print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "SAVED", "LAST USED", "BEGINS"), rows))
     unusable = defaultdict(list)
     for session in filter(lambda session: session.get("unusable"), sessions):
         unusable[session["unusable"]].append(session["id"])

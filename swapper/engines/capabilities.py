@@ -85,7 +85,8 @@ class Slots(Protocol):
     async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
         """Cut a slot that has checkpoints back to `tokens`, with which it starts."""
 
-    async def busy(self) -> set[int]: ...
+    async def look(self) -> tuple[set[int], dict[int, int]]:
+        """The busy slots, and the tokens in each idle one if the server tells them."""
 
     async def tokens(self, request: Fields) -> list[int]:
         """The prompt of a chat or completion request, as the server would evaluate it."""

@@ -185,7 +185,10 @@ class Requests:
         if asks and found and instance.pool:
             asks = asks if asks.choices <= found.slots else replace(asks, choices=1)
             scope = Scope(call.owner, lora_for(asks, instance.model, found))
-            request = SlotRequest(progress.number, asks, scope, secrets.token_hex(4), alone)
+            models = call.model, self._core.config.models
+            request = SlotRequest(
+                progress.number, asks, scope, secrets.token_hex(4), alone, *models
+            )
             progress.phase, progress.slot_request = "slot", request
             progress.grant = await instance.pool.acquire(request)
             progress.restore_seconds += progress.grant.seconds

@@ -7,44 +7,54 @@ from typing import Any
 
 import anyio
 
+from swapper.cache.prompts import opening_words
 from swapper.cache.records import Record, Snapshot, ToForget
 from swapper.cache.slots.messages import ForgetAsked, SaveAsked
+from swapper.cache.slots.state import Cached
 from swapper.cache.snapshots import node_transfer
 from swapper.errors import Refusal
 from swapper.runtime.core import Core
 from swapper.runtime.instance import Instance
 from swapper.runtime.leases import Requests
 
+MOST_OF_ONE = 8  # more snapshots than a conversation ever has
 RECENT_SNAPSHOTS = 256  # of each model, which other nodes can have
 
 
-def list_sessions(core: Core, owner: str) -> list[dict[str, Any]]:
+def list_sessions(
+    core: Core, owner: str, *, with_text: bool, limit: int | None = None
+) -> list[dict[str, Any]]:
     sessions: dict[tuple[str | None, str], dict[str, Any]] = {}
 
     def entry(model: str | None, record: Record, used_at: float) -> dict[str, Any]:
-        blank = {"slot": None, "snapshots": 0, "bytes": 0, "last_used": 0.0, "unusable": ""}
-        found = sessions.setdefault((model, record.conversation), blank)
+        blank = {"slot": None, "snapshots": 0, "bytes": 0, "memory_bytes": 0, "last_used": 0.0}
+        found = sessions.setdefault((model, record.conversation), blank | {"unusable": ""})
         if used_at >= found["last_used"]:
             names = {"id": record.conversation, "session": record.session, "model": model}
-            found.update(names, tokens=record.tokens, last_used=used_at)
+            found.update(names, tokens=record.tokens, tokens_exact=True, last_used=used_at)
+            found["opening"] = record.text
         return found
 
     model_of = core.store.model_of(map(core.as_run, core.config.models))
     usability = core.store.usability
-    for snapshot in core.store:
-        if snapshot.record.scope.owner == owner:
-            model, unusable = usability.model_of(snapshot), usability.why_not(snapshot)
-            found = entry(model or model_of(snapshot), snapshot.record, snapshot.used_at)
+    for group in (g for g in core.store.index.groups if g.first.record.scope.owner == owner):
+        model = usability.model_of(group.first) or model_of(group.first)
+        unusable = usability.why_not(group.first)
+        for snapshot in itertools.islice(reversed(group.by_use), limit and limit * MOST_OF_ONE):
+            found = entry(model, snapshot.record, snapshot.used_at)
             found["unusable"] = unusable if found["unusable"] or not found["snapshots"] else ""
             found["snapshots"] += 1
             found["bytes"] += snapshot.size
+            found["memory_bytes"] += snapshot.size * snapshot.is_in_ram
     clock_offset = time.time() - time.monotonic()
     for name, instance in core.instances.items():
         for slot in instance.slots:
-            if slot.record and slot.record.scope.owner == owner:
-                found = entry(name, slot.record, slot.used_at + clock_offset)
+            if isinstance(held := slot.contents, Cached) and held.record.scope.owner == owner:
+                found = entry(name, held.record, slot.used_at + clock_offset)
                 found.update(slot=slot.id, unusable="")
-    return sorted(sessions.values(), key=lambda session: -session["last_used"])
+                found["tokens_exact"] = held.is_counted or found["tokens"] != held.record.tokens
+    latest = sorted(sessions.values(), key=lambda session: -session["last_used"])[:limit]
+    return [s | {"opening": opening_words(s["opening"]) if with_text else None} for s in latest]
 
 
 async def forget(core: Core, requests: Requests, to_forget: ToForget) -> set[str]:

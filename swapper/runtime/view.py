@@ -40,7 +40,7 @@ class ModelView:
         self.identity: Final = self._history.identity
         self.seconds_per_token: Final = self._history.stats.evaluating.time_for(1)
         self.bytes_per_token: Final = self._history.stats.bytes_per_token
-        self.output = self._history.output.text
+        self.output = self._history.output
         self._slots = instance.slots if instance else []
 
     # The rest is only for models that are in the config.

@@ -31,11 +31,22 @@ class Pull:
             raise CommandError("The pull was stopped. What was fetched is kept for the next try.")
         self.done[file.name] = done
 
+    def describe(self) -> dict[str, object]:
+        state = "stopped" if self.is_stopped else "failed" if self.error else "done"
+        return {
+            "name": self.plan.record.name,
+            "state": state if self.ended.is_set() else "running",
+            "bytes": sum(self.done.values()),
+            "total_bytes": sum(file.download.size for file in self.plan.files),
+            "message": (self.ended.is_set() and self.error) or self.plan.reason,
+        }
+
 
 class Pulls:
     def __init__(self, runtime: Runtime, reloader: Reloader) -> None:
         self._runtime, self._reloader = runtime, reloader
         self.running: dict[str, Pull] = {}  # by the model's name
+        self.latest: Pull | None = None  # of those that have ended
         self.listeners: list[list[Pull]] = []  # each is given every pull that begins
 
     async def start(self, name: str) -> Pull:
@@ -74,8 +85,16 @@ class Pulls:
             pull.is_stopped = True
             raise
         finally:
-            del self.running[name]
+            self.latest = self.running.pop(name)
             pull.ended.set()
+
+    def describe(self) -> list[dict[str, object]]:
+        ended = (
+            [self.latest]
+            if self.latest and self.latest.plan.record.name not in self.running
+            else []
+        )
+        return [pull.describe() for pull in (*self.running.values(), *ended)]
 
     def find(self, name: str) -> Pull | None:
         return next((p for n, p in self.running.items() if name in (n, p.asked)), None)

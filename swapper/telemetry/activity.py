@@ -10,11 +10,14 @@ from swapper.telemetry.events import Event
 
 KEPT_CHANGES = 2000
 AVERAGED_REPLIES = 20
+STOPPED_ON_PURPOSE = ("cancelled", "client_left")
 TOTALS = ("tokens_reused", "tokens_evaluated", "tokens_generated", "seconds_saved")
 
 
 def _no_totals() -> Counter[str]:
-    return Counter(dict.fromkeys(("requests", "errors", "loads", "faults", *TOTALS), 0))
+    return Counter(
+        dict.fromkeys(("requests", "errors", "cancelled", "loads", "faults", *TOTALS), 0)
+    )
 
 
 class Activity:
@@ -38,8 +41,10 @@ class Activity:
             while len(self._requests) > self._kept_requests():
                 self._requests.popleft()
             counts = {name: data[name] or 0 for name in TOTALS}
+            if data["error"]:
+                counts["cancelled" if data["error"] in STOPPED_ON_PURPOSE else "errors"] = 1
             for totals in self.totals, self._totals_of[event.owner]:
-                totals.update(counts, requests=1, errors=int(bool(data["error"])))
+                totals.update(counts, requests=1)
             if not data["error"]:
                 times = self._reply_times.setdefault(data["model"], deque(maxlen=AVERAGED_REPLIES))
                 times.append(data["seconds"]["prompt"] + data["seconds"]["generation"])

@@ -58,18 +58,24 @@ class Tail:
     def __init__(self, limit: int = KEPT_OUTPUT) -> None:
         self._limit, self._size = limit, 0
         self._pieces: deque[str] = deque()
+        self.end = 0  # the characters that it has ever had
 
     def add(self, lines: str) -> None:
         if self._pieces and len(self._pieces[-1]) < 4096:  # a short string is mostly overhead
             self._pieces[-1] += lines
         else:
             self._pieces.append(lines)
-        self._size += len(lines)
+        self._size, self.end = self._size + len(lines), self.end + len(lines)
         while self._size > self._limit and len(self._pieces) > 1:
             self._size -= len(self._pieces.popleft())
 
     def text(self) -> str:
         return "".join(self._pieces)
+
+    def after(self, position: int) -> str:
+        """All that it still has, if the position is no longer, or not yet, within that."""
+        missing = self.end - position
+        return "" if not missing else self.text()[-missing if missing > 0 else 0 :]
 
 
 class Writer:

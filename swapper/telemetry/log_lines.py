@@ -3,6 +3,7 @@
 from typing import Any
 
 from swapper.config.units import format_duration, format_size
+from swapper.telemetry.activity import STOPPED_ON_PURPOSE
 from swapper.telemetry.events import Event
 
 
@@ -11,7 +12,9 @@ def sentence(event: Event) -> tuple[str, str] | None:
     data = event.data
     match event.kind:
         case "request":
-            return "warn" if data["error"] not in (None, "client_left") else "info", _request(data)
+            return "warn" if data["error"] not in (None, *STOPPED_ON_PURPOSE) else "info", _request(
+                data
+            )
         case "refusal":
             what = f"{data['route']} {data['status']} {data['code']}"
             return "info", f"{what}{_for_key(data)}: {data['error_message']}"

@@ -1,52 +1,19 @@
-"""The dashboard in real Chromium, against real swaps. SCREENSHOTS=FOLDER keeps pictures."""
+"""The dashboard in real Chromium, against real swaps."""
 
 import contextlib
 import json
-import os
+import signal
+import threading
 
 import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.clusters import Cluster, Nats
+from tests.support.pages import button, check_layout, row, sign_in
 from tests.support.prefixing import prefixing_proxy
 from tests.support.servers import assistant, fake, llama, system, user
 from tests.support.texts import prose
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page. A script error, or a request to anywhere else, fails the test."""
-    pages, problems = [], []
-
-    def visit(url, width=1280):
-        page = browser.new_page(viewport={"width": width, "height": 900})
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda m: "Content Security" in m.text and problems.append(m.text))
-        page.on("request", lambda r: r.url.startswith(url) or problems.append(r.url))
-        page.goto(f"{url}/")
-        pages.append(page)
-        return page
-
-    yield visit
-    for page in pages:
-        page.close()
-    assert problems == []
-
-
-def check_layout(page, name):
-    for width in (1280, 390):
-        page.set_viewport_size({"width": width, "height": 900})
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        for scheme in ("light", "dark") if "SCREENSHOTS" in os.environ else ():
-            page.emulate_media(color_scheme=scheme)
-            page.screenshot(
-                path=f"{os.environ['SCREENSHOTS']}/{name}-{width}-{scheme}.png", full_page=True
-            )
-
-
-def row(page, name):
-    return page.locator(f'#models [data-key="{name}"]')
 
 
 def test_it_shows_a_parked_model_and_a_pause(serve, visit):
@@ -56,9 +23,13 @@ def test_it_shows_a_parked_model_and_a_pause(serve, visit):
     page = visit(swapper.url)
     expect(row(page, "big")).to_contain_text('Parked, as "other" needs its place.')
     check_layout(page, "parked")
-    swapper.http.post("/api/pause").raise_for_status()
-    expect(page.locator("#paused")).to_contain_text("swapper is paused")
-    swapper.http.post("/api/resume").raise_for_status()
+    button(page, "Wake big").click()
+    swapper.wait_for("big", state="ready")
+    button(page, "Pause").click()
+    expect(page.locator("#paused")).to_contain_text("swapper is paused until")
+    assert swapper.post("other").status_code == 503
+    check_layout(page, "paused")
+    button(page, "Resume serving").click()
     expect(page.locator("#paused")).to_be_hidden()
 
 
@@ -88,7 +59,7 @@ def test_it_shows_a_swap_as_it_happens_and_can_act_on_it(serve, visit, threads, 
         page.locator("#queue .item", has_text="Generating").get_by_role("button").click()
         assert stream.rest()[-1]["error"]["code"] == "cancelled"
     assert waiting.result().evaluated == 1
-    expect(page.locator("#requests tbody tr").first).to_contain_text("restored")
+    expect(page.locator("#requests tbody tr").first).to_contain_text("Restored")
     expect(page.locator("#requests")).to_contain_text("no earlier prompt starts the same way")
     for part in (".band.starting", ".band.ready", ".wait", ".restore", ".prompt", ".generation"):
         expect(page.locator(f'#timeline [data-key="a"] {part}').last).to_be_attached()
@@ -97,6 +68,7 @@ def test_it_shows_a_swap_as_it_happens_and_can_act_on_it(serve, visit, threads, 
     expect(page.locator("#sessions")).not_to_contain_text("work")
     page.get_by_label("Whose log").select_option("a")
     expect(page.locator("#log")).to_contain_text("model loaded")
+    button(page, "Load slow").click()
     with page.expect_popup() as opened:
         page.get_by_role("link", name="Page of slow").click()
     expect(opened.value.locator("body")).to_contain_text('"path": "/"')
@@ -130,6 +102,7 @@ def test_names_and_log_lines_stay_text_among_a_hundred_models(serve, visit, gate
     page = visit(swapper.url)
     expect(page.locator(".model")).to_have_count(100)
     page.get_by_role("button", name=f"Load {markup}").click()
+    page.mouse.move(0, 0)
     expect(page.locator(".model").first.get_by_role("progressbar")).to_be_visible()
     gate.touch()
     swapper.chat(markup, headers={"x-swapper-session": markup})
@@ -144,13 +117,17 @@ def test_names_and_log_lines_stay_text_among_a_hundred_models(serve, visit, gate
 
 def test_it_shows_the_nodes_of_a_cluster(visit, tmp_path):
     with contextlib.closing(Cluster(tmp_path, Nats(tmp_path / "nats"))) as cluster:
-        door, _ = cluster.start({}, {"a": llama()})
+        door, other = cluster.start({}, {"a": llama()})
         door.chat("a")
         page = visit(door.url)
         expect(page.locator('#nodes [data-key="n1"]')).to_contain_text("aready")
         expect(row(page, "a")).to_contain_text("on n1")
-        expect(page.locator("#requests")).to_contain_text("sent to n1")
+        expect(page.locator("#requests")).to_contain_text("Sent to n1")
         check_layout(page, "cluster")
+        other.stop(signal.SIGKILL)
+        expect(page.locator('#nodes [data-key="n1"] .state')).to_have_text("silent")
+        cluster.nats.process.kill()
+        expect(page.locator("#nodes")).to_contain_text("NATS is not connected")
         page.close()
 
 
@@ -196,3 +173,52 @@ def test_metrics_dashboard_and_cli_agree_with_the_replies(serve, visit):
     expect(page.locator("#requests td:nth-child(6)")).to_have_text(
         [str(r.evaluated) for r in replies[::-1]]
     )
+
+
+def test_it_shows_each_gpu_and_both_tiers_of_snapshots(serve, visit, gpus):
+    models = {"big": fake("--vram 6000,2000"), "small": fake("--vram 0,3000"), "chat": llama()}
+    swapper = serve(models, budget="auto", env=gpus(12288, 8192), snapshots={"memory": "64MiB"})
+    for name in models:
+        swapper.chat(name)
+        swapper.http.post(f"/api/models/unload/{name}")
+    swapper.chat("big")
+    swapper.chat("small")
+    page = visit(swapper.url)
+    second = page.locator('#memory [data-key="cuda1"]')
+    expect(second.locator("li")).to_have_text(["big 2000 MiB", "small 2.9 GiB"])
+    big, small = (part.bounding_box()["width"] for part in second.locator(".meter span").all())
+    assert small / big == pytest.approx(1.5, rel=0.02)
+    expect(page.locator('[data-key="Snapshots in RAM"]')).to_contain_text("KiB of 64 MiB")
+    expect(page.locator('[data-key="Snapshots on disk"]')).to_contain_text("0 MiB of 20.0 GiB")
+    check_layout(page, "gpus")
+
+
+def test_it_pulls_a_model_with_progress(serve, visit, newcomer):
+    may_go_on = threading.Event()
+    newcomer.hub.before_piece = lambda number: number < 2 or may_go_on.wait(60)
+    page = visit(newcomer.serve(serve).url)
+    page.get_by_label("Repository to pull").fill("acme/tiny-GGUF:Q9")
+    button(page, "Pull").click()
+    expect(page.locator("#notice")).to_contain_text("It has: Q8_0")
+    page.get_by_label("Repository to pull").fill(" acme/tiny-GGUF ")
+    button(page, "Pull").click()
+    expect(page.get_by_role("progressbar", name="Pulling acme/tiny-GGUF:Q8_0")).to_be_visible()
+    check_layout(page, "pulling")
+    may_go_on.set()
+    expect(page.locator("#pulls")).to_contain_text("Pulled")
+    expect(row(page, "acme/tiny-GGUF:Q8_0")).to_contain_text("stopped")
+
+
+def test_a_user_sees_only_what_its_key_may_do(serve, visit):
+    keys = ["admins-key", {"key": "kids-key", "name": "kids", "models": ["chat"]}]
+    swapper = serve({"chat": llama(), "big": fake()}, apiKeys=keys, key="admins-key")
+    swapper.chat("chat", "The admin's secret")
+    swapper.chat("chat", "Why is the sky blue?", {"authorization": "Bearer kids-key"})
+    sign_in(page := visit(swapper.url), "kids-key")
+    expect(page.locator("#sessions .name")).to_have_text(["Why is the sky blue?"])
+    expect(page.locator("#connection")).to_have_text("Live")
+    labels = ["Sign out", "Forget", "Clear", "Send", "Stop"]
+    expect(page.get_by_role("button")).to_have_text(labels)
+    assert not any(word in page.content() for word in ("secret", '"big"', "INFO"))
+    assert "not_allowed" not in swapper.log
+    check_layout(page, "user")

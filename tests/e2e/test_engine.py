@@ -49,7 +49,7 @@ REAL = llama_command("tiny-a", "-np 2 -c 8192")
 def test_a_server_with_slots_says_how_many_and_how_to_pin_one(command, tmp_path):
     async def check(server):
         assert (server.capabilities.slots, server.capabilities.context) == (2, 4096)
-        assert await server.slots.busy() == set()
+        assert (await server.slots.look())[0] == set()
         assert server.request_fields(1, (), use_cache=True) == {"id_slot": 1}
 
     with_server(command, tmp_path, check)

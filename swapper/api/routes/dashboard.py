@@ -3,22 +3,25 @@
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
+import msgspec
 from starlette.requests import Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from swapper.api.context import context_of, runtime_of
+from swapper.api.context import Context, context_of, runtime_of
 from swapper.api.dialects import json_response, sse
 from swapper.api.dialects.base import Json
 from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.routes.live_feed import live_response
 from swapper.api.routes.passthrough import pass_by_query
+from swapper.cluster.state import BOOT
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
-from swapper.service.callers import without_output
+from swapper.service.callers import Caller, without_output
 from swapper.telemetry.events import Event
 
 FILES = {path.name: path for path in Path(__file__).with_name("ui").iterdir()}
@@ -47,20 +50,49 @@ async def file(request: Request) -> Response:
     return FileResponse(FILES[name], media_type=_TYPES[name.split(".")[-1]], headers=_HEADERS)
 
 
+class Seen(NamedTuple):
+    """How far a reader has got."""
+
+    requests: int = 0
+    until: float = 0.0
+    boot: str = BOOT
+
+
+async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, Seen]:
+    """The whole status, and the requests and changes that are new."""
+    await context.runtime.view.refresh(max_age=2)
+    activity = context.runtime.activity
+    changes = [change for change in activity.changes if change["at"] > seen.until]
+    if not caller.is_admin:
+        changes = [without_output(c) for c in changes if context.names.may_use(caller, c["model"])]
+    count = activity.totals["requests"]
+    requests = activity.requests(caller.only_owner, max(0, count - seen.requests))
+    update = {"status": context.status(caller), "requests": requests, "changes": changes}
+    return update, Seen(count, time.time())
+
+
+@open_to("user")
+async def poll(request: Request) -> Response:
+    """A browser has six connections for all its tabs, so the dashboard holds none open."""
+    context = context_of(request)
+    try:
+        seen = msgspec.json.decode(request.query_params.get("after", "[]"), type=Seen)
+    except ValueError:
+        raise Refusal("invalid_request", "Give the last reply's `next` as `after`.") from None
+    if is_first := seen.boot != BOOT or not seen.until:
+        await context.reloader.look_for_models(max_age=2)
+    update, seen = await _update(context, caller_of(request), Seen() if is_first else seen)
+    return json_response(
+        update | {"is_first": is_first, "next": msgspec.json.encode(seen).decode()}
+    )
+
+
 @open_to("user")
 async def live(request: Request) -> Response:
-    """Each event has the whole status, and the requests and changes that are new since the last."""
-    context = context_of(request)
-    runtime, activity, caller = context.runtime, context.runtime.activity, caller_of(request)
-
-    def changes_since(at: float) -> list[Json]:
-        new = [change for change in activity.changes if change["at"] > at]
-        own = (change for change in new if context.names.may_use(caller, change["model"]))
-        return new if caller.is_admin else [*map(without_output, own)]
+    context, runtime = context_of(request), runtime_of(request)
 
     async def updates() -> AsyncIterator[bytes]:
-        news = anyio.Event()
-        sent_requests, sent_until = 0, 0.0
+        news, seen = anyio.Event(), Seen()
 
         def on_event(event: Event) -> None:
             if event.kind in ("model", "request"):
@@ -68,14 +100,8 @@ async def live(request: Request) -> Response:
 
         with runtime.events.listening(on_event):
             while not runtime.view.has_shut_down:
-                await runtime.view.refresh(max_age=2)
-                news, unsent = anyio.Event(), activity.totals["requests"] - sent_requests
-                update = {
-                    "status": context.status(caller),
-                    "requests": activity.requests(caller.only_owner, unsent),
-                    "changes": changes_since(sent_until),
-                }
-                sent_requests, sent_until = activity.totals["requests"], time.time()
+                news = anyio.Event()
+                update, seen = await _update(context, caller_of(request), seen)
                 yield sse.event(update)
                 await anyio.sleep(SHORTEST_INTERVAL)
                 with anyio.move_on_after(BUSY_INTERVAL if runtime.view.calls else IDLE_INTERVAL):
@@ -102,6 +128,7 @@ routes = [
     Route("/ui/{name:path}", file),
     Route("/favicon.ico", file),
     Route("/api/live", live),
+    Route("/api/updates", poll),
     Route("/api/requests", recent_requests),
     Route("/metrics", get_metrics),
 ]

@@ -1,22 +1,21 @@
 """/logs: swapper's own lines and its models' output."""
 
-from collections.abc import Callable
-
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from swapper.api.context import context_of
+from swapper.api.context import context_of, count_in_query
 from swapper.api.routes.live_feed import follow, live_response
 from swapper.errors import Refusal, quote
 from swapper.telemetry.events import Event
+from swapper.telemetry.log import Tail
 
 
-def _source(request: Request) -> tuple[str, str | None, Callable[[], str]]:
+def _source(request: Request) -> tuple[str, str | None, Tail]:
     """`all`, `proxy` or `upstream`; the one model that is meant, if any; and the history."""
     context, name = context_of(request), request.path_params.get("source") or "all"
     if name in ("proxy", "upstream") or not request.path_params.get("source"):
-        return name, None, context.log.tails[name].text
+        return name, None, context.log.tails[name]
     if model := context.runtime.config.find(name):
         return "upstream", model.id, context.runtime.view.model(model.id).output
     known = ", ".join(["proxy", "upstream", *context.runtime.config.models])
@@ -26,14 +25,16 @@ def _source(request: Request) -> tuple[str, str | None, Callable[[], str]]:
 async def history(request: Request) -> Response:
     if request.scope["path"] == "/logs" and "text/html" in request.headers.get("accept", ""):
         return RedirectResponse("ui/", 302)
-    return PlainTextResponse(_source(request)[2](), headers={"x-content-type-options": "nosniff"})
+    tail = _source(request)[2]
+    headers = {"x-content-type-options": "nosniff", "x-swapper-log-end": str(tail.end)}
+    return PlainTextResponse(tail.after(count_in_query(request, "after")), headers=headers)
 
 
 async def stream(request: Request) -> Response:
     context, (source, model, tail) = context_of(request), _source(request)
 
     def first() -> bytes:
-        return b"" if "no-history" in request.query_params else tail().encode(errors="replace")
+        return b"" if "no-history" in request.query_params else tail.text().encode(errors="replace")
 
     def render(event: Event) -> bytes | None:
         if event.kind != "output":

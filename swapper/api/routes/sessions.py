@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from swapper.api.context import context_of, runtime_of
+from swapper.api.context import context_of, count_in_query, runtime_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.roles import caller_of, check_is_admin, open_to, token_of
 from swapper.cache.records import ToForget
@@ -30,8 +30,10 @@ def _meant(request: Request) -> list[Caller]:
 
 @open_to("user")
 async def list_sessions(request: Request) -> Response:
-    view = runtime_of(request).view
-    found = [s for key in _meant(request) for s in view.sessions(key.owner)]
+    view, own = runtime_of(request).view, caller_of(request).owner
+    limit = count_in_query(request, "limit") or None
+    owners = (key.owner for key in _meant(request))
+    found = [s for o in owners for s in view.sessions(o, with_text=o == own, limit=limit)]
     return json_response({"sessions": found})
 
 

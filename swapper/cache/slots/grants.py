@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import Record
+from swapper.cache.records import Record, Snapshot
 from swapper.cache.slots.placement import CacheUse, Placement
 from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot, SlotRequest
 from swapper.cache.stats import CacheStats
@@ -35,7 +35,16 @@ class Grant:
         """Once the slot is prepared. `miss` says why it lacks the cache that was planned, if so."""
         plan, session = self.placement, self.request.asks.session
         match, record, self.seconds = plan.match, plan.slot.record, now - self.placed_at
-        if match and match.own and match.record.session in (None, session):
+        origin = match.source.origin if match and isinstance(match.source, Snapshot) else None
+        if (
+            origin
+            and origin.model != self.request.model
+            and origin.model in self.request.all_models
+        ):
+            self.conversation = (
+                self.request.new_id
+            )  # so that each is listed and forgotten by itself
+        elif match and match.own and match.record.session in (None, session):
             self.conversation = match.record.conversation
         elif record and session and record.session == session:
             self.conversation = record.conversation
@@ -69,7 +78,7 @@ class Grant:
             hint=asks.hint,
             transient=asks.transient,
         )
-        return Cached(record, request=asks.source if keep_request else None)
+        return Cached(record, request=asks.source if keep_request else None, is_counted=bool(usage))
 
     def record_reuse(self, outcome: Outcome, stats: CacheStats) -> None:
         """Learn from the reply's token counts what the cache was really worth."""

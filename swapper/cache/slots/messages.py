@@ -1,6 +1,6 @@
 """What the slot scheduler is told (events, in the past tense) and what it answers (actions)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -35,6 +35,7 @@ class ToolCallSent(Event):
 class Polled(Event):
     number: int
     busy: set[int] | None  # None: the server didn't say
+    tokens: Mapping[int, int] | None = None  # by slot, where the server tells them
 
 
 class Retagged(Event):

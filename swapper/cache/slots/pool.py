@@ -96,11 +96,11 @@ class SlotPool:
             answer.set_result(value)
 
     async def _poll(self, number: int, after: float) -> None:
-        busy = None
+        polled = m.Polled(number, None)
         await anyio.sleep(after)
         with self._events.containing_faults("watching a slot"), contextlib.suppress(EngineError):
-            busy = await self._server.busy()
-        self.tell(m.Polled(number, busy))
+            polled = m.Polled(number, *await self._server.look())
+        self.tell(polled)
 
     async def _try(self, work: m.Work) -> m.Finished:
         """No failure here fails a request: at worst a prompt is evaluated again."""

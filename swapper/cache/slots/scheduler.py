@@ -106,7 +106,9 @@ class SlotScheduler:
             case m.ToolCallSent(number) if grant := self._running.get(number):
                 slot = grant.placement.slot
                 slot.reserved = replace(slot.reserved, survives_overflow=False)
-            case m.Polled(number, busy):
+            case m.Polled(number, busy, tokens):
+                if (grant := self.lingering[number][0]).pinned:
+                    grant.placement.slot.note_count((tokens or {}).get(grant.placement.slot.id))
                 yield from self._keep_polling(*self.lingering.pop(number), busy)
             case m.Retagged(tags):
                 for slot, given in zip(self.slots, tags, strict=True):

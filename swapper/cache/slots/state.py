@@ -1,7 +1,10 @@
 """A slot and a request for one, as the slot scheduler sees them."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import msgspec
 
 from swapper.cache.conversations import Conversation
 from swapper.cache.records import Record, Scope
@@ -16,6 +19,7 @@ class Cached:
     record: Record
     is_saved: bool = False
     request: Fields | None = None  # the one that filled the slot, where a save needs it
+    is_counted: bool = True  # else its tokens are an upper bound, as its reply was cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,12 @@ class Slot:
     def is_saved(self) -> bool:
         return isinstance(self.contents, Cached) and self.contents.is_saved
 
+    def note_count(self, tokens: int | None) -> None:
+        """What the server holds of a reply that was cut, once it has stopped working on it."""
+        if tokens and isinstance(held := self.contents, Cached) and not held.is_counted:
+            record = msgspec.structs.replace(held.record, tokens=tokens)
+            self.contents = replace(held, record=record, is_counted=True)
+
     def may_hold_other_than(self, scope: Scope) -> bool:
         return self.record.scope != scope if self.record else self.contents == "unknown"
 
@@ -75,6 +85,8 @@ class SlotRequest:
     scope: Scope
     new_id: str = ""  # for its conversation, if that turns out to be a new one
     alone: bool = False  # it overflowed the pool beside others
+    model: str = ""
+    all_models: Container[str] = ()  # those that have its command share its snapshots
     # The slot scheduler fills in the rest.
     allowed: frozenset[int] = frozenset()
     exact_tokens: int | None = None

@@ -108,9 +108,10 @@ class LlamaClient:
         adapters: list[_Adapter] = await self.call("/lora-adapters", shape=list[_Adapter])
         return tuple(adapter.scale for adapter in adapters)
 
-    async def busy(self) -> set[int]:
+    async def look(self) -> tuple[set[int], dict[int, int]]:
         slots: list[_Slot] = await self.call("/slots", shape=list[_Slot])
-        return {slot.id for slot in slots if slot.is_processing}
+        idle = {slot.id: slot.n_prompt_tokens for slot in slots if not slot.is_processing}
+        return {slot.id for slot in slots} - idle.keys(), idle
 
     async def tokens(self, request: Fields) -> list[int]:
         if "messages" in request:
@@ -151,6 +152,7 @@ class _Adapter(msgspec.Struct):
 class _Slot(msgspec.Struct):
     id: int
     is_processing: bool
+    n_prompt_tokens: int = 0  # all that it holds; build 9222 doesn't say
 
 
 class _Tokens(msgspec.Struct):

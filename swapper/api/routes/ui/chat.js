@@ -1,8 +1,13 @@
 import { byId, h, keepingAtEnd } from "./dom.js";
-import { address, ask, events } from "./server.js";
+import { address, ask, events, explain } from "./server.js";
 
 let messages = [];
 let running = null;
+
+function showRunning() {
+  byId("chat-send").ariaDisabled = Boolean(running);
+  byId("chat-stop").disabled = !running;
+}
 
 async function send(content) {
   const log = byId("chat-log"), reply = h("p.assistant");
@@ -10,7 +15,7 @@ async function send(content) {
   log.append(h("p.user", {}, content), reply);
   log.scrollTop = log.scrollHeight;
   running = new AbortController();
-  byId("chat-send").textContent = "Stop";
+  showRunning();
   let answer = "";
   try {
     const body = { model: byId("chat-model").value, messages: turn, stream: true };
@@ -23,24 +28,25 @@ async function send(content) {
       keepingAtEnd(log, () => (reply.textContent = answer || reply.textContent + (delta.reasoning_content ?? "")));
     }
   } catch (error) {
-    if (error.name !== "AbortError") keepingAtEnd(log, () => log.append(h("p.bad", {}, error.message)));
+    const note = error.name === "AbortError" ? h("p.quiet", {}, "Stopped.") : h("p.bad", {}, explain(error));
+    if (reply.isConnected) keepingAtEnd(log, () => log.append(note));
   }
   if (!answer) reply.remove();
   else if (reply.isConnected) messages = [...turn, { role: "assistant", content: answer }];
   running = null;
-  byId("chat-send").textContent = "Send";
+  showRunning();
 }
 
 export function setUpChat() {
   byId("chat").addEventListener("submit", (event) => {
     event.preventDefault();
     const input = byId("chat-text");
-    if (running) running.abort();
-    else if (input.value.trim()) {
+    if (!running && input.value.trim()) {
       send(input.value);
       input.value = "";
     }
   });
+  byId("chat-stop").addEventListener("click", () => running?.abort());
   byId("chat-clear").addEventListener("click", () => {
     running?.abort();
     messages = [];

@@ -55,6 +55,23 @@ function update(old, node) {
 
 export const empty = (text) => h("p.empty", {}, text);
 
+// Panels grow and shrink, and the row that someone is about to click must stay where it is.
+export function keepingUnderPointer(change) {
+  const row = document.querySelector(".model:hover, .item:hover");
+  const top = row?.getBoundingClientRect().top;
+  change();
+  for (const scrolled of row?.isConnected ? [row.closest(".scroll"), window] : []) {
+    scrolled?.scrollBy(0, row.getBoundingClientRect().top - top);
+  }
+}
+
+// A button says what it does in data attributes. One that can't be used now says why when clicked.
+export const button = (label, subject, method, path, { body, whyNot } = {}) =>
+  h("button", {
+    type: "button", "aria-label": `${label} ${subject}`, "aria-disabled": whyNot ? "true" : null, title: whyNot || null,
+    "data-method": method, "data-path": path, "data-body": body && JSON.stringify(body),
+  }, label);
+
 export function keepingAtEnd(element, change) {
   const wasAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 30;
   change();

@@ -16,3 +16,11 @@ export function duration(seconds) {
 }
 
 export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { hour12: false });
+
+export const joined = (...parts) => parts.filter(Boolean).join(" · ");
+
+export function ago(seconds) {
+  if (seconds < 60) return "just now";
+  const [number, unit] = seconds < 3600 ? [seconds / 60, "minute"] : seconds < 86400 ? [seconds / 3600, "hour"] : [seconds / 86400, "day"];
+  return `${plural(Math.floor(number), unit)} ago`;
+}

@@ -1,5 +1,6 @@
 import { empty, h } from "./dom.js";
 import { duration } from "./format.js";
+import { STOPPED } from "./panels.js";
 
 const SPANS = [8, 16, 28, 40, 60, 80, 116, 240, 480, 720];
 const ROWS = 8, ROW_HEIGHT = 12, BAND_HEIGHT = 13, MOST_CALLS = 200;
@@ -73,6 +74,6 @@ function bar(call, style) {
   const { queue, load = 0, restore, prompt, generation, total } = call.seconds;
   const parts = Object.entries({ wait: queue + load, restore, prompt, generation }).filter(([, seconds]) => seconds);
   const title = parts.map(([name, seconds]) => `${name} ${duration(seconds)}`).join(", ");
-  return h(call.error ? "div.call.failed" : "div.call", { title, style },
+  return h(call.error && !STOPPED[call.error] ? "div.call.failed" : "div.call", { title, style },
     parts.map(([name, seconds]) => h(`span.${name}`, { style: { flex: `${seconds / total} 0 1px` } })));
 }

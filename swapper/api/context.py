@@ -38,7 +38,7 @@ class Context:
         status = with_cluster(status, self.node) if self.node else status
         status["key"] = {"name": caller.name or None, "role": caller.role}
         status["pulls"] = self.pulls.describe() if caller.is_admin else []
-        may_use = partial(self.names.may_use, caller)
+        may_use = partial(self.names.may_reach, caller)
         return status if caller.is_admin else status_for_user(status, may_use)
 
 
@@ -54,10 +54,11 @@ def runtime_of(request: HTTPConnection) -> Runtime:
 async def find_model(request: HTTPConnection, name: str) -> Model:
     """One of this machine's own models, by id or alias."""
     context = context_of(request)
-    context.names.check(caller_of(request), name)
     if not context.runtime.config.find(name):
         await context.reloader.look_for_models()
-    if model := context.runtime.config.find(name):
+    model = context.runtime.config.find(name)
+    context.names.check(caller_of(request), model.id if model else name, is_id=True)
+    if model:
         return model
     if context.node and (elsewhere := context.node.model_named(name)):
         nodes = ", ".join(other.node for other in context.node.others(elsewhere))

@@ -65,9 +65,18 @@ class Names:
 
         return all(map(is_listed, self.targets(name)))
 
-    def check(self, caller: Caller, name: str) -> None:
+    def may_reach(self, caller: Caller, id: str) -> bool:
+        """Whether a name that the key lists leads to this model. No profile renames `id`."""
+        if caller.models is None:
+            return True
+        names = {*caller.models, *(t for name in caller.models for t in self.targets(name))}
+        found = (self._runtime.config.destination(name, patterns=False) for name in names)
+        ids = names | {model.id for model in found if model}
+        return id in ids or any(fnmatchcase(id, pattern) for pattern in caller.models)
+
+    def check(self, caller: Caller, name: str, *, is_id: bool = False) -> None:
         """Raises Refusal, which doesn't tell whether there is such a model."""
-        if not self.may_use(caller, name):
+        if not (self.may_reach if is_id else self.may_use)(caller, name):
             raise Refusal(
                 "not_allowed", f"This key may not use {quote(name)}. {self.choices(caller)}"
             )
@@ -129,12 +138,12 @@ class Names:
         config, view = self._runtime.config, self._runtime.view
         if not preferred and config.preferred_by_warm(config.default_model) is None:
             preferred = config.default_model if config.find(config.default_model) else ""
-            preferred = preferred if self.may_use(caller, preferred) else ""
+            preferred = preferred if self.may_reach(caller, preferred) else ""
         first = config.destination(preferred) if preferred else None
         if preferred and not first:  # a new file or another node's model, or else a mistake
             return preferred
         own = (name for name in self.listed() if name in config.models)
-        models = (view.model(name) for name in own if self.may_use(caller, name))
+        models = (view.model(name) for name in own if self.may_reach(caller, name))
         able = [m for m in models if m.kind() == "chat" and (m.context() or tokens) >= tokens]
         able.sort(key=lambda model: -model.chatted_at)
         candidates = [self._candidate(model.name, model.name) for model in able]

@@ -131,6 +131,15 @@ def test_a_user_has_only_its_models_by_any_name(serve):
     assert (unloading.returncode, "needs an admin's key" in unloading.stderr) == (1, True)
 
 
+def test_a_profile_that_renames_a_model_does_not_open_it(serve):
+    models, frugal = {"chat": fake(), "big": fake(aliases=["huge"])}, {"pins": {"big": "chat"}}
+    swapper = serve(models, key="admins-key", apiKeys=KEYS, profiles={"frugal": frugal})
+    swapper.http.put("/api/profiles/active", json={"name": "frugal"}).raise_for_status()
+    assert swapper.chat("big", headers=KIDS).headers["x-swapper-model"] == "chat"
+    for path in ("/models/load", "/upstream/huge/v1/chat/completions"):
+        assert swapper.http.post(path, json=swapper.body("big"), headers=KIDS).status_code == 403
+
+
 def test_keep_alive_is_an_admins_to_set(serve):
     swapper = serve({"chat": llama()}, key="admins-key", apiKeys=KEYS)
     body = {"model": "chat", "keep_alive": 0, "stream": False, "options": {"num_predict": 1}}

@@ -64,7 +64,9 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
     activity = context.runtime.activity
     changes = [change for change in activity.changes if change["at"] > seen.until]
     if not caller.is_admin:
-        changes = [without_output(c) for c in changes if context.names.may_use(caller, c["model"])]
+        changes = [
+            without_output(c) for c in changes if context.names.may_reach(caller, c["model"])
+        ]
     count = activity.totals["requests"]
     requests = activity.requests(caller.only_owner, max(0, count - seen.requests))
     update = {"status": context.status(caller), "requests": requests, "changes": changes}

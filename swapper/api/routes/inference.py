@@ -89,6 +89,8 @@ async def find_target(
         target = context.runtime.config.models.get(elsewhere) or Model(id=elsewhere)
     if target is None:
         raise context.names.unknown(name, remote_models(node) if node else ())
+    if name not in (caller_of(request).models or ()):  # it may have led to another node's model
+        context.names.check(caller_of(request), target.id, is_id=True)
     return name, target
 
 

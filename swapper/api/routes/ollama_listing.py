@@ -85,7 +85,7 @@ async def tags(request: Request) -> Response:
 async def loaded(request: Request) -> Response:
     context, models = context_of(request), []
     for status in context.runtime.view.status()["models"]:
-        is_own = context.names.may_use(caller_of(request), status["id"])
+        is_own = context.names.may_reach(caller_of(request), status["id"])
         if is_own and status["state"] in ("ready", "draining"):
             name, memory = status["id"], status["memory"]
             expires = time.time() + min(FOREVER, context.runtime.view.model(name).stays_for)

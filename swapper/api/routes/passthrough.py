@@ -96,7 +96,7 @@ def _only_watches(request: Request, path: str, model: Model) -> bool:
 def _check_role(request: HTTPConnection, address: Address) -> None:
     """A server's other routes may show or change what others do, so a user gets only these."""
     caller, target, path = caller_of(request), address.target, unquote(address.path)
-    context_of(request).names.check(caller, target.id)
+    context_of(request).names.check(caller, target.id, is_id=True)
     method = request.scope.get("method", "")
     if method == "POST":
         is_open = path in USERS_POST_PATHS

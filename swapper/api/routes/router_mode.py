@@ -135,12 +135,12 @@ async def _events(context: Context, caller: Caller) -> AsyncIterator[bytes]:
     runtime, unsent, pulls = context.runtime, [b":\n\n"], list(context.pulls.running.values())
 
     def own_models() -> set[str]:
-        return {name for name in runtime.config.models if context.names.may_use(caller, name)}
+        return {name for name in runtime.config.models if context.names.may_reach(caller, name)}
 
     known, news = own_models(), anyio.Event()
 
     def on_event(event: Event) -> None:
-        is_own = event.kind == "model" and context.names.may_use(caller, event.data["model"])
+        is_own = event.kind == "model" and context.names.may_reach(caller, event.data["model"])
         if is_own and (status := _STATUS.get(event.data["state"])):
             code = (
                 {"exit_code": int(event.data["state"] == "failed")} if status == "unloaded" else {}
@@ -194,7 +194,9 @@ async def props(request: Request) -> ASGIApp:
         context.names.pins.get(context.runtime.config.default_model)
         or context.runtime.config.default_model
     )
-    default = default if default and context.names.may_use(caller_of(request), default.id) else None
+    default = (
+        default if default and context.names.may_reach(caller_of(request), default.id) else None
+    )
     found = default and context.runtime.view.model(default.id).capabilities
     own = {"model_alias": "swapper", "model_path": "none", "build_info": f"swapper {__version__}"}
     own_settings = {"default_generation_settings": {"params": None, "n_ctx": 0}, "ui_settings": {}}

@@ -18,7 +18,7 @@ export function models(status, filter, sessions, listed) {
   // In a long list, what is active must be in view.
   const rank = (model) => (listed.length ? places.get(model.id) ?? listed.length : Number(all.length > SHORT_LIST && !isActive(model)));
   const shown = all.filter(matches).sort((a, b) => rank(a) - rank(b));
-  const names = new Map(sessions.map((session) => [session.id, session.session ?? `“${session.opening.slice(0, 16)}”`]));
+  const names = new Map(sessions.map((session) => [session.id, session.session ?? session.opening.replace(/^(.{16}).+/u, "$1…")]));
   return shown.length ? shown.map((model) => row(model, names, isAdmin)) : empty("No model matches.");
 }
 

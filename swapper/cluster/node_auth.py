@@ -27,7 +27,7 @@ class NodeToken(msgspec.Struct, frozen=True):
     at: float = msgspec.field(default_factory=time.time)
     nonce: str = msgspec.field(default_factory=lambda: secrets.token_hex(12))
     version: int = VERSION
-    # Release 0.1 sends none of these, and passes over them.
+    # The first release sends none of these, and passes over them.
     key_name: str | UnsetType = UNSET
     role: str | UnsetType = UNSET
     content: str | UnsetType = UNSET  # a digest of the method, query and body

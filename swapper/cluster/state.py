@@ -75,7 +75,7 @@ class Forgotten(Struct):
     """A node's answer to being asked to forget."""
 
     forgotten: int = 0
-    ids: frozenset[str] = frozenset()  # which release 0.1 doesn't give
+    ids: frozenset[str] = frozenset()  # which the first release doesn't give
     failure: str = ""
 
 

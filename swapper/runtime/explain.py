@@ -61,6 +61,8 @@ def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Ins
     if call.progress.phase == "slot" and call.progress.slot_request:
         reason, instance = call.progress.slot_request.waits_for, instances.get(call.model)
         is_behind = instance and instance.pool and instance.pool.scheduler.is_pool_full
+        if reason == FREE_SLOT and instance and not any(slot.busy for slot in instance.slots):
+            return PREPARING
         return POOL_ROOM if is_behind and reason == FREE_SLOT else reason
     turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
     if turn and turn.phase == "parked" and not turn.leaving:

@@ -79,7 +79,14 @@ def _check_keys(config: Config, report: Report) -> None:
         if config.api_keys[secret] != ApiKey.of(entry):
             report.error(here, "this key is listed again further down. Keep one of the two")
         if isinstance(entry, str):
+            if entry.startswith("key:"):
+                report.warn(
+                    here, "this is an admin's key that begins with `key:`. Is a space missing?"
+                )
             continue
+        earlier = map(ApiKey.of, config.key_entries[:index])
+        if entry.name and any(other.name == entry.name for other in earlier):
+            report.warn(f"{here}.name", "another key has this name, so the two can't be told apart")
         written = {p.removeprefix(f"{here}.") for p in report.places if p.startswith(f"{here}.")}
         for name in sorted(n for n in written if n.partition(".")[0] not in keys_of(ApiKey)):
             fix = nearest(name, keys_of(ApiKey)) or ". Use key, name, role and models"

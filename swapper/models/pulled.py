@@ -111,5 +111,7 @@ def find(name: str) -> Pulled | None:
 
 
 def not_pulled(name: str) -> str:
-    fix = "Use the program that fetched it, such as `hf cache rm`, or `ollama rm` with Ollama running"
+    fix = (
+        "Use the program that fetched it, such as `hf cache rm`, or `ollama rm` with Ollama running"
+    )
     return f"swapper deletes only what it has pulled, and it has not pulled {quote(name)}. {fix}."

@@ -39,16 +39,16 @@ class Caller:
 NOBODY = Caller(role="user", models=())  # on the routes that need no key
 
 
-def without_output(model: Json) -> Json:
-    """The cause of a failure comes from a server's output, which may hold anybody's text."""
-    return model | {"reason": _FAILED} if model["state"] == "failed" else model
+def without_reason(model: Json) -> Json:
+    """A reason may name another model, or quote a server's output, and so anybody's text."""
+    return model | {"reason": _FAILED if model["state"] == "failed" else ""}
 
 
 def status_for_user(status: Json, may_use: Callable[[str], bool]) -> Json:
     def own(models: list[Json]) -> list[Json]:
         return [model for model in models if may_use(model["id"])]
 
-    shown = {"models": [*map(without_output, own(status["models"]))], "unusable": {}}
+    shown = {"models": [*map(without_reason, own(status["models"]))], "unusable": {}}
     if "nodes" in status:
         shown["nodes"] = [n | {"url": "", "models": own(n["models"])} for n in status["nodes"]]
     return status | shown

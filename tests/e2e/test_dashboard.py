@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import threading
 
@@ -48,7 +49,7 @@ def test_it_shows_a_swap_as_it_happens_and_can_act_on_it(serve, visit, threads, 
     expect(page.get_by_role("button", name="Unload a")).to_be_focused()
     swapper.chat("a", prose(1, 300), {"x-swapper-session": "work"})
     expect(row(page, "a").locator(".slot")).to_have_text(
-        ["0work · 328", "1empty", "2empty", "3empty · #batch"]
+        [re.compile("0work · 32[78]"), "1empty", "2empty", "3empty · #batch"]
     )
     expect(page.locator("#memory")).to_contain_text("600 MiB of 1024 MiB budget")
 

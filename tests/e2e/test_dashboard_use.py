@@ -51,6 +51,7 @@ def test_it_says_when_its_figures_are_stale_and_recovers(serve, visit):
         expect(page.locator("#notice")).to_contain_text("swapper does not answer")
         mend()
         expect(page.locator("#connection")).to_have_text("Live")
+        expect(page.locator("#notice")).to_be_hidden()
     expect(page.locator("#requests")).to_have_text("No request has finished yet.")
     expect(page.locator("#log")).not_to_contain_text("a: loaded")
 

@@ -7,7 +7,7 @@ import socket
 import httpx
 import pytest
 
-from tests.support.servers import fake, run_cli, user, wait_until
+from tests.support.servers import fake, llama, run_cli, user, wait_until
 
 MIB = 1 << 20
 CAPPED = ["sh", "-c", 'ulimit -d 1500000; ulimit -t 30; exec "$@"', "sh"]  # KiB; CPU seconds
@@ -49,8 +49,8 @@ def test_the_count_of_a_bodys_parts(serve):
 
 
 def test_the_size_of_headers(serve):
-    swapper = serve({"a": fake()}, prefix=CAPPED)
-    assert swapper.http.get("/health", headers={"cookie": "x" * 100_000}).status_code == 200
+    swapper = serve({"a": llama()}, prefix=CAPPED)
+    assert swapper.chat("a", headers={"cookie": "x" * 100_000}).text
     for size in (140_000, 50 * MIB):
         reply = swapper.http.get("/health", headers={"cookie": "x" * size})
         assert refusal_of(reply) == (431, "limits.headerSize.")

@@ -33,6 +33,7 @@ _HOP_BY_HOP = frozenset(
 _NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-type"}
 _NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
 _SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
+_LONGEST_HEADER = 8000  # that llama-server takes
 _LONGEST_READ_REPLY = 8 << 20
 # By status, as not every dialect's errors have a code.
 _NODES_REFUSALS = {
@@ -142,6 +143,8 @@ class Exchange:
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
         dropped |= set() if target.may_keep_streams else {resumable.HEADER}
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
+        if lease and lease.server.capabilities:  # which would refuse, say, a browser's cookies
+            headers = [pair for pair in headers if sum(map(len, pair)) < _LONGEST_HEADER]
         headers += [(name.encode(), value.encode()) for name, value in own.items()]
         query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
         url = target.url + path + query if query else _parsed(target.url + path)

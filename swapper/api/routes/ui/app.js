@@ -5,8 +5,9 @@ import { seen, untilDue, update, updateSoon } from "./feed.js";
 import { clock } from "./format.js";
 import { updateLog } from "./log.js";
 import { models, pulls } from "./models.js";
+import { tell } from "./notice.js";
 import * as panels from "./panels.js";
-import { explain, hasKey, signOut, useKey } from "./server.js";
+import { NO_ANSWER, explain, hasKey, signOut, useKey } from "./server.js";
 import { timeline } from "./timeline.js";
 
 const isAdmin = () => seen.status.key.role === "admin";
@@ -36,6 +37,7 @@ function render() {
 }
 
 function setConnection(text, problem = "") {
+  if (seen.isStale && !problem && byId("notice-text").textContent === NO_ANSWER) tell("");
   seen.isStale = Boolean(problem);
   Object.assign(byId("connection"), { textContent: text, className: text === "Live" ? "live" : "" });
   const since = seen.status ? ` These figures are from ${clock(seen.status.now)}.` : "";

@@ -16,7 +16,12 @@ async function send(content) {
   log.scrollTop = log.scrollHeight;
   running = new AbortController();
   showRunning();
-  let answer = "";
+  let answer = "", reasoning = "", frame = 0;
+  // Reasoning shows until the answer begins. Drawing each token of a fast reply would freeze the page.
+  const draw = () => {
+    frame = 0;
+    keepingAtEnd(log, () => (reply.textContent = answer || reasoning));
+  };
   try {
     const body = { model: byId("chat-model").value, messages: turn, stream: true };
     const response = await ask(address("v1", "chat", "completions"), { method: "POST", body, signal: running.signal });
@@ -24,8 +29,8 @@ async function send(content) {
       if (event.error) throw new Error(event.error.message);
       const delta = event.choices?.[0]?.delta ?? {};
       answer += delta.content ?? "";
-      // Reasoning shows until the answer begins.
-      keepingAtEnd(log, () => (reply.textContent = answer || reply.textContent + (delta.reasoning_content ?? "")));
+      reasoning += delta.reasoning_content ?? "";
+      frame ||= requestAnimationFrame(draw);
     }
   } catch (error) {
     const note = error.name === "AbortError" ? h("p.quiet", {}, "Stopped.") : h("p.bad", {}, explain(error));

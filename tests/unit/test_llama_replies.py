@@ -52,7 +52,7 @@ def test_only_silence_is_reported_as_a_hang(respx_mock, error, silences):
     respx_mock.get("/slots").mock(side_effect=error)
     heard = []
     with pytest.raises(EngineError) as failed:
-        anyio.run(client(lambda: heard.append(1)).busy)
+        anyio.run(client(lambda: heard.append(1)).look)
     assert (failed.value.status, len(heard)) == (0, silences)
 
 

@@ -4,6 +4,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.support.builds import response_events
 from tests.support.servers import fake, follows_steps, llama, user, wait_until
 from tests.support.texts import prose
 
@@ -40,8 +41,7 @@ def chat(url, prompt):
 def responses(url, prompt):
     ask = {"model": "a", "input": prompt, "max_output_tokens": LENGTH}
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-    with client.responses.stream(**ask) as stream:
-        events = [*stream]
+    events = response_events(client, **ask)
     kinds, whole = [event.type for event in events], events[-1].response
     assert kinds.count("response.created") == kinds.count("response.output_item.added") == 1
     deltas = [event for event in events if event.type.endswith("text.delta")]

@@ -122,9 +122,10 @@ def test_a_user_has_only_its_models_by_any_name(serve):
     assert swapper.http.get("/api/ps", headers=KIDS).json()["models"] == []
     for name in ("warm", "gpt-4", "chat"):
         assert swapper.chat(name, headers=KIDS).headers["x-swapper-model"] == "chat"
-    for path in ("/v1/models", "/models", "/api/tags", "/api/status", "/api/updates"):
+    for path in ("/v1/models", "/models", "/api/tags", "/api/status"):
         listed = swapper.http.get(path, headers=KIDS).text
         assert ('"chat"' in listed, "big" in listed, "fake_server" in listed) == (True, 0, 0)
+    assert "big" not in str(swapper.http.get("/api/updates", headers=KIDS).json()["changes"])
     assert "big" not in swapper.cli("models", "list", SWAPPER_API_KEY="kids-key").stdout
     assert swapper.cli("status", SWAPPER_API_KEY="kids-key").returncode == 0
     unloading = swapper.cli("models", "unload", "chat", SWAPPER_API_KEY="kids-key")

@@ -4,6 +4,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.support.builds import response_events
 from tests.support.servers import fake, llama, llama_command, user, wait_until
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -27,8 +28,8 @@ def streams(swapper, model, **options):
             return "".join(event.delta for event in stream if event.type == "content.delta")
 
     def responses():
-        with ours.responses.stream(model=model, input="Hi", max_output_tokens=5) as stream:
-            return stream.get_final_response().output_text
+        events = response_events(ours, model=model, input="Hi", max_output_tokens=5)
+        return events[-1].response.output_text
 
     def messages():
         with theirs.messages.stream(**ask) as stream:

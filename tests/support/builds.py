@@ -13,3 +13,12 @@ def script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return path
+
+
+def response_events(client, **ask):
+    """Build 9222's events lack the indexes that the SDK's stream helper needs."""
+    stream = (
+        client.responses.create(stream=True, **ask) if IS_OLD else client.responses.stream(**ask)
+    )
+    with stream as events:
+        return [*events]

@@ -54,8 +54,9 @@ def test_the_size_of_headers(serve):
     for size in (140_000, 50 * MIB):
         reply = swapper.http.get("/health", headers={"cookie": "x" * size})
         assert refusal_of(reply) == (431, "limits.headerSize.")
-    many = [(f"x-{number}", "1") for number in range(20_000)]
-    assert swapper.http.get("/health", headers=many).status_code == 431
+    with swapper.connection() as client:
+        client.sendall(b"GET /health HTTP/1.1\r\n" + b"x-small: 1\r\n" * 20_000 + b"\r\n")
+        assert client.recv(12) == b"HTTP/1.1 431"
     with swapper.connection() as client, pytest.raises(ConnectionError):
         client.sendall(
             b"POST /v1/embeddings HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\ntrailer: "

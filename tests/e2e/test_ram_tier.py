@@ -71,7 +71,7 @@ def test_what_is_left_when_the_watchdog_dies_too_goes_at_the_next_start(serve, r
     for swapper in (killed, other):
         take_turns(swapper, [user(PROMPT)], 1)
     (ram / "swapper-snapshots-mine").mkdir()
-    link = next(killed.snapshot_dir.iterdir()) / "0123456789abcdef.ram"
+    link = next(killed.snapshot_dir.glob("*/")) / "0123456789abcdef.ram"
     link.symlink_to(next(ram.glob("*/*/*.kv")))
     killed.process.send_signal(signal.SIGSTOP)
     for process in (children := killed.descendants()):

@@ -163,7 +163,7 @@ class Soak:
             return (await http.get(path, headers=key)).raise_for_status().json()
 
         while True:
-            await asyncio.sleep(self.faults_every)
+            await asyncio.sleep(2)
             status, everyones = await get("/api/status"), await get("/api/status", None)
             theirs = (await get(f"/api/sessions?key={other}", None))["sessions"]
             sessions = (await get("/api/sessions"))["sessions"]

@@ -54,25 +54,23 @@ class Names:
 
     def may_use(self, caller: Caller, name: str) -> bool:
         """A name that the key lists, or one that leads only to models that it lists."""
-        config, listed = self._runtime.config, caller.models
-        if listed is None or name in listed:
+        if (listed := caller.models) is None or name in listed:
             return True
-        ids = {t.id for other in listed if (t := config.destination(other, patterns=False))}
-
-        def is_listed(target: str) -> bool:
-            id = found.id if (found := config.destination(target)) else target
-            return id in ids or any(fnmatchcase(id, pattern) for pattern in listed)
-
-        return all(map(is_listed, self.targets(name)))
+        find = self._runtime.config.destination
+        ids = (found.id if (found := find(target)) else target for target in self.targets(name))
+        return all(self._is_among(id, listed, listed) for id in ids)
 
     def may_reach(self, caller: Caller, id: str) -> bool:
         """Whether a name that the key lists leads to this model. No profile renames `id`."""
         if caller.models is None:
             return True
         names = {*caller.models, *(t for name in caller.models for t in self.targets(name))}
+        return id in names or self._is_among(id, names, caller.models)
+
+    def _is_among(self, id: str, names: Collection[str], patterns: Collection[str]) -> bool:
         found = (self._runtime.config.destination(name, patterns=False) for name in names)
-        ids = names | {model.id for model in found if model}
-        return id in ids or any(fnmatchcase(id, pattern) for pattern in caller.models)
+        is_named = any(model.id == id for model in found if model)
+        return is_named or any(fnmatchcase(id, pattern) for pattern in patterns)
 
     def check(self, caller: Caller, name: str, *, is_id: bool = False) -> None:
         """Raises Refusal, which doesn't tell whether there is such a model."""

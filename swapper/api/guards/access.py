@@ -34,7 +34,7 @@ from swapper.system.hashing import key_digest
 
 RawHeaders = list[tuple[bytes, bytes]]
 # Health, and the way to static files.
-OPEN_PATHS: tuple[str, ...] = (
+OPEN_PATHS = (
     "/health",
     "/v1/health",
     "/wol-health",
@@ -42,8 +42,9 @@ OPEN_PATHS: tuple[str, ...] = (
     "/favicon.ico",
     "/upstream",
     "/ui",
+    "/ollama",
+    "/ollama/",
 )
-OPEN_PATHS += ("/ollama", "/ollama/")
 # No web page can have these origins. Tauri uses the last on Windows.
 _DESKTOP_APP = re.compile(
     r"(app|tauri|capacitor|vscode-webview|vscode-file)://[^/\s]*|https?://tauri\.localhost"

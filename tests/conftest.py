@@ -46,7 +46,7 @@ def pytest_sessionstart(session):
 
 @pytest.fixture
 def serve(tmp_path, request):
-    """Starts swapper. A traceback in its log fails the test."""
+    """Starts swapper. Any fault of its own fails the test."""
     started, ram = [], not request.node.get_closest_marker("disk_only")
 
     def start(models=None, *, folder=None, args=None, env=None, key=None, prefix=(), **config):
@@ -59,7 +59,7 @@ def serve(tmp_path, request):
     for swapper in started:
         swapper.close()
         print(swapper.log[-6000:])
-    assert not any("Traceback" in swapper.log for swapper in started)
+    assert [fault for swapper in started for fault in swapper.faults()] == []
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def cluster(tmp_path):
     cluster.close()
     for node in cluster.nodes:
         print(node.name, node.log[-3000:])
-    assert not any("Traceback" in node.log for node in cluster.nodes)
+    assert [fault for node in cluster.nodes for fault in node.faults()] == []
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 MODELS = ROOT / ".local/models"
 FAKE = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_server.py"))])
 PATIENCE = 60
+FAULT = re.compile(r"(?:Traceback|goes on after a fault).*")
 # With it, the server finds where a tiny model's user messages start, and puts checkpoints there.
 SEES_MESSAGES = "--override-kv tokenizer.ggml.add_space_prefix=bool:false"
 
@@ -235,6 +236,7 @@ class Swapper(Server):
     def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=(), ram=True):
         self.has_ram_tier, self._is_plain = ram, not (env or prefix)
         self.folder, self.key, self.prefix, self._reader = folder, key, prefix, None
+        self._earlier_logs = []
         folder.mkdir(parents=True, exist_ok=True)
         self.config_path, self.start_port = folder / "swapper.yaml", free_port()
         self.snapshot_dir = folder / "cache/swapper/snapshots"
@@ -261,6 +263,7 @@ class Swapper(Server):
     def start(self):
         if self._reader:  # or the end of the last run's output would count as this one's
             self._reader.join(PATIENCE)
+            self._earlier_logs.append(self.log)
         self.lines, self._heard = [], threading.Condition()
         self.process = self._spawn(list(map(str, self.args)))
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -292,6 +295,10 @@ class Swapper(Server):
     @property
     def log(self):
         return "".join(filter(None, self.lines))
+
+    def faults(self):
+        """Of all its runs. One that the system caused, such as a full disk, has no traceback."""
+        return FAULT.findall("".join([*self._earlier_logs, self.log]))
 
     def wait_for_log(self, pattern):
         with self._heard:

@@ -19,6 +19,7 @@ import psutil
 
 from tests.support.disks import ram_taken, small_disk
 from tests.support.servers import (
+    FAULT,
     Bare,
     Swapper,
     assistant,
@@ -252,7 +253,7 @@ class Soak:
                 self.problems.append("the budget was exceeded")
             if (size := ram_taken(self.ram)) > RAM_TIER:
                 self.problems.append(f"the RAM tier took {size}")
-            if any("Traceback" in (line or "") for line in self.swapper.lines[-200:]):
+            if any(FAULT.search(line or "") for line in self.swapper.lines[-200:]):
                 self.left = 0
             self.samples.append(self.process.memory_info().rss)
             await asyncio.sleep(0.1)
@@ -298,8 +299,8 @@ class Soak:
             self.problems.append("it did not stop cleanly")
         if list(self.ram.iterdir()) or "violation" in self.record.read_text():
             self.problems.append("RAM is not empty, or a stand-in was parked or asked wrongly")
-        if "Traceback" in self.swapper.log:
-            self.problems.append(self.swapper.log[self.swapper.log.index("Traceback") :][:20000])
+        if fault := FAULT.search(self.swapper.log):
+            self.problems.append(self.swapper.log[fault.start() :][:20000])
         quarter = len(self.samples) // 4
         return {
             "seconds": round(seconds),

@@ -94,6 +94,7 @@ class Model(Section):
     cpu_fallback: bool = key(False, "If it can't fit even alone, put fewer layers on the GPU.")
     slot_tags: dict[str, SlotTag] = key({}, "Slots reserved for requests that carry a tag.")
     rewrite_container: bool = key(True, "Add the slot folder to a docker run or podman run.")
+    open_port: bool = key(False, "Its own port answers anyone, as a bare llama-server's does.")
     park: Literal["vllm", "sglang", "comfyui"] | ParkRoutes | None = key(
         None, "How its server frees the GPU and keeps running, so that it needn't be stopped."
     )
@@ -103,7 +104,7 @@ class Model(Section):
     def launch(self) -> tuple[object, ...]:
         """What a running process can't take on without a restart."""
         command = self.cmd, self.cmd_stop, self.env, self.rewrite_container, self.park
-        return *command, self.proxy, self.check_endpoint
+        return *command, self.proxy, self.check_endpoint, self.open_port
 
     @property
     def fixed_address(self) -> str | None:

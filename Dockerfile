@@ -12,7 +12,9 @@ RUN UV_PYTHON_INSTALL_DIR=/opt/python uv venv --python 3.12 /opt/swapper \
     && uv pip install --no-cache --python /opt/swapper /src \
     && rm -r /src
 
+# The base image would have each model's server listen on all addresses.
 ENV PATH=/opt/swapper/bin:/app:$PATH \
+    LLAMA_ARG_HOST=127.0.0.1 \
     LD_LIBRARY_PATH=/app:$LD_LIBRARY_PATH \
     XDG_CACHE_HOME=/data/cache \
     XDG_STATE_HOME=/data/state

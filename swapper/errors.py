@@ -34,13 +34,25 @@ STATUS = {
     "paused": 503,
     "model_never_fits": 507,
 }
+ASK_AN_ADMIN = "An admin can read the cause in the log."
 
 
 class Refusal(Exception):
-    def __init__(self, code: str, message: str, *, retry_after: float | None = None) -> None:
+    def __init__(
+        self, code: str, message: str, *, retry_after: float | None = None, for_users: str = ""
+    ) -> None:
+        """`for_users` stands in for a message that may hold a path or a server's output."""
         super().__init__(message)
-        self.code, self.message, self.retry_after = code, message, retry_after
+        self.code = code
+        self.message = message
+        self.retry_after = retry_after
         self.status = STATUS[code]
+        self._for_users = for_users
+
+    def as_told(self, *, to_admin: bool) -> "Refusal":
+        if to_admin or not self._for_users:
+            return self
+        return Refusal(self.code, self._for_users, retry_after=self.retry_after)
 
 
 class CommandError(Exception):
@@ -74,6 +86,12 @@ def pause_end(until: float | None) -> str:
 
 def internal_error(fault: str) -> Refusal:
     return Refusal("internal_error", f"This failed through {fault}. See swapper's log.")
+
+
+def model_failed(model: str, cause: str, retry_after: float | None = None) -> Refusal:
+    """The cause may quote the server's output, and so any key's text."""
+    for_users = f'Model "{model}" has failed. {ASK_AN_ADMIN}'
+    return Refusal("model_failed", cause, retry_after=retry_after, for_users=for_users)
 
 
 def not_loaded(model: str) -> Refusal:

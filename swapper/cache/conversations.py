@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from swapper.cache.prompts import Prompt
+from swapper.cache.prompts import Prompt, read_prompt
 from swapper.engines.capabilities import Fields
 
 
@@ -24,6 +24,13 @@ class Conversation:
     choices: int = 1
     is_streamed: bool = False
     can_continue: bool = False  # its stream, from what has been sent of it
+    takes_any_slot: bool = False  # its route can't name one, and it leaves its prompt there
+
+    @classmethod
+    def in_any_slot(cls) -> "Conversation":
+        """For a request such as a transcription, whose prompt only the server knows."""
+        nothing = read_prompt("completion", lambda name: None)
+        return cls(nothing, use_cache=False, takes_any_slot=True)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def describe(status: dict[str, Any], url: str) -> str:
     if status.get("paused"):
         end = pause_end(status["paused_until"])
         parts[0] += f"\nIt is paused {end}, and refuses requests. `swapper resume` ends the pause."
+    if open_ports := [model["id"] for model in status["models"] if model["open_port"]]:
+        parts[-1] += f"\nThese answer anyone on their own port: {printable(', '.join(open_ports))}."
     if "nodes" in status:
         nodes = list(map(_node, status["nodes"]))
         parts.append(table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), nodes))

@@ -12,15 +12,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import httpx
+
 from swapper.config.types import Model
 from swapper.engines import failures
-from swapper.engines.capabilities import Capabilities, Fields, Lora, Slots
+from swapper.engines.access import Access, Keys, try_port
+from swapper.engines.capabilities import Ability, Capabilities, EngineError, Fields, Lora, Slots
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in
 from swapper.engines.message_order import Order
 from swapper.engines.origin import Origin, Parts
+from swapper.engines.settings import Setting
 from swapper.system.devices import Device, gpus_of
 from swapper.system.hashing import digest
+from swapper.system.transport import fetch
 
 Kind = Literal["chat", "embedding", "reranker", "other"]
 _CONTEXT_FLAG = re.compile(r"--(?:max[-_]model[-_]len|context[-_]length)[ =](\d{1,9})(?!\S)")
@@ -50,7 +55,7 @@ class About:
 @dataclass
 class Server:
     url: str
-    auth: dict[str, str]  # the headers that it asks for, if it has a key of its own
+    access: Access = field(default_factory=Access)
     capabilities: Capabilities | None = None  # None: requests are only relayed to it
     slots: Slots | None = None
     shares_streams: bool = False  # it would give a stream to anyone who knows its name
@@ -77,8 +82,22 @@ class Server:
         """Whether `request_fields` get through its own translation of /v1/messages that way."""
         return False
 
-    async def after_request(self, path: str) -> None:
-        """A client's request may have changed the server's settings."""
+    async def apply(self, setting: Setting) -> None:
+        """Send it what a client has sent to one of its earlier processes. Raises EngineError."""
+        headers = dict(self.access.auth)
+        if setting.content_type:
+            headers["content-type"] = setting.content_type
+        url = self.url + setting.path
+        try:
+            reply = await fetch(httpx.Request("POST", url, headers=headers, content=setting.body))
+        except httpx.HTTPError:
+            raise EngineError(f"it did not answer {setting.path}") from None
+        if not reply.is_success:
+            raise EngineError(f"it gave {reply.status_code}", reply.status_code)
+        await self.note_setting(setting)
+
+    async def note_setting(self, setting: Setting) -> None:
+        """The server has just accepted it."""
 
 
 class Engine:
@@ -152,6 +171,10 @@ class Engine:
     def about(self) -> About:
         return About()
 
+    def abilities(self) -> frozenset[Ability] | None:
+        """If its files show them. The running server's `Capabilities` tell better."""
+        return None
+
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
         return None
 
@@ -182,7 +205,14 @@ class Engine:
 
     async def connect(self, started: ReadyProcess) -> Server:
         """Raises EngineError."""
-        return Server(started.url, {})
+        return Server(started.url)
+
+    async def try_port(self, started: ReadyProcess) -> Access:
+        """Test who gets in at the server's own port."""
+        return await try_port(started.url, Keys())
+
+    def how_to_close_port(self, server: Server) -> str:
+        return "Give its server a key of its own, or let it listen only where swapper reaches it"
 
     def downloads(self, pid: int) -> dict[Path, int]:
         """The sizes of the files that it is fetching before it loads."""
@@ -193,7 +223,7 @@ class Engine:
         return "" if launch.fingerprint == self.fingerprint() else "one of its files"
 
     def origin(self, capabilities: Capabilities) -> Origin:
-        """Snapshots are shared only by servers for which its identity is equal."""
+        """Snapshots are shared only by servers for which its identity is equal. Raises Unseen."""
         server = {"the server": capabilities.identity}
         return Origin(self.model.id, self.cache_parts() or {}, server)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 Lora = tuple[float, ...]  # a scale for each loaded adapter
 Fields = Mapping[str, Any]  # of a JSON request
+Ability = Literal["tools", "image", "audio", "video"]  # to take these in a chat
 CONTINUE_FINAL_MESSAGE: Fields = {"continue_final_message": True, "add_generation_prompt": False}
 
 
@@ -46,6 +47,7 @@ class Capabilities:
     ram_cache: Literal["off", "on", "stuck on"] = "off"
     resumes_streams: bool = False
     continues_replies: bool = False  # given the start of one, it streams the rest
+    abilities: frozenset[Ability] = frozenset()
     sleeps_after: int | None = None
     longest_reply: int | None = None
     fingerprint: str = ""  # of its command and files, when it was started

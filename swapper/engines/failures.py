@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 OUT_OF_MEMORY = re.compile(
     r"failed to allocate|unable to allocate|out of memory|OutOf(Device|Host)Memory|bad_alloc"
@@ -10,16 +11,42 @@ OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 NO_COMMAND = "it has no `cmd` in the config. Add one."
+IN_THE_BACKGROUND = (
+    "A command must keep running for as long as its server does. If it starts that in the "
+    "background, remove the `&`, `nohup` or `-d`, or end the script with `wait`."
+)
+# llama.cpp goes on after these.
+_HARMLESS_SHORTAGE = re.compile(r"pinned memory|mlock|munlock|madvise", re.IGNORECASE)
 _ANY_ERROR = re.compile(r"error|failed|fatal|abort|assert", re.IGNORECASE)
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]{8,} [A-Z] ")
 
 
-def ran_out_on_host(output: str) -> bool | None:
-    """Whether it was RAM and not a GPU, if the output says."""
-    lines = " ".join(line for line in output.splitlines() if OUT_OF_MEMORY.search(line))
-    if re.search(r"cuda(?!_Host)|rocm|hipMalloc|vulkan|OutOfDevice", lines, re.IGNORECASE):
-        return False
-    return True if "CPU" in lines else None
+@dataclass(frozen=True)
+class OutOfMemory:
+    """The server has said so."""
+
+    on_host: bool | None  # in RAM, and not on a GPU. None if it didn't say
+
+
+@dataclass(frozen=True)
+class Killed:
+    """By SIGKILL, which is how the kernel ends a process when RAM runs out, without a word."""
+
+
+def shortage_in(output: str, exit_code: int | None) -> OutOfMemory | Killed | None:
+    """Whether a load has failed for want of memory, or may have."""
+    lines = (line for line in output.splitlines() if not _is_harmless(line))
+    said = " ".join(filter(OUT_OF_MEMORY.search, lines))
+    if re.search(r"cuda(?!_Host)|rocm|hipMalloc|vulkan|OutOfDevice", said, re.IGNORECASE):
+        return OutOfMemory(on_host=False)
+    if said:
+        return OutOfMemory(on_host=True if "CPU" in said else None)
+    # A shell, or a container's client, passes a signal on as 128 and its number.
+    return Killed() if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
+
+
+def _is_harmless(line: str) -> bool:
+    return bool(OUT_OF_MEMORY.search(line) and _HARMLESS_SHORTAGE.search(line))
 
 
 def describe_exit(code: int) -> str:
@@ -31,7 +58,7 @@ def describe_exit(code: int) -> str:
 def explain(output: str, known: Mapping[str, str]) -> str:
     """A sentence or two on the likeliest cause. `known` has advice by the pattern of a line."""
     lines = [_LOG_PREFIX.sub("", line).strip()[:400] for line in output.splitlines()]
-    lines = [line for line in lines if line]
+    lines = [line for line in lines if line and not _is_harmless(line)]
     for pattern, advice in known.items():  # the telling line is seldom the last one
         if line := next((line for line in lines if re.search(pattern, line, re.I)), None):
             return f"It said: {line.rstrip('.')}. {advice}."

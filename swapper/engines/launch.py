@@ -36,6 +36,7 @@ class Launch:
     health_path: str | None
     own_port: int | None  # the local port that it opens; None if it may lead to a running server
     fingerprint: str = ""
+    key: str | None = None  # for its health check, which may be a route that needs one
 
 
 @dataclass(frozen=True)

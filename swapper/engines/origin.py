@@ -8,6 +8,11 @@ from swapper.system.hashing import digest
 
 Parts = dict[str, str]  # a digest of each thing that shapes a cache, by its name in a sentence
 ORDER = "the order of its flags"
+IMAGE = "the container's image"  # which the snapshots of releases up to 0.1.0 don't name
+
+
+class Unseen(Exception):
+    """Something that shapes a server's caches is out of sight. It completes "swapper can't see"."""
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -20,7 +25,13 @@ class Origin(msgspec.Struct, frozen=True):
         return digest(self.command, self.server)
 
     def matches(self, other: "Origin | None") -> bool:
-        return other is not None and (self.command, self.server) == (other.command, other.server)
+        """Whether this server may take a snapshot of the other's."""
+        if other is None or self.command != other.command:
+            return False
+        ours = dict(self.server)
+        if IMAGE not in other.server:
+            ours.pop(IMAGE, None)
+        return ours == other.server
 
 
 def changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -148,7 +148,7 @@ def parking_for(model: Model) -> Parking | None:
 
 async def _call(server: Server, method: str, path: str, body: str = "") -> dict[str, Any]:
     """The reply, if that is a JSON object."""
-    headers = {**server.auth, **({"content-type": "application/json"} if body else {})}
+    headers = {**server.access.auth, **({"content-type": "application/json"} if body else {})}
     try:
         reply = await fetch(httpx.Request(method, server.url + path, headers=headers, content=body))
     except httpx.HTTPError:

@@ -25,13 +25,13 @@ class Readiness:
     def look_now(self) -> None:
         self._hint.set()
 
-    async def wait(self, url: str, path: str | None) -> str:
+    async def wait(self, url: str, path: str | None, auth: dict[str, str] | None = None) -> str:
         """Returns the form of the address that answered."""
         candidates, began = local_forms(url), time.monotonic()
         while path is not None:
             self._hint = anyio.Event()
             for candidate in candidates:
-                status = await health(candidate + path, timeout=10)
+                status = await health(candidate + path, timeout=10, auth=auth)
                 if status == 200:
                     return candidate
                 if status is not None:

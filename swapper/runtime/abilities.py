@@ -26,3 +26,12 @@ def kind_of(model: Model, history: History) -> Kind | None:
         return "other"
     is_chat = history.chatted_at or said.tools or said.outputs
     return engine_for(model).kind() or ("chat" if is_chat else None)
+
+
+def abilities_of(model: Model, history: History) -> frozenset[str] | None:
+    """What it takes in a chat, beside text. None if neither its server nor the config tells."""
+    said = {*model.capabilities.inputs, *["tools"] * model.capabilities.tools}
+    found = history.capabilities.abilities if history.capabilities else history.abilities
+    if found is None and not said:
+        return None
+    return frozenset({*said, *(found or ())})

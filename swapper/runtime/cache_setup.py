@@ -11,7 +11,7 @@ from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.snapshots.slot_folder import SlotFolder
 from swapper.engines.base import Engine, Server
 from swapper.engines.launch import Launch, Setup, uses_slot_dir
-from swapper.engines.origin import Origin
+from swapper.engines.origin import Origin, Unseen
 from swapper.runtime import snapshot_identity
 from swapper.runtime.history import History, why_no_snapshots
 from swapper.runtime.services import Services
@@ -80,7 +80,11 @@ class CacheSetup:
             if not store.problem():  # else the next start may do better
                 self._history.cannot_save = found.no_snapshots_reason
             return found.no_snapshots_reason
-        names = await snapshot_identity.identify(store, self._engine, found, portable=portable)
+        try:
+            names = await snapshot_identity.identify(store, self._engine, found, portable=portable)
+        except Unseen as unseen:
+            cause = f"swapper can't see {unseen}, so it could restore a cache that no longer fits"
+            return f"{cause}. Run its server as swapper's user, or let swapper use `docker exec`"
         self._history.identity, self._origin, _ = names
         if file := await run_sync(self._engine.changed_since, launch):
             return f"{file} changed while it was loading. Keep it as it is from start to start"

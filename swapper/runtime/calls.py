@@ -58,6 +58,7 @@ class Call:
     conversation: Conversation | None = None
     ttl: float | None = None  # how long its model is to stay loaded afterwards
     key_name: str = ""
+    is_admins: bool = False  # else it is told no path, and nothing of a server's output
     started: float = field(default_factory=time.time)
     arrived_at: float = field(default_factory=time.monotonic)
     progress: Progress = field(default_factory=Progress)

@@ -1,6 +1,6 @@
 """The files of llama.cpp's own chat page, from its program, which is run with no model."""
 
-import secrets
+import contextlib
 import time
 
 import anyio
@@ -10,53 +10,83 @@ from swapper.engines import chat_page_command
 from swapper.errors import Refusal
 from swapper.runtime.services import Services
 from swapper.system.ports import choose_port
-from swapper.system.process import Child, Command
+from swapper.system.process import Child
 from swapper.system.transport import fetch, health
 
-IDLE, PATIENCE = 60, 20  # seconds
+IDLE = 60  # seconds after which the program is stopped
+PATIENCE = 20  # seconds for it to start, and to answer
+
+
+class _Helper:
+    """One process of that program."""
+
+    def __init__(self, port: int) -> None:
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.used_at = time.monotonic()
+        self.has_started = anyio.Event()  # or has failed to
+        self.has_ended = anyio.Event()
+        self.life = anyio.CancelScope()
 
 
 class ChatPage:
     def __init__(self, services: Services) -> None:
-        self._services, self._starting = services, anyio.Lock()
-        self._url, self._used_at = "", 0.0
+        self._services = services
+        self._helper: _Helper | None = None
 
     async def get(self, path: str, encodings: str) -> httpx.Response:
-        """Raises Refusal."""
-        self._used_at = time.monotonic()
-        async with self._starting:
-            if not self._url:
-                started = anyio.Event()
-                self._services.jobs.start("serving the chat page", self._run, started)
-                await started.wait()
-        try:
-            request = httpx.Request("GET", self._url + path, headers={"accept-encoding": encodings})
-            return await fetch(request)
-        except (httpx.HTTPError, httpx.InvalidURL):
-            message = "llama-server did not give its chat page. `swapper doctor` checks it."
-            raise Refusal("model_failed", message) from None
+        """A helper that has died or hangs is replaced at once. Raises Refusal."""
+        headers = {"accept-encoding": encodings}
+        for _ in range(2):
+            helper = self._running_helper()
+            await helper.has_started.wait()
+            with (
+                anyio.move_on_after(PATIENCE),
+                contextlib.suppress(httpx.HTTPError, httpx.InvalidURL),
+            ):
+                if not helper.life.cancel_called:
+                    return await fetch(httpx.Request("GET", helper.url + path, headers=headers))
+            helper.life.cancel()
+            await helper.has_ended.wait()
+        message = "llama-server did not give its chat page. `swapper doctor` checks it."
+        raise Refusal("model_failed", message)
 
-    async def _run(self, started: anyio.Event) -> None:
-        config, child = self._services.config, None
-        port = choose_port(max(config.start_port, *config.ports, 0) + 1, (), config.ports)
-        command = Command(chat_page_command(port, secrets.token_hex(16)), {})
+    def _running_helper(self) -> _Helper:
+        if self._helper is None or self._helper.has_ended.is_set():
+            config = self._services.config
+            after_the_models = max(config.start_port, *config.ports, 0) + 1
+            self._helper = _Helper(choose_port(after_the_models, (), config.ports))
+            self._services.jobs.start("serving the chat page", self._run, self._helper)
+        self._helper.used_at = time.monotonic()
+        return self._helper
+
+    async def _run(self, helper: _Helper) -> None:
         try:
-            child = await Child.spawn(command, self._services.watchdog)
+            with contextlib.suppress(OSError):  # `get` says so
+                child = await Child.spawn(chat_page_command(helper.port), self._services.watchdog)
+                try:
+                    await self._keep_while_used(helper, child)
+                finally:
+                    await child.close()
+        finally:
+            helper.life.cancel()
+            helper.has_started.set()
+            helper.has_ended.set()
+
+    @staticmethod
+    async def _keep_while_used(helper: _Helper, child: Child) -> None:
+        async def notice_exit() -> None:
+            await child.wait()
+            helper.life.cancel()
+
+        with helper.life:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(child.read_output, lambda lines: None)
+                tasks.start_soon(notice_exit)
                 with anyio.move_on_after(PATIENCE):
-                    while child.exit_code is None and not self._url:
-                        if await health(f"http://127.0.0.1:{port}/health", timeout=1) == 200:
-                            self._url = f"http://127.0.0.1:{port}"
+                    while await health(f"{helper.url}/health", timeout=1) != 200:
                         await anyio.sleep(0.02)
-                started.set()
-                while self._url and (left := self._used_at + IDLE - time.monotonic()) > 0:
+                helper.has_started.set()
+                while (left := helper.used_at + IDLE - time.monotonic()) > 0:
                     await anyio.sleep(left)
-                tasks.cancel_scope.cancel()
-        except OSError:
-            pass  # `get` says so
-        finally:
-            self._url = ""
-            started.set()
-            if child:
-                await child.close()
+                helper.life.cancel()

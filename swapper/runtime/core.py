@@ -12,10 +12,12 @@ from collections import Counter, defaultdict
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.to_thread import run_sync
 
 from swapper.cache.slots.messages import DrainChanged
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Config, Model
+from swapper.engines import engine_for
 from swapper.errors import Refusal
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings, order_warnings
@@ -146,6 +148,7 @@ class Core:
         for model in list(map(self.as_run, self.config.models)):
             history = self.histories[model.id]
             history.doubt = await snapshot_identity.survey(self.store, model)
+            history.abilities = await run_sync(engine_for(model).abilities)
 
     def _for_scheduler(self) -> tuple[list[Spec], Limits]:
         models = map(self.as_run, self.config.models)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING
 from swapper.config.types import Model
 from swapper.config.units import format_size
-from swapper.errors import Refusal, shutting_down, unknown
+from swapper.errors import Refusal, model_failed, shutting_down, unknown
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
 from swapper.runtime.calls import Call
@@ -23,10 +23,10 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
         return unknown("model", name, [n for n, m in scheduler.models.items() if not m.removed])
     model = scheduler.models[name]
     if (pause := model.retry_at - now) <= 0:
-        return Refusal("model_failed", failure)
+        return model_failed(name, failure)
     cause = f"{failure} It has failed {model.failures} times in a row"
     message = f"{cause}, so swapper will not start it again for {max(pause, 1):.0f} s."
-    return Refusal("model_failed", message, retry_after=pause)
+    return model_failed(name, message, retry_after=pause)
 
 
 def never_fits(model: Model, scheduler: Scheduler, accountant: Accountant) -> Refusal:

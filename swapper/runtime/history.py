@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from swapper.cache.stats import CacheStats
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
-from swapper.engines.capabilities import Capabilities
+from swapper.engines.capabilities import Ability, Capabilities
+from swapper.engines.settings import Setting
 from swapper.runtime.sizing import Sizing
 from swapper.telemetry.log import Tail
 
@@ -15,7 +16,10 @@ class History:
     stats: CacheStats = field(default_factory=CacheStats)
     output: Tail = field(default_factory=Tail)
     capabilities: Capabilities | None = None
+    abilities: frozenset[Ability] | None = None  # by its files, if they can be read
     slot_tags: dict[int, frozenset[str]] = field(default_factory=dict)  # set at run time
+    settings: list[Setting] = field(default_factory=list)  # that clients have given its server
+    is_port_open: bool | None = None  # to anyone, at its latest start
     sizing: Sizing = field(default_factory=Sizing)
     previous_sizing: Sizing | None = None  # to go back to, until the new one has loaded
     resize_failure: str = ""

@@ -19,6 +19,7 @@ from swapper.cache.slots.state import Slot
 from swapper.config.types import Model
 from swapper.config.units import format_duration
 from swapper.engines import engine_for, failures
+from swapper.engines.access import bearer
 from swapper.engines.base import Server
 from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess
@@ -42,6 +43,7 @@ from swapper.telemetry.log import Tail
 
 SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 MEASURING_INTERVAL = 1.0
+SHORTEST_SECRET = 16  # a shorter key of the command's own could be an ordinary word
 LAST_GRACE = 2  # for saving, and again for stopping, once the user won't wait any longer
 
 Asked = Literal["serve", "park", "stop"]
@@ -59,7 +61,7 @@ class Instance:
         self.model, self.port, self.history, self.services = model, port, history, services
         self.started_at = time.monotonic()
         self.ready_at: float | None = None
-        self.engine, self.server = engine_for(model), Server("", {})
+        self.engine, self.server = engine_for(model), Server("")
         self.pool: SlotPool | None = None
         self._leases = 0
         self.owners: set[str] = set()  # whose prompts the process has seen
@@ -70,8 +72,11 @@ class Instance:
         self._failed = anyio.Event()  # set once `failure` says why
         self.gone = anyio.Event()
         self._health_path: str | None = None
+        self._started: ReadyProcess | None = None
+        self._key: str | None = None  # for its health checks
         self.output, self.download = Tail(), Download()
         self._own_port: int | None = None
+        self._acquainting = anyio.Lock()
         self._used = anyio.Event()
         self._load_seconds = 0.0
         self._purpose, self._caches = purpose, CacheSetup(self.engine, history, services)
@@ -131,7 +136,8 @@ class Instance:
     async def wait_for_failure(self) -> str | None:
         """After a broken connection: what has happened to the server, if it is at fault."""
         path = self._health_path
-        if self.failure or not path or await health(self.server.url + path, timeout=2) != 200:
+        auth = self.server.access.auth
+        if self.failure or not path or await health(self.server.url + path, 2, auth) != 200:
             with anyio.move_on_after(1):  # its sockets close a moment before its exit is reported
                 await self._failed.wait()
         return self.failure
@@ -175,6 +181,7 @@ class Instance:
             loaded_at = time.monotonic()
             download_seconds = max(0.0, self.download.advanced_at - self.started_at)
             self._load_seconds = loaded_at - self.started_at - download_seconds
+            self.history.sizing.note_load(self.model, self.services.accountant)
             if self.services.accountant.must_measure_first(self.model):
                 with events.containing_faults("measuring memory"):
                     await self._measure()
@@ -271,6 +278,7 @@ class Instance:
             launch = replace(launch, command=replace(launch.command, env=env))
         await services.store.room.give_way()
         meter, self._own_port = await services.accountant.open(model), port
+        self._key = launch.key
         try:
             self.child = await Child.spawn(launch.command, services.watchdog)
             meter.pid = self.child.pid
@@ -283,10 +291,14 @@ class Instance:
         with anyio.move_on_after(config.health_check_timeout) as loading:
             look = partial(self.engine.downloads, self.child.pid)
             async with self.download.extending(loading, config.health_check_timeout, look):
-                url = await self._readiness.wait(launch.url, launch.health_path)
+                url = await self._readiness.wait(launch.url, launch.health_path, bearer(launch.key))
             patience = max(config.stall_timeout, HEALTH_PATIENCE) if config.stall_timeout else None
             started = ReadyProcess(setup, launch, self.child.pid, url, patience, self._give_up)
-            self.server, self._health_path = await self.engine.connect(started), launch.health_path
+            self.server = await self.engine.connect(started)
+            self._started = started
+            self._health_path = launch.health_path
+            if launch.health_path:
+                await self._get_acquainted(started)
         if loading.cancelled_caught:
             raise _Failure(
                 f"it was still not ready after {config.health_check_timeout:g} s, so swapper "
@@ -300,6 +312,45 @@ class Instance:
         self.update(self.model)
         if self.pool:
             jobs.keep_running("managing slots", self.pool.run)
+
+    async def make_usable(self) -> None:
+        """Before a request. A server with no health check may only now have begun to answer."""
+        if self._started is None or self._health_path:
+            return
+        patience = anyio.move_on_after(self.services.config.health_check_timeout)
+        async with self._acquainting:
+            with patience, contextlib.suppress(EngineError):  # the request will fail the same way
+                while self.server.access.is_open is None and not self.failure:
+                    await self._get_acquainted(self._started)
+                    if not self.history.settings:  # else it must not answer before it has them
+                        break
+                    await anyio.sleep(0.02)
+
+    async def _get_acquainted(self, started: ReadyProcess) -> None:
+        """Test its port, and give it the settings that clients gave its earlier processes."""
+        access = self.server.access
+        if access.is_open is None:
+            access = await self.engine.try_port(started)
+        self.server.access = access
+        if access.is_open is None and not self._health_path:
+            return
+        is_open = access.is_open is not False
+        if is_open and not (self.model.open_port or self.history.is_port_open):
+            fix = self.engine.how_to_close_port(self.server)
+            self.services.events.warn(
+                f'"{self.model.id}" answers anyone on its own port, as swapper could not close '
+                f"that. {fix}. If that is as you want it, set `openPort: true`."
+            )
+        self.history.is_port_open = is_open
+        for setting in list(self.history.settings):
+            try:
+                await self.server.apply(setting)
+            except EngineError as error:
+                if not error.status:
+                    raise
+                self.history.settings.remove(setting)
+                what = f'What was set with {setting.path} no longer holds for "{self.model.id}"'
+                self.services.events.warn(f"{what}: {error}.")
 
     def _note_unsaved(self) -> None:
         store, crashed = self.services.store, "its server ended before its cache was saved"
@@ -325,8 +376,8 @@ class Instance:
 
     async def _keep_checking_health(self) -> None:
         if self._health_path:
-            url, is_known = self.server.url + self._health_path, bool(self.server.capabilities)
-            await wait_until_hung(url, self.services, lambda: self._leases > 0, is_known=is_known)
+            path = self._health_path
+            await wait_until_hung(self.server, path, self.services, lambda: self._leases > 0)
             self._give_up()
 
     def _give_up(self) -> None:
@@ -336,6 +387,8 @@ class Instance:
     async def _read_output(self, child: Child) -> None:
         def on_lines(lines: str) -> None:
             lines = self.services.config.redact(lines)
+            if self._key and len(self._key) >= SHORTEST_SECRET:
+                lines = lines.replace(self._key, "[secret]")
             self.output.add(lines)
             self.history.output.add(lines)
             if self.ready_at is None and self.engine.hear(lines):
@@ -353,6 +406,8 @@ class Instance:
         when = f"while {'loading' if self.ready_at is None else doing}"
         output = self.output.text()
         cause = self.engine.explain(output if self.ready_at is None else output[-2000:])
+        if code == 0 and not (self._has_served or self.engine.can_resize):
+            cause = f"{failures.IN_THE_BACKGROUND} {cause}"
         self._fail(f"{failures.describe_exit(code)} {when}. {cause}")
 
     def _fail(self, what: str) -> None:

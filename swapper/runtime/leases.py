@@ -7,6 +7,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 
+import anyio
+
 from swapper.cache.conversations import Outcome
 from swapper.cache.records import Scope, ToForget
 from swapper.cache.slots import messages as slot_messages
@@ -16,6 +18,8 @@ from swapper.cache.slots.state import SlotRequest
 from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
+from swapper.engines.salting import salt_fields
+from swapper.engines.settings import Setting, with_setting
 from swapper.errors import Refusal, not_loaded, unknown
 from swapper.runtime import misses
 from swapper.runtime.calls import Call
@@ -24,6 +28,8 @@ from swapper.runtime.instance import Instance
 from swapper.runtime.waits import WaitSampler
 from swapper.scheduling import messages
 from swapper.system import descriptors
+
+SETTING_PATIENCE = 30  # seconds
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,14 @@ class Lease:
     def can_continue(self) -> bool:
         asks, found = self.call and self.call.conversation, self.server.capabilities
         return bool(asks and asks.can_continue and found and found.continues_replies)
+
+    async def keep_setting(self, setting: Setting) -> None:
+        """The server has accepted it, so the model's later processes must get it too."""
+        if self.instance:
+            history = self.instance.history
+            history.settings = with_setting(history.settings, setting)
+        with anyio.CancelScope(shield=True), anyio.move_on_after(SETTING_PATIENCE):
+            await self.server.note_setting(setting)
 
     def may_send_tool_call(self) -> bool:
         """Not while the pool may overflow, as a reply can't be continued from within a call."""
@@ -137,10 +151,10 @@ class Requests:
                     instance.owners.add(call.owner)
                     held.callback(self._free_slot, call, instance, outcome)
                 with contextlib.suppress(ServerGone):
+                    await instance.make_usable()
                     await self._take_slot(call, instance, alone)
                     held.enter_context(instance.leased())
                     yield self._begin(call, instance, alone, outcome)
-                    await instance.server.after_request(call.route)
                     return
             if self._core.serving(call.model) is instance:  # the scheduler has yet to hear of it
                 await instance.gone.wait()
@@ -204,6 +218,8 @@ class Requests:
         lora = grant.request.scope.lora if grant else ()
         slot = None if grant and grant.uses_ram_cache else progress.slot
         fields = server.request_fields(slot, lora, use_cache=use_cache)
+        if call.conversation and not (server.capabilities or call.conversation.takes_any_slot):
+            fields = {**fields, **salt_fields(instance.model, call.owner)}
         plan = fields, progress.slot is not None or not use_cache, alone
         return Lease(
             instance.model, server, instance.wait_for_failure, *plan, outcome, call, instance

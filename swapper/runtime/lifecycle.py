@@ -42,7 +42,7 @@ class Lifecycle:
                 if obstacle:
                     failure = f'Model "{name}" could not start: {obstacle}'
                     history.failure = self.stop_reasons[name] = services.config.redact(failure)
-                need = accountant.need(asked.applied_to(model)).memory
+                need = asked.need(model, accountant)
                 figures = need, accountant.budget, seconds
                 services.dispatch(messages.Assessed(name, *figures, is_doomed=bool(obstacle)))
 
@@ -110,15 +110,18 @@ class Lifecycle:
         if str(services.store.ram.folder.path) in output and not history.cannot_mount_ram:
             history.cannot_mount_ram = True  # as in Docker Desktop, which shares few folders
             return True
-        held, accountant = usage(beside.values()), services.accountant
-        # The kernel's killer leaves no word, and a server often dies before it has written its own.
-        may_have = failures.OUT_OF_MEMORY.search(output) or (instance.exit_code or 0) < 0
-        if change := may_have and history.sizing.shrink_or_evict(model, accountant, held, output):
-            history.failure = "it ran out of memory"
-            again = f"Trying again {change}."
-            services.events.warn(f'"{model.id}" ran out of memory while loading. {again}')
+        accountant = services.accountant
+        cause = failures.shortage_in(output, instance.exit_code)
+        held = usage(beside.values())
+        if cause and (change := history.sizing.plan_retry(model, accountant, held, cause)):
+            what = "ran out of memory"
+            if isinstance(cause, failures.Killed):
+                what = "was killed"  # perhaps by the kernel
+            history.failure = f"it {what}"
+            services.events.warn(f'"{model.id}" {what} while loading. Trying again {change}.')
             return True
-        if failures.OUT_OF_MEMORY.search(output):
+        history.sizing.retry = None
+        if isinstance(cause, failures.OutOfMemory):
             history.failure += f" {sizing.shortage(instance.model, accountant)}".rstrip()
         if history.previous_sizing:
             history.sizing, history.previous_sizing = history.previous_sizing, None

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from swapper.config.types import Model
 from swapper.config.units import format_size
-from swapper.engines import engine_for, failures
+from swapper.engines import engine_for
 from swapper.engines.base import Size
 from swapper.engines.estimator import fits
+from swapper.engines.failures import Killed, OutOfMemory
 from swapper.errors import Refusal
 from swapper.memory import needs
 from swapper.memory.accountant import Accountant
@@ -15,11 +16,20 @@ from swapper.memory.needs import Figures
 from swapper.system.devices import Memory, larger
 
 
+@dataclass(frozen=True)
+class Retry:
+    """How a load that has failed for want of memory is tried again. It ends with that start."""
+
+    at_least: Memory  # what the model counts for, so that others make way
+    is_proven: bool  # the server has said that it ran out, so a load confirms that figure
+
+
 @dataclass
 class Sizing:
     asked: Size = Size()
-    fallback_layers: int | None = None  # set while it runs degraded
+    fallback_layers: int | None = None  # on the GPU, if its latest start was degraded
     layers: int = 0
+    retry: Retry | None = None
 
     def applied_to(self, model: Model) -> Model:
         """A declared size no longer holds then."""
@@ -34,33 +44,63 @@ class Sizing:
             return ""
         return f"only {self.fallback_layers} of its {self.layers} layers fit on the GPU"
 
+    def need(self, model: Model, accountant: Accountant) -> Memory | None:
+        """What its next start counts for."""
+        need = accountant.need(self.applied_to(model)).memory
+        if self.retry and self.retry.at_least:
+            return larger(need or {}, self.retry.at_least)
+        return need
+
     async def assess(self, model: Model, accountant: Accountant) -> Figures:
-        """Bring the books up to date, and shed layers if the model may and has to."""
-        figures = await accountant.assess(self.applied_to(model))
-        budget, need = accountant.budget, accountant.need(self.applied_to(model)).memory
-        if not (budget and need and figures.estimator and _may_shed_layers(model)):
+        """Bring the books up to date, and shed layers if the model may and has to.
+
+        Each start begins with all its layers, as memory may have become free since the last.
+        """
+        if self.retry:
+            return await accountant.assess(self.applied_to(model))
+        whole = Sizing(self.asked).applied_to(model)
+        figures = await accountant.assess(whole)
+        budget = accountant.budget
+        need = accountant.need(whole).memory
+        estimator = figures.estimator if _may_shed_layers(model) else None
+        if not (budget and need and estimator) or fits(need, budget):
+            self.fallback_layers = None
             return figures
-        if fits(need, budget) or (layers := figures.estimator.most_layers(budget)) is None:
-            return figures
-        self.fallback_layers, self.layers = layers, figures.estimator.layers
+        self.fallback_layers = estimator.most_layers(budget)
+        self.layers = estimator.layers
         return await accountant.assess(self.applied_to(model))
 
-    def shrink_or_evict(self, model: Model, books: Accountant, beside: Memory, output: str) -> str:
-        """After a load ran out of memory: what has changed for another try, if one is worth it.
+    def plan_retry(
+        self, model: Model, books: Accountant, beside: Memory, cause: OutOfMemory | Killed
+    ) -> str:
+        """After a failed load: what changes for another try. Empty if none is worth it.
 
         `beside` is what other models held that could have been unloaded.
         """
-        if (figures := books.figures.get(model.id)) is None:
+        figures = books.figures.get(model.id)
+        is_proven = isinstance(cause, OutOfMemory)
+        if figures is None or (self.retry and not is_proven):
             return ""
-        need, on_host = books.need(self.applied_to(model)).memory, failures.ran_out_on_host(output)
-        if raised := needs.after_running_out(need or {}, beside, books.budget or {}, on_host):
-            figures.at_least = larger(figures.at_least or {}, raised)
+        on_host = cause.on_host if isinstance(cause, OutOfMemory) else True
+        need = self.need(model, books) or {}
+        if raised := needs.after_running_out(need, beside, books.budget or {}, on_host):
+            earlier = self.retry.at_least if self.retry else {}
+            self.retry = Retry(larger(earlier, raised), is_proven)
             return "after unloading more"
         estimator = figures.estimator if _may_shed_layers(model) and not on_host else None
-        if failures.OUT_OF_MEMORY.search(output) and estimator and estimator.gpu_layers:
-            self.fallback_layers, self.layers = estimator.gpu_layers * 3 // 4, estimator.layers
+        if estimator and estimator.gpu_layers:
+            self.fallback_layers = estimator.gpu_layers * 3 // 4
+            self.layers = estimator.layers
+            self.retry = Retry({}, is_proven=False)
             return f"with {self.fallback_layers} of its {self.layers} layers on the GPU"
         return ""
+
+    def note_load(self, model: Model, accountant: Accountant) -> None:
+        """Only now is it shown that more room was what the model lacked."""
+        figures = accountant.figures.get(model.id)
+        if figures and self.retry and self.retry.is_proven:
+            figures.at_least = larger(figures.at_least or {}, self.retry.at_least)
+        self.retry = None
 
 
 def _may_shed_layers(model: Model) -> bool:

@@ -56,6 +56,7 @@ def describe_stopped(
         "context": context_of(model, history, figures),
         "kind": kind_of(model, history),
         "slots": [],
+        "open_port": history.is_port_open,
         "snapshots": {"enabled": disabled_reason is None, "reason": disabled_reason or ""},
     }
 

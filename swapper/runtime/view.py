@@ -61,6 +61,9 @@ class ModelView:
     def kind(self) -> Kind | None:
         return abilities.kind_of(self._core.as_run(self.name), self._history)
 
+    def abilities(self) -> frozenset[str] | None:
+        return abilities.abilities_of(self._core.as_run(self.name), self._history)
+
     def need(self) -> Memory | None:
         return self._core.accountant.need(self._core.as_run(self.name)).memory
 

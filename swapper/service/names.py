@@ -1,12 +1,12 @@
 """From the name in a request to what serves it: profile, selector, id, alias, then peer."""
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from fnmatch import fnmatchcase
 from itertools import chain
 
 from swapper.config.sections import Profile, Selector
-from swapper.config.types import WARM, Model, is_pattern
+from swapper.config.types import WARM, Model, PeerModel, is_pattern
 from swapper.errors import Refusal, quote, unknown
 from swapper.models.pulled import split_name
 from swapper.runtime import Runtime
@@ -47,7 +47,9 @@ class Names:
     def unknown(self, name: str, elsewhere: Collection[str] = ()) -> Refusal:
         unusable = self._runtime.config.unusable
         if reason := unusable.get(name) or unusable.get(f"{name}:latest"):
-            return Refusal("model_not_found", f"{quote(name)} can't be served: {reason}.")
+            what = f"{quote(name)} can't be served"
+            for_users = f"{what}. An admin can see why in the status."
+            return Refusal("model_not_found", f"{what}: {reason}.", for_users=for_users)
         return unknown(
             "model", name, sorted({*self.listed(), *elsewhere}) if elsewhere else self.listed()
         )
@@ -101,7 +103,13 @@ class Names:
         return next(chain(exact, filter(None, (folded.get(w.lower()) for w in wanted))), plain)
 
     def choose(
-        self, name: str, selector: Selector, tag: str | None, conversation: str | None, is_new: bool
+        self,
+        name: str,
+        selector: Selector,
+        tag: str | None,
+        conversation: str | None,
+        is_new: bool,
+        demands: Set[str],
     ) -> str:
         """One of the selector's targets. `conversation` is a key that later turns share."""
         runtime = self._runtime
@@ -114,6 +122,9 @@ class Names:
             targets = {n: found for n, found in local.items() if tag in tags[n]}
             if not targets:
                 raise unknown("tag", tag, sorted({t for found in tags.values() for t in found}))
+        if selector.strategy != "pin":
+            able = {n: found for n, found in targets.items() if self._may_take(found, demands)}
+            targets = able or targets
         candidates = [self._candidate(n, found.id) for n, found in targets.items()]
         last = self._last_target.pop((name, conversation or ""), None)
         spillover = selector.settings.spillover
@@ -131,28 +142,44 @@ class Names:
             return selector.targets[:1] if selector.strategy == "pin" else selector.targets
         return (name,)
 
-    def warmest(self, preferred: str, tokens: int, caller: Caller) -> str:
-        """A chat model with room for the tokens that needs no swap, else the preferred one."""
-        config, view = self._runtime.config, self._runtime.view
+    def warmest(
+        self, preferred: str, tokens: int, caller: Caller, demands: Set[str] = frozenset()
+    ) -> str:
+        """A chat model that can take the request and needs no swap, else the preferred one."""
+        config = self._runtime.config
+        view = self._runtime.view
         if not preferred and config.preferred_by_warm(config.default_model) is None:
             preferred = config.default_model if config.find(config.default_model) else ""
             preferred = preferred if self.may_reach(caller, preferred) else ""
         first = config.destination(preferred) if preferred else None
         if preferred and not first:  # a new file or another node's model, or else a mistake
             return preferred
+        if isinstance(first, Model) and view.model(first.id).kind() not in ("chat", None):
+            return preferred  # no other model gives its vectors or its scores
+
         own = (name for name in self.listed() if name in config.models)
         models = (view.model(name) for name in own if self.may_reach(caller, name))
         able = [m for m in models if m.kind() == "chat" and (m.context() or tokens) >= tokens]
+        able = [model for model in able if demands <= (model.abilities() or set())]
         able.sort(key=lambda model: -model.chatted_at)
         candidates = [self._candidate(model.name, model.name) for model in able]
         if first:
             room = view.model(first.id).context() if isinstance(first, Model) else None
-            ahead = [c for c in candidates if c.warmth != "cold" and (room or tokens) < tokens]
+            is_unfit = (room or tokens) < tokens or not self._may_take(first, demands)
+            ahead = [c for c in candidates if c.warmth != "cold" and is_unfit]
             candidates = [*ahead, self._candidate(preferred, first.id), *candidates]
         if not candidates:
-            cause = "No model is known to answer a chat of this length"
+            with_what = f" with {' and '.join(sorted(demands))} in it" if demands else ""
+            cause = f"No model is known to answer a chat of this length{with_what}"
             raise Refusal("model_not_found", f"{cause}. Name one, as in `{WARM}:NAME`.")
         return warmest(candidates)
+
+    def _may_take(self, target: Model | PeerModel, demands: Set[str]) -> bool:
+        """True also where nothing tells what the model can take."""
+        if not demands or isinstance(target, PeerModel):
+            return True
+        abilities = self._runtime.view.model(target.id).abilities()
+        return abilities is None or demands <= abilities
 
     def _candidate(self, name: str, id: str) -> Candidate:
         model = self._runtime.view.model(id)

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,22 @@ class Command:
     stop_argv: Sequence[str] = ()
     grace: float = 10
     kill_argv: Sequence[str] = ()  # for a server that no signal to the group would reach
+    input: str = ""  # short enough to fit in a pipe
+
+
+@contextlib.contextmanager
+def _input_of(command: Command) -> Iterator[int]:
+    """A real pipe. The event loop would make a socket, which can't be opened as /dev/stdin."""
+    if not command.input:
+        yield subprocess.DEVNULL
+        return
+    reader, writer = os.pipe()
+    try:
+        with os.fdopen(writer, "w") as pipe:
+            pipe.write(command.input)
+        yield reader
+    finally:
+        os.close(reader)
 
 
 class Watchdog:
@@ -93,11 +109,11 @@ class Child:
         env = {**os.environ, **command.env}
         for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"):  # systemd's, for swapper
             env.pop(name, None)
-        with anyio.CancelScope(shield=True):
+        with anyio.CancelScope(shield=True), _input_of(command) as stdin:
             process = await anyio.open_process(
                 command.argv,
                 env=env,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
@@ -130,6 +146,9 @@ class Child:
 
         A stop command that is still at work gets `patience`, if that is longer.
         """
+        if self.exit_code == 0:  # it has left its server in the background, as with `run -d`
+            with anyio.move_on_after(KILL_PATIENCE):
+                await self._run(self._command.kill_argv)
         grace = self._command.grace if grace is None else grace
         deadline = anyio.current_time() + grace
         with anyio.move_on_after(max(grace, patience)):

@@ -100,8 +100,8 @@ async def fetch(request: httpx.Request) -> httpx.Response:
     return response
 
 
-async def health(url: str, timeout: float) -> int | None:
+async def health(url: str, timeout: float, auth: dict[str, str] | None = None) -> int | None:
     """The status that it answers with, if it does."""
     with anyio.move_on_after(timeout), contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
-        return (await fetch(httpx.Request("GET", url))).status_code
+        return (await fetch(httpx.Request("GET", url, headers=auth))).status_code
     return None

@@ -192,3 +192,10 @@ def test_secrets_stay_out_of_errors_and_status(serve, tmp_path):
     swapper = serve({"a": fake(command)}, env={"MY_API_KEY": "s3cr3t-value"})
     shown = [swapper.post("a").text, *(swapper.http.get(p).text for p in ("/api/status", "/logs"))]
     assert all("bad key [secret]" in text and "s3cr3t" not in text for text in shown)
+
+
+def test_a_script_that_leaves_its_server_in_the_background_is_told_so(serve):
+    swapper = serve({"a": {"cmd": f"sh -c '{fake()['cmd']} --load-gate /never &'"}})
+    message = swapper.post("a").json()["error"]["message"]
+    assert "exited with code 0 while loading. A command must keep running" in message
+    assert "end the script with `wait`" in message

@@ -1,11 +1,13 @@
 """GPU memory, against a fake at NVML's own interface."""
 
 import os
+import subprocess
 
 import pytest
 
+from tests.support.builds import script
 from tests.support.nvml import fake_gpus
-from tests.support.servers import MODELS, fake, wait_until
+from tests.support.servers import FAKE, MODELS, fake, wait_until
 
 MIB = 1 << 20
 ATTRIBUTIONS = ["exact", "not available", "no permission", "host pids"]
@@ -180,3 +182,58 @@ def test_a_program_that_starts_during_a_load_is_not_learned_as_the_model(
     swapper.chat("a")
     assert swapper.model("a")["memory"]["cuda0"] == 3000 * MIB
     assert "still shows its memory in use" not in swapper.log
+
+
+def failing(folder, failure, flags="", **keys):
+    """A server that ends like this at its start while the file `fails` exists."""
+    text = f'[ -e {folder}/fails ] && {{ {failure}; }}\nexec {FAKE} --port "$1" {flags}'
+    (folder / "fails").touch()
+    return {"cmd": f"{script(folder / 'run', text)} ${{PORT}}", **keys}
+
+
+def test_a_failed_assertion_is_no_want_of_memory(serve, gpus, tmp_path):
+    harmless = "warning: failed to mlock 4096-byte buffer: Cannot allocate memory"
+    failure = f"echo '{harmless}'; echo 'GGML_ASSERT(n_tokens > 0) failed'; kill -ABRT $$"
+    models = {
+        "healthy": fake("--vram 3000", vram="3000MiB"),
+        "a": failing(tmp_path, failure, "--vram 3000", vram="3000MiB"),
+    }
+    swapper = serve(models, budget="9000MiB", env=gpus(10000))
+    swapper.chat("healthy")
+    assert "GGML_ASSERT" in swapper.post("a").text
+    assert ready(swapper) == {"healthy"}
+    (tmp_path / "fails").unlink()
+    swapper.chat("a")
+    assert ready(swapper) == {"healthy", "a"}
+
+
+@pytest.mark.parametrize(
+    "failure", ["rm $(dirname $0)/fails; kill -KILL $$", "echo 'out of memory'; exit 1"]
+)
+def test_a_size_is_kept_only_if_more_room_has_mended_a_shortage(serve, tmp_path, failure):
+    """The first may have been the kernel's doing, and the second fails alone too."""
+    size = {"vram": {"host": "100MiB"}}
+    a = failing(tmp_path, failure, **size)
+    swapper = serve({"healthy": fake(**size), "a": a}, budget={"host": "1GiB"})
+    swapper.chat("healthy")
+    assert (swapper.post("a").status_code == 200) == ("KILL" in failure)
+    assert swapper.log.count("Trying again after unloading more") == 1
+    (tmp_path / "fails").unlink(missing_ok=True)
+    swapper.chat("a")
+    swapper.restart()
+    swapper.chat("healthy")
+    swapper.chat("a")
+    assert ready(swapper) == {"healthy", "a"}
+
+
+def test_a_degraded_model_gets_all_its_layers_once_they_fit(serve, gpus, tmp_path):
+    model = {"cmd": llama_on_a_fake_gpu(tmp_path), "env": ["EXTRA=400"], "cpuFallback": True}
+    swapper = serve({"a": model}, budget="auto", env=gpus(3000))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as game:
+        assert fake_gpus.allocate([1800], game.pid)
+        swapper.chat("a", max_tokens=1)
+        assert "of its 17 layers" in swapper.model("a")["degraded"]
+    swapper.unload()
+    swapper.chat("a", max_tokens=1)
+    assert swapper.model("a")["degraded"] == ""
+    assert swapper.model_processes()[0].cmdline().count("-ngl") == 1

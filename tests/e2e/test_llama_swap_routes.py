@@ -162,6 +162,30 @@ def test_a_websocket_holds_its_model_until_it_closes(serve, threads):
     assert waiting.result().text
 
 
+def test_a_waiting_websocket_can_be_cancelled_or_leave_and_forces_no_swap(serve, threads, gate):
+    swapper = serve({"a": fake(), "b": fake()})
+    with swapper.stream("b", gate=str(gate)) as running:
+        cancelled = threads.submit(socket_to, swapper, "/upstream/a/ws")
+        (waiting,) = wait_until(lambda: swapper.status()["queue"])
+        swapper.http.post(f"/api/inflight/{waiting['id']}/cancel").raise_for_status()
+        wait_until(lambda: not swapper.status()["queue"], "the cancel to take effect")
+        with pytest.raises(InvalidStatus, match="410"):
+            cancelled.result()
+
+        with swapper.connection() as leaving:
+            leaving.sendall(
+                b"GET /upstream/a/ws HTTP/1.1\r\nhost: localhost\r\nconnection: upgrade\r\n"
+                b"upgrade: websocket\r\nsec-websocket-version: 13\r\n"
+                b"sec-websocket-key: MDEyMzQ1Njc4OWFiY2RlZg==\r\n\r\n"
+            )
+            swapper.wait_for("a", queued=1)
+        swapper.wait_for("a", queued=0)
+        gate.touch()
+        running.rest()
+    swapper.chat("b")
+    assert swapper.loads() == 1
+
+
 def test_a_silent_websocket_gives_way(serve):
     swapper = serve({"a": fake(), "b": fake()}, stallTimeout="300ms")
     with socket_to(swapper, "/upstream/a/ws") as socket:

@@ -1,11 +1,13 @@
 """Requests with a blanket max_tokens, in a KV pool that they share."""
 
+import json
+
 import anthropic
 import openai
 import pytest
 
 from tests.support.builds import response_events
-from tests.support.servers import fake, follows_steps, llama, user, wait_until
+from tests.support.servers import fake, follows_steps, llama, streamed_text, user, wait_until
 from tests.support.texts import prose
 
 LENGTH = 2100  # two such replies overflow 4,096 tokens, and half as much is reserved for each
@@ -131,3 +133,29 @@ def test_half_a_tool_call_is_not_continued(serve, tmp_path):
         call_gate.touch()
         rest = "".join(lines)
     assert ("Context size has been exceeded" in rest, "[DONE]" in rest) == (True, False)
+
+
+def test_choices_that_overflow_the_pool_end_in_an_error_and_are_not_mixed(serve):
+    swapper = serve({"a": llama(flags="-c 1024")})
+    with swapper.stream("a", n=2, max_tokens=560) as reply:
+        events = reply.rest()
+    assert "Context size has been exceeded" in events[-1]["error"]["message"]
+    assert "goes on alone" not in swapper.log
+
+
+def test_streams_that_cannot_be_continued_never_cut_each_other(serve, threads, gate):
+    swapper = serve({"a": llama(flags="-c 1024"), "blocker": fake()})
+    schema = {"type": "string", "minLength": 700, "maxLength": 700}
+
+    def ask(prompt):
+        with swapper.stream("a", prompt, max_tokens=None, json_schema=schema) as reply:
+            return reply.rest()
+
+    with swapper.stream("blocker", gate=str(gate)) as blocker:  # so that they start together
+        replies = [threads.submit(ask, prompt) for prompt in ("One", "Two")]
+        swapper.wait_for("a", queued=2)
+        gate.touch()
+        blocker.rest()
+    for events in (reply.result() for reply in replies):
+        assert events[-1] == "[DONE]"
+        assert len(json.loads(streamed_text(events))) == 700

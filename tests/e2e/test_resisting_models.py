@@ -206,7 +206,7 @@ def test_a_wrapper_that_hides_a_change_of_settings_never_restores(serve, bare, t
 
 
 def test_a_server_that_goes_to_sleep(serve):
-    swapper = serve({"a": llama("tiny-a", "--sleep-idle-seconds 1")})
+    swapper = serve({"a": llama("tiny-a", "--sleep-idle-seconds 1", openPort=True)})
     answer = swapper.chat("a", prose(1, 600)).text
     props = f"http://127.0.0.1:{swapper.start_port}/props"
     wait_until(lambda: swapper.http.get(props).json()["is_sleeping"])

@@ -91,7 +91,7 @@ def test_the_pool_is_counted_exactly_before_anything_is_evicted_or_kept_waiting(
         Slot(n, contents=Cached(record(prose(n, 50).encode(), 300)), used_at=n) for n in (0, 1)
     )
     slots, prompt = (
-        [old, new, Slot(2, busy=True, reserved=Reservation(200, 200, 200)), Slot(3)],
+        [old, new, Slot(2, busy=True, reserved=Reservation(200, 200)), Slot(3)],
         chat(user("x" * 900)),
     )
     assert isinstance(placed(slots, prompt, max_tokens=50), NeedsCount)
@@ -105,7 +105,7 @@ def test_the_pool_is_counted_exactly_before_anything_is_evicted_or_kept_waiting(
 
 def test_a_huge_limit_reserves_only_a_generous_reply():
     plan = placed([Slot(0)], chat(user("x")), max_tokens=32000, exact_tokens=10)
-    assert plan.reserved == Reservation(260, 260, 1000)
+    assert plan.reserved == Reservation(260, 1000)
 
 
 SHARING = {  # the running reply survives an overflow, the new request, whether it may run
@@ -118,7 +118,7 @@ SHARING = {  # the running reply survives an overflow, the new request, whether 
 
 @pytest.mark.parametrize(("survives", "asks", "runs"), SHARING.values(), ids=SHARING)
 def test_a_blanket_limit_is_ignored_only_if_all_would_survive_an_overflow(survives, asks, runs):
-    slots = [Slot(0, busy=True, reserved=Reservation(2600, 32600, 32600, survives)), Slot(1)]
+    slots = [Slot(0, busy=True, reserved=Reservation(2600, 32600, survives)), Slot(1)]
     asked = Conversation(chat(user("x")), max_tokens=32000, **asks)
     request = SlotRequest(1, asked, Scope(), allowed=frozenset({0, 1}), exact_tokens=7000)
     limits = Capabilities(2, 65536, 65536, continues_replies=True)

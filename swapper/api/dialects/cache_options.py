@@ -8,7 +8,7 @@ from starlette.requests import cookie_parser
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.cache.conversations import Conversation
-from swapper.cache.prompts import read_prompt
+from swapper.cache.prompts import Format, read_prompt
 from swapper.system.hashing import digest
 
 SESSION_COOKIE = "swapper_session"
@@ -52,7 +52,8 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
         source = body.fields
     elif kind == "completion" and isinstance(body.get("prompt"), str):
         source = {"prompt": body.fields["prompt"]}
-    limit = body.integer("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
+    limit = _limit(body, kind)
+    choices = body.integer("n_cmpl", "n") or 1
     return Conversation(
         prompt=read_prompt(kind, body.get),
         source=source,
@@ -64,10 +65,20 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
         max_tokens=None if limit is None else max(limit, 1),
         use_cache=body.get("cache_prompt") is not False,
         transient=kind == "infill",
-        choices=body.integer("n_cmpl", "n") or 1,
+        choices=choices,
         is_streamed=is_streamed,
-        can_continue=is_streamed and dialect.can_continue(body),
+        can_continue=is_streamed and choices == 1 and dialect.can_continue(body),
     )
+
+
+def _limit(body: Body, kind: Format) -> int | None:
+    """The most tokens that the reply can have. Of several fields, the server heeds only one."""
+    names = ["n_predict", "max_completion_tokens", "max_tokens"]
+    if kind == "responses":
+        names.append("max_output_tokens")
+    limits = [body.integer(name) for name in names if body.get(name) is not None]
+    known = [limit for limit in limits if limit is not None]
+    return max(known) if known and known == limits else None  # a negative one sets no limit
 
 
 def _scales(entries: Any) -> dict[int, float] | None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from swapper.api.dialects.base import Asked, Dialect, Json
 from swapper.api.dialects.body import Body
@@ -17,6 +19,7 @@ from swapper.errors import Refusal
 
 PREFIX = "/ollama"
 CONTENT_TYPE = "application/x-ndjson"
+_INLINE_THINKING = re.compile(r"\s*<think>(?P<thinking>.*?)(</think>(?P<content>.*))?", re.DOTALL)
 
 
 def line(fields: Json) -> bytes:
@@ -48,7 +51,7 @@ class Ollama(Dialect):
 
     def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
         translator = _Translator(self, asked)
-        text, more = translator.piece(reply)
+        text, more = translator.piece(_without_prefill(reply, asked.body))
         said = self.said(text, **more, **translator.tool_calls())
         return line(
             _head(translator.model) | said | translator.logprobs(reply) | translator.end(reply)
@@ -122,6 +125,32 @@ class OldEmbed(Embed):
 
     def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
         return line({"embedding": _rows(reply)[0]["embedding"]})
+
+
+def _without_prefill(reply: Chunk, request: Body) -> Chunk:
+    """A whole reply of llama-server's starts with the assistant's message that it continues."""
+    said = _choice(reply).message
+    roles = request.roles("messages")
+    if said is None or not roles or str(roles[-1]).lower() != "assistant":
+        return reply
+    given = request.get("messages")[-1]
+    thinking = given.get("thinking") or ""
+    content = given.get("content") or ""
+    if said.reasoning_content and (inline := _INLINE_THINKING.fullmatch(content)):
+        thinking = inline["thinking"]
+        content = inline["content"] or ""
+    rest = Message(
+        content=_after(content, said.content or ""),
+        reasoning_content=_after(thinking, said.reasoning_content or ""),
+        tool_calls=said.tool_calls,
+    )
+    return replace(reply, choices=[replace(_choice(reply), message=rest)])
+
+
+def _after(start: str, text: str) -> str:
+    """A chat template may have trimmed the start."""
+    forms = (start, start.lstrip(), start.rstrip(), start.strip())
+    return next((text.removeprefix(form) for form in forms if text.startswith(form)), text)
 
 
 def _rows(reply: Chunk) -> list[Json]:

@@ -15,12 +15,13 @@ LONGEST_LOGGED_MESSAGE = 400
 
 
 def refuse(runtime: Runtime, scope: Scope, refusal: Refusal) -> Response:
-    path, key = scope["path"], caller_of(HTTPConnection(scope)).name or None
+    path = scope["path"]
+    caller = caller_of(HTTPConnection(scope))
     if refusal.code != "model_not_loaded":  # polls would fill the log
         message = runtime.config.redact(refusal.message)[:LONGEST_LOGGED_MESSAGE]
         facts = {"status": refusal.status, "code": refusal.code, "error_message": message}
-        runtime.events.publish("refusal", route=quote(path), key=key, **facts)
-    return error_response(path, refusal)
+        runtime.events.publish("refusal", route=quote(path), key=caller.name or None, **facts)
+    return error_response(path, refusal.as_told(to_admin=caller.is_admin))
 
 
 async def handle(

@@ -21,7 +21,7 @@ class Downstream:
 
     def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
         self._send, self._result, self._path = send, call.result, call.route
-        self._call = call
+        self.call = call
         self._cookies, self._report, self._dialect = cookies, report, api_of(call.route)
         self._is_sse = self._dialect.stream_type == sse.CONTENT_TYPE  # only that has comments
         self.started = False  # the status has been sent, if only for keep-alives
@@ -34,7 +34,7 @@ class Downstream:
         self.is_stream = False
 
     def seconds(self) -> tuple[float, float]:
-        return time.monotonic() - self._call.arrived_at, sum(self._call.waits().values())
+        return time.monotonic() - self.call.arrived_at, sum(self.call.waits().values())
 
     async def keep_alive(self, data: bytes) -> None:
         if not self.started:
@@ -87,6 +87,7 @@ class Downstream:
     async def fail(self, refusal: Refusal) -> None:
         """Once a reply that is no event stream has begun, only a broken connection can tell."""
         self._result.error = refusal.code
+        refusal = refusal.as_told(to_admin=self.call.is_admins)
         if not self.started:
             response = error_response(self._path, refusal)
             await self._start(response.status_code, response.raw_headers, is_stream=False)

@@ -65,7 +65,7 @@ class Exchange:
         self._outbound, self._target, self._down, self._begun = outbound, target, down, begun
         self._outcome = target.lease.outcome if target.lease else Outcome()
         self._dialect = outbound.dialect or CHAT
-        self.reply = begun or Reply(outbound, target, self._dialect)
+        self.reply = begun or Reply(outbound, target, self._dialect, down.call)
         self._reader = self.reply.reader
         self._whole: tuple[int, RawHeaders] | None = None  # status and headers
         self._last = b""
@@ -168,6 +168,9 @@ class Exchange:
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
         elif self.reply.is_translated or (is_short and is_read_whole):
             await self._read_whole(response, headers)
+        elif self._may_show_paths(response):
+            self._down.hold_back(is_moving=True)  # so that it can be seen to stall
+            await self._read_whole(response, headers)
         else:
             if length:
                 headers.append((b"content-length", length.encode()))
@@ -176,6 +179,11 @@ class Exchange:
                 await self._down.write(chunk)
         failed = status >= 500 or self._reader.error is not None
         self._outcome.end = "refused" if 400 <= status < 500 else "broken" if failed else "answered"
+
+    def _may_show_paths(self, response: httpx.Response) -> bool:
+        """Whether it is a user's reply that names the model, and so must be read to its end."""
+        is_json = response.headers.get("content-type", "").startswith("application/json")
+        return is_json and not self._down.call.is_admins and self._outbound.method != "HEAD"
 
     async def _read_whole(self, response: httpx.Response, headers: RawHeaders) -> None:
         data = b"".join([chunk async for chunk in response.aiter_raw()])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -10,13 +11,20 @@ from swapper.api.dialects import dialect_of
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.cache_options import read_conversation
+from swapper.api.dialects.demands import demands_of
 from swapper.api.guards.access import RawHeaders
 from swapper.api.relay import resumable
-from swapper.api.relay.payloads import Payload
+from swapper.api.relay.payloads import Payload, RawBody
 from swapper.cache.conversations import Conversation
 from swapper.config.sections import Peer
 from swapper.config.types import Config
+from swapper.engines import settings
+from swapper.engines.capabilities import Ability
+from swapper.engines.settings import Setting
 from swapper.runtime import Lease
+
+# llama-server's other routes for audio and for embeddings empty their slot when they end.
+_TAKE_ANY_SLOT = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/systemone")
 
 
 @dataclass
@@ -57,8 +65,26 @@ class Outbound:
         names = (value for name, value in self.headers if name == resumable.HEADER)
         return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
 
+    def as_setting(self) -> Setting | None:
+        """None unless it changes its server for later requests."""
+        path = unquote(self.path)
+        body = self.body
+        if self.method != "POST" or path not in settings.PATHS or not isinstance(body, RawBody):
+            return None
+        if (body.file.size or 0) > settings.LARGEST:
+            return None
+        return Setting(path, body.content_type, b"".join(body.read()))
+
+    def demands(self) -> frozenset[Ability]:
+        """What its model must be able to take, beside text."""
+        if not (self.dialect and isinstance(self.body, Body)):
+            return frozenset()
+        return demands_of(self.dialect.as_chat(self.body) or self.body)
+
     def read_conversation(self) -> Conversation | None:
         """It also sets `chat`."""
+        if self.method == "POST" and unquote(self.path) in _TAKE_ANY_SLOT:
+            return Conversation.in_any_slot()
         if not (self.dialect and isinstance(self.body, Body)):
             return None
         self.chat = self.chat or self.dialect.as_chat(self.body)
@@ -83,8 +109,9 @@ class Target:
     @classmethod
     def of_lease(cls, lease: Lease, config: Config) -> "Target":
         timeouts, server = lease.model.timeouts, lease.server
-        # Without keys of swapper's own, the server's key is what guards it.
-        auth = server.auth if config.api_keys else {}
+        # Without keys of swapper's own, the command's key is what guards its server.
+        needs_clients_key = server.access.has_own_key and not config.api_keys
+        auth = {} if needs_clients_key else server.access.auth
         is_unshared = not server.shares_streams and len(config.api_keys) < 2
         waits = timeouts.connect, timeouts.response_header or 0
         names = (server.name_in_replies, lease.model.use_model_name) if server.capabilities else ()

@@ -20,7 +20,7 @@ from swapper.api.relay.exchange import Exchange, Overflowed, ReplyFailed
 from swapper.api.relay.outbound import Outbound, Target
 from swapper.api.relay.resumable import Stream, Streams
 from swapper.config.sections import Peer
-from swapper.errors import Refusal, internal_error
+from swapper.errors import Refusal, internal_error, model_failed
 from swapper.runtime import Call, Lease, Runtime
 
 ERROR_DELIVERY_TIMEOUT = 2  # the client may be the one that has stalled
@@ -180,6 +180,9 @@ class Relay:
                     exchange = Exchange(self._outbound, target, down, begun)
                     try:
                         await exchange.run()
+                        setting = self._outbound.as_setting()
+                        if setting and lease.outcome.end == "answered":
+                            await lease.keep_setting(setting)
                         return exchange
                     except Overflowed:
                         alone, begun = True, exchange.reply if down.relaying else None
@@ -197,7 +200,7 @@ class Relay:
     def _broken(self, cut: ReplyFailed, cause: str | None = None) -> Refusal:
         how = "broke" if cut.reached else "could not be made"
         message = cause or f'The connection to "{self._call.model}" {how}: {cut}.'
-        return Refusal("model_failed", self._runtime.config.redact(message))
+        return model_failed(self._call.model, self._runtime.config.redact(message))
 
     def _report(self) -> RawHeaders:
         call, progress = self._call, self._call.progress

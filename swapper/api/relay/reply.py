@@ -1,7 +1,10 @@
 """A server's reply, turned into what its client is sent. It may span two requests to the server."""
 
+import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -11,15 +14,21 @@ from swapper.api.dialects.replies import Chunk, ReplyReader, decode, error_in
 from swapper.api.relay.joining import Joiner
 from swapper.api.relay.outbound import Outbound, Target
 from swapper.cache.conversations import Usage
+from swapper.runtime import Call
+from swapper.service.callers import is_path, without_paths
+
+_MODEL_WITH_A_SLASH = re.compile(rb'"model": ?"([^"\\/]*[\\/][^"]*)(?<!\\)"')
 
 
 class Reply:
-    def __init__(self, outbound: Outbound, target: Target, dialect: Dialect) -> None:
+    def __init__(self, outbound: Outbound, target: Target, dialect: Dialect, call: Call) -> None:
         self.reader, self._joiner, self._dialect = ReplyReader(), Joiner(), dialect
         self._is_ours = target.lease is not None and outbound.dialect is not None
         self._headers = outbound.headers
         self._name = _model_field(outbound.name)
         self._own_names = [_model_field(name) for name in target.own_names if outbound.name]
+        self._in_place_of_paths = None if call.is_admins else outbound.name or call.model
+        self._describes = outbound.method == "GET"
         self._translate: Callable[[Chunk], bytes] | None = None
         self._unsent: list[bytes] = []
         self._chunks: list[Chunk | None] = []  # of those events
@@ -41,6 +50,10 @@ class Reply:
             data = msgspec.json.encode(own) if own else data
         elif self._asked and chunk and (chunk.choices or chunk.stop or chunk.data):
             data = self._dialect.from_chat(chunk, self._asked)
+        elif self._describes and self._in_place_of_paths:
+            with contextlib.suppress(ValueError, RecursionError):  # such as a file of its page
+                described = without_paths(msgspec.json.decode(data), self._in_place_of_paths)
+                return msgspec.json.encode(described)
         return self._renamed(data)
 
     def read(self, events: bytes) -> None:
@@ -98,7 +111,13 @@ class Reply:
         """Inside a text these quotes would be escaped, so only the field itself can match."""
         for own in self._own_names:
             data = data.replace(own, self._name)
+        if name := self._in_place_of_paths:
+            data = _MODEL_WITH_A_SLASH.sub(partial(_without_path, name), data)
         return data
+
+
+def _without_path(name: str, field: re.Match[bytes]) -> bytes:
+    return _model_field(name) if is_path(field[1].decode(errors="replace")) else field[0]
 
 
 def _model_field(name: str) -> bytes:

@@ -16,9 +16,10 @@ from swapper.api.guards.roles import caller_of
 from swapper.api.relay.outbound import Target
 from swapper.config.types import COMFYUI, Model, PeerModel
 from swapper.errors import Refusal, not_loaded
-from swapper.runtime import Call, Runtime
+from swapper.runtime import Runtime
 
 GOING_AWAY, SERVER_ERROR = 1001, 1011
+SWITCHED = 101  # the status of a socket that has its model
 
 
 async def bridge(
@@ -33,8 +34,8 @@ async def bridge(
         return await _Bridge(socket).run(target, path)
     if not (may_load or runtime.view.model(model.id).is_serving):
         raise not_loaded(model.id)
-    link, caller = _Bridge(socket), caller_of(socket)
-    call = Call(model.id, path, caller.owner, key_name=caller.name)
+    link = _Bridge(socket)
+    call = caller_of(socket).call(model.id, path)
 
     async def give_way_when_silent() -> None:
         """A page that is merely left open must not keep other models waiting for ever."""
@@ -44,11 +45,41 @@ async def bridge(
             if is_wanted_gone and time.monotonic() - link.moved_at > limit:
                 link.scope.cancel()
 
-    with runtime.requests.track(call, lambda refusal: link.scope.cancel()):
-        async with runtime.requests.lease(call) as lease:
-            call.result.status = 101
-            target = Target.of_lease(lease, runtime.config)
-            return await link.run(target, path, give_way_when_silent)
+    waiting = anyio.CancelScope()
+    refusals: list[Refusal] = []
+
+    def interrupt(refusal: Refusal) -> None:
+        if call.result.status != SWITCHED:
+            refusals.append(refusal)
+            waiting.cancel()
+        link.scope.cancel()
+
+    async def notice_leaving(watching: anyio.CancelScope) -> None:
+        with watching:
+            while (await socket.receive())["type"] != "websocket.disconnect":
+                pass
+            call.result.error = "client_left"
+            waiting.cancel()
+
+    with runtime.requests.track(call, interrupt):
+        async with anyio.create_task_group() as tasks:
+            watching = anyio.CancelScope()
+            tasks.start_soon(notice_leaving, watching)
+            try:
+                with waiting:
+                    async with runtime.requests.lease(call) as lease:
+                        watching.cancel()
+                        call.result.status = SWITCHED
+                        target = Target.of_lease(lease, runtime.config)
+                        await link.run(target, path, give_way_when_silent)
+            except Refusal as refusal:  # the task group would wrap it
+                refusals.append(refusal)
+            watching.cancel()
+        if refusals:
+            call.result.status = refusals[0].status
+            call.result.error = refusals[0].code
+            raise refusals[0]
+    return None
 
 
 class _Bridge:

@@ -106,6 +106,7 @@ async def relay_anywhere(
 ) -> ASGIApp:
     context, given = context_of(request), token_of(request)
     local, node = await off_loop(request, _filtered, outbound, target, name, asked), context.node
+    keep_query_to(name, request, local)
     local.is_poll, local.name = outbound.path in POLL_PATHS, name
     may_load = local.is_poll or request.query_params.get("autoload") not in ("false", "0")
     if not may_load and isinstance(target, Model):
@@ -116,6 +117,12 @@ async def relay_anywhere(
     as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
     forwarded = None if given else Forwarded(as_sent, name, caller_of(request).role)
     return ClusterRelay(node, context.streams, call, local, forwarded)
+
+
+def keep_query_to(name: str, request: Request, outbound: Outbound) -> None:
+    """Where the body or the path has named the model, the server may still go by `?model=`."""
+    if caller_of(request).models is not None and "model" in request.query_params:
+        outbound.query = request.url.include_query_params(model=name).query.encode()
 
 
 def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: object) -> Outbound:
@@ -145,7 +152,8 @@ async def _select(request: Request, outbound: Outbound, asked: str | None) -> st
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
         preferred = preferred and await _by_selector(request, outbound, names.pinned(preferred))
         tokens = int(request.headers.get("content-length", 0)) // FEWEST_BYTES_PER_TOKEN
-        return names.warmest(preferred, tokens, caller_of(request))
+        demands = await off_loop(request, outbound.demands)
+        return names.warmest(preferred, tokens, caller_of(request), demands)
     return await _by_selector(request, outbound, name)
 
 
@@ -154,7 +162,8 @@ async def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
     if selector := context.runtime.config.selectors.get(name):
         key, is_new = await off_loop(request, _conversation_key, request, outbound)
         tag = cache_options.tag_of(request.headers)
-        return context.names.choose(name, selector, tag, key, is_new)
+        demands = await off_loop(request, outbound.demands)
+        return context.names.choose(name, selector, tag, key, is_new, demands)
     return name
 
 
@@ -175,11 +184,11 @@ async def relay(request: Request, outbound: Outbound, target: Model | PeerModel)
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
         caller = caller_of(request)
-        call = Call(target.id, outbound.path, caller.owner, key_name=caller.name)
+        call = caller.call(target.id, outbound.path)
         return Relay(runtime, streams, call, outbound, target.peer)
     if outbound.is_poll and not (model := runtime.view.model(target.id)).is_serving:
         if outbound.path == "/props" and model.capabilities:
-            return json_response(model.capabilities.props)
+            return json_response(caller_of(request).sees(model.capabilities.props, target.id))
         raise not_loaded(target.id)
     return Relay(runtime, streams, await _call(request, outbound, target), outbound, None)
 
@@ -191,8 +200,8 @@ async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
         cookie = f"{cache_options.SESSION_COOKIE}={session}; Path=/; HttpOnly; SameSite=Lax"
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
-    caller, conversation = caller_of(request), await off_loop(request, outbound.read_conversation)
-    return Call(model.id, outbound.path, caller.owner, conversation, outbound.ttl, caller.name)
+    conversation = await off_loop(request, outbound.read_conversation)
+    return caller_of(request).call(model.id, outbound.path, conversation, outbound.ttl)
 
 
 routes = [Route(path, infer, methods=["POST"]) for path in POST_PATHS]

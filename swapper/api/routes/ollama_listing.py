@@ -135,7 +135,7 @@ async def show(request: Request) -> Response:
             "system": defaults.system,
             "messages": [{"role": role, "content": text} for role, text in defaults.messages],
             "details": _details(about),
-            "model_info": info,
+            "model_info": caller_of(request).sees(info, model.id),
             "capabilities": can,
             "modified_at": timestamp(about.modified_at or STARTED),
         }

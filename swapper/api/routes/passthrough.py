@@ -12,14 +12,21 @@ from starlette.websockets import WebSocket
 
 from swapper.api.context import context_of, permitted_name, runtime_of
 from swapper.api.dialects import dialect_of
+from swapper.api.dialects.body import Body
 from swapper.api.guards.limits import read_json
 from swapper.api.guards.prefixes import CHAT_PAGE, is_page_file
 from swapper.api.guards.refusals import handle
 from swapper.api.guards.roles import caller_of, check_is_admin, open_to
 from swapper.api.relay.outbound import Outbound
-from swapper.api.relay.payloads import spool
+from swapper.api.relay.payloads import Form, Payload, read_payload, spool
 from swapper.api.routes import resuming
-from swapper.api.routes.inference import CONTROL_PATH, GET_PATHS, USERS_POST_PATHS, relay
+from swapper.api.routes.inference import (
+    CONTROL_PATH,
+    GET_PATHS,
+    USERS_POST_PATHS,
+    keep_query_to,
+    relay,
+)
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
 from swapper.engines import engine_for
 from swapper.engines.parking import parking_for
@@ -133,6 +140,17 @@ async def pass_through(request: Request) -> ASGIApp:
     return await _pass(request, address)
 
 
+def _only_for(target: Model | PeerModel, payload: Payload, named: str | None) -> Payload:
+    """A server may offer more models by itself, which a key with a list of models must not get."""
+    if named in (None, target.id):
+        return payload
+    if isinstance(payload, Body):
+        return Body(payload.fields | {"model": target.id})
+    if isinstance(payload, Form):
+        return Form(payload.parts, target.id)
+    raise Refusal("not_allowed", f'This key may only name "{target.id}" as `model` here.')
+
+
 async def _pass(request: Request, address: Address) -> ASGIApp:
     runtime = runtime_of(request)
     target, is_read = address.target, request.method in ("GET", "HEAD")
@@ -148,8 +166,14 @@ async def _pass(request: Request, address: Address) -> ASGIApp:
         if model.capabilities or (not model.has_loaded and engine_for(target).is_named()):
             return await handler(request)
     generates = request.method == "POST" and dialect_of(path)
-    payload = await read_json(request) if generates else await spool(request)
+    is_limited = caller_of(request).models is not None
+    payload: Payload
+    if is_limited and request.method == "POST":
+        payload = _only_for(target, *await read_payload(request, must_be_json=bool(generates)))
+    else:
+        payload = await read_json(request) if generates else await spool(request)
     outbound = Outbound.of(request, path if generates else address.path, payload)
+    keep_query_to(target.id, request, outbound)
     if isinstance(target, Model) and not address.may_load:
         runtime.requests.peek(target.id)  # which refuses unless it is loaded
     is_polled = isinstance(target, Model) and _only_watches(request, path, target)

@@ -201,7 +201,8 @@ async def props(request: Request) -> ASGIApp:
     own = {"model_alias": "swapper", "model_path": "none", "build_info": f"swapper {__version__}"}
     own_settings = {"default_generation_settings": {"params": None, "n_ctx": 0}, "ui_settings": {}}
     router = {"role": "router", "max_instances": 0, "models_autoload": True}
-    return json_response({**own, **own_settings, **(found.props if found else {}), **router})
+    known = caller_of(request).sees(found.props, default.id) if default and found else {}
+    return json_response({**own, **own_settings, **known, **router})
 
 
 @open_to("user")

@@ -9,6 +9,7 @@ from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
 from swapper.cache.slots.state import (
     FREE_SLOT,
+    OTHER_SLOTS,
     POOL_ROOM,
     InRamCache,
     Reservation,
@@ -86,12 +87,14 @@ class Placer:
         asks, idle = request.asks, [slot for slot in self.slots if not slot.busy]
         free = [slot for slot in idle if slot.id in request.allowed]
         running = len(idle) < len(self.slots)
-        if not free:
+        if asks.takes_any_slot:
+            return self._place_anywhere(idle)
+        if not free or any(slot.lent_to for slot in self.slots):
             return Blocked(FREE_SLOT)
         if asks.use_cache and any(self._pays_to_wait(*slot) for slot in self.stopping):
             return Blocked("the server to stop its last reply, whose slot holds its cache")
         if (request.alone or asks.choices > 1) and running:
-            return Blocked("the other slots to finish, as it needs them too", by_pool=True)
+            return Blocked(OTHER_SLOTS, by_pool=True)
 
         match = self._best_match(idle if can_save else free, snapshots) if asks.use_cache else None
         target = self._target(free, match)
@@ -102,7 +105,7 @@ class Placer:
         sharing = [reservation, *(slot.reserved for slot in self.slots if slot.busy)]
         # An overflow fails every running request, so it is risked only if all would survive it.
         may_risk = all(other.survives_overflow for other in sharing)
-        reserved, *taken = (other.expected if may_risk else other.by_limit for other in sharing)
+        reserved, *taken = (other.expected if may_risk else other.most for other in sharing)
         room = (pool or 0) - sum(taken)
         others = sorted((s for s in idle if s is not target and s.record), key=_worth)
         wanted = reserved + sum(slot.tokens for slot in others)
@@ -128,10 +131,20 @@ class Placer:
             at_risk.append(target)
         save = [slot for slot in dict.fromkeys(at_risk) if can_save and slot.record]
         if request.alone and pool:
-            reservation = Reservation(pool, pool, pool)
+            reservation = Reservation(pool, pool)
         erase = erase if can_save else []
         cache, reason = _cache_use(match, target), self._reason(match, snapshots)
         return Placement(target, cache, reason, reservation, match, save, erase, borrowed)
+
+    def _place_anywhere(self, idle: Sequence[Slot]) -> Placement | Blocked:
+        """The server will choose, so it runs only beside its own like, and all slots are saved."""
+        busy = [slot for slot in self.slots if slot.busy]
+        if any(slot.lent_to != self.request.scope for slot in busy):
+            return Blocked(OTHER_SLOTS, by_pool=True)
+        if not idle or (busy and self.request.alone):
+            return Blocked(FREE_SLOT, by_pool=True)
+        save = [slot for slot in idle if self.can_save and slot.record and not busy]
+        return Placement(idle[0], "miss", "", Reservation(), save=save)
 
     def _match(self, source: Slot | Stored) -> Match | None:
         asks, record = self.request.asks, source.record
@@ -202,9 +215,8 @@ class Placer:
             return min(needed, context)
 
         survives = not asks.is_streamed or (asks.can_continue and self.limits.continues_replies)
-        return Reservation(
-            with_prompt(expected), with_prompt(by_limit), with_prompt(limit), survives
-        )
+        most = context if asks.prompt.media else with_prompt(limit)  # an image may take any number
+        return Reservation(with_prompt(expected), most, survives)
 
     def _would_lose(self, record: Record | None) -> bool:
         """Whether running where this is overwrites something that may be asked for again."""

@@ -214,8 +214,12 @@ class SlotScheduler:
         return m.Answer(asked, found)
 
     def _save_idle(self, is_meant: Callable[[Record], bool]) -> None:
-        idle = (s for s in self.slots if not s.busy and s.record and is_meant(s.record))
+        idle = (s for s in self._untouched_slots() if s.record and is_meant(s.record))
         self.transfers.add("save", sorted(idle, key=lambda slot: slot.used_at))
+
+    def _untouched_slots(self) -> list[Slot]:
+        """Those in which the server is sure not to be at work."""
+        return [] if self._is_lent else [slot for slot in self.slots if not slot.busy]
 
     def _forget(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -223,7 +227,8 @@ class SlotScheduler:
         self._forgotten.update(slots)
 
     def _tidy(self, now: float) -> None:
-        idle, self._is_tidy_due = [slot for slot in self.slots if not slot.busy], False
+        self._is_tidy_due = False
+        idle = self._untouched_slots()
         # Its RAM cache would take a copy, and there may be no `erase` without snapshots.
         if not self._limits.has_ram_cache:
             self.transfers.add("reset", (s for s in idle if s in self._forgotten and not s.record))
@@ -254,7 +259,10 @@ class SlotScheduler:
                 return [m.Count(request.asks)]
             if isinstance(plan, Placement):
                 pinned, uses_ram_cache = self._must_pin(request), self._uses_ram_cache(request)
-                self._prepare(Grant(queue.pop(0), plan, pinned, now, uses_ram_cache))
+                if request.asks.takes_any_slot:
+                    self._lend(Grant(queue.pop(0), plan, pinned=False, placed_at=now))
+                else:
+                    self._prepare(Grant(queue.pop(0), plan, pinned, now, uses_ram_cache))
                 return []
             request.waits_for = plan.reason
             if plan.by_pool:
@@ -299,6 +307,23 @@ class SlotScheduler:
         self._preparing, self._has_guessed = grant, self._has_guessed or not grant.pinned
         self.transfers.prepare(grant)
 
+    def _lend(self, grant: Grant) -> None:
+        """For a request that takes any slot. The first of them finds no other scope's cache."""
+        scope = grant.request.scope
+        if not self._is_lent:
+            self.transfers.add("save", grant.placement.save)
+            if len(self._scopes) > 1:
+                self.transfers.wipe(s for s in self.slots if s.may_hold_other_than(scope))
+        grant.placement.slot.busy = True
+        grant.placement.slot.lent_to = scope
+        grant.request.waits_for = PREPARING
+        self._preparing = grant
+
+    @property
+    def _is_lent(self) -> bool:
+        """Then the server may be at work in any slot, so none is touched."""
+        return any(slot.lent_to for slot in self.slots)
+
     def _hand_over(self, grant: Grant, now: float) -> list[m.Action]:
         if grant.has_left:
             return list(self._release(grant, Outcome(), now))
@@ -310,7 +335,13 @@ class SlotScheduler:
 
     def _release(self, grant: Grant, outcome: Outcome, now: float) -> Iterator[m.Action]:
         self._active_at, self._is_saved_for_sleep = now, not self.transfers.is_on
-        if outcome.end == "refused":
+        if grant.request.asks.takes_any_slot:
+            if outcome.end not in ("refused", "unsent"):
+                self._forget(self.slots)
+                for slot in self.slots:
+                    slot.used = True
+                    slot.lora = None
+        elif outcome.end == "refused":
             grant.placement.slot.lora = None
         elif outcome.end != "unsent":
             self._note_contents(grant, outcome, now)
@@ -345,7 +376,9 @@ class SlotScheduler:
             yield m.Poll(grant.request.number, POLL_PAUSES[min(polls, len(POLL_PAUSES) - 1)])
         else:
             for slot in grant.held:
-                slot.busy, slot.reserved = False, Reservation()
+                slot.busy = False
+                slot.reserved = Reservation()
+                slot.lent_to = None
             if self.transfers.can_save_ahead and not (
                 self.waiting or any(s.busy for s in self.slots)
             ):

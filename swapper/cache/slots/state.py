@@ -11,6 +11,7 @@ from swapper.cache.records import Record, Scope
 from swapper.engines.capabilities import Fields, Lora
 
 FREE_SLOT, POOL_ROOM = "a free slot", "room in the shared KV pool"
+OTHER_SLOTS = "the other slots to finish, as it needs them too"
 PREPARING = "its cache to be put in a slot"
 
 
@@ -38,8 +39,7 @@ class Reservation:
     """Tokens of the pool for a prompt and its reply."""
 
     expected: int = 0  # by what replies really use
-    by_limit: int = 0  # by the request's own limit, where that fits the context
-    most: int = 0
+    most: int = 0  # if the reply goes on to its limit
     survives_overflow: bool = True  # its client would not notice one
 
 
@@ -54,6 +54,7 @@ class Slot:
     used: bool = False  # whether the server has ever run anything in it
     busy: bool = False
     reserved: Reservation = Reservation()  # while busy
+    lent_to: Scope | None = None  # while it is busy for a request that takes any slot
     used_at: float = 0.0
 
     @property

@@ -95,6 +95,10 @@ class Transfers:
     def add(self, step: Step, slots: Iterable[Slot]) -> None:
         self.steps.extend((step, slot) for slot in slots)
 
+    def wipe(self, slots: Iterable[Slot]) -> None:
+        """Without snapshots the server may have no `erase`."""
+        self.add("erase" if self.is_on else "reset", slots)
+
     def prepare(self, grant: Grant) -> None:
         self._grant, self.miss, plan = grant, "", grant.placement
         source = plan.match.source if plan.match else plan.slot

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from swapper.config.types import Model
 from swapper.engines.base import About
+from swapper.engines.capabilities import Ability
 from swapper.engines.llama import flags, from_ollama, memory_use, resolve
 from swapper.system.storage import stamps
 
@@ -42,3 +43,16 @@ def about(model: Model) -> About:
         has_projector=files.projector is not None,
         sampling=from_ollama.parameters_in(command),
     )
+
+
+def abilities_in_files(model: Model) -> frozenset[Ability] | None:
+    files = memory_use.read_files(resolve.best_guess(model))
+    if files is None:
+        return None
+    encoders = files.projector.metadata if files.projector else {}
+    able: dict[Ability, object] = {
+        "tools": "tools" in about(model).template,
+        "image": encoders.get("clip.has_vision_encoder"),
+        "audio": encoders.get("clip.has_audio_encoder"),
+    }
+    return frozenset(ability for ability, has in able.items() if has)

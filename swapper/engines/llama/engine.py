@@ -3,6 +3,7 @@
 import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -10,8 +11,9 @@ from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
 from swapper.engines import failures
+from swapper.engines.access import Access, Keys, try_port
 from swapper.engines.base import About, Engine, Kind, Server, Size
-from swapper.engines.capabilities import Capabilities, EngineError
+from swapper.engines.capabilities import Ability, Capabilities, EngineError
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Launch, ReadyProcess, Setup
 from swapper.engines.llama import (
@@ -24,21 +26,24 @@ from swapper.engines.llama import (
     obstacles,
     offload,
     output,
+    port_key,
     processes,
     program,
     resolve,
     saving,
+    scripts,
     wrapped,
 )
-from swapper.engines.llama.about import about
+from swapper.engines.llama.about import abilities_in_files, about
 from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.hidden import Hidden
 from swapper.engines.llama.launching import Start, plan_start
 from swapper.engines.llama.probe import SnapshotProbe, continues_replies, probe, server_parts
 from swapper.engines.llama.server import LlamaServer
 from swapper.engines.llama.warnings import command_warnings
 from swapper.engines.llama.what_fits import LlamaEstimator
-from swapper.engines.origin import Origin, Parts
+from swapper.engines.origin import IMAGE, Origin, Parts
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.ports import is_held_by_stranger
@@ -54,6 +59,8 @@ class LlamaEngine(Engine):
         self.model, self._command = model, Flags.of(model)
         self.runs_here, self.can_resize = self._command.runs_llama_here, bool(self._command.program)
         self._has_bound = False
+        self._has_seen_server = False  # among the processes of a command that hides it
+        self._hidden_parts: Parts = {}  # `origin` finds them
         # `plan` sets the rest.
         self._start: Start
         self._server: Flags | None  # the real one, where that is known
@@ -65,7 +72,7 @@ class LlamaEngine(Engine):
         return flags.mentions_llama(self.model)
 
     def may_be_in_container(self) -> bool:
-        return saving.starts_container(self.model)
+        return scripts.starts_container(self.model)
 
     def size(self) -> Size:
         command = self._command
@@ -120,6 +127,9 @@ class LlamaEngine(Engine):
     def about(self) -> About:
         return about(self.model)
 
+    def abilities(self) -> frozenset[Ability] | None:
+        return abilities_in_files(self.model)
+
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
         command = resolve.best_guess(self.model)
         is_ours = command.runs_llama_here or in_container.run_of(self.model)
@@ -152,19 +162,25 @@ class LlamaEngine(Engine):
         return {path: stamp[0] for path, stamp in zip(real, stamps(real), strict=True) if stamp}
 
     async def connect(self, started: ReadyProcess) -> Server:
-        setup, launch, key = started.setup, started.launch, self._start.api_key
+        setup = started.setup
+        launch = started.launch
         self._started = started
-        fingerprint, found = launch.fingerprint, None
-        if launch.health_path and not self._command.shows_everything:
-            key, fingerprint = await run_sync(self._look_behind_wrapper, started)
-        command, auth = self._command, {"authorization": f"Bearer {key}"} if key else {}
-        client = LlamaClient(started, auth)
-        if launch.health_path:  # else it may not even be listening yet
-            # Looking the port up means reading the kernel's whole table of sockets.
-            port = launch.own_port if self.runs_here and not self._has_bound else None
-            if port and await run_sync(is_held_by_stranger, started.pid, port):
-                raise EngineError(f"another program took its port {port}. Try again.")
-            found = await probe(client, command, ram_cache_off=self._start.is_ram_cache_off)
+        if not launch.health_path:  # it may not even be listening yet
+            client = LlamaClient(started, {})
+            return self._server_for(client, Access(), None)
+
+        fingerprint = launch.fingerprint
+        if not self._command.shows_everything:
+            fingerprint = await run_sync(self._look_behind_wrapper, started)
+        # Looking the port up means reading the kernel's whole table of sockets.
+        port = launch.own_port if self.runs_here and not self._has_bound else None
+        if port and await run_sync(is_held_by_stranger, started.pid, port):
+            raise EngineError(f"another program took its port {port}. Try again.")
+
+        command = self._command
+        access = await self.try_port(started)
+        client = LlamaClient(started, access.auth)
+        found = await probe(client, command, ram_cache_off=self._start.is_ram_cache_off)
         found = found and replace(found, fingerprint=fingerprint)
         if found and found.pool:
             can = await continues_replies(client, command, found, setup.earlier)
@@ -172,12 +188,18 @@ class LlamaEngine(Engine):
         if found and setup.snapshots and setup.slot_dir:
             trial = SnapshotProbe(client, command, setup.slot_dir, setup.earlier, self.model)
             found = await trial.run(found)
-        is_llama = found or self.runs_here
-        return LlamaServer(client, command, found) if is_llama else Server(started.url, auth)
+        return self._server_for(client, access, found)
 
-    def _look_behind_wrapper(self, started: ReadyProcess) -> tuple[str | None, str]:
-        """The server's API key, and the fingerprint with what has been seen."""
-        model, key = self.model, self._start.api_key
+    def _server_for(
+        self, client: LlamaClient, access: Access, found: Capabilities | None
+    ) -> Server:
+        if found or self.runs_here:
+            return LlamaServer(client, access, self._command, found)
+        return Server(client.started.url, access)
+
+    def _look_behind_wrapper(self, started: ReadyProcess) -> str:
+        """Find the server among the command's processes. Returns the fingerprint with that."""
+        model = self.model
         if process := wrapped.find(started.pid, httpx.URL(started.url).port):
             # A start without snapshots can't tell whether their variable would get through.
             is_dropped = self._command.env.get(flags.SLOT_SAVE_VARIABLE) == ""
@@ -185,12 +207,51 @@ class LlamaEngine(Engine):
             process = process.without(known | self._start.variables)
             wrapped.remember(model, process, self._inputs)
             self._server = program.described(process.flags())
-            key = self._server.api_key()
+            self._has_seen_server = True
         else:
             wrapped.forget(model)
             self._server = resolve.server_of(model)
         self._command = self._server or program.inspect(model)
-        return key, self.fingerprint()
+        return self.fingerprint()
+
+    def _is_in_sight(self) -> bool:
+        """Whether the running server's own arguments and variables are known. It blocks."""
+        server = self._command
+        return self._has_seen_server or bool(program.binary(server.program or "", server.env))
+
+    @cached_property
+    def _hidden(self) -> Hidden:
+        """The running server, where it is not among the command's processes. It blocks."""
+        started = self._started
+        port = httpx.URL(started.url).port
+        return Hidden.find(self.model, self._start.container, port, started.setup.slot_dir)
+
+    async def try_port(self, started: ReadyProcess) -> Access:
+        return await try_port(started.url, await run_sync(self._keys, started))
+
+    def _keys(self, started: ReadyProcess) -> Keys:
+        """Raises EngineError if the key that swapper has added has replaced the image's own."""
+        added = self._start.variables.get(port_key.VARIABLE)
+        server = self._command
+        if self._is_in_sight():
+            return Keys(added, server.api_key(), port_key.has_own_key(server))
+        if not started.launch.health_path or not scripts.starts_container(self.model):
+            has_own = port_key.has_own_key(server) or port_key.is_key_in_arguments(started.pid)
+            return Keys(added, server.api_key(), has_own)
+        pulled = in_container.variables_of_image(self.model) if self._start.pulls_image else None
+        if added and pulled and pulled.get(port_key.VARIABLE):
+            raise EngineError("the image that it has pulled has an API key of its own. Try again.")
+        if inside := self._hidden.server():
+            variables = {name: value for name, value in inside.env.items() if value != added}
+            inside = replace(inside, env=variables)
+            own = server.api_key() if inside.value(flags.API_KEY_FILE) else inside.api_key()
+            return Keys(added, own, port_key.has_own_key(inside))
+        return Keys(added, server.api_key(), port_key.has_own_key(server))
+
+    def how_to_close_port(self, server: Server) -> str:
+        if isinstance(server, LlamaServer):
+            return port_key.how_to_close(self.model)
+        return super().how_to_close_port(server)
 
     def changed_since(self, launch: Launch) -> str:
         if self._server and not self._server.shows_everything:
@@ -207,8 +268,14 @@ class LlamaEngine(Engine):
             family = [] if server.shows_everything else family_of(started.pid)
             libraries = processes.libraries([started.pid, *(process.pid for process in family)])
             parts["llama.cpp"] = digest(parts["llama.cpp"], stamps(libraries))
-        elif (folder := started.setup.slot_dir) and (found := processes.in_container(folder)):
-            parts |= resolve.parts_in_container(*found)
+        if not self._is_in_sight():
+            hidden = self._hidden
+            self._hidden_parts = hidden.parts(capabilities.props.get("model_path", ""))
+            parts |= self._hidden_parts
+            if hidden.process and hidden.process.has_slots_mounted:
+                parts |= resolve.parts_in_container(hidden.process)
+            if hidden.container:
+                parts[IMAGE] = digest(hidden.container.image)
         return Origin(self.model.id, resolve.cache_parts(self.model, self._server), parts)
 
     def portable_identity(self, capabilities: Capabilities) -> str:
@@ -216,7 +283,8 @@ class LlamaEngine(Engine):
         if server and not server.shows_everything:
             model = resolve.as_direct(server)
         files = identity.portable_identity(model, capabilities.props.get("model_path", ""))
-        return digest(files, capabilities.identity)
+        hidden = [self._hidden_parts] if self._hidden_parts else []
+        return digest(files, capabilities.identity, *hidden)
 
     def earlier_identities(
         self, capabilities: Capabilities, keys: Container[str], *, portable: bool

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from swapper.config.types import Model
 from swapper.engines import containers
+from swapper.engines.container_engine import ContainerEngine
 from swapper.engines.containers import ContainerRun
 from swapper.engines.llama import flags, hub
 from swapper.engines.llama.flags import Flags
@@ -24,7 +25,23 @@ def run_of(model: Model) -> ContainerRun | None:
     return containers.read(model.cmd) if is_likely else None
 
 
-def _server_words(run: ContainerRun) -> tuple[str, ...] | None:
+def run_to_rewrite(model: Model) -> ContainerRun | None:
+    """Its container, if swapper may add options to that."""
+    run = run_of(model) if model.rewrite_container else None
+    return None if run is None or run.is_remote(Flags.of(model).env) else run
+
+
+def engine_of(model: Model, run: ContainerRun) -> ContainerEngine:
+    return ContainerEngine(run.tool, dict(model.env))
+
+
+def variables_of_image(model: Model) -> dict[str, str] | None:
+    """Empty unless swapper rewrites its container. None if the image has yet to be pulled."""
+    run = run_to_rewrite(model)
+    return engine_of(model, run).variables_of_image(run.image) if run else {}
+
+
+def server_words(run: ContainerRun) -> tuple[str, ...] | None:
     """None unless llama-server is sure to get the end of the command as its arguments."""
     entrypoint = run.value("--entrypoint")
     argv = (entrypoint, *run.args) if entrypoint else run.args
@@ -39,7 +56,7 @@ def _server_words(run: ContainerRun) -> tuple[str, ...] | None:
 
 def runs_server_itself(run: ContainerRun, env: Mapping[str, str]) -> bool:
     """On this machine, with no script that could fetch its files first."""
-    return _server_words(run) is not None and not (run.is_in_script or run.is_remote(env))
+    return server_words(run) is not None and not (run.is_in_script or run.is_remote(env))
 
 
 def flags_of(model: Model, run: ContainerRun) -> Flags:
@@ -55,12 +72,13 @@ def flags_of(model: Model, run: ContainerRun) -> Flags:
     env["LLAMA_CACHE"] = str(hub.cache_folder({"HOME": "/root", **env}))
     if gpus := run.gpus():
         env["CUDA_VISIBLE_DEVICES"] = gpus
-    words = _server_words(run)
+    words = server_words(run)
     return Flags(run.args if words is None else words, env, None).with_paths(on_host)
 
 
 def rewritten(
     command: Command,
+    name: str,
     variables: Mapping[str, str],
     slot_dir: Path | None,
     ram_dir: Path | None = None,
@@ -68,7 +86,9 @@ def rewritten(
     """With the variables passed on, the folders mounted, and a name by which to kill it."""
     if (run := containers.read(command.argv)) is None:
         return command
-    options, args, variables = [], [], dict(variables)
+    options = []
+    args = []
+    variables = dict(variables)
     # A volume's path can't hold a colon, and `--mount` would fail where the daemon lacks the path.
     if slot_dir and ":" not in str(slot_dir):
         options += ["-v", f"{slot_dir}:{SLOT_FOLDER}:z"]
@@ -76,10 +96,36 @@ def rewritten(
         if ram_dir and ":" not in str(ram_dir) and not run.values("-m", "--memory"):
             options += ["-v", f"{ram_dir}:{ram_dir}:z"]
         variables[flags.SLOT_SAVE_VARIABLE] = SLOT_FOLDER
-        if _server_words(run) is not None and not run.is_in_script:  # older builds need the flag
+        if server_words(run) is not None and not run.is_in_script:  # older builds need the flag
             args = [flags.SLOT_SAVE_PATH.names[0], SLOT_FOLDER]
-    options += [word for name, value in variables.items() for word in ("-e", f"{name}={value}")]
-    if (name := run.value("--name")) is None:
-        options += ["--name", name := f"swapper-{secrets.token_hex(6)}"]
+
+    # The key's value must not stand among the arguments, which every user can read.
+    key = variables.pop(flags.API_KEY.variable, None)
+    if key and _clears_environment(run):
+        options += ["--env-file", "/dev/stdin"]
+        command = replace(command, input=f"{flags.API_KEY.variable}={key}\n")
+    elif key:
+        options += ["-e", flags.API_KEY.variable]
+    for variable, value in variables.items():
+        options += ["-e", f"{variable}={value}"]
+
+    if run.value("--name") is None:
+        options += ["--name", name]
     argv = [*run.with_options(command.argv, options), *args]
     return replace(command, argv=argv, kill_argv=[*run.tool, "kill", name])
+
+
+def name_for(command: Command) -> str:
+    """The name that the command gives its container, or else a new one."""
+    run = containers.read(command.argv)
+    return (run and run.value("--name")) or f"swapper-{secrets.token_hex(6)}"
+
+
+def can_pass_secrets(run: ContainerRun) -> bool:
+    """Behind `sudo -u`, the tool gets no variable and may not read swapper's pipe."""
+    switches_user = any(word.startswith(("-u", "--user")) for word in run.tool)
+    return not (_clears_environment(run) and switches_user)
+
+
+def _clears_environment(run: ContainerRun) -> bool:
+    return any(Path(word).name in ("sudo", "doas") for word in run.tool)

@@ -1,4 +1,4 @@
-"""What swapper adds to a llama-server's command: the slot folder, and the size of its own caches.
+"""What swapper adds to a llama-server's command: a slot folder, a key, and the size of its caches.
 
 Settings go by variables where they can, as those pass through wrappers, and older builds die of
 flags that they lack.
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from swapper.config.types import Model
 from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
-from swapper.engines.llama import flags, hub, in_container, memory_use, ram_cache, saving
+from swapper.engines.llama import flags, hub, in_container, memory_use, port_key, ram_cache, saving
 from swapper.engines.llama.flags import Flags
 
 DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
@@ -19,7 +19,8 @@ class Start:
     launch: Launch
     variables: dict[str, str]  # that swapper has added
     is_ram_cache_off: bool
-    api_key: str | None
+    container: str | None  # its name, if swapper has rewritten a command that runs one
+    pulls_image: bool
 
 
 def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Start:
@@ -44,13 +45,20 @@ def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Sta
         added[flags.SLOT_SAVE_VARIABLE] = str(folder)
     if setup.skips_warm_up and _may_skip_warm_up(written):
         argv.append(flags.NO_WARM_UP)
+    in_image = in_container.variables_of_image(model)
+    if port_key.may_add(model, written, in_image or {}):
+        added[port_key.VARIABLE] = port_key.new_key()
     command = replace(launch.command, argv=argv, env={**launch.command.env, **added})
-    run = in_container.run_of(model)
-    if run and model.rewrite_container and not run.is_remote(written.env):
+    container = None
+    if in_container.run_to_rewrite(model):
+        container = in_container.name_for(command)
         passed = {k: v for k, v in added.items() if k != flags.SLOT_SAVE_VARIABLE}
-        command = in_container.rewritten(command, passed, folder, setup.ram_dir)
-    key = server.api_key() or written.api_key()
-    return Start(replace(launch, command=command), added, size == 0, key)
+        command = in_container.rewritten(command, container, passed, folder, setup.ram_dir)
+    key = added.get(port_key.VARIABLE) or server.api_key() or written.api_key()
+    launch = replace(launch, command=command, key=key)
+    return Start(
+        launch, added, is_ram_cache_off=size == 0, container=container, pulls_image=in_image is None
+    )
 
 
 def _may_skip_warm_up(written: Flags) -> bool:

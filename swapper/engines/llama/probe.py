@@ -3,12 +3,13 @@
 import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import anyio
 import msgspec
 
 from swapper.config.types import Model
-from swapper.engines.capabilities import Capabilities, EngineError, FileSizes, Lora
+from swapper.engines.capabilities import Ability, Capabilities, EngineError, FileSizes, Lora
 from swapper.engines.llama import flags, gguf, hub, saving
 from swapper.engines.llama.cache_probe import CacheProbe, WrongFolder
 from swapper.engines.llama.client import LlamaClient
@@ -30,6 +31,17 @@ class _Props(msgspec.Struct):
     model_path: str = ""
     build_info: str = ""
     chat_template: str = ""
+    modalities: dict[str, Any] = {}
+    chat_template_caps: dict[str, Any] = {}
+
+    def abilities(self) -> frozenset[Ability]:
+        able: dict[Ability, object] = {
+            "tools": self.chat_template_caps.get("supports_tools", "tools" in self.chat_template),
+            "image": self.modalities.get("vision"),
+            "audio": self.modalities.get("audio"),
+            "video": self.modalities.get("video"),
+        }
+        return frozenset(ability for ability, has in able.items() if has)
 
 
 async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> Capabilities | None:
@@ -67,6 +79,7 @@ async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> 
         ram_cache="stuck on" if keeps_ram_cache else "off" if ram_cache_off else "on",
         window_reason="with --swa-full, this build's snapshots can only be continued",
         resumes_streams=await server.resumes_streams(),
+        abilities=props.abilities(),
         sleeps_after=sleep if sleep > 0 else None,
         longest_reply=predict if predict > 0 else None,
         props=answer,

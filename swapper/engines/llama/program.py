@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -12,7 +13,8 @@ from pathlib import Path
 
 from swapper.config.types import Model
 from swapper.engines.llama import config_files
-from swapper.engines.llama.flags import Flags, Option
+from swapper.engines.llama.flags import API_KEY, Flags, Option
+from swapper.system.process import Command
 from swapper.system.storage import stamps
 
 TIMEOUT = 20
@@ -48,9 +50,10 @@ def installed_server() -> tuple[str, ...]:
     return ("llama", "serve") if only_llama else ("llama-server",)
 
 
-def chat_page_command(port: int, key: str) -> list[str]:
+def chat_page_command(port: int) -> Command:
     """With no model it is a router, which serves the page to anyone and all else only by key."""
-    return [*installed_server(), "--host", "127.0.0.1", "--port", str(port), "--api-key", key]
+    argv = [*installed_server(), "--host", "127.0.0.1", "--port", str(port)]
+    return Command(argv, {API_KEY.variable: secrets.token_hex(24)})
 
 
 def how_to_install(name: str) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from swapper.config.types import Model
 from swapper.engines.llama import flags, harmless, hub, identity, in_container, program, wrapped
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.processes import Outsider
 from swapper.engines.origin import ORDER, Parts
 from swapper.system.hashing import digest
 from swapper.system.storage import stamps
@@ -33,13 +34,18 @@ def best_guess(model: Model) -> Flags:
     return hub.with_files(server_of(model, written) or written)
 
 
-def input_files(server: Flags) -> list[Path]:
-    """The files that shape its caches, as far as its flags and variables name them."""
+def named_by(server: Flags) -> list[str]:
+    """The values of its flags and variables that may name a file which shapes its caches."""
     # A wrapper may write the template anew at each start, and the server reports its text anyway.
     named = (values for name, *values in _flags(server) if name != "--chat-template-file")
     words = [value for values in named for value in values]
     variables = (value for name, value in _variables(server).items() if name.startswith("LLAMA_"))
-    return identity.files_in([*words, *variables, *_configured(server).values()])
+    return [*words, *variables, *_configured(server).values()]
+
+
+def input_files(server: Flags) -> list[Path]:
+    """The files that shape its caches, as far as its flags and variables name them."""
+    return identity.files_in(named_by(server))
 
 
 def as_direct(server: Flags) -> Model:
@@ -61,8 +67,7 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
         return {"the command": whole, **_file_parts(identity.named_files(model, command))}
     server = hub.with_files(server)
     parts = _flag_parts(server.with_absolute_paths(Path())) | _file_parts(input_files(server))
-    parts |= {f"`{key}` in config.ini": digest(value) for key, value in _configured(server).items()}
-    parts |= {f"`{name}`": digest(value) for name, value in _variables(server).items()}
+    parts |= _other_settings(server)
     if name := server.program or server.shell_program:
         path = Path(shutil.which(name, path=server.env.get("PATH")) or name)
         parts["llama.cpp"] = digest(stamps([path]))
@@ -71,14 +76,23 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
     return parts
 
 
-def parts_in_container(server: Flags, root: Path) -> Parts:
+def parts_in_container(process: Outsider) -> Parts:
     """Of a running server. A container's inodes and change times needn't outlast it."""
 
     def inside(name: str) -> str:
-        return f"{root}{name}" if name.startswith("/") else name
+        return f"{process.root}{name}" if name.startswith("/") else name
 
-    files = input_files(server.with_paths(inside))
-    parts = _file_parts(files, fields=2) | _flag_parts(server)
+    server = Flags(process.argv[flags.server_at(process.argv)[1] :], process.env or {}, None)
+    return _file_parts(input_files(server.with_paths(inside)), fields=2) | setting_parts(server)
+
+
+def setting_parts(server: Flags) -> Parts:
+    """Its flags, variables and config.ini, without the files that they name."""
+    return _flag_parts(server) | _other_settings(server)
+
+
+def _other_settings(server: Flags) -> Parts:
+    parts = {f"`{key}` in config.ini": digest(value) for key, value in _configured(server).items()}
     return parts | {f"`{name}`": digest(value) for name, value in _variables(server).items()}
 
 

@@ -1,24 +1,18 @@
 """Whether a command's llama-server will save slots where swapper looks, and what to change."""
 
-import contextlib
-import re
-import shutil
-from pathlib import Path
-
 from swapper.config.macros import SLOT_DIR
 from swapper.config.types import Model
 from swapper.engines.launch import uses_slot_dir
 from swapper.engines.llama import flags, in_container
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.scripts import starts_container
 
 OLD_BUILD = "with --mmproj, this llama.cpp can't save slots. Use version 1.0.0 or later"
 HIDDEN = (
     "only until its first load, if it starts llama-server 1.0.0 or later. "
     "swapper can't see what the command starts"
 )
-_ELSEWHERE = re.compile(r"\b(docker|podman|nerdctl|kubectl|toolbox|distrobox)\b(?![-_./])")
 _IN_CONTAINER = "--slot-save-path /slots --cache-ram 0"
-_LONGEST_SCRIPT = 65536
 
 
 def why_not(model: Model) -> str | None:
@@ -84,12 +78,3 @@ def how_to_give_folder(model: Model) -> str:
             f"container is defined, and give its server `{_IN_CONTAINER}`"
         )
     return f'Have the command give its llama-server `--slot-save-path "{SLOT_DIR}" --cache-ram 0`'
-
-
-def starts_container(model: Model) -> bool:
-    text = " ".join(model.cmd)
-    if path := shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
-        with contextlib.suppress(OSError), Path(path).open("rb") as file:
-            if file.read(2) == b"#!":
-                text += file.read(_LONGEST_SCRIPT).decode(errors="replace")
-    return _ELSEWHERE.search(text.replace("-compose", " compose")) is not None

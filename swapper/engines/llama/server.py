@@ -4,18 +4,22 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
+from swapper.engines.access import Access
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora
 from swapper.engines.llama import flags
 from swapper.engines.llama.client import LlamaClient, lora_field
 from swapper.engines.llama.flags import Flags
 from swapper.engines.message_order import Order
+from swapper.engines.settings import LORA_SCALES, Setting
 
 
 class LlamaServer(Server):
-    def __init__(self, client: LlamaClient, command: Flags, found: Capabilities | None) -> None:
+    def __init__(
+        self, client: LlamaClient, access: Access, command: Flags, found: Capabilities | None
+    ) -> None:
         slots = client if found and command.generates else None
-        super().__init__(client.started.url, client.auth, found, slots, shares_streams=True)
+        super().__init__(client.started.url, access, found, slots, shares_streams=True)
         self._client, self._command = client, command
         self.name_in_replies = str(found.props.get("model_alias", "")) if found else ""
         self._is_stuck = found is not None and found.ram_cache == "stuck on"
@@ -46,9 +50,9 @@ class LlamaServer(Server):
     async def takes_extra_params(self) -> bool:
         return await self._client.chat.takes_extra_params()
 
-    async def after_request(self, path: str) -> None:
+    async def note_setting(self, setting: Setting) -> None:
         """New default scales must be repeated in every later request."""
-        if path == "/lora-adapters" and self.capabilities:
+        if setting.path == LORA_SCALES and self.capabilities:
             with contextlib.suppress(EngineError):
                 lora = await self._client.default_lora()
                 self.capabilities = replace(self.capabilities, default_lora=lora)

@@ -6,6 +6,7 @@ from swapper.api.dialects import DIALECTS
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.engines import ENGINES
+from swapper.engines.access import Access
 from swapper.engines.base import Engine, Server
 from swapper.engines.capabilities import Capabilities
 from swapper.engines.llama.client import LlamaClient
@@ -25,7 +26,7 @@ class ToyEngine(Engine):
         return "toys forget"
 
     async def connect(self, started):
-        return ToyServer(started.url, {})
+        return ToyServer(started.url)
 
 
 class SavingEngine(Engine):
@@ -39,7 +40,7 @@ class SavingEngine(Engine):
         return None
 
     async def connect(self, started):
-        return Server(started.url, {}, Capabilities(1, 2048, None), LlamaClient(started, {}))
+        return Server(started.url, Access(), Capabilities(1, 2048, None), LlamaClient(started, {}))
 
 
 class Say(Dialect):

@@ -1,0 +1,101 @@
+"""Neither a swap nor a choice of swapper's changes what a client gets."""
+
+import json
+
+import pytest
+
+from tests.support.servers import MODELS, assistant, fake, llama, user, wait_until
+from tests.support.texts import prose
+
+WITH_ADAPTER = f"--lora {MODELS / 'tiny-lora.gguf'}"
+PIXEL = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGA"
+    "hKmMIQAAAABJRU5ErkJggg=="
+)
+TOOLS_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_calls | default('') }}"
+    "{% endfor %}[assistant]"
+)
+
+
+@pytest.mark.parametrize("health", ["/health", "none"])
+def test_lora_scales_outlast_a_swap_and_a_crash(serve, bare, health):
+    swapper = serve({"a": llama(flags=WITH_ADAPTER, checkEndpoint=health), "b": fake()})
+    chat = prose(1, 400)
+
+    def ask():
+        wait_until(lambda: swapper.http.get("/upstream/a/health").status_code == 200)
+        return swapper.chat("a", chat, max_tokens=20)
+
+    at_first = ask().text
+    for scale in (0.7, 0.0):
+        scales = [{"id": 0, "scale": scale}]
+        swapper.http.post("/lora-adapters?model=a", json=scales).raise_for_status()
+    assert swapper.http.post("/lora-adapters?model=a", json={}).status_code == 400
+    swapper.chat("b")
+    answer = ask().text
+    assert answer != at_first
+    assert bare().agrees("a", chat, answer)
+
+    swapper.chat("b")
+    again = ask()
+    assert (again.text, again.evaluated == 1) == (answer, health != "none")
+    swapper.model_processes()[0].kill()
+    swapper.wait_for("a", state="failed")
+    assert ask().text == answer
+    assert swapper.http.get("/lora-adapters?model=a").json()[0]["scale"] == 0
+
+
+def test_what_was_set_in_another_server_is_set_again(serve, tmp_path):
+    record = tmp_path / "record"
+    swapper = serve({"a": fake(f"--record {record}"), "b": fake()})
+    for route, label in (("load", "x"), ("load", "y"), ("unload", "x"), ("load", "x")):
+        path = f"/upstream/a/v1/{route}_lora_adapter"
+        swapper.http.post(path, json={"label": f"{route}-{label}"}).raise_for_status()
+    swapper.chat("b")
+    swapper.chat("a", label="chat")
+    since_the_swap = record.read_text().rpartition("start")[2].replace("request", "").split()
+    assert since_the_swap == ["load-y", "unload-x", "load-x", "chat"]
+
+
+def test_warm_chooses_no_model_that_would_drop_tools_or_images(serve, tmp_path):
+    (template := tmp_path / "template").write_text(TOOLS_TEMPLATE)
+    able = f"--chat-template-file {template} --mmproj {MODELS / 'tiny-mmproj.gguf'}"
+    models = {"plain": llama(), "able": llama(flags=able), "vectors": llama(flags="--embeddings")}
+    selectors = {"either": {"strategy": "warm", "targets": ["plain", "able"]}}
+    swapper = serve(models, selectors=selectors)
+    function = {"name": "f", "description": "", "parameters": {"type": "object"}}
+    image = [user([{"type": "image_url", "image_url": {"url": PIXEL}}])]
+    asks = [
+        ("/v1/chat/completions", "warm", {"tools": [{"type": "function", "function": function}]}),
+        ("/v1/chat/completions", "warm:able", {"messages": image}),
+        ("/v1/chat/completions", "either", {"messages": image}),
+        ("/v1/messages", "warm:able", {"tools": [{"name": "f", "input_schema": {}}]}),
+        (
+            "/v1/responses",
+            "warm:able",
+            {"input": "Hi", "tools": [{"type": "function", **function}]},
+        ),
+        ("/api/chat", "warm:able", {"tools": [{"function": function}]}),
+    ]
+    swapper.chat("plain")
+    assert swapper.chat("warm:able").headers["x-swapper-model"] == "plain"
+    for route, name, fields in asks:
+        swapper.chat("plain")
+        limits = {"max_output_tokens": 2, "options": {"num_predict": 2}}
+        reply = swapper.http.post(route, json=swapper.body(name, **limits) | fields)
+        assert reply.headers["x-swapper-model"] == "able", (route, name)
+    reply = swapper.http.post("/embeddings", json={"model": "warm:vectors", "input": "Hi"})
+    assert reply.headers["x-swapper-model"] == "vectors"
+
+
+def test_ollamas_whole_reply_is_its_stream_and_does_not_repeat_what_it_continues(serve):
+    swapper = serve({"a": llama()})
+    for begun in ("Once upon", " a time "):
+        ask = {"model": "a", "messages": [user("Hi"), assistant(begun)]}
+        ask["options"] = {"temperature": 0, "num_predict": 6}
+        lines = swapper.http.post("/api/chat", json=ask).text.splitlines()
+        streamed = "".join(json.loads(line)["message"]["content"] for line in lines)
+        whole = swapper.http.post("/api/chat", json=ask | {"stream": False}).json()
+        assert (whole["message"]["content"], len(streamed)) == (streamed, 6)

@@ -226,3 +226,48 @@ def test_a_slip_in_a_key_never_grants_more(tmp_path, entry, words):
     (path := tmp_path / "c.yaml").write_text(f"apiKeys: [k0, {entry}]")
     with pytest.raises(ConfigError, match=re.escape(words)):
         load(path)
+
+
+ORDINARY = {
+    "SSH_ASKPASS_REQUIRE": "never",
+    "SSH_ASKPASS": "ksshaskpass",
+    "SSH_AUTH_SOCK": "/run/user/1000/keyring/ssh",
+    "XAUTHORITY": "/run/user/1000/.mutter-Xwaylandauth.ABC123",
+    "GOOGLE_APPLICATION_CREDENTIALS": "/etc/google/account.json",
+    "SSH_KEY": "~/.ssh/id_ed25519",
+    "HF_TOKEN_PATH": "/no-such-disk/token",
+    "PASSWORD_STORE_DIR": "/tmp",
+    "PROXY_BYPASS": "localhost",
+    "AUTH_TYPE": "basic",
+    "OS_AUTH_URL": "https://login.example.org:5000/v3",
+    "BASIC_AUTH_USER": "admin",
+    "API_KEY_HEADER": "X-Api-Key",
+    "USE_AUTH": "disabled",
+    "MAX_TOKEN": "4096",
+}
+SECRET = {
+    "HF_TOKEN": "hf_aBcD1234",
+    "OPENAI_APIKEY": "swordfish",
+    "PGPASSWORD": "letmein",
+    "SSHPASS": "/tmp/tricky",
+    "DB_PASSWORD": "123456",
+    "DB_PASSWORD_PROD": "sesame",
+    "GPG_PASSPHRASE": "correct horse",
+    "LLAMA_API_KEY": "54321",
+    "SECRET_KEY_BASE": "abcdef",
+    "AWS_SECRET_ACCESS_KEY": "/wJalrXUtnFEMI/K7MDENG+bPxRfiCY",
+    "VAULT_SECRET_ID": "lantern",
+    "AUTH_HEADER": "Bearer opensesame",
+    "TOKEN_URL": "https://ann:hunter2@login.example.org",
+}
+
+
+def test_secrets_are_hidden_and_what_only_has_such_a_name_is_not(read):
+    variables = ORDINARY | SECRET
+    entries = [f"{name}={value}" for name, value in variables.items()]
+    config = read(model(), **variables).config
+    assert config.secrets == set(SECRET.values())
+    assert config.redact("It never fits: hf_aBcD1234") == "It never fits: [secret]"
+    assert read(model(f"env: {entries}")).config.secrets == set(SECRET.values())
+    command = "env SSH_ASKPASS_REQUIRE=never MY_TOKEN=sesame run --api-key never2 ${PORT}"
+    assert read(f"models: {{a: {{cmd: '{command}'}}}}").config.secrets == {"sesame", "never2"}

@@ -5,7 +5,7 @@ import signal
 
 from playwright.sync_api import expect
 
-from tests.support.pages import button, check_layout, row, sign_in
+from tests.support.pages import PasswordPrompt, button, check_layout, row, sign_in
 from tests.support.servers import assistant, fake, free_port, llama, user, wait_until
 from tests.support.texts import prose
 
@@ -121,6 +121,47 @@ def test_signing_out_or_losing_the_key_leaves_nothing_on_the_page(serve, visit):
             swapper.http.post("/api/reload").raise_for_status()
         expect(page.get_by_label("API key")).to_be_visible()
         assert "My secret" not in page.content()
+
+
+def test_signing_out_also_takes_back_the_password_of_a_models_page(serve, visit):
+    args = ["serve", "--config", "swapper.yaml", "--listen", f"127.0.0.1:{free_port()}"]
+    swapper = serve({"a": fake()}, apiKeys=["admins-key"], key="admins-key", args=args)
+    page, second_tab, other = (visit(swapper.url) for _ in range(3))
+    prompt, dashboards_prompt = PasswordPrompt(other), PasswordPrompt(page)
+    paths = ("/upstream/a/health", "/api/sessions", "/v1/models", "/metrics")
+    fetch_sessions = "fetch('../api/sessions').then((reply) => reply.status)"
+
+    def statuses():
+        return {other.goto(swapper.url + path).status for path in paths}
+
+    def sign_in_everywhere():
+        swapper.chat("a")
+        for tab in (page, second_tab):
+            sign_in(tab, "admins-key")
+            expect(row(tab, "a")).to_be_visible()
+        prompt.password = "admins-key"
+        assert (statuses(), prompt.password) == ({200}, None)
+
+    sign_in_everywhere()
+    with page.expect_navigation():
+        button(page, "Sign out").click()
+    expect(page.locator("#connection")).to_have_text("Not signed in")
+    assert dashboards_prompt.count == 0
+    assert page.evaluate(fetch_sessions) == 401
+    assert statuses() == {401}
+    expect(second_tab.get_by_label("API key")).to_be_visible()
+    page.context.clear_cookies()  # the browser no longer has the password at all
+    assert statuses() == {401}
+    assert swapper.http.get("/api/sessions", auth=("", "admins-key")).status_code == 200
+
+    sign_in_everywhere()
+    second_tab.close()
+    swapper.stop()
+    with page.expect_event("requestfailed", lambda request: request.is_navigation_request()):
+        button(page, "Sign out").click()
+    page.close()
+    swapper.start()
+    assert statuses() == {401}
 
 
 def test_a_cancelled_reply_is_no_error_and_shows_what_its_slot_holds(serve, visit):

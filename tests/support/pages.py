@@ -1,6 +1,9 @@
 """Looking at the dashboard. SCREENSHOTS=FOLDER keeps pictures."""
 
+import contextlib
 import os
+
+from playwright.sync_api import Error
 
 
 def check_layout(page, name):
@@ -25,3 +28,27 @@ def button(page, name):
 def sign_in(page, key):
     page.get_by_label("API key").fill(key)
     page.keyboard.press("Enter")
+
+
+class PasswordPrompt:
+    """The browser's own prompt in one tab. It is cancelled unless there is a `password` to type."""
+
+    def __init__(self, page):
+        self.password, self.count = None, 0
+        self._session = page.context.new_cdp_session(page)
+        self._session.on("Fetch.requestPaused", self._go_on)
+        self._session.on("Fetch.authRequired", self._answer)
+        self._session.send("Fetch.enable", {"handleAuthRequests": True})
+
+    def _go_on(self, event):
+        with contextlib.suppress(Error):  # the page has left
+            self._session.send("Fetch.continueRequest", {"requestId": event["requestId"]})
+
+    def _answer(self, event):
+        self.count += 1
+        answer = {"response": "CancelAuth"}
+        if self.password:
+            answer = {"response": "ProvideCredentials", "username": "", "password": self.password}
+        self.password = None
+        reply = {"requestId": event["requestId"], "authChallengeResponse": answer}
+        self._session.send("Fetch.continueWithAuth", reply)

@@ -20,6 +20,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from swapper.api.guards import sign_out
 from swapper.api.guards.prefixes import is_page_file
 from swapper.api.guards.refusals import refuse
 from swapper.api.guards.revocation import while_valid
@@ -104,6 +105,8 @@ def authenticate(headers: Headers, config: Config) -> tuple[Caller, bool]:
     """With whether the key was ambient. Digests are compared, so length shows nothing."""
     known = [(key_digest(key.encode()), entry) for key, entry in config.api_keys.items()]
     for key, ambient in presented_keys(headers):
+        if ambient and sign_out.disregards_password(headers):
+            continue
         digest = key_digest(key)
         if matches := [entry for other, entry in known if hmac.compare_digest(digest, other)]:
             return Caller.of(matches[0]), ambient
@@ -193,12 +196,16 @@ class Access:
                 scope[CALLER], ambient = known
                 if method == "GET" or scope["type"] == "websocket":
                     app = while_valid(app, self._runtime)
+                if ambient and config.api_keys:
+                    send = _adding(sign_out.cookies(headers), send)
                 if ambient:
                     check_browser(headers, method, path, config)
         except Refusal as refusal:
             app = response = refuse(self._runtime, scope, refusal)
             if "x-requested-with" in headers:  # a script, which a password dialog would interrupt
                 del response.headers["www-authenticate"]
+            elif refusal.status == 401:
+                send = _adding(sign_out.cookies(headers), send)
         await app(scope, receive, send)
 
     def _admit_node(self, scope: Scope, header: str, send: Send) -> Send:

@@ -7,7 +7,8 @@ import { updateLog } from "./log.js";
 import { models, pulls } from "./models.js";
 import { tell } from "./notice.js";
 import * as panels from "./panels.js";
-import { NO_ANSWER, explain, hasKey, signOut, useKey } from "./server.js";
+import { NO_ANSWER, explain, hasKey, useKey } from "./server.js";
+import { leave, signOut } from "./sign-out.js";
 import { timeline } from "./timeline.js";
 
 const isAdmin = () => seen.status.key.role === "admin";
@@ -86,4 +87,4 @@ for (;;) {
   }
   await untilDue();
 }
-signOut();
+leave();

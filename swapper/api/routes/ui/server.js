@@ -14,12 +14,7 @@ export const address = (...segments) => `../${segments.map(encodeURIComponent).j
 
 export const hasKey = () => sessionStorage.getItem("swapper-key") !== null;
 export const useKey = (key) => sessionStorage.setItem("swapper-key", key);
-
-// Loading the page again is what makes sure that nothing of the last key stays on it.
-export function signOut() {
-  sessionStorage.removeItem("swapper-key");
-  location.reload();
-}
+export const forgetKey = () => sessionStorage.removeItem("swapper-key");
 
 export async function ask(path, { method = "GET", body, signal = AbortSignal.timeout(PATIENCE * 1000) } = {}) {
   // X-Requested-With keeps the browser's own password dialog away.

@@ -1,32 +1,57 @@
 """Finding and reading the config for a command."""
 
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from swapper.errors import CommandError
-from swapper.system.storage import config_home
+from swapper.errors import CommandError, printable
+from swapper.system.storage import config_home, nearest_visible
 
 if TYPE_CHECKING:
     from swapper.config.types import Config
     from swapper.memory.budget import Size
+    from swapper.service.guarded_source import GuardedSource
     from swapper.service.sources import Source
 
 
 def find_config(given: Path | None) -> Path | None:
     if named := given or os.environ.get("SWAPPER_CONFIG"):
         return Path(named)
-    places = [Path("swapper.yaml"), Path("config.yaml")]
-    places += [home / "swapper/config.yaml" for home in (config_home(), Path("/etc"))]
-    return next((path for path in places if path.is_file()), None)
+    own = config_home() / "swapper/config.yaml"
+    for path in (Path("swapper.yaml"), Path("config.yaml"), own, Path("/etc/swapper/config.yaml")):
+        try:
+            if path.is_file():
+                return path
+        except PermissionError:
+            if _had_keys(path) or (path == own and os.path.lexists(own.parent)):
+                return path  # reading it says what is wrong
+            if path.name == "config.yaml":
+                cause = f"{nearest_visible(path.absolute())} can't be entered"
+                print(f"{printable(cause)}, so no config was looked for there.", file=sys.stderr)
+    return None
+
+
+def _had_keys(file: Path) -> bool:
+    from swapper.service import known_keys
+
+    return known_keys.read(known_keys.path_for(file, None)).has_keys
+
+
+def _expanded(path: Path) -> Path:
+    """An unknown `~name` stays as it is, as in a shell."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        return path
 
 
 def places_of(args: Namespace) -> list[Path]:
     """The folders and files of models. One that is missing is skipped, unless all are."""
     from swapper.models.scan import why_no_model
 
-    places = [path.expanduser() for path in getattr(args, "paths", ()) if not _is_config(path)]
+    places = [_expanded(path) for path in getattr(args, "paths", ()) if not _is_config(path)]
     if places and not any(place.exists() for place in places):
         fix = "Give a folder of GGUF files, or one such file"
         raise CommandError(f"{places[0]} is not a folder or a file. {fix}.")
@@ -48,7 +73,7 @@ def _config_of(args: Namespace) -> Path | None:
     if len(given) > 1:
         fix = "Give one, or put them in a folder for --config-dir"
         raise CommandError(f"{given[0]} and {given[1]} are both configs. {fix}.")
-    return given[0].expanduser() if given else None
+    return _expanded(given[0]) if given else None
 
 
 def budget_of(args: Namespace) -> "Size | None":
@@ -60,8 +85,8 @@ def budget_of(args: Namespace) -> "Size | None":
         raise CommandError(f"--budget: {error}.") from None
 
 
-def source_of(args: Namespace) -> "Source":
-    from swapper.service.sources import Source
+def source_of(args: Namespace) -> "GuardedSource":
+    from swapper.service.guarded_source import GuardedSource
 
     places, config_dir = places_of(args), getattr(args, "config_dir", None)
     file = _config_of(args) if places or config_dir else find_config(_config_of(args))
@@ -69,7 +94,7 @@ def source_of(args: Namespace) -> "Source":
         raise CommandError("There is no config.yaml here. Name one with -config FILE.")
     given = {"budget": budget_of(args), "log_format": getattr(args, "log_format", None)}
     overrides = {name: value for name, value in given.items() if value is not None}
-    return Source(file, places, config_dir, overrides)
+    return GuardedSource(file, places, config_dir, overrides)
 
 
 def read_source(source: "Source") -> tuple["Config", list[str]]:

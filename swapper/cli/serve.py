@@ -97,6 +97,7 @@ def run(args: Namespace) -> None:
     listening = _listening(args, address, config.ollama.listen)
     for listener in filter(None, (listening.main, listening.for_ollama)):
         warnings += exposure_warnings(listener.getsockname()[0], config)
+    warnings += source.remember_keys()
     if args.until_input_ends:
         threading.Thread(target=_stop_with_input, daemon=True).start()
 

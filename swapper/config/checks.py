@@ -1,5 +1,7 @@
 """Checks that span several keys."""
 
+import re
+
 from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
@@ -74,6 +76,9 @@ def _check_profiles(config: Config, report: Report) -> None:
 
 def _check_keys(config: Config, report: Report) -> None:
     """A slip here would give somebody more than was meant, so it is an error."""
+    for name in report.places if not config.key_entries else ():
+        if name != "apiKeys" and re.fullmatch(r"api[-_ ]?keys?", name, re.IGNORECASE):
+            report.error(name, 'this is ignored, so no request would need a key. Write "apiKeys"')
     for index, entry in enumerate(config.key_entries):
         here, secret = f"apiKeys.{index}", entry if isinstance(entry, str) else entry.secret
         if config.api_keys[secret] != ApiKey.of(entry):
@@ -95,6 +100,8 @@ def _check_keys(config: Config, report: Report) -> None:
             report.error(f"{here}.name", "this is a key, and names are logged. Choose another")
         if entry.models is None and "models" in written:
             report.error(f"{here}.models", "this is empty. Name some, or leave it out for all")
+        if "" in (entry.models or ()):
+            report.error(f"{here}.models", "one of these names is empty. Name a model there")
         if entry.models is not None and entry.role == "admin":
             report.error(f"{here}.models", "an admin may use every model. Write `role: user`")
         for number, name in enumerate(entry.models or ()):

@@ -97,9 +97,14 @@ def map_scalars(
     return changed
 
 
-def parse(data: bytes, file: str, max_size: int) -> Entries:
+def events_of(data: bytes) -> Iterator[yaml.Event]:
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
-    events = yaml.parse(_ENV_MACRO.sub(_HIDDEN_MACRO, data), loader)
+    events: Iterator[yaml.Event] = yaml.parse(_ENV_MACRO.sub(_HIDDEN_MACRO, data), loader)
+    return events
+
+
+def parse(data: bytes, file: str, max_size: int) -> Entries:
+    events = events_of(data)
     try:
         root = _Builder(events, file, max_size).document()
     except yaml.MarkedYAMLError as error:

@@ -15,6 +15,7 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,63}")
 _USE = re.compile(r"\$\{([A-Za-z0-9_-]+)\}")
 _ENV_USE = re.compile(r"\$\{env\.([A-Za-z_][A-Za-z0-9_]*)\}")
 _RESERVED = ("PORT", "MODEL_ID", "PID")
+_SECRETS = ("apiKeys", "apiKeys.key", "cluster.secret")  # `sk-${env.X}` must not become `sk-`
 
 
 def fill_environment(root: Entries, environ: Mapping[str, str]) -> Entries:
@@ -26,6 +27,9 @@ def fill_environment(root: Entries, environ: Mapping[str, str]) -> Entries:
                 raise ConfigError.at(scalar.place, key, message)
             if "\n" in environ[name]:
                 message = f"the variable {name} holds a line break. Remove it from the value"
+                raise ConfigError.at(scalar.place, key, message)
+            if key in _SECRETS and not environ[name]:
+                message = f"the variable {name} is empty, and a key is made of it. Give it a value"
                 raise ConfigError.at(scalar.place, key, message)
             return environ[name]
 
@@ -147,6 +151,9 @@ class _Scope:
 
         def text_of(use: re.Match[str]) -> str:
             text = as_text(self.value(use[1], key)) if is_visible(use[1]) else use[0]
+            if key in _SECRETS and not text:
+                message = f"the macro {use[1]} is empty, and a key is made of it. Give it a value"
+                raise ConfigError.at(scalar.place, key, message)
             self.expander.spend(len(text), scalar, key)
             return text
 

@@ -42,7 +42,12 @@ def load(
 def read_draft(path: Path | None, environ: Mapping[str, str], folder: Path | None) -> Loaded:
     """Each key by itself. Models may still be added before `finish`."""
     max_size = _max_size(environ)
-    texts = {file: _read(file, max_size) for file in config_files(path, folder)}
+    try:
+        files = _files(path, folder)
+    except OSError as error:  # it may hold the keys
+        cause = f"can't read this folder ({error.strerror})"
+        raise ConfigError(f"{folder}: {cause}. Check --config-dir.") from None
+    texts = {file: _read(file, max_size) for file in files}
     roots = [document.parse(text, str(file), max_size) for file, text in texts.items()]
     if not roots:
         raise ConfigError(f"{folder}: there is no .yaml or .yml file here. Check --config-dir.")
@@ -59,8 +64,16 @@ def finish(draft: Loaded, environ: Mapping[str, str]) -> Loaded:
 
 
 def config_files(path: Path | None, folder: Path | None) -> list[Path]:
-    found = sorted(p for p in folder.glob("*") if p.suffix in (".yaml", ".yml")) if folder else []
-    return list({p.resolve(): p for p in ([path] if path else []) + found}.values())
+    """Those to watch. A folder that can't be read has none."""
+    try:
+        return _files(path, folder)
+    except OSError:
+        return _files(path, None)
+
+
+def _files(path: Path | None, folder: Path | None) -> list[Path]:
+    found = sorted(p for p in folder.iterdir() if p.suffix in (".yaml", ".yml")) if folder else []
+    return list({os.path.realpath(p): p for p in ([path] if path else []) + found}.values())
 
 
 def _max_size(environ: Mapping[str, str]) -> int:
@@ -76,7 +89,10 @@ def _read(path: Path, max_size: int) -> bytes:
         with path.open("rb") as file:
             data = file.read(max_size + 1)
     except OSError as error:
-        message = f"can't read this file ({error.strerror}). Check the path given to --config"
+        fix = "Check the path given to --config"
+        if isinstance(error, PermissionError):
+            fix = "Correct its permissions and its folder's, or name another with --config"
+        message = f"can't read this file ({error.strerror}). {fix}"
         raise ConfigError.at(place, "", message) from None
     if len(data) > max_size:
         raise ConfigError.at(place, "", document.too_large(max_size, "text"))

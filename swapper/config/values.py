@@ -73,6 +73,8 @@ def _variable(text: str) -> tuple[str, str]:
 def _secret(text: str) -> str:
     if not re.fullmatch(r"\S+", text):
         raise ValueError("a key can't be empty or hold spaces. Check its value")
+    if re.search(r"\$\{[\w.-]*$", text):
+        raise ValueError("this key ends in the middle of a macro. Close it with `}`")
     return text
 
 

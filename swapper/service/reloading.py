@@ -9,15 +9,15 @@ from anyio.to_thread import run_sync
 from swapper.config.problems import ConfigError
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
+from swapper.service.guarded_source import GuardedSource
 from swapper.service.names import Names
-from swapper.service.sources import Source
 from swapper.telemetry.events import Event
 
 WATCH_INTERVAL = 0.5
 
 
 class Reloader:
-    def __init__(self, runtime: Runtime, source: Source, names: Names) -> None:
+    def __init__(self, runtime: Runtime, source: GuardedSource, names: Names) -> None:
         self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
         self._scanned_at = time.monotonic()
@@ -53,6 +53,7 @@ class Reloader:
                 config = replace(config, cluster=before.cluster)
             warnings += runtime.commands.reconfigure(config)
             self._names.profile = None
+            warnings += await run_sync(self._source.remember_keys)
         for warning in warnings:
             runtime.events.warn(warning)
         runtime.events.tell("The config was reloaded.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+NO_HOME = os.devnull  # stands for a missing home folder, as nothing can be made in it
 _HUB_CACHES = {  # the first that is set counts
     "HF_HUB_CACHE": "",
     "HUGGINGFACE_HUB_CACHE": "",
@@ -44,6 +45,37 @@ def hub_cache(env: Mapping[str, str]) -> Path:
     """Where a program with these variables keeps what it has from Hugging Face."""
     found = (Path(env[name], rest) for name, rest in _HUB_CACHES.items() if env.get(name))
     return next(found, Path.home() / _HUB_CACHES["HOME"])
+
+
+def explain(error: OSError) -> str:
+    """The cause and the fix, for a file that can't be used."""
+    if not isinstance(error.filename, str | os.PathLike):
+        return f"{error}."
+    path = Path(error.filename).absolute()
+    cause = f"Can't use {path}: {error.strerror}"
+    if is_in_missing_home(path):
+        return f"{cause}. This user has no home folder, so set HOME to a writable one."
+    variables = {
+        state_home(): "XDG_STATE_HOME",
+        cache_home(): "XDG_CACHE_HOME",
+        engine_folder().parent.parent: "XDG_DATA_HOME",
+        hub_cache(os.environ): "HF_HOME",
+        config_home(): "XDG_CONFIG_HOME",
+    }
+    fix = f"Correct {nearest_visible(path)}"
+    for folder, variable in variables.items():
+        if path.is_relative_to(folder.absolute()):
+            return f"{cause}. {fix}, or set {variable} to another folder."
+    return f"{cause}. {fix}."
+
+
+def is_in_missing_home(path: Path) -> bool:
+    return os.environ.get("HOME") == NO_HOME and path.is_relative_to(NO_HOME)
+
+
+def nearest_visible(path: Path) -> Path:
+    """The path itself, or the nearest folder above it, that can be seen to exist."""
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
 
 
 def new_snapshot_path(folder: Path) -> Path:

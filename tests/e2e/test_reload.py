@@ -72,6 +72,37 @@ def test_a_bad_file_leaves_the_old_config_and_says_why(serve):
     swapper.chat("a")
 
 
+def test_a_half_saved_file_opens_nothing_however_it_is_read(serve):
+    args = ["serve", "--config", "swapper.yaml", "--listen", "127.0.0.1:0", "--watch-config"]
+    swapper = serve({"a": fake(ttl=60)}, apiKeys=["sk-admin"], key="sk-admin", args=args)
+    edited = swapper.config_path.read_text().replace("ttl: 60", "ttl: 90")
+    no_keys, stump = edited[: edited.index("apiKeys")], edited[: edited.index("admin")]
+
+    def statuses():
+        headers = ({"authorization": f"Bearer {key}"} for key in ("sk-admin", "sk-", "none"))
+        return [swapper.http.get("/v1/models", headers=h).status_code for h in headers]
+
+    for text, words in ((no_keys, "has lost its apiKeys"), (stump, "only the start")):
+        swapper.config_path.write_text(text)
+        swapper.wait_for_log(f"was reloaded|not reloaded.*{words}")
+        assert statuses() == [200, 401, 401]
+        swapper.process.send_signal(signal.SIGHUP)
+        swapper.wait_for_log(f"(?s)({words}.*){{2}}")
+        assert words in swapper.http.post("/api/reload").json()["error"]["message"]
+        assert statuses() == [200, 401, 401]
+
+    swapper.stop()
+    for text in (stump, no_keys):
+        swapper.config_path.write_text(text)
+        start = run_cli(*args, "--until-input-ends", input="", env=swapper.env, cwd=swapper.folder)
+        assert (start.returncode, "failed save" in start.stderr) == (1, True), start.stdout
+    swapper.config_path.write_text(no_keys + "apiKeys: []\n")
+    swapper.start()
+    assert statuses() == [200, 200, 200]
+    swapper.config_path.write_text(no_keys)
+    assert swapper.cli("config", "check").returncode == 0
+
+
 def test_llama_swaps_flags_with_tls_a_folder_of_configs_and_watching(serve, tmp_path):
     (certificate, key), more = self_signed(tmp_path), tmp_path / "more"
     more.mkdir()

@@ -9,6 +9,7 @@ from swapper.cli.client import Client
 from swapper.cli.configs import budget_of, places_of, source_of
 from swapper.cli.output import print_json
 from swapper.errors import CommandError, printable
+from swapper.system.storage import explain
 
 if TYPE_CHECKING:
     from swapper.config.types import Config, Model
@@ -38,6 +39,8 @@ def _check(args: Namespace) -> dict[str, Any]:
     except (ConfigError, CommandError) as error:
         errors = error.errors if isinstance(error, ConfigError) else [str(error)]
         return {"valid": False, "errors": errors, "warnings": [], "models": {}}
+    except OSError as error:
+        return {"valid": False, "errors": [explain(error)], "warnings": [], "models": {}}
     warnings += fit_warnings(config)
     models = {
         name: {

@@ -24,7 +24,14 @@ from swapper.errors import CommandError, Finding, printable
 from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots
 from swapper.system import hardware
-from swapper.system.storage import cache_home, hub_cache, state_home
+from swapper.system.storage import (
+    cache_home,
+    explain,
+    hub_cache,
+    is_in_missing_home,
+    nearest_visible,
+    state_home,
+)
 
 FEWEST_FILES = 1024
 LEAST_DISK, LEAST_SHARED_MEMORY = GIB, 256 * MIB
@@ -59,6 +66,8 @@ def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
         config, warnings = (source := source_of(args)).read()
     except (ConfigError, CommandError) as error:
         return None, [Finding("config", "problem", text, again) for text in str(error).splitlines()]
+    except OSError as error:
+        return None, [Finding("config", "problem", explain(error), again)]
     where = source.file or "There is no config, so the models on this machine are served"
     found = [Finding("config", "ok", f"{where}. Models: {len(config.models)}.")]
     for text in (*warnings, *fit_warnings(config)):
@@ -124,7 +133,7 @@ def _folders(config: Config) -> Iterator[Finding]:
                 "folder", "note", f"{ram} is missing or small, so snapshots go to the disk.", fix
             )
     for root in ollama_roots():
-        if not os.access(_nearest(root), os.R_OK | os.X_OK):
+        if not os.access(nearest_visible(root), os.R_OK | os.X_OK):
             yield Finding(
                 "folder",
                 "note",
@@ -133,16 +142,13 @@ def _folders(config: Config) -> Iterator[Finding]:
             )
 
 
-def _nearest(path: Path) -> Path:
-    """That can be seen to exist."""
-    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
-
-
 def _folder(purpose: str, path: Path, setting: str) -> Finding:
-    existing = _nearest(path)
-    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        cause = f"{path}, for {purpose}, can't be written."
-        return Finding("folder", "problem", cause, f"Correct {existing}, or set {setting}.")
+    existing = nearest_visible(path)
+    if not (os.access(existing, os.R_OK | os.W_OK | os.X_OK) and existing.is_dir()):
+        fix = f"Correct {existing}, or set {setting}."
+        if is_in_missing_home(path):
+            fix = f"This user has no home folder. Set HOME, or {setting}."
+        return Finding("folder", "problem", f"{path}, for {purpose}, can't be written.", fix)
     if (free := shutil.disk_usage(existing).free) < LEAST_DISK:
         cause = f"{path}, for {purpose}, has only {format_size(free)} free."
         return Finding("folder", "problem", cause, f"Free some space, or set {setting}.")

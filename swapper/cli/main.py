@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from swapper import __version__
+from swapper.cli import environment
 from swapper.cli.recipes import RECIPES
-from swapper.errors import CommandError, quote
-from swapper.system.storage import engine_folder
+from swapper.errors import CommandError, printable, quote
+from swapper.system.storage import explain
 
 CONFIG_DIR = "merge this folder's .yaml files, after --config"
 _GO_FLAG = re.compile(r"-(config|config-dir|listen|watch-config|tls-cert-file|tls-key-file)(=.*)?")
@@ -231,8 +232,7 @@ def main() -> None:
     if args.runs is None:
         args.help_of.print_help(sys.stderr)
         sys.exit(2)
-    # Last, so that any other llama-server wins.
-    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:{engine_folder()}".lstrip(":")
+    environment.prepare()
     module, _, function = args.runs.partition(":")
     try:
         getattr(_import(f"swapper.cli.{module}"), function)(args)
@@ -243,3 +243,7 @@ def main() -> None:
         sys.exit(130)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not isinstance(error.filename, str | os.PathLike):
+            raise
+        sys.exit(printable(explain(error)))

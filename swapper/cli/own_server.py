@@ -63,7 +63,7 @@ def _has_reader(pipe: Path) -> bool:
     try:
         os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
     except OSError as error:
-        return error.errno not in (errno.ENXIO, errno.ENOENT, errno.ENOTDIR)
+        return error.errno not in (errno.ENXIO, errno.ENOENT, errno.ENOTDIR, errno.EACCES)
     return True
 
 

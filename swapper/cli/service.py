@@ -14,7 +14,7 @@ from swapper.config.types import Config
 from swapper.engines import engine_for
 from swapper.errors import CommandError
 from swapper.system import watchdog
-from swapper.system.storage import config_home
+from swapper.system.storage import config_home, explain
 
 MARK = (
     "# Written by `swapper service install`. Keep changes of your own in `systemctl edit swapper`."
@@ -50,6 +50,13 @@ def _command_line(argv: Sequence[object]) -> str:
     return " ".join(_quoted(word).replace("$", "$$") for word in argv)
 
 
+def _user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # it has no name
+        return str(os.getuid())
+
+
 def _hardening(config: Config, *, for_user: bool) -> list[str]:
     """Nothing here hides devices or home folders, as GPUs and models live there."""
     lines = [] if for_user else ["ProtectSystem=full"]
@@ -79,7 +86,7 @@ def unit_text(argv: Sequence[object], config: Config, env_file: Path, *, for_use
         "Type=notify",
         "ExecStart=" + _command_line(argv),
         f"ExecReload={shutil.which('kill') or '/bin/kill'} -HUP $MAINPID",
-        *([] if for_user else [f"User={os.environ.get('SUDO_USER') or getpass.getuser()}"]),
+        *([] if for_user else [f"User={_user()}"]),
         f"WorkingDirectory={_plain(Path.cwd())}",
         *(f"Environment={_quoted(entry)}" for entry in environment),
         f"EnvironmentFile=-{_plain(env_file)}",
@@ -127,6 +134,8 @@ def install(args: Namespace) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
+        if args.user:
+            raise CommandError(explain(error)) from None
         raise CommandError(f"Can't write {path}: {error.strerror}. Use sudo, or --user.") from None
     systemctl = "systemctl --user" if args.user else "sudo systemctl"
     print(f"Wrote {path}. Put any variables that the config uses in {env_file}. Then:")

@@ -41,8 +41,8 @@ def read(key: str) -> Learned | None:
 
 def rename(old: str, new: str) -> None:
     """Unless there is a figure under the new key already."""
-    if old != new and not _path(new).exists():
-        with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):
+        if old != new and not _path(new).exists():
             _path(old).rename(_path(new))
 
 

@@ -6,6 +6,20 @@ import subprocess
 
 # Root may write anywhere, but not from a user namespace of its own.
 UNPRIVILEGED = ["unshare", "--user"] if os.geteuid() == 0 else []
+WITHOUT_ACCOUNT = ["env", "unshare", "--user", "--map-user=54321"]
+
+
+@contextlib.contextmanager
+def closed(folder):
+    """A program that is started with UNPRIVILEGED can neither list nor enter it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0)
+    try:
+        entering = subprocess.run([*UNPRIVILEGED, "ls", f"{folder}/."], capture_output=True)
+        assert entering.stderr.startswith(b"ls: "), entering
+        yield
+    finally:
+        folder.chmod(0o700)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import httpx
 import msgspec
+import socksio
 
 from swapper.errors import CommandError, printable
-from swapper.system.download import TIMEOUT, Download, check_room
+from swapper.system.archives import unpack_together
+from swapper.system.download import Download, check_room, explain_failure, new_client
 from swapper.system.hardware import Hardware
-from swapper.system.storage import engine_folder
+from swapper.system.storage import engine_folder, explain
 
 RELEASES = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 OLDEST_FOR_CUDA_13 = (7, 5)  # compute capability
@@ -56,8 +58,8 @@ def latest_assets() -> list[Asset]:
         if pointer := next((a for a in assets if a.name == "nightly-tag.txt"), None):
             tag = _get(pointer.browser_download_url).decode().strip()
             assets += msgspec.json.decode(_get(f"{base}/tags/{tag}"), type=_Release).assets
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        cause = printable(str(error).partition("\n")[0])
+    except (httpx.HTTPError, httpx.InvalidURL, socksio.SOCKSError, ValueError) as error:
+        cause = explain_failure(error)
         raise CommandError(
             f"{base} did not list llama.cpp's builds: {cause}. {_OTHERWISE}."
         ) from None
@@ -65,7 +67,8 @@ def latest_assets() -> list[Asset]:
 
 
 def _get(url: str) -> bytes:
-    return httpx.get(url, follow_redirects=True, timeout=TIMEOUT).raise_for_status().content
+    with new_client() as client:
+        return client.get(url).raise_for_status().content
 
 
 def choose(assets: Sequence[Asset], hardware: Hardware, asked: str | None = None) -> Build:
@@ -112,7 +115,10 @@ def install(build: Build, on_progress: Callable[[Asset, int], None]) -> None:
         home.mkdir(parents=True, exist_ok=True)
         archives = [_fetch(asset, home, on_progress) for asset in build.assets]
         with tempfile.TemporaryDirectory(dir=home) as scratch:
-            programs = _unpack(archives, Path(scratch))
+            programs = Path(scratch, "programs")
+            unpack_together(archives, programs)  # programs look for libraries beside themselves
+            for archive in archives:
+                archive.unlink()
             _try_out(programs / "llama-server", build)
             shutil.rmtree(home / build.name, ignore_errors=True)
             programs.rename(home / build.name)
@@ -122,6 +128,8 @@ def install(build: Build, on_progress: Callable[[Asset, int], None]) -> None:
         for old in home.glob("llama-*-bin-*/"):  # a running model may still need the previous one
             if old.name not in (build.name, previous):
                 shutil.rmtree(old)
+    except (PermissionError, NotADirectoryError) as error:
+        raise CommandError(f"{build.name} was not installed. {explain(error)}") from None
     except (OSError, tarfile.TarError) as error:
         raise CommandError(f"Can't install {build.name} in {home}: {error}.") from None
 
@@ -133,18 +141,6 @@ def _fetch(asset: Asset, folder: Path, on_progress: Callable[[Asset, int], None]
     part = folder / f"{asset.name}.part"
     Download(asset.browser_download_url, part, asset.size, digest).run(partial(on_progress, asset))
     return part
-
-
-def _unpack(archives: list[Path], scratch: Path) -> Path:
-    """Each holds one folder. The programs look for their libraries beside themselves."""
-    (programs := scratch / "programs").mkdir()
-    for number, archive in enumerate(archives):
-        with tarfile.open(archive) as files:
-            files.extractall(place := scratch / str(number), filter="data")
-        archive.unlink()
-        for path in place.glob("*/*"):
-            path.replace(programs / path.name)
-    return programs
 
 
 def _try_out(server: Path, build: Build) -> None:

@@ -1,6 +1,7 @@
 """Checks that span several keys."""
 
 import re
+from pathlib import Path
 
 from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
@@ -27,6 +28,7 @@ def check_references(config: Config, report: Report) -> None:
     _check_selectors(config, report)
     _check_profiles(config, report)
     _check_keys(config, report)
+    _check_folders(config, report)
     if config.default_model and not _is_callable(config.default_model, config):
         report_unknown("defaultModel", config.default_model, config, report)
     for index, name in enumerate(config.hooks.on_startup.preload):
@@ -108,6 +110,15 @@ def _check_keys(config: Config, report: Report) -> None:
             pins = (p.pins for p in config.profiles.values() if isinstance(p, Profile))
             if not (is_pattern(name) or _is_callable(name, config) or any(name in p for p in pins)):
                 report.warn(f"{here}.models.{number}", unknown_model(name, config))
+
+
+def _check_folders(config: Config, report: Report) -> None:
+    settings = config.snapshot_settings
+    for name, folder in (("dir", settings.dir), ("memoryDir", settings.memory_dir)):
+        try:
+            Path(folder).expanduser()
+        except RuntimeError:
+            report.error(f"snapshots.{name}", "there is no such home folder. Write the whole path")
 
 
 def report_unknown(key: str, name: str, config: Config, report: Report) -> None:

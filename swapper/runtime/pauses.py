@@ -1,6 +1,7 @@
 """A pause, in which no model runs. It is kept in a file, so that it outlasts a restart."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -83,5 +84,5 @@ class Pauses:
         if pause:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self._path, msgspec.json.encode(pause))
-        elif self._path.exists():
+        elif os.path.lexists(self._path):
             self._path.unlink()

@@ -71,6 +71,8 @@ def test_a_command_names_the_folder_that_it_cannot_enter(newcomer, env, tmp_path
         }.items():
             code, said = run(command, env, tmp_path)
             assert (code, f"Correct {newcomer.home}, or set {variable}" in said) == (1, True), said
+        without_engine = [*UNPRIVILEGED, "env", "PATH=/nowhere"]
+        assert "or set XDG_DATA_HOME" in run("doctor .", env, tmp_path, without_engine)[1]
 
 
 def test_a_config_that_cannot_be_reached_is_not_taken_for_none(newcomer, env, tmp_path):

@@ -138,6 +138,7 @@ ERRORS = {
     "later macro": ("macros: {x: '${y}', y: 1}\n" + model("name: a${x}"), "c.yaml:5:", "Move y up"),
     "Latin-1": (model("name: café").encode("latin-1"), "c.yaml:4:", "Save the file as UTF-8"),
     "no-break space": ("budget: 1G\nttl:\u00a05\n" + model(), "c.yaml:2:", "no-break space"),
+    "no such home": ("snapshots: {dir: ~no-one/x}\n", "c.yaml:1: snapshots.dir:", "whole path"),
     "not a map": ("- a\n", "c.yaml:1:", "Start with `models:`"),
 }
 

@@ -1,5 +1,6 @@
 """Whether the installed llama-server runs, and sees the GPUs that their drivers see. It blocks."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from swapper.engines.llama import program
 from swapper.errors import Finding, printable
 from swapper.system.hardware import Hardware
+from swapper.system.storage import engine_folder, nearest_visible
 
 _DEVICE = re.compile(r"^\s+(\w+): (.*) \(([1-9]\d*) MiB", re.MULTILINE)
 _SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
@@ -16,9 +18,7 @@ _SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 def findings(hardware: Hardware) -> Iterator[Finding]:
     name, *subcommand = program.installed_server()
     if (path := shutil.which(name)) is None:
-        yield Finding(
-            "engine", "problem", "llama-server is not installed.", "Run `swapper engine install`."
-        )
+        yield _missing()
         return
     version, failure = _ask(path, *subcommand, "--version")
     if failure:
@@ -30,6 +30,16 @@ def findings(hardware: Hardware) -> Iterator[Finding]:
     listed = _DEVICE.findall(_ask(path, *subcommand, "--list-devices")[0])
     seen = [description for _, description, _ in listed if not _SOFTWARE.search(description)]
     yield _gpus(path, seen, hardware)
+
+
+def _missing() -> Finding:
+    folder = nearest_visible(engine_folder().parent)
+    if os.access(folder, os.X_OK):
+        fix = "Run `swapper engine install`."
+        return Finding("engine", "problem", "llama-server is not installed.", fix)
+    cause = f"llama-server is not on PATH, and {engine_folder().parent} can't be entered."
+    fix = f"Correct {folder} or set XDG_DATA_HOME, and run `swapper engine install`."
+    return Finding("engine", "problem", cause, fix)
 
 
 def _gpus(path: str, seen: list[str], hardware: Hardware) -> Finding:

@@ -78,9 +78,8 @@ def _check_profiles(config: Config, report: Report) -> None:
 
 def _check_keys(config: Config, report: Report) -> None:
     """A slip here would give somebody more than was meant, so it is an error."""
-    for name in report.places if not config.key_entries else ():
-        if name != "apiKeys" and re.fullmatch(r"api[-_ ]?keys?", name, re.IGNORECASE):
-            report.error(name, 'this is ignored, so no request would need a key. Write "apiKeys"')
+    if not config.key_entries:
+        _check_stray_keys(config, report)
     for index, entry in enumerate(config.key_entries):
         here, secret = f"apiKeys.{index}", entry if isinstance(entry, str) else entry.secret
         if config.api_keys[secret] != ApiKey.of(entry):
@@ -110,6 +109,15 @@ def _check_keys(config: Config, report: Report) -> None:
             pins = (p.pins for p in config.profiles.values() if isinstance(p, Profile))
             if not (is_pattern(name) or _is_callable(name, config) or any(name in p for p in pins)):
                 report.warn(f"{here}.models.{number}", unknown_model(name, config))
+
+
+def _check_stray_keys(config: Config, report: Report) -> None:
+    indented = {f"models.{name}.apiKeys" for name in config.models}
+    for key in report.places:
+        letters = re.sub(r"[\W_]", "", key).lower()
+        if key in indented or (key != "apiKeys" and letters in ("apikey", "apikeys")):
+            fix = 'Write "apiKeys", at the start of its line'
+            report.error(key, f"this is ignored, so no request would need a key. {fix}")
 
 
 def _check_folders(config: Config, report: Report) -> None:

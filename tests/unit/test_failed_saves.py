@@ -183,6 +183,8 @@ def test_an_edit_on_purpose_is_carried_out(folder, text, expected):
         ("apiKeys: ${env.EMPTY}", "the variable EMPTY is empty"),
         ("macros: {k: '${env.EMPTY}'}\napiKeys: ['sk-${k}']", "the macro k is empty"),
         ("apiKeys:\n- ${env.BOSS", "in the middle of a macro"),
+        ("\u200bapiKeys: [sk-admin]", 'Write "apiKeys"'),
+        ("models:\n  a:\n    cmd: sh ${PORT}\n    apiKeys: [sk-admin]", "at the start of its line"),
         ("api_keys: [sk-admin]", 'Write "apiKeys"'),
     ],
 )

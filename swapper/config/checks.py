@@ -1,5 +1,8 @@
 """Checks that span several keys."""
 
+import re
+from pathlib import Path
+
 from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
@@ -25,6 +28,7 @@ def check_references(config: Config, report: Report) -> None:
     _check_selectors(config, report)
     _check_profiles(config, report)
     _check_keys(config, report)
+    _check_folders(config, report)
     if config.default_model and not _is_callable(config.default_model, config):
         report_unknown("defaultModel", config.default_model, config, report)
     for index, name in enumerate(config.hooks.on_startup.preload):
@@ -74,6 +78,8 @@ def _check_profiles(config: Config, report: Report) -> None:
 
 def _check_keys(config: Config, report: Report) -> None:
     """A slip here would give somebody more than was meant, so it is an error."""
+    if not config.key_entries:
+        _check_stray_keys(config, report)
     for index, entry in enumerate(config.key_entries):
         here, secret = f"apiKeys.{index}", entry if isinstance(entry, str) else entry.secret
         if config.api_keys[secret] != ApiKey.of(entry):
@@ -95,12 +101,32 @@ def _check_keys(config: Config, report: Report) -> None:
             report.error(f"{here}.name", "this is a key, and names are logged. Choose another")
         if entry.models is None and "models" in written:
             report.error(f"{here}.models", "this is empty. Name some, or leave it out for all")
+        if "" in (entry.models or ()):
+            report.error(f"{here}.models", "one of these names is empty. Name a model there")
         if entry.models is not None and entry.role == "admin":
             report.error(f"{here}.models", "an admin may use every model. Write `role: user`")
         for number, name in enumerate(entry.models or ()):
             pins = (p.pins for p in config.profiles.values() if isinstance(p, Profile))
             if not (is_pattern(name) or _is_callable(name, config) or any(name in p for p in pins)):
                 report.warn(f"{here}.models.{number}", unknown_model(name, config))
+
+
+def _check_stray_keys(config: Config, report: Report) -> None:
+    indented = {f"models.{name}.apiKeys" for name in config.models}
+    for key in report.places:
+        letters = re.sub(r"[\W_]", "", key).lower()
+        if key in indented or (key != "apiKeys" and letters in ("apikey", "apikeys")):
+            fix = 'Write "apiKeys", at the start of its line'
+            report.error(key, f"this is ignored, so no request would need a key. {fix}")
+
+
+def _check_folders(config: Config, report: Report) -> None:
+    settings = config.snapshot_settings
+    for name, folder in (("dir", settings.dir), ("memoryDir", settings.memory_dir)):
+        try:
+            Path(folder).expanduser()
+        except RuntimeError:
+            report.error(f"snapshots.{name}", "there is no such home folder. Write the whole path")
 
 
 def report_unknown(key: str, name: str, config: Config, report: Report) -> None:

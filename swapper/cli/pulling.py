@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
@@ -15,6 +16,9 @@ from swapper.config.units import format_size
 from swapper.errors import CommandError, printable
 from swapper.models import pulled
 from swapper.system.devices import Memory
+
+if TYPE_CHECKING:
+    from swapper.models.mentions import Mention
 
 
 def run(args: Namespace) -> None:
@@ -38,8 +42,21 @@ def pull(args: Namespace, client: Client) -> str:
     if plan.reason:
         print(plan.reason, file=sys.stderr)
     with Bars() as bars:
-        plan.run(lambda file, done: bars.show(file.name, done, file.download.size))
+        notes = plan.run(
+            lambda file, done: bars.show(file.name, done, file.download.size),
+            lambda: _mentions(args),
+        )
+    for note in notes:
+        print(printable(note), file=sys.stderr)
     return plan.record.name
+
+
+def _mentions(args: Namespace) -> list["Mention"]:
+    """Those of the config that this command would serve, and of all that have been served."""
+    from swapper.models import mentions
+
+    config = find_config(getattr(args, "config", None))
+    return mentions.gather([config] if config else [])
 
 
 def pull_on_server(name: str, client: Client) -> str:
@@ -75,19 +92,36 @@ def _budget(args: Namespace, client: Client) -> Memory:
 
 def remove(args: Namespace) -> None:
     client = Client(args.url)
-    record = pulled.find(args.name) if client.is_local else None
-    if client.is_local and not (record and record.blobs):
+    if not client.is_local:
+        _confirm(args, args.name, f"at {client.url}")
+        client.ask("DELETE", f"/models?model={quote(args.name, safe='')}", timeout=None)
+        print(f"{printable(args.name)} was deleted.")
+        return
+    said = _remove_here(args)
+    with contextlib.suppress(CommandError):  # so that a running server notices
+        client.serves(args.name)
+    print("\n".join(map(printable, said)))
+
+
+def _remove_here(args: Namespace) -> list[str]:
+    """Returns what to tell the user."""
+    from swapper.models import removal
+
+    if removal.free_lost_name(args.name):
+        return [
+            f"{args.name} named a file that is gone. The name is free now; nothing was deleted."
+        ]
+    if (record := pulled.find(args.name)) is None:
         raise CommandError(pulled.not_pulled(args.name))
-    name = record.name if record else args.name
-    size = f" ({format_size(record.size)})" if record else f" at {client.url}"
-    if not (args.yes or ask_yes(f"Delete {name}{size}?", default=False)):
+    size = removal.size_to_free(record, _mentions(args))
+    _confirm(args, record.name, f"({format_size(size)})")
+    if notes := removal.remove(record, _mentions(args)):
+        return [f"{record.name} was removed, but for files that others need.", *notes]
+    return [f"{record.name} was deleted."]
+
+
+def _confirm(args: Namespace, name: str, detail: str) -> None:
+    if not (args.yes or ask_yes(f"Delete {name} {detail}?", default=False)):
         raise CommandError(
             f"{printable(name)} was kept. To delete it without a question, add --yes."
         )
-    if record:
-        record.remove()
-        with contextlib.suppress(CommandError):  # so that a running server lets go of it
-            client.serves(name)
-    else:
-        client.ask("DELETE", f"/models?model={quote(name, safe='')}", timeout=None)
-    print(f"{printable(name)} was deleted.")

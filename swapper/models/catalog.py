@@ -1,7 +1,8 @@
 """The models in folders, files and stores, as config entries."""
 
 import shutil
-from collections import Counter
+import stat
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,9 @@ from swapper.config.types import Config, Model
 from swapper.engines.llama.default_command import command_for, own_flags_in, saves_with_projector
 from swapper.engines.llama.gguf import shards
 from swapper.engines.llama.program import INSTALL_HINT, installed_server
-from swapper.models import naming
+from swapper.models import naming, revisions, walking
+from swapper.models.claims import Claimant
+from swapper.models.name_book import NameBook
 from swapper.models.scan import Found, scan, why_no_model
 from swapper.models.stores import Stock
 from swapper.system.devices import Device, Memory
@@ -31,28 +34,33 @@ class Entry:
 class Listing:
     entries: list[Entry]
     notes: list[str]  # on the files that were skipped
-    unusable: dict[str, str]  # the models in a store that were, with the reason
+    unusable: dict[str, str]  # the names that lead to no model, with the reason
+    fixed_files: list[Path]  # those that are served by their paths, with no choice of a revision
 
 
 class Catalog:
-    def __init__(self, places: Sequence[Path], devices: Sequence[Device], capacity: Memory) -> None:
+    def __init__(
+        self, places: Sequence[Path], devices: Sequence[Device], capacity: Memory, names: NameBook
+    ) -> None:
         """`capacity` leaves out what other programs hold, so the result is the same every time."""
         self._places = [place.absolute() for place in places]
         self._devices, self._capacity = devices, capacity
-        self._names: dict[Path, str] = {}
+        self.names = names
         self._known: dict[tuple[object, ...], Entry] = {}
 
     def read(self, config: Config, stock: Stock) -> Listing:
         """The entries to go with `config`. It blocks."""
         by_file: dict[Path, Found] = {}
-        notes = [f"Skipped {name}: {reason}." for name, reason in stock.unusable.items()]
+        notes = list(stock.notes)
+        served = self.names.served_revisions()
         for place in self._places:
-            models, said = _look_in(place)
+            models, said = _look_in(place, served)
             notes += said
             for found in models:
-                by_file.setdefault(found.model.path.resolve(), found)
+                by_file.setdefault(walking.real(found.model.path), found)
+        named, unusable = self._named(list(by_file.values()), stock, notes)
         entries, configured = [], _ids_in(config)
-        for found in self._named(by_file, stock.models):
+        for found in named:
             vision = tuple(f"{name}:vision" for name in found.names if found.projector)
             # Where a projector costs the server its snapshots, text gets an entry without one.
             is_costly = found.projector and config.snapshots and not saves_with_projector()
@@ -61,31 +69,40 @@ class Catalog:
                 entries.append(self._entry(replace(found, names=vision), config))
             else:
                 entries.append(self._entry(replace(found, names=(*found.names, *vision)), config))
-        return Listing(entries, notes, stock.unusable)
+        in_use = {name for found in named for name in found.names}
+        in_use.update(name for name, model in config.models.items() if model.cmd)
+        in_use.update(alias for model in config.models.values() for alias in model.aliases)
+        unusable = {name: reason for name, reason in unusable.items() if name not in in_use}
+        notes += [f"Skipped {name}: {reason}." for name, reason in unusable.items()]
+        fixed = [found for found in by_file.values() if not found.revision]
+        files = [file.path for found in fixed for file in (found.model, found.projector) if file]
+        return Listing(entries, list(dict.fromkeys(notes)), unusable, files)
 
-    def _named(self, by_file: dict[Path, Found], stored: Sequence[Found]) -> list[Found]:
-        """With names that no other has."""
-        # The oldest file gets the shortest name, so that a new one takes no name away.
-        paths = sorted((found.model.path for found in by_file.values()), key=_age)
-        self._names = naming.name_models(paths, self._names)
-        aliases = naming.short_aliases(list(self._names.values()))
-        taken, named = {name for id in aliases for name in (id, *aliases[id])}, []
+    def _named(
+        self, in_folders: Sequence[Found], stock: Stock, notes: list[str]
+    ) -> tuple[list[Found], dict[str, str]]:
+        """The models with names that no other has, and why some other names lead to none."""
+        # Of the files that are new, the oldest gets the shortest name.
+        by_age = sorted(in_folders, key=lambda found: _age(found.model.path))
+        claimants = [_claimant(found, is_in_a_store=False) for found in by_age]
+        claimants += [_claimant(found, is_in_a_store=True) for found in stock.models]
+        grants = self.names.grant(claimants, [*map(_scope_of, self._places), *stock.roots], notes)
 
-        def untaken(names: Sequence[str]) -> tuple[str, ...]:
-            wanted = dict.fromkeys([*names, *map(str.lower, names)])
-            taken.update(free := tuple(name for name in wanted if name not in taken))
-            return free
-
-        in_a_folder = {
-            f.model.path.resolve(): f for f in stored if f.model.path.resolve() in by_file
-        }
-        for path, found in by_file.items():
-            name, more = self._names[found.model.path], in_a_folder.get(path, found).names
-            named.append(replace(found, names=(name, *aliases[name], *untaken(more))))
-        for found in stored:
-            if found.model.path.resolve() not in by_file and found.names[0] not in taken:
-                named.append(replace(found, names=untaken(found.names)))
-        return named
+        folder_files = {walking.real(found.model.path): found.owner for found in in_folders}
+        folder_owners = set(folder_files.values())
+        # A store's names for a file that a folder has too.
+        more: defaultdict[str, list[str]] = defaultdict(list)
+        stored = []
+        for found in stock.models:
+            if found.owner in grants.names and found.owner not in folder_owners:
+                names = grants.names[found.owner]
+                if owner := folder_files.get(walking.real(found.model.path)):
+                    more[owner] += names
+                else:
+                    stored.append(replace(found, names=names))
+        named = [replace(f, names=(*grants.names[f.owner], *more[f.owner])) for f in in_folders]
+        withheld = {name: _why_withheld(name, other) for name, other in grants.withheld.items()}
+        return named + stored, withheld | stock.unusable
 
     def _entry(self, found: Found, config: Config) -> Entry:
         """The name under which the config has settings for it becomes its id."""
@@ -108,12 +125,55 @@ class Catalog:
         return self._known[key]
 
 
-def _look_in(place: Path) -> tuple[list[Found], list[str]]:
-    if not place.exists():
+def _claimant(found: Found, *, is_in_a_store: bool) -> Claimant:
+    aliases = (*found.names, *map(str.lower, found.names))
+    ids = found.names[:1] if is_in_a_store else naming.ids_for(found.model.path)
+    stamp = _lasting_stamp(found.model.path)
+    return Claimant(found.owner, ids, aliases, is_in_a_store, found.revision, stamp)
+
+
+def _lasting_stamp(path: Path) -> tuple[int, ...]:
+    """What a file keeps when it is moved on its disk."""
+    try:
+        facts = path.stat()
+    except OSError:
+        return ()
+    return facts.st_size, facts.st_mtime_ns, facts.st_ino
+
+
+def _why_withheld(name: str, other: str) -> str:
+    cause = "it is the name of a file that is gone or can't be used"
+    return f'{cause}. Ask for "{other}", or free the name with `swapper models remove {name}`'
+
+
+def _scope_of(place: Path) -> Path:
+    """How the owners of a place's models begin. A link to a file is an owner in its own right."""
+    if place.suffix.lower() == ".gguf" and not walking.is_folder(place):
+        return walking.real(place.parent) / shards(place)[0].name
+    return walking.real(place)
+
+
+def _owned(found: Found, place: Path) -> Found:
+    path = found.model.path
+    if not walking.is_folder(place):
+        return replace(found, owner=str(_scope_of(place)))
+    revision = revisions.folder_of(path)
+    if revision and not place.is_relative_to(revision):
+        return replace(found, owner=revisions.any_revision(path), revision=revision.name)
+    return replace(found, owner=str(_scope_of(place) / path.relative_to(place)))
+
+
+def _look_in(place: Path, served: revisions.Served) -> tuple[list[Found], list[str]]:
+    try:
+        is_folder = stat.S_ISDIR(place.stat().st_mode)
+    except FileNotFoundError:
         return [], [f"Skipped {place}: it does not exist."]
-    if not place.is_dir() and (reason := why_no_model(place)):
+    except OSError as error:
+        return [], [f"Skipped {place}: it can't be read ({error.strerror})."]
+    if not is_folder and (reason := why_no_model(place)):
         return [], [f"Skipped {place}: {reason}."]
-    seen, found = scan(place if place.is_dir() else shards(place)[0]), []
+    seen = scan(place if is_folder else shards(place)[0], served)
+    found = []
     counts = Counter(model.path.parent for model in seen.models)
     for model in seen.models:
         folder, projector = (
@@ -121,8 +181,8 @@ def _look_in(place: Path) -> tuple[list[Found], list[str]]:
             naming.projector_for(model, seen.models, seen.projectors),
         )
         is_alone = folder.parent == place and counts[folder] == 1  # llama.cpp's router names it so
-        found.append(Found(model, projector, (folder.name,) * is_alone))
-    if not place.is_dir():
+        found.append(_owned(Found(model, projector, (folder.name,) * is_alone), place))
+    if not is_folder:
         return found[:1], []
     paired = {one.projector.path for one in found if one.projector}
     return found, seen.notes + [

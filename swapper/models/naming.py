@@ -25,35 +25,21 @@ def _tidy(name: str) -> str:
     return re.sub(r"[^\w.+/-]+", "-", name).strip("-") or "model"
 
 
-def _candidates(path: Path) -> list[str]:
-    """From the shortest name to one that no other file has."""
+def ids_for(path: Path) -> tuple[str, ...]:
+    """From the shortest name to one that hardly any other file has."""
     stem, folders = _stem(path), _folders(path)
     generic = re.fullmatch(r"(ggml-)?model(.*)", stem, re.IGNORECASE)
     if generic and folders and not _QUANTISATION.sub("", generic[2]):
         stem = re.sub(r"[-_]gguf$", "", folders.pop(0), flags=re.IGNORECASE) + generic[2]
     elif folders and folders[0].lower().endswith("gguf"):  # a repository, which repeats the name
         folders = folders[1:] + folders[:1]
-    return [_tidy("/".join([*folders[:depth][::-1], stem])) for depth in range(len(folders) + 1)]
+    depths = range(len(folders) + 1)
+    return tuple(_tidy("/".join([*folders[:depth][::-1], stem])) for depth in depths)
 
 
-def name_models(paths: Sequence[Path], taken: dict[Path, str]) -> dict[Path, str]:
-    """A file keeps the name that it has in `taken`, whatever appears beside it."""
-    names = {path: taken[path] for path in paths if path in taken}
-    for path in paths:
-        if path not in names:
-            candidates = _candidates(path)
-            numbered = (f"{candidates[0]}-{number}" for number in range(2, len(paths) + 2))
-            names[path] = next(n for n in (*candidates, *numbered) if n not in names.values())
-    return names
-
-
-def short_aliases(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Each name in lower case, and without its quantisation. The first to want one gets it."""
-    taken, aliases = set(names), {}
-    for name in names:
-        aliases[name] = tuple(sorted({name.lower(), _QUANTISATION.sub("", name).lower()} - taken))
-        taken.update(aliases[name])
-    return aliases
+def short_aliases(name: str) -> list[str]:
+    """The name in lower case, and that without its quantisation."""
+    return sorted({name.lower(), _QUANTISATION.sub("", name).lower()} - {name})
 
 
 def _family(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The models in Ollama's store, read in place. It blocks."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 
 from swapper.config.sections import Discovered, PromptDefaults
 from swapper.engines.llama import from_ollama
+from swapper.models import walking
 from swapper.models.scan import Found, read_gguf
 
 _DEFAULT_PLACE = ("registry.ollama.ai", "library")
@@ -28,17 +30,18 @@ class _Message(msgspec.Struct):
     content: str = ""
 
 
-def read(root: Path) -> tuple[list[Found], dict[str, str]]:
+def read(root: Path, notes: list[str]) -> tuple[list[Found], dict[str, str]]:
     """With the reason for each model that can't be served."""
     found, unusable = [], {}
-    for path in sorted(root.glob("manifests/*/*/*/[!.]*")):
+    for path in walking.at_depth(root / "manifests", 4, notes):
         host, namespace, model, tag = path.parts[-4:]
         place = [host, namespace][
             (host == _DEFAULT_PLACE[0]) + ((host, namespace) == _DEFAULT_PLACE) :
         ]
         name = "/".join([*place, model])
         try:
-            found.append(_model(root, path, (f"{name}:{tag}", *[name] * (tag == "latest"))))
+            one = _model(root, path, (f"{name}:{tag}", *[name] * (tag == "latest")))
+            found.append(replace(one, owner=str(walking.real(root) / path.relative_to(root))))
         except msgspec.DecodeError:
             unusable[f"{name}:{tag}"] = (
                 "its manifest or settings are damaged. Pull it again in Ollama"
@@ -46,7 +49,7 @@ def read(root: Path) -> tuple[list[Found], dict[str, str]]:
         except ValueError as reason:
             unusable[f"{name}:{tag}"] = str(reason)
         except OSError as error:
-            unusable[f"{name}:{tag}"] = f"{error.filename} can't be read ({error.strerror})"
+            unusable[f"{name}:{tag}"] = f"one of its files can't be read ({error.strerror})"
     return found, unusable
 
 

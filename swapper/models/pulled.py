@@ -3,16 +3,13 @@
 Each model has a file in the state folder. Everything here blocks.
 """
 
-import contextlib
 import re
-import shutil
 from pathlib import Path
 
 import msgspec
 
-from swapper.engines.llama.hub import UNFINISHED
 from swapper.errors import CommandError, quote
-from swapper.models import quants
+from swapper.models import quants, walking
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 
@@ -20,75 +17,51 @@ VERSION = 1
 _HUB_PREFIX = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
 
 
-class Pulled(msgspec.Struct):
+class Pulled(msgspec.Struct, omit_defaults=True):
     repository: str
     quant: str
     folder: str  # the repository's, in the cache
     blobs: list[str] = []  # those that swapper has fetched, or has begun to
-    version: int = VERSION
+    version: int = msgspec.field(default_factory=lambda: VERSION)  # so that it is never omitted
+    commit: str = ""  # of the last pull that was finished
+    files: list[str] = []  # their names in that revision
+    # The blobs and links that swapper has made, by their paths in `folder`. A file that no longer
+    # has the time of writing given here is another program's.
+    made: dict[str, int] | None = None
 
     @property
     def name(self) -> str:
         return f"{self.repository}:{self.quant}"
 
     @property
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in self._files(self.blobs))
+    def spellings(self) -> tuple[str, ...]:
+        return quants.spellings(self.name)
 
-    def _files(self, blobs: list[str]) -> list[Path]:
-        paths = (
-            Path(self.folder, "blobs", blob + end) for blob in blobs for end in ("", UNFINISHED)
-        )
-        return [path for path in paths if path.is_file()]
+    @property
+    def path(self) -> Path:
+        return folder() / f"{digest(self.name.lower())}.json"
 
     def store(self) -> None:
         folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(self._record, msgspec.json.encode(self))
-
-    @property
-    def _record(self) -> Path:
-        return folder() / f"{digest(self.name.lower())}.json"
-
-    def delete_blobs(self, blobs: list[str]) -> None:
-        """With the links to them. A projector stays for any other model of the repository."""
-        snapshots = Path(self.folder, "snapshots")
-        links = {path: path.resolve().name for path in snapshots.rglob("*") if path.is_symlink()}
-        others = [str(path) for path, blob in links.items() if blob not in self.blobs]
-        shared = {b for p, b in links.items() if "mmproj" in p.name and quants.by_quant(others)}
-        doomed = [blob for blob in blobs if blob not in shared]
-        for path in (
-            *(path for path, blob in links.items() if blob in doomed),
-            *self._files(doomed),
-        ):
-            path.unlink(missing_ok=True)
-        for path in sorted(snapshots.rglob("*"), reverse=True):
-            with contextlib.suppress(OSError):  # it is not an empty folder
-                path.rmdir()
-
-    def remove(self) -> None:
-        """Raises CommandError."""
-        place = Path(self.folder)
-        if not self.blobs:  # another program had fetched them all
-            raise CommandError(not_pulled(self.name))
-        try:
-            self.delete_blobs(self.blobs)
-            left = (path for path in place.rglob("*") if not path.is_dir())
-            if place.exists() and all(path == place / "refs/main" for path in left):
-                shutil.rmtree(place)
-            self._record.unlink(missing_ok=True)
-        except OSError as error:
-            raise CommandError(f"Can't delete {error.filename}: {error.strerror}.") from None
+        write_atomically(self.path, msgspec.json.encode(self))
 
 
 def folder() -> Path:
     return state_home() / "pulled"
 
 
-def read_all() -> list[Pulled]:
+def read_all(notes: list[str] | None = None) -> list[Pulled]:
+    """`notes` gets one for each record that can't be read."""
+    notes = [] if notes is None else notes
     found = []
-    for path in sorted(folder().glob("*.json")):
-        with contextlib.suppress(OSError, ValueError):
-            found.append(msgspec.json.decode(path.read_bytes(), type=Pulled))
+    for path in walking.children(folder(), notes):
+        try:
+            if path.suffix == ".json":
+                found.append(msgspec.json.decode(path.read_bytes(), type=Pulled))
+        except OSError as error:
+            notes.append(f"Skipped {path}: it can't be read ({error.strerror}).")
+        except ValueError:
+            notes.append(f"Skipped {path}: it is damaged. Pull that model again.")
     return [pulled for pulled in found if pulled.version == VERSION]
 
 
@@ -111,6 +84,10 @@ def find(name: str) -> Pulled | None:
 
 
 def not_pulled(name: str) -> str:
+    unread: list[str] = []
+    read_all(unread)
+    if unread:
+        return f"swapper has no record that it has pulled {quote(name)}. {unread[0]}"
     fix = (
         "Use the program that fetched it, such as `hf cache rm`, or `ollama rm` with Ollama running"
     )

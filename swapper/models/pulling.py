@@ -8,21 +8,25 @@ import contextlib
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-import filelock
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from swapper.config.decoding import nearest
 from swapper.config.units import format_size
+from swapper.engines.llama.gguf import shards
 from swapper.engines.llama.hub import UNFINISHED
 from swapper.errors import CommandError, printable, quote
-from swapper.models import pulled, quants
+from swapper.models import name_book, pulled, quants, removal
+from swapper.models.mentions import Mention
 from swapper.models.pulled import Pulled
+from swapper.models.repository import Repository
+from swapper.models.scan import read_file
 from swapper.system.devices import HOST, Memory
 from swapper.system.download import TIMEOUT, Download, check_room
 from swapper.system.storage import hub_cache
@@ -46,44 +50,133 @@ class Plan:
     files: list[File]
     reason: str  # for the choice of its quantisation, if none was named
 
-    def run(self, on_progress: Callable[[File, int], None]) -> None:
+    def run(
+        self, on_progress: Callable[[File, int], None], mentions: Callable[[], Sequence[Mention]]
+    ) -> list[str]:
+        """`mentions` is asked last, as a download may take hours. Returns notes on old files."""
+        repository = Repository(self.record.folder)
         try:
-            self._run(on_progress)
-        except filelock.Timeout:
+            with repository.working_on(self.record):
+                pull = _Pull(self, repository)
+                for file in self.files:
+                    pull.fetch(file, on_progress)
+                with repository.changing_links():
+                    pull.check()
+                    pull.link()
+                    pull.take_names()
+                    return pull.clear_replaced(mentions)
+        except BlockingIOError:
             raise CommandError(
                 f"{self.record.name} is being fetched already. Wait for that."
             ) from None
         except OSError as error:
-            cause = f"Can't write in {self.record.folder}: {error.strerror}"
+            cause = f"Can't write {error.filename or self.record.folder}: {error.strerror}"
             raise CommandError(f"{cause}. What was fetched is kept for the next try.") from None
 
-    def _run(self, on_progress: Callable[[File, int], None]) -> None:
-        record, folder = self.record, Path(self.record.folder)
-        known = [other for other in pulled.read_all() if other.folder == record.folder]
-        earlier = [blob for other in known if other.quant == record.quant for blob in other.blobs]
-        owned = {blob for other in known for blob in other.blobs}
-        ours = [f.blob.name for f in self.files if not f.blob.exists() or f.blob.name in owned]
-        record.blobs = [*dict.fromkeys([*earlier, *ours])]
-        record.store()
-        for file in self.files:
-            file.blob.parent.mkdir(parents=True, exist_ok=True)
-            lock = folder.parent / ".locks" / folder.name / f"{file.blob.name}.lock"
-            with filelock.FileLock(lock, blocking=False):
-                if not file.blob.exists():
-                    file.download.run(partial(on_progress, file))
-                    file.download.part.replace(file.blob)
-            on_progress(file, file.download.size)
-        for file in self.files:  # only now, so that no server finds the model without its projector
-            link = folder / "snapshots" / self.commit / file.name
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if not link.exists():
-                link.unlink(missing_ok=True)
-                link.symlink_to(os.path.relpath(file.blob, link.parent))
-        (folder / "refs").mkdir(exist_ok=True)
-        (folder / "refs/main").write_text(self.commit)
-        record.delete_blobs([blob for blob in earlier if blob not in ours])
-        record.blobs = ours
-        record.store()
+
+class _Pull:
+    """The steps of one pull. Until `link`, the model is served as it was before."""
+
+    def __init__(self, plan: Plan, repository: Repository) -> None:
+        self._plan = plan
+        self._repository = repository
+        self._links = {f"snapshots/{plan.commit}/{file.name}": file.blob for file in plan.files}
+        self._wanted = [*self._links, *(f"blobs/{file.blob.name}" for file in plan.files)]
+        self._made: dict[str, int] = {}
+        self._record = Pulled(plan.record.repository, plan.record.quant, plan.record.folder)
+        # The record of a copy in another cache stays until this copy works.
+        self._has_copy_elsewhere = any(
+            other.path == self._record.path and other.folder != self._record.folder and other.blobs
+            for other in pulled.read_all()
+        )
+        with repository.changing_links():
+            self._take_over_records()
+            self._store()
+
+    def _take_over_records(self) -> None:
+        """The model's earlier one, and from the others the files that it shares with them."""
+        for other in self._repository.records(self._repository.contents()):
+            made = other.made or {}
+            if other.path == self._record.path:
+                self._record = other
+                self._made |= made
+            else:
+                self._made |= {path: time for path, time in made.items() if path in self._wanted}
+
+    def _store(self) -> None:
+        blobs = (file.blob for file in self._plan.files)
+        ours = [b.name for b in blobs if not b.exists() or f"blobs/{b.name}" in self._made]
+        self._record.blobs = list(dict.fromkeys([*self._record.blobs, *ours]))
+        self._record.made = self._made
+        if not self._has_copy_elsewhere:
+            self._record.store()
+
+    def fetch(self, file: File, on_progress: Callable[[File, int], None]) -> None:
+        file.blob.parent.mkdir(parents=True, exist_ok=True)
+        with self._repository.locked(file.blob.name):
+            if not file.blob.exists():
+                file.download.run(partial(on_progress, file))
+                self._made[f"blobs/{file.blob.name}"] = file.download.part.stat().st_mtime_ns
+                self._store()
+                file.download.part.replace(file.blob)
+        on_progress(file, file.download.size)
+
+    def check(self) -> None:
+        """That the files are a whole model. A digest only shows that they are as uploaded."""
+        with tempfile.TemporaryDirectory() as folder:
+            for file in self._plan.files:  # under their names, by which a model's parts are found
+                Path(folder, file.name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, file.name).symlink_to(file.blob)
+            first = self._plan.files[0].name
+            projectors = [f.name for f in self._plan.files if quants.is_projector(f.name)]
+            for name in (first, *projectors):
+                try:
+                    read_file(Path(folder, name))
+                except ValueError as reason:
+                    raise self._refusal(name, str(reason)) from None
+
+    def _refusal(self, name: str, reason: str) -> CommandError:
+        """It deletes the faulty file, if swapper has made it and no revision has it yet."""
+        contents = self._repository.contents()
+        parts = [file for file in self._plan.files if Path(file.name) in shards(Path(name))]
+        blobs = (f"blobs/{file.blob.name}" for file in parts)
+        unused = [b for b in blobs if b in self._made and b not in contents.blobs.values()]
+        self._repository.delete(unused, contents)
+        cause = f"{name} of {self._record.repository} can't be served: {reason}"
+        fix = "Try again when the repository has been corrected, or choose another quantisation"
+        if len(unused) < len(parts):
+            fix = "If the copy in the cache is damaged, delete it with `hf cache rm` and try again"
+        return CommandError(f"{cause}. What you had is unchanged. {fix}.")
+
+    def link(self) -> None:
+        """The projector comes first, so that no server finds the model without it."""
+        self._take_over_records()  # another model's pull may have fetched the projector meanwhile
+        for path, blob in reversed(self._links.items()):
+            if (time := self._repository.link(path, blob)) is not None:
+                self._made[path] = time
+        self._record.commit = self._plan.commit
+        self._record.files = [file.name for file in self._plan.files]
+        self._has_copy_elsewhere = False
+        self._store()
+        self._repository.point_main_at(self._plan.commit)
+
+    def take_names(self) -> None:
+        """The user has asked for this file by them, so another store's copy gives them up."""
+        names = list(self._record.spellings)
+        if self._plan.reason:  # it was asked for by its repository alone
+            names.append(self._record.repository)
+        with contextlib.suppress(OSError):  # then they stay with the file that has them
+            name_book.free(names)
+
+    def clear_replaced(self, mentions: Callable[[], Sequence[Mention]]) -> list[str]:
+        has_replaced = any(path not in self._wanted for path in self._made)
+        try:
+            found = mentions() if has_replaced else []
+            return removal.clear_replaced(self._record, self._wanted, found)
+        except CommandError as error:
+            return [str(error)]
+        except OSError as error:
+            return [f"Kept the older files, because of {error.filename}: {error.strerror}."]
 
 
 def plan(name: str, budget: Memory) -> Plan:
@@ -117,8 +210,8 @@ def plan(name: str, budget: Memory) -> Plan:
             }
             quant, reason = _choose(repository, sizes, budget)
         files = list(map(file, names_of(quant)))
-    missing = (f.download.size - f.download.done for f in files if not f.blob.exists())
-    check_room(folder.parent, sum(missing), "HF_HOME")
+        missing = (f.download.size - f.download.done for f in files if not f.blob.exists())
+        check_room(folder.parent, sum(missing), "HF_HOME")
     return Plan(Pulled(repository, quant, str(folder)), commit, files, reason)
 
 

@@ -36,13 +36,23 @@ def named(asked: str, tags: Iterable[str]) -> str | None:
     return known.get(asked.lower())
 
 
+def spellings(name: str) -> tuple[str, ...]:
+    """Of `REPO:QUANT`, itself first: as `named` takes it, but only in its own and in lower case."""
+    names = name, name.replace(":UD-", ":")
+    return tuple(dict.fromkeys([*names, *map(str.lower, names)]))
+
+
+def is_projector(file: str) -> bool:
+    return "mmproj" in PurePosixPath(file).name and file.endswith(".gguf")
+
+
 def projector_of(model: str, files: Iterable[str]) -> str | None:
     """The nearest in the model's folder or above, and of those F16, which loses nothing."""
 
     def rank(file: str) -> tuple[int, bool, str]:
         return -len(PurePosixPath(file).parts), not re.search(r"(?<!b)f16", file, re.I), file
 
-    found = (f for f in files if "mmproj" in PurePosixPath(f).name and f.endswith(".gguf"))
+    found = filter(is_projector, files)
     above = (f for f in found if PurePosixPath(f).parent in PurePosixPath(model).parents)
     return min(above, key=rank, default=None)
 

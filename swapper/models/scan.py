@@ -1,6 +1,5 @@
 """Finding the usable GGUF files in a place."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 from swapper.config.sections import Discovered, PromptDefaults
 from swapper.engines.llama import gguf
 from swapper.engines.llama.gguf import GgufFile, read_model
+from swapper.models import revisions, walking
 
 _DOWNLOADING = re.compile(r"\.(part(ial)?|incomplete|(cr)?download|downloadInProgress)")
 
@@ -27,27 +27,35 @@ class Found:
     names: tuple[str, ...] = ()  # that its store gives it: its id, and then aliases
     settings: Discovered = Discovered()  # likewise, and the user's win
     prompt_defaults: PromptDefaults = PromptDefaults()
+    owner: str = ""  # what its names belong to; see `Claim`
+    revision: str = ""  # that was chosen for it in Hugging Face's cache
 
 
-def scan(place: Path) -> Scan:
+def scan(place: Path, served: revisions.Served) -> Scan:
     """Of everything under a folder. Of a file, the scan is of those beside it."""
-    is_folder = place.is_dir()
-    folder, result, seen = place if is_folder else place.parent, Scan(), set()
-    for path in _files(folder) if is_folder else [place, *sorted(folder.glob("*.gguf"))]:
+    result = Scan()
+    is_folder = walking.is_folder(place)
+    if is_folder:
+        paths = list(_files(place, served, result.notes))
+    else:
+        paths = [place, *(p for p in walking.children(place.parent, []) if p.suffix == ".gguf")]
+    seen = set()
+    for path in dict.fromkeys(paths):
         if ".gguf" not in path.name.lower() or path.name.startswith("._"):  # macOS's side files
             continue
-        if path != (first := gguf.shards(path)[0]) and first.exists():
+        if path != (first := gguf.shards(path)[0]) and walking.exists(first):
             continue
         try:
             found = read_file(path)
         except ValueError as reason:
             if is_folder:
-                result.notes.append(f"Skipped {path.relative_to(folder)}: {reason}.")
+                result.notes.append(f"Skipped {path.relative_to(place)}: {reason}.")
             continue
-        if found and path.resolve() not in seen:
-            seen.add(path.resolve())
-            is_projector = found.header.architecture == "clip"
-            (result.projectors if is_projector else result.models).append(found)
+        if found and found.header.architecture == "clip":
+            result.projectors.append(found)  # several revisions may each have a link to it
+        elif found and walking.real(path) not in seen:
+            seen.add(walking.real(path))
+            result.models.append(found)
     return result
 
 
@@ -62,38 +70,25 @@ def why_no_model(path: Path) -> str:
     return "" if found else "its name does not end in .gguf"
 
 
-def _files(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        here = Path(parent)
-        if (real := here.resolve()) in visited:
+def _files(folder: Path, served: revisions.Served, notes: list[str]) -> Iterator[Path]:
+    for here, folders, names in walking.walk(folder, notes):
+        if here.name == "snapshots" and revisions.is_repository(here.parent):
+            yield from revisions.chosen_files(here.parent, served, notes)
             folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if here.name == "snapshots" and here.parent.name.startswith("models--"):
-            yield from newest_revisions(here)
-            folders.clear()
-        yield from (here / name for name in sorted(names))
-
-
-def newest_revisions(snapshots: Path) -> list[Path]:
-    """Hugging Face's cache keeps a folder for each revision, with only the files fetched at it."""
-    revisions = sorted(snapshots.iterdir(), key=lambda path: path.lstat().st_mtime)
-    files = {path.relative_to(r): path for r in revisions for path in sorted(r.rglob("*.gguf"))}
-    return list(files.values())
+        yield from (here / name for name in names)
 
 
 def read_file(path: Path) -> GgufFile | None:
     """Raises ValueError with the reason to skip it."""
-    if _DOWNLOADING.fullmatch(path.suffix) or path.with_name(path.name + ".aria2").exists():
+    if _DOWNLOADING.fullmatch(path.suffix) or walking.exists(Path(f"{path}.aria2")):
         raise ValueError("it is still being downloaded")
     if path.suffix.lower() != ".gguf":
         return None
     if "${" in str(path) or not str(path).isprintable():
         raise ValueError("its path can't be written in a command; rename it")
-    if not all(part.is_file() for part in gguf.shards(path)):
-        raise ValueError("it is not all there")
+    for part in gguf.shards(path):
+        if walking.is_gone(part) or (walking.exists(part) and not walking.is_file(part)):
+            raise ValueError("it is not all there")
     return read_gguf(path)
 
 

@@ -8,7 +8,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.errors import CommandError, Refusal
-from swapper.models import pulled
+from swapper.models import mentions, pulled, removal
 from swapper.runtime import Runtime
 from swapper.service.reloading import Reloader
 
@@ -75,7 +75,9 @@ class Pulls:
         events.tell(f"Pulling {name}. {pull.plan.reason}".strip())
         try:
             pull.error = "The pull failed. See swapper's log."
-            await run_sync(pull.plan.run, pull.note, abandon_on_cancel=True)
+            run = pull.plan.run
+            for note in await run_sync(run, pull.note, mentions.gather, abandon_on_cancel=True):
+                events.tell(note)
             await self._reloader.look_for_models()
             pull.error = ""
         except CommandError as error:
@@ -107,16 +109,20 @@ class Pulls:
             await pull.ended.wait()
         model = config.destination(name, patterns=False) and config.find(name)
         try:
+            if not model and await run_sync(removal.free_lost_name, name):
+                await self._reloader.look_for_models()
+                return name
             names = (name, *((model.id, *model.aliases) if model else ()))
             record = await run_sync(lambda: next(filter(None, map(pulled.find, names)), None))
             if record is None:
                 is_known = model or name in config.unusable
-                raise Refusal(
-                    "not_allowed" if is_known else "model_not_found", pulled.not_pulled(name)
-                )
-            await run_sync(record.remove)  # a server that runs keeps its open files
+                code = "not_allowed" if is_known else "model_not_found"
+                raise Refusal(code, await run_sync(pulled.not_pulled, name))
+            named = await run_sync(mentions.gather)
+            # A server that runs keeps its open files.
+            notes = await run_sync(removal.remove, record, named)
         except CommandError as error:
             raise Refusal("invalid_request", str(error)) from None
         await self._reloader.look_for_models()
-        self._runtime.events.tell(f"{record.name} was removed.")
+        self._runtime.events.tell(" ".join([f"{record.name} was removed.", *notes]))
         return record.name

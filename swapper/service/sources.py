@@ -1,5 +1,6 @@
 """Where the config comes from: a file, and the models that are found beside its own."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +16,9 @@ from swapper.config.sections import Discovery
 from swapper.config.types import Config
 from swapper.memory.budget import Setting, resolve
 from swapper.memory.meter import read_devices
-from swapper.models import presets, pulled, stores
+from swapper.models import mentions, presets, pulled, stores, walking
 from swapper.models.catalog import Catalog, with_entries
+from swapper.models.name_book import NameBook
 from swapper.service.diagnosis import diagnose
 from swapper.system.storage import stamps
 
@@ -29,17 +31,18 @@ class Source:
     places: Sequence[Path] = ()  # of models
     config_dir: Path | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # from the command line
+    is_served: bool = False  # only then does it note anything in the state folder
     _draft: Loaded = field(default_factory=lambda: Loaded(Config(), Report()))
     _catalog: Catalog | None = None
     _noted: set[str] = field(default_factory=set)
     _had_no_models: bool | None = None  # at the start; a later edit must not expose the stores
     _pulled_at: object = None
+    _named_files: dict[str, mentions.Note] = field(default_factory=dict)  # as stored, by source
 
     @property
     def name(self) -> str:
-        return str(
-            (self.file or self.config_dir or min(self.places, default=Path.home())).absolute()
-        )
+        given = self.file or self.config_dir or min(self.places, default=None)
+        return str((given or walking.home()).absolute())
 
     @property
     def uses_stores(self) -> bool:
@@ -86,18 +89,46 @@ class Source:
             stamps([pulled.folder()]),
             bool(self.places or self.uses_stores),
         )
-        has_pulled, report = pulled.folder().is_dir(), self._draft.report.copy()
+        has_pulled = not walking.is_gone(pulled.folder())
+        report = self._draft.report.copy()
         if not (discovers or has_pulled):
-            return reader.finish(self._draft, os.environ), []
+            loaded = reader.finish(self._draft, os.environ)
+            self._note_named_files([])
+            return loaded, []
         draft = replace(self._draft.config, discovers_models=discovers, has_pulled=has_pulled)
-        self._catalog = self._catalog or catalog_of(self.places, draft.budget)
-        listing = self._catalog.read(draft, stores.read(everything=self.uses_stores))
+        if self._catalog is None:
+            self._catalog = catalog_of(self.places, draft.budget, is_served=self.is_served)
+        served = self._catalog.names.served_revisions()
+        listing = self._catalog.read(draft, stores.read(everything=self.uses_stores, served=served))
         config = with_entries(draft, listing, report)
         if discovers and not listing.entries:
             where = f"in {', '.join(map(str, self.places))}" if self.places else "on this machine"
             fix = "Any that you add, or fetch with `swapper pull`, will be served"
             listing.notes.append(f"There is no GGUF model {where} yet. {fix}.")
-        return reader.finish(Loaded(config, report), os.environ), listing.notes
+        loaded = reader.finish(Loaded(config, report), os.environ)
+        self._note_named_files(listing.fixed_files)
+        return loaded, listing.notes
+
+    def _note_named_files(self, in_folders: Sequence[Path]) -> None:
+        """So that no pull or removal deletes them, even while this swapper is stopped."""
+        if not self.is_served:
+            return
+        in_the_cache = filter(mentions.at_path, in_folders)
+        notes = [mentions.Note(str(path), None, None, []) for path in in_the_cache]
+        if self.file or self.config_dir:
+            note = mentions.Note(
+                source=self.name,
+                file=str(self.file.absolute()) if self.file else None,
+                config_dir=str(self.config_dir.absolute()) if self.config_dir else None,
+                mentions=mentions.in_config(self._draft.config, self.name),
+            )
+            notes.append(note)
+        for note in notes:
+            if note != self._named_files.get(note.source):
+                # A pull keeps its records in the state folder too, so none works without that.
+                with contextlib.suppress(OSError, UnicodeError):
+                    note.store()
+                    self._named_files[note.source] = note
 
     def _news(self, notes: Sequence[str], warnings: Sequence[str]) -> tuple[list[str], list[str]]:
         said, self._noted = self._noted, {*notes, *warnings}
@@ -113,6 +144,7 @@ def _holds_only_settings(config: Config) -> bool:
     return not models or config.discovered != Discovery() or any(are_settings)
 
 
-def catalog_of(places: Sequence[Path], setting: Setting) -> Catalog:
+def catalog_of(places: Sequence[Path], setting: Setting, *, is_served: bool = False) -> Catalog:
     devices = read_devices()
-    return Catalog(places, devices, resolve(setting or "auto", devices, {}) or {})
+    capacity = resolve(setting or "auto", devices, {}) or {}
+    return Catalog(places, devices, capacity, NameBook(may_write=is_served))

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 REPOSITORY, COMMIT = "acme/tiny-GGUF", "c" * 40
 PIECES = 100
@@ -20,11 +21,25 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.url = files, f"http://127.0.0.1:{self.server_port}/"
         self.commit, self.token = COMMIT, None  # with a token, the repository is gated
+        self.history = {}  # the files of each earlier commit
+        self.tags = {}  # with their commits
         self.assets, self.wrong = {}, {}  # of the release; and what to send in a file's place
         self.sizes = {}  # to claim in place of the real ones
         self.downloads = []  # the name, the Range header and the credentials of each
         self.before_piece = lambda number: None
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def publish(self, commit, files):
+        """A new commit on main, which changes these files."""
+        self.history[self.commit] = self.files
+        self.files = self.files | files
+        self.commit = commit
+
+    def commit_of(self, revision):
+        return self.commit if revision == "main" else self.tags.get(revision, revision)
+
+    def files_at(self, commit):
+        return self.files if commit == self.commit else self.history.get(commit, {})
 
     def handle_error(self, request, client_address):
         pass  # a client that was killed
@@ -67,30 +82,38 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, self.description(path))
         if hub.token and self.headers["authorization"] != f"Bearer {hub.token}":
             return self.answer(401, b"", x_error_code="GatedRepo")
-        if (name := path.partition(f"/resolve/{hub.commit}/")[2]) not in hub.files:
+        revision, _, name = path.partition("/resolve/")[2].partition("/")
+        commit = hub.commit_of(revision)
+        if name not in hub.files_at(commit):
             return self.answer(404, b"", x_error_code="EntryNotFound")
-        facts = {"x_linked_etag": f'"{sha256(hub.files[name])}"', "x_repo_commit": hub.commit}
-        elsewhere = f"{hub.url.replace('127.0.0.1', 'localhost')}storage/{name}"
-        return self.answer(302, location=elsewhere, x_linked_size=self.size(name), **facts)
+        data = hub.files_at(commit)[name]
+        facts = {"x_linked_etag": f'"{sha256(data)}"', "x_repo_commit": commit}
+        elsewhere = f"{hub.url.replace('127.0.0.1', 'localhost')}storage/{name}?commit={commit}"
+        return self.answer(302, location=elsewhere, x_linked_size=self.size(name, data), **facts)
 
-    def size(self, name):
-        return self.server.sizes.get(name, len(self.server.files[name]))
+    def size(self, name, data):
+        return self.server.sizes.get(name, len(data))
 
     def description(self, path):
         hub = self.server
         if path.endswith("/refs"):
             return {"branches": [{"name": "main", "targetCommit": hub.commit}]}
+        named = re.search("/(?:tree|revision)/([^/]+)", path)
+        commit = hub.commit_of(named[1] if named else "main")
+        files = hub.files_at(commit)
         if "/tree/" in path:
-            return [
-                {"type": "file", "path": n, "lfs": {"oid": sha256(d)}} for n, d in hub.files.items()
-            ]
-        siblings = [{"rfilename": name, "size": self.size(name)} for name in hub.files]
+            return [self.tree_entry(name, data) for name, data in files.items()]
+        siblings = [{"rfilename": n, "size": self.size(n, data)} for n, data in files.items()]
         return {
             "id": REPOSITORY,
-            "sha": hub.commit,
+            "sha": commit,
             "gated": bool(hub.token) and "manual",
             "siblings": siblings,
         }
+
+    def tree_entry(self, name, data):
+        lfs = {"oid": sha256(data), "size": len(data), "pointerSize": 130}
+        return {"type": "file", "path": name, "size": len(data), "oid": "0" * 40, "lfs": lfs}
 
     def release(self, path):
         assets = {"nightly-tag.txt": b"b100\n"} if path.endswith("/latest") else self.server.assets
@@ -110,7 +133,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name):
         hub, asked = self.server, self.headers["range"]
-        data = {"nightly-tag.txt": b"b100\n", **hub.files, **hub.assets, **hub.wrong}[name]
+        (commit,) = parse_qs(self.path.partition("?")[2]).get("commit", [hub.commit])
+        data = {"nightly-tag.txt": b"b100\n", **hub.files_at(commit), **hub.assets, **hub.wrong}[
+            name
+        ]
         if self.command == "GET":
             hub.downloads.append((name, asked, self.headers["authorization"]))
         if not asked:

@@ -5,10 +5,16 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 import tarfile
+from pathlib import Path
 
-from tests.support.hub import Hub, sha256
-from tests.support.servers import MODELS, free_port, run_cli
+import huggingface_hub
+
+from tests.support.disks import UNPRIVILEGED
+from tests.support.hub import REPOSITORY, Hub, sha256
+from tests.support.servers import MODELS, PATIENCE, free_port, run_cli
 
 NO_CONFIG = ["serve", "--listen", "127.0.0.1:0"]
 
@@ -33,6 +39,12 @@ def engine_script():
     return f'#!/bin/sh\nexec {shlex.quote(shutil.which("llama-server"))} "$@"\n'.encode()
 
 
+def deny(path):
+    """Takes every right to it from an ordinary user, and checks that that holds."""
+    path.chmod(0)
+    assert subprocess.run([*UNPRIVILEGED, "test", "-r", path]).returncode == 1
+
+
 class Newcomer:
     def __init__(self, home):
         home.mkdir()
@@ -55,6 +67,19 @@ class Newcomer:
 
     def cli(self, *args, input="", **env):
         return run_cli(*args, input=input, env={**os.environ, **self.env, **env}, cwd=self.home)
+
+    def unprivileged_cli(self, *args):
+        command = [*UNPRIVILEGED, sys.executable, "-m", "swapper", *map(str, args)]
+        options = {"env": os.environ | self.env, "cwd": self.home, "timeout": PATIENCE}
+        return subprocess.run(command, input="", capture_output=True, text=True, **options)
+
+    def hf_download(self, name=None, revision=None):
+        """One file or all, by the library that `hf download` calls. Returns the path."""
+        endpoint = self.env["HF_ENDPOINT"]
+        options = {"revision": revision, "cache_dir": self.cache, "endpoint": endpoint}
+        if name is None:
+            return Path(huggingface_hub.snapshot_download(REPOSITORY, token=False, **options))
+        return Path(huggingface_hub.hf_hub_download(REPOSITORY, name, token=False, **options))
 
     def serve(self, serve, models=None, **config):
         """With no config at all, if none is given."""

@@ -10,7 +10,9 @@ from swapper.engines.launch import command_key
 from swapper.engines.llama import wrapped
 from swapper.engines.origin import Origin
 from swapper.memory import learned
-from swapper.models import pulled
+from swapper.models import mentions, pulled
+from swapper.models.claims import Claimant
+from swapper.models.name_book import NameBook
 from swapper.runtime.pauses import Pauses
 from swapper.telemetry.events import Events
 
@@ -107,3 +109,55 @@ def test_a_pulled_models_record(tmp_path, monkeypatch):
         '"blobs":["ab"],"version":1}',
     )
     assert pulled.find("hf.co/acme/tiny") == record
+
+
+def test_a_pulled_models_record_with_its_revision(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper/pulled").mkdir(parents=True)
+    (tmp_path / "swapper/pulled/568e3d6282b06218b22bc3b87fb593d5.json").write_text(
+        '{"repository":"acme/Tiny","quant":"Q8_0","folder":"/cache/models--acme--Tiny",'
+        '"blobs":["ab"],"version":1,"commit":"cd","files":["t.gguf"],'
+        '"made":{"blobs/ab":5,"snapshots/cd/t.gguf":6}}'
+    )
+    record = pulled.find("acme/Tiny")
+    assert (record.commit, record.files) == ("cd", ["t.gguf"])
+    assert record.made == {"blobs/ab": 5, "snapshots/cd/t.gguf": 6}
+
+
+def test_model_names_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper").mkdir()
+    (tmp_path / "swapper/model-names.json").write_text(
+        '{"version":1,"claims":[{"name":"chat","owner":"/m/models--a--b/snapshots/*/chat.gguf",'
+        '"revision":"cd","stamp":[1,2,3]}]}'
+    )
+    book = NameBook(may_write=True)
+    grants = book.grant([Claimant("/m/new/chat.gguf", ("chat", "new/chat"))], [Path("/m")], [])
+    assert grants.names == {"/m/new/chat.gguf": ("new/chat",)}
+    assert book.served_revisions() == {"/m/models--a--b/snapshots/*/chat.gguf": "cd"}
+
+
+def test_model_names_of_a_later_version_are_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "swapper").mkdir()
+    path = tmp_path / "swapper/model-names.json"
+    path.write_text('{"version":999}')
+    book = NameBook(may_write=True)
+    notes = []
+    book.grant([Claimant("/m/a/chat.gguf", ("chat",))], [Path("/m")], notes)
+    grants = book.grant([Claimant("/m/b/chat.gguf", ("chat", "b/chat"))], [Path("/m")], [])
+    assert grants.withheld == {"chat": "b/chat"}  # it remembers for as long as it runs
+    assert "a later version of swapper" in notes[0]
+    assert path.read_text() == '{"version":999}'
+
+
+def test_named_files_version_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    mentions.Note("/", None, None, [mentions.Mention("a model", ("/x.gguf",))]).store()
+    (path,) = (tmp_path / "swapper/named-files").iterdir()
+    assert path.name == "721c7e24eea3964542751736b6d85d34.json"
+    assert path.read_text() == (
+        '{"source":"/","file":null,"config_dir":null,'
+        '"mentions":[{"by":"a model","paths":["/x.gguf"]}],"version":1}'
+    )
+    assert mentions.gather() == [mentions.Mention("a model", ("/x.gguf",))]

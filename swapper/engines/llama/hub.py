@@ -1,5 +1,6 @@
 """The files that llama-server fetches for `-hf`, in the cache where it keeps them. It blocks."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -35,7 +36,8 @@ def with_files(command: Flags) -> Flags:
 def unfinished_files(command: Flags) -> Iterable[Path]:
     for flag in (flags.HUB_REPO, flags.DRAFT_HUB_REPO):
         if folder := _folder(command, flag):
-            yield from folder.glob(f"blobs/*{UNFINISHED}")
+            with contextlib.suppress(OSError):  # llama-server will say that it can't be read
+                yield from folder.glob(f"blobs/*{UNFINISHED}")
 
 
 def _folder(command: Flags, flag: flags.Flag) -> Path | None:

@@ -1,0 +1,107 @@
+"""Changing a repository's folder in Hugging Face's cache, which other programs share.
+
+Everything here blocks, and raises OSError.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from swapper.engines.llama.hub import UNFINISHED
+from swapper.models import ownership, pulled
+from swapper.models.ownership import Contents
+from swapper.models.pulled import Pulled
+from swapper.system.hashing import digest
+
+
+class Repository:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+
+    def contents(self) -> Contents:
+        """All or nothing, as a folder that can't be read may hold another program's claim."""
+        times, blobs, refs = {}, {}, {}
+        for parent, _, names in os.walk(self.folder, onerror=_raise_unless_gone, followlinks=True):
+            for path in (Path(parent, name) for name in names):
+                name = str(path.relative_to(self.folder))
+                with contextlib.suppress(FileNotFoundError):  # another program's passing file
+                    times[name] = path.lstat().st_mtime_ns
+                    if name.startswith("refs/"):
+                        refs[name.removeprefix("refs/")] = path.read_text(errors="replace").strip()
+                    elif ownership.is_link(name) and path.is_symlink():
+                        blobs[name] = f"blobs/{path.readlink().name}"
+        return Contents(times, blobs, refs)
+
+    def records(self, contents: Contents) -> list[Pulled]:
+        """Those of the models that were pulled into it, with only what is still swapper's."""
+        records = [record for record in pulled.read_all() if Path(record.folder) == self.folder]
+        for record in records:
+            record.made = ownership.made_by(record, record.path.stat().st_mtime_ns, contents)
+        return records
+
+    @contextlib.contextmanager
+    def locked(self, name: str, *, wait: bool = False) -> Iterator[None]:
+        """With a blob's name, it is the lock that huggingface_hub and llama.cpp take.
+
+        Raises BlockingIOError if it is taken and `wait` is false.
+        """
+        path = self.folder.parent / ".locks" / self.folder.name / f"{name}.lock"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+
+    def working_on(self, record: Pulled) -> contextlib.AbstractContextManager[None]:
+        """Only one pull or removal of a model runs at a time. Raises BlockingIOError."""
+        return self.locked(f"swapper-{digest(record.name.lower())}")
+
+    def changing_links(self) -> contextlib.AbstractContextManager[None]:
+        """Its models share projectors, so none is deleted while another is being linked."""
+        return self.locked("swapper", wait=True)
+
+    def link(self, path: str, blob: Path) -> int | None:
+        """Returns the new link's time, or None if the file was there."""
+        link = self.folder / path
+        if link.exists():
+            return None
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+        return link.lstat().st_mtime_ns
+
+    def point_main_at(self, commit: str) -> None:
+        """In one step, and with the usual permissions, as others read it."""
+        part = self.folder / "main.part"
+        part.write_text(commit)
+        (self.folder / "refs").mkdir(exist_ok=True)
+        part.replace(self.folder / "refs/main")
+
+    def delete(self, paths: Collection[str], contents: Contents) -> None:
+        """A revision with a ref keeps its folder, or huggingface_hub calls the cache corrupt."""
+        staying = {"snapshots", *(f"snapshots/{commit}" for commit in contents.refs.values())}
+        for path in paths:
+            (self.folder / path).unlink(missing_ok=True)
+            for parent in Path(path).parents if ownership.is_link(path) else ():
+                if str(parent) in staying or any((self.folder / parent).iterdir()):
+                    break
+                (self.folder / parent).rmdir()
+
+    def delete_unfinished(self, blobs: Collection[str]) -> None:
+        """But for those that another program is fetching now."""
+        for blob in blobs:
+            part = self.folder / "blobs" / (blob + UNFINISHED)
+            if part.exists():
+                with contextlib.suppress(BlockingIOError), self.locked(blob):
+                    part.unlink(missing_ok=True)
+
+    def delete_if_empty(self) -> None:
+        if set(self.contents().times) <= {"refs/main"}:
+            shutil.rmtree(self.folder, ignore_errors=True)  # it may be gone, or a link
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error

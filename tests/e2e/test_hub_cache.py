@@ -174,30 +174,27 @@ def test_a_served_link_and_a_commands_own_download_are_kept(serve, newcomer):
     assert blobs(newcomer) == digests(version(0), Q8)
 
 
-def test_a_copy_that_the_library_has_made_is_not_deleted(serve, newcomer):
+def test_a_copy_that_the_library_has_made_is_not_deleted(newcomer):
     halfway = threading.Event()
     killed = threading.Event()
     newcomer.hub.before_piece = lambda n: n == 50 and (halfway.set(), killed.wait(PATIENCE))
     command = [sys.executable, "-m", "swapper", "pull", NAME]
-    swapper = newcomer.serve(serve)
     with subprocess.Popen(command, env=os.environ | newcomer.env, cwd=newcomer.home) as first:
         halfway.wait(PATIENCE)
         wait_until(lambda: any(p.stat().st_size for p in newcomer.cache.rglob("*InProgress")))
-        refusal = remove(swapper, NAME)
         first.kill()
     killed.set()
     theirs = newcomer.hf_download(Q8)
     said = newcomer.cli("models", "remove", NAME, "--yes").stdout
     assert theirs.read_bytes() == gguf("tiny-a")
     assert "as another program has fetched it" in said
-    assert "is being fetched" in refusal
     assert blobs(newcomer) == digests(version(0), Q8)  # and swapper's unfinished one is gone
 
     newcomer.hub.files[Q4] = gguf("tiny-b")
     newcomer.cli("pull", OTHER_NAME).check_returncode()
     huggingface_hub.scan_cache_dir(newcomer.cache).delete_revisions(COMMIT).execute()
     theirs = newcomer.hf_download(Q4)  # in the very place of the one that was pulled
-    remove(swapper, OTHER_NAME)
+    newcomer.cli("models", "remove", OTHER_NAME, "--yes").check_returncode()
     assert theirs.read_bytes() == gguf("tiny-b")
 
 

@@ -81,6 +81,7 @@ def test_an_interrupted_pull_goes_on_where_it_was(newcomer):
         halfway.wait(PATIENCE)
         wait_until(lambda: any(p.stat().st_size for p in newcomer.cache.rglob("*InProgress")))
         assert "is being fetched already" in newcomer.cli("pull", NAME).stderr
+        assert "is being fetched" in newcomer.cli("models", "remove", NAME, "--yes").stderr
         first.kill()
     killed.set()
     assert newcomer.cli("pull", NAME).returncode == 0

@@ -38,13 +38,14 @@ def run(args: Namespace) -> None:
 
 def _served_name(args: Namespace, client: Client) -> str:
     from swapper.cli import pulling
+    from swapper.models import walking
     from swapper.models.pulled import split_name
 
     name = ":".join(filter(None, split_name(args.name)))
     for known in dict.fromkeys([args.name, name, name.lower()]):
         if client.serves(known):
             return known
-    if args.name.endswith(".gguf") and Path(args.name).exists():
+    if args.name.endswith(".gguf") and walking.exists(Path(args.name)):
         fix = "Serve it with `swapper serve FILE`, and then run it by its name"
         raise CommandError(f"{printable(args.name)} is a file, and not a model's name. {fix}.")
     status, (repository, quant) = client.ask("GET", "/api/status"), split_name(name)

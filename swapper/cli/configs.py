@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from swapper.errors import CommandError, printable
+from swapper.models import walking
 from swapper.system.storage import config_home, nearest_visible
 
 if TYPE_CHECKING:
@@ -52,17 +53,21 @@ def places_of(args: Namespace) -> list[Path]:
     from swapper.models.scan import why_no_model
 
     places = [_expanded(path) for path in getattr(args, "paths", ()) if not _is_config(path)]
-    if places and not any(place.exists() for place in places):
+    if places and all(map(walking.is_gone, places)):
         fix = "Give a folder of GGUF files, or one such file"
         raise CommandError(f"{places[0]} is not a folder or a file. {fix}.")
     for place in places:
-        if place.exists() and not place.is_dir() and (reason := why_no_model(place)):
+        if (
+            walking.exists(place)
+            and not walking.is_folder(place)
+            and (reason := why_no_model(place))
+        ):
             raise CommandError(f"{place} can't be served: {reason}.")
     return places
 
 
 def _is_config(path: Path) -> bool:
-    return path.suffix.lower() in (".yaml", ".yml", ".ini") and not path.is_dir()
+    return path.suffix.lower() in (".yaml", ".yml", ".ini") and not walking.is_folder(path)
 
 
 def _config_of(args: Namespace) -> Path | None:

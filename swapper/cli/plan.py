@@ -9,10 +9,12 @@ from swapper.cli.models import ask_or_work_out, memory_text
 from swapper.cli.output import print_json, table
 from swapper.config.units import format_size
 from swapper.errors import printable
+from swapper.models.walking import is_gone
 
 
 def run(args: Namespace) -> None:
-    if args.name and ("/" in args.name or args.name.endswith(".gguf")) and Path(args.name).exists():
+    may_be_a_path = args.name and ("/" in args.name or args.name.endswith(".gguf"))
+    if may_be_a_path and not is_gone(Path(args.name)):
         args.paths, args.name = [Path(args.name)], None
     if getattr(args, "paths", None) or (args.config and not args.url):
         from swapper.cli import offline

@@ -83,6 +83,7 @@ def _stop_with_input() -> None:
 
 def run(args: Namespace) -> None:
     source = source_of(args)
+    source.is_served = True
     watch_from = source.stamps() if args.watch_config else None
     config, warnings = read_source(source)
     if config.discovers_models and (problem := missing_server()):

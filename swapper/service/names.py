@@ -95,6 +95,7 @@ class Names:
             *config.models,
             *config.aliases,
             *config.peer_models,
+            *config.unusable,  # or a lost file's name would lead to one that is spelled like it
         )
         plain = ":".join(filter(None, split_name(name)))
         wanted = (name, plain, f"{plain}:latest")

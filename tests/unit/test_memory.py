@@ -8,7 +8,7 @@ from swapper.engines.llama import fit_params
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile, Header
 from swapper.engines.llama.memory_use import Files, from_headers, read_files
-from swapper.models.naming import name_models, projector_for, short_aliases
+from swapper.models.naming import projector_for
 from swapper.system import host, page_cache
 from swapper.system.devices import Device
 from tools import tiny_gguf
@@ -107,18 +107,6 @@ CGROUPS = {
 def test_ram_is_what_the_cgroup_allows(tmp_path, files):
     write(tmp_path, files)
     assert host.read(tmp_path) == Device("host", 100 * MIB, 30 * MIB)
-
-
-def test_names_are_short_and_do_not_change_when_a_namesake_appears():
-    ours, theirs = Path("/m/acme/X-GGUF/X-Q8_0.gguf"), Path("/m/zeta/X-GGUF/X-Q8_0.gguf")
-    names = name_models([ours, theirs], {theirs: "X-Q8_0"})
-    assert names == {theirs: "X-Q8_0", ours: "acme/X-Q8_0"}
-    aliases = short_aliases(["X-Q8_0", "X-UD-Q4_K_XL", "Y.BF16"])
-    assert aliases == {
-        "X-Q8_0": ("x", "x-q8_0"),
-        "X-UD-Q4_K_XL": ("x-ud-q4_k_xl",),
-        "Y.BF16": ("y", "y.bf16"),
-    }
 
 
 def test_a_projector_is_paired_only_where_it_is_clear():

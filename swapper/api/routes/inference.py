@@ -1,5 +1,6 @@
 """The routes that are relayed to the model that the request names."""
 
+import os
 import secrets
 from dataclasses import replace
 
@@ -98,7 +99,7 @@ async def _has_lost_its_file(context: Context, target: Model | PeerModel) -> boo
     file = target.found_at if isinstance(target, Model) else None
     if file is None or context.runtime.view.model(target.id).state not in ("stopped", "failed"):
         return False
-    return not await run_sync(file.exists)
+    return not await run_sync(os.access, file, os.R_OK)
 
 
 async def relay_anywhere(

@@ -208,7 +208,8 @@ def test_a_containers_snapshots_from_a_release_are_reused(serve, docker, release
 
 @pytest.mark.parametrize("tool", ["docker", "sudo docker"])
 def test_a_containers_port_is_closed_and_its_key_is_in_no_command(serve, docker, tmp_path, tool):
-    sudo = script(tmp_path / "sudo", 'exec env -u LLAMA_API_KEY "$@"')
+    kept = " ".join(f'${{{name}+{name}="${name}"}}' for name in ("PATH", "HOME", "CONTAINERS_CONF"))
+    sudo = script(tmp_path / "sudo", f'exec env -i {kept} "$@"')
     swapper = serve({"a": {"cmd": run(f"{sudo} {docker}" if "sudo" in tool else docker)}})
     swapper.chat("a")
     assert httpx.get(f"http://127.0.0.1:{swapper.start_port}/props").status_code == 401

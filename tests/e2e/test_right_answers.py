@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.servers import MODELS, assistant, fake, llama, user, wait_until
+from tests.support.newcomer import gguf
+from tests.support.servers import MODELS, assistant, fake, llama, system, user, wait_until
 from tests.support.texts import prose
 
 WITH_ADAPTER = f"--lora {MODELS / 'tiny-lora.gguf'}"
@@ -99,3 +100,30 @@ def test_ollamas_whole_reply_is_its_stream_and_does_not_repeat_what_it_continues
         streamed = "".join(json.loads(line)["message"]["content"] for line in lines)
         whole = swapper.http.post("/api/chat", json=ask | {"stream": False}).json()
         assert (whole["message"]["content"], len(streamed)) == (streamed, 6)
+
+
+def test_ollamas_api_refuses_tools_that_the_model_would_never_see(serve):
+    swapper = serve({"a": llama()})
+    ask = {"model": "a", "messages": [user("Hi")], "tools": [{"function": {"name": "f"}}]}
+    refusal = swapper.http.post("/api/chat", json=ask | {"options": {"num_predict": 1}})
+    assert (refusal.status_code, "does not support tools" in refusal.text) == (400, True)
+
+
+def test_a_modelfiles_examples_and_stop_texts_hold_in_every_api(serve, bare, newcomer):
+    examples = [user("Ahoy?"), assistant("Arr.")]
+    text = bare().chat("a", [system("Be a pirate."), *examples, user("Hi")], max_tokens=12).text
+    parameters = {"temperature": 0, "num_ctx": 1024, "num_predict": 12, "stop": [text[8:10]]}
+    newcomer.put_in_ollama(
+        "registry.ollama.ai/library/pirate/latest",
+        model=gguf("tiny-a"),
+        system=b"Be a pirate.",
+        params=json.dumps(parameters).encode(),
+        messages=json.dumps(examples).encode(),
+    )
+    swapper = newcomer.serve(serve)
+    expected = text[: text.index(text[8:10])]
+    assert swapper.chat("pirate", "Hi", max_tokens=12).text == expected
+    message = swapper.http.post("/v1/messages", json=swapper.body("pirate", "Hi", max_tokens=12))
+    assert message.json()["content"][0]["text"] == expected
+    response = swapper.http.post("/v1/responses", json={"model": "pirate", "input": "Hi"})
+    assert response.json()["output"][0]["content"][0]["text"] == expected

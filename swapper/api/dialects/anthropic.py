@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from swapper.api.dialects import sse
-from swapper.api.dialects.base import ERROR_TYPES, Asked, Dialect, Json
+from swapper.api.dialects.base import ERROR_TYPES, Asked, Dialect, Json, examples
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import Chunk, Message, Timings
 from swapper.config.sections import PromptDefaults
@@ -53,7 +53,14 @@ class Messages(Dialect):
         return body.encode({"extra_params": merged} if merged else {})
 
     def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
-        return Body({"system": defaults.system} | body.fields) if defaults.system else body
+        fields = dict(body.fields)
+        if defaults.system:
+            fields.setdefault("system", defaults.system)
+        if defaults.stop:
+            fields.setdefault("stop_sequences", list(defaults.stop))
+        if defaults.messages and self.roles(body):
+            fields["messages"] = [*examples(defaults), *body.get("messages")]
+        return Body(fields)
 
     def roles(self, body: Body) -> list[Any]:
         roles = body.roles("messages")

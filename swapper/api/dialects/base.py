@@ -16,6 +16,11 @@ Json = dict[str, Any]
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
+def examples(defaults: PromptDefaults) -> list[Json]:
+    """The messages with which a model's every chat begins."""
+    return [{"role": role, "content": text} for role, text in defaults.messages]
+
+
 @dataclass(frozen=True)
 class Asked:
     """What the translation of a reply needs to know of its request."""

@@ -7,7 +7,7 @@ from collections.abc import Container
 from typing import Any
 
 from swapper.api.dialects import sse
-from swapper.api.dialects.base import Dialect, Json
+from swapper.api.dialects.base import Dialect, Json, examples
 from swapper.api.dialects.body import Body
 from swapper.config.sections import PromptDefaults
 from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE
@@ -23,8 +23,11 @@ class Chat(Dialect):
             return body
         messages, has_own = body.get("messages"), roles[0] in SYSTEM_ROLES
         system = [{"role": "system", "content": defaults.system}] if defaults.system else []
-        examples = [{"role": role, "content": text} for role, text in defaults.messages]
-        messages = [*(messages[:1] if has_own else system), *examples, *messages[has_own:]]
+        messages = [
+            *(messages[:1] if has_own else system),
+            *examples(defaults),
+            *messages[has_own:],
+        ]
         stop = {"stop": list(defaults.stop)} if defaults.stop and body.get("stop") is None else {}
         return Body({**body.fields, "messages": messages, **stop})
 
@@ -58,8 +61,15 @@ class Chat(Dialect):
 
 class Responses(Dialect):
     def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
-        is_wanted = defaults.system and next(iter(self.roles(body)), None) not in SYSTEM_ROLES
-        return Body({"instructions": defaults.system} | body.fields) if is_wanted else body
+        fields = dict(super().with_defaults(body, defaults).fields)
+        items = _input_items(body)
+        own_system = items[:1] if next(iter(body.roles("input")), None) in SYSTEM_ROLES else []
+        if defaults.system and not own_system:
+            fields.setdefault("instructions", defaults.system)
+        if defaults.messages and items:
+            shown = [{"type": "message", **message} for message in examples(defaults)]
+            fields["input"] = [*own_system, *shown, *items[len(own_system) :]]
+        return Body(fields)
 
     def roles(self, body: Body) -> list[Any]:
         roles = body.roles("input")
@@ -78,8 +88,7 @@ class Responses(Dialect):
         return wanted in (None, {"type": "text"}) and body.roles("input")[-1:] != ["assistant"]
 
     def continued(self, body: Body, reasoning: str, text: str) -> Body:
-        given = body.get("input")
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        items = _input_items(body)
         if reasoning:
             content = [{"type": "reasoning_text", "text": reasoning}]
             items = [*items, {"type": "reasoning", "summary": [], "content": content}]
@@ -103,6 +112,13 @@ class Responses(Dialect):
         """Codex can't read a code that is a number."""
         code = str(code if isinstance(code := error.get("code"), str) else error.get("type"))
         return _failure(error | {"code": _CODES.get(code, code)})
+
+
+def _input_items(body: Body) -> list[Any]:
+    given = body.get("input")
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    return given if isinstance(given, list) else []
 
 
 def _failure(error: Json) -> bytes:

@@ -69,6 +69,7 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
         ]
     count = activity.totals["requests"]
     requests = activity.requests(caller.only_owner, max(0, count - seen.requests))
+    requests = [caller.sees_request(record) for record in requests]
     update = {"status": context.status(caller), "requests": requests, "changes": changes}
     return update, Seen(count, time.time())
 
@@ -115,8 +116,9 @@ async def live(request: Request) -> Response:
 
 @open_to("user")
 async def recent_requests(request: Request) -> Response:
-    owner = caller_of(request).only_owner
-    return json_response({"requests": runtime_of(request).activity.requests(owner)})
+    caller = caller_of(request)
+    records = runtime_of(request).activity.requests(caller.only_owner)
+    return json_response({"requests": [caller.sees_request(record) for record in records]})
 
 
 async def get_metrics(request: Request) -> ASGIApp:

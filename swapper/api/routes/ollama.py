@@ -68,7 +68,7 @@ async def generate(request: Request) -> ASGIApp:
 async def _ignored(
     context: Context, body: Body, asked: OllamaRequest, model: Model | PeerModel | None
 ) -> dict[str, str]:
-    """What will have no effect, with the reason."""
+    """What will have no effect, with the reason. Raises Refusal for tools that would be lost."""
     options = {name: value for name, value in (asked.options or {}).items() if value is not None}
     fields = body.fields.keys() - {*asked.__struct_fields__, "truncate", "shift"}
     ignored = dict.fromkeys(sorted(fields), "swapper doesn't know it")
@@ -84,9 +84,11 @@ async def _ignored(
         ignored["num_ctx"] = f"its context is {has}. Raise that in the config"
     if (asked.think or asked.tools) and (about := await run_sync(engine_for(model).about)).template:
         can = capabilities_of(model, about, kind)
-        for name, needed in ("think", "thinking"), ("tools", "tools"):
-            if getattr(asked, name) and needed not in can:
-                ignored[name] = "its chat template has no such thing"
+        if asked.tools and "tools" not in can:  # clients look for Ollama's words
+            fix = "Choose another model, or give it a template that has them"
+            raise Refusal("invalid_request", f"{quote(model.id)} does not support tools. {fix}.")
+        if asked.think and "thinking" not in can:
+            ignored["think"] = "its chat template has no such thing"
     return ignored
 
 

@@ -1,5 +1,6 @@
 """What a slot or a snapshot holds, and how much of it a prompt can use."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ class Scope(msgspec.Struct, frozen=True):
     lora: tuple[float, ...] = ()
 
 
-class Record(msgspec.Struct, frozen=True):
+class Record(msgspec.Struct, frozen=True, weakref=True):
     scope: Scope
     text: bytes  # the prompt, then the reply
     prompt_end: int
@@ -31,9 +32,20 @@ class Record(msgspec.Struct, frozen=True):
     rewound: bool = False  # cut back to the part of the prompt that the next turn will share
     # Where its file holds only the model's last window: a prompt must start with these very tokens.
     token_digest: str | None = None
+    begun_at: float = 0  # the wall-clock time of its conversation's first request, if known
 
     def tokens_in(self, length: int) -> int:
         return self.tokens * length // max(1, len(self.text))
+
+    def begun_by(self, latest: float) -> "Record":
+        """With that time for its beginning, if the release that made it noted none."""
+        return self if self.begun_at else msgspec.structs.replace(self, begun_at=latest)
+
+    def without_text(self) -> "Record":
+        return msgspec.structs.replace(self, text=b"")
+
+
+ForgottenAt = Callable[[str, str | None, str | None], float]  # by owner, conversation and session
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,29 @@ class ToForget:
 
     is_owner: Callable[[str], bool]
     name: str | None  # a conversation's id or a session's name; None for all
+    forgotten_at: ForgottenAt | None = None  # for wishes from the past, which spare later ones
 
-    def covers(self, owner: str, conversation: str | None, session: str | None) -> bool:
-        return self.is_owner(owner) and (self.name is None or self.name in (conversation, session))
+    def covers(
+        self, owner: str, conversation: str | None, session: str | None, begun_at: float
+    ) -> bool:
+        is_named = self.name is None or self.name in (conversation, session)
+        if not (is_named and self.is_owner(owner)):
+            return False
+        until = self.forgotten_at(owner, conversation, session) if self.forgotten_at else math.inf
+        return begun_at < until
 
     def covers_record(self, record: Record) -> bool:
-        return self.covers(record.scope.owner, record.conversation, record.session)
+        return self.covers(record.scope.owner, record.conversation, record.session, record.begun_at)
+
+
+@dataclass(frozen=True)
+class Left:
+    """Conversations that were not forgotten, as their snapshots are another swapper's."""
+
+    count: int
+    config: str  # that swapper's, if known
+    is_running: bool
+    folders: list[str]
 
 
 @dataclass(eq=False)
@@ -59,8 +88,9 @@ class Snapshot:
     used_at: float  # wall-clock time, as it must outlive the process
     checksum: str | None = None  # None until the file has been read back
     origin: Origin | None = None  # None where the release or the node that made it didn't say
-    maker: str | None = None  # tells the swappers apart that share a folder
+    maker: str | None = None  # only in the folders that earlier releases shared
     superseded: bool = False
+    failed_restores: int = 0  # in a row
     is_in_ram: bool = False  # then `path` is where it will lie once it has gone to the disk
 
 

@@ -1,5 +1,6 @@
 """swapper sessions ..."""
 
+import sys
 import time
 from argparse import Namespace
 from collections import defaultdict
@@ -48,6 +49,9 @@ def forget_sessions(args: Namespace) -> None:
     if bool(args.ids) == args.all:
         raise CommandError("Name the sessions to forget, or give --all.")
     paths = [f"/api/sessions/{quote(name, safe='')}" for name in args.ids] or ["/api/sessions"]
-    replies = (Client(args.url).ask("DELETE", path + _query(args), timeout=None) for path in paths)
+    replies = [Client(args.url).ask("DELETE", path + _query(args), timeout=None) for path in paths]
     count = sum(reply["forgotten"] for reply in replies)
     print(f"Forgot {count} session{'' if count == 1 else 's'}.")
+    for reply in replies:
+        for sentence in reply.get("left", ()):
+            print(printable(sentence), file=sys.stderr)

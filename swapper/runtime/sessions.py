@@ -1,5 +1,6 @@
 """The conversations that swapper remembers, in slots and in snapshots."""
 
+import gc
 import itertools
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -8,11 +9,10 @@ from typing import Any
 import anyio
 
 from swapper.cache.prompts import opening_words
-from swapper.cache.records import Record, Snapshot, ToForget
+from swapper.cache.records import Left, Record, Snapshot, ToForget
 from swapper.cache.slots.messages import ForgetAsked, SaveAsked
 from swapper.cache.slots.state import Cached
 from swapper.cache.snapshots import node_transfer
-from swapper.errors import Refusal
 from swapper.runtime.core import Core
 from swapper.runtime.instance import Instance
 from swapper.runtime.leases import Requests
@@ -41,6 +41,8 @@ def list_sessions(
         model = usability.model_of(group.first) or model_of(group.first)
         unusable = usability.why_not(group.first)
         for snapshot in itertools.islice(reversed(group.by_use), limit and limit * MOST_OF_ONE):
+            if core.store.is_withheld(snapshot.record):
+                continue
             found = entry(model, snapshot.record, snapshot.used_at)
             found["unusable"] = unusable if found["unusable"] or not found["snapshots"] else ""
             found["snapshots"] += 1
@@ -57,28 +59,43 @@ def list_sessions(
     return [s | {"opening": opening_words(s["opening"]) if with_text else None} for s in latest]
 
 
-async def forget(core: Core, requests: Requests, to_forget: ToForget) -> set[str]:
-    """Returns the conversations' ids. Raises Refusal if a copy may be left on disk."""
+async def forget(
+    core: Core, requests: Requests, to_forget: ToForget
+) -> tuple[set[str], list[Left]]:
+    """Returns the conversations' ids, and what other swappers have of their like.
+
+    Raises OSError if a copy may be left on the disk.
+    """
+    found = await _erase(core, requests, to_forget)
+    gc.collect()  # a request that ended with an error may linger in a reference cycle
+    return found
+
+
+def withhold(core: Core, is_withheld: Callable[[Record], bool]) -> None:
+    """From now on, a snapshot is neither listed, offered nor restored while this holds for it."""
+    core.store.withheld.append(is_withheld)
+
+
+async def _erase(
+    core: Core, requests: Requests, to_forget: ToForget
+) -> tuple[set[str], list[Left]]:
     requests.forget(to_forget)
     instances = list(core.instances.values())
     core.store.withheld.append(to_forget.covers_record)
     try:
         with anyio.CancelScope(shield=True):
             in_slots = {i: await i.pool.ask(ForgetAsked(to_forget)) for i in instances if i.pool}
-            deleted = await core.store.forget(to_forget.covers_record)
-    except OSError as error:
-        cause = f"{error.filename} is still there ({error.strerror})"
-        message = f"Not everything was forgotten: {cause}. Mend that, and try again."
-        raise Refusal("not_forgotten", message) from None
+            deleted, left = await core.store.forget(to_forget.covers_record)
     finally:
         core.store.withheld.remove(to_forget.covers_record)
     for instance, found in in_slots.items():
         was_saved = any(map(core.store.model_of([instance.model]), deleted))
         limits = instance.server.capabilities
-        has_served = to_forget.name is None and any(map(to_forget.is_owner, instance.owners))
+        started = instance.started_at + time.time() - time.monotonic()
+        has_served = any(to_forget.covers(owner, None, None, started) for owner in instance.owners)
         if limits and limits.has_ram_cache and (found or was_saved or has_served):
             await _empty_ram_cache(core, instance)
-    return {snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values())
+    return {snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()), left
 
 
 async def _empty_ram_cache(core: Core, instance: Instance) -> None:
@@ -114,9 +131,11 @@ async def export_snapshot(
     )
 
 
-async def import_snapshot(core: Core, name: str, chunks: AsyncIterator[bytes]) -> bool:
+async def import_snapshot(
+    core: Core, name: str, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
+) -> bool:
     """Raises OSError and ValueError."""
     model, began = core.as_run(name), time.monotonic()
-    if kept := await node_transfer.receive(core.store, model, chunks):
+    if kept := await node_transfer.receive(core.store, model, chunks, is_forgotten):
         core.store.announce(name, "fetched", kept, time.monotonic() - began)
     return kept is not None

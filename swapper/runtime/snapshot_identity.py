@@ -5,7 +5,6 @@ from dataclasses import replace
 from anyio.to_thread import run_sync
 
 from swapper.cache.records import Snapshot
-from swapper.cache.snapshots.folders import key_of
 from swapper.cache.snapshots.store import Store
 from swapper.cache.snapshots.usability import Taker, Usability
 from swapper.config.types import Config, Model
@@ -45,7 +44,7 @@ async def identify(
     store: Store, engine: Engine, found: Capabilities, *, portable: bool
 ) -> tuple[str, Origin, set[str]]:
     """The identity of a running server's snapshots, and those of any that lack an origin."""
-    keys = {key_of(g.first.path.parent) for g in store.index.groups if g.first.origin is None}
+    keys = store.commands_without_origin()
 
     def look() -> tuple[str, Origin, set[str]]:
         origin = engine.origin(found)
@@ -62,12 +61,11 @@ async def take_over(
     folder, takers = store.folder_of(model), store.usability.takers or {}
     others = {name: taker for name, taker in takers.items() if taker.folder != folder}
     their_folders = {taker.folder for taker in others.values()}
-    firsts = (group.first for group in store.index.groups)
-    has_own = any((s.path.parent, s.maker) == (folder, store.maker) for s in firsts)
+
+    def fits(snapshot: Snapshot) -> bool:
+        return snapshot.identity in {identity, *earlier} or origin.matches(snapshot.origin)
 
     def is_anothers(snapshot: Snapshot) -> bool:
-        if has_own and snapshot.maker not in (None, store.maker) and snapshot.path.parent != folder:
-            return True  # another swapper's, which may only be stopped for now
         name = snapshot.origin.model if snapshot.origin else ""
         is_awaited = name in others and others[name].may_take(snapshot, name)
         return snapshot.path.parent in their_folders or (
@@ -76,9 +74,10 @@ async def take_over(
 
     def is_due(snapshot: Snapshot) -> bool:
         is_in_place = (snapshot.path.parent, snapshot.identity) == (folder, identity)
-        fits = snapshot.identity in {identity, *earlier} or origin.matches(snapshot.origin)
-        return fits and not (is_in_place and snapshot.origin) and not is_anothers(snapshot)
+        is_described = is_in_place and snapshot.origin is not None
+        return fits(snapshot) and not is_described and not is_anothers(snapshot)
 
+    await store.take_in(fits)
     due = [s for group in store.index.groups if is_due(group.first) for s in group.by_use]
     await store.adopt(due, folder, identity, origin)
     _set(store, model, Taker(folder, origin.command, origin, identity))

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.builds import script
-from tests.support.servers import MODELS, fake, llama, llama_command, wait_until
+from tests.support.servers import MODELS, ROOT, Reply, fake, llama, llama_command, wait_until
 from tests.support.texts import prose
 
 pytestmark = pytest.mark.disk_only
@@ -62,6 +62,47 @@ def test_a_damaged_snapshot_means_evaluating_again(serve, damage):
     assert swapper.model("a")["loads"] == 2
     swapper.chat("b")
     assert swapper.chat("a", PROMPT).evaluated == 1
+
+
+def behind_a_saboteur(tmp_path):
+    """A model whose server ends at a restore, once for each line of the file that is given too."""
+    (plan := tmp_path / "plan").touch()
+    saboteur = ROOT / "tests/support/saboteur.py"
+    command = llama_command("tiny-a", "-np 1 --slot-save-path ${SLOT_DIR} --cache-ram 0")
+    return {"cmd": f"{sys.executable} -S {saboteur} {plan} {command}"}, plan
+
+
+def test_a_server_that_fails_during_a_restore_costs_no_snapshot(serve, tmp_path):
+    model, plan = behind_a_saboteur(tmp_path)
+    impatient = {"PYTHONPATH": str(ROOT / "tests/support/impatient")}
+    swapper = serve({"a": model}, env=impatient, stallTimeout=2)
+    answer = swapper.chat("a", PROMPT).text
+    for failure in ("die", "hang"):
+        swapper.unload()
+        plan.write_text(failure)
+        reply = swapper.chat("a", PROMPT)
+        assert (reply.text, reply.cache, plan.read_text()) == (answer, "restored", "")
+    swapper.unload()
+    (snapshot,) = wait_until(swapper.snapshots)
+    plan.write_text("502")  # as from a proxy whose server is away
+    assert (swapper.chat("a", PROMPT).cache, snapshot.exists()) == ("miss", True)
+
+
+def test_a_snapshot_that_kills_its_server_is_set_aside_and_replaced(serve, tmp_path):
+    model, plan = behind_a_saboteur(tmp_path)
+    swapper = serve({"a": model})
+    answer = swapper.chat("a", PROMPT).text
+    swapper.unload()
+    (snapshot,) = wait_until(swapper.snapshots)
+    plan.write_text("die\n" * 9)
+    assert swapper.post("a", PROMPT).status_code == 502
+    reply = wait_until(lambda: (reply := swapper.post("a", PROMPT)).is_success and reply)
+    assert Reply(reply).text == answer
+    assert (len(plan.read_text().split()), snapshot.exists()) == (7, True)
+    assert "set aside" in swapper.last_reason()
+    plan.write_text("")
+    swapper.restart()
+    assert (swapper.chat("a", PROMPT).cache, snapshot.exists()) == ("restored", False)
 
 
 def is_healthy(port):

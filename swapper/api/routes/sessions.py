@@ -1,5 +1,8 @@
 """Listing and forgetting cached conversations."""
 
+import shlex
+import time
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -7,8 +10,9 @@ from starlette.routing import Route
 from swapper.api.context import context_of, count_in_query, runtime_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.roles import caller_of, check_is_admin, open_to, token_of
-from swapper.cache.records import ToForget
+from swapper.cache.records import Left, ToForget
 from swapper.cluster.node import SESSIONS_PATH
+from swapper.cluster.state import Forgotten
 from swapper.errors import Refusal, quote
 from swapper.service.callers import Caller
 from swapper.system.hashing import owner_for
@@ -52,19 +56,62 @@ async def forget_sessions(request: Request) -> Response:
         return owner in own or (meant[0].is_admin and is_left)
 
     replies = []
-    for key in meant if context.node and not token_of(request) else ():
-        assert context.node
-        replies += await context.node.forget(key.owner, key.role, name)
-    context.streams.forget(to_forget := ToForget(is_meant, name))
-    ids = (await context.runtime.commands.forget(to_forget)).union(*(r.ids for r in replies))
+    if context.node and not token_of(request):
+        asked_at = time.time()
+        for key in meant:
+            replies += await context.node.forget(key.owner, key.role, name)
+        await context.node.note_forgetting(set(filter(is_meant, {*own, ""})), name, asked_at)
+    replies.append(await _forget_here(request, ToForget(is_meant, name)))
+    ids = frozenset[str]().union(*(reply.ids for reply in replies))
+    left = [sentence for reply in replies for sentence in reply.left]
     if failures := ", ".join(sorted(reply.failure for reply in replies if reply.failure)):
         cause = f"It was forgotten here, but may still be on these nodes: {failures}"
-        raise Refusal("not_forgotten", f"{cause}. Try again once they answer.")
+        raise Refusal("not_forgotten", f"{cause}. Each forgets it when it is back in the cluster.")
     count = max([len(ids), *(reply.forgotten for reply in replies)])
-    if name is not None and not count:
+    if name is not None and not count and not left:
         message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
+        if context.node:
+            message += " If it is on a node that is away, that forgets it when it returns."
         raise Refusal("not_found", message)
-    return json_response({"forgotten": count} | ({"ids": ids} if token_of(request) else {}))
+    answer: dict[str, object] = {"forgotten": count}
+    if left:
+        answer["left"] = left
+    if token_of(request):
+        answer["ids"] = ids
+    return json_response(answer)
+
+
+async def _forget_here(request: Request, to_forget: ToForget) -> Forgotten:
+    """Raises Refusal. Only an admin is told any path; for a user, it goes to the log."""
+    context = context_of(request)
+    runtime = context.runtime
+    is_admin = caller_of(request).is_admin
+    context.streams.forget(to_forget)
+    try:
+        ids, left = await runtime.commands.forget(to_forget)
+    except OSError as error:
+        cause = f"{error.filename} is still there ({error.strerror})"
+        message = f"Not everything was forgotten: {cause}. Mend that, and try again."
+        runtime.events.warn(message)
+        if not is_admin:
+            message = "Not everything was forgotten, as a file can't be deleted. Tell an admin."
+        raise Refusal("not_forgotten", message) from None
+    where = f' on node "{context.node.name}"' if context.node else ""
+    sentences = []
+    for found in left:
+        what = f"{found.count} session{' was' if found.count == 1 else 's were'} left{where}"
+        in_full = f"{what}, {_how_to_erase(found)}"
+        runtime.events.warn(in_full)
+        sentences.append(in_full if is_admin else f"{what}, with another swapper. Tell an admin.")
+    return Forgotten(len(ids), frozenset(ids), left=sentences)
+
+
+def _how_to_erase(left: Left) -> str:
+    whose = f"the swapper of {left.config}" if left.config else "another or an earlier swapper"
+    if left.is_running:
+        return f"with {whose}, which is running. Forget there too."
+    command = shlex.join(["rm", "-r", *left.folders])
+    return f"with {whose}. Forget there too. Or, to erase those folders whole, run: {command}"
 
 
 routes = [

@@ -2,10 +2,8 @@
 
 import contextlib
 import errno
-import itertools
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -13,6 +11,7 @@ from anyio.to_thread import run_sync
 
 from swapper.cache.records import Record, Snapshot
 from swapper.cache.snapshots import files, folders
+from swapper.cache.snapshots.tenancy import Tenancy
 from swapper.telemetry.events import Events
 
 Files = tuple[Path, ...]
@@ -20,16 +19,17 @@ Files = tuple[Path, ...]
 
 class Claims:
     def __init__(
-        self, root: Path, on_change: Callable[[Path, list[Snapshot]], None], events: Events
+        self, tenancy: Tenancy, on_change: Callable[[Path, list[Snapshot]], None], events: Events
     ) -> None:
         """`on_change` hears what a folder holds whenever it has been taken, or has gone."""
-        self._root, self._on_change, self._warn = root, on_change, events.warn
+        self._tenancy = tenancy
+        self._root = tenancy.root
+        self._on_change = on_change
+        self._warn = events.warn
         self.claiming = anyio.Lock()
-        self.undeleted: dict[Files, Record | None] = {}  # due for deletion, and still there
+        self.undeleted: dict[Files, Record | None] = {}  # still there; the records have no text
         self.loss = ""  # of a folder; said until something is saved again
-        self.maker = ""  # this swapper, as its snapshots name it
-        self._presence: int | None = None
-        self._folders: dict[str, Path] = {}  # by command key
+        self._keys: set[str] = set()  # of the commands whose folders have been asked for
         self._locks: dict[Path, int] = {}  # on those that exist
         self._problems: dict[Path, str] = {}  # by the root or a folder
 
@@ -37,22 +37,24 @@ class Claims:
         return folder in self._locks
 
     def get(self, key: str) -> Path:
-        return self._folders.get(key) or self._root / key
+        return folders.of_tenant(self._root, key, self._tenancy.id)
 
     async def take(self, key: str) -> Path:
         """Raises OSError if it can't be made."""
         async with self.claiming:
-            folder = self._folders.setdefault(key, self._root / key)
+            self._keys.add(key)
+            folder = self.get(key)
             self._notice_if_gone(folder)
             if folder not in self._locks:
-                folder, descriptor, found = await run_sync(self._claim, key, folder)
-                self._folders[key], self._locks[folder] = folder, descriptor
+                folder, descriptor, found = await run_sync(self._claim, key)
+                self._locks[folder] = descriptor
                 self._on_change(folder, found)
         return folder
 
     async def take_back(self) -> None:
         """Those that have returned. None is made anew, as its disk may only be unmounted."""
-        for key, folder in list(self._folders.items()):
+        for key in list(self._keys):
+            folder = self.get(key)
             with contextlib.suppress(OSError):
                 if folder not in self._locks and await anyio.Path(folder).is_dir():
                     await self.take(key)
@@ -60,10 +62,7 @@ class Claims:
     def release(self) -> None:
         while self._locks:
             os.close(self._locks.popitem()[1])
-        if self._presence is not None:
-            with contextlib.suppress(OSError):
-                (self._root / f".running-{self.maker}").unlink()
-            os.close(self._presence)
+        self._tenancy.release()
 
     def problem(self, folder: Path | None) -> str:
         """Why nothing could be saved in it at the last look. With no folder, anything amiss."""
@@ -100,10 +99,10 @@ class Claims:
 
     # These block.
 
-    def scan_strays(self, roots: Iterable[Path]) -> list[Snapshot]:
-        """The snapshots in folders that no running swapper holds."""
+    def scan_strays(self, among: Iterable[Path]) -> list[Snapshot]:
+        """The snapshots in those of these folders that no running swapper holds."""
         strays = []
-        for folder in (folder for root in roots for folder in folders.under(root)):
+        for folder in among:
             if folder not in self._locks:
                 with folders.locked(folder) as unused:
                     strays += self._scan(folder) if unused else []
@@ -133,54 +132,18 @@ class Claims:
                 return True
         return False
 
-    def recover_own(self) -> None:
-        """Take this swapper's snapshots out of the folders that another one has started with."""
-        taken = []
-        for folder in folders.under(self._root):
-            with folders.locked(folder) as unused:
-                taken += [] if unused else [folder]
-        if taken:
-            self._show_presence()
-        for folder in taken:
-            if own := self._own_in(folder):
-                target, descriptor = self._lock_first_free(folders.key_of(folder), [])
-                _move_all(own, target)
-                os.close(descriptor)
-
-    def _show_presence(self) -> None:
-        """Two that have the same config and address, as containers may, must still differ."""
-        name, numbers = self.maker, itertools.count(1)
-        with contextlib.suppress(OSError):  # on a read-only disk nothing is moved either
-            while self._presence is None:
-                (mark := self._root / f".running-{self.maker}").touch(0o600)
-                if (presence := folders.lock(mark)) is None:
-                    self.maker = f"{name}.{next(numbers)}"
-                self._presence = presence
-
-    def _own_in(self, folder: Path) -> list[Snapshot]:
-        return [snapshot for snapshot in files.scan(folder) if snapshot.maker == self.maker]
-
-    def _claim(self, key: str, earlier: Path) -> tuple[Path, int, list[Snapshot]]:
-        folders.make(earlier)
-        self._show_presence()
-        siblings = [folder for folder in folders.under(self._root) if folders.key_of(folder) == key]
-        own = {folder: self._own_in(folder) for folder in siblings} if len(siblings) > 1 else {}
-        best = sorted(filter(own.get, own), key=lambda folder: -len(own[folder]))
-        folder, descriptor = self._lock_first_free(key, [*best, earlier])
+    def _claim(self, key: str) -> tuple[Path, int, list[Snapshot]]:
+        self._tenancy.hold()
+        folder = self.get(key)
+        folders.make(folder)
+        descriptor = folders.lock(folder)
+        if descriptor is None:
+            raise BlockingIOError(errno.EAGAIN, "another swapper has it", str(folder))
         try:
-            _move_all([s for other in best if other != folder for s in own[other]], folder)
             return folder, descriptor, self._scan(folder)
         except OSError:
             os.close(descriptor)
             raise
-
-    def _lock_first_free(self, key: str, preferred: list[Path]) -> tuple[Path, int]:
-        others = (self._root / (f"{key}.{n}" if n else key) for n in itertools.count())
-        for folder in itertools.chain(preferred, others):
-            folders.make(folder)
-            if (descriptor := folders.lock(folder)) is not None:
-                return folder, descriptor
-        raise AssertionError("unreachable")
 
     def _scan(self, folder: Path) -> list[Snapshot]:
         whole = files.scan(folder)
@@ -190,9 +153,3 @@ class Claims:
             except OSError:
                 self.undeleted[unfinished] = None
         return whole
-
-
-def _move_all(snapshots: list[Snapshot], folder: Path) -> None:
-    for snapshot in snapshots:
-        with contextlib.suppress(OSError):
-            files.move(snapshot.path, replace(snapshot, path=folder / snapshot.path.name))

@@ -1,16 +1,18 @@
 """The disk tier: checksums, syncs and deletions, all behind the requests that cause them."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import anyio
 from anyio.to_thread import run_sync
 
-from swapper.cache.records import Record, Snapshot
-from swapper.cache.snapshots import files
+from swapper.cache.records import Left, Record, Snapshot
+from swapper.cache.snapshots import files, neighbours
 from swapper.cache.snapshots.claims import Claims, Files
 from swapper.cache.snapshots.index import Index
+from swapper.cache.snapshots.tenancy import Tenancy
 from swapper.system.hashing import checksum
 from swapper.system.storage import stamps
 from swapper.telemetry.jobs import Jobs
@@ -21,7 +23,7 @@ class DiskTier:
         self._claims, self._index, self._start = claims, index, jobs.start
         self.busy = anyio.Lock()  # so that a deletion never overtakes the commit before it
         self._hashing: dict[Snapshot, anyio.Event] = {}
-        self._checked: dict[Snapshot, object] = {}  # with the file's stamp then
+        self._checked = WeakKeyDictionary[Snapshot, object]()  # with the file's stamp then
 
     async def flush(self) -> None:
         """Wait for the file work that has been asked for so far."""
@@ -59,9 +61,7 @@ class DiskTier:
 
         async def check() -> None:
             try:
-                stamp = await run_sync(files.stamp_if_intact, snapshot)
-                self._checked = {s: was for s, was in self._checked.items() if s in self._index}
-                self._checked[snapshot] = stamp
+                self._checked[snapshot] = await run_sync(files.stamp_if_intact, snapshot)
             finally:
                 self._hashing.pop(snapshot).set()
 
@@ -87,7 +87,8 @@ class DiskTier:
         self.delete(snapshot.path, snapshot.record)
 
     def delete(self, path: Path, record: Record | None = None) -> None:
-        self._claims.undeleted[paths := files.parts_of(path)] = record
+        paths = files.parts_of(path)
+        self._claims.undeleted[paths] = record and record.without_text()
         self._start("deleting a snapshot", self._delete_quietly, paths)
 
     async def retry_deletions(self) -> None:
@@ -95,13 +96,18 @@ class DiskTier:
             await self._delete_quietly(paths)
 
     async def forget(
-        self, is_meant: Callable[[Record], bool], roots: Iterable[Path]
-    ) -> list[Snapshot]:
-        """Delete these, and their like in folders that nobody holds. Raises OSError."""
+        self, is_meant: Callable[[Record], bool], tenancy: Tenancy
+    ) -> tuple[list[Snapshot], list[Left]]:
+        """Delete these wherever this config has kept any. Raises OSError.
+
+        Returns those that were deleted, and what other swappers have of their like.
+        """
         claims, index = self._claims, self._index
         await self.flush()
         async with claims.claiming, self.busy:
-            strays = await run_sync(claims.scan_strays, roots)
+            found = await run_sync(neighbours.survey, tenancy, is_meant)
+            strays = await run_sync(claims.scan_strays, found.own_folders)
+            strays += found.own_in_shared
             by_path = {s.path: s for s in (*strays, *index) if not s.is_in_ram}
             meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
             earlier = [p for p, r in claims.undeleted.copy().items() if not r or is_meant(r)]
@@ -118,7 +124,7 @@ class DiskTier:
                     index.remove(snapshot)
         if failures:
             raise failures[0]
-        return meant
+        return meant, found.left
 
     async def _delete_quietly(self, paths: Files) -> None:
         async with self.busy:

@@ -51,9 +51,21 @@ def scan(folder: Path) -> list[Snapshot]:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError, ValueError):
             found = msgspec.json.decode(note.read_bytes(), type=_Description)
             if found.version == VERSION and path.stat().st_size == found.size:
-                file = path, found.size, note.stat().st_mtime, found.checksum, found.origin
-                snapshots.append(Snapshot(found.record, found.identity, *file, found.maker))
+                snapshots.append(_snapshot_of(found, path, note.stat().st_mtime))
     return snapshots
+
+
+def _snapshot_of(found: _Description, path: Path, used_at: float) -> Snapshot:
+    return Snapshot(
+        record=found.record.begun_by(used_at),
+        identity=found.identity,
+        path=path,
+        size=found.size,
+        used_at=used_at,
+        checksum=found.checksum,
+        origin=found.origin,
+        maker=found.maker,
+    )
 
 
 def unfinished(folder: Path, whole: Collection[Snapshot]) -> list[Path]:

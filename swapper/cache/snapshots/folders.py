@@ -1,7 +1,7 @@
 """The folders of snapshots: which are swapper's, who may use each, and what is wrong with one.
 
-Each model command has a folder of its own, where its server saves slots. A running swapper
-holds a lock on the folders of its models, so two swappers never touch each other's files.
+Each swapper has a folder for each of its model commands, `COMMAND-TENANT`, where that command's
+server saves slots. It holds a lock on those that it uses.
 Everything here blocks.
 """
 
@@ -15,10 +15,12 @@ from pathlib import Path
 
 import msgspec
 
+from swapper.config.units import GIB, format_size
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 
-_NAME = re.compile(r"[0-9a-f]{16}(\.\d+)?")
+LARGEST_RESERVE = 4 * GIB
+_NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{8}|\.\d+)?")
 
 
 def under(root: Path) -> list[Path]:
@@ -30,9 +32,18 @@ def under(root: Path) -> list[Path]:
     return [path for path in named if path.is_dir() and not path.is_symlink()]
 
 
+def of_tenant(root: Path, key: str, tenant_id: str) -> Path:
+    return root / f"{key}-{tenant_id}"
+
+
 def key_of(folder: Path) -> str:
-    """Of its command. A second swapper with that command has KEY.1, and so on."""
-    return folder.name.partition(".")[0]
+    """The key of the command that the folder is for."""
+    return folder.name[:16]
+
+
+def tenant_of(folder: Path) -> str:
+    """The id of the folder's tenant. Earlier releases' folders, `KEY` and `KEY.1`, have none."""
+    return folder.name.partition("-")[2]
 
 
 def make(folder: Path) -> None:
@@ -73,6 +84,17 @@ def locked(folder: Path) -> Iterator[bool]:
             os.close(descriptor)
 
 
+@contextlib.contextmanager
+def turn(root: Path) -> Iterator[None]:
+    """Wait until no other swapper is looking at the root's tenants, and keep them waiting."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def is_gone(folder: Path, descriptor: int) -> bool:
     """Whether the locked folder has been deleted, moved or replaced."""
     try:
@@ -81,13 +103,18 @@ def is_gone(folder: Path, descriptor: int) -> bool:
         return True
 
 
+def reserve_of(total: int) -> int:
+    """The bytes that snapshots leave to other programs, on a file system of this size."""
+    return min(total // 10, LARGEST_RESERVE)
+
+
 def spare_space(folder: Path) -> int:
-    """Free bytes beyond the disk's last tenth; negative when already within it."""
+    """Free bytes beyond the disk's reserve; negative when already within it."""
     try:
         disk = shutil.disk_usage(_nearest_existing(folder))
     except OSError:
         return 0
-    return disk.free - disk.total // 10
+    return disk.free - reserve_of(disk.total)
 
 
 def problem(folder: Path, own_bytes: int) -> str:
@@ -104,7 +131,10 @@ def problem(folder: Path, own_bytes: int) -> str:
         subject = "it" if existing == folder else existing
         return f"{folder} can't be written, as {subject} is read-only (permission denied)"
     if spare_space(existing) + own_bytes <= 0:
-        return f"the disk of {folder} is full: snapshots keep off its last tenth"
+        with contextlib.suppress(OSError):
+            reserve = format_size(reserve_of(shutil.disk_usage(existing).total))
+            return f"the disk of {folder} is full: snapshots keep off its last {reserve}"
+        return f"the disk of {folder} can't be reached"
     return ""
 
 
@@ -119,12 +149,26 @@ class _Roots(msgspec.Struct):
 
 def roots_used_by(config_name: str, now_in_use: Path | None) -> list[Path]:
     """Every root that this config has had, as it may no longer name one that holds prompts."""
-    note, known = state_home() / "snapshot-dirs" / digest(config_name), []
-    with contextlib.suppress(OSError, ValueError):
-        known = msgspec.json.decode(note.read_bytes(), type=_Roots).roots
+    note = state_home() / "snapshot-dirs" / digest(config_name)
+    known = _roots_in(note)
     if now_in_use and str(now_in_use) not in known:
         known.append(str(now_in_use))
         with contextlib.suppress(OSError):  # the learned figures will warn of that folder
             note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(note, msgspec.json.encode(_Roots(1, known)))
     return list(map(Path, known))
+
+
+def roots_of_all_configs() -> list[Path]:
+    """Every root that any of this user's configs has had, and that can still be entered."""
+    with contextlib.suppress(OSError):
+        notes = (state_home() / "snapshot-dirs").iterdir()
+        roots = (root for note in notes for root in _roots_in(note))
+        return [Path(root) for root in roots if os.access(root, os.R_OK | os.X_OK)]
+    return []
+
+
+def _roots_in(note: Path) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):
+        return msgspec.json.decode(note.read_bytes(), type=_Roots).roots
+    return []

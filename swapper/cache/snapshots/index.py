@@ -130,7 +130,7 @@ def key_of(snapshot: Snapshot) -> Key:
 
 
 def _group_of(snapshot: Snapshot) -> object:
-    return *key_of(snapshot), snapshot.origin and snapshot.origin.model, snapshot.maker
+    return *key_of(snapshot), snapshot.origin and snapshot.origin.model
 
 
 def _used_at(snapshot: Snapshot) -> float:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -188,7 +189,8 @@ class SnapshotMover:
     async def restore(self, work: m.Restore) -> m.Finished:
         store, snapshot, began = self.store, work.snapshot, time.monotonic()
         untouched = m.Finished(is_done=False, is_untouched=True)
-        store.touch(snapshot)
+        if snapshot in store:  # so that it is the last to make room meanwhile
+            store.index.note_use(snapshot, time.time())
         if snapshot.is_in_ram:
             await self._claim()  # for the link
         if not await store.verify(snapshot):
@@ -199,19 +201,28 @@ class SnapshotMover:
             async with staged as path:
                 if work.reset_to is not None:
                     await self.server.reset(work.slot, work.reset_to)
-                await self.server.restore(work.slot, path.name)
+                await self._read(snapshot, path, work.slot)
         except OSError as error:
             untouched.fault = (
                 f"its snapshot in RAM needs a link in {self.folder} ({error.strerror})"
             )
             return untouched
-        except EngineError:
-            store.discard(snapshot)
-            store.announce(self.model.id, "refused", snapshot)
-            raise
         finally:
             store.room.note_restored(snapshot)
         self.stats.restoring.add(snapshot.size, seconds := time.monotonic() - began)
         self.stats.restores += 1
         store.announce(self.model.id, "restored", snapshot, seconds)
         return m.Finished()
+
+    async def _read(self, snapshot: Snapshot, path: Path, slot: int) -> None:
+        """Raises EngineError. Only the server's own refusal shows that the file is at fault."""
+        try:
+            await self.server.restore(slot, path.name)
+        except BaseException as error:  # the call is cancelled if its server is given up first
+            if isinstance(error, EngineError) and error.status == HTTPStatus.BAD_REQUEST:
+                self.store.discard(snapshot)
+                self.store.announce(self.model.id, "refused", snapshot)
+            else:
+                self.store.note_failed_restore(snapshot)
+            raise
+        self.store.note_restore(snapshot)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 import msgspec
@@ -38,8 +38,10 @@ async def send(store: Store, snapshot: Snapshot) -> AsyncIterator[bytes]:
                 yield chunk
 
 
-async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> Snapshot | None:
-    """Raises OSError and ValueError. The snapshot is kept only if it is whole."""
+async def receive(
+    store: Store, model: Model, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
+) -> Snapshot | None:
+    """Raises OSError and ValueError. It is kept only if it is whole, and not forgotten."""
     head = bytearray()
     async for chunk in chunks:
         head += chunk
@@ -47,6 +49,9 @@ async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> S
             break
     line, _, batch = head.partition(b"\n")
     sent = msgspec.json.decode(line, type=_Description)
+    sent.record = sent.record.begun_by(time.time())
+    if is_forgotten(sent.record):
+        return None
     path, digest, kept = new_snapshot_path(await store.claim(model)), xxhash.xxh3_128(), None
     if not await store.room.make_on_disk(sent.size):
         return None
@@ -67,6 +72,9 @@ async def receive(store: Store, model: Model, chunks: AsyncIterator[bytes]) -> S
             snapshot = Snapshot(sent.record, sent.identity, path, sent.size, time.time())
             if await store.add(snapshot, can_rewind=not sent.record.rewound):
                 kept = snapshot
+            if is_forgotten(sent.record):  # while it was on its way
+                store.discard(snapshot)
+                kept = None
     finally:
         if not kept:
             store.disk.delete(path, sent.record)

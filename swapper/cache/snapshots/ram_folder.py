@@ -24,7 +24,7 @@ class RamFolder:
             cause = f"{self.base} is not a folder that swapper may write in"
             return 0, f"{cause}. Set snapshots.memory to 0, or {other}"
         space = shutil.disk_usage(self.base)
-        room = max(0, own_bytes + space.free - space.total // 10)
+        room = max(0, own_bytes + space.free - folders.reserve_of(space.total))
         if space.total >= (wanted or SMALLEST_USEFUL):
             return room, ""
         cause = f"{self.base} holds only {format_size(space.total)}"

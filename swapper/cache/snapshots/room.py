@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import anyio
 from anyio.to_thread import run_sync
@@ -25,7 +26,7 @@ class Room:
         self._store, self._index, self._ram = store, store.index, store.ram
         self._spare_ram = spare_ram
         self.moving = anyio.Lock()
-        self._awaited: dict[Snapshot, float] = {}
+        self._awaited = WeakKeyDictionary[Snapshot, float]()
 
     # The disk
 
@@ -90,9 +91,7 @@ class Room:
 
     def expect(self, snapshot: Snapshot) -> None:
         """A request is about to need it, and will then supersede it."""
-        now = time.monotonic()
-        self._awaited = {s: at for s, at in self._awaited.items() if s in self._index.in_ram}
-        self._awaited[snapshot] = now + AWAITED_FOR
+        self._awaited[snapshot] = time.monotonic() + AWAITED_FOR
 
     def note_restored(self, snapshot: Snapshot) -> None:
         self._awaited.pop(snapshot, None)

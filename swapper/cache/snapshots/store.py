@@ -1,31 +1,36 @@
 """The snapshot store: which snapshots exist, in RAM and on the disk, and who may take each."""
 
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakSet
 
 import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.prompts import Prompt
-from swapper.cache.records import Record, Scope, Snapshot
-from swapper.cache.snapshots import files, folders
+from swapper.cache.records import Left, Record, Scope, Snapshot
+from swapper.cache.snapshots import files, folders, neighbours, shared_folders
 from swapper.cache.snapshots.claims import Claims
 from swapper.cache.snapshots.disk import DiskTier
 from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.losses import Losses
 from swapper.cache.snapshots.ram import RamTier
 from swapper.cache.snapshots.room import Room
+from swapper.cache.snapshots.tenancy import Tenancy
 from swapper.cache.snapshots.tier import Tier
 from swapper.cache.snapshots.usability import Usability
 from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Origin
 from swapper.system import watchdog
-from swapper.system.hashing import digest
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
+
+MOST_FAILED_RESTORES = 2  # in a row; a server may also end during one for reasons of its own
+CLEARING_INTERVAL = 3600  # of what stopped swappers have left
 
 
 class Store:
@@ -37,8 +42,11 @@ class Store:
         self.withheld: list[Callable[[Record], bool]] = []  # being forgotten, so never restored
         self.usability, self.losses, self.index = Usability(), Losses(), Index()
         self.events, self._start = jobs.events, jobs.start
-        self._earlier_roots: list[Path] = []
-        self._claims = Claims(self.root, self._replace_folder, jobs.events)
+        self._tenancy = Tenancy(self.root)
+        self._claims = Claims(self._tenancy, self._replace_folder, jobs.events)
+        self._unsigned: set[str] = set()  # commands whose snapshots could be anybody's
+        self._clearing_at = 0.0
+        self._set_aside = WeakSet[Snapshot]()
         self.disk = DiskTier(self._claims, self.index, jobs)
         self.ram = RamTier(Path(self.settings.memory_dir).expanduser().absolute(), jobs)
         self.room = Room(self, spare_ram)
@@ -46,6 +54,8 @@ class Store:
     def configure(self, config: Config) -> None:
         """Turned off, it only knows what is on the disk, so that that can be forgotten."""
         self.is_on, self.settings = bool(config.snapshots), config.snapshot_settings
+        self._commands = frozenset(map(command_key, config.models.values()))
+        self._is_described = False
 
     def __len__(self) -> int:
         return len(self.index)
@@ -60,18 +70,37 @@ class Store:
     async def open(self, models: Iterable[Model], config_name: str, address: str) -> None:
         """Take over what earlier runs left for these commands, and count the rest as strays."""
         in_use = self.root if self.is_on else None
-        self._earlier_roots = await run_sync(folders.roots_used_by, config_name, in_use)
+        await run_sync(folders.roots_used_by, config_name, in_use)
         await run_sync(watchdog.sweep, self.ram.folder.base)
-        self._claims.maker = digest(config_name, address)[:16]
+        await self._describe(config_name, address)
         try:
-            if self.is_on:
-                await run_sync(self._claims.recover_own)
+            if not await anyio.Path(self.root).is_dir():
+                return
+            await run_sync(self._move_in)
             for model in models if self.is_on else ():
                 if await anyio.Path(self.folder_of(model)).exists():
                     await self.claim(model)
-            self.index.add(await run_sync(self._claims.scan_strays, [self.root]))
+            self.index.add(await run_sync(self._scan_strays))
         except OSError as error:
             self.events.warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
+
+    async def _describe(self, config_name: str, address: str) -> None:
+        self._is_described = True
+        self._tenancy.commands = self._commands
+        await run_sync(self._tenancy.describe, config_name, address, self.settings.ttl)
+
+    def _move_in(self) -> None:
+        """Become a tenant, and fetch this config's snapshots from earlier releases' folders."""
+        found = shared_folders.scan(self.root)
+        with contextlib.suppress(OSError):  # `look` tells why the root can't be written
+            self._tenancy.hold()
+            shared_folders.move_in(shared_folders.own_among(found, self._tenancy), self._tenancy)
+        unsigned = (s.path for s in found if not s.maker and s.path.exists())
+        self._unsigned = {folders.key_of(path.parent) for path in unsigned}
+
+    def _scan_strays(self) -> list[Snapshot]:
+        own = (f for f in folders.under(self.root) if folders.tenant_of(f) == self._tenancy.id)
+        return self._claims.scan_strays(own if self._tenancy.holds(self.root) else ())
 
     async def flush(self) -> None:
         """Put every snapshot safely on the disk."""
@@ -84,10 +113,6 @@ class Store:
         self._claims.release()
 
     # Folders
-
-    @property
-    def maker(self) -> str:
-        return self._claims.maker
 
     async def claim(self, model: Model) -> Path:
         """Its folder. Raises OSError if that can't be made."""
@@ -114,11 +139,18 @@ class Store:
 
     async def maintain(self) -> None:
         """Take back folders that have returned, and delete what is due."""
+        if not self._is_described:
+            async with self._claims.claiming:
+                await self._describe(self._tenancy.note.config, self._tenancy.note.address)
         if self.is_on:
             await self.look()
             await self._claims.take_back()
             await self.disk.retry_deletions()
             await self.room.trim()
+            if time.monotonic() >= self._clearing_at:
+                self._clearing_at = time.monotonic() + CLEARING_INTERVAL
+                async with self._claims.claiming, self.disk.busy:
+                    await run_sync(neighbours.clear_expired, self._tenancy)
 
     async def maintain_ram(self) -> None:
         if self.index.in_ram and self.ram.folder.is_gone():
@@ -143,8 +175,11 @@ class Store:
         return list(filter(self.is_offered, self.index.near((folder, identity, scope), text)))
 
     def is_offered(self, snapshot: Snapshot) -> bool:
-        is_withheld = any(covers(snapshot.record) for covers in self.withheld)
-        return not (is_withheld or self.has_expired(snapshot))
+        is_set_aside = snapshot.failed_restores >= MOST_FAILED_RESTORES
+        return not (is_set_aside or self.is_withheld(snapshot.record) or self.has_expired(snapshot))
+
+    def is_withheld(self, record: Record) -> bool:
+        return any(covers(record) for covers in self.withheld)
 
     def has_expired(self, snapshot: Snapshot) -> bool:
         return 0 < self.settings.ttl < time.time() - snapshot.used_at
@@ -169,11 +204,26 @@ class Store:
             if not snapshot.is_in_ram:
                 self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
 
+    def note_failed_restore(self, snapshot: Snapshot) -> None:
+        """Its server ended, hung or failed over it. If that happens again, it is set aside."""
+        snapshot.failed_restores += 1
+        if snapshot.failed_restores == MOST_FAILED_RESTORES:
+            cause = "its snapshot was set aside, as its server failed twice while restoring it"
+            self.losses.note(snapshot.path.parent, snapshot.record, cause)
+            self._set_aside.add(snapshot)
+
+    def note_restore(self, snapshot: Snapshot) -> None:
+        """A server that can restore this one was not to blame for those that were set aside."""
+        snapshot.failed_restores = 0
+        self.touch(snapshot)
+        for other in list(self._set_aside):
+            if other.failed_restores and other.identity == snapshot.identity:
+                self.discard(other)
+
     # Adding and removing them
 
     async def add(self, snapshot: Snapshot, *, can_rewind: bool) -> bool:
         """Take a file that a server has written. Returns whether it is kept."""
-        snapshot.maker = self.maker
         if not await self._accept(snapshot):
             self.tier_of(snapshot).drop(snapshot)
             return False
@@ -215,6 +265,19 @@ class Store:
         self.events.publish(
             "snapshot", model=model, action=action, **about, seconds=seconds, tier=tier
         )
+
+    def commands_without_origin(self) -> set[str]:
+        """The keys of the commands that have snapshots which don't say how they were made."""
+        firsts = (group.first for group in self.index.groups)
+        return {folders.key_of(s.path.parent) for s in firsts if s.origin is None} | self._unsigned
+
+    async def take_in(self, fits: Callable[[Snapshot], bool]) -> None:
+        """Take those of the first release's snapshots that have turned out to fit a model."""
+        if self._unsigned:
+            with anyio.CancelScope(shield=True):
+                async with self._claims.claiming, self.disk.busy:
+                    moved = await run_sync(shared_folders.move_in_unsigned, fits, self._tenancy)
+                    self.index.add(moved)
 
     async def adopt(
         self, snapshots: list[Snapshot], folder: Path, identity: str, origin: Origin
@@ -265,14 +328,18 @@ class Store:
             self.losses.note(self.usability.folder_for(snapshot), snapshot.record, cause)
         self.discard(snapshot)
 
-    async def forget(self, is_meant: Callable[[Record], bool]) -> list[Snapshot]:
-        """Delete these wherever this config has kept any. Raises OSError if one may be left."""
+    async def forget(self, is_meant: Callable[[Record], bool]) -> tuple[list[Snapshot], list[Left]]:
+        """Delete these wherever this config has kept any. Raises OSError if one may be left.
+
+        Returns those that were deleted, and what other swappers have of their like.
+        """
         in_ram = [snapshot for snapshot in self.index.in_ram if is_meant(snapshot.record)]
         for snapshot in in_ram:
             self.discard(snapshot)
         async with self.room.moving:  # a copy to the disk may have begun
             await self.ram.settle()
-        return in_ram + await self.disk.forget(is_meant, {self.root, *self._earlier_roots})
+        on_disk, left = await self.disk.forget(is_meant, self._tenancy)
+        return in_ram + on_disk, left
 
     def _replace_folder(self, folder: Path, found: list[Snapshot]) -> None:
         for snapshot in [s for s in self.index.in_folder(folder) if not s.is_in_ram]:

@@ -1,0 +1,141 @@
+"""This swapper's place among the tenants of a snapshot root. Everything here blocks.
+
+`ID.tenant` holds a tenant's note, and is locked for as long as that swapper runs.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from swapper.cache.snapshots import folders, tenants
+from swapper.cache.snapshots.tenants import Note, Tenant
+from swapper.system.hashing import checksum, digest
+
+_NOTE = re.compile(r"[0-9a-f]{8}\.tenant")
+
+
+def note_path(root: Path, tenant_id: str) -> Path:
+    return root / f"{tenant_id}.tenant"
+
+
+class Tenancy:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.id = ""
+        self.note = Note()
+        self.commands: frozenset[str] = frozenset()  # the keys of those in the config
+        self._lock: int | None = None
+
+    def describe(self, config: str, address: str, ttl: float) -> None:
+        """Say who this swapper is, at its start and after each reload."""
+        content = self.note.content
+        with contextlib.suppress(OSError):
+            if Path(config).is_file():
+                content = checksum(Path(config))
+        self.note = Note(config, address, content, ttl)
+        self.id = self.id or self._first_id_but(())
+        if self._is_held():
+            with contextlib.suppress(OSError), folders.turn(self.root):
+                self._write_note()
+
+    def hold(self) -> None:
+        """Become the tenant that this swapper was before, or else a new one. Raises OSError."""
+        if self._is_held():
+            return
+        self.release()
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with folders.turn(self.root):
+            found = self.tenants_of(self.root)
+            taken = [tenant.id for tenant in found]
+            own = tenants.own_among(found, self.note, self.commands)
+            if own:
+                self.id = own.id
+            elif self.id in taken:
+                self.id = self._first_id_but(taken)
+            path = note_path(self.root, self.id)
+            if not path.exists():
+                path.touch(0o600)
+            self._lock = folders.lock(path)
+            with contextlib.suppress(OSError):  # a read-only disk still restores
+                self._write_note()
+        if own and own.note.config and not own.has_this_config:
+            for root in folders.roots_used_by(own.note.config, None):
+                folders.roots_used_by(self.note.config, root)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def holds(self, root: Path) -> bool:
+        return self._is_held() and os.path.realpath(root) == os.path.realpath(self.root)
+
+    def tenants_of(self, root: Path) -> list[Tenant]:
+        """Call it within `folders.turn`, as it tries each one's lock. Raises OSError."""
+        commands: defaultdict[str, set[str]] = defaultdict(set)
+        for folder in folders.under(root):
+            if tenant_id := folders.tenant_of(folder):
+                commands[tenant_id].add(folders.key_of(folder))
+        noted = {path.stem for path in root.iterdir() if _NOTE.fullmatch(path.name)}
+        return [self._read(root, name, commands[name]) for name in sorted({*noted, *commands})]
+
+    def _read(self, root: Path, tenant_id: str, commands: set[str]) -> Tenant:
+        path = note_path(root, tenant_id)
+        is_running = False
+        try:
+            with folders.locked(path) as is_free:
+                is_running = not is_free
+            note = msgspec.json.decode(path.read_bytes(), type=Note)
+        except (FileNotFoundError, PermissionError, ValueError):
+            note = Note()
+        if not note.config or note.version != tenants.VERSION:
+            is_own = tenant_id == self._first_id_but(()) and note.version == tenants.VERSION
+            return Tenant(tenant_id, Note(), frozenset(commands), is_running, is_own)
+        return Tenant(
+            id=tenant_id,
+            note=note,
+            commands=frozenset(commands),
+            is_running=is_running,
+            has_this_config=os.path.realpath(note.config) == os.path.realpath(self.note.config),
+            is_config_gone=_is_missing(Path(note.config)),
+            has_run_here=bool(folders.roots_used_by(note.config, None)),
+            had_no_config=_is_home(note.config),
+        )
+
+    def _is_held(self) -> bool:
+        path = note_path(self.root, self.id)
+        return self._lock is not None and not folders.is_gone(path, self._lock)
+
+    def _first_id_but(self, taken: Iterable[str]) -> str:
+        ids = (digest(self.note.config, number)[:8] for number in itertools.count())
+        return next(tenant_id for tenant_id in ids if tenant_id not in taken)
+
+    def _write_note(self) -> None:
+        """In place, as a new file would not be the one that is locked."""
+        data = msgspec.json.encode(self.note)
+        with note_path(self.root, self.id).open("r+b") as file:
+            if file.read() != data:
+                file.seek(0)
+                file.write(data)
+                file.truncate()
+
+
+def _is_home(config: str) -> bool:
+    """A swapper that was given neither a config nor models goes by its user's home."""
+    with contextlib.suppress(RuntimeError):
+        return Path(config) == Path.home()
+    return False
+
+
+def _is_missing(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -16,6 +16,7 @@ from nats.js.errors import BucketNotFoundError
 from nats.js.kv import KeyValue
 
 from swapper.cluster import state
+from swapper.cluster.ledger_bucket import LedgerBucket
 from swapper.cluster.node_auth import NodeAuth
 from swapper.cluster.state import BOOT, FORGOTTEN_AFTER, HEARTBEAT, SILENT_AFTER, Member, NodeState
 from swapper.config.sections import Cluster
@@ -30,8 +31,14 @@ TIMEOUT = 3
 
 class Membership:
     def __init__(
-        self, settings: Cluster, auth: NodeAuth, events: Events, own_state: Callable[[], NodeState]
+        self,
+        settings: Cluster,
+        auth: NodeAuth,
+        events: Events,
+        own_state: Callable[[], NodeState],
+        ledger: LedgerBucket,
     ) -> None:
+        self._ledger = ledger
         self._settings, self._auth, self._events = settings, auth, events
         self._own_state, self._key = own_state, digest(settings.name)
         self.members: dict[str, Member] = {}  # by key; not this node
@@ -77,9 +84,16 @@ class Membership:
         try:
             with anyio.fail_after(TIMEOUT * len(self._settings.servers)):
                 await client.connect(**self._options())
-                bucket = self._bucket = await self._open_bucket(client.jetstream(timeout=TIMEOUT))
-                watcher = await bucket.watchall()
+                jetstream = client.jetstream(timeout=TIMEOUT)
+                bucket = await self._open_bucket(jetstream)
             async with anyio.create_task_group() as tasks:
+                # It offers the other nodes nothing before it has forgotten what they have.
+                has_caught_up = anyio.Event()
+                tasks.start_soon(self._ledger.follow, jetstream, has_caught_up)
+                await has_caught_up.wait()
+                with anyio.fail_after(TIMEOUT):
+                    watcher = await bucket.watchall()
+                self._bucket = bucket
                 tasks.start_soon(self._keep_reporting)
                 await self._keep_listening(watcher)
         finally:

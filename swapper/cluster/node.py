@@ -14,6 +14,7 @@ import msgspec
 
 from swapper.cache.records import Record
 from swapper.cluster import node_auth, routing
+from swapper.cluster.forgetting import Forgetting
 from swapper.cluster.node_auth import NodeAuth, NodeToken
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.reporting import Reporter
@@ -33,13 +34,19 @@ SESSIONS_PATH = "/api/sessions"
 
 class Node:
     def __init__(self, runtime: Runtime, settings: Cluster) -> None:
-        from swapper.cluster.membership import Membership  # it needs the extra `cluster`
+        # These need the extra `cluster`.
+        from swapper.cluster.ledger_bucket import LedgerBucket
+        from swapper.cluster.membership import Membership
 
         self.runtime, self.name = runtime, settings.name
         self.auth = NodeAuth(settings.secret, settings.name)
         self._hasher = PrefixHasher(settings.secret)
         self.reporter = Reporter(runtime, settings, self._hasher)
-        self.membership = Membership(settings, self.auth, runtime.events, self.reporter.state)
+        self.forgetting = Forgetting(runtime, settings, self._hasher)
+        self._ledger = LedgerBucket(settings, self.auth, runtime.events, self.forgetting)
+        self.membership = Membership(
+            settings, self.auth, runtime.events, self.reporter.state, self._ledger
+        )
         report = self.membership.report_soon
         runtime.events.listen(lambda event: None if event.kind == "output" else report())
 
@@ -135,7 +142,9 @@ class Node:
                 NodeToken(query.holder, SNAPSHOT_PATH), "POST", msgspec.json.encode(query)
             ) as answer:
                 if answer.status_code == 200:
-                    return await commands.import_snapshot(query.model, answer.aiter_raw())
+                    return await commands.import_snapshot(
+                        query.model, answer.aiter_raw(), self.forgetting.is_forgotten
+                    )
         return False
 
     async def forget(self, owner: str, role: str, name: str | None) -> list[Forgotten]:
@@ -158,6 +167,11 @@ class Node:
             for node in self.members:
                 tasks.start_soon(ask, node)
         return replies
+
+    async def note_forgetting(self, owners: set[str], name: str | None, at: float) -> None:
+        """For the nodes that are away, and for those that didn't answer."""
+        await self.forgetting.note(owners, name, at)
+        await self._ledger.share()
 
     @contextlib.asynccontextmanager
     async def _asking(

@@ -3,8 +3,9 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
+from swapper.cache.records import Record
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import LOAD_SECONDS, REPLY_SECONDS
 from swapper.cluster.state import BOOT, Memory, NodeState, Offer
@@ -15,7 +16,14 @@ from swapper.runtime import Call, ModelView, Runtime
 class Reporter:
     def __init__(self, runtime: Runtime, settings: Cluster, hasher: PrefixHasher) -> None:
         self._runtime, self._settings, self._hasher = runtime, settings, hasher
-        self.hashes_of = lru_cache(maxsize=4096)(hasher.of_record)
+        self._hashes_by_record = WeakKeyDictionary[Record, list[int]]()  # so it keeps no text
+
+    def hashes_of(self, record: Record) -> list[int]:
+        hashes = self._hashes_by_record.get(record)
+        if hashes is None:
+            hashes = self._hasher.of_record(record)
+            self._hashes_by_record[record] = hashes
+        return hashes
 
     def state(self) -> NodeState:
         view, settings = self._runtime.view, self._settings

@@ -77,6 +77,7 @@ class Forgotten(Struct):
     forgotten: int = 0
     ids: frozenset[str] = frozenset()  # which the first release doesn't give
     failure: str = ""
+    left: list[str] = []  # sentences on what other swappers on that machine still have
 
 
 def encode(state: NodeState) -> bytes:

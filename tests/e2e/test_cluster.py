@@ -13,7 +13,7 @@ import pytest
 from swapper.cluster import state
 from swapper.cluster.node_auth import HEADER, NodeAuth, NodeToken
 from swapper.system.hashing import digest
-from tests.support.clusters import SECRET, Nats, node_of
+from tests.support.clusters import SECRET, Line, Nats, node_of
 from tests.support.servers import (
     MODELS,
     assistant,
@@ -321,6 +321,69 @@ def test_forgetting_reaches_every_node_also_of_an_earlier_release(cluster, relea
     refusal = door.http.delete("/api/sessions").json()["error"]
     assert (refusal["code"], '"n2"' in refusal["message"]) == ("not_forgotten", True)
     assert holders["a"].http.get("/api/sessions").json() == {"sessions": []}
+
+
+def session_names(node):
+    return sorted(s["session"] for s in node.http.get("/api/sessions").json()["sessions"])
+
+
+def begin(node, model, *sessions):
+    for session in sessions:
+        reply = node.chat(model, prose(session, 300), {"x-swapper-session": session})
+    return reply
+
+
+def test_a_node_that_was_off_forgets_when_it_returns(cluster):
+    door, holder = cluster.start({}, ONE)
+    begin(holder, "a", "confidential", "other")
+    holder.stop()
+    cluster.wait_until_all_see(1, [door])
+    door.http.delete("/api/sessions/confidential")
+    (note,) = door.folder.glob("state/swapper/forgotten/*")
+    assert (note.read_text()[:12], "confidential" in note.read_text()) == ('{"version":1', False)
+    door.stop(signal.SIGKILL)  # so that only NATS can tell, after a restart of its own
+    cluster.nats.close()
+
+    holder.start()
+    assert (session_names(holder), len(holder.snapshots())) == ([], 2)
+    cluster.nats.start()
+    cluster.wait_until_all_see(1, [holder])
+    assert (session_names(holder), len(holder.snapshots())) == (["other"], 1)
+    assert begin(holder, "a", "confidential").reused < 20
+    holder.restart()
+    assert begin(holder, "a", "confidential").cache == "restored"
+
+
+def test_a_node_that_was_cut_off_forgets_only_what_had_begun(cluster):
+    with Line(cluster.nats.url) as line:
+        door = cluster.add({})
+        holder = cluster.add(ONE, settings={"nats": line.url})
+        begin(holder, "a", "continued", "saved")
+        holder.unload()
+        with holder.stream("a", prose(1, 300), {"x-conversation-id": "c"}) as stream:
+            stream.rest()
+        line.cut()
+        cluster.nats.close()  # with the door's restart, this spares waiting a minute
+        cluster.nats.start()
+        door.restart()
+        assert door.http.delete("/api/sessions").json() == {"forgotten": 0}
+        assert begin(holder, "a", "later", "continued").cache == "restored"
+        line.mend()
+        cluster.wait_until_all_see(2)
+        assert (session_names(holder), holder.snapshots()) == (["later"], [])
+        assert holder.http.get("/v1/stream?conv_id=c").status_code == 404
+        assert begin(holder, "a", "later").cache == "slot"
+
+
+def test_forgetting_by_id_reaches_the_stream_at_the_entry_node(cluster):
+    door, worker = cluster.start({}, ONE)
+    for name in "cd":
+        with door.stream("a", prose(name, 300), {"x-conversation-id": name}) as stream:
+            stream.rest()
+    assert "x-swapper-conversation" not in stream.headers
+    latest, _ = worker.http.get("/api/sessions").json()["sessions"]
+    door.http.delete(f"/api/sessions/{latest['id']}").raise_for_status()
+    assert [door.http.get(f"/v1/stream?conv_id={name}").status_code for name in "cd"] == [200, 404]
 
 
 def test_a_state_that_only_a_later_release_knows(cluster):

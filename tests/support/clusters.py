@@ -1,7 +1,11 @@
 """A real NATS server, and swappers that join it."""
 
+import contextlib
 import signal
+import socket
 import subprocess
+import threading
+from urllib.parse import urlsplit
 
 from tests.support.servers import Swapper, free_port, wait_until
 
@@ -31,6 +35,48 @@ class Nats:
     def close(self):
         self.process.kill()
         self.process.communicate()
+
+
+class Line(contextlib.AbstractContextManager):
+    """A way to a NATS server on loopback that can be cut."""
+
+    def __init__(self, url):
+        self._target = ("127.0.0.1", urlsplit(url).port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"nats://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._ends, self._is_cut = [], False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while near := self._listener.accept()[0]:
+                if self._is_cut:
+                    near.close()
+                    continue
+                far = socket.create_connection(self._target)
+                self._ends += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    @staticmethod
+    def _pass_on(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+
+    def cut(self):
+        self._is_cut = True
+        while self._ends:
+            with self._ends.pop() as end, contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def mend(self):
+        self._is_cut = False
+
+    def __exit__(self, *error):
+        self.cut()
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
 
 
 class Cluster:

@@ -112,7 +112,8 @@ def test_hashes_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only()
 def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unreported):
     calls = [Call(name, "/", progress=Progress(node="far")) for name in "ab"]
     settings = Cluster(name="entry", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
-    entry = Node(SimpleNamespace(view=SimpleNamespace(calls=calls), events=Events()), settings)
+    view, commands = SimpleNamespace(calls=calls), SimpleNamespace(withhold=lambda covers: None)
+    entry = Node(SimpleNamespace(view=view, commands=commands, events=Events()), settings)
     state = NodeState("far", "", models={"a": Offer(open=reported)})
     entry.membership.members["far"] = Member(state, time.monotonic(), sent={})
     assert [other.sent for other in entry.others("a")] == [unreported]

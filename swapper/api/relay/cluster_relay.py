@@ -5,12 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 import anyio
+from starlette.types import Send
 
+from swapper.api.guards.access import RawHeaders
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.exchange import Exchange, ReplyFailed
 from swapper.api.relay.outbound import Outbound, Target
 from swapper.api.relay.relay import Relay
-from swapper.api.relay.resumable import Streams
+from swapper.api.relay.resumable import Stream, Streams
 from swapper.cluster import node_auth
 from swapper.cluster.node import Node
 from swapper.cluster.routing import RoutingRequest
@@ -18,6 +20,7 @@ from swapper.errors import Refusal, shutting_down, unknown
 from swapper.runtime import Call
 
 CONNECT_TIMEOUT = 2
+CONVERSATION = b"x-swapper-conversation"  # between nodes: the id by which a stream is forgotten
 _WORTH_ANOTHER_NODE = frozenset(
     {
         "shutting_down",
@@ -34,6 +37,29 @@ class Forwarded(NamedTuple):
     request: Outbound  # as the client sent it, since each node applies its own filters
     name: str  # of the model, after any profile and selector
     role: str
+
+
+class _EntryDownstream(Downstream):
+    """It keeps what another node says of the conversation, for the stream and from the client."""
+
+    stream: Stream | None = None
+
+    async def comment(self, data: bytes, status: int, headers: RawHeaders) -> None:
+        await super().comment(data, status, self._take_conversation(headers))
+
+    async def begin(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
+        await super().begin(status, self._take_conversation(headers), is_stream=is_stream)
+
+    def _take_conversation(self, headers: RawHeaders) -> RawHeaders:
+        conversation = dict(headers).get(CONVERSATION)
+        if self.stream and conversation:
+            self.stream.conversation = conversation.decode("latin-1")
+        return [header for header in headers if header[0] != CONVERSATION]
+
+
+def _copy_of(refusal: Refusal) -> Refusal:
+    """A variable that holds a raised error makes a reference cycle, which would keep the body."""
+    return Refusal(refusal.code, refusal.message, retry_after=refusal.retry_after)
 
 
 class ClusterRelay(Relay):
@@ -62,11 +88,23 @@ class ClusterRelay(Relay):
             except Refusal as refusal:
                 if down.relaying or refusal.code not in _WORTH_ANOTHER_NODE:
                     raise
-                failure = refusal
+                failure = _copy_of(refusal)
         tags = sorted({tag for c in node.candidates(call) for tag in c.offer.slots if tag})
         if not failure and call.tag and call.tag not in tags:
             raise unknown("tag", call.tag, tags)
-        raise failure or shutting_down()
+        raise _copy_of(failure or shutting_down())
+
+    def _downstream(self, send: Send) -> Downstream:
+        down = _EntryDownstream(send, self._call, self._outbound.reply_headers, self._report)
+        down.stream = self._stream
+        return down
+
+    def _report(self) -> RawHeaders:
+        headers = super()._report()
+        grant = self._call.progress.grant
+        if grant and self._forwarded is None:
+            headers.append((CONVERSATION, grant.conversation.encode()))
+        return headers
 
     def _is_resumable(self) -> bool | None:
         """This node keeps the stream, as it is here that the client will ask again."""
@@ -92,24 +130,28 @@ class ClusterRelay(Relay):
         self._runtime.requests.bypass(self._call, name)
         exchange = Exchange(forwarded.request, target, down)
         cause, refusal = "it stopped answering", None
-        async with anyio.create_task_group() as tasks:
+        working = anyio.CancelScope()
+        watching = anyio.CancelScope()
 
-            async def watch() -> None:
+        async def watch() -> None:
+            with watching:  # a cancelled task group would leave a reference cycle too
                 await node.wait_until_lost(member)
-                tasks.cancel_scope.cancel()
+                working.cancel()
 
+        async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch)
-            try:
-                await exchange.run()
-                cause = ""
-            except ReplyFailed as error:
-                cause = str(error)
-            except Refusal as error:
-                message = f'On node "{name}": {error.message}'
-                refusal = Refusal(error.code, message, retry_after=error.retry_after)
-            tasks.cancel_scope.cancel()
+            with working:
+                try:
+                    await exchange.run()
+                    cause = ""
+                except ReplyFailed as error:
+                    cause = str(error)
+                except Refusal as error:
+                    message = f'On node "{name}": {error.message}'
+                    refusal = Refusal(error.code, message, retry_after=error.retry_after)
+            watching.cancel()
         if refusal:
-            raise refusal
+            raise _copy_of(refusal)
         if not cause:
             return await exchange.finish()
         member.failed_at = time.monotonic()

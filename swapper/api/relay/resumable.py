@@ -4,8 +4,10 @@ llama-server offers this to a stream with `X-Conversation-Id`. swapper keeps the
 does the same itself: so the reply counts as running, belongs to one key, and outlives a swap.
 """
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from contextvars import Context
 from typing import Any
 
 import anyio
@@ -27,7 +29,8 @@ class Stream:
         self._interrupt: Callable[[Refusal], None] | None = interrupt
         self.call: Call | None = call  # until it ends
         self.session = call.conversation.session if call.conversation else None
-        self._conversation: str | None = None
+        self.conversation: str | None = None  # as far as it is known
+        self.begun_at = call.started  # that conversation
         self.started_at, self.completed_at = int(time.time()), 0
         self.data, self.dropped = bytearray(), 0  # its end, and the bytes before that
         self.is_listed = True
@@ -38,10 +41,14 @@ class Stream:
     def size(self) -> int:
         return self.dropped + len(self.data)
 
-    @property
-    def conversation(self) -> str | None:
-        grant = self.call.progress.grant if self.call else None
-        return grant.conversation if grant else self._conversation
+    def is_covered_by(self, to_forget: ToForget) -> bool:
+        self._note_grant()
+        return to_forget.covers(self.owner, self.conversation, self.session, self.begun_at)
+
+    def _note_grant(self) -> None:
+        if self.call and (grant := self.call.progress.grant):
+            self.conversation = grant.conversation
+            self.begun_at = grant.begun_at
 
     def recording(self, send: Send) -> Send:
         async def record(message: Message) -> None:
@@ -56,7 +63,8 @@ class Stream:
         return record
 
     def finish(self) -> None:
-        self._conversation, self.completed_at = self.conversation, int(time.time())
+        self._note_grant()
+        self.completed_at = int(time.time())
         self.call = self._interrupt = None  # they hold the whole request
         self._wake_readers()
 
@@ -90,6 +98,7 @@ class Stream:
 class Streams:
     def __init__(self) -> None:
         self._streams: dict[tuple[str, str], Stream] = {}  # by owner and name; the oldest first
+        self._timer: asyncio.TimerHandle | None = None
 
     def open(self, name: str, call: Call, interrupt: Callable[[Refusal], None]) -> Stream:
         """A conversation has one stream at a time."""
@@ -97,6 +106,8 @@ class Streams:
         if earlier := self._streams.get((call.owner, name)):
             self.drop(earlier)
         stream = self._streams[call.owner, name] = Stream(name, call, interrupt)
+        if self._timer is None:
+            self._keep_expiring()
         return stream
 
     def of(self, owner: str) -> dict[str, Stream]:
@@ -113,8 +124,16 @@ class Streams:
 
     def forget(self, to_forget: ToForget) -> None:
         for stream in list(self._streams.values()):
-            if to_forget.covers(stream.owner, stream.conversation, stream.session):
+            if stream.is_covered_by(to_forget):
                 self.drop(stream)
+
+    def _keep_expiring(self) -> None:
+        """A reply's text must go in its time even if nobody asks for a stream again."""
+        self._expire()
+        self._timer = None
+        if self._streams:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(KEPT_SECONDS / 30, self._keep_expiring, context=Context())
 
     def _expire(self) -> None:
         finished = [stream for stream in self._streams.values() if stream.call is None]

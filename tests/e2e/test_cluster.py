@@ -324,7 +324,7 @@ def test_forgetting_reaches_every_node_also_of_an_earlier_release(cluster, relea
 
 
 def session_names(node):
-    return sorted(s["session"] for s in node.http.get("/api/sessions").json()["sessions"])
+    return sorted(s["session"] or "" for s in node.http.get("/api/sessions").json()["sessions"])
 
 
 def begin(node, model, *sessions):
@@ -339,8 +339,6 @@ def test_a_node_that_was_off_forgets_when_it_returns(cluster):
     holder.stop()
     cluster.wait_until_all_see(1, [door])
     door.http.delete("/api/sessions/confidential")
-    (note,) = door.folder.glob("state/swapper/forgotten/*")
-    assert (note.read_text()[:12], "confidential" in note.read_text()) == ('{"version":1', False)
     door.stop(signal.SIGKILL)  # so that only NATS can tell, after a restart of its own
     cluster.nats.close()
 
@@ -352,6 +350,8 @@ def test_a_node_that_was_off_forgets_when_it_returns(cluster):
     assert begin(holder, "a", "confidential").reused < 20
     holder.restart()
     assert begin(holder, "a", "confidential").cache == "restored"
+    (note,) = door.folder.glob("state/swapper/forgotten/*")
+    assert (note.read_text()[:12], "confidential" in note.read_text()) == ('{"version":1', False)
 
 
 def test_a_node_that_was_cut_off_forgets_only_what_had_begun(cluster):

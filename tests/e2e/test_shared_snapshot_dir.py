@@ -27,7 +27,7 @@ def test_a_stopped_swappers_snapshots_are_not_listed_taken_trimmed_or_forgotten(
 
     tight = shared | {"maxSize": "600KiB", "ttl": "1h"}
     ours = serve({"a": llama(flags="--top-k 5")}, snapshots=tight, apiKeys=keys, key="user")
-    assert sessions(ours) == []
+    assert (sessions(ours), snapshot.exists()) == ([], True)
     assert ours.chat("a", THEIRS).cache == "miss"
     ours.restart()
     forgotten = ours.http.delete("/api/sessions").json()

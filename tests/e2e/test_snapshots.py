@@ -74,8 +74,7 @@ def behind_a_saboteur(tmp_path):
 
 def test_a_server_that_fails_during_a_restore_costs_no_snapshot(serve, tmp_path):
     model, plan = behind_a_saboteur(tmp_path)
-    impatient = {"PYTHONPATH": str(ROOT / "tests/support/impatient")}
-    swapper = serve({"a": model}, env=impatient, stallTimeout=2)
+    swapper = serve({"a": model}, stallTimeout=2)
     answer = swapper.chat("a", PROMPT).text
     for failure in ("die", "hang"):
         swapper.unload()

@@ -1,6 +1,6 @@
 """`saboteur.py PLAN COMMAND...` runs a llama-server behind itself, and spoils its restores.
 
-Each restore of a snapshot takes one word from the file PLAN: `die`, `hang`, or a status to answer with.
+Each restore takes one word from the file PLAN: `die`, `hang`, or a status to answer with.
 """
 
 import contextlib

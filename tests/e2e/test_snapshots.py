@@ -74,7 +74,8 @@ def behind_a_saboteur(tmp_path):
 
 def test_a_server_that_fails_during_a_restore_costs_no_snapshot(serve, tmp_path):
     model, plan = behind_a_saboteur(tmp_path)
-    swapper = serve({"a": model}, stallTimeout=2)
+    hasty = {"PYTHONPATH": str(ROOT / "tests/support/hasty")}
+    swapper = serve({"a": model}, env=hasty, stallTimeout=3)
     answer = swapper.chat("a", PROMPT).text
     for failure in ("die", "hang"):
         swapper.unload()

@@ -33,6 +33,10 @@ class Context:
     streams: Streams = field(default_factory=Streams)
     reported: set[tuple[str, str]] = field(default_factory=set)  # models, and what they ignored
 
+    def __post_init__(self) -> None:
+        if self.node:
+            self.node.forgetting.listen(self.streams.forget)
+
     def status(self, caller: Caller) -> dict[str, Any]:
         status = self.runtime.view.status(caller.only_owner)
         status = with_cluster(status, self.node) if self.node else status

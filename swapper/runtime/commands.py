@@ -24,6 +24,7 @@ class Commands:
         self._core, self._requests = core, requests
         self.chat_page = ChatPage(core.services).get
         self.forget = partial(sessions.forget, core, requests)
+        self.withhold = partial(sessions.withhold, core)
         self.export_snapshot = partial(sessions.export_snapshot, core)
         self.import_snapshot = partial(sessions.import_snapshot, core)
 

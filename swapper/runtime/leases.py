@@ -113,7 +113,8 @@ class Requests:
 
     def forget(self, to_forget: ToForget) -> None:
         for call in self._core.calls.values():
-            if call.conversation and to_forget.covers(call.owner, None, call.conversation.session):
+            asks = call.conversation
+            if asks and to_forget.covers(call.owner, None, asks.session, call.started):
                 call.progress.is_forgotten = True
 
     def peek(self, name: str) -> Lease:
@@ -201,7 +202,7 @@ class Requests:
             scope = Scope(call.owner, lora_for(asks, instance.model, found))
             models = call.model, self._core.config.models
             request = SlotRequest(
-                progress.number, asks, scope, secrets.token_hex(4), alone, *models
+                progress.number, asks, scope, secrets.token_hex(4), alone, *models, call.started
             )
             progress.phase, progress.slot_request = "slot", request
             progress.grant = await instance.pool.acquire(request)

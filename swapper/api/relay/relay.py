@@ -84,7 +84,9 @@ class Relay:
                     try:
                         await self._answer(down)
                     except Refusal as refusal:
-                        self._refusal = refusal
+                        # Its traceback would make a reference cycle, and keep the body in memory.
+                        self._refusal = refusal.with_traceback(None)
+                        refusal.__context__ = None
                     except Exception as error:
                         fault = self._runtime.events.fault("relaying a request", error)
                         self._refusal = internal_error(fault)

@@ -22,6 +22,7 @@ class Grant:
     is_forgotten: bool = False
     # `begin` fills in the rest.
     conversation: str = ""
+    begun_at: float = 0  # as in `Record`
     cache: CacheUse | None = None
     reason: str = ""
     use_cache: bool = True
@@ -35,6 +36,7 @@ class Grant:
         """Once the slot is prepared. `miss` says why it lacks the cache that was planned, if so."""
         plan, session = self.placement, self.request.asks.session
         match, record, self.seconds = plan.match, plan.slot.record, now - self.placed_at
+        self.begun_at = self.request.started
         origin = match.source.origin if match and isinstance(match.source, Snapshot) else None
         if (
             origin
@@ -46,8 +48,10 @@ class Grant:
             )  # so that each is listed and forgotten by itself
         elif match and match.own and match.record.session in (None, session):
             self.conversation = match.record.conversation
+            self.begun_at = match.record.begun_at
         elif record and session and record.session == session:
             self.conversation = record.conversation
+            self.begun_at = record.begun_at
         else:
             self.conversation = self.request.new_id
         if self.pinned:
@@ -77,6 +81,7 @@ class Grant:
             session=asks.session,
             hint=asks.hint,
             transient=asks.transient,
+            begun_at=self.begun_at,
         )
         return Cached(record, request=asks.source if keep_request else None, is_counted=bool(usage))
 

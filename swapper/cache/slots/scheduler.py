@@ -192,6 +192,7 @@ class SlotScheduler:
         elif self._unsaved:  # one at a time, so that a request waits for one at most
             self.transfers.add("write ahead", [self._unsaved.pop()])
         else:
+            self.transfers.let_go()
             return None
         return []
 
@@ -205,10 +206,11 @@ class SlotScheduler:
         found |= {record.conversation for record in in_ram if asked.to_forget.covers_record(record)}
         for grant in self._running.values():  # their replies go on, and are not kept
             owner, session = grant.request.scope.owner, grant.request.asks.session
-            if asked.to_forget.covers(owner, grant.conversation, session):
+            if asked.to_forget.covers(owner, grant.conversation, session, grant.begun_at):
                 grant.is_forgotten = True
                 found.add(grant.conversation)
         self._forget(slots)
+        self.transfers.forget(asked.to_forget)
         if slots and not self._closed:  # a request would hold up the server's exit
             self._tidy(now)
         return m.Answer(asked, found)

@@ -88,6 +88,7 @@ class SlotRequest:
     alone: bool = False  # it overflowed the pool beside others
     model: str = ""
     all_models: Container[str] = ()  # those that have its command share its snapshots
+    started: float = 0  # wall-clock time
     # The slot scheduler fills in the rest.
     allowed: frozenset[int] = frozenset()
     exact_tokens: int | None = None

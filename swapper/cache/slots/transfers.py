@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 from msgspec.structs import replace
 
 from swapper.cache.prompts import CALL, MEDIA, REASONING, shared_length
-from swapper.cache.records import Record, Scope, Snapshot, is_safe
+from swapper.cache.records import Record, Scope, Snapshot, ToForget, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot
@@ -217,6 +217,20 @@ class Transfers:
             case "reset", _, True:
                 slot.lora = self._limits.default_lora
 
+    def let_go(self) -> None:
+        """Drop what only the finished steps needed, as it holds their conversations' text."""
+        for name in ("_grant", "_doing", "_restoring"):
+            vars(self).pop(name, None)
+        self._kept = []
+        self._whole = None
+        self._next_up = None
+
+    def forget(self, to_forget: ToForget) -> None:
+        covers = to_forget.covers_record
+        self._ahead = {slot: record for slot, record in self._ahead.items() if not covers(record)}
+        for kept in [kept for kept in self.in_ram if covers(kept.record)]:
+            self.in_ram.remove(kept)
+
     def _do_next(self, slot: Slot, step: Step) -> None:
         self.steps.appendleft((step, slot))
 
@@ -302,7 +316,7 @@ class Transfers:
             record = self._restoring
             slot.contents, slot.lora = Cached(record, is_saved=True), record.scope.lora
             slot.restored = len(record.text)
-            slot.window = record if record.token_digest else None
+            slot.window = record.without_text() if record.token_digest else None
             self._stats.saves_only_window |= slot.window is not None
             return
         self.miss = result.fault or LOST

@@ -1,3 +1,3 @@
 """swapper's interface is its CLI, config and HTTP API. The Python modules are internal."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

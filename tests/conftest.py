@@ -14,7 +14,7 @@ from tests.support.clusters import Cluster, Nats
 from tests.support.newcomer import Newcomer
 from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
-RELEASES = ROOT / "tests/releases"
+RELEASES = ["8042a25", "5dd5b13"]  # the commits of main that were released
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -120,11 +120,15 @@ def gate(tmp_path):
     return tmp_path / "gate"
 
 
-@pytest.fixture(scope="session", params=sorted(path.name for path in RELEASES.glob("*.tar.xz")))
+@pytest.fixture(scope="session", params=RELEASES)
 def release(request, tmp_path_factory):
-    """The environment in which `swapper` is an earlier release."""
+    """The environment in which `swapper` is an earlier release, from git's history."""
     folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "xf", RELEASES / request.param, "-C", folder], check=True)
+    packed = subprocess.run(
+        ["git", "archive", request.param, "swapper"], cwd=ROOT, stdout=subprocess.PIPE
+    )
+    assert packed.returncode == 0, "The upgrade tests need git's history: git fetch --unshallow"
+    subprocess.run(["tar", "x", "-C", folder], input=packed.stdout, check=True)
     return {"PYTHONPATH": str(folder)}
 
 

@@ -199,6 +199,10 @@ class Engine:
     def plan(self, setup: Setup) -> Launch:
         return replace(fill_in(self.model, setup), fingerprint=self.fingerprint())
 
+    def without_requests(self, lines: str) -> str:
+        """Its output, less what it quotes of requests, which forgetting could not reach."""
+        return lines
+
     def hear(self, lines: str) -> bool:
         """Output during the load. Returns whether the server may be ready now."""
         return "listening" in lines or "running on" in lines

@@ -386,7 +386,7 @@ class Instance:
 
     async def _read_output(self, child: Child) -> None:
         def on_lines(lines: str) -> None:
-            lines = self.services.config.redact(lines)
+            lines = self.services.config.redact(self.engine.without_requests(lines))
             if self._key and len(self._key) >= SHORTEST_SECRET:
                 lines = lines.replace(self._key, "[secret]")
             self.output.add(lines)

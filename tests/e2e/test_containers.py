@@ -197,6 +197,7 @@ def test_a_container_with_a_file_out_of_sight_has_no_snapshots(serve, docker, vo
     swapper.stop()
 
 
+@pytest.mark.parametrize("release", ["5dd5b13"], indirect=True)  # the first that gave them any
 def test_a_containers_snapshots_from_a_release_are_reused(serve, docker, release):
     swapper = serve({"a": {"cmd": run(docker)}}, env=release)
     swapper.chat("a", CHAT)

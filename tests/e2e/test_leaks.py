@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import hearing
 from tests.support.builds import IS_OLD
-from tests.support.servers import MODELS, fake, llama
+from tests.support.servers import MODELS, fake, llama, wait_until
 from tests.support.texts import prose
 
 KEYS = {"apiKeys": ["admins-key", {"key": "anns-key"}, {"key": "bobs-key"}], "key": "admins-key"}
@@ -113,3 +113,11 @@ def test_a_server_with_more_models_gives_a_key_only_the_one_that_it_may_use(serv
     assert "big" not in form.text
     assert "big" not in swapper.http.get("/upstream/a/v1/models?model=big").text
     assert "big" not in swapper.http.post("/v1/embeddings?model=big", json={"model": "a"}).text
+
+
+def test_a_rejected_message_is_not_kept_in_the_log(serve):
+    swapper = serve({"a": llama()}, **KEYS)
+    assert "a secret of bob" in swapper.post("a", [{"content": "a secret of bob"}], BOB).text
+    wait_until(lambda: "Failed to parse messages" in swapper.http.get("/api/logs/a").text)
+    for path in ("/logs", "/api/logs/a", "/api/requests"):
+        assert "secret of bob" not in swapper.http.get(path).text

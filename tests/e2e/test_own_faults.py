@@ -88,6 +88,7 @@ def test_more_clients_than_descriptors_behind_a_swap(serve, gate, waiting):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
     limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
     swapper = serve({"a": fake(), "b": waiting}, prefix=limited)
+    swapper.expected_fault = "Too many open files"
 
     async def ask(reader, writer):
         with contextlib.closing(writer):
@@ -114,6 +115,7 @@ def test_more_clients_than_descriptors_behind_a_swap(serve, gate, waiting):
 def test_idle_connections_that_take_every_descriptor_end_nothing(serve, gate):
     limited = ["sh", "-c", 'ulimit -n 128 && exec "$@"', "sh"]
     swapper = serve({"a": fake(), "b": llama()}, prefix=limited)
+    swapper.expected_fault = "Too many open files"
     with swapper.stream("a", gate=str(gate)) as stream, swapper.send_only("b") as waiting:
         swapper.wait_for("a", state="draining")
         with contextlib.ExitStack() as idle:

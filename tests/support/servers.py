@@ -231,6 +231,7 @@ class Bare(Server):
 
 
 class Swapper(Server):
+    expected_fault = None  # the words of one that the test causes
     may_fork = False  # the tests turn it on; a benchmark needs the real command's memory
 
     def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=(), ram=True):
@@ -298,7 +299,8 @@ class Swapper(Server):
 
     def faults(self):
         """Of all its runs. One that the system caused, such as a full disk, has no traceback."""
-        return FAULT.findall("".join([*self._earlier_logs, self.log]))
+        found = FAULT.findall("".join([*self._earlier_logs, self.log]))
+        return [line for line in found if not (self.expected_fault and self.expected_fault in line)]
 
     def wait_for_log(self, pattern):
         with self._heard:

@@ -203,9 +203,7 @@ class SnapshotMover:
                     await self.server.reset(work.slot, work.reset_to)
                 await self._read(snapshot, path, work.slot)
         except OSError as error:
-            untouched.fault = (
-                f"its snapshot in RAM needs a link in {self.folder} ({error.strerror})"
-            )
+            untouched.fault = f"its snapshot in RAM needs a link: none can be made in {self.folder} ({error.strerror})"
             return untouched
         finally:
             store.room.note_restored(snapshot)

@@ -150,6 +150,9 @@ class LlamaEngine(Engine):
         self._start = plan_start(self.model, written, self._command, setup)
         return replace(self._start.launch, fingerprint=self._fingerprint_with(self._server))
 
+    def without_requests(self, lines: str) -> str:
+        return output.without_requests(lines)
+
     def hear(self, lines: str) -> bool:
         self._has_bound |= output.LOADED in lines
         return output.LOADED in lines or super().hear(lines)

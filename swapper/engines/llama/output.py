@@ -1,5 +1,7 @@
 """What llama-server's log lines mean."""
 
+import re
+
 from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama.refused_flags import REPLACEMENTS
 
@@ -17,3 +19,11 @@ FAILURES = {
     "couldn't bind HTTP server socket": "Another program holds its port",
     OUT_OF_MEMORY.pattern: "Lower -c or -ngl, or free some memory",
 }
+
+
+# After a colon, its message for a request that it has rejected may quote that request.
+_REJECTED = re.compile(r"""(got exception: .*?"message":"[^:"\n]*):.*""")
+
+
+def without_requests(lines: str) -> str:
+    return _REJECTED.sub(r"\1 [the rest may quote a request]", lines)

@@ -203,7 +203,8 @@ class SnapshotMover:
                     await self.server.reset(work.slot, work.reset_to)
                 await self._read(snapshot, path, work.slot)
         except OSError as error:
-            untouched.fault = f"its snapshot in RAM needs a link: none can be made in {self.folder} ({error.strerror})"
+            cause = f"none can be made in {self.folder} ({error.strerror})"
+            untouched.fault = f"its snapshot in RAM needs a link: {cause}"
             return untouched
         finally:
             store.room.note_restored(snapshot)

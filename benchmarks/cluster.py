@@ -12,11 +12,11 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from statistics import fmean, quantiles
 
+from swapper.cache.model_cache import RECENT_SNAPSHOTS
 from swapper.cluster import routing, state
 from swapper.cluster.membership import PAUSE_PER_NODE
 from swapper.cluster.routing import BYTES_OF_TEXT_PER_TOKEN, Candidate, RoutingRequest
 from swapper.cluster.state import HEARTBEAT, NodeState, Offer
-from swapper.runtime.sessions import RECENT_SNAPSHOTS
 
 SLOTS, TURNS, UTILISATION = 4, 4, 0.7
 OPENING, GROWTH = 14_000, 1_400  # bytes of prompt

@@ -84,6 +84,12 @@ def pause_end(until: float | None) -> str:
     return time.strftime("until %Y-%m-%d %H:%M:%S %Z", time.localtime(until))
 
 
+def paused(until: float | None, now: float) -> Refusal:
+    """Both are Unix times."""
+    message = f"swapper is paused {pause_end(until)}. `swapper resume` ends the pause."
+    return Refusal("paused", message, retry_after=until and max(1, until - now))
+
+
 def internal_error(fault: str) -> Refusal:
     return Refusal("internal_error", f"This failed through {fault}. See swapper's log.")
 

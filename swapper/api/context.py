@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import msgspec
 from starlette.requests import HTTPConnection
 
 from swapper.api.guards.roles import caller_of
@@ -14,6 +15,7 @@ from swapper.config.types import Model
 from swapper.errors import Refusal, quote
 from swapper.runtime import Runtime
 from swapper.service.callers import Caller, status_for_user
+from swapper.service.guarded_source import GuardedSource
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.pulls import Pulls
@@ -29,16 +31,32 @@ class Context:
     log: Log
     metrics: Metrics
     pulls: Pulls
-    node: Node | None = None
-    streams: Streams = field(default_factory=Streams)
+    node: Node | None
+    streams: Streams
     reported: set[tuple[str, str]] = field(default_factory=set)  # models, and what they ignored
 
     def __post_init__(self) -> None:
         if self.node:
             self.node.forgetting.listen(self.streams.forget)
 
+    @classmethod
+    def around(cls, runtime: Runtime, source: GuardedSource, log: Log) -> "Context":
+        names = Names(runtime)
+        reloader = Reloader(runtime, source, names)
+        cluster = runtime.config.cluster
+        return cls(
+            runtime=runtime,
+            names=names,
+            reloader=reloader,
+            log=log,
+            metrics=Metrics(runtime),
+            pulls=Pulls(runtime, reloader),
+            node=Node(runtime, cluster) if cluster else None,
+            streams=Streams(runtime.clock),
+        )
+
     def status(self, caller: Caller) -> dict[str, Any]:
-        status = self.runtime.view.status(caller.only_owner)
+        status = msgspec.to_builtins(self.runtime.status(caller.only_owner))
         status = with_cluster(status, self.node) if self.node else status
         status["key"] = {"name": caller.name or None, "role": caller.role}
         status["pulls"] = self.pulls.describe() if caller.is_admin else []

@@ -50,3 +50,9 @@ class Outcome:
     reply: bytes = b""
     usage: Usage | None = None
     could_reuse: bool = True
+
+    def start_again(self) -> None:
+        """The request is to be sent once more."""
+        self.end = "unsent"
+        self.reply = b""
+        self.usage = None

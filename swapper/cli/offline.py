@@ -4,6 +4,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+import msgspec
+
 from swapper.cli.configs import read_source, source_of
 from swapper.cli.recipes import Served
 from swapper.config.checks import unknown_model
@@ -14,10 +16,15 @@ from swapper.memory.needs import Need, gather
 from swapper.memory.plan import describe_plan
 from swapper.models import stores
 from swapper.runtime import describe_stopped
+from swapper.system.clock import Clock
+from swapper.telemetry.events import Events
 
 
 def books_of(config: Config) -> Accountant:
-    accountant = Accountant(config.budget, lambda warning: print(warning, file=sys.stderr))
+    clock = Clock()
+    events = Events(clock)
+    events.listen(lambda warning: print(warning.data["message"], file=sys.stderr))
+    accountant = Accountant(config.budget, events, clock)
     for model in config.models.values():
         accountant.figures[model.id] = gather(model, accountant.devices, None, precise=False)
     return accountant
@@ -39,7 +46,10 @@ def list_models(args: Namespace) -> list[dict[str, Any]]:
     config, accountant = _books(args)
     models = config.models.values()
     return [
-        describe_stopped(m, config, accountant.need(m), accountant.figures[m.id]) for m in models
+        msgspec.to_builtins(
+            describe_stopped(m, config, accountant.need(m), accountant.figures[m.id])
+        )
+        for m in models
     ]
 
 
@@ -48,8 +58,8 @@ def served_models(args: Namespace) -> list[Served]:
     default, served = config.find(config.default_model), []
     for model in (model for model in config.models.values() if not model.unlisted):
         facts = describe_stopped(model, config, Need(), accountant.figures[model.id])
-        context = model.capabilities.context or facts["context"]
-        served.append(Served(model.id, context, facts["kind"], model.aliases, model is default))
+        context = model.capabilities.context or facts.context
+        served.append(Served(model.id, context, facts.kind, model.aliases, model is default))
     return sorted(served, key=lambda model: model.name)
 
 

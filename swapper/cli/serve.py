@@ -17,17 +17,13 @@ import anyio
 from swapper.api.context import Context
 from swapper.api.server import Listening, serve
 from swapper.cli.configs import listen_address, read_source, source_of
-from swapper.cluster.node import Node
 from swapper.config.types import Config
 from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.runtime import Runtime
 from swapper.service.diagnosis import NEEDS_EXTRA
-from swapper.service.metrics import Metrics
-from swapper.service.names import Names
-from swapper.service.pulls import Pulls
-from swapper.service.reloading import Reloader
 from swapper.system import descriptors
+from swapper.system.machine import Machine, ThisMachine
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Log, Writer
 
@@ -102,22 +98,19 @@ def run(args: Namespace) -> None:
     if args.until_input_ends:
         threading.Thread(target=_stop_with_input, daemon=True).start()
 
-    async def main(writer: Writer) -> None:
-        events = Events()
+    async def main(machine: Machine, writer: Writer) -> None:
+        events = Events(machine.clock)
         log = Log(events, config, writer)
         for warning in warnings:
             events.warn(warning)
         if config.discovers_models and config.models:
             events.tell(f"Models: {', '.join(config.models)}")
-        async with Runtime.running(config, source.name, address, events) as runtime:
+        running = Runtime.running(config, machine, events, name=source.name, address=address)
+        async with running as runtime:
             log.config = lambda: runtime.config
-            names, node = Names(runtime), Node(runtime, config.cluster) if config.cluster else None
-            reloader = Reloader(runtime, source, names)
-            context = Context(
-                runtime, names, reloader, log, Metrics(runtime), Pulls(runtime, reloader), node
-            )
+            context = Context.around(runtime, source, log)
             await serve(context, listening, watch_from, args.early_signals)
 
     gc.freeze()  # modules never go, so collections needn't stop a stream to look through them
-    with contextlib.closing(Writer()) as writer:
-        anyio.run(main, writer, backend_options={"use_uvloop": True})
+    with contextlib.closing(Writer()) as writer, ThisMachine.guarded() as machine:
+        anyio.run(main, machine, writer, backend_options={"use_uvloop": True})

@@ -31,7 +31,7 @@ class Forgetting:
         self._storing = anyio.Lock()
         with contextlib.suppress(OSError, ValueError):  # then it carries every note out again
             self._done = ledger.decode(self._path.read_bytes())
-        runtime.commands.withhold(self._may_be_forgotten)
+        runtime.sessions.withhold(self._may_be_forgotten)
 
     @property
     def known(self) -> Ledger:
@@ -64,7 +64,7 @@ class Forgetting:
             to_forget = self._to_forget(due)
             for listener in self._listeners:
                 listener(to_forget)
-            forgotten, _ = await self._runtime.commands.forget(to_forget)
+            forgotten, _ = await self._runtime.sessions.forget(to_forget)
             self._due = {subject: at for subject, at in self._due.items() if due.get(subject) != at}
             if forgotten:
                 count = len(forgotten)

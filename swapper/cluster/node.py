@@ -23,8 +23,6 @@ from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Forgotten, Member, Sn
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
 from swapper.runtime import Call, Runtime
-from swapper.system import transport
-from swapper.system.transport import health
 
 CONNECT_TIMEOUT, READ_TIMEOUT, FORGET_TIMEOUT = 2, 30, 60
 HANDED_OVER, HANDOVER_TIMEOUT = 64, 45  # conversations of each model; seconds
@@ -105,7 +103,9 @@ class Node:
         while misses < 2:
             await anyio.sleep(HEARTBEAT)
             is_heard = time.monotonic() - member.heard_at < 2 * HEARTBEAT
-            is_there = is_heard or await health(f"{member.state.url}/health", CONNECT_TIMEOUT)
+            is_there = is_heard or await self.runtime.machine.status_of(
+                f"{member.state.url}/health", CONNECT_TIMEOUT
+            )
             misses = 0 if is_there else misses + 1
 
     # Caches
@@ -130,19 +130,19 @@ class Node:
         def rank(record: Record) -> int:
             return max((ranks.get(h, 0) for h in self.reporter.hashes_of(record)), default=0)
 
-        return await self.runtime.commands.export_snapshot(query.model, query.identity, rank)
+        return await self.runtime.sessions.export_snapshot(query.model, query.identity, rank)
 
     async def fetch(self, query: SnapshotQuery) -> bool:
         if not self._can_take(query.model):
             return False
-        commands = self.runtime.commands
+        sessions = self.runtime.sessions
         query.identity = self.runtime.view.model(query.model).identity
         with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
             async with self._asking(
                 NodeToken(query.holder, SNAPSHOT_PATH), "POST", msgspec.json.encode(query)
             ) as answer:
                 if answer.status_code == 200:
-                    return await commands.import_snapshot(
+                    return await sessions.import_snapshot(
                         query.model, answer.aiter_raw(), self.forgetting.is_forgotten
                     )
         return False
@@ -186,7 +186,7 @@ class Node:
             extensions={"timeout": {"connect": CONNECT_TIMEOUT, "read": timeout}},
         )
         try:
-            answer = await transport.send(request)
+            answer = await self.runtime.machine.send(request)
         except httpx.HTTPError:
             member.failed_at = time.monotonic()
             raise

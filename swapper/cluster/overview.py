@@ -35,10 +35,12 @@ def with_cluster(status: Json, node: Node) -> Json:
 
 
 def _elsewhere(name: str, offer: Offer) -> Json:
-    blank = describe_stopped(Model(id=name, aliases=offer.aliases), Config(), Need())
+    blank = msgspec.to_builtins(
+        describe_stopped(Model(id=name, aliases=offer.aliases), Config(), Need())
+    )
     snapshots = {"enabled": True, "reason": ""}
     said = {"state": offer.state, "context": offer.context, "kind": offer.kind}
-    return blank | said | {"local": False, "snapshots": snapshots}
+    return dict(blank) | said | {"local": False, "snapshots": snapshots}
 
 
 def _describe(state: NodeState, condition: str) -> Json:

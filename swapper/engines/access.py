@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from swapper.system.transport import health
+from swapper.system.machine import Machine
 
 # llama-server guards the first. Most other servers lack it, and their key guards the second.
 GUARDED_PATHS = ("/props", "/v1/models")
@@ -31,16 +31,19 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-async def try_port(url: str, keys: Keys) -> Access:
+async def try_port(machine: Machine, url: str, keys: Keys) -> Access:
     """Test whether the port is closed, and find the key that opens it."""
     for path in GUARDED_PATHS:
-        status = await health(url + path, PATIENCE)
+        status = await machine.status_of(url + path, PATIENCE)
         if status != 404:
             break
     if status in _NOT_READY:
         return Access(bearer(keys.own or keys.added), keys.has_own)
     if status not in _REFUSED:
         return Access(bearer(keys.own), keys.has_own, is_open=True)
-    if keys.added and await health(url + path, PATIENCE, bearer(keys.added)) not in _REFUSED:
+    if (
+        keys.added
+        and await machine.status_of(url + path, PATIENCE, bearer(keys.added)) not in _REFUSED
+    ):
         return Access(bearer(keys.added), keys.has_own, is_open=False)
     return Access(bearer(keys.own), has_own_key=True, is_open=False)

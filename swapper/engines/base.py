@@ -1,6 +1,7 @@
-"""The interface to a model's server: an `Engine` until it answers, and a `Server` from then on.
+"""The interface to a kind of server, in three stages.
 
-As they stand, the two run any command that answers HTTP. A kind of server claims its commands in
+An `Engine` describes a command, its `plan` gives a `Start`, and that `connect`s to a `Server`.
+As they stand, the three run any command that answers HTTP. A kind of server claims its commands in
 `may_run`, overrides what it knows better, and is listed in `ENGINES`.
 """
 
@@ -25,7 +26,7 @@ from swapper.engines.origin import Origin, Parts
 from swapper.engines.settings import Setting
 from swapper.system.devices import Device, gpus_of
 from swapper.system.hashing import digest
-from swapper.system.transport import fetch
+from swapper.system.machine import Machine
 
 Kind = Literal["chat", "embedding", "reranker", "other"]
 _CONTEXT_FLAG = re.compile(r"--(?:max[-_]model[-_]len|context[-_]length)[ =](\d{1,9})(?!\S)")
@@ -52,12 +53,40 @@ class About:
     sampling: Mapping[str, str] = field(default_factory=dict)  # by Ollama's names
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """What has shaped a running server's caches. Its methods may block."""
+
+    engine: "Engine"
+    launch: Launch
+    capabilities: Capabilities
+
+    def changed_file(self) -> str:
+        """A file that may no longer be the one that the server has loaded, if there is one."""
+        return "" if self.launch.fingerprint == self.engine.fingerprint() else "one of its files"
+
+    def origin(self) -> Origin:
+        """Snapshots are shared only by servers for which its identity is equal. Raises Unseen."""
+        server = {"the server": self.capabilities.identity}
+        return Origin(self.engine.model.id, self.engine.cache_parts() or {}, server)
+
+    def portable_identity(self) -> str:
+        """The same on any machine whose server would make the same caches. Raises Unseen."""
+        return self.origin().identity
+
+    def earlier_identities(self, keys: Container[str], *, portable: bool) -> Iterator[str]:
+        """Those of usable snapshots that have no origin, and lie in folders with these `keys`."""
+        return iter(())
+
+
 @dataclass
 class Server:
     url: str
+    machine: Machine
     access: Access = field(default_factory=Access)
     capabilities: Capabilities | None = None  # None: requests are only relayed to it
     slots: Slots | None = None
+    provenance: Provenance | None = None  # needed for snapshots
     shares_streams: bool = False  # it would give a stream to anyone who knows its name
     warning: str = ""  # to follow the model's name, once
     name_in_replies: str = ""
@@ -69,6 +98,9 @@ class Server:
     def why_no_reuse(self, *, is_shared: bool) -> str:
         """Why every prompt must be evaluated in full, if so. Several keys make it `is_shared`."""
         return ""
+
+    def how_to_close_port(self) -> str:
+        return "Give its server a key of its own, or let it listen only where swapper reaches it"
 
     def has_overflowed(self, error: str) -> bool:
         """Whether a request failed only for want of room beside the others."""
@@ -89,7 +121,9 @@ class Server:
             headers["content-type"] = setting.content_type
         url = self.url + setting.path
         try:
-            reply = await fetch(httpx.Request("POST", url, headers=headers, content=setting.body))
+            reply = await self.machine.fetch(
+                httpx.Request("POST", url, headers=headers, content=setting.body)
+            )
         except httpx.HTTPError:
             raise EngineError(f"it did not answer {setting.path}") from None
         if not reply.is_success:
@@ -101,10 +135,7 @@ class Server:
 
 
 class Engine:
-    """Each start has its own. From `why_no_snapshots` with doubts on, methods may block.
-
-    From `hear` on they follow `plan`.
-    """
+    """What a model's command tells. From `why_no_snapshots` with doubts on, methods may block."""
 
     runs_here = False  # as a plain child, and not in a container or behind a script
     can_resize = False
@@ -196,47 +227,39 @@ class Engine:
         """The fixed port that its server will open on this machine."""
         return None if self.model.port else fill_in(self.model, Setup(0)).own_port
 
-    def plan(self, setup: Setup) -> Launch:
-        return replace(fill_in(self.model, setup), fingerprint=self.fingerprint())
+    def plan(self, setup: Setup) -> "Start":
+        return Start(replace(fill_in(self.model, setup), fingerprint=self.fingerprint()), setup)
 
-    def without_requests(self, lines: str) -> str:
-        """Its output, less what it quotes of requests, which forgetting could not reach."""
-        return lines
+
+@dataclass
+class Start:
+    """One start of a command, from its plan until its server answers."""
+
+    launch: Launch
+    setup: Setup
 
     def hear(self, lines: str) -> bool:
         """Output during the load. Returns whether the server may be ready now."""
         return "listening" in lines or "running on" in lines
 
-    async def connect(self, started: ReadyProcess) -> Server:
-        """Raises EngineError."""
-        return Server(started.url)
-
-    async def try_port(self, started: ReadyProcess) -> Access:
-        """Test who gets in at the server's own port."""
-        return await try_port(started.url, Keys())
-
-    def how_to_close_port(self, server: Server) -> str:
-        return "Give its server a key of its own, or let it listen only where swapper reaches it"
+    def without_requests(self, lines: str) -> str:
+        """Its output, less what it quotes of requests, which forgetting could not reach."""
+        return lines
 
     def downloads(self, pid: int) -> dict[Path, int]:
-        """The sizes of the files that it is fetching before it loads."""
+        """The sizes of the files that it is fetching before it loads. It may block."""
         return {}
 
-    def changed_since(self, launch: Launch) -> str:
-        """A file that may no longer be the one that it has loaded, if there is one."""
-        return "" if launch.fingerprint == self.fingerprint() else "one of its files"
+    def diagnose(self, output: str, exit_code: int | None) -> failures.Cause | None:
+        """Why its load has failed, if that is something which another try could mend."""
+        if self.setup.ram_dir and str(self.setup.ram_dir.parent) in output:
+            return failures.MountRefused()
+        return failures.shortage_in(output, exit_code)
 
-    def origin(self, capabilities: Capabilities) -> Origin:
-        """Snapshots are shared only by servers for which its identity is equal. Raises Unseen."""
-        server = {"the server": capabilities.identity}
-        return Origin(self.model.id, self.cache_parts() or {}, server)
+    async def connect(self, started: ReadyProcess) -> Server:
+        """Raises EngineError."""
+        return Server(started.url, started.machine)
 
-    def portable_identity(self, capabilities: Capabilities) -> str:
-        """The same on any machine whose server would make the same caches."""
-        return self.origin(capabilities).identity
-
-    def earlier_identities(
-        self, capabilities: Capabilities, keys: Container[str], *, portable: bool
-    ) -> Iterator[str]:
-        """Those of usable snapshots that have no origin, and lie in folders with these `keys`."""
-        return iter(())
+    async def try_port(self, started: ReadyProcess) -> Access:
+        """Test who gets in at the server's own port. Raises EngineError."""
+        return await try_port(started.machine, started.url, Keys())

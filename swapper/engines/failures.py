@@ -33,6 +33,14 @@ class Killed:
     """By SIGKILL, which is how the kernel ends a process when RAM runs out, without a word."""
 
 
+@dataclass(frozen=True)
+class MountRefused:
+    """A container engine has refused the RAM tier's folder, as Docker Desktop does."""
+
+
+Cause = OutOfMemory | Killed | MountRefused
+
+
 def shortage_in(output: str, exit_code: int | None) -> OutOfMemory | Killed | None:
     """Whether a load has failed for want of memory, or may have."""
     lines = (line for line in output.splitlines() if not _is_harmless(line))

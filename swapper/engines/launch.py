@@ -1,15 +1,18 @@
 """From a model's config to the command that is really run."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
+
+import anyio
 
 from swapper.config.macros import PORT, SLOT_DIR
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities
 from swapper.system.hashing import digest
+from swapper.system.machine import Machine
 from swapper.system.process import Command
 
 
@@ -48,7 +51,8 @@ class ReadyProcess:
     pid: int
     url: str  # in the form that answered
     patience: float | None  # for any call
-    on_silence: Callable[[], None]  # hears of a call that has outlasted it
+    machine: Machine
+    fell_silent: anyio.Event  # set when a call has outlasted the patience
 
 
 def command_key(model: Model) -> str:

@@ -15,7 +15,6 @@ from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import EngineError
 from swapper.system.storage import hub_cache
-from swapper.system.transport import fetch
 
 QUEUE_INTERVAL = 0.25
 
@@ -150,7 +149,9 @@ async def _call(server: Server, method: str, path: str, body: str = "") -> dict[
     """The reply, if that is a JSON object."""
     headers = {**server.access.auth, **({"content-type": "application/json"} if body else {})}
     try:
-        reply = await fetch(httpx.Request(method, server.url + path, headers=headers, content=body))
+        reply = await server.machine.fetch(
+            httpx.Request(method, server.url + path, headers=headers, content=body)
+        )
     except httpx.HTTPError:
         raise EngineError(f"it did not answer {path}") from None
     if not reply.is_success:

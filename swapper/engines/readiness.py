@@ -1,11 +1,11 @@
-"""Waiting until a child answers."""
-
-import time
+"""Waiting until a server that has just been started answers."""
 
 import anyio
 import httpx
 
-from swapper.system.transport import health
+from swapper.engines.access import bearer
+from swapper.engines.launch import Launch
+from swapper.system.machine import Machine
 
 
 def local_forms(url: str) -> list[str]:
@@ -19,25 +19,29 @@ def local_forms(url: str) -> list[str]:
 class Readiness:
     """Polling slows the load that it waits for, so it backs off. Output cuts a pause short."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
         self._hint = anyio.Event()
 
     def look_now(self) -> None:
         self._hint.set()
 
-    async def wait(self, url: str, path: str | None, auth: dict[str, str] | None = None) -> str:
-        """Returns the form of the address that answered."""
-        candidates, began = local_forms(url), time.monotonic()
-        while path is not None:
+    async def wait(self, launch: Launch) -> str:
+        """Returns the form of the server's address that answered."""
+        clock = self._machine.clock
+        began = clock.now()
+        candidates = local_forms(launch.url)
+        while launch.health_path is not None:
             self._hint = anyio.Event()
             for candidate in candidates:
-                status = await health(candidate + path, timeout=10, auth=auth)
+                url = candidate + launch.health_path
+                status = await self._machine.status_of(url, 10, bearer(launch.key))
                 if status == 200:
                     return candidate
                 if status is not None:
                     candidates = [candidate]
                     break
-            pause = min(0.1, max(0.01, (time.monotonic() - began) / 4))
+            pause = min(0.1, max(0.01, (clock.now() - began) / 4))
             with anyio.move_on_after(pause):
                 await self._hint.wait()
-        return url
+        return launch.url

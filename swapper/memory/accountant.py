@@ -1,8 +1,7 @@
 """The books: what each model needs, what the running ones hold, and what the budget is."""
 
 import math
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 
 import anyio
 from anyio.to_thread import run_sync
@@ -13,19 +12,24 @@ from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
 from swapper.memory.needs import Figures, Need
 from swapper.system import host
+from swapper.system.clock import Clock
 from swapper.system.devices import HOST, Device, Memory, all_gpus_of, larger
+from swapper.telemetry.events import Events
 
 RELEASE_TIMEOUT = 20
 WORTH_WRITING = 1.01  # growth of a peak
 
 
 class Accountant:
-    def __init__(self, setting: budget.Setting, warn: Callable[[str], None]) -> None:
-        self.setting, self._warn = setting, warn
+    def __init__(self, setting: budget.Setting, events: Events, clock: Clock) -> None:
+        self.setting = setting
+        self._events = events
+        self._clock = clock
         self.devices = read_devices()
         self.foreign = {device.name: device.used for device in self.devices}
         self.figures: dict[str, Figures] = {}
-        self.snapshot_bytes: Callable[[], int] = lambda: 0  # in RAM
+        self.snapshot_bytes = 0  # in RAM; the RAM tier keeps it true
+        self._models_ram: int | None = 0
         self._meters: dict[str, tuple[Meter, Figures | None]] = {}
         self._unwritten: dict[str, Learned] = {}
         self._warned: set[str] = set()
@@ -81,9 +85,18 @@ class Accountant:
             return room // 4 if loaded is None else (room - loaded) * 3 // 4
         return (room - max(estimate.total, (loaded or 0) + estimate.growth)) * 3 // 4
 
-    async def ram_for_snapshots(self, models_need: int) -> int:
+    def expect_models(self, now: Sequence[Memory | None], soon: Sequence[Memory | None]) -> None:
+        """The needs of the models that run, and of those that will after the present swap."""
+        if HOST in (self.budget or ()) and None in (*now, *soon):
+            self._models_ram = None  # a model of unknown size runs alone
+        else:
+            self._models_ram = max(sum(n.get(HOST, 0) for n in needs if n) for needs in (now, soon))
+
+    async def ram_for_snapshots(self) -> int:
         """What is left of the host's budget, and of the RAM that is really there."""
-        meters, before = [meter for meter, _ in self._meters.values()], self.snapshot_bytes()
+        if (models_need := self._models_ram) is None:
+            return 0
+        meters, before = [meter for meter, _ in self._meters.values()], self.snapshot_bytes
 
         def read() -> Device:
             for meter in meters:
@@ -91,7 +104,7 @@ class Accountant:
             return host.read()
 
         ram = await run_sync(read)
-        ours = sum(meter.private for meter in meters) + max(before, self.snapshot_bytes())
+        ours = sum(meter.private for meter in meters) + max(before, self.snapshot_bytes)
         room = budget.capacity(ram) - max(0, ram.used - ours)
         return min(room, self.capacity.get(HOST, room)) - models_need
 
@@ -130,8 +143,8 @@ class Accountant:
 
     async def refresh(self, max_age: float = 0) -> None:
         is_fixed = isinstance(self.setting, int) or self.setting is None
-        if not is_fixed and time.monotonic() - self._read_at >= max_age:
-            self._read_at = time.monotonic()
+        if not is_fixed and self._clock.now() - self._read_at >= max_age:
+            self._read_at = self._clock.now()
             async with self._reading:
                 meters = [meter for meter, _ in self._meters.values()]
                 self.devices = await run_sync(self._read_devices, meters)
@@ -145,7 +158,7 @@ class Accountant:
 
     def _foreign(self, device: Device, meters: list[Meter]) -> int:
         if device.name == HOST:
-            ours = sum(meter.private for meter in meters) + self.snapshot_bytes()
+            ours = sum(meter.private for meter in meters) + self.snapshot_bytes
             return max(0, device.used - ours)
         own = [(meter, device.held_by(meter.pids)) for meter in meters]
         if any(size is None and not meter.held for meter, size in own):
@@ -233,13 +246,13 @@ class Accountant:
         """
         if name not in self._meters:
             return
-        meter, began = self._meters[name][0], time.monotonic()
+        meter, began = self._meters[name][0], self._clock.now()
         try:
             while all_gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
-                if (waited := time.monotonic() - began) > RELEASE_TIMEOUT:
+                if (waited := self._clock.now() - began) > RELEASE_TIMEOUT:
                     where = f"{' and '.join(gpus)} still shows its memory in use"
                     fix = "Going on; if it is a container, give it a cmdStop"
-                    self._warn(f'{RELEASE_TIMEOUT} s after "{name}" ended, {where}. {fix}.')
+                    self._events.warn(f'{RELEASE_TIMEOUT} s after "{name}" ended, {where}. {fix}.')
                     break
                 await anyio.sleep(min(0.1, 0.005 + waited / 10))
         finally:
@@ -249,4 +262,4 @@ class Accountant:
     def _warn_once(self, message: str) -> None:
         if message and message not in self._warned:
             self._warned.add(message)
-            self._warn(message)
+            self._events.warn(message)

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import anyio
 import msgspec
 from anyio.to_thread import run_sync
 
-from swapper.errors import Refusal, pause_end
+from swapper.errors import pause_end
+from swapper.runtime.turns import Turns
 from swapper.scheduling import messages
+from swapper.system.clock import Clock
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 from swapper.telemetry.events import Events
@@ -23,14 +23,15 @@ class Pause(msgspec.Struct, frozen=True):
     version: int
     until: float | None  # wall-clock time; None until it is resumed
 
-    @property
-    def is_over(self) -> bool:
-        return self.until is not None and time.time() >= self.until
+    def is_over(self, now: float) -> bool:
+        return self.until is not None and now >= self.until
 
 
 class Pauses:
-    def __init__(self, events: Events, dispatch: Callable[[messages.Event], None]) -> None:
-        self._events, self._dispatch = events, dispatch
+    def __init__(self, events: Events, clock: Clock, turns: Turns) -> None:
+        self._events = events
+        self._clock = clock
+        self._turns = turns
         self.current: Pause | None = None
         self._path = Path()
         self._writing = anyio.Lock()
@@ -43,28 +44,32 @@ class Pauses:
             except ValueError:
                 self._events.warn(f"{self._path} is damaged, so swapper is not paused.")
                 return
-            if not stored.is_over:
+            if not stored.is_over(self._clock.wall()):
                 self._set(stored)
 
-    def refusal(self) -> Refusal:
-        until = self.current.until if self.current else time.time()
-        message = f"swapper is paused {pause_end(until)}. `swapper resume` ends the pause."
-        return Refusal("paused", message, retry_after=until and max(1, until - time.time()))
+    def in_force(self) -> Pause | None:
+        """As `current`, but None from the very moment at which it is over."""
+        if self.current and not self.current.is_over(self._clock.wall()):
+            return self.current
+        return None
 
     def begin(self, seconds: float | None) -> None:
-        self._set(Pause(VERSION, seconds and time.time() + seconds))
+        self._set(Pause(VERSION, seconds and self._clock.wall() + seconds))
 
     def end(self) -> None:
         if self.current:
             self._set(None)
 
     def end_if_due(self) -> None:
-        if self.current and self.current.is_over:
+        if self.current and self.current.is_over(self._clock.wall()):
             self._set(None)
 
     def _set(self, pause: Pause | None) -> None:
         self.current = pause
-        self._dispatch(messages.Paused() if pause else messages.Resumed())
+        if pause:
+            self._turns.pause(pause.until)
+        else:
+            self._turns.dispatch(messages.Resumed())
         self._events.tell(f"Paused {pause_end(pause.until)}." if pause else "The pause is over.")
         self._events.publish("pause", paused=pause is not None, until=pause and pause.until)
 

@@ -1,24 +1,25 @@
-"""What every process of a model shares."""
+"""What all parts of the runtime share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from swapper.cache.snapshots.store import Store
+from swapper.cache.caches import Caches
 from swapper.config.types import Config
 from swapper.memory.accountant import Accountant
-from swapper.scheduling import messages
-from swapper.system.process import Watchdog
+from swapper.system.clock import Clock
+from swapper.system.machine import Machine
 from swapper.telemetry.events import Events
 from swapper.telemetry.jobs import Jobs
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Services:
-    config: Config
+    config: Config  # only a reload replaces it
+    machine: Machine
     events: Events
-    store: Store
-    accountant: Accountant
-    watchdog: Watchdog
     jobs: Jobs
-    dispatch: Callable[[messages.Event], None]
-    has_rival: Callable[[str], bool]
+    accountant: Accountant
+    caches: Caches
+
+    @property
+    def clock(self) -> Clock:
+        return self.machine.clock

@@ -1,141 +1,145 @@
 """The conversations that swapper remembers, in slots and in snapshots."""
 
 import gc
-import itertools
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 
 import anyio
 
+from swapper.cache.caches import Stored
 from swapper.cache.prompts import opening_words
-from swapper.cache.records import Left, Record, Snapshot, ToForget
-from swapper.cache.slots.messages import ForgetAsked, SaveAsked
-from swapper.cache.slots.state import Cached
-from swapper.cache.snapshots import node_transfer
-from swapper.runtime.core import Core
-from swapper.runtime.instance import Instance
-from swapper.runtime.leases import Requests
-
-MOST_OF_ONE = 8  # more snapshots than a conversation ever has
-RECENT_SNAPSHOTS = 256  # of each model, which other nodes can have
+from swapper.cache.records import Left, Record, ToForget
+from swapper.cache.server_cache import InSlot
+from swapper.runtime.models.managed import Models
+from swapper.runtime.models.process import Process
+from swapper.runtime.requests.leases import Requests
+from swapper.runtime.services import Services
+from swapper.runtime.turns import Turns
+from swapper.telemetry.status import Session
 
 
-def list_sessions(
-    core: Core, owner: str, *, with_text: bool, limit: int | None = None
-) -> list[dict[str, Any]]:
-    sessions: dict[tuple[str | None, str], dict[str, Any]] = {}
+@dataclass
+class _Copies:
+    """Where one conversation of one model is kept."""
 
-    def entry(model: str | None, record: Record, used_at: float) -> dict[str, Any]:
-        blank = {"slot": None, "snapshots": 0, "bytes": 0, "memory_bytes": 0, "last_used": 0.0}
-        found = sessions.setdefault((model, record.conversation), blank | {"unusable": ""})
-        if used_at >= found["last_used"]:
-            names = {"id": record.conversation, "session": record.session, "model": model}
-            found.update(names, tokens=record.tokens, tokens_exact=True, last_used=used_at)
-            found["opening"] = record.text
-        return found
+    snapshots: list[Stored] = field(default_factory=list)
+    in_slot: InSlot | None = None
+    # The latest of them.
+    record: Record | None = None
+    used_at: float = 0.0
 
-    model_of = core.store.model_of(map(core.as_run, core.config.models))
-    usability = core.store.usability
-    for group in (g for g in core.store.index.groups if g.first.record.scope.owner == owner):
-        model = usability.model_of(group.first) or model_of(group.first)
-        unusable = usability.why_not(group.first)
-        for snapshot in itertools.islice(reversed(group.by_use), limit and limit * MOST_OF_ONE):
-            if core.store.is_withheld(snapshot.record):
-                continue
-            found = entry(model, snapshot.record, snapshot.used_at)
-            found["unusable"] = unusable if found["unusable"] or not found["snapshots"] else ""
-            found["snapshots"] += 1
-            found["bytes"] += snapshot.size
-            found["memory_bytes"] += snapshot.size * snapshot.is_in_ram
-    clock_offset = time.time() - time.monotonic()
-    for name, instance in core.instances.items():
-        for slot in instance.slots:
-            if isinstance(held := slot.contents, Cached) and held.record.scope.owner == owner:
-                found = entry(name, held.record, slot.used_at + clock_offset)
-                found.update(slot=slot.id, unusable="")
-                found["tokens_exact"] = held.is_counted or found["tokens"] != held.record.tokens
-    latest = sorted(sessions.values(), key=lambda session: -session["last_used"])[:limit]
-    return [s | {"opening": opening_words(s["opening"]) if with_text else None} for s in latest]
+    def note(self, record: Record, used_at: float) -> None:
+        if used_at >= self.used_at:
+            self.record = record
+            self.used_at = used_at
 
-
-async def forget(
-    core: Core, requests: Requests, to_forget: ToForget
-) -> tuple[set[str], list[Left]]:
-    """Returns the conversations' ids, and what other swappers have of their like.
-
-    Raises OSError if a copy may be left on the disk.
-    """
-    found = await _erase(core, requests, to_forget)
-    gc.collect()  # a request that ended with an error may linger in a reference cycle
-    return found
+    def describe(self, model: str | None, *, with_text: bool) -> Session:
+        assert self.record
+        in_slot = self.in_slot
+        is_usable = in_slot or any(not stored.unusable for stored in self.snapshots)
+        is_bound = (
+            in_slot and not in_slot.is_counted and in_slot.record.tokens == self.record.tokens
+        )
+        return Session(
+            id=self.record.conversation,
+            session=self.record.session,
+            model=model,
+            opening=opening_words(self.record.text) if with_text else None,
+            tokens=self.record.tokens,
+            tokens_exact=not is_bound,
+            slot=in_slot.slot if in_slot else None,
+            snapshots=len(self.snapshots),
+            bytes=sum(stored.size for stored in self.snapshots),
+            memory_bytes=sum(stored.size_in_ram for stored in self.snapshots),
+            last_used=self.used_at,
+            unusable="" if is_usable else self.snapshots[-1].unusable,
+        )
 
 
-def withhold(core: Core, is_withheld: Callable[[Record], bool]) -> None:
-    """From now on, a snapshot is neither listed, offered nor restored while this holds for it."""
-    core.store.withheld.append(is_withheld)
+class Sessions:
+    def __init__(
+        self, services: Services, models: Models, turns: Turns, requests: Requests
+    ) -> None:
+        self._services = services
+        self._caches = services.caches
+        self._models = models
+        self._turns = turns
+        self._requests = requests
 
+    def of(self, owner: str, *, with_text: bool, limit: int | None = None) -> list[Session]:
+        """One key's conversations, the latest first."""
+        found: defaultdict[tuple[str | None, str], _Copies] = defaultdict(_Copies)
+        models = (model.as_run for model in self._models.configured())
+        for stored in self._caches.stored_for(owner, models, limit):
+            copies = found[stored.model, stored.record.conversation]
+            copies.snapshots.append(stored)
+            copies.note(stored.record, stored.used_at)
+        for process in self._turns.processes():
+            for held in process.cache.conversations() if process.cache else ():
+                if held.record.scope.owner == owner:
+                    copies = found[process.model.id, held.record.conversation]
+                    copies.in_slot = held
+                    copies.note(held.record, self._services.clock.wall_at(held.used_at))
+        latest = sorted(found.items(), key=lambda item: -item[1].used_at)[:limit]
+        return [copies.describe(model, with_text=with_text) for (model, _), copies in latest]
 
-async def _erase(
-    core: Core, requests: Requests, to_forget: ToForget
-) -> tuple[set[str], list[Left]]:
-    requests.forget(to_forget)
-    instances = list(core.instances.values())
-    core.store.withheld.append(to_forget.covers_record)
-    try:
-        with anyio.CancelScope(shield=True):
-            in_slots = {i: await i.pool.ask(ForgetAsked(to_forget)) for i in instances if i.pool}
-            deleted, left = await core.store.forget(to_forget.covers_record)
-    finally:
-        core.store.withheld.remove(to_forget.covers_record)
-    for instance, found in in_slots.items():
-        was_saved = any(map(core.store.model_of([instance.model]), deleted))
-        limits = instance.server.capabilities
-        started = instance.started_at + time.time() - time.monotonic()
-        has_served = any(to_forget.covers(owner, None, None, started) for owner in instance.owners)
-        if limits and limits.has_ram_cache and (found or was_saved or has_served):
-            await _empty_ram_cache(core, instance)
-    return {snapshot.record.conversation for snapshot in deleted}.union(*in_slots.values()), left
+    # Forgetting
 
+    def withhold(self, is_withheld: Callable[[Record], bool]) -> None:
+        """From now on, a snapshot is neither listed, offered nor restored while this holds."""
+        self._caches.withhold(is_withheld)
 
-async def _empty_ram_cache(core: Core, instance: Instance) -> None:
-    """llama-server has no route for that. A busy one stops when its replies have finished."""
-    if core.instances.get(instance.model.id) is instance:
-        core.restart(instance.model.id, "its RAM cache holds a forgotten conversation")
-        if core.scheduler.turns[instance.model.id].phase == "stopping":
-            await instance.gone.wait()
+    async def forget(self, to_forget: ToForget) -> tuple[set[str], list[Left]]:
+        """Returns the conversations' ids, and what other swappers have of their like.
 
+        Raises OSError if a copy may be left on the disk.
+        """
+        self._requests.forget(to_forget)
+        caches = {process: process.cache for process in self._turns.processes() if process.cache}
+        with self._caches.withholding(to_forget), anyio.CancelScope(shield=True):
+            in_slots = {process: await cache.forget(to_forget) for process, cache in caches.items()}
+            stored = await self._caches.forget(to_forget, (process.model for process in caches))
+        for process, conversations in in_slots.items():
+            had_some = bool(conversations) or process.model.id in stored.models
+            if self._has_ram_cache(process) and (had_some or self._has_served(process, to_forget)):
+                await self._empty_ram_cache(process)
+        gc.collect()  # a request that ended with an error may linger in a reference cycle
+        return stored.conversations.union(*in_slots.values()), stored.left
 
-def recent_snapshots(core: Core, name: str) -> Iterator[Snapshot]:
-    found = core.store.index.in_folder(core.store.folder_of(core.as_run(name)))
-    kept = (s for s in found if not s.superseded and core.store.is_offered(s))
-    return itertools.islice(kept, RECENT_SNAPSHOTS)
+    @staticmethod
+    def _has_ram_cache(process: Process) -> bool:
+        found = process.loaded.server.capabilities if process.loaded else None
+        return found is not None and found.has_ram_cache
 
+    def _has_served(self, process: Process, to_forget: ToForget) -> bool:
+        """Whether it has seen a prompt of a key of which all is to be forgotten."""
+        started = self._services.clock.wall_at(process.life.started_at)
+        return any(to_forget.covers(owner, None, None, started) for owner in process.use.owners)
 
-async def export_snapshot(
-    core: Core, name: str, identity: str | None, rank: Callable[[Record], int]
-) -> AsyncIterator[bytes] | None:
-    """The one that ranks highest above 0. If that is only in a slot, it is saved first."""
+    async def _empty_ram_cache(self, process: Process) -> None:
+        """llama-server has no route for that. A busy one stops when its replies have finished."""
+        name = process.model.id
+        if self._models[name].process is process:
+            self._turns.restart(name, "its RAM cache holds a forgotten conversation")
+            if self._turns.scheduler.turns[name].phase == "stopping":
+                await process.life.gone.wait()
 
-    def best() -> Snapshot | None:
-        found = recent_snapshots(core, name) if name in core.config.models else ()
-        usable = (s for s in found if identity in (None, s.identity) and rank(s.record))
-        return max(usable, key=lambda s: (rank(s.record), s.record.rewound), default=None)
+    # Other nodes
 
-    if (instance := core.instances.get(name)) and instance.pool:
-        to_beat = rank(saved.record) if (saved := best()) else 0
-        await instance.pool.ask(SaveAsked(lambda record: rank(record) > to_beat))
-    found = best()
-    return (
-        node_transfer.send(core.store, found) if found and await core.store.verify(found) else None
-    )
+    async def export_snapshot(
+        self, name: str, identity: str | None, rank: Callable[[Record], int]
+    ) -> AsyncIterator[bytes] | None:
+        """The model's snapshot that ranks highest above 0, as a stream for another node."""
+        if name not in self._services.config.models:
+            return None
+        model = self._models[name]
+        running = model.process.cache if model.process else None
+        return await model.history.cache.export(model.as_run, running, identity, rank)
 
-
-async def import_snapshot(
-    core: Core, name: str, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
-) -> bool:
-    """Raises OSError and ValueError."""
-    model, began = core.as_run(name), time.monotonic()
-    if kept := await node_transfer.receive(core.store, model, chunks, is_forgotten):
-        core.store.announce(name, "fetched", kept, time.monotonic() - began)
-    return kept is not None
+    async def import_snapshot(
+        self, name: str, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
+    ) -> bool:
+        """Returns whether it is kept. Raises OSError and ValueError."""
+        model = self._models[name]
+        return await model.history.cache.receive(model.as_run, chunks, is_forgotten)

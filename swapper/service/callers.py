@@ -10,6 +10,7 @@ from swapper.config.sections import ApiKey, Role
 from swapper.config.types import Config
 from swapper.errors import ASK_AN_ADMIN
 from swapper.runtime import Call
+from swapper.system.clock import Clock
 from swapper.system.hashing import owner_for
 
 Json = dict[str, Any]
@@ -44,12 +45,20 @@ class Caller:
         self,
         model: str,
         route: str,
+        clock: Clock,
         conversation: Conversation | None = None,
         ttl: float | None = None,
     ) -> Call:
         """The record of one of its requests."""
         return Call(
-            model, route, self.owner, conversation, ttl, key_name=self.name, is_admins=self.is_admin
+            model,
+            route,
+            clock,
+            owner=self.owner,
+            key_name=self.name,
+            is_admins=self.is_admin,
+            conversation=conversation,
+            ttl=ttl,
         )
 
     def sees(self, description: Any, model: str) -> Any:

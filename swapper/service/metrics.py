@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -95,7 +96,7 @@ class Metrics(Collector):
                 counter.labels(model).inc(max(0, data[f"tokens_{kind}"]))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = self._runtime.view.status()
+        now = msgspec.to_builtins(self._runtime.status())
         models, devices = now["models"], now["memory"]
 
         def gauge(name: str, meaning: str, label: str, values: dict[str, Any]) -> GaugeMetricFamily:

@@ -1,6 +1,5 @@
 """Changing the config while swapper runs."""
 
-import time
 from dataclasses import replace
 
 import anyio
@@ -20,7 +19,7 @@ class Reloader:
     def __init__(self, runtime: Runtime, source: GuardedSource, names: Names) -> None:
         self._runtime, self._source, self._names = runtime, source, names
         self._busy = anyio.Lock()
-        self._scanned_at = time.monotonic()
+        self._scanned_at = runtime.clock.now()
         self._at_start, self._ollama = runtime.config.snapshot_settings, runtime.config.ollama
         runtime.events.listen(self._preload_after_pause)
 
@@ -51,7 +50,7 @@ class Reloader:
             if config.cluster != before.cluster:
                 warnings.append("A change of `cluster` takes effect when swapper restarts.")
                 config = replace(config, cluster=before.cluster)
-            warnings += runtime.commands.reconfigure(config)
+            warnings += runtime.reconfigure(config)
             self._names.profile = None
             warnings += await run_sync(self._source.remember_keys)
         for warning in warnings:
@@ -80,10 +79,10 @@ class Reloader:
 
     async def look_for_models(self, max_age: float = 0) -> None:
         """Scan the folders and stores. It is done on demand, so that disks can sleep."""
-        asked_at = time.monotonic()
+        asked_at = self._runtime.clock.now()
         async with self._busy:
             if self._scanned_at < asked_at - max_age:
-                self._scanned_at = time.monotonic()
+                self._scanned_at = self._runtime.clock.now()
                 config, notes, warnings = await run_sync(self._source.rescan)
                 for note in notes:
                     self._runtime.events.tell(note)
@@ -91,6 +90,6 @@ class Reloader:
                     self._runtime.events.warn(warning)
                 config = config and replace(config, cluster=self._runtime.config.cluster)
                 if config and config != self._runtime.config:
-                    self._runtime.commands.reconfigure(config)
+                    self._runtime.reconfigure(config)
                     self._runtime.events.tell(f"Models: {', '.join(config.models) or 'none'}")
-                    await self._runtime.commands.estimate_memory()
+                    await self._runtime.estimate_memory()

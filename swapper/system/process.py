@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,8 +126,8 @@ class Child:
     async def wait(self) -> int:
         return await self._process.wait()
 
-    async def read_output(self, on_lines: Callable[[str], None]) -> None:
-        """Hand over whole lines until the output ends."""
+    async def output(self) -> AsyncIterator[str]:
+        """Whole lines, until the output ends."""
         assert self._process.stdout
         unfinished = b""
         with contextlib.suppress(anyio.ClosedResourceError):
@@ -136,10 +136,14 @@ class Child:
                 if len(unfinished) > LONGEST_LINE:
                     lines, newline, unfinished = lines + newline + unfinished, b"\n", b""
                 if newline:
-                    on_lines(lines.decode(errors="replace") + "\n")
+                    yield lines.decode(errors="replace") + "\n"
                 await anyio.lowlevel.checkpoint()  # a flood must not hold the loop
         if unfinished:
-            on_lines(unfinished.decode(errors="replace") + "\n")
+            yield unfinished.decode(errors="replace") + "\n"
+
+    async def discard_output(self) -> None:
+        async for _ in self.output():
+            pass
 
     async def stop(self, grace: float | None = None, *, patience: float = 0) -> None:
         """Return once every process of the group has exited.
@@ -183,7 +187,7 @@ class Child:
             return False
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(helper.read_output, lambda lines: None)
+                tasks.start_soon(helper.discard_output)
                 code = await helper.wait()
                 tasks.cancel_scope.cancel()
             return code == 0

@@ -92,16 +92,3 @@ async def send(request: httpx.Request) -> httpx.Response:
             if not descriptors.ran_out(error):
                 raise
         await anyio.sleep(descriptors.PAUSE)  # no fault of the server's, and others will finish
-
-
-async def fetch(request: httpx.Request) -> httpx.Response:
-    async with contextlib.aclosing(await send(request)) as response:
-        await response.aread()
-    return response
-
-
-async def health(url: str, timeout: float, auth: dict[str, str] | None = None) -> int | None:
-    """The status that it answers with, if it does."""
-    with anyio.move_on_after(timeout), contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
-        return (await fetch(httpx.Request("GET", url, headers=auth))).status_code
-    return None

@@ -1,12 +1,12 @@
 """The recent past, kept from the event stream."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
 from swapper.telemetry.events import Event
+from swapper.telemetry.status import Totals
 
 KEPT_CHANGES = 2000
 AVERAGED_REPLIES = 20
@@ -21,8 +21,8 @@ def _no_totals() -> Counter[str]:
 
 
 class Activity:
-    def __init__(self, kept_requests: Callable[[], int]) -> None:
-        self._kept_requests = kept_requests
+    def __init__(self, kept_requests: int) -> None:
+        self.kept_requests = kept_requests
         self._requests: deque[Event] = deque()
         self.changes: deque[dict[str, Any]] = deque(maxlen=KEPT_CHANGES)  # of models' states
         self.totals = _no_totals()
@@ -38,7 +38,7 @@ class Activity:
             self.totals["faults"] += 1
         elif event.kind == "request":
             self._requests.append(event)
-            while len(self._requests) > self._kept_requests():
+            while len(self._requests) > self.kept_requests:
                 self._requests.popleft()
             counts = {name: data[name] or 0 for name in TOTALS}
             if data["error"]:
@@ -54,8 +54,8 @@ class Activity:
         recent = islice(reversed(self._requests), last)
         return [event.data for event in recent if owner in (None, event.owner)][::-1]
 
-    def totals_of(self, owner: str | None) -> dict[str, int]:
-        return dict(self.totals if owner is None else self._totals_of[owner])
+    def totals_of(self, owner: str | None) -> Totals:
+        return Totals(**(self.totals if owner is None else self._totals_of[owner]))
 
     def average_reply_seconds(self, model: str) -> float | None:
         times = self._reply_times.get(model)

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from swapper.system.clock import Clock
 
 Kind = Literal[
     "model", "request", "refusal", "snapshot", "pause", "output", "notice", "warning", "fault"
@@ -27,11 +28,12 @@ Listener = Callable[[Event], None]
 class Events:
     """Listeners are called at once, and so must never wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._listeners: list[Listener] = []
 
     def publish(self, kind: Kind, owner: str = "", /, **data: Any) -> None:
-        event = Event(kind, time.time(), data, owner)
+        event = Event(kind, self._clock.wall(), data, owner)
         for listener in self._listeners:
             try:
                 listener(event)

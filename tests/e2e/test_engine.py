@@ -17,7 +17,7 @@ from swapper.engines.llama import fit_params
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.memory_use import from_headers, read_files
 from swapper.engines.readiness import Readiness
-from swapper.system.process import Child, Watchdog
+from swapper.system.machine import ThisMachine
 from tests.support.servers import MODELS, ROOT, fake, free_port, llama, llama_command, user
 from tests.support.texts import prose
 
@@ -26,14 +26,16 @@ def with_server(command, folder, check):
     async def run():
         engine = engine_for(Model(cmd=split_command(command)))
         setup = Setup(free_port(), folder, snapshots=not engine.why_no_snapshots(), can_write=True)
-        launch = engine.plan(setup)
-        with contextlib.closing(Watchdog()) as guard:
+        start = engine.plan(setup)
+        with ThisMachine.guarded() as machine:
             async with contextlib.AsyncExitStack() as stack:
-                child = await Child.spawn(launch.command, guard)
+                child = await machine.spawn(start.launch.command)
                 stack.push_async_callback(child.close)
-                url = await Readiness().wait(launch.url, launch.health_path)
-                started = ReadyProcess(setup, launch, child.pid, url, 30, pytest.fail)
-                await check(await engine.connect(started))
+                url = await Readiness(machine).wait(start.launch)
+                silent = anyio.Event()
+                started = ReadyProcess(setup, start.launch, child.pid, url, 30, machine, silent)
+                await check(await start.connect(started))
+                assert not silent.is_set()
 
     anyio.run(run)
 

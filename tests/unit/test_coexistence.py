@@ -9,7 +9,7 @@ import yaml
 from swapper.config.problems import ConfigError
 from swapper.config.reader import load
 from swapper.config.schema import json_schema
-from swapper.runtime.model_specs import spec_of
+from swapper.runtime.specs import spec_of
 from tests.support.scheduling import Bench
 from tests.support.servers import ROOT
 

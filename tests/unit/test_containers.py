@@ -62,7 +62,7 @@ def test_variables_and_gpus_are_the_containers_own():
     ],
 )
 def test_the_flag_is_added_only_where_llama_server_gets_it(end, gets_flag):
-    command = engine_for(model(f"sudo docker run --name a {end}")).plan(SETUP).command
+    command = engine_for(model(f"sudo docker run --name a {end}")).plan(SETUP).launch.command
     assert command.argv[:5] == ["sudo", "docker", "run", "-v", "/cache/a b:/swapper-slots:z"]
     assert (command.argv[-2:] == ["--slot-save-path", "/swapper-slots"]) == gets_flag
     assert command.kill_argv == ["sudo", "docker", "kill", "a"]
@@ -73,7 +73,7 @@ def test_a_folders_name_stays_one_word_in_a_shell():
     argv = (
         engine_for(model(f"sh -c 'cd /; docker run {IMAGE} -m a | tee log'"))
         .plan(setup)
-        .command.argv
+        .launch.command.argv
     )
     assert split_command(argv[2])[4:6] == ("-v", "/it's $(here):/swapper-slots:z")
 
@@ -91,7 +91,9 @@ def test_a_folders_name_stays_one_word_in_a_shell():
     ],
 )
 def test_other_commands_are_left_as_they_are(command):
-    assert engine_for(model(command)).plan(SETUP).command.argv == list(split_command(command))
+    assert engine_for(model(command)).plan(SETUP).launch.command.argv == list(
+        split_command(command)
+    )
 
 
 def test_a_local_socket_is_not_another_machine():
@@ -102,4 +104,4 @@ def test_a_local_socket_is_not_another_machine():
 
 def test_a_containers_ram_cache_is_resized():
     plan = engine_for(model(f"docker run {IMAGE} -cram 99")).plan(Setup(1, spare_ram=3 * MIB))
-    assert plan.command.argv[-3:] == [IMAGE, "-cram", "3"]
+    assert plan.launch.command.argv[-3:] == [IMAGE, "-cram", "3"]

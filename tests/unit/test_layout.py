@@ -8,7 +8,7 @@ import pytest
 
 from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama import flags, output
-from swapper.runtime.calls import Progress, Result
+from swapper.runtime.requests.calls import Progress, Result
 from tests.support.servers import ROOT
 
 SOURCE = ROOT / "swapper"
@@ -28,7 +28,7 @@ def writers(holder, kind):
 
 
 def test_each_part_of_a_requests_record_has_one_writer():
-    assert writers("progress", Progress) == {"runtime/leases.py"}
+    assert writers("progress", Progress) == {"runtime/requests/leases.py"}
     assert writers("result", Result) == {"api/relay/downstream.py", "api/relay/sockets.py"}
 
 
@@ -44,7 +44,7 @@ EXCEPTIONS = {"cli/main.py": {"--gpu-layers", "--model", "-m"}, "cli/service.py"
 EXCEPTIONS["cli/connect.py"] = {'". Choose another with --model NAME.'}
 EXCEPTIONS["cli/own_server.py"] = {"-m"}
 EXCEPTIONS["cli/recipes.py"] = {"--model"}
-EXCEPTIONS["runtime/sizing.py"] = {"--gpu-layers"}
+EXCEPTIONS["runtime/models/sizing.py"] = {"--gpu-layers"}
 # The flags of any program whose values are kept out of logs.
 EXCEPTIONS["config/secrets.py"] = {"--api[-_]key|--hf[-_]token|-hft|--token|--password"}
 # Routes that clients call on swapper too.

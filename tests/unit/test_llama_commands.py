@@ -75,7 +75,7 @@ def test_the_ram_caches_size(flags, room, size):
 )
 def test_only_llama_servers_ram_cache_is_resized(command, run):
     plan = engine_for(model(command)).plan(Setup(1, spare_ram=3 * MIB))
-    assert plan.command.argv == list(split_command(run))
+    assert plan.launch.command.argv == list(split_command(run))
 
 
 def test_flags_that_became_one_get_one_replacement():

@@ -1,6 +1,8 @@
 """What is made of replies that a healthy llama-server of these builds never gives."""
 
+import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anyio
 import httpx
@@ -14,16 +16,19 @@ from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.probe import SnapshotProbe, probe
 from swapper.engines.readiness import Readiness
+from swapper.system.machine import ThisMachine
 
 URL = "http://127.0.0.1:1"
 PROPS = {"total_slots": 2, "default_generation_settings": {"n_ctx": 100}}
 pytestmark = pytest.mark.respx(base_url=URL)
 
 
-def client(on_silence=pytest.fail):
-    return LlamaClient(
-        ReadyProcess(None, None, 0, URL, 1, on_silence), {"authorization": "Bearer k"}
-    )
+MACHINE = ThisMachine(watchdog=None)
+
+
+def client(fell_silent=None):
+    started = ReadyProcess(None, None, 0, URL, 1, MACHINE, fell_silent)
+    return LlamaClient(started, {"authorization": "Bearer k"})
 
 
 def probed(command):
@@ -50,10 +55,10 @@ def test_a_failed_call_says_what_the_server_did(respx_mock, reply, ending):
 @pytest.mark.parametrize(("error", "silences"), [(httpx.ReadTimeout, 1), (httpx.ReadError, 0)])
 def test_only_silence_is_reported_as_a_hang(respx_mock, error, silences):
     respx_mock.get("/slots").mock(side_effect=error)
-    heard = []
+    fell_silent = asyncio.Event()
     with pytest.raises(EngineError) as failed:
-        anyio.run(client(lambda: heard.append(1)).look)
-    assert (failed.value.status, len(heard)) == (0, silences)
+        anyio.run(client(fell_silent).look)
+    assert (failed.value.status, fell_silent.is_set()) == (0, silences)
 
 
 OTHERS = {
@@ -106,4 +111,5 @@ def test_slot_routes_that_are_refused_turn_snapshots_off(respx_mock, tmp_path, s
 def test_a_server_is_ready_only_once_it_answers_200(respx_mock):
     replies = [httpx.ConnectError, httpx.Response(503), httpx.Response(200)]
     route = respx_mock.get("/health").mock(side_effect=replies)
-    assert (anyio.run(Readiness().wait, URL, "/health"), route.call_count) == (URL, 3)
+    launch = SimpleNamespace(url=URL, health_path="/health", key=None)
+    assert (anyio.run(Readiness(MACHINE).wait, launch), route.call_count) == (URL, 3)

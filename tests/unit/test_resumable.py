@@ -3,11 +3,12 @@
 import anyio
 
 from swapper.api.relay import resumable
-from swapper.runtime.calls import Call
+from swapper.runtime.requests.calls import Call
+from swapper.system.clock import Clock
 
 
 async def finished(kept, name, size):
-    stream = kept.open(name, Call("a", "/"), print)
+    stream = kept.open(name, Call("a", "/", Clock()))
     stream.has_client = False
     await stream.recording(None)({"body": bytes(size)})
     stream.finish()
@@ -16,7 +17,7 @@ async def finished(kept, name, size):
 
 def test_a_long_stream_keeps_its_end():
     async def read():
-        stream = await finished(resumable.Streams(), "a", resumable.KEPT_BYTES + 10)
+        stream = await finished(resumable.Streams(Clock()), "a", resumable.KEPT_BYTES + 10)
         return [[len(piece) async for piece in stream.follow(offset)] for offset in (9, 10)]
 
     assert anyio.run(read) == [[], [resumable.KEPT_BYTES]]
@@ -26,8 +27,8 @@ def test_finished_streams_go_by_age_and_by_size(monkeypatch):
     monkeypatch.setattr(resumable, "FINISHED_BYTES", 25)
 
     async def names_kept(ages):
-        kept = resumable.Streams()
-        kept.open("running", Call("a", "/"), print)
+        kept = resumable.Streams(Clock())
+        kept.open("running", Call("a", "/", Clock()))
         for name, age in ages.items():
             (await finished(kept, name, 10)).completed_at -= age
         return set(kept.of(""))

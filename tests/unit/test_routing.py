@@ -10,7 +10,8 @@ from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import Candidate, RoutingRequest, choose, source
 from swapper.cluster.state import Member, NodeState, Offer
 from swapper.config.sections import Cluster
-from swapper.runtime.calls import Call, Progress
+from swapper.runtime.requests.calls import Call, Progress
+from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
@@ -110,10 +111,13 @@ def test_hashes_find_the_last_turn_and_a_shared_system_prompt_for_one_key_only()
 
 @pytest.mark.parametrize(("reported", "unreported"), [({}, 1), ({"batch": 1}, 1), ({"": 1}, 0)])
 def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unreported):
-    calls = [Call(name, "/", progress=Progress(node="far")) for name in "ab"]
+    calls = [Call(name, "/", Clock(), progress=Progress(node="far")) for name in "ab"]
     settings = Cluster(name="entry", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
-    view, commands = SimpleNamespace(calls=calls), SimpleNamespace(withhold=lambda covers: None)
-    entry = Node(SimpleNamespace(view=view, commands=commands, events=Events()), settings)
+    view, sessions = SimpleNamespace(calls=calls), SimpleNamespace(withhold=lambda covers: None)
+    entry = Node(
+        SimpleNamespace(view=view, sessions=sessions, clock=Clock(), events=Events(Clock())),
+        settings,
+    )
     state = NodeState("far", "", models={"a": Offer(open=reported)})
     entry.membership.members["far"] = Member(state, time.monotonic(), sent={})
     assert [other.sent for other in entry.others("a")] == [unreported]

@@ -1,6 +1,7 @@
 """What a release has stored must open in every later one. These samples are never edited."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 
@@ -14,6 +15,7 @@ from swapper.models import mentions, pulled
 from swapper.models.claims import Claimant
 from swapper.models.name_book import NameBook
 from swapper.runtime.pauses import Pauses
+from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
 
 NAME, OTHER_NAME = "0123456789abcdef", "fedcba9876543210"
@@ -93,7 +95,7 @@ def test_pause_version_1(tmp_path, monkeypatch):
     (tmp_path / "swapper/pauses").mkdir(parents=True)
     note = tmp_path / "swapper/pauses/c6558fa91f43f8bbd850509eb93b301c.json"
     note.write_text('{"version":1,"until":4102444800.5}')
-    pauses = Pauses(Events(), lambda event: None)
+    pauses = Pauses(Events(Clock()), Clock(), SimpleNamespace(pause=lambda until: None))
     anyio.run(pauses.open, "/etc/swapper/config.yaml")
     assert pauses.current.until == 4102444800.5
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from swapper.system import transport
+from swapper.system.machine import ThisMachine
 
 HEAD = b"HTTP/1.1 413 Too Large\r\n"
 
@@ -33,7 +34,9 @@ def ask(request, threads):
 
 
 def fetch(request):
-    return anyio.run(transport.fetch, request, backend_options={"use_uvloop": True})
+    return anyio.run(
+        ThisMachine(watchdog=None).fetch, request, backend_options={"use_uvloop": True}
+    )
 
 
 def reset_after(data):
@@ -84,7 +87,7 @@ def test_a_request_that_is_cancelled_at_any_step_leaves_no_connection(host):
     async def cancel_at_each_step(url):
         for steps in [*range(30)] * 3:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(transport.fetch, httpx.Request("GET", url))
+                tasks.start_soon(ThisMachine(watchdog=None).fetch, httpx.Request("GET", url))
                 for _ in range(steps):
                     await anyio.lowlevel.checkpoint()
                 tasks.cancel_scope.cancel()

@@ -16,12 +16,12 @@ async def needs_chat(outbound: Outbound, lease: Lease | None) -> bool:
     """Whether it is sent as the chat request that its dialect makes of it."""
     if not (outbound.chat and outbound.dialect and outbound.dialect.pins_by_chat):
         return outbound.chat is not None
-    return bool(lease and lease.is_planned and not await lease.server.takes_extra_params())
+    return bool(lease and lease.must_pin and not await lease.server.takes_extra_params())
 
 
 async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None) -> bytes:
     """With `begun`, it asks for the rest of that reply."""
-    api, server, fields = api_of(path), lease.server, lease.fields
+    api, server, fields = api_of(path), lease.server, lease.body_fields
     if not server.capabilities:
         return body.encode(fields)
     if is_unusual(api.roles(body)) and (refused := await server.refused_orders()):
@@ -30,7 +30,7 @@ async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None) -> b
         reasoning, text = begun.rewind()
         begun.continue_after(sent := await _count(server, reasoning + text))
         body = api.continued(body, reasoning, text) if reasoning or text else body
-        asks = lease.call and lease.call.conversation
+        asks = lease.call.conversation
         if limit := (asks and asks.max_tokens) or server.capabilities.longest_reply:
             left = max(1, limit - sent)
             body, fields = Body(body.fields | {"max_tokens": left}), {**fields, "n_predict": left}

@@ -1,6 +1,5 @@
 """A request in a cluster: it goes to the best node, and to another if that one fails it unbegun."""
 
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -126,7 +125,9 @@ class ClusterRelay(Relay):
             name, request.path, call.owner, model, key_name=call.key_name, role=role
         )
         sign, receipt = partial(node.auth.sign, given), node.auth.receipt(given)
-        target = Target(member.state.url, {}, CONNECT_TIMEOUT, sign=sign, receipt=receipt)
+        target = Target(
+            self._runtime.machine, member.state.url, {}, CONNECT_TIMEOUT, sign=sign, receipt=receipt
+        )
         self._runtime.requests.bypass(self._call, name)
         exchange = Exchange(forwarded.request, target, down)
         cause, refusal = "it stopped answering", None
@@ -154,5 +155,5 @@ class ClusterRelay(Relay):
             raise _copy_of(refusal)
         if not cause:
             return await exchange.finish()
-        member.failed_at = time.monotonic()
+        member.failed_at = self._runtime.clock.now()
         raise Refusal("node_failed", f'Node "{name}" failed this request: {cause}.')

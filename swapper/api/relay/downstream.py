@@ -1,6 +1,5 @@
 """The reply to one client, and how it can fail at each stage without looking complete."""
 
-import time
 from collections.abc import Callable
 
 from starlette.types import Send
@@ -34,7 +33,7 @@ class Downstream:
         self.is_stream = False
 
     def seconds(self) -> tuple[float, float]:
-        return time.monotonic() - self.call.arrived_at, sum(self.call.waits().values())
+        return self.call.age, sum(self.call.waits().values())
 
     async def keep_alive(self, data: bytes) -> None:
         if not self.started:
@@ -50,7 +49,7 @@ class Downstream:
 
     async def begin(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         """After keep-alives it is too late for headers, so swapper's own go in a comment."""
-        self.relaying, self._result.first_byte_at = True, time.monotonic()
+        self.relaying, self._result.first_byte_at = True, self.call.clock.now()
         if not self.started:
             await self._start(status, [*headers, *self._report()], is_stream=is_stream)
         elif not is_stream:
@@ -59,12 +58,12 @@ class Downstream:
             await self._body(b"".join(b": %s: %s\n" % pair for pair in self._report()) + b"\n")
 
     async def write(self, data: bytes) -> None:
-        self.moved_at, self.is_held_back = time.monotonic(), False
+        self.moved_at, self.is_held_back = self.call.clock.now(), False
         await self._body(data)
 
     def hold_back(self, *, is_moving: bool) -> None:
         """A reply that waits for its turn is not stalled."""
-        self.moved_at, self.is_held_back = time.monotonic() if is_moving else None, True
+        self.moved_at, self.is_held_back = self.call.clock.now() if is_moving else None, True
 
     def note_server_error(self, error: Json, message: str, *, is_event: bool) -> None:
         self._result.message = message

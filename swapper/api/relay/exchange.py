@@ -24,7 +24,6 @@ from swapper.api.relay.reply import Reply
 from swapper.cache.conversations import Outcome
 from swapper.cluster import node_auth
 from swapper.errors import Refusal
-from swapper.system import transport
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization te trailer upgrade "
@@ -107,7 +106,7 @@ class Exchange:
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         with anyio.move_on_after((timeout := self._target.header_timeout) or None):
-            return await transport.send(request)
+            return await self._target.machine.send(request)
         raise ReplyFailed(f"no reply began in {timeout:g} s (timeouts.responseHeader)")
 
     async def _check_node(self, response: httpx.Response) -> None:
@@ -143,7 +142,7 @@ class Exchange:
         dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
         dropped |= set() if target.may_keep_streams else {resumable.HEADER}
         headers = [(name, value) for name, value in outbound.headers if name not in dropped]
-        if lease and lease.server.capabilities:  # which would refuse, say, a browser's cookies
+        if target.is_llama:  # which would refuse, say, a browser's cookies
             headers = [pair for pair in headers if sum(map(len, pair)) < _LONGEST_HEADER]
         headers += [(name.encode(), value.encode()) for name, value in own.items()]
         query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
@@ -245,7 +244,7 @@ class Exchange:
 
     def _check_overflow(self) -> None:
         lease, error = self._target.lease, self._reader.error
-        if not (error and lease) or lease.is_alone:
+        if not (error and lease) or lease.runs_alone:
             return
         has_overflowed = lease.server.has_overflowed(str(error["message"]))
         if has_overflowed and (not self._down.relaying or self._can_continue()):

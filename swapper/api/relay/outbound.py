@@ -21,7 +21,8 @@ from swapper.config.types import Config
 from swapper.engines import settings
 from swapper.engines.capabilities import Ability
 from swapper.engines.settings import Setting
-from swapper.runtime import Lease
+from swapper.runtime import Lease, Runtime, Served
+from swapper.system.machine import Machine
 
 # llama-server's other routes for audio and for embeddings empty their slot when they end.
 _TAKE_ANY_SLOT = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/systemone")
@@ -95,39 +96,65 @@ class Outbound:
 
 @dataclass(frozen=True)
 class Target:
+    machine: Machine
     url: str
     auth: dict[str, str]  # replaces the client's credentials, if not empty
     connect_timeout: float = 30
     header_timeout: float = 0
     may_keep_streams: bool = False  # else it is not told a stream's name
-    lease: Lease | None = None
+    served: Served | None = None  # if it is a model of this machine
     sign: Callable[[str, bytes, Iterable[bytes]], str] | None = None  # method, query and body
     receipt: str | None = None  # what another node must answer with, to show that it is one
     own_names: tuple[str, ...] = ()  # that it may give as `model`, and clients can't ask for
     redact: Callable[[str], str] = str
 
     @classmethod
-    def of_lease(cls, lease: Lease, config: Config) -> "Target":
-        timeouts, server = lease.model.timeouts, lease.server
+    def of_model(cls, served: Served, config: Config) -> "Target":
+        timeouts, server = served.model.timeouts, served.server
         # Without keys of swapper's own, the command's key is what guards its server.
         needs_clients_key = server.access.has_own_key and not config.api_keys
         auth = {} if needs_clients_key else server.access.auth
         is_unshared = not server.shares_streams and len(config.api_keys) < 2
         waits = timeouts.connect, timeouts.response_header or 0
-        names = (server.name_in_replies, lease.model.use_model_name) if server.capabilities else ()
-        own = tuple(n for n in names if n and lease.model.id not in (n, config.aliases.get(n)))
+        names = (server.name_in_replies, served.model.use_model_name) if server.capabilities else ()
+        own = tuple(n for n in names if n and served.model.id not in (n, config.aliases.get(n)))
         return cls(
-            server.url, auth, *waits, is_unshared, lease, own_names=own, redact=config.redact
+            server.machine,
+            server.url,
+            auth,
+            *waits,
+            is_unshared,
+            served,
+            own_names=own,
+            redact=config.redact,
         )
 
     @classmethod
-    def of_peer(cls, peer: Peer, config: Config) -> "Target":
+    def of_peer(cls, peer: Peer, runtime: Runtime) -> "Target":
+        config = runtime.config
         key, wait = peer.api_key, peer.timeouts.response_header
         auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
         wait, is_unshared = 60 if wait is None else wait, len(config.api_keys) < 2
-        return cls(peer.proxy, auth, peer.timeouts.connect, wait, is_unshared, redact=config.redact)
+        return cls(
+            runtime.machine,
+            peer.proxy,
+            auth,
+            peer.timeouts.connect,
+            wait,
+            is_unshared,
+            redact=config.redact,
+        )
+
+    @property
+    def lease(self) -> Lease | None:
+        """None for a request that only watches the model, or that goes elsewhere."""
+        return self.served if isinstance(self.served, Lease) else None
+
+    @property
+    def is_llama(self) -> bool:
+        return self.served is not None and self.served.server.capabilities is not None
 
     @property
     def is_known(self) -> bool:
         """Whether it is known to write a whole reply, and the end of a stream, at once."""
-        return bool(self.receipt or (self.lease and self.lease.server.capabilities))
+        return bool(self.receipt or self.is_llama)

@@ -5,7 +5,6 @@ It is one raw ASGI response because nothing else cancels a handler whose client 
 
 import contextlib
 import math
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
@@ -42,8 +41,7 @@ class Relay:
     ) -> None:
         self._runtime, self._streams, self._call = runtime, streams, call
         self._outbound, self._peer, self._is_poll = outbound, peer, outbound.is_poll
-        self._refusal: Refusal | None = None
-        self._work = anyio.CancelScope()
+        self._client = anyio.CancelScope()  # cancelled when it leaves
         self._stream: Stream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,7 +49,7 @@ class Relay:
         if name is None or self._is_resumable() is False:
             await self._relay(receive, self._downstream(send))
             return
-        self._stream = streams.open(name, self._call, self._interrupt)
+        self._stream = streams.open(name, self._call)
         down = self._downstream(self._stream.recording(send))
         try:
             await self._relay(receive, down)
@@ -73,34 +71,31 @@ class Relay:
         return model.capabilities.resumes_streams
 
     async def _relay(self, receive: Receive, down: Downstream) -> None:
+        interruption = self._call.interruption
         with contextlib.ExitStack() as tracked:
             track = self._runtime.requests.track
-            tracked.enter_context(track(self._call, self._interrupt, publish=not self._is_poll))
+            tracked.enter_context(track(self._call, publish=not self._is_poll))
             async with anyio.create_task_group() as tasks:
                 watching, timing = anyio.CancelScope(), anyio.CancelScope()
                 tasks.start_soon(_within, watching, partial(self._notice_disconnect, receive, down))
                 tasks.start_soon(_within, timing, partial(self._keep_time, down))
-                with self._work:
+                with self._client, interruption.scope():
                     try:
                         await self._answer(down)
                     except Refusal as refusal:
                         # Its traceback would make a reference cycle, and keep the body in memory.
-                        self._refusal = refusal.with_traceback(None)
+                        interruption.refusal = refusal.with_traceback(None)
                         refusal.__context__ = None
                     except Exception as error:
                         fault = self._runtime.events.fault("relaying a request", error)
-                        self._refusal = internal_error(fault)
+                        interruption.refusal = internal_error(fault)
                 if down.ended:  # its client may ask again before these tasks have ended
                     tracked.close()
                 watching.cancel()
                 timing.cancel()
-            if self._refusal:
+            if interruption.refusal:
                 with anyio.move_on_after(ERROR_DELIVERY_TIMEOUT):
-                    await down.fail(self._refusal)
-
-    def _interrupt(self, refusal: Refusal) -> None:
-        self._refusal = refusal
-        self._work.cancel()
+                    await down.fail(interruption.refusal)
 
     async def _notice_disconnect(self, receive: Receive, down: Downstream) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -110,7 +105,7 @@ class Relay:
         goes_on = self._stream and self._stream.is_listed and self._is_resumable()
         if not down.ended and not goes_on:
             down.note(None, None if down.is_complete else "client_left")
-            self._work.cancel()
+            self._client.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
         dialect = self._outbound.dialect if self._outbound.wants_stream else None
@@ -119,10 +114,10 @@ class Relay:
             await self._keep_alive(down, dialect)
         while True:
             config = self._runtime.config
-            still_for = time.monotonic() - down.moved_at if down.moved_at else 0
+            still_for = self._runtime.clock.now() - down.moved_at if down.moved_at else 0
             if still_for >= (limit := config.stall_timeout or math.inf):
                 message = f"The reply made no progress for {limit:g} s. See stallTimeout."
-                self._interrupt(Refusal("stream_stalled", message))
+                self._call.interruption.interrupt(Refusal("stream_stalled", message))
                 return
             gap = min(config.keep_alive_after, LONGEST_KEEP_ALIVE_GAP) if dialect else 0
             await anyio.sleep(min(limit - still_for, gap or math.inf))
@@ -148,7 +143,7 @@ class Relay:
         # It must wake in time to start watching for a stall, too.
         gap = min(patience, LONGEST_KEEP_ALIVE_GAP, config.stall_timeout or patience)
         while not down.relaying:
-            left = patience - (time.monotonic() - self._call.arrived_at)
+            left = patience - (self._call.age)
             if left <= 0:
                 down.reply_id = reply_id
                 await down.keep_alive(sign_of_life)
@@ -158,9 +153,9 @@ class Relay:
     async def _answer(self, down: Downstream) -> None:
         runtime = self._runtime
         if self._peer:
-            target = Target.of_peer(self._peer, runtime.config)
+            target = Target.of_peer(self._peer, runtime)
         elif self._is_poll:
-            target = Target.of_lease(runtime.requests.peek(self._call.model), runtime.config)
+            target = Target.of_model(runtime.requests.peek(self._call.model), runtime.config)
         else:
             return await (await self._pass_leased(down)).finish()
         runtime.requests.bypass(self._call)
@@ -178,7 +173,7 @@ class Relay:
                 lease: Lease | None = first
                 while lease:
                     self._granted()
-                    target = Target.of_lease(lease, self._runtime.config)
+                    target = Target.of_model(lease, self._runtime.config)
                     exchange = Exchange(self._outbound, target, down, begun)
                     try:
                         await exchange.run()
@@ -191,7 +186,7 @@ class Relay:
                         down.hold_back(is_moving=False)
                         lease = await requests.run_alone(lease)
                     except ReplyFailed as cut:
-                        failure, lease = await lease.wait_for_failure(), None
+                        failure, lease = await lease.find_failure(), None
                         if down.relaying or tried_before or (cut.reached and not failure):
                             raise self._broken(cut, failure) from None
                         tried_before = True

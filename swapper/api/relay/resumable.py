@@ -5,8 +5,7 @@ does the same itself: so the reply counts as running, belongs to one key, and ou
 """
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextvars import Context
 from typing import Any
 
@@ -17,6 +16,7 @@ from swapper.cache.records import ToForget
 from swapper.config.units import MIB
 from swapper.errors import Refusal
 from swapper.runtime import Call
+from swapper.system.clock import Clock
 
 HEADER = b"x-conversation-id"
 KEPT_BYTES, KEPT_SECONDS = 4 * MIB, 300  # of one stream, as in llama-server
@@ -24,14 +24,14 @@ FINISHED_BYTES, FINISHED_COUNT = 64 * MIB, 1000  # of all those that have ended
 
 
 class Stream:
-    def __init__(self, name: str, call: Call, interrupt: Callable[[Refusal], None]) -> None:
+    def __init__(self, name: str, call: Call) -> None:
         self.name, self.owner = name, call.owner
-        self._interrupt: Callable[[Refusal], None] | None = interrupt
+        self._clock = call.clock
         self.call: Call | None = call  # until it ends
         self.session = call.conversation.session if call.conversation else None
         self.conversation: str | None = None  # as far as it is known
         self.begun_at = call.started  # that conversation
-        self.started_at, self.completed_at = int(time.time()), 0
+        self.started_at, self.completed_at = int(self._clock.wall()), 0
         self.data, self.dropped = bytearray(), 0  # its end, and the bytes before that
         self.is_listed = True
         self.has_client = True
@@ -64,13 +64,15 @@ class Stream:
 
     def finish(self) -> None:
         self._note_grant()
-        self.completed_at = int(time.time())
-        self.call = self._interrupt = None  # they hold the whole request
+        self.completed_at = int(self._clock.wall())
+        self.call = None  # it holds the whole request
         self._wake_readers()
 
     def stop(self) -> None:
-        if self._interrupt:
-            self._interrupt(Refusal("cancelled", "The reply was stopped by its client."))
+        if self.call:
+            self.call.interruption.interrupt(
+                Refusal("cancelled", "The reply was stopped by its client.")
+            )
 
     async def follow(self, offset: int) -> AsyncIterator[bytes]:
         """It ends early, and so without the last event, for a reader that has fallen behind."""
@@ -96,16 +98,17 @@ class Stream:
 
 
 class Streams:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._streams: dict[tuple[str, str], Stream] = {}  # by owner and name; the oldest first
         self._timer: asyncio.TimerHandle | None = None
 
-    def open(self, name: str, call: Call, interrupt: Callable[[Refusal], None]) -> Stream:
+    def open(self, name: str, call: Call) -> Stream:
         """A conversation has one stream at a time."""
         self._expire()
         if earlier := self._streams.get((call.owner, name)):
             self.drop(earlier)
-        stream = self._streams[call.owner, name] = Stream(name, call, interrupt)
+        stream = self._streams[call.owner, name] = Stream(name, call)
         if self._timer is None:
             self._keep_expiring()
         return stream
@@ -138,7 +141,7 @@ class Streams:
     def _expire(self) -> None:
         finished = [stream for stream in self._streams.values() if stream.call is None]
         finished.sort(key=lambda stream: stream.completed_at, reverse=True)
-        size, oldest = 0, time.time() - KEPT_SECONDS
+        size, oldest = 0, self._clock.wall() - KEPT_SECONDS
         for count, stream in enumerate(finished, start=1):
             size += len(stream.data)
             if stream.completed_at < oldest or size > FINISHED_BYTES or count > FINISHED_COUNT:

@@ -70,7 +70,9 @@ async def load_model(request: Request) -> Response:
         await runtime.commands.resize(model, size, reset=asked.reset)
     else:
         await runtime.commands.load(model)
-    return json_response(next(m for m in runtime.view.status()["models"] if m["id"] == model.id))
+    return json_response(
+        next(m for m in msgspec.to_builtins(runtime.status())["models"] if m["id"] == model.id)
+    )
 
 
 async def unload_model(request: Request) -> Response:

@@ -1,6 +1,5 @@
 """The dashboard's files and its live feed, and /metrics."""
 
-import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
@@ -71,7 +70,7 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
     requests = activity.requests(caller.only_owner, max(0, count - seen.requests))
     requests = [caller.sees_request(record) for record in requests]
     update = {"status": context.status(caller), "requests": requests, "changes": changes}
-    return update, Seen(count, time.time())
+    return update, Seen(count, context.runtime.clock.wall())
 
 
 @open_to("user")
@@ -102,7 +101,7 @@ async def live(request: Request) -> Response:
                 news.set()
 
         with runtime.events.listening(on_event):
-            while not runtime.view.has_shut_down:
+            while not runtime.commands.has_shut_down:
                 news = anyio.Event()
                 update, seen = await _update(context, caller_of(request), seen)
                 yield sse.event(update)

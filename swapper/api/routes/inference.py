@@ -185,7 +185,7 @@ async def relay(request: Request, outbound: Outbound, target: Model | PeerModel)
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
         caller = caller_of(request)
-        call = caller.call(target.id, outbound.path)
+        call = caller.call(target.id, outbound.path, runtime.clock)
         return Relay(runtime, streams, call, outbound, target.peer)
     if outbound.is_poll and not (model := runtime.view.model(target.id)).is_serving:
         if outbound.path == "/props" and model.capabilities:
@@ -202,7 +202,9 @@ async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
     conversation = await off_loop(request, outbound.read_conversation)
-    return caller_of(request).call(model.id, outbound.path, conversation, outbound.ttl)
+    return caller_of(request).call(
+        model.id, outbound.path, runtime_of(request).clock, conversation, outbound.ttl
+    )
 
 
 routes = [Route(path, infer, methods=["POST"]) for path in POST_PATHS]

@@ -31,7 +31,7 @@ async def follow(
 
     with runtime.events.listening(on_event):
         yield first()
-        while not runtime.view.has_shut_down:
+        while not runtime.commands.has_shut_down:
             with anyio.move_on_after(IDLE_CHECK):
                 await news.wait()
             batch, size, news = b"".join(unsent), 0, anyio.Event()

@@ -58,11 +58,12 @@ async def cancel(request: Request) -> Response:
     text = request.path_params["number"]
     number = int(text) if text.isdecimal() and len(text) < 19 else 0
     refusal = Refusal("cancelled", "The request was cancelled by an operator.")
-    requests = runtime_of(request).requests
-    if requests.owner_of(number) not in (None, caller_of(request).owner):
-        check_is_admin(request, "Cancelling another key's request")
-    if not requests.interrupt(number, refusal):
+    call = runtime_of(request).requests.find(number)
+    if call is None:
         raise Refusal("not_found", f"No request {quote(text)} is open. See /api/status.")
+    if call.owner != caller_of(request).owner:
+        check_is_admin(request, "Cancelling another key's request")
+    call.interruption.interrupt(refusal)
     return json_response({"msg": "ok"})
 
 

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-import time
 
+import msgspec
 from anyio.to_thread import run_sync
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -84,11 +84,13 @@ async def tags(request: Request) -> Response:
 @open_to("user")
 async def loaded(request: Request) -> Response:
     context, models = context_of(request), []
-    for status in context.runtime.view.status()["models"]:
+    for status in msgspec.to_builtins(context.runtime.status())["models"]:
         is_own = context.names.may_reach(caller_of(request), status["id"])
         if is_own and status["state"] in ("ready", "draining"):
             name, memory = status["id"], status["memory"]
-            expires = time.time() + min(FOREVER, context.runtime.view.model(name).stays_for)
+            expires = context.runtime.clock.wall() + min(
+                FOREVER, context.runtime.view.model(name).stays_for
+            )
             on_gpus = sum(size for device, size in memory.items() if device != HOST)
             _, about = await _model_behind(context, name)
             # The `ollama` command shows their ratio as the share that runs on the GPU.

@@ -168,7 +168,7 @@ async def _events(context: Context, caller: Caller) -> AsyncIterator[bytes]:
     context.pulls.listeners.append(pulls)
     try:
         with runtime.events.listening(on_event):
-            while not runtime.view.has_shut_down:
+            while not runtime.commands.has_shut_down:
                 batch, news = b"".join([*unsent, *changes()]), anyio.Event()
                 unsent.clear()
                 if batch:
@@ -209,8 +209,7 @@ async def props(request: Request) -> ASGIApp:
 async def page_file(request: Request) -> Response:
     if not (path := request.scope["path"].removeprefix(CHAT_PAGE)):
         return RedirectResponse(f".{CHAT_PAGE}/", 302)
-    commands = context_of(request).runtime.commands
-    reply = await commands.chat_page(path, "gzip")
+    reply = await context_of(request).runtime.chat_page.get(path, "gzip")
     if not reply.is_success:
         cause = (
             "This build of llama-server has no chat page"

@@ -1,7 +1,6 @@
 """Listing and forgetting cached conversations."""
 
 import shlex
-import time
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -34,10 +33,11 @@ def _meant(request: Request) -> list[Caller]:
 
 @open_to("user")
 async def list_sessions(request: Request) -> Response:
-    view, own = runtime_of(request).view, caller_of(request).owner
+    sessions = runtime_of(request).sessions
+    own = caller_of(request).owner
     limit = count_in_query(request, "limit") or None
     owners = (key.owner for key in _meant(request))
-    found = [s for o in owners for s in view.sessions(o, with_text=o == own, limit=limit)]
+    found = [s for o in owners for s in sessions.of(o, with_text=o == own, limit=limit)]
     return json_response({"sessions": found})
 
 
@@ -57,7 +57,7 @@ async def forget_sessions(request: Request) -> Response:
 
     replies = []
     if context.node and not token_of(request):
-        asked_at = time.time()
+        asked_at = context.runtime.clock.wall()
         for key in meant:
             replies += await context.node.forget(key.owner, key.role, name)
         await context.node.note_forgetting(set(filter(is_meant, {*own, ""})), name, asked_at)
@@ -88,7 +88,7 @@ async def _forget_here(request: Request, to_forget: ToForget) -> Forgotten:
     is_admin = caller_of(request).is_admin
     context.streams.forget(to_forget)
     try:
-        ids, left = await runtime.commands.forget(to_forget)
+        ids, left = await runtime.sessions.forget(to_forget)
     except OSError as error:
         cause = f"{error.filename} is still there ({error.strerror})"
         message = f"Not everything was forgotten: {cause}. Mend that, and try again."

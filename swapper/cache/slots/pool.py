@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import time
 from typing import Any
 
 import anyio
@@ -15,13 +14,20 @@ from swapper.cache.slots.state import SlotRequest
 from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.engines.capabilities import EngineError, Slots
 from swapper.errors import Refusal, internal_error
+from swapper.system.clock import Clock
 from swapper.telemetry.jobs import Jobs
 
 
 class SlotPool:
     def __init__(
-        self, scheduler: SlotScheduler, server: Slots, mover: SnapshotMover | None, jobs: Jobs
+        self,
+        scheduler: SlotScheduler,
+        server: Slots,
+        mover: SnapshotMover | None,
+        jobs: Jobs,
+        clock: Clock,
     ) -> None:
+        self._clock = clock
         self.scheduler, self._server, self._mover = scheduler, server, mover
         self._jobs, self._events = jobs, jobs.events
         self._answers: dict[int, asyncio.Future[Any]] = {}  # by request number, or an event's id
@@ -51,7 +57,7 @@ class SlotPool:
         self.tell(m.Closed(ServerGone()))
 
     def tell(self, event: m.Event) -> None:
-        for action in self.scheduler.handle(event, time.monotonic()):
+        for action in self.scheduler.handle(event, self._clock.now()):
             match action:
                 case m.Granted(grant):
                     self._answer(grant.request.number, grant)
@@ -76,7 +82,9 @@ class SlotPool:
                 if work:
                     self.tell(await self._try(work))
                     continue
-                with anyio.move_on_after(self.scheduler.next_deadline() - time.monotonic() + 0.002):
+                with anyio.move_on_after(
+                    self.scheduler.next_deadline() - self._clock.now() + 0.002
+                ):
                     await self._wake.wait()
                 self.tell(m.TimePassed())
         except anyio.get_cancelled_exc_class():

@@ -1,7 +1,5 @@
 """Moving caches between one server's slots and the snapshot store, and timing that."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -34,7 +32,7 @@ class SnapshotMover:
     identity: str
     origin: Origin
     stats: CacheStats
-    has_rival: Callable[[], bool]  # whether another model could need this one's place
+    has_rival: bool = False  # whether another model could need this one's place
     reaches_ram: bool = True  # until a save shows that it doesn't, as in some containers
 
     @property
@@ -52,7 +50,7 @@ class SnapshotMover:
 
     def gains_by_saving_ahead(self) -> bool:
         """On the disk, it would write every turn of a conversation."""
-        return self.fits_in_ram(0) and self.can_write() and self.has_rival()
+        return self.fits_in_ram(0) and self.can_write() and self.has_rival
 
     def near(self, scope: Scope, text: bytes) -> list[Snapshot]:
         return self.store.candidates(self.folder, self.identity, scope, text)
@@ -75,7 +73,9 @@ class SnapshotMover:
 
     def _plan(self, record: Record, size: int) -> Snapshot:
         path = new_snapshot_path(self.folder)
-        return Snapshot(record, self.identity, path, size, time.time(), origin=self.origin)
+        return Snapshot(
+            record, self.identity, path, size, self.store.clock.wall(), origin=self.origin
+        )
 
     # Saving
 
@@ -149,10 +149,10 @@ class SnapshotMover:
 
     async def _write(self, snapshot: Snapshot, path: Path, work: m.Save) -> m.Finished:
         """Raises _NotKept and EngineError."""
-        stats, began = self.stats, time.monotonic()
+        stats, began = self.stats, self.store.clock.now()
         try:
             tokens, size = await self.server.save(work.slot, path.name)
-            record, seconds = replace(work.record, tokens=tokens), time.monotonic() - began
+            record, seconds = replace(work.record, tokens=tokens), self.store.clock.now() - began
             if not tokens or (record.token_digest and record != work.record):
                 return m.Finished(count=tokens)  # it is gone, or not what the digest is of
             if size:
@@ -160,7 +160,7 @@ class SnapshotMover:
                 stats.note_file(tokens, size)
                 if not is_safe(record, size, self.file_sizes):
                     return m.Finished(count=tokens, is_partial=True)
-            snapshot.record, snapshot.size, snapshot.used_at = record, size, time.time()
+            snapshot.record, snapshot.size, snapshot.used_at = record, size, self.store.clock.wall()
             if not await self.store.add(snapshot, can_rewind=work.can_rewind):
                 raise _NotKept
         finally:
@@ -187,10 +187,10 @@ class SnapshotMover:
     # Restoring
 
     async def restore(self, work: m.Restore) -> m.Finished:
-        store, snapshot, began = self.store, work.snapshot, time.monotonic()
+        store, snapshot, began = self.store, work.snapshot, self.store.clock.now()
         untouched = m.Finished(is_done=False, is_untouched=True)
         if snapshot in store:  # so that it is the last to make room meanwhile
-            store.index.note_use(snapshot, time.time())
+            store.index.note_use(snapshot, self.store.clock.wall())
         if snapshot.is_in_ram:
             await self._claim()  # for the link
         if not await store.verify(snapshot):
@@ -208,7 +208,7 @@ class SnapshotMover:
             return untouched
         finally:
             store.room.note_restored(snapshot)
-        self.stats.restoring.add(snapshot.size, seconds := time.monotonic() - began)
+        self.stats.restoring.add(snapshot.size, seconds := self.store.clock.now() - began)
         self.stats.restores += 1
         store.announce(self.model.id, "restored", snapshot, seconds)
         return m.Finished()

@@ -1,7 +1,6 @@
 """A snapshot as a stream of bytes, for another node: a line of JSON about it, and then its file."""
 
 import contextlib
-import time
 from collections.abc import AsyncIterator, Callable
 
 import anyio
@@ -49,7 +48,7 @@ async def receive(
             break
     line, _, batch = head.partition(b"\n")
     sent = msgspec.json.decode(line, type=_Description)
-    sent.record = sent.record.begun_by(time.time())
+    sent.record = sent.record.begun_by(store.clock.wall())
     if is_forgotten(sent.record):
         return None
     path, digest, kept = new_snapshot_path(await store.claim(model)), xxhash.xxh3_128(), None
@@ -69,7 +68,7 @@ async def receive(
                     await run_sync(write)
             await run_sync(write)
         if digest.hexdigest() == sent.checksum:
-            snapshot = Snapshot(sent.record, sent.identity, path, sent.size, time.time())
+            snapshot = Snapshot(sent.record, sent.identity, path, sent.size, store.clock.wall())
             if await store.add(snapshot, can_rewind=not sent.record.rewound):
                 kept = snapshot
             if is_forgotten(sent.record):  # while it was on its way

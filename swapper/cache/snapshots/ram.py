@@ -16,6 +16,7 @@ from anyio.to_thread import run_sync
 from swapper.cache.records import Snapshot
 from swapper.cache.snapshots import files
 from swapper.cache.snapshots.ram_folder import RamFolder
+from swapper.memory.accountant import Accountant
 from swapper.system.storage import create_private, new_snapshot_path, stamps
 from swapper.telemetry.jobs import Jobs
 
@@ -34,7 +35,8 @@ class RamFile:
 
 
 class RamTier:
-    def __init__(self, base: Path, jobs: Jobs) -> None:
+    def __init__(self, base: Path, jobs: Jobs, accountant: Accountant) -> None:
+        self._accountant = accountant
         self.folder, self._start = RamFolder(base), jobs.start
         self.limit, self.problem = 0, ""
         self._files: dict[str, RamFile] = {}  # by name, until they are really gone
@@ -93,15 +95,20 @@ class RamTier:
                 if file.is_cut or not self._let_grow(file, file.path.stat().st_size):
                     file.is_cut = True
                     await run_sync(os.truncate, file.path, 0)
-                    file.size = 0
+                    self._set_size(file, 0)
                 with anyio.move_on_after(WATCH_INTERVAL):
                     await done.wait()
 
     def _let_grow(self, file: RamFile, size: int) -> bool:
         if size > file.room and self.reserved - file.room + size > self.limit:
             return False
-        file.size, file.room = size, max(file.room, size)
+        file.room = max(file.room, size)
+        self._set_size(file, size)
         return True
+
+    def _set_size(self, file: RamFile, size: int) -> None:
+        self._accountant.snapshot_bytes += size - file.size
+        file.size = size
 
     def accept(self, snapshot: Snapshot) -> bool:
         """Whether the server wrote all that it says it did, and that fits."""
@@ -160,6 +167,7 @@ class RamTier:
             await run_sync(files.delete, [file.path])  # freeing a gigabyte takes a while
         finally:
             self._files.pop(file.path.name, None)
+            self._set_size(file, 0)
             self._freed.set()
             self._freed = anyio.Event()
 

@@ -2,8 +2,6 @@
 
 import heapq
 import itertools
-import time
-from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -12,6 +10,7 @@ from anyio.to_thread import run_sync
 
 from swapper.cache.records import Snapshot
 from swapper.cache.snapshots import files, folders
+from swapper.memory.accountant import Accountant
 
 if TYPE_CHECKING:
     from swapper.cache.snapshots.store import Store
@@ -21,10 +20,9 @@ NO_ROOM = "its snapshot had to leave RAM, and the disk had no room"
 
 
 class Room:
-    def __init__(self, store: "Store", spare_ram: Callable[[], Awaitable[int]]) -> None:
-        """`spare_ram` tells what the models and other programs leave for snapshots."""
+    def __init__(self, store: "Store", accountant: Accountant) -> None:
         self._store, self._index, self._ram = store, store.index, store.ram
-        self._spare_ram = spare_ram
+        self._accountant = accountant
         self.moving = anyio.Lock()
         self._awaited = WeakKeyDictionary[Snapshot, float]()
 
@@ -82,7 +80,7 @@ class Room:
             return
         size = None if wanted == "auto" else wanted
         in_folder, problem = await run_sync(ram.folder.room, size, ram.size)
-        spare = max(0, await self._spare_ram())
+        spare = max(0, await self._accountant.ram_for_snapshots())
         ram.limit = min(in_folder, spare, spare // 2 if size is None else size)
         if problem and not ram.problem:
             outcome = "Fewer snapshots fit in RAM" if in_folder else "Snapshots go to the disk"
@@ -91,7 +89,7 @@ class Room:
 
     def expect(self, snapshot: Snapshot) -> None:
         """A request is about to need it, and will then supersede it."""
-        self._awaited[snapshot] = time.monotonic() + AWAITED_FOR
+        self._awaited[snapshot] = self._store.clock.now() + AWAITED_FOR
 
     def note_restored(self, snapshot: Snapshot) -> None:
         self._awaited.pop(snapshot, None)
@@ -99,7 +97,7 @@ class Room:
     async def make_in_ram(self, planned: Snapshot, *, can_rewind: bool, pushes_out: bool) -> bool:
         """If there is room, it must be taken before the next `await`."""
         await self.measure_ram()
-        ram, now = self._ram, time.monotonic()
+        ram, now = self._ram, self._store.clock.now()
         if (most := ram.limit - planned.size) < 0 or not ram.limit:
             return False
         if ram.kept > most:  # the slot holds all that these do
@@ -125,7 +123,7 @@ class Room:
 
     async def write_out_idle(self) -> None:
         store = self._store
-        idle_since = time.time() - store.settings.flush_after
+        idle_since = self._store.clock.wall() - store.settings.flush_after
         for snapshot in [s for s in self._index.in_ram if s.used_at < idle_since]:
             if not store.problem_with(snapshot.path.parent):  # else it is better off where it is
                 await self.write_out(snapshot, must_leave=False)

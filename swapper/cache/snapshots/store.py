@@ -1,8 +1,7 @@
 """The snapshot store: which snapshots exist, in RAM and on the disk, and who may take each."""
 
 import contextlib
-import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakSet
@@ -25,7 +24,9 @@ from swapper.cache.snapshots.usability import Usability
 from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Origin
+from swapper.memory.accountant import Accountant
 from swapper.system import watchdog
+from swapper.system.clock import Clock
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
 
@@ -34,7 +35,8 @@ CLEARING_INTERVAL = 3600  # of what stopped swappers have left
 
 
 class Store:
-    def __init__(self, config: Config, jobs: Jobs, spare_ram: Callable[[], Awaitable[int]]) -> None:
+    def __init__(self, config: Config, jobs: Jobs, accountant: Accountant, clock: Clock) -> None:
+        self.clock = clock
         self.configure(config)
         base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
         self.root = (base or cache_home()) / "snapshots"
@@ -48,8 +50,8 @@ class Store:
         self._clearing_at = 0.0
         self._set_aside = WeakSet[Snapshot]()
         self.disk = DiskTier(self._claims, self.index, jobs)
-        self.ram = RamTier(Path(self.settings.memory_dir).expanduser().absolute(), jobs)
-        self.room = Room(self, spare_ram)
+        self.ram = RamTier(Path(self.settings.memory_dir).expanduser().absolute(), jobs, accountant)
+        self.room = Room(self, accountant)
 
     def configure(self, config: Config) -> None:
         """Turned off, it only knows what is on the disk, so that that can be forgotten."""
@@ -147,8 +149,8 @@ class Store:
             await self._claims.take_back()
             await self.disk.retry_deletions()
             await self.room.trim()
-            if time.monotonic() >= self._clearing_at:
-                self._clearing_at = time.monotonic() + CLEARING_INTERVAL
+            if self.clock.now() >= self._clearing_at:
+                self._clearing_at = self.clock.now() + CLEARING_INTERVAL
                 async with self._claims.claiming, self.disk.busy:
                     await run_sync(neighbours.clear_expired, self._tenancy)
 
@@ -182,7 +184,7 @@ class Store:
         return any(covers(record) for covers in self.withheld)
 
     def has_expired(self, snapshot: Snapshot) -> bool:
-        return 0 < self.settings.ttl < time.time() - snapshot.used_at
+        return 0 < self.settings.ttl < self.clock.wall() - snapshot.used_at
 
     def tier_of(self, snapshot: Snapshot) -> Tier:
         return self.ram if snapshot.is_in_ram else self.disk
@@ -200,7 +202,7 @@ class Store:
 
     def touch(self, snapshot: Snapshot) -> None:
         if snapshot in self:
-            self.index.note_use(snapshot, time.time())
+            self.index.note_use(snapshot, self.clock.wall())
             if not snapshot.is_in_ram:
                 self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
 

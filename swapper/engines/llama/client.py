@@ -13,7 +13,6 @@ from swapper.engines import message_order
 from swapper.engines.capabilities import EngineError, Fields, Lora
 from swapper.engines.launch import ReadyProcess
 from swapper.engines.llama.chat_probe import ChatProbe
-from swapper.system.transport import fetch, send
 
 _UNREADABLE = ValueError, LookupError, TypeError
 
@@ -40,10 +39,10 @@ class LlamaClient:
             extensions={"timeout": dict.fromkeys(("read", "write"), self.started.patience)},
         )
         try:
-            response = await fetch(request)
+            response = await self.started.machine.fetch(request)
         except httpx.HTTPError as error:
             if isinstance(error, httpx.TimeoutException):
-                self.started.on_silence()
+                self.started.fell_silent.set()
             raise EngineError(f"no answer to {path}: {error!r}") from None
         said = ""
         with contextlib.suppress(*_UNREADABLE):
@@ -64,7 +63,7 @@ class LlamaClient:
         """The tokens of all slots together, from a build that reports its memory."""
         request = httpx.Request("GET", f"{self.started.url}/models/sse", headers=self.auth)
         with anyio.move_on_after(1), contextlib.suppress(httpx.HTTPError, *_UNREADABLE):
-            async with contextlib.aclosing(await send(request)) as response:
+            async with contextlib.aclosing(await self.started.machine.send(request)) as response:
                 async for line in response.aiter_lines():
                     if line.startswith("data:") and '"memory"' in line:
                         return int(msgspec.json.decode(line[5:])["data"]["memory"]["n_ctx"])

@@ -15,7 +15,7 @@ DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
 
 
 @dataclass(frozen=True)
-class Start:
+class Planned:
     launch: Launch
     variables: dict[str, str]  # that swapper has added
     is_ram_cache_off: bool
@@ -23,7 +23,7 @@ class Start:
     pulls_image: bool
 
 
-def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Start:
+def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Planned:
     """`server` is the best that is known of what `written` starts. It blocks."""
     launch = fill_in(model, setup, DEFAULT_PORTS if written.program else ())
     argv, added = list(launch.command.argv), {}
@@ -56,7 +56,7 @@ def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Sta
         command = in_container.rewritten(command, container, passed, folder, setup.ram_dir)
     key = added.get(port_key.VARIABLE) or server.api_key() or written.api_key()
     launch = replace(launch, command=command, key=key)
-    return Start(
+    return Planned(
         launch, added, is_ram_cache_off=size == 0, container=container, pulls_image=in_image is None
     )
 

@@ -4,10 +4,11 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
+from swapper.config.types import Model
 from swapper.engines.access import Access
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, port_key
 from swapper.engines.llama.client import LlamaClient, lora_field
 from swapper.engines.llama.flags import Flags
 from swapper.engines.message_order import Order
@@ -16,11 +17,20 @@ from swapper.engines.settings import LORA_SCALES, Setting
 
 class LlamaServer(Server):
     def __init__(
-        self, client: LlamaClient, access: Access, command: Flags, found: Capabilities | None
+        self,
+        client: LlamaClient,
+        access: Access,
+        command: Flags,
+        found: Capabilities | None,
+        model: Model,
     ) -> None:
         slots = client if found and command.generates else None
-        super().__init__(client.started.url, access, found, slots, shares_streams=True)
-        self._client, self._command = client, command
+        super().__init__(
+            client.started.url, client.started.machine, access, found, slots, shares_streams=True
+        )
+        self._client = client
+        self._command = command
+        self._model = model
         self.name_in_replies = str(found.props.get("model_alias", "")) if found else ""
         self._is_stuck = found is not None and found.ram_cache == "stuck on"
         if self._is_stuck:
@@ -40,6 +50,9 @@ class LlamaServer(Server):
             return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
         is_unmanaged = is_shared and not self.slots
         return "several keys use it, and swapper does not manage its slots" if is_unmanaged else ""
+
+    def how_to_close_port(self) -> str:
+        return port_key.how_to_close(self._model)
 
     def has_overflowed(self, error: str) -> bool:
         return "Context size has been exceeded" in error

@@ -1,13 +1,13 @@
 """With this folder on PYTHONPATH, swapper has more engines and one more dialect."""
 
 import json
+from dataclasses import dataclass
 
 from swapper.api.dialects import DIALECTS
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.engines import ENGINES
-from swapper.engines.access import Access
-from swapper.engines.base import Engine, Server
+from swapper.engines.base import Engine, Provenance, Server, Start
 from swapper.engines.capabilities import Capabilities
 from swapper.engines.llama.client import LlamaClient
 
@@ -15,6 +15,11 @@ from swapper.engines.llama.client import LlamaClient
 class ToyServer(Server):
     def request_fields(self, slot, lora, *, use_cache):
         return {"toy": "planned"}
+
+
+class ToyStart(Start):
+    async def connect(self, started):
+        return ToyServer(started.url, started.machine)
 
 
 class ToyEngine(Engine):
@@ -25,8 +30,8 @@ class ToyEngine(Engine):
     def why_no_snapshots(self, *, with_doubts=False):
         return "toys forget"
 
-    async def connect(self, started):
-        return ToyServer(started.url)
+    def plan(self, setup):
+        return ToyStart(super().plan(setup).launch, setup)
 
 
 class SavingEngine(Engine):
@@ -39,8 +44,23 @@ class SavingEngine(Engine):
     def why_no_snapshots(self, *, with_doubts=False):
         return None
 
+    def plan(self, setup):
+        return SavingStart(super().plan(setup).launch, setup, self)
+
+
+@dataclass
+class SavingStart(Start):
+    engine: Engine
+
     async def connect(self, started):
-        return Server(started.url, Access(), Capabilities(1, 2048, None), LlamaClient(started, {}))
+        found = Capabilities(1, 2048, None)
+        return Server(
+            started.url,
+            started.machine,
+            capabilities=found,
+            slots=LlamaClient(started, {}),
+            provenance=Provenance(self.engine, self.launch, found),
+        )
 
 
 class Say(Dialect):

@@ -1,5 +1,5 @@
 """With this folder on PYTHONPATH, `stallTimeout` alone bounds swapper's own calls to a server."""
 
-from swapper.runtime import instance
+from swapper.runtime.models import process
 
-instance.HEALTH_PATIENCE = 0
+process.patience_for_calls = lambda stall_timeout: stall_timeout

@@ -1,10 +1,17 @@
 """The config, in the scheduler's terms."""
 
 from swapper.config.types import Config, Model
-from swapper.scheduling.eviction import Group, Spec
+from swapper.memory.accountant import Accountant
+from swapper.scheduling.eviction import Group, Limits, Spec
+from swapper.scheduling.hold_turns import STRICT, HoldPolicy
 from swapper.system.devices import Memory
 
 ONE_AT_A_TIME = Group("")
+
+
+def limits_of(config: Config, accountant: Accountant) -> Limits:
+    holding = HoldPolicy() if config.hold_turns else STRICT
+    return Limits(accountant.budget, config.combinations, holding)
 
 
 def spec_of(model: Model, config: Config, need: Memory | None) -> Spec:

@@ -1,15 +1,13 @@
 """The scheduler's state and decisions, in words."""
 
-from collections.abc import Mapping
-
-from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.errors import Refusal, model_failed, shutting_down, unknown
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
-from swapper.runtime.calls import Call
-from swapper.runtime.instance import Instance
+from swapper.runtime.models.managed import Models
+from swapper.runtime.models.process import Process
+from swapper.runtime.requests.calls import Call
 from swapper.scheduling.eviction import usage
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler
@@ -30,7 +28,8 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
 
 
 def never_fits(model: Model, scheduler: Scheduler, accountant: Accountant) -> Refusal:
-    need, budget = scheduler.models[model.id].spec.need or {}, scheduler.limits.budget or {}
+    need = scheduler.models[model.id].spec.need or {}
+    budget = scheduler.limits.budget or {}
     held = usage(turn.spec for turn in scheduler.turns.values() if turn.spec.resident)
     cause = shortfall(need, budget, accountant.taken, held) or "a resident model is in its way"
     advice = accountant.advice(model, {d: size - held.get(d, 0) for d, size in budget.items()})
@@ -47,53 +46,57 @@ def state_reason(model: ModelState, stop_reason: str) -> str:
 
 
 def is_in_line(call: Call, scheduler: Scheduler) -> bool:
-    """Whether it waits for others, and not for its own load or restore."""
-    progress, turn = call.progress, scheduler.turns.get(call.model)
-    if progress.phase == "slot" and progress.slot_request:
-        return progress.slot_request.waits_for != PREPARING
+    """Whether the call waits for others, and not for its own load or restore."""
+    progress = call.progress
+    if progress.phase == "slot" and progress.slot_ask:
+        return progress.slot_ask.is_in_line
+    turn = scheduler.turns.get(call.model)
     return not (turn and (turn.phase == "starting" or progress.number in turn.admitted))
 
 
-def waiting_reason(call: Call, scheduler: Scheduler, instances: Mapping[str, Instance]) -> str:
+def waiting_reason(call: Call, scheduler: Scheduler, models: Models) -> str:
     """What the call waits for. It completes the words "waiting for"."""
-    if call.progress.phase == "fetching":
+    progress = call.progress
+    process = models[call.model].process
+    if progress.phase == "fetching":
         return "its cache to come from another node"
-    if call.progress.phase == "slot" and call.progress.slot_request:
-        reason, instance = call.progress.slot_request.waits_for, instances.get(call.model)
-        is_behind = instance and instance.pool and instance.pool.scheduler.is_pool_full
-        if reason == FREE_SLOT and instance and not any(slot.busy for slot in instance.slots):
-            return PREPARING
-        return POOL_ROOM if is_behind and reason == FREE_SLOT else reason
-    turn, wait = scheduler.turns.get(call.model), scheduler.waits.get(call.model)
-    if turn and turn.phase == "parked" and not turn.leaving:
-        turn = None  # it waits as a stopped one does
-    if turn and turn.phase == "parking":
-        return "its model to park and wake again"
-    if turn and turn.phase == "starting":
-        return f"its model to {_starting(instances.get(call.model))}"
-    if turn and turn.claimed_by:
-        return f'its model\'s next turn, after "{turn.claimed_by}"'
-    if turn:
-        return "its model to stop and start again"
-    if wait is None or not wait.behind:
+    if progress.phase == "slot" and progress.slot_ask and process and process.cache:
+        return process.cache.waiting_reason(progress.slot_ask)
+
+    turn = scheduler.turns.get(call.model)
+    if turn is None or (turn.phase == "parked" and not turn.leaving):
+        wait = scheduler.waits.get(call.model)
+        if wait and wait.behind:
+            return _behind(list(wait.behind), scheduler, models)
         return "its model to start"
-    running = [scheduler.turns[name] for name in wait.behind if name in scheduler.turns]
+    if turn.phase == "parking":
+        return "its model to park and wake again"
+    if turn.phase == "starting":
+        return f"its model to {_starting(process)}"
+    if turn.claimed_by:
+        return f'its model\'s next turn, after "{turn.claimed_by}"'
+    return "its model to stop and start again"
+
+
+def _behind(others: list[str], scheduler: Scheduler, models: Models) -> str:
+    """What the models are doing that are in a request's way."""
+    running = [scheduler.turns[name] for name in others if name in scheduler.turns]
     if not running:
-        return f"{_names(list(wait.behind))} to have a turn first"
+        return f"{_names(others)} to have a turn first"
     names = _names([turn.spec.id for turn in running])
     if replies := sum(len(turn.admitted) for turn in running):
         return f"{names} to finish {replies} {'reply' if replies == 1 else 'replies'}"
     if starting := [turn.spec.id for turn in running if turn.phase == "starting"]:
-        return f"{names} to {_starting(instances.get(starting[0]))} and have its turn"
+        return f"{names} to {_starting(models[starting[0]].process)} and have its turn"
     if any(turn.phase == "parking" for turn in running):
         return f"{names} to finish any jobs and park"
     return f"{names} to save and stop"
 
 
-def _starting(instance: Instance | None) -> str:
-    if instance and instance.is_waking:
+def _starting(process: Process | None) -> str:
+    if process and process.life.stage == "waking":
         return "wake"
-    size = instance.download.size if instance else None
+    size = process.downloaded_bytes if process else None
     return "load" if size is None else f"download ({format_size(size)} so far)"
 
 

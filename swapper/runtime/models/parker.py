@@ -1,7 +1,6 @@
 """Parking one running server and waking it, with a look at what it really gives back."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 import anyio
@@ -18,19 +17,23 @@ from swapper.system import host
 from swapper.system.devices import HOST, Memory
 
 CONTEXT_SIZE = GIB  # about what a driver's context keeps on a GPU
-LATE_DRIVER, LATE_SERVER = 1.0, 30.0  # seconds for the memory to show as free
+# Seconds for the memory to show as free.
+LATE_DRIVER = 1.0
+LATE_SERVER = 30.0
 
 
 class Parker:
     def __init__(self, parking: Parking, server: Server, services: Services) -> None:
-        self._parking, self._server, self._services = parking, server, services
+        self._parking = parking
+        self._server = server
+        self._services = services
         self._name = parking.model.id
         self._meter = services.accountant.meter_of(self._name)
         self.remains: Memory | None = None  # a guess until it has parked; None if it can't
         self._jobs_deadline = anyio.CancelScope()
 
     async def prepare(self, need: Memory | None) -> None:
-        """Once it has loaded."""
+        """Find out, once it has loaded, whether it can park and what it would then hold."""
         with anyio.move_on_after(self._services.config.health_check_timeout):
             if why_not := await self._parking.why_not(self._server):
                 self._services.events.warn(f'"{self._name}" can\'t be parked, as {why_not}.')
@@ -41,7 +44,7 @@ class Parker:
             self.remains = {HOST: held.get(HOST, 0) + moved} if moved else {}
 
     async def finish_jobs(self) -> None:
-        """Like replies, they have no deadline but a shutdown's."""
+        """Wait for its jobs. Like replies, they have no deadline but a shutdown's."""
         scope = self._jobs_deadline = anyio.CancelScope(deadline=self._jobs_deadline.deadline)
         with scope, contextlib.suppress(EngineError):
             await self._parking.finish_jobs(self._server)
@@ -51,8 +54,9 @@ class Parker:
 
     async def park(self) -> Memory:
         """Returns what it still holds. Raises EngineError."""
-        await self._services.store.room.give_way()
-        before, ram = await run_sync(lambda: self._meter.sample(None, quickly=False)), host.read()
+        await self._services.caches.give_way()
+        before = await run_sync(lambda: self._meter.sample(None, quickly=False))
+        ram = host.read()
         moved = (self.remains or {}).get(HOST, 0) - before.get(HOST, 0)
         if _on_gpus(before) and moved > capacity(ram) - ram.used:
             raise EngineError(f"it would move {format_size(moved)} to RAM, and less is free")
@@ -85,11 +89,11 @@ class Parker:
 
         last = whole = size(before)
         is_slow = self._parking.frees_later and whole > CONTEXT_SIZE
-        deadline = time.monotonic() + (LATE_SERVER if is_slow else LATE_DRIVER)
+        deadline = self._services.clock.now() + (LATE_SERVER if is_slow else LATE_DRIVER)
         while True:
             held = await run_sync(self._meter.sample_parked)
             has_settled = size(held) <= max(whole // 2, 2 * NOISE) and last - size(held) < NOISE
-            if has_settled or time.monotonic() > deadline:
+            if has_settled or self._services.clock.now() > deadline:
                 break
             last = size(held)
             await anyio.sleep(0.2 if self._parking.frees_later else 0.02)

@@ -1,12 +1,12 @@
 """A model's size as it is run: options set at run time, and what to do when memory runs out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.engines import engine_for
 from swapper.engines.base import Size
-from swapper.engines.estimator import fits
+from swapper.engines.estimator import Estimator, fits
 from swapper.engines.failures import Killed, OutOfMemory
 from swapper.errors import Refusal
 from swapper.memory import needs
@@ -20,8 +20,50 @@ from swapper.system.devices import Memory, larger
 class Retry:
     """How a load that has failed for want of memory is tried again. It ends with that start."""
 
-    at_least: Memory  # what the model counts for, so that others make way
-    is_proven: bool  # the server has said that it ran out, so a load confirms that figure
+    change: str  # it completes the words "Trying again"
+    at_least: Memory = field(default_factory=dict)  # to count it for, so that others make way
+    is_proven: bool = False  # the server said that it ran out, so a load confirms that figure
+    gpu_layers: int | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A load that has failed."""
+
+    need: Memory
+    beside: Memory  # what other models held that could have been unloaded
+    budget: Memory
+    estimator: Estimator | None  # only for a model that may shed layers
+    retry: Retry | None  # if it was one
+
+
+def next_try(cause: OutOfMemory | Killed, failed: Attempt) -> Retry | None:
+    """None if no other try is worth it."""
+    match cause:
+        case Killed() if failed.retry:
+            return None
+        case Killed():  # perhaps by the kernel, so try once and keep no figure
+            return _with_more_room(failed, on_host=True, is_proven=False)
+        case OutOfMemory(on_host=True):
+            return _with_more_room(failed, on_host=True, is_proven=True)
+        case OutOfMemory(on_host):
+            return _with_more_room(failed, on_host, is_proven=True) or _with_fewer_layers(failed)
+
+
+def _with_more_room(failed: Attempt, on_host: bool | None, *, is_proven: bool) -> Retry | None:
+    raised = needs.after_running_out(failed.need, failed.beside, failed.budget, on_host)
+    if raised is None:
+        return None
+    earlier = failed.retry.at_least if failed.retry else {}
+    return Retry("after unloading more", larger(earlier, raised), is_proven)
+
+
+def _with_fewer_layers(failed: Attempt) -> Retry | None:
+    if not (failed.estimator and failed.estimator.gpu_layers):
+        return None
+    layers = failed.estimator.gpu_layers * 3 // 4
+    change = f"with {layers} of its {failed.estimator.layers} layers on the GPU"
+    return Retry(change, gpu_layers=layers)
 
 
 @dataclass
@@ -71,29 +113,29 @@ class Sizing:
         return await accountant.assess(self.applied_to(model))
 
     def plan_retry(
-        self, model: Model, books: Accountant, beside: Memory, cause: OutOfMemory | Killed
-    ) -> str:
-        """After a failed load: what changes for another try. Empty if none is worth it.
-
-        `beside` is what other models held that could have been unloaded.
-        """
-        figures = books.figures.get(model.id)
-        is_proven = isinstance(cause, OutOfMemory)
-        if figures is None or (self.retry and not is_proven):
-            return ""
-        on_host = cause.on_host if isinstance(cause, OutOfMemory) else True
-        need = self.need(model, books) or {}
-        if raised := needs.after_running_out(need, beside, books.budget or {}, on_host):
-            earlier = self.retry.at_least if self.retry else {}
-            self.retry = Retry(larger(earlier, raised), is_proven)
-            return "after unloading more"
-        estimator = figures.estimator if _may_shed_layers(model) and not on_host else None
-        if estimator and estimator.gpu_layers:
-            self.fallback_layers = estimator.gpu_layers * 3 // 4
+        self, model: Model, accountant: Accountant, beside: Memory, cause: OutOfMemory | Killed
+    ) -> Retry | None:
+        """After a failed load. `beside` is what other models held that could have been unloaded."""
+        figures = accountant.figures.get(model.id)
+        if figures is None:
+            return None
+        estimator = figures.estimator if _may_shed_layers(model) else None
+        failed = Attempt(
+            need=self.need(model, accountant) or {},
+            beside=beside,
+            budget=accountant.budget or {},
+            estimator=estimator,
+            retry=self.retry,
+        )
+        self.retry = next_try(cause, failed)
+        if estimator and self.retry and self.retry.gpu_layers is not None:
+            self.fallback_layers = self.retry.gpu_layers
             self.layers = estimator.layers
-            self.retry = Retry({}, is_proven=False)
-            return f"with {self.fallback_layers} of its {self.layers} layers on the GPU"
-        return ""
+        return self.retry
+
+    def give_up(self) -> None:
+        """A start has failed for good, so the next one begins afresh."""
+        self.retry = None
 
     def note_load(self, model: Model, accountant: Accountant) -> None:
         """Only now is it shown that more room was what the model lacked."""
@@ -108,11 +150,12 @@ def _may_shed_layers(model: Model) -> bool:
 
 
 async def check_fit(resized: Model, model: Model, accountant: Accountant) -> None:
-    """Raises Refusal."""
+    """Raises Refusal if the model can't be given that size."""
     if not engine_for(model).can_resize:
         message = f'"{model.id}" does not run llama-server directly. Change its `cmd` instead.'
         raise Refusal("invalid_request", message)
-    figures, budget = await accountant.examine(resized), accountant.budget or {}
+    figures = await accountant.examine(resized)
+    budget = accountant.budget or {}
     need = needs.need_of(resized, figures, accountant.devices, budget).memory or {}
     if cause := shortfall(need, budget, accountant.taken):
         estimator = figures.estimator

@@ -9,8 +9,7 @@ from swapper.cache.snapshots.store import Store
 from swapper.cache.snapshots.usability import Taker, Usability
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
-from swapper.engines.base import Engine
-from swapper.engines.capabilities import Capabilities
+from swapper.engines.base import Provenance
 from swapper.engines.origin import Origin, Parts
 from swapper.system.hashing import owner_for
 
@@ -41,15 +40,15 @@ async def survey(store: Store, model: Model) -> str | None:
 
 
 async def identify(
-    store: Store, engine: Engine, found: Capabilities, *, portable: bool
+    store: Store, provenance: Provenance, *, portable: bool
 ) -> tuple[str, Origin, set[str]]:
     """The identity of a running server's snapshots, and those of any that lack an origin."""
     keys = store.commands_without_origin()
 
     def look() -> tuple[str, Origin, set[str]]:
-        origin = engine.origin(found)
-        earlier = {*engine.earlier_identities(found, keys, portable=portable)} if keys else set()
-        return engine.portable_identity(found) if portable else origin.identity, origin, earlier
+        origin = provenance.origin()
+        earlier = {*provenance.earlier_identities(keys, portable=portable)} if keys else set()
+        return provenance.portable_identity() if portable else origin.identity, origin, earlier
 
     return await run_sync(look, abandon_on_cancel=True)
 

@@ -6,11 +6,10 @@ from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import Slot
 from swapper.cache.snapshots.store import Store
 from swapper.config.types import Model
-from swapper.runtime.history import History
 
 
-def why_unsaved(model: Model, history: History, store: Store) -> str:
-    if history.no_snapshots_reason:
+def why_unsaved(model: Model, store: Store, *, has_snapshots: bool) -> str:
+    if not has_snapshots:
         return "its slot was taken or its model unloaded, and this model has no snapshots"
     problem = store.problem(model)
     return f"its cache could not be saved: {problem}" if problem else ""
@@ -22,13 +21,15 @@ def note_unsaved(slots: list[Slot], model: Model, store: Store, cause: str) -> N
             store.losses.note(store.folder_of(model), slot.record, cause)
 
 
-def explain(grant: Grant, model: Model, history: History, store: Store) -> None:
+def explain(grant: Grant, model: Model, store: Store, *, has_snapshots: bool) -> None:
     """Correct the grant's reason, and note what its request is about to overwrite."""
     request, plan = grant.request, grant.placement
     if request.asks.use_cache and grant.pinned and grant.reason == plan.reason:
         grant.reason = _lost(grant, model, store) or _unusable(grant, model, store) or grant.reason
     if not (plan.match and plan.match.own and plan.match.source is plan.slot):
-        note_unsaved([plan.slot], model, store, why_unsaved(model, history, store))
+        note_unsaved(
+            [plan.slot], model, store, why_unsaved(model, store, has_snapshots=has_snapshots)
+        )
 
 
 def _lost(grant: Grant, model: Model, store: Store) -> str:

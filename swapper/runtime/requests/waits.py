@@ -1,19 +1,22 @@
 """Sampling what a request waits for, less often as time goes on."""
 
 import asyncio
-import time
 
-from swapper.runtime import explain
-from swapper.runtime.calls import Call
-from swapper.runtime.core import Core
+from swapper.runtime.models.managed import Models
+from swapper.runtime.requests.calls import Call, OpenCalls
+from swapper.runtime.status import explain
+from swapper.scheduling.scheduler import Scheduler
 
 FIRST_SAMPLE = 0.01  # seconds
 SAMPLES_A_SECOND = 1000  # of all waiting requests together
 
 
 class WaitSampler:
-    def __init__(self, core: Core, call: Call) -> None:
-        self._core, self._call = core, call
+    def __init__(self, call: Call, calls: OpenCalls, scheduler: Scheduler, models: Models) -> None:
+        self._call = call
+        self._calls = calls
+        self._scheduler = scheduler
+        self._models = models
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> None:
@@ -25,14 +28,14 @@ class WaitSampler:
         self._timer = None
 
     def _sample_in(self, seconds: float) -> None:
-        seconds = max(seconds, FIRST_SAMPLE, len(self._core.calls) / SAMPLES_A_SECOND)
+        seconds = max(seconds, FIRST_SAMPLE, len(self._calls) / SAMPLES_A_SECOND)
         self._timer = asyncio.get_running_loop().call_later(seconds, self._sample, seconds)
 
     def _sample(self, seconds: float) -> None:
-        core, call = self._core, self._call
+        call = self._call
         if call.is_running:
             return
-        if explain.is_in_line(call, core.scheduler):
-            reason = explain.waiting_reason(call, core.scheduler, core.instances)
+        if explain.is_in_line(call, self._scheduler):
+            reason = explain.waiting_reason(call, self._scheduler, self._models)
             call.progress.waited_for[reason] += seconds
-        self._sample_in((time.monotonic() - call.arrived_at) / 2)
+        self._sample_in(call.age / 2)

@@ -1,0 +1,262 @@
+"""The slots of one running server, and the snapshots that go in and out of them."""
+
+import secrets
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from swapper.cache.conversations import Conversation, Outcome
+from swapper.cache.records import Record, Scope, ToForget
+from swapper.cache.slots import messages
+from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.lora import lora_for
+from swapper.cache.slots.pool import SlotPool
+from swapper.cache.slots.scheduler import ServerGone
+from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING, Cached, Slot, SlotRequest
+from swapper.cache.snapshots import misses
+from swapper.cache.snapshots.mover import SnapshotMover
+from swapper.cache.snapshots.store import Store
+from swapper.cache.stats import CacheStats
+from swapper.config.types import Model
+from swapper.engines.capabilities import Capabilities, Lora
+from swapper.errors import Refusal
+from swapper.telemetry.status import SlotStatus
+
+__all__ = ["InSlot", "ServerCache", "ServerGone", "SlotAsk", "SlotGrant"]
+
+
+@dataclass(frozen=True)
+class SlotAsk:
+    """A request that waits for a slot."""
+
+    _request: SlotRequest
+
+    @property
+    def is_in_line(self) -> bool:
+        """Whether it waits for others, and not for its own cache to be put in place."""
+        return self._request.waits_for != PREPARING
+
+
+@dataclass(frozen=True)
+class SlotGrant:
+    """A slot that a request has been given. Its reply may still correct `cache` and `reason`."""
+
+    _grant: Grant
+
+    @property
+    def slot(self) -> int | None:
+        """None where the server chooses."""
+        return self._grant.placement.slot.id if self._grant.pinned else None
+
+    @property
+    def slot_to_name(self) -> int | None:
+        """The slot that the request must name to the server."""
+        return None if self._grant.uses_ram_cache else self.slot
+
+    @property
+    def lora(self) -> Lora:
+        return self._grant.request.scope.lora
+
+    @property
+    def use_cache(self) -> bool:
+        """False if the slot may hold what another key has left there."""
+        return self._grant.use_cache
+
+    @property
+    def cache(self) -> str | None:
+        return self._grant.cache
+
+    @property
+    def reason(self) -> str:
+        """Why some of its prompt is evaluated again, if so."""
+        return self._grant.reason
+
+    @property
+    def conversation(self) -> str:
+        return self._grant.conversation
+
+    @property
+    def begun_at(self) -> float:
+        """The Unix time of its conversation's first request."""
+        return self._grant.begun_at
+
+    @property
+    def seconds(self) -> float:
+        """What its saves and its restore have taken."""
+        return self._grant.seconds
+
+    def note_overflow(self) -> None:
+        self._grant.reason = "the shared KV pool overflowed, which emptied its slot"
+
+
+@dataclass(frozen=True)
+class InSlot:
+    """A conversation that a slot holds."""
+
+    slot: int
+    record: Record
+    is_counted: bool  # else its tokens are an upper bound
+    used_at: float  # by the clock that never goes back
+
+
+class ServerCache:
+    def __init__(
+        self,
+        model: Model,
+        pool: SlotPool,
+        mover: SnapshotMover | None,
+        store: Store,
+        stats: CacheStats,
+    ) -> None:
+        """There is no `mover` for a server without snapshots."""
+        self._model = model
+        self._pool = pool
+        self._mover = mover
+        self._store = store
+        self._stats = stats
+        self._slots = pool.scheduler.slots
+
+    async def run(self) -> None:
+        """Do the saves and restores, until it is cancelled."""
+        await self._pool.run()
+
+    # Requests
+
+    def ask(
+        self,
+        number: int,
+        conversation: Conversation,
+        owner: str,
+        *,
+        capabilities: Capabilities,
+        all_models: Container[str],
+        started: float,
+        alone: bool,
+    ) -> SlotAsk:
+        """Raises Refusal. `started` is the Unix time of the request's arrival."""
+        if conversation.choices > capabilities.slots:  # the server will refuse it
+            conversation = replace(conversation, choices=1)
+        request = SlotRequest(
+            number=number,
+            asks=conversation,
+            scope=Scope(owner, lora_for(conversation, self._model, capabilities)),
+            new_id=secrets.token_hex(4),
+            alone=alone,
+            model=self._model.id,
+            all_models=all_models,
+            started=started,
+        )
+        return SlotAsk(request)
+
+    async def acquire(self, ask: SlotAsk) -> SlotGrant:
+        """Raises Refusal or ServerGone. However it ends, `release` must follow."""
+        grant = await self._pool.acquire(ask._request)  # noqa: SLF001
+        misses.explain(grant, self._model, self._store, has_snapshots=self._mover is not None)
+        return SlotGrant(grant)
+
+    def waiting_reason(self, ask: SlotAsk) -> str:
+        """It completes the words "waiting for"."""
+        reason = ask._request.waits_for  # noqa: SLF001
+        if reason == FREE_SLOT and not any(slot.busy for slot in self._slots):
+            return PREPARING
+        if reason == FREE_SLOT and self._pool.scheduler.is_pool_full:
+            return POOL_ROOM
+        return reason
+
+    def may_send_tool_call(self, number: int) -> bool:
+        """Not while the pool may overflow, as a reply can't be continued from within a call."""
+        if self._pool.scheduler.may_overflow:
+            return False
+        self._pool.tell(messages.ToolCallSent(number))
+        return True
+
+    def release(self, number: int, outcome: Outcome, *, is_forgotten: bool) -> None:
+        had_given_up = self._stats.never_helps
+        self._pool.tell(messages.Left(number, outcome, is_forgotten))
+        if self._stats.never_helps and not had_given_up:
+            self._store.events.warn(
+                f'"{self._model.id}" made no use of several restored caches in a row, so it now '
+                "runs without snapshots. Its chat template may change from one request to the next."
+            )
+
+    def seconds_to_evaluate(self, tokens: int) -> float:
+        return self._stats.evaluating.time_for(tokens) or 0.0
+
+    # What happens around the server
+
+    def update(self, model: Model, tags: Sequence[frozenset[str]]) -> None:
+        """Take on settings that need no restart. `tags` are by slot."""
+        self._model = model
+        self._pool.tell(messages.Retagged(tags))
+
+    def note_drain(self, *, is_draining: bool) -> None:
+        self._pool.tell(messages.DrainChanged(is_draining))
+
+    def note_rivals(self, *, has_rival: bool) -> None:
+        """Whether another model could need this one's place, so that saving ahead may pay."""
+        if self._mover:
+            self._mover.has_rival = has_rival
+
+    def turn_away(self, refusal: Refusal) -> None:
+        """Refuse the requests that have no slot yet."""
+        self._pool.tell(messages.Closed(refusal))
+
+    def restore_last_conversation(self) -> str | None:
+        """Before any request has come. Returns that conversation's owner, if there is one."""
+        snapshot = self._mover.latest() if self._mover else None
+        if snapshot is None:
+            return None
+        self._pool.tell(messages.RestoreAsked(snapshot))
+        return snapshot.record.scope.owner
+
+    async def save(self, is_meant: Callable[[Record], bool]) -> None:
+        await self._pool.ask(messages.SaveAsked(is_meant))
+
+    async def save_before_stop(self) -> None:
+        await self._pool.save_all()
+        self._stats.note_stop()
+
+    async def forget(self, to_forget: ToForget) -> set[str]:
+        """Returns the ids of the conversations."""
+        return await self._pool.ask(messages.ForgetAsked(to_forget))
+
+    def close(self, *, has_crashed: bool) -> None:
+        """The server is ending. Note why each unsaved conversation will miss its cache."""
+        self._pool.tell(messages.Closed(ServerGone()))
+        cause = "its server ended before its cache was saved"
+        if not has_crashed:
+            has_snapshots = self._mover is not None
+            cause = misses.why_unsaved(self._model, self._store, has_snapshots=has_snapshots)
+        misses.note_unsaved(self._slots, self._model, self._store, cause)
+
+    # What it holds
+
+    @property
+    def slot_count(self) -> int:
+        return len(self._slots)
+
+    @property
+    def works_for_nobody(self) -> bool:
+        """Whether the server is still generating for a client that has left."""
+        return bool(self._pool.scheduler.lingering)
+
+    def conversations(self) -> Iterator[InSlot]:
+        for slot in self._slots:
+            if isinstance(held := slot.contents, Cached):
+                yield InSlot(slot.id, held.record, held.is_counted, slot.used_at)
+
+    def describe_slots(self, owner: str | None) -> list[SlotStatus]:
+        """With an owner, they show no conversation of any other."""
+        return [_describe(slot, owner) for slot in self._slots]
+
+
+def _describe(slot: Slot, owner: str | None) -> SlotStatus:
+    record = slot.record
+    is_own = record is not None and record.scope.owner == owner and not slot.busy
+    shown = record if owner is None or is_own else None
+    return SlotStatus(
+        id=slot.id,
+        busy=slot.busy,
+        tokens=shown.tokens if shown else 0,
+        tags=sorted(slot.tags),
+        session=shown.conversation if shown else None,
+    )

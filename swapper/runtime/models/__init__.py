@@ -1,0 +1,1 @@
+"""Each model, with its history, its size and its process."""

@@ -1,0 +1,1 @@
+"""The open requests, and their use of a model and a slot."""

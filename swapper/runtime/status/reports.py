@@ -1,0 +1,179 @@
+"""Building the status, for /api/status and all that shows it."""
+
+from collections import Counter
+
+from swapper import __version__
+from swapper.config.types import Config, Model
+from swapper.engines import engine_for
+from swapper.memory.needs import Figures, Need, raised_to
+from swapper.runtime.models.history import context_of, kind_of
+from swapper.runtime.models.managed import ManagedModel, Models
+from swapper.runtime.pauses import Pauses
+from swapper.runtime.requests.calls import Call, OpenCalls
+from swapper.runtime.services import Services
+from swapper.runtime.status import explain
+from swapper.scheduling.scheduler import Scheduler
+from swapper.scheduling.state import ModelState
+from swapper.system.devices import HOST
+from swapper.telemetry.activity import Activity
+from swapper.telemetry.status import (
+    DeviceStatus,
+    ModelStatus,
+    SnapshotUse,
+    Status,
+    WaitingRequest,
+)
+
+LISTED_CALLS = 200
+
+
+def describe_stopped(
+    model: Model, config: Config, need: Need, figures: Figures | None = None
+) -> ModelStatus:
+    """What can be said of a model without a running swapper."""
+    why_none = config.why_no_snapshots or engine_for(model).why_no_snapshots(with_doubts=True)
+    return ModelStatus(
+        id=model.id,
+        aliases=list(model.aliases),
+        resident=model.resident,
+        memory=dict(need.memory or {}),
+        memory_source=need.source,
+        context=context_of(model, None, figures),
+        kind=kind_of(model, has_chatted=False),
+        snapshots=_snapshot_use(why_none),
+    )
+
+
+def _snapshot_use(why_none: str | None) -> SnapshotUse:
+    return SnapshotUse(enabled=not why_none, reason=why_none or "")
+
+
+class Reporter:
+    def __init__(
+        self,
+        *,
+        node: str,
+        services: Services,
+        scheduler: Scheduler,
+        models: Models,
+        calls: OpenCalls,
+        pauses: Pauses,
+        activity: Activity,
+    ) -> None:
+        self._node = node
+        self._services = services
+        self._scheduler = scheduler
+        self._models = models
+        self._calls = calls
+        self._pauses = pauses
+        self._activity = activity
+
+    def status(self, owner: str | None = None) -> Status:
+        """With an owner, it has no request or conversation of any other."""
+        models = self._describe_models(owner)
+        snapshots = self._services.caches.describe()
+        pause = self._pauses.in_force()
+        calls = [call for call in self._calls if owner in (None, call.owner)]
+        waiting = [call for call in calls if not call.is_running]
+        running = [call for call in calls if call.is_running]
+        return Status(
+            version=__version__,
+            node=self._node,
+            now=self._services.clock.wall(),
+            paused=pause is not None,
+            paused_until=pause.until if pause else None,
+            memory=self._describe_devices(models, snapshots.memory.bytes),
+            models=models,
+            unusable=self._services.config.unusable,
+            queue=[self._describe_wait(call) for call in waiting[:LISTED_CALLS]],
+            running=[call.describe() for call in running[:LISTED_CALLS]],
+            totals=self._activity.totals_of(owner),
+            snapshots=snapshots,
+        )
+
+    def _describe_devices(self, models: list[ModelStatus], in_ram: int) -> dict[str, DeviceStatus]:
+        accountant = self._services.accountant
+        budget = accountant.budget or {}
+        totals = {device.name: device.total for device in accountant.devices}
+        used: Counter[str] = Counter()
+        for model in models:
+            if model.id in self._scheduler.turns:
+                used.update(model.memory)
+        return {
+            device: DeviceStatus(
+                budget=budget.get(device, totals.get(device)),
+                used=used[device],
+                snapshots=in_ram if device == HOST else 0,
+                total=totals.get(device),
+                limited=device in budget,
+            )
+            for device in {**totals, **budget}
+        }
+
+    def _describe_wait(self, call: Call) -> WaitingRequest:
+        return WaitingRequest(
+            id=call.progress.number,
+            model=call.model,
+            key=call.key_name or None,
+            seconds=call.age,
+            waiting_for=explain.waiting_reason(call, self._scheduler, self._models),
+        )
+
+    def _describe_models(self, owner: str | None) -> list[ModelStatus]:
+        """Those of the config, and any that a reload has removed but that still have a process."""
+        here = [call for call in self._calls if not call.progress.node]
+        queued = Counter(call.model for call in here if not call.is_running)
+        running = Counter(call.model for call in here if call.is_running)
+        names = dict.fromkeys([*self._services.config.models, *self._scheduler.turns])
+        return [self._describe_model(self._models[n], queued[n], running[n], owner) for n in names]
+
+    def _describe_model(
+        self, managed: ManagedModel, queued: int, in_flight: int, owner: str | None
+    ) -> ModelStatus:
+        model = managed.as_run
+        history = managed.history
+        process = managed.process
+        state = self._scheduler.models[managed.name]
+        need = self._memory_of(model)
+        figures = self._services.accountant.figures.get(managed.name)
+        downloaded = process.downloaded_bytes if process else None
+        reasons = {"failed": history.failure, "parked": managed.stop_reason}
+        return ModelStatus(
+            id=managed.name,
+            aliases=list(model.aliases),
+            state=state.state,
+            reason=explain.state_reason(state, reasons.get(state.state, "")),
+            resident=model.resident,
+            queued=queued,
+            in_flight=in_flight,
+            loads=managed.loads,
+            load_progress=self._load_progress(state) if downloaded is None else None,
+            downloaded_bytes=downloaded,
+            average_reply_seconds=self._activity.average_reply_seconds(managed.name),
+            memory=dict(need.memory or {}),
+            memory_source=need.source,
+            degraded=history.sizing.degraded,
+            context=context_of(model, history.capabilities, figures),
+            kind=kind_of(model, has_chatted=history.chatted_at > 0),
+            slots=process.cache.describe_slots(owner) if process and process.cache else [],
+            open_port=history.standing.is_port_open,
+            snapshots=_snapshot_use(history.cache.why_no_snapshots(model, self._services.config)),
+        )
+
+    def _load_progress(self, state: ModelState) -> float | None:
+        """From 0 to nearly 1, going by its last load."""
+        if state.turn is None or state.turn.phase != "starting" or not state.start_seconds:
+            return None
+        elapsed = self._services.clock.now() - state.turn.started_at
+        return min(0.99, elapsed / state.start_seconds)
+
+    def _memory_of(self, model: Model) -> Need:
+        """What it is counted for, or what it has really taken where that is more."""
+        accountant = self._services.accountant
+        need = accountant.need(model)
+        turn = self._scheduler.turns.get(model.id)
+        if turn and turn.phase == "parked":
+            return Need(dict(turn.spec.need or {}), "measured")
+        if turn and turn.spec.need is not None:
+            need = Need(dict(turn.spec.need), need.source)
+        return raised_to(need, accountant.taken_by(model))

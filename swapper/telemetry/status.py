@@ -1,0 +1,164 @@
+"""The status, as /api/status gives it. The API, the metrics and the command line share it.
+
+Sizes are in bytes, durations in seconds, and times are Unix times.
+"""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+State = Literal["stopped", "starting", "ready", "draining", "parked", "stopping", "failed"]
+
+
+class DeviceStatus(Struct, frozen=True, kw_only=True):
+    budget: int | None  # the device's size, unless it is `limited`
+    used: int
+    snapshots: int
+    total: int | None  # None for a device that only the config names
+    limited: bool
+
+
+class SlotStatus(Struct, frozen=True, kw_only=True):
+    id: int
+    busy: bool
+    tokens: int
+    tags: list[str]
+    session: str | None
+
+
+class SnapshotUse(Struct, frozen=True, kw_only=True):
+    """Whether a model has snapshots."""
+
+    enabled: bool = True
+    reason: str = ""  # why not
+
+
+class ModelStatus(Struct, frozen=True, kw_only=True):
+    id: str
+    local: bool = True  # false for a model that only other nodes have
+    aliases: list[str] = []
+    state: State = "stopped"
+    reason: str = ""
+    resident: bool = False
+    queued: int = 0
+    in_flight: int = 0
+    loads: int = 0
+    load_progress: float | None = None
+    downloaded_bytes: int | None = None
+    average_reply_seconds: float | None = None
+    memory: dict[str, int] = {}
+    memory_source: str = "unknown"
+    degraded: str = ""
+    context: int | None = None
+    kind: str | None = None
+    slots: list[SlotStatus] = []
+    open_port: bool | None = None
+    snapshots: SnapshotUse = SnapshotUse()
+    nodes: dict[str, str] | UnsetType = UNSET  # in a cluster: its state on each
+
+
+class WaitingRequest(Struct, frozen=True, kw_only=True):
+    id: int
+    model: str
+    key: str | None
+    seconds: float
+    waiting_for: str
+
+
+class Stages(Struct, frozen=True, kw_only=True):
+    """How long a request has spent on each."""
+
+    queue: float
+    load: float
+    restore: float
+    prompt: float
+    generation: float
+    total: float
+
+
+class RequestRecord(Struct, frozen=True, kw_only=True):
+    """A running or finished request. It never holds any of the prompt."""
+
+    id: int
+    model: str
+    key: str | None
+    node: str | None  # another node that has served it
+    route: str
+    started: float
+    status: int
+    error: str | None
+    error_message: str
+    waited_for: str
+    slot: int | None
+    cache: str | None
+    reason: str
+    tokens_reused: int | None
+    tokens_evaluated: int | None
+    tokens_generated: int | None
+    tokens_per_second: float | None
+    seconds_saved: float
+    seconds: Stages
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    """Since swapper's start."""
+
+    requests: int = 0
+    errors: int = 0
+    cancelled: int = 0
+    loads: int = 0
+    faults: int = 0
+    tokens_reused: int = 0
+    tokens_evaluated: int = 0
+    tokens_generated: int = 0
+    seconds_saved: float = 0
+
+
+class RamTierStatus(Struct, frozen=True, kw_only=True):
+    count: int
+    bytes: int
+    max_bytes: int
+    problem: str
+
+
+class SnapshotsStatus(Struct, frozen=True, kw_only=True):
+    count: int
+    bytes: int  # on the disk
+    unusable_count: int
+    unusable_bytes: int
+    max_bytes: int
+    bytes_written: int
+    problem: str
+    memory: RamTierStatus
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    version: str
+    node: str
+    now: float
+    paused: bool
+    paused_until: float | None
+    memory: dict[str, DeviceStatus]
+    models: list[ModelStatus]
+    unusable: dict[str, str]  # models in a store, each with the reason
+    queue: list[WaitingRequest]
+    running: list[RequestRecord]
+    totals: Totals
+    snapshots: SnapshotsStatus
+
+
+class Session(Struct, frozen=True, kw_only=True):
+    """A cached conversation, as /api/sessions lists it."""
+
+    id: str
+    session: str | None
+    model: str | None
+    opening: str | None  # only for its own key
+    tokens: int
+    tokens_exact: bool
+    slot: int | None
+    snapshots: int
+    bytes: int
+    memory_bytes: int
+    last_used: float
+    unusable: str

@@ -115,9 +115,12 @@ class Child:
         if self._engine.may_be_in_container():
             return True
         port = self._start.launch.own_port
-        if not (port and self._services.machine.is_listening(port)):
-            return False
-        return not is_listening_in(family_of(self.pid), port)
+        return bool(port and self.has_listener() and not is_listening_in(family_of(self.pid), port))
+
+    def has_listener(self) -> bool:
+        """Whether something listens where its server should, if that is on this machine."""
+        port = self._start.launch.own_port
+        return bool(port and self._services.machine.is_listening(port))
 
     async def _stop_elsewhere(self, grace: float | None) -> None:
         """Killing a container's client or a `cmdStop` would only hide that it is still there."""
@@ -125,7 +128,7 @@ class Child:
         port = self._start.launch.own_port
         await self._process.stop(grace, patience=SLOW_STOP if model.cmd_stop else 0)
         with anyio.move_on_after(SLOW_STOP if model.cmd_stop else model.unload_timeout) as waiting:
-            while port and await run_sync(self._services.machine.is_listening, port):
+            while await run_sync(self.has_listener):
                 await anyio.sleep(0.05)
         if waiting.cancelled_caught:
             what = f'"{model.id}" has been stopped, but its port {port} is still open'

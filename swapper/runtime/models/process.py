@@ -311,6 +311,7 @@ class Process:
     async def _notice_exit(self, child: Child) -> None:
         code = await child.wait_for_exit()
         cause = child.explain()
-        if code == 0 and not (self.use.has_served or self._engine.can_resize):
+        may_have_detached = code == 0 and not self._engine.can_resize
+        if may_have_detached and (child.has_listener() or not self.use.has_served):
             cause = f"{failures.IN_THE_BACKGROUND} {cause}"
         self.life.fail(f"{failures.describe_exit(code)} while {self.life.stage}. {cause}")

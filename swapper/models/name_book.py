@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from swapper.models import claims, revisions, walking
+from swapper.models import claims, moves, revisions, walking
 from swapper.models.claims import Claim, Claimant, Grants
 from swapper.system.storage import state_home, write_atomically
 
@@ -82,8 +82,14 @@ def _drop(doomed: Sequence[Claim]) -> None:
 def _grant(claimants: Sequence[Claimant], known: Sequence[Claim], scope: Sequence[Path]) -> Grants:
     places = {str(place) for place in scope}
     folders = tuple(f"{place.rstrip('/')}/" for place in places)
-    owners = {claim.owner for claim in known}
-    in_scope = {owner for owner in owners if owner in places or owner.startswith(folders)}
+
+    def is_in_scope(claim: Claim) -> bool:
+        return claim.owner in places or claim.owner.startswith(folders)
+
+    elsewhere = [claim for claim in known if not is_in_scope(claim)]
+    in_folders = [claimant for claimant in claimants if not claimant.is_in_a_store]
+    known = [*known, *moves.carried_over(in_folders, known, elsewhere, _has_lost_its_file)]
+    in_scope = {claim.owner for claim in known if is_in_scope(claim)}
     # Only contested names are looked up, so that disks which aren't served can sleep.
     wished = {name for claimant in claimants for name in claimant.wishes}
     wished -= {claim.name for claim in known if claim.owner in in_scope}

@@ -104,6 +104,49 @@ def test_a_file_that_is_moved_or_written_anew_keeps_its_name(put, tmp_path):
     assert served(folder)["chat"] == folder / "base/chat.gguf"
 
 
+@pytest.mark.parametrize("move", [Path.rename, shutil.copytree], ids=["renamed", "to another disk"])
+@pytest.mark.parametrize("pattern", ["", "*", "*/*.gguf"])
+def test_names_follow_a_folder_that_is_moved(put, tmp_path, move, pattern):
+    def places(name):
+        return sorted((tmp_path / name).glob(pattern)) if pattern else [tmp_path / name]
+
+    def names_in(name):
+        files = served(*places(name)).items()
+        return {name: file.parent.name for name, file in files}
+
+    def move_folder(old, new):
+        move(tmp_path / old, tmp_path / new)
+        shutil.rmtree(tmp_path / old, ignore_errors=True)
+
+    put("m/old/chat.gguf")
+    names_in("m")
+    put("m/new/chat.gguf")
+    before = names_in("m")
+    assert before["chat"] == "old"
+    (tmp_path / "m/old/chat.gguf").touch()
+    move_folder("m", "n")
+    assert names_in("n") == before
+    move_folder("n", "m")
+    assert names_in("m") == before
+    assert Source(places=places("m")).read()[0].unusable == {}
+    shutil.rmtree(tmp_path / "m/old")
+    move_folder("m", "o")
+    assert "chat" not in names_in("o")
+
+
+def test_a_name_that_a_file_got_elsewhere_comes_back_with_it(put, tmp_path):
+    first = put("m/chat.gguf")
+    tuned = put("m/tuned/chat.gguf")
+    served(first)
+    served(tmp_path / "m")
+    moved = (tmp_path / "m").rename(tmp_path / "n")
+    served(moved)
+    (moved / "chat.gguf").unlink()
+    assert name_book.free_if_lost("chat")
+    assert served(moved)["chat"] == moved / "tuned/chat.gguf"
+    assert served(moved.rename(tmp_path / "m"))["chat"] == tuned
+
+
 def test_names_go_with_the_paths_that_are_served(put, tmp_path):
     base = put("m/base/chat.gguf")
     tuned = put("m/tuned/chat.gguf")

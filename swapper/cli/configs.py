@@ -99,7 +99,17 @@ def source_of(args: Namespace) -> "GuardedSource":
         raise CommandError("There is no config.yaml here. Name one with -config FILE.")
     given = {"budget": budget_of(args), "log_format": getattr(args, "log_format", None)}
     overrides = {name: value for name, value in given.items() if value is not None}
-    return GuardedSource(file, places, config_dir, overrides)
+    port = listen_address(address_of(args))[1] if hasattr(args, "listen") else 0
+    return GuardedSource(file, places, config_dir, overrides, port=port)
+
+
+def address_of(args: Namespace) -> str:
+    """Where a command that has --listen will serve."""
+    if args.listen:
+        return str(args.listen)
+    if getattr(args, "as_llama_swap", False):
+        return ":8443" if args.tls_cert_file else ":8080"
+    return "127.0.0.1:8080"
 
 
 def read_source(source: "Source") -> tuple["Config", list[str]]:

@@ -63,7 +63,15 @@ def folder(tmp_path):
 
 
 def source(folder):
-    return source_of(Namespace(config_dir=folder))
+    return source_of(Namespace(config_dir=folder, listen="127.0.0.1:8080"))
+
+
+def start(file, listen="127.0.0.1:8080"):
+    """The keys of a server that starts with this file."""
+    started = source_of(Namespace(config=file, listen=listen))
+    config, _ = started.read()
+    assert started.remember_keys() == []
+    return list(config.api_keys)
 
 
 def serving(folder, *texts):
@@ -125,8 +133,84 @@ def test_no_cut_gains_anything_by_a_restart(folder, texts):
         return lambda: source(folder).read()
 
     assert gains_by_cuts(folder, texts, restarting) == {}
-    (note,) = (folder.parent / "state/swapper/known-keys").iterdir()
-    assert not re.search("sk-|from-outside|nodes-secret", note.read_text())
+    note, port = sorted((folder.parent / "state/swapper/known-keys").iterdir())
+    assert not re.search("sk-|from-outside|nodes-secret", note.read_text() + port.read_text())
+
+
+LONG_KEY = "sk-admin-0123456789abcdefghijklmnopqrstuvwxyz"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "apiKeys:\n- SECRET\n",
+        "apiKeys:\n- sk-other\n- key: SECRET\n",
+        "apiKeys: ['${env.BOSS}']\n",
+        CLUSTER.replace("the-nodes-secret", "SECRET"),
+    ],
+    ids=["a key", "a user's key", "a variable", "the cluster's secret"],
+)
+def test_no_stump_starts_though_its_file_looks_whole(tmp_path, monkeypatch, text):
+    def start_with(secret):
+        monkeypatch.setenv("BOSS", secret)
+        (tmp_path / "c.yaml").write_text(text.replace("SECRET", secret))
+        return start(tmp_path / "c.yaml")
+
+    start_with(LONG_KEY)
+    for length in range(1, len(LONG_KEY)):
+        with pytest.raises(ConfigError) as refusal:
+            start_with(LONG_KEY[:length])
+        assert "sk-" not in str(refusal.value)
+    start_with("a-shorter-one-that-is-new")
+
+
+@pytest.mark.parametrize("last_line", ["sk-", "na"])
+def test_nor_does_the_stump_of_an_added_entry(tmp_path, last_line):
+    file = tmp_path / "c.yaml"
+    file.write_text("apiKeys:\n- sk-admin\n")
+    start(file)
+    file.write_text(f"apiKeys:\n- sk-admin\n- {last_line}\n")
+    with pytest.raises(ConfigError, match=r"apiKeys\.1: this key"):
+        start(file)
+
+
+def test_the_guard_follows_a_config_that_is_renamed(tmp_path):
+    old = tmp_path / "c.yaml"
+    old.write_text(MODELS + "apiKeys:\n- sk-admin\n")
+    start(old)
+    new = old.rename(tmp_path / "d.yaml")
+    new.write_text(MODELS + "apiKeys:\n- sk-\n")
+    with pytest.raises(ConfigError, match=r"apiKeys\.0: this key"):
+        start(new)
+    new.write_text(MODELS)
+    for listen in (None, ":8080"):
+        with pytest.raises(ConfigError, match=r"c\.yaml: .* is gone.*`apiKeys: \[\]`"):
+            start(new, listen)
+    assert start(new, "127.0.0.1:8081") == []
+    new.write_text(MODELS + "apiKeys: []\n")
+    assert start(new) == []
+    new.write_text(MODELS)
+    assert start(new) == []
+
+
+def test_the_guard_follows_a_folder_that_is_moved(folder):
+    started, _ = serving(folder, "apiKeys: []\n", FEW_KEYS)
+    started.remember_keys()
+    moved = folder.rename(folder.with_name("moved"))
+    (moved / "1.yaml").write_text("startPort: 5800\n")
+    with pytest.raises(ConfigError, match=r"moved/1\.yaml: this file has lost its apiKeys"):
+        source(moved).read()
+
+
+def test_another_config_on_the_same_port_needs_no_keys(tmp_path):
+    guarded = tmp_path / "c.yaml"
+    guarded.write_text(FEW_KEYS)
+    start(guarded)
+    other = tmp_path / "d.yaml"
+    other.write_text(MODELS)
+    assert start(other) == []
+    guarded.unlink()
+    assert start(other) == []
 
 
 @pytest.mark.parametrize("last_line", ["sk-", "sk-ki", "sk-gon", "key", "na", "${env.BO"])

@@ -9,6 +9,7 @@ from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import Format, read_prompt
+from swapper.engines import sampling
 from swapper.system.hashing import digest
 
 SESSION_COOKIE = "swapper_session"
@@ -54,6 +55,8 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
         source = {"prompt": body.fields["prompt"]}
     limit = _limit(body, kind)
     choices = body.integer("n_cmpl", "n") or 1
+    settings = {name: body.get(name) for name in sampling.SETTINGS if body.get(name) is not None}
+    can_continue = is_streamed and choices == 1 and dialect.can_continue(body)
     return Conversation(
         prompt=read_prompt(kind, body.get),
         source=source,
@@ -67,7 +70,7 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
         transient=kind == "infill",
         choices=choices,
         is_streamed=is_streamed,
-        can_continue=is_streamed and choices == 1 and dialect.can_continue(body),
+        can_continue=can_continue and not sampling.keeps_state(settings),
     )
 
 

@@ -1,6 +1,6 @@
 """Which of a selector's targets gets a request."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,19 @@ class Candidate:
     name: str
     warmth: Literal["ready", "starting", "cold"]
     requests: int  # waiting and running
+
+
+@dataclass(frozen=True, order=True)
+class Shortfall:
+    """What a model lacks for a request. It fails at an image or a sound, but only drops tools."""
+
+    media: int = 0
+    tools: bool = False
+
+    @classmethod
+    def of(cls, demands: Set[str], abilities: Set[str]) -> "Shortfall":
+        missing = demands - abilities
+        return cls(len(missing - {"tools"}), "tools" in missing)
 
 
 def select(strategy: str, spillover: int, candidates: Sequence[Candidate], last: str | None) -> str:

@@ -10,7 +10,7 @@ from swapper.config.types import WARM, Model, PeerModel, is_pattern
 from swapper.errors import Refusal, quote, unknown
 from swapper.models.pulled import split_name
 from swapper.runtime import Runtime
-from swapper.scheduling.selectors import Candidate, select, warmest
+from swapper.scheduling.selectors import Candidate, Shortfall, select, warmest
 from swapper.service.callers import Caller
 
 REMEMBERED_CONVERSATIONS = 10_000
@@ -124,8 +124,9 @@ class Names:
             if not targets:
                 raise unknown("tag", tag, sorted({t for found in tags.values() for t in found}))
         if selector.strategy != "pin":
-            able = {n: found for n, found in targets.items() if self._may_take(found, demands)}
-            targets = able or targets
+            lacks = {n: self._shortfall(found, demands) for n, found in targets.items()}
+            least = min(lacks.values())
+            targets = {n: found for n, found in targets.items() if lacks[n] == least}
         candidates = [self._candidate(n, found.id) for n, found in targets.items()]
         last = self._last_target.pop((name, conversation or ""), None)
         spillover = selector.settings.spillover
@@ -161,26 +162,32 @@ class Names:
         own = (name for name in self.listed() if name in config.models)
         models = (view.model(name) for name in own if self.may_reach(caller, name))
         able = [m for m in models if m.kind() == "chat" and (m.context() or tokens) >= tokens]
-        able = [model for model in able if demands <= (model.abilities() or set())]
         able.sort(key=lambda model: -model.chatted_at)
-        candidates = [self._candidate(model.name, model.name) for model in able]
+        lacks = {model.name: Shortfall.of(demands, model.abilities() or set()) for model in able}
+        others = [self._candidate(model.name, model.name) for model in able]
+        candidates = [other for other in others if lacks[other.name] == Shortfall()]
         if first:
+            warm = [other for other in others if other.warmth != "cold"]
+            least = min((lacks[other.name] for other in warm), default=Shortfall())
             room = view.model(first.id).context() if isinstance(first, Model) else None
-            is_unfit = (room or tokens) < tokens or not self._may_take(first, demands)
-            ahead = [c for c in candidates if c.warmth != "cold" and is_unfit]
-            candidates = [*ahead, self._candidate(preferred, first.id), *candidates]
+            is_too_small = (room or tokens) < tokens
+            is_outdone = least < self._shortfall(first, demands)
+            if warm and (is_outdone or (is_too_small and least == Shortfall())):
+                candidates = [other for other in warm if lacks[other.name] == least]
+            else:
+                candidates = [self._candidate(preferred, first.id), *candidates]
         if not candidates:
             with_what = f" with {' and '.join(sorted(demands))} in it" if demands else ""
             cause = f"No model is known to answer a chat of this length{with_what}"
             raise Refusal("model_not_found", f"{cause}. Name one, as in `{WARM}:NAME`.")
         return warmest(candidates)
 
-    def _may_take(self, target: Model | PeerModel, demands: Set[str]) -> bool:
-        """True also where nothing tells what the model can take."""
+    def _shortfall(self, target: Model | PeerModel, demands: Set[str]) -> Shortfall:
+        """A model is taken to lack nothing where nothing tells what it can take."""
         if not demands or isinstance(target, PeerModel):
-            return True
+            return Shortfall()
         abilities = self._runtime.view.model(target.id).abilities()
-        return abilities is None or demands <= abilities
+        return Shortfall() if abilities is None else Shortfall.of(demands, abilities)
 
     def _candidate(self, name: str, id: str) -> Candidate:
         model = self._runtime.view.model(id)

@@ -4,8 +4,19 @@ import json
 
 import pytest
 
+from swapper.config.problems import ConfigError
+from swapper.service.guarded_source import GuardedSource
 from tests.support.newcomer import gguf
-from tests.support.servers import MODELS, assistant, fake, llama, system, user, wait_until
+from tests.support.servers import (
+    MODELS,
+    assistant,
+    fake,
+    llama,
+    streamed_text,
+    system,
+    user,
+    wait_until,
+)
 from tests.support.texts import prose
 
 WITH_ADAPTER = f"--lora {MODELS / 'tiny-lora.gguf'}"
@@ -60,6 +71,23 @@ def test_what_was_set_in_another_server_is_set_again(serve, tmp_path):
     assert since_the_swap == ["load-y", "unload-x", "load-x", "chat"]
 
 
+@pytest.mark.parametrize(("flags", "fields"), [("", {"seed": 5})], ids=["in the request"])
+def test_a_seed_gives_the_same_answer_in_a_crowded_pool(serve, threads, gate, flags, fields):
+    swapper = serve({"a": llama(flags=f"-c 1024 {flags}"), "blocker": fake()})
+
+    def ask(prompt):
+        with swapper.stream("a", prompt, temperature=1, max_tokens=None, **fields) as reply:
+            return streamed_text(reply.rest())
+
+    prompts = ["One", "Two"]
+    with swapper.stream("blocker", gate=str(gate)) as blocker:  # so that they start together
+        together = [threads.submit(ask, prompt) for prompt in prompts]
+        swapper.wait_for("a", queued=2)
+        gate.touch()
+        blocker.rest()
+    assert [reply.result() for reply in together] == [ask(prompt) for prompt in prompts]
+
+
 def test_warm_chooses_no_model_that_would_drop_tools_or_images(serve, tmp_path):
     (template := tmp_path / "template").write_text(TOOLS_TEMPLATE)
     able = f"--chat-template-file {template} --mmproj {MODELS / 'tiny-mmproj.gguf'}"
@@ -89,6 +117,29 @@ def test_warm_chooses_no_model_that_would_drop_tools_or_images(serve, tmp_path):
         assert reply.headers["x-swapper-model"] == "able", (route, name)
     reply = swapper.http.post("/embeddings", json={"model": "warm:vectors", "input": "Hi"})
     assert reply.headers["x-swapper-model"] == "vectors"
+
+
+def test_an_image_finds_its_model_though_none_takes_the_tools(serve):
+    models = {"plain": llama(), "eyes": llama(flags=f"--mmproj {MODELS / 'tiny-mmproj.gguf'}")}
+    selectors = {"either": {"strategy": "warm", "targets": ["eyes", "plain"]}}
+    swapper = serve(models, selectors=selectors)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    image = [user([{"type": "image_url", "image_url": {"url": PIXEL}}])]
+    source = {"type": "base64", "media_type": "image/png", "data": PIXEL.partition(",")[2]}
+    call = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1"}
+    result["content"] = [{"type": "image", "source": source}]
+    asks = [
+        ("/v1/chat/completions", {"messages": image, "tools": tools}),
+        ("/v1/messages", {"messages": [user("Hi"), assistant([call]), user([result])]}),
+    ]
+    for route, fields in asks:
+        assert "x-swapper-ignored" not in swapper.chat("plain", tools=[]).headers
+        assert swapper.chat("plain", tools=tools).headers["x-swapper-ignored"] == "tools"
+        reply = swapper.http.post(route, json=swapper.body("either") | fields)
+        assert (reply.status_code, reply.headers["x-swapper-model"]) == (200, "eyes")
+    reply = swapper.http.post(asks[0][0], json=swapper.body("warm:plain") | asks[0][1])
+    assert (reply.status_code, reply.headers["x-swapper-model"]) == (200, "eyes")
 
 
 def test_ollamas_whole_reply_is_its_stream_and_does_not_repeat_what_it_continues(serve):
@@ -127,3 +178,15 @@ def test_a_modelfiles_examples_and_stop_texts_hold_in_every_api(serve, bare, new
     assert message.json()["content"][0]["text"] == expected
     response = swapper.http.post("/v1/responses", json={"model": "pirate", "input": "Hi"})
     assert response.json()["output"][0]["content"][0]["text"] == expected
+
+
+def test_presets_do_not_take_over_the_port_of_keys_that_are_gone(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (guarded := tmp_path / "c.yaml").write_text("apiKeys: [sk-admin]\n")
+    source = GuardedSource(guarded, port=8080)
+    source.read()
+    source.remember_keys()
+    guarded.unlink()
+    (presets := tmp_path / "presets.ini").write_text(f"[a]\nmodel = {MODELS / 'tiny-a.gguf'}\n")
+    with pytest.raises(ConfigError, match="what takes over its port has none"):
+        GuardedSource(presets, port=8080).read()

@@ -24,7 +24,8 @@ def demands_of(body: Body) -> frozenset[Ability]:
     if body.get("tools") or body.get("functions"):
         found.add("tools")
     prompt = body.get("prompt")
-    if isinstance(prompt, dict) and prompt.get("multimodal_data"):
+    prompts = prompt if isinstance(prompt, list) else [prompt]
+    if any(isinstance(one, dict) and one.get("multimodal_data") for one in prompts):
         found.add("image")
     return frozenset(found)
 

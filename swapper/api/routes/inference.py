@@ -191,7 +191,20 @@ async def relay(request: Request, outbound: Outbound, target: Model | PeerModel)
         if outbound.path == "/props" and model.capabilities:
             return json_response(caller_of(request).sees(model.capabilities.props, target.id))
         raise not_loaded(target.id)
+    if await _drops_tools(request, outbound, target):
+        outbound.reply_headers.append((b"x-swapper-ignored", b"tools"))
     return Relay(runtime, streams, await _call(request, outbound, target), outbound, None)
+
+
+async def _drops_tools(request: Request, outbound: Outbound, target: Model) -> bool:
+    """Only where its server has said that its chat template takes none."""
+    body = outbound.body
+    if not (outbound.dialect and isinstance(body, Body) and "tools" in body.fields):
+        return False
+    model = runtime_of(request).view.model(target.id)
+    if model.capabilities is None or "tools" in (model.abilities() or ()):
+        return False
+    return bool(await off_loop(request, body.get, "tools"))
 
 
 async def _call(request: Request, outbound: Outbound, model: Model) -> Call:

@@ -1,10 +1,11 @@
 """What a request asks of the cache, and what the cache is told of its reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from swapper.cache.prompts import Prompt, read_prompt
-from swapper.engines.capabilities import Fields
+from swapper.engines.capabilities import Capabilities, Fields
+from swapper.engines.sampling import defaults_in, keeps_state
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Conversation:
     choices: int = 1
     is_streamed: bool = False
     can_continue: bool = False  # its stream, from what has been sent of it
+    sampling: Fields = field(default_factory=dict)  # its own of `sampling.SETTINGS`
     takes_any_slot: bool = False  # its route can't name one, and it leaves its prompt there
 
     @classmethod
@@ -31,6 +33,12 @@ class Conversation:
         """For a request such as a transcription, whose prompt only the server knows."""
         nothing = read_prompt("completion", lambda name: None)
         return cls(nothing, use_cache=False, takes_any_slot=True)
+
+    def can_continue_on(self, server: Capabilities) -> bool:
+        """Whether that server would give the same rest of its stream, after an overflow."""
+        if not (self.can_continue and server.continues_replies):
+            return False
+        return not keeps_state({**defaults_in(server.props), **self.sampling})
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import anyio
 
 from swapper.api.context import Context
 from swapper.api.server import Listening, serve
-from swapper.cli.configs import listen_address, read_source, source_of
+from swapper.cli.configs import address_of, listen_address, read_source, source_of
 from swapper.config.types import Config
 from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
@@ -88,9 +88,7 @@ def run(args: Namespace) -> None:
         raise CommandError(f"`cluster` {NEEDS_EXTRA}")
     _check_tls(args)
     descriptors.raise_limit()
-    address = args.listen or "127.0.0.1:8080"
-    if args.as_llama_swap and not args.listen:
-        address = ":8443" if args.tls_cert_file else ":8080"
+    address = address_of(args)
     listening = _listening(args, address, config.ollama.listen)
     for listener in filter(None, (listening.main, listening.for_ollama)):
         warnings += exposure_warnings(listener.getsockname()[0], config)

@@ -5,6 +5,8 @@ penalties, DRY and the reasoning budget. It does not restore a seed's random num
 and adaptive-p have learned, or where the reply's last line began.
 """
 
+from typing import Any
+
 from swapper.engines.capabilities import Fields
 
 SETTINGS = (
@@ -18,6 +20,12 @@ SETTINGS = (
     "n_indent",
 )
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)
+
+
+def defaults_in(props: Any) -> Fields:
+    """What a server's command and model have set, from its answer to /props."""
+    found = props["default_generation_settings"].get("params") if props else None
+    return found if isinstance(found, dict) else {}
 
 
 def keeps_state(settings: Fields) -> bool:

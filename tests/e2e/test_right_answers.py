@@ -71,7 +71,11 @@ def test_what_was_set_in_another_server_is_set_again(serve, tmp_path):
     assert since_the_swap == ["load-y", "unload-x", "load-x", "chat"]
 
 
-@pytest.mark.parametrize(("flags", "fields"), [("", {"seed": 5})], ids=["in the request"])
+@pytest.mark.parametrize(
+    ("flags", "fields"),
+    [("", {"seed": 5}), ("--seed 5 --temp 0", {})],
+    ids=["in the request", "in the command"],
+)
 def test_a_seed_gives_the_same_answer_in_a_crowded_pool(serve, threads, gate, flags, fields):
     swapper = serve({"a": llama(flags=f"-c 1024 {flags}"), "blocker": fake()})
 

@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from swapper.api.dialects import CHAT, ollama_requests
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.cache_options import read_conversation
+from swapper.engines.capabilities import Capabilities
 
 CASES = {
     "chance": ({"temperature": 1}, True),
@@ -24,13 +25,21 @@ CASES = {
 CHAT_REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
 
 
-def can_continue(fields):
-    return read_conversation(Headers(), CHAT, Body(fields)).can_continue
+def can_continue(fields, defaults=None):
+    props = {"default_generation_settings": {"params": defaults}}
+    server = Capabilities(2, 1024, 1024, continues_replies=True, props=props)
+    return read_conversation(Headers(), CHAT, Body(fields)).can_continue_on(server)
 
 
 @pytest.mark.parametrize(("settings", "expected"), CASES.values(), ids=CASES)
 def test_only_samplers_that_the_text_restores_are_continued(settings, expected):
     assert can_continue(CHAT_REQUEST | settings) == expected
+    assert can_continue(CHAT_REQUEST, defaults=settings) == expected
+
+
+def test_a_request_overrides_its_servers_defaults():
+    assert can_continue(CHAT_REQUEST | {"temperature": 0}, defaults={"seed": 5})
+    assert not can_continue(CHAT_REQUEST | {"temperature": 1}, {"seed": 5, "temperature": 0})
 
 
 def test_ollamas_seed_counts_too():

@@ -56,7 +56,6 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
     limit = _limit(body, kind)
     choices = body.integer("n_cmpl", "n") or 1
     settings = {name: body.get(name) for name in sampling.SETTINGS if body.get(name) is not None}
-    can_continue = is_streamed and choices == 1 and dialect.can_continue(body)
     return Conversation(
         prompt=read_prompt(kind, body.get),
         source=source,
@@ -70,7 +69,8 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
         transient=kind == "infill",
         choices=choices,
         is_streamed=is_streamed,
-        can_continue=can_continue and not sampling.keeps_state(settings),
+        can_continue=is_streamed and choices == 1 and dialect.can_continue(body),
+        sampling=settings,
     )
 
 

@@ -214,7 +214,7 @@ class Placer:
             needed = max(tokens + reply * asks.choices, match.record.tokens if match else 0)
             return min(needed, context)
 
-        survives = not asks.is_streamed or (asks.can_continue and self.limits.continues_replies)
+        survives = not asks.is_streamed or asks.can_continue_on(self.limits)
         most = context if asks.prompt.media else with_prompt(limit)  # an image may take any number
         return Reservation(with_prompt(expected), most, survives)
 

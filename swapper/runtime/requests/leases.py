@@ -49,7 +49,7 @@ class Lease(Served):
         """Whether its reply could go on from what has been sent, after an overflow."""
         asks = self.call.conversation
         found = self.server.capabilities
-        return bool(asks and asks.can_continue and found and found.continues_replies)
+        return bool(asks and found and asks.can_continue_on(found))
 
     def may_send_tool_call(self) -> bool:
         cache = self._process.cache

@@ -54,7 +54,8 @@ def _check_selectors(config: Config, report: Report) -> None:
         if not selector.targets:
             report.error(f"{here}.targets", "this list is empty. Name a model")
         for index, target in enumerate(selector.targets):
-            found, key = config.destination(target), f"{here}.targets.{index}"
+            found = config.destination(target)
+            key = f"{here}.targets.{index}"
             if target in config.selectors:
                 report.error(key, "a selector can't target a selector. Name a model")
             elif found is None:
@@ -81,7 +82,8 @@ def _check_keys(config: Config, report: Report) -> None:
     if not config.key_entries:
         _check_stray_keys(config, report)
     for index, entry in enumerate(config.key_entries):
-        here, secret = f"apiKeys.{index}", entry if isinstance(entry, str) else entry.secret
+        here = f"apiKeys.{index}"
+        secret = entry if isinstance(entry, str) else entry.secret
         if config.api_keys[secret] != ApiKey.of(entry):
             report.error(here, "this key is listed again further down. Keep one of the two")
         if isinstance(entry, str):

@@ -10,13 +10,15 @@ from swapper.config.types import Config
 
 
 def settle_coexistence(config: Config, report: Report) -> Config:
-    router, at = config.routing.router, ""
+    router = config.routing.router
+    at = ""
     if config.groups and config.matrix:
         report.error("matrix", "`matrix` and `groups` can't both be used. Remove one")
     if router != Router():
         if config.groups or config.matrix:
             report.error("routing.router", "this repeats `groups` or `matrix`. Keep one spelling")
-        at, uses_matrix = "routing.router.settings.", router.use == "matrix"
+        at = "routing.router.settings."
+        uses_matrix = router.use == "matrix"
         if uses_matrix and router.settings.matrix is None:
             report.error("routing.router.use", "there is no matrix. Add `settings.matrix`")
         config = replace(config, groups=router.settings.groups, matrix=None)

@@ -151,7 +151,8 @@ def _decode_scalar(text: str, kind: Any) -> Any:
 
 
 def _decode_section(node: Entries, kind: Any, path: str, report: Report) -> Any:
-    known, values = keys_of(kind), {}
+    known = keys_of(kind)
+    values = {}
     for name, value in node.entries.items():
         here = child_key(path, name)
         if name not in known:

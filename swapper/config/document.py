@@ -140,7 +140,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, file: str) -> Config
 
 class _Builder:
     def __init__(self, events: Iterator[yaml.Event], file: str, max_size: int) -> None:
-        self.events, self.file, self.max_size = events, file, max_size
+        self.events = events
+        self.file = file
+        self.max_size = max_size
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # with its size and height
         self.size = 0  # as if every alias were written out
         self.deepest = 0
@@ -167,7 +169,9 @@ class _Builder:
             self.grow(size, depth + height, place, key)
             return node
 
-        size_before, deepest_before, self.deepest = self.size, self.deepest, depth
+        size_before = self.size
+        deepest_before = self.deepest
+        self.deepest = depth
         self.grow(8 + len(getattr(event, "value", "")), depth, place, key)
         if isinstance(event, yaml.ScalarEvent):
             node = Scalar(place, event.value.translate(_BRACES), not event.style and not event.tag)
@@ -198,7 +202,8 @@ class _Builder:
             if first := own.key_places.get(name.text):
                 message = f"this key is already on line {first.line}. Remove or rename one of them"
                 raise ConfigError.at(name.place, child_key(key, name.text), message)
-            own.entries[name.text], own.key_places[name.text] = value, name.place
+            own.entries[name.text] = value
+            own.key_places[name.text] = name.place
         for source in merged:
             if not isinstance(source, Entries):
                 raise ConfigError.at(source.place, key, "`<<` merges maps only. Point it at one")

@@ -9,7 +9,9 @@ from swapper.config.command import drop_comment_lines
 from swapper.config.document import Entries, Node, Scalar, is_empty, map_scalars, too_large
 from swapper.config.problems import ConfigError, Report, describe
 
-PORT, SLOT_DIR, PID = "${PORT}", "${SLOT_DIR}", "${PID}"
+PORT = "${PORT}"
+SLOT_DIR = "${SLOT_DIR}"
+PID = "${PID}"
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,63}")
 _USE = re.compile(r"\$\{([A-Za-z0-9_-]+)\}")
@@ -55,7 +57,9 @@ def as_text(scalar: Scalar) -> str:
 
 class Expander:
     def __init__(self, report: Report, known_keys: frozenset[str], max_size: int) -> None:
-        self.report, self.known_keys, self.max_size = report, known_keys, max_size
+        self.report = report
+        self.known_keys = known_keys
+        self.max_size = max_size
         self.size = 0
 
     def document(self, root: Entries) -> Entries:
@@ -136,7 +140,8 @@ class _Scope:
     """One list of macros, in which each may use only those before it."""
 
     def __init__(self, macros: dict[str, Scalar], expander: Expander) -> None:
-        self.macros, self.expander = macros, expander
+        self.macros = macros
+        self.expander = expander
         self.position = {name: index for index, name in enumerate(macros)}
         self.expanded: dict[str, Scalar] = {}
 

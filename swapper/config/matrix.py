@@ -29,7 +29,9 @@ class _Expander:
     def __init__(
         self, sets: Mapping[str, str], model_of: Callable[[str], str | None], limit: int
     ) -> None:
-        self.sets, self.model_of, self.limit = sets, model_of, limit
+        self.sets = sets
+        self.model_of = model_of
+        self.limit = limit
         self.done: dict[str, Combinations] = {}
         self.open: list[str] = []
         self.depth = 0

@@ -12,7 +12,8 @@ _DEFINED_ONCE |= {"groups", "routing.router.settings.groups"}
 def merge(first: Entries, second: Entries, key: str = "") -> Entries:
     merged = Entries(first.place, dict(first.entries), second.key_places | first.key_places)
     for name, value in second.entries.items():
-        here, earlier = child_key(key, name), first.entries.get(name)
+        here = child_key(key, name)
+        earlier = first.entries.get(name)
         if earlier is None:
             merged.entries[name] = value
         elif key in _DEFINED_ONCE or (both := _combine(earlier, value, here)) is None:

@@ -20,7 +20,8 @@ def _schema(kind: Any) -> dict[str, Any]:
     if len(options := alternatives(kind)) > 1:
         return {"anyOf": [_schema(option) for option in options]}
     kind = options[0]
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if is_dataclass(kind):
         return _section(kind)
     if origin is dict:
@@ -35,7 +36,8 @@ def _schema(kind: Any) -> dict[str, Any]:
 
 
 def _section(kind: Any) -> dict[str, Any]:
-    properties, required = {}, []
+    properties = {}
+    required = []
     for name, field in keys_of(kind).items():
         unused = field.metadata["unused"]
         notes = {"description": f"Has no effect: {unused}." if unused else field.metadata["doc"]}

@@ -212,7 +212,7 @@ class Config(Section):
 
     @cached_property
     def ports(self) -> frozenset[int]:
-        """Those that some model counts on."""
+        """The ports that some model counts on."""
         fixed = (urlsplit(m.proxy).port or 0 for m in self.models.values() if m.fixed_address)
         return frozenset({*fixed, *(model.port for model in self.models.values())})
 

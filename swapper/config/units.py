@@ -2,7 +2,9 @@
 
 import re
 
-KIB, MIB, GIB = 1024, 1024**2, 1024**3
+KIB = 1024
+MIB = 1024**2
+GIB = 1024**3
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(i?b|i)?|(b|bytes))?", re.IGNORECASE)
 _DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([a-z]*)\s*")

@@ -48,7 +48,8 @@ class Accountant:
     @property
     def taken(self) -> Memory:
         """What other programs hold, on the devices where that lowers the budget."""
-        capacity, budget = self.capacity, self.budget or {}
+        capacity = self.capacity
+        budget = self.budget or {}
         return {d: self.foreign[d] for d, size in budget.items() if size < capacity.get(d, 0)}
 
     def mapped(self) -> int:
@@ -96,7 +97,8 @@ class Accountant:
         """What is left of the host's budget, and of the RAM that is really there."""
         if (models_need := self._models_ram) is None:
             return 0
-        meters, before = [meter for meter, _ in self._meters.values()], self.snapshot_bytes
+        meters = [meter for meter, _ in self._meters.values()]
+        before = self.snapshot_bytes
 
         def read() -> Device:
             for meter in meters:
@@ -186,7 +188,8 @@ class Accountant:
             found = await self.examine(model)
             if self.figures.get(model.id) is figures:  # else a reload has replaced the model
                 self.figures[model.id] = found
-            self._meters[model.id], meter.estimate = (meter, found), found.estimate
+            self._meters[model.id] = (meter, found)
+            meter.estimate = found.estimate
 
     def must_measure_first(self, model: Model) -> bool:
         """Before it serves: for its first figure, or before another load blurs a GPU's change."""
@@ -246,7 +249,8 @@ class Accountant:
         """
         if name not in self._meters:
             return
-        meter, began = self._meters[name][0], self._clock.now()
+        meter = self._meters[name][0]
+        began = self._clock.now()
         try:
             while all_gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
                 if (waited := self._clock.now() - began) > RELEASE_TIMEOUT:

@@ -20,7 +20,8 @@ LIKELY_GROWTH = 512 * MIB  # of a loaded model. Far more is taken for another pr
 
 def read_devices(pids: Collection[int] = ()) -> list[Device]:
     """A unified GPU is part of the host, to which it adds its carve-out."""
-    gpus, ram = read_gpus(pids), host.read()
+    gpus = read_gpus(pids)
+    ram = host.read()
     unified = tuple(gpu for gpu in gpus if gpu.is_unified)
     total = ram.total + sum(gpu.total for gpu in unified)
     used = ram.used + sum(min(gpu.used, gpu.total) for gpu in unified)
@@ -43,7 +44,8 @@ def _resident(processes: Sequence[psutil.Process]) -> _Resident:
         with contextlib.suppress(psutil.Error):
             info = process.memory_info()
             shared = getattr(info, "shared", 0)  # not on macOS
-            private, mapped = private + info.rss - shared, mapped + shared
+            private = private + info.rss - shared
+            mapped = mapped + shared
     return _Resident(private, mapped)
 
 
@@ -51,7 +53,8 @@ class Meter:
     """Made before the process starts, as some use can be told only from a device's change."""
 
     def __init__(self, estimate: Estimate | None, has_gpus: bool) -> None:
-        self.estimate, self._has_gpus = estimate, has_gpus
+        self.estimate = estimate
+        self._has_gpus = has_gpus
         gpus = self._gpus()
         self._before = {gpu.name: gpu.not_held_by_others(()) for gpu in gpus}
         self._has_unified = any(gpu.is_unified for gpu in gpus)
@@ -106,14 +109,15 @@ class Meter:
 
     def note_waking(self) -> None:
         if self._awake:
-            self._by_change, self._awake = self._awake[0], None
+            self._by_change = self._awake[0]
+            self._awake = None
         self.is_disturbed = True
 
     def _uses(self, gpus: list[Device]) -> dict[str, int]:
         return {HOST: host.in_use(), **{g.name: g.not_held_by_others(self.pids) for g in gpus}}
 
     def sample_parked(self) -> dict[str, int]:
-        """Only until another model starts."""
+        """What the parked server holds. That can be told only until another model starts."""
         assert self._awake
         held, before = self._awake
         now = self._uses(self._gpus(self.pids))
@@ -152,7 +156,7 @@ class Meter:
         return gpu.not_held_by_others(self.pids) - self._before.get(gpu.name, 0)
 
     def _changes(self, gpus: list[Device], port: int | None) -> dict[str, int]:
-        """For devices that can't say what is ours."""
+        """How much each device's use has grown, where it can't say what is ours."""
         expected = self.estimate.memory if self.estimate else None
         is_attributed = any(gpu.held_by(self.pids) is not None for gpu in gpus)
         may_use_gpu = expected is None or len(expected) > 1
@@ -161,7 +165,8 @@ class Meter:
             return {gpu.name: expected[gpu.name] for gpu in suspects if gpu.name in expected}
         # Across a container's wall a process has another id, but it is the one that has appeared.
         appeared = [gpu.processes.keys() - self._pids_before - self.pids for gpu in suspects]
-        self._adopted, self.is_in_doubt = set().union(*appeared), any(len(n) > 1 for n in appeared)
+        self._adopted = set().union(*appeared)
+        self.is_in_doubt = any(len(n) > 1 for n in appeared)
         self.pids |= self._adopted
         changes = {g.name: self._change(g) for g in suspects if g.held_by(self.pids) is None}
         if port is not None and not is_listening_in(self._family, port):

@@ -40,8 +40,10 @@ def gather(
 ) -> Figures:
     """Reads files and may run a program. `known` is kept if nothing has changed since."""
     # Stored figures are named by this, which has never held an AMD card's id.
-    engine, names = engine_for(model), [(d.name, d.uuid * ("cuda" in d.name)) for d in devices]
-    figures, key = known, digest(engine.fingerprint(), names)
+    engine = engine_for(model)
+    names = [(d.name, d.uuid * ("cuda" in d.name)) for d in devices]
+    figures = known
+    key = digest(engine.fingerprint(), names)
     if figures and figures.key == key and figures.estimator is None:  # it may have been downloaded
         figures.estimator = engine.estimator(devices)
         figures.estimate = figures.estimator.estimate() if figures.estimator else None

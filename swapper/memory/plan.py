@@ -30,9 +30,11 @@ def describe_plan(
         return {d: sum(known.get(name, {}).get(d, 0) for name in names) for d in budget}
 
     def describe(model: Model, figures: Figures) -> dict[str, Any]:
-        need, held = needs[model.id], total(residents - {model.id})
+        need = needs[model.id]
+        held = total(residents - {model.id})
         room = {device: size - held[device] for device, size in budget.items()}
-        estimator, parts = figures.estimator, figures.estimate.parts if figures.estimate else {}
+        estimator = figures.estimator
+        parts = figures.estimate.parts if figures.estimate else {}
         fits_alone = None if need.memory is None else fits(need.memory, room)
         trained = estimator.trained_context if estimator else 0
         return {

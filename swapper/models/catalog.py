@@ -44,7 +44,8 @@ class Catalog:
     ) -> None:
         """`capacity` leaves out what other programs hold, so the result is the same every time."""
         self._places = [place.absolute() for place in places]
-        self._devices, self._capacity = devices, capacity
+        self._devices = devices
+        self._capacity = capacity
         self.names = names
         self._known: dict[tuple[object, ...], Entry] = {}
 
@@ -59,7 +60,8 @@ class Catalog:
             for found in models:
                 by_file.setdefault(walking.real(found.model.path), found)
         named, unusable = self._named(list(by_file.values()), stock, notes)
-        entries, configured = [], _ids_in(config)
+        entries = []
+        configured = _ids_in(config)
         for found in named:
             vision = tuple(f"{name}:vision" for name in found.names if found.projector)
             # Where a projector costs the server its snapshots, text gets an entry without one.
@@ -110,11 +112,11 @@ class Catalog:
         name = next(with_settings, found.names[0])
         own = config.models.get(name) or config.models.get(name.removesuffix(":vision"), Model())
         settings = found.settings, config.discovered, Discovered(context=own.context, args=own.args)
-        model, projector, defaults = found.model, found.projector, found.prompt_defaults
-        size, aliases = (
-            sum(model.header.tensors.values()),
-            tuple(n for n in found.names if n != name),
-        )
+        model = found.model
+        projector = found.projector
+        defaults = found.prompt_defaults
+        size = sum(model.header.tensors.values())
+        aliases = tuple(n for n in found.names if n != name)
         key = name, aliases, model.path, projector and projector.path, size, settings, defaults
         if key not in self._known:
             cmd, remark = command_for(model, projector, settings, self._devices, self._capacity)
@@ -176,10 +178,8 @@ def _look_in(place: Path, served: revisions.Served) -> tuple[list[Found], list[s
     found = []
     counts = Counter(model.path.parent for model in seen.models)
     for model in seen.models:
-        folder, projector = (
-            model.path.parent,
-            naming.projector_for(model, seen.models, seen.projectors),
-        )
+        folder = model.path.parent
+        projector = naming.projector_for(model, seen.models, seen.projectors)
         is_alone = folder.parent == place and counts[folder] == 1  # llama.cpp's router names it so
         found.append(_owned(Found(model, projector, (folder.name,) * is_alone), place))
     if not is_folder:
@@ -195,7 +195,8 @@ def _look_in(place: Path, served: revisions.Served) -> tuple[list[Found], list[s
 
 def _ids_in(config: Config) -> set[str]:
     """Every name that stands where an alias could not."""
-    nested, ids = config.routing.router.settings, set(config.models)
+    nested = config.routing.router.settings
+    ids = set(config.models)
     for group in (*config.groups.values(), *nested.groups.values()):
         ids.update(group.members)
     for found in filter(None, (config.matrix, nested.matrix)):

@@ -27,7 +27,8 @@ def _tidy(name: str) -> str:
 
 def ids_for(path: Path) -> tuple[str, ...]:
     """From the shortest name to one that hardly any other file has."""
-    stem, folders = _stem(path), _folders(path)
+    stem = _stem(path)
+    folders = _folders(path)
     generic = re.fullmatch(r"(ggml-)?model(.*)", stem, re.IGNORECASE)
     if generic and folders and not _QUANTISATION.sub("", generic[2]):
         stem = re.sub(r"[-_]gguf$", "", folders.pop(0), flags=re.IGNORECASE) + generic[2]
@@ -51,7 +52,8 @@ def projector_for(
     model: GgufFile, models: Sequence[GgufFile], projectors: Sequence[GgufFile]
 ) -> GgufFile | None:
     """One beside it whose name has the model's. One without a name goes to a lone family."""
-    folder, family = model.path.parent, _family(model.path)
+    folder = model.path.parent
+    family = _family(model.path)
     if _QUANTISATION.fullmatch("-" + folder.name):  # split files sit in a folder per quantisation
         folder = folder.parent
     width = model.header.number("embedding_length")

@@ -31,8 +31,9 @@ class _Message(msgspec.Struct):
 
 
 def read(root: Path, notes: list[str]) -> tuple[list[Found], dict[str, str]]:
-    """With the reason for each model that can't be served."""
-    found, unusable = [], {}
+    """The store's models, and the reason for each that can't be served."""
+    found = []
+    unusable = {}
     for path in walking.at_depth(root / "manifests", 4, notes):
         host, namespace, model, tag = path.parts[-4:]
         place = [host, namespace][

@@ -57,12 +57,14 @@ def read(path: Path) -> Loaded:
 
 
 def _parse(text: str, file: str, options: Options, report: Report) -> dict[str, _Preset]:
-    presets, name = {"default": _Preset()}, "default"  # as the router calls what has no heading
+    name = "default"  # as the router calls what has no heading
+    presets = {name: _Preset()}
     for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
         place = Place(file, number)
         if heading := _SECTION.fullmatch(line):
             name = heading[1] or "default"
-            presets[name], report.places[f"models.{name}"] = _Preset(), place
+            presets[name] = _Preset()
+            report.places[f"models.{name}"] = place
         elif setting := _SETTING.fullmatch(line):
             report.places[key := f"[{name}] {setting[1]}"] = place
             if problem := _set(presets[name], setting[1], setting[2], options):

@@ -203,7 +203,8 @@ def plan(name: str, budget: Memory) -> Plan:
             return _file(repository, commit, folder, name)
 
         if asked:
-            quant, reason = _named(repository, asked, list(choices)), ""
+            quant = _named(repository, asked, list(choices))
+            reason = ""
         else:  # a mirror may list no sizes
             sizes = {
                 q: sum(listed[n] or file(n).download.size for n in names_of(q)) for q in choices
@@ -227,7 +228,8 @@ def _file(repository: str, commit: str, folder: Path, name: str) -> File:
     if not _HEX.fullmatch(etag := facts.etag or "") or facts.size is None:
         raise CommandError(f"{url} gives no digest or no size. Check HF_ENDPOINT.")
     token = hub.get_token()
-    blob, headers = folder / "blobs" / etag, {"authorization": f"Bearer {token}"} if token else {}
+    blob = folder / "blobs" / etag
+    headers = {"authorization": f"Bearer {token}"} if token else {}
     download = Download(url, blob.with_name(etag + UNFINISHED), facts.size, headers=headers)
     return File(name, blob, replace(download, sha256=etag) if len(etag) == 64 else download)
 
@@ -241,7 +243,8 @@ def _named(repository: str, asked: str, choices: list[str]) -> str:
 
 def _choose(repository: str, sizes: dict[str, int], budget: Memory) -> tuple[str, str]:
     on_gpus = sum(size for device, size in budget.items() if device != HOST)
-    room, where = on_gpus or budget.get(HOST, 0), "GPU memory" if on_gpus else "RAM"
+    room = on_gpus or budget.get(HOST, 0)
+    where = "GPU memory" if on_gpus else "RAM"
     limit = f"the budget of {format_size(room)} of {where}"
     best = quants.best(sizes, room, on_gpu=bool(on_gpus))
     own = [p.quant for p in pulled.read_all() if p.repository == repository and p.quant in sizes]
@@ -283,7 +286,8 @@ def _explained(repository: str) -> Iterator[None]:
             raise CommandError(
                 f"Can't use {error.filename}: {error.strerror}. Check HF_HOME."
             ) from None
-        cause, fix = cause.rstrip("."), "Check the network, and HF_ENDPOINT if you use a mirror"
+        cause = cause.rstrip(".")
+        fix = "Check the network, and HF_ENDPOINT if you use a mirror"
         raise CommandError(
             f"{constants.ENDPOINT} did not give {repository}: {cause}. {fix}."
         ) from None

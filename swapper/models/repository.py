@@ -23,7 +23,9 @@ class Repository:
 
     def contents(self) -> Contents:
         """All or nothing, as a folder that can't be read may hold another program's claim."""
-        times, blobs, refs = {}, {}, {}
+        times = {}
+        blobs = {}
+        refs = {}
         for parent, _, names in os.walk(self.folder, onerror=_raise_unless_gone, followlinks=True):
             for path in (Path(parent, name) for name in names):
                 name = str(path.relative_to(self.folder))

@@ -22,7 +22,7 @@ def is_gone(path: Path) -> bool:
 
 
 def exists(path: Path) -> bool:
-    """Whether it is known to exist."""
+    """Whether the path is known to exist."""
     return _mode(path) != 0
 
 

@@ -17,7 +17,8 @@ Claims = dict[str, str]  # by victim: the model that needs it gone
 
 
 def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
-    turns, waits = schedule.turns, schedule.waits
+    turns = schedule.turns
+    waits = schedule.waits
     claims: Claims = {}
     promised: list[Spec] = []  # models further up the line, whose room is spoken for
     line = [name for name in waits if schedule.can_start(name)]
@@ -26,9 +27,11 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
         if waits[name].assessment == "due":
             waits[name].assessment = "running"
             yield m.Assess(name)
-    assessing, blocked = False, 0
+    assessing = False
+    blocked = 0
     for name in line:
-        if (wait := waits[name]).assessment != "done":
+        wait = waits[name]
+        if wait.assessment != "done":
             assessing = True
             continue
         if blocked >= LOOK_AHEAD and wait.behind and not wait.is_announced:
@@ -43,10 +46,12 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
             continue
         if name in claims:  # even what it holds while parked is needed
             continue
-        if owed := _owed_a_turn_before(schedule, name):
+        owed = _owed_a_turn_before(schedule, name)
+        if owed:
             wait.behind = owed
             continue
-        if (victims := victims_of(schedule, spec, promised, claims)) is None:
+        victims = victims_of(schedule, spec, promised, claims)
+        if victims is None:
             wait.behind = tuple(other.id for other in promised)
             blocked += bool(promised)
             continue
@@ -75,7 +80,9 @@ def _never_fits(schedule: Schedule, spec: Spec) -> bool:
 
 def _owed_a_turn_before(schedule: Schedule, name: str) -> tuple[str, ...]:
     """The older waiters that this model has already gone ahead of once."""
-    models, limits, since = schedule.models, schedule.limits, schedule.waits[name].since
+    models = schedule.models
+    limits = schedule.limits
+    since = schedule.waits[name].since
     passed = [
         models[other].spec
         for other, wait in schedule.waits.items()
@@ -115,7 +122,8 @@ def fits_now(schedule: Schedule, spec: Spec, promised: list[Spec], claims: Claim
 
 def may_park(schedule: Schedule, turn: Turn) -> bool:
     """Whether it fits while it parks, and is out of the way afterwards."""
-    remains, need = turn.parked_need, turn.spec.need or {}
+    remains = turn.parked_need
+    need = turn.spec.need or {}
     if remains is None or turn.unload_reason or turn.claimed_by is None:
         return False
     others = [other for other in schedule.turns.values() if other is not turn]

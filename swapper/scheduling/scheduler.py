@@ -37,7 +37,7 @@ class Scheduler(Schedule):
         return eviction.usage(turn.spec for turn in self.turns.values())
 
     def would_evict(self, name: str, need: Memory | None) -> list[str] | None:
-        """Who would have to leave for it now. None if it can never fit."""
+        """The models that would have to leave for this one now. None if it can never fit."""
         if name in self.turns and self.turns[name].phase != "parked":
             return []
         victims = planning.victims_of(self, replace(self.models[name].spec, need=need), [], {})
@@ -50,20 +50,19 @@ class Scheduler(Schedule):
         return [*staying, *map(self.spec_to_start, next_up)]
 
     def has_rival(self, name: str) -> bool:
-        """Whether a request for another model could make it leave."""
+        """Whether a request for another model could make this one leave."""
         others = [m.spec for other, m in self.models.items() if other != name and not m.removed]
-        spec, rivals = self.models[name].spec, [other for other in others if not other.resident]
+        spec = self.models[name].spec
+        rivals = [other for other in others if not other.resident]
         if spec.resident or not rivals:
             return False
         is_sent_away = any(eviction.sends_away(rival, spec) for rival in rivals)
         return is_sent_away or not eviction.fits_beside(spec, others, self.limits)
 
     def may_preload(self, name: str) -> bool:
-        """Whether it could start now, unasked, with nobody waiting or leaving for it."""
-        model, is_loading = (
-            self.models[name],
-            any(t.phase == "starting" for t in self.turns.values()),
-        )
+        """Whether the model could start now, unasked, with nobody waiting or leaving for it."""
+        model = self.models[name]
+        is_loading = any(t.phase == "starting" for t in self.turns.values())
         is_wanted = not (self.refusing or model.removed or model.failures or name in self.dismissed)
         is_free = self.can_start(name) and not (self.waits or is_loading)
         return is_wanted and is_free and planning.fits_now(self, self.spec_to_start(name), [], {})
@@ -71,13 +70,15 @@ class Scheduler(Schedule):
     # Events
 
     def _is_routine(self, event: m.Event) -> bool:
-        """Whether it only lengthens or shortens a line, which changes no plan."""
+        """Whether the event only lengthens or shortens a line, which changes no plan."""
         if isinstance(event, m.Arrived):
             turn = self.turns.get(event.model)
             is_serving = turn and turn.phase == "ready" and turn.admitted and not turn.leaving
             return bool(is_serving) or event.model in self.waits
-        if isinstance(event, m.Left) and (name := self.model_of.get(event.request)) is not None:
-            turn, wait = self.turns.get(name), self.waits.get(name)
+        if isinstance(event, m.Left) and event.request in self.model_of:
+            name = self.model_of[event.request]
+            turn = self.turns.get(name)
+            wait = self.waits.get(name)
             lines = (turn.admitted if turn else (), wait.requests if wait else ())
             return any(event.request in line and len(line) > 1 for line in lines)
         return False
@@ -105,8 +106,11 @@ class Scheduler(Schedule):
             case m.Started(name) if self.turns[name].phase == "starting":
                 yield from self._begin_turn(event, now)
             case m.Parked(name, remains, budget) if self.turns[name].phase == "parking":
-                self.limits, turn = replace(self.limits, budget=budget), self.turns[name]
-                turn.phase, turn.spec, turn.claimed_by = "parked", turn.spec.parked(remains), None
+                self.limits = replace(self.limits, budget=budget)
+                turn = self.turns[name]
+                turn.phase = "parked"
+                turn.spec = turn.spec.parked(remains)
+                turn.claimed_by = None
                 if name in self.waits:
                     self.waits[name].assessment = "due"
             case m.Broke(name):
@@ -141,9 +145,13 @@ class Scheduler(Schedule):
             turn.unload_reason = reason
 
     def _begin_turn(self, event: m.Started, now: float) -> Iterator[m.Action]:
-        model, turn = self.models[event.model], self.turns[event.model]
-        turn.phase, turn.ready_at, turn.parked_need = "ready", now, event.parked_need
-        model.last_used, seconds = now, now - turn.started_at - event.download_seconds
+        model = self.models[event.model]
+        turn = self.turns[event.model]
+        turn.phase = "ready"
+        turn.ready_at = now
+        turn.parked_need = event.parked_need
+        model.last_used = now
+        seconds = now - turn.started_at - event.download_seconds
         if turn.is_woken:
             model.wake_seconds = seconds
         else:
@@ -160,7 +168,8 @@ class Scheduler(Schedule):
             yield m.Reject(request, name, "failed")
             return
         if model.replied_at is not None:
-            model.gap, model.replied_at = now - model.replied_at, None
+            model.gap = now - model.replied_at
+            model.replied_at = None
         if name not in self.waits:
             awake = {other for other, turn in self.turns.items() if turn.phase != "parked"}
             self.waits[name] = Wait(request, now, passed_by=awake)
@@ -170,22 +179,26 @@ class Scheduler(Schedule):
         self.model_of[request] = name
 
     def _leave(self, request: int, answered: bool, ttl: float | None, now: float) -> None:
-        if (name := self.model_of.pop(request, None)) is None:
+        name = self.model_of.pop(request, None)
+        if name is None:
             return
         model = self.models[name]
         if answered:
             model.failures = 0
-        if (turn := self.turns.get(name)) and request in turn.admitted:
+        turn = self.turns.get(name)
+        wait = self.waits.get(name)
+        if turn and request in turn.admitted:
             turn.admitted.remove(request)
             model.last_used = model.replied_at = now
             turn.ttl = ttl
-        elif wait := self.waits.get(name):
+        elif wait:
             wait.requests.discard(request)
             if not wait.requests:
                 del self.waits[name]
 
     def _exit(self, name: str, failed: bool, now: float) -> Iterator[m.Action]:
-        model, turn = self.models[name], self.turns.pop(name)
+        model = self.models[name]
+        turn = self.turns.pop(name)
         model.turn = None
         if failed:
             model.failures += 1
@@ -201,7 +214,9 @@ class Scheduler(Schedule):
         current = {spec.id: spec for spec in specs}
         for name, spec in current.items():
             model = self.models.setdefault(name, ModelState(spec))
-            model.spec, model.removed, model.failures = spec, False, 0
+            model.spec = spec
+            model.removed = False
+            model.failures = 0
             if turn := self.turns.get(name):
                 turn.spec = replace(spec, need=turn.spec.need, address=turn.spec.address)
                 if turn.phase == "parked":
@@ -234,7 +249,8 @@ class Scheduler(Schedule):
         wanted = turn.claimed_by and f'"{turn.claimed_by}" needs its place'
         if wanted and turn.phase == "ready" and planning.may_park(self, turn):
             need = larger(turn.spec.need or {}, turn.parked_need or {})
-            turn.phase, turn.spec = "parking", replace(turn.spec, need=turn.spec.need and need)
+            turn.phase = "parking"
+            turn.spec = replace(turn.spec, need=turn.spec.need and need)
             return m.Park(name, wanted)
         if not turn.leaving:
             self.dismissed.add(name)
@@ -260,6 +276,7 @@ class Scheduler(Schedule):
                 return
 
     def _idle_until(self, name: str) -> float:
+        """When the model's turn ends if no further request comes for it."""
         turn = self.turns[name]
         model = self.models[name]
         if turn.phase not in ("ready", "parked") or turn.admitted:
@@ -271,10 +288,12 @@ class Scheduler(Schedule):
         wait = self.waits.get(turn.claimed_by or "")
         if turn.unload_reason or wait is None or name in self.waits:
             return 0.0
-        cost, holding = self._swap_cost(turn), self.limits.holding
+        cost = self._swap_cost(turn)
+        holding = self.limits.holding
         return holding.held_until(turn.ready_at, cost, model.last_used, model.gap, wait.began_at)
 
     def _is_open(self, turn: Turn, now: float) -> bool:
+        """Whether the turn still admits new requests."""
         if turn.claimed_by is None or turn.unload_reason:
             return not turn.leaving
         return now < self.limits.holding.closes_at(turn.ready_at, self._swap_cost(turn))

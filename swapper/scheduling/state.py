@@ -117,8 +117,9 @@ class Schedule:
         return turn is None or (turn.phase == "parked" and not turn.must_go)
 
     def spec_to_start(self, name: str) -> Spec:
-        """A server may keep what it took while it was parked."""
-        spec, turn = self.models[name].spec, self.turns.get(name)
+        """What a start counts for. A server may keep what it took while it was parked."""
+        spec = self.models[name].spec
+        turn = self.turns.get(name)
         if turn is None or turn.phase != "parked":
             return spec
         need = spec.need and larger(spec.need, turn.spec.need or {})
@@ -129,15 +130,23 @@ class Schedule:
         return bool(turn.admitted) or awaited
 
     def worth_keeping(self, turn: Turn) -> tuple[int, int, float]:
-        """Busy before idle, then dear to bring back, then recently used."""
-        model, busy = self.models[turn.spec.id], self.is_busy(turn)
-        rank = 1 if not busy else 2 if turn.leaving else 3
+        """A model's rank: busy before idle, then dear to bring back, then recently used."""
+        model = self.models[turn.spec.id]
+        busy = self.is_busy(turn)
         if turn.phase in ("stopping", "parking") or turn.is_unasked or (turn.must_go and not busy):
             rank = 0
+        elif not busy:
+            rank = 1
+        elif turn.leaving:
+            rank = 2
+        else:
+            rank = 3
         return rank, _cost_class(model.load_seconds), model.last_used
 
     def start(self, name: str, now: float) -> m.Start | m.Wake:
-        model, is_parked, wait = self.models[name], name in self.turns, self.waits.get(name)
+        model = self.models[name]
+        is_parked = name in self.turns
+        wait = self.waits.get(name)
         turn = Turn(self.spec_to_start(name), now, is_woken=is_parked, is_unasked=wait is None)
         model.turn = self.turns[name] = turn
         model.failed_at = None

@@ -138,7 +138,7 @@ class Names:
         return chosen
 
     def targets(self, name: str) -> tuple[str, ...]:
-        """Those that may serve a listed name."""
+        """The models that may serve a listed name."""
         name = self.pins.get(name) or name
         if selector := self._runtime.config.selectors.get(name):
             return selector.targets[:1] if selector.strategy == "pin" else selector.targets

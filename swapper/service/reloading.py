@@ -17,10 +17,13 @@ WATCH_INTERVAL = 0.5
 
 class Reloader:
     def __init__(self, runtime: Runtime, source: GuardedSource, names: Names) -> None:
-        self._runtime, self._source, self._names = runtime, source, names
+        self._runtime = runtime
+        self._source = source
+        self._names = names
         self._busy = anyio.Lock()
         self._scanned_at = runtime.clock.now()
-        self._at_start, self._ollama = runtime.config.snapshot_settings, runtime.config.ollama
+        self._at_start = runtime.config.snapshot_settings
+        self._ollama = runtime.config.ollama
         runtime.events.listen(self._preload_after_pause)
 
     def _preload_after_pause(self, event: Event) -> None:
@@ -73,7 +76,8 @@ class Reloader:
         seen = read_at
         while True:
             await anyio.sleep(WATCH_INTERVAL)
-            before, seen = seen, await run_sync(self._source.stamps)
+            before = seen
+            seen = await run_sync(self._source.stamps)
             if seen == before != read_at:
                 return seen
 

@@ -85,10 +85,8 @@ class Source:
         return loaded.config, *self._news(notes, loaded.report.warnings)
 
     def _finish(self) -> tuple[Loaded, list[str]]:
-        self._pulled_at, discovers = (
-            stamps([pulled.folder()]),
-            bool(self.places or self.uses_stores),
-        )
+        self._pulled_at = stamps([pulled.folder()])
+        discovers = bool(self.places or self.uses_stores)
         has_pulled = not walking.is_gone(pulled.folder())
         report = self._draft.report.copy()
         if not (discovers or has_pulled):
@@ -131,7 +129,8 @@ class Source:
                     self._named_files[note.source] = note
 
     def _news(self, notes: Sequence[str], warnings: Sequence[str]) -> tuple[list[str], list[str]]:
-        said, self._noted = self._noted, {*notes, *warnings}
+        said = self._noted
+        self._noted = {*notes, *warnings}
         return [n for n in notes if n not in said], [w for w in warnings if w not in said]
 
 

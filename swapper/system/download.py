@@ -35,7 +35,8 @@ class Download:
 
     def run(self, on_progress: Callable[[int], None]) -> None:
         """`on_progress` hears the bytes so far, and may raise to stop it. Raises CommandError."""
-        pauses, before = list(RETRY_PAUSES), self.done
+        pauses = list(RETRY_PAUSES)
+        before = self.done
         self.part.touch()
         while self.done < self.size:
             try:
@@ -43,7 +44,8 @@ class Download:
                 cause = "the reply ended early"
             except (httpx.TransportError, socksio.SOCKSError) as error:
                 cause = explain_failure(error)
-            pauses, before = list(RETRY_PAUSES) if self.done > before else pauses, self.done
+            pauses = list(RETRY_PAUSES) if self.done > before else pauses
+            before = self.done
             if self.done < self.size and not pauses:
                 raise CommandError(f"The download broke off: {cause}. Run it again to go on.")
             time.sleep(pauses.pop(0) if self.done < self.size else 0)

@@ -26,4 +26,5 @@ def read() -> Hardware:
         with contextlib.suppress(OSError):
             gpus += ["intel"] * (driver.readlink().name in _INTEL_DRIVERS)
     arch = _ARCHITECTURES.get(platform.machine(), platform.machine())
-    return Hardware(platform.system(), arch, tuple(gpus), *nvidia.versions())
+    cuda, compute_capability = nvidia.versions()
+    return Hardware(platform.system(), arch, tuple(gpus), cuda, compute_capability)

@@ -17,15 +17,18 @@ _V1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", r"^total_(?:in)?activ
 def read(root: Path = Path("/")) -> Device:
     """File pages count as free, and so do weights that are only mapped."""
     system = psutil.virtual_memory()
-    total, free = system.total, system.available
+    total = system.total
+    free = system.available
     for limit, used in _cgroup_limits(root):
-        total, free = min(total, limit), min(free, limit - used)
+        total = min(total, limit)
+        free = min(free, limit - used)
     return Device(HOST, total, total - max(free, 0))
 
 
 def in_use() -> int:
     """The whole machine's use with mapped files, for a server that we can't see."""
-    system, mapped = psutil.virtual_memory(), 0
+    system = psutil.virtual_memory()
+    mapped = 0
     with contextlib.suppress(OSError):
         if found := re.search(r"^Mapped:\s*(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE):
             mapped = int(found[1]) * 1024

@@ -40,7 +40,8 @@ class _Reader(asyncio.StreamReader):
 
 class _Stream(httpcore.AsyncNetworkStream):
     def __init__(self, reader: _Reader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         reading = self._reader.read(max_bytes)
@@ -63,8 +64,9 @@ class Loopback(httpcore.AsyncNetworkBackend):
     async def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any
     ) -> httpcore.AsyncNetworkStream:
-        loop, reader = asyncio.get_running_loop(), _Reader()
+        loop = asyncio.get_running_loop()
+        reader = _Reader()
         protocol = asyncio.StreamReaderProtocol(reader)
         opening = loop.create_connection(lambda: protocol, host, port)
         opened = await _within(timeout, opening, httpcore.ConnectTimeout, httpcore.ConnectError)
-        return _Stream(reader, asyncio.StreamWriter(*opened, reader, loop))
+        return _Stream(reader, asyncio.StreamWriter(opened[0], protocol, reader, loop))

@@ -48,7 +48,8 @@ def _listens(process: psutil.Process, port: int) -> bool:
         sockets = process.net_connections("tcp")
         return any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets)
     # psutil would parse every connection of the machine, and so of every waiting client.
-    own, listening = set(), set()
+    own = set()
+    listening = set()
     for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             own.add(str(descriptor.readlink()))

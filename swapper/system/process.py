@@ -98,7 +98,9 @@ class Watchdog:
 
 class Child:
     def __init__(self, process: Process, command: Command, guard: Watchdog) -> None:
-        self._process, self._command, self._guard = process, command, guard
+        self._process = process
+        self._command = command
+        self._guard = guard
         self.pid = process.pid
         self._stop_argv = [word.replace(PID, str(self.pid)) for word in command.stop_argv]
         guard.watch(self.pid, self._stop_argv or command.kill_argv, command)
@@ -134,7 +136,9 @@ class Child:
             async for chunk in self._process.stdout:
                 lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
                 if len(unfinished) > LONGEST_LINE:
-                    lines, newline, unfinished = lines + newline + unfinished, b"\n", b""
+                    lines = lines + newline + unfinished
+                    newline = b"\n"
+                    unfinished = b""
                 if newline:
                     yield lines.decode(errors="replace") + "\n"
                 await anyio.lowlevel.checkpoint()  # a flood must not hold the loop

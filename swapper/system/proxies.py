@@ -7,7 +7,7 @@ _NAMES = ("all_proxy", "http_proxy", "https_proxy")
 
 
 def variables() -> list[str]:
-    """Those that are set."""
+    """The names of the proxy variables that are set."""
     return sorted(name for name, value in os.environ.items() if value and name.lower() in _NAMES)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 def watchdog_interval() -> float | None:
     """Half the time within which systemd wants to hear from this process, if it does."""
-    microseconds, pid = os.environ.get("WATCHDOG_USEC", ""), os.environ.get("WATCHDOG_PID")
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    pid = os.environ.get("WATCHDOG_PID")
     is_ours = microseconds.isdecimal() and pid in (None, str(os.getpid()))
     return int(microseconds) / 2e6 if is_ours else None
 

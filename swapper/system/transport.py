@@ -33,7 +33,8 @@ def _as_httpx_errors() -> Iterator[None]:
 
 class _Body(httpx.AsyncByteStream):
     def __init__(self, answer: httpcore.Response, connection: httpcore.AsyncHTTPConnection) -> None:
-        self._answer, self._connection = answer, connection
+        self._answer = answer
+        self._connection = connection
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with _as_httpx_errors():
@@ -51,7 +52,8 @@ async def _close(connection: httpcore.AsyncHTTPConnection) -> None:
 
 class _Transport(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url, is_tls = request.url, request.url.scheme == "https"
+        url = request.url
+        is_tls = request.url.scheme == "https"
         if not is_tls and url.scheme != "http":
             raise httpx.UnsupportedProtocol("the address must start with http:// or https://")
         to = httpcore.URL(scheme=url.scheme, host=url.raw_host, port=url.port, target=url.raw_path)

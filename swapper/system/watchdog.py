@@ -22,7 +22,8 @@ FOLDER_PREFIX = "swapper-snapshots-"
 def main() -> None:
     for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(name, lambda *_: None)  # handled, as children would inherit SIG_IGN
-    groups, folders = {}, []
+    groups = {}
+    folders = []
     for line in sys.stdin:
         with contextlib.suppress(ValueError):  # swapper may have died in mid-line
             entry = json.loads(line)

@@ -221,7 +221,8 @@ class _StreamTranslator:
     def _events(self, chunk: Chunk) -> Iterator[Json]:
         if not chunk.choices:
             return
-        choice, timings = chunk.choices[0], chunk.timings or Timings()
+        choice = chunk.choices[0]
+        timings = chunk.timings or Timings()
         delta = choice.delta or Message()
         if delta == Message() and not (chunk.timings or choice.finish_reason):
             return  # the opening chunk, which has no counts yet
@@ -250,7 +251,8 @@ class _StreamTranslator:
     def _enter(self, which: str | int, block: Json) -> Iterator[Json]:
         if which != self._open:
             yield from self._close()
-            self._open, self._index = which, self._index + 1
+            self._open = which
+            self._index = self._index + 1
             yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def _close(self) -> Iterator[Json]:

@@ -31,10 +31,9 @@ class Asked:
 
 @dataclass(frozen=True)
 class Dialect:
-    """As it stands, the server speaks it too, and its errors are OpenAI's."""
+    """An API that clients speak. By default, servers speak it too and its errors are OpenAI's."""
 
-    # Those that generate text.
-    paths: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()  # of its routes that generate text
     prompt_format: Format = "chat"  # of the body, or of the one that `as_chat` gives
     other_paths: tuple[str, ...] = ()  # the ends of those with the same requests and errors
     pins_by_chat: bool = False  # servers speak it too, so `as_chat` is sent only to pin a slot
@@ -45,18 +44,18 @@ class Dialect:
         return None
 
     def server_path(self, body: Body) -> str:
-        """Where that goes."""
+        """The server's route for the translated chat request."""
         return "/v1/chat/completions"
 
     def wants_stream(self, body: Body) -> bool:
         return body.get("stream") is True
 
     def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
-        """A whole reply to what `as_chat` gave."""
+        """The server's whole reply to a translated request, in this dialect."""
         raise NotImplementedError
 
     def from_chat_stream(self, asked: Asked) -> Callable[[Chunk], bytes]:
-        """Translates the events of one such reply."""
+        """A function that translates each event of one streamed reply into this dialect."""
         raise NotImplementedError
 
     def with_fields(self, body: Body, fields: Fields) -> bytes:
@@ -64,14 +63,14 @@ class Dialect:
         return body.encode(fields)
 
     def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
-        """For what the request leaves out."""
+        """The body with the model's defaults for what the request leaves out."""
         return Body({"stop": list(defaults.stop)} | body.fields) if defaults.stop else body
 
     def roles(self, body: Body) -> list[Any]:
         return []
 
     def joined(self, body: Body, refused: Container[Order]) -> Body:
-        """With its messages in an order that the chat template takes."""
+        """The body with its messages in an order that the chat template takes."""
         return body
 
     def can_continue(self, body: Body) -> bool:
@@ -93,11 +92,11 @@ class Dialect:
         return b": keep-alive\n\n"
 
     def first_keep_alive(self) -> tuple[bytes, str]:
-        """With the id that it gives the reply, if it must give one."""
+        """The first keep-alive, and the id that it gives the reply, if it must give one."""
         return self.keep_alive(""), ""
 
     def progress(self, model: str, text: str) -> bytes:
-        """For `sendLoadingState`, if its clients can show that."""
+        """An event that shows the text, for `sendLoadingState`. Empty if clients can't show it."""
         return b""
 
     def error_body(self, status: int, code: str, message: str) -> Json:
@@ -108,7 +107,7 @@ class Dialect:
         return sse.event(self.error_body(status, code, message))
 
     def server_error_body(self, error: Json) -> Json | None:
-        """In place of the server's own, where this API's clients could not read that."""
+        """An error in place of the server's own, if this API's clients could not read that."""
         return None
 
     def server_error_event(self, error: Json, user_agent: bytes) -> bytes:

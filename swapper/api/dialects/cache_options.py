@@ -44,7 +44,8 @@ def tag_of(headers: Headers) -> str | None:
 
 
 def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Conversation:
-    kind, is_streamed = dialect.prompt_format, body.get("stream") is True
+    kind = dialect.prompt_format
+    is_streamed = body.get("stream") is True
     body = body.with_extra_params() if kind == "responses" else body
     hints = [headers.get(name) for name in _HINT_HEADERS]
     hints += [body.get("prompt_cache_key"), body.get("user")]

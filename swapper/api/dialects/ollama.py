@@ -33,7 +33,7 @@ def timestamp(seconds: float | None = None) -> str:
 
 @dataclass(frozen=True)
 class Ollama(Dialect):
-    """As it stands, /api/chat."""
+    """Ollama's /api/chat, and the base of its other routes that generate text."""
 
     stream_type: str = CONTENT_TYPE
 
@@ -175,11 +175,14 @@ def _times(asked: Asked) -> Json:
 
 class _Translator:
     def __init__(self, dialect: Ollama, asked: Asked) -> None:
-        self._dialect, self._asked, self.model = dialect, asked, asked.body.get("model") or ""
+        self._dialect = dialect
+        self._asked = asked
+        self.model = asked.body.get("model") or ""
         self._calls: dict[int, list[str]] = {}  # an id and a name, then pieces of the arguments
 
     def lines(self, chunk: Chunk) -> Iterator[Json]:
-        head, said = _head(self.model), self._dialect.said
+        head = _head(self.model)
+        said = self._dialect.said
         text, more = self.piece(chunk)
         if text or more:
             yield head | said(text, **more) | self.logprobs(chunk) | {"done": False}

@@ -21,7 +21,8 @@ class Chat(Dialect):
     def with_defaults(self, body: Body, defaults: PromptDefaults) -> Body:
         if not (roles := self.roles(body)):
             return body
-        messages, has_own = body.get("messages"), roles[0] in SYSTEM_ROLES
+        messages = body.get("messages")
+        has_own = roles[0] in SYSTEM_ROLES
         system = [{"role": "system", "content": defaults.system}] if defaults.system else []
         messages = [
             *(messages[:1] if has_own else system),
@@ -77,7 +78,8 @@ class Responses(Dialect):
 
     def joined(self, body: Body, refused: Container[Order]) -> Body:
         """The server makes a system message of any `instructions`, even of none."""
-        fields, items = dict(body.fields), body.get("input")
+        fields = dict(body.fields)
+        items = body.get("input")
         if instructions := fields.pop("instructions", None) and body.get("instructions"):
             items = [{"role": "system", "content": instructions}, *items]
         return Body(fields | {"input": joined(items, refused, "input_text")})

@@ -158,7 +158,8 @@ class ReplyReader:
     def rewind(self) -> tuple[str, str]:
         """Forget all since the mark, and give the reasoning and the text up to there."""
         del self._reasoning[self._marked[0] :], self._text[self._marked[1] :]
-        self.error, self._calls = None, {}
+        self.error = None
+        self._calls = {}
         return "".join(self._reasoning), "".join(self._text)
 
     def text(self) -> bytes:
@@ -169,7 +170,8 @@ class ReplyReader:
             {"function": {"name": name, "arguments": "".join(arguments)}}
             for name, *arguments in self._calls.values()
         ]
-        reasoning, text = "".join(self._reasoning), "".join(self._text)
+        reasoning = "".join(self._reasoning)
+        text = "".join(self._text)
         return chat_content({"reasoning_content": reasoning, "content": text, "tool_calls": calls})
 
     def _note(self, chunk: Chunk) -> None:
@@ -186,8 +188,13 @@ class ReplyReader:
         whole = chunk.response or (chunk.message if isinstance(chunk.message, Chunk) else chunk)
         self._output = whole.output or self._output
         if timings := chunk.timings:
-            seconds = timings.prompt_ms / 1000, timings.predicted_ms / 1000
-            self.usage = Usage(timings.cache_n, timings.prompt_n, timings.predicted_n, *seconds)
+            self.usage = Usage(
+                reused=timings.cache_n,
+                evaluated=timings.prompt_n,
+                generated=timings.predicted_n,
+                prompt_seconds=timings.prompt_ms / 1000,
+                reply_seconds=timings.predicted_ms / 1000,
+            )
         elif whole.usage:
             self._note_counts(whole.usage)
 

@@ -21,7 +21,9 @@ async def needs_chat(outbound: Outbound, lease: Lease | None) -> bool:
 
 async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None) -> bytes:
     """With `begun`, it asks for the rest of that reply."""
-    api, server, fields = api_of(path), lease.server, lease.body_fields
+    api = api_of(path)
+    server = lease.server
+    fields = lease.body_fields
     if not server.capabilities:
         return body.encode(fields)
     if is_unusual(api.roles(body)) and (refused := await server.refused_orders()):
@@ -33,7 +35,8 @@ async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None) -> b
         asks = lease.call.conversation
         if limit := (asks and asks.max_tokens) or server.capabilities.longest_reply:
             left = max(1, limit - sent)
-            body, fields = Body(body.fields | {"max_tokens": left}), {**fields, "n_predict": left}
+            body = Body(body.fields | {"max_tokens": left})
+            fields = {**fields, "n_predict": left}
     return api.with_fields(body, fields)
 
 

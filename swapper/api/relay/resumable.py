@@ -19,20 +19,27 @@ from swapper.runtime import Call
 from swapper.system.clock import Clock
 
 HEADER = b"x-conversation-id"
-KEPT_BYTES, KEPT_SECONDS = 4 * MIB, 300  # of one stream, as in llama-server
-FINISHED_BYTES, FINISHED_COUNT = 64 * MIB, 1000  # of all those that have ended
+# Of one stream, as in llama-server.
+KEPT_BYTES = 4 * MIB
+KEPT_SECONDS = 300
+# Of all the streams that have ended.
+FINISHED_BYTES = 64 * MIB
+FINISHED_COUNT = 1000
 
 
 class Stream:
     def __init__(self, name: str, call: Call) -> None:
-        self.name, self.owner = name, call.owner
+        self.name = name
+        self.owner = call.owner
         self._clock = call.clock
         self.call: Call | None = call  # until it ends
         self.session = call.conversation.session if call.conversation else None
         self.conversation: str | None = None  # as far as it is known
         self.begun_at = call.started  # that conversation
-        self.started_at, self.completed_at = int(self._clock.wall()), 0
-        self.data, self.dropped = bytearray(), 0  # its end, and the bytes before that
+        self.started_at = int(self._clock.wall())
+        self.completed_at = 0
+        self.data = bytearray()
+        self.dropped = 0  # its end, and the bytes before that
         self.is_listed = True
         self.has_client = True
         self._changed = anyio.Event()
@@ -141,7 +148,8 @@ class Streams:
     def _expire(self) -> None:
         finished = [stream for stream in self._streams.values() if stream.call is None]
         finished.sort(key=lambda stream: stream.completed_at, reverse=True)
-        size, oldest = 0, self._clock.wall() - KEPT_SECONDS
+        size = 0
+        oldest = self._clock.wall() - KEPT_SECONDS
         for count, stream in enumerate(finished, start=1):
             size += len(stream.data)
             if stream.completed_at < oldest or size > FINISHED_BYTES or count > FINISHED_COUNT:

@@ -75,15 +75,18 @@ async def infer(request: Request) -> ASGIApp:
 async def find_target(
     request: Request, outbound: Outbound, asked: str | None
 ) -> tuple[str, Model | PeerModel]:
-    """With the name that leads to it. Raises Refusal."""
-    context, given = context_of(request), token_of(request)
+    """The model that is to answer, after the name that leads to it. Raises Refusal."""
+    context = context_of(request)
+    given = token_of(request)  # by another node, which has chosen the model
     name = given.model if given else await _select(request, outbound, asked)
-    target, node = context.runtime.config.destination(name), context.node
+    target = context.runtime.config.destination(name)
+    node = context.node
     if not target or await _has_lost_its_file(context, target):
         await context.reloader.look_for_models()
         if not given:  # the name may lead elsewhere now
             name = await _select(request, outbound, asked)
-        name = context.names.as_in_ollama(name) if is_for_ollama(request) else name
+        if is_for_ollama(request):
+            name = context.names.as_in_ollama(name)
         target = context.runtime.config.destination(name)
     elsewhere = node.model_named(name) if node and not given else None
     if elsewhere and not context.runtime.config.destination(name, patterns=False):
@@ -105,10 +108,13 @@ async def _has_lost_its_file(context: Context, target: Model | PeerModel) -> boo
 async def relay_anywhere(
     request: Request, outbound: Outbound, asked: str | None, name: str, target: Model | PeerModel
 ) -> ASGIApp:
-    context, given = context_of(request), token_of(request)
-    local, node = await off_loop(request, _filtered, outbound, target, name, asked), context.node
+    """The response that relays the request: to a model here, to a peer or to another node."""
+    context = context_of(request)
+    local = await off_loop(request, _filtered, outbound, target, name, asked)
+    node = context.node
     keep_query_to(name, request, local)
-    local.is_poll, local.name = outbound.path in POLL_PATHS, name
+    local.is_poll = outbound.path in POLL_PATHS
+    local.name = name
     may_load = local.is_poll or request.query_params.get("autoload") not in ("false", "0")
     if not may_load and isinstance(target, Model):
         context.runtime.requests.peek(target.id)  # which refuses unless it is loaded
@@ -116,7 +122,9 @@ async def relay_anywhere(
         return await relay(request, local, target)
     call = await _call(request, local, target)
     as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
-    forwarded = None if given else Forwarded(as_sent, name, caller_of(request).role)
+    forwarded = None  # a request from another node is not passed on again
+    if not token_of(request):
+        forwarded = Forwarded(as_sent, name, caller_of(request).role)
     return ClusterRelay(node, context.streams, call, local, forwarded)
 
 
@@ -127,18 +135,22 @@ def keep_query_to(name: str, request: Request, outbound: Outbound) -> None:
 
 
 def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: object) -> Outbound:
+    """The request with its model's filters and defaults, and the name that its server expects."""
     if isinstance(target, PeerModel):
-        filters, model_name = target.peer.filters, target.name
+        filters = target.peer.filters
+        model_name = target.name
     else:
         filters = target.filters
         model_name = target.use_model_name or (name if name != asked else "")
-    if not isinstance(body := outbound.body, Body):
-        return replace(
-            outbound, body=Form(body.parts, model_name) if isinstance(body, Form) else body
-        )
+    body = outbound.body
+    if isinstance(body, Form):
+        return replace(outbound, body=Form(body.parts, model_name))
+    if not isinstance(body, Body):
+        return replace(outbound)
     dialect = outbound.dialect
     chat = dialect.as_chat(body) if dialect and not dialect.pins_by_chat else None
-    spoken, sent = dialect_of(outbound.chat_path) if chat else dialect, chat or body
+    spoken = dialect_of(outbound.chat_path) if chat else dialect
+    sent = chat or body
     if spoken and isinstance(target, Model) and target.prompt_defaults != PromptDefaults():
         sent = spoken.with_defaults(sent, target.prompt_defaults)
     sent = apply_filters(sent, filters, name, model_name)
@@ -147,10 +159,13 @@ def _filtered(outbound: Outbound, target: Model | PeerModel, name: str, asked: o
 
 async def _select(request: Request, outbound: Outbound, asked: str | None) -> str:
     """The name after the default, the active profile and any selector."""
-    context, names = context_of(request), context_of(request).names
-    is_lenient = asked and is_for_ollama(request)
-    name = permitted_name(request, names.as_in_ollama(asked or "") if is_lenient else asked)
-    if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
+    context = context_of(request)
+    names = context.names
+    if asked and is_for_ollama(request):
+        asked = names.as_in_ollama(asked)
+    name = permitted_name(request, asked)
+    preferred = context.runtime.config.preferred_by_warm(name)
+    if preferred is not None:
         preferred = preferred and await _by_selector(request, outbound, names.pinned(preferred))
         tokens = int(request.headers.get("content-length", 0)) // FEWEST_BYTES_PER_TOKEN
         demands = await off_loop(request, outbound.demands)
@@ -170,26 +185,31 @@ async def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
 
 def _conversation_key(request: Request, outbound: Outbound) -> tuple[str | None, bool]:
     """What the conversation's turns have in common, and whether this is its first."""
-    if session := cache_options.session_of(request.headers):
-        return digest(caller_of(request).owner, session), False
-    if (asks := replace(outbound).read_conversation()) is None:
+    owner = caller_of(request).owner
+    session = cache_options.session_of(request.headers)
+    if session:
+        return digest(owner, session), False
+    conversation = replace(outbound).read_conversation()
+    if conversation is None:
         return None, True
-    prompt = asks.prompt
-    return digest(
-        caller_of(request).owner, prompt.text[: prompt.opening_end]
-    ), not prompt.has_history
+    prompt = conversation.prompt
+    opening = prompt.text[: prompt.opening_end]
+    return digest(owner, opening), not prompt.has_history
 
 
 async def relay(request: Request, outbound: Outbound, target: Model | PeerModel) -> ASGIApp:
-    runtime, streams = runtime_of(request), context_of(request).streams
+    """The response that relays the request to a peer, or to a model of this machine."""
+    runtime = runtime_of(request)
+    streams = context_of(request).streams
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
         caller = caller_of(request)
         call = caller.call(target.id, outbound.path, runtime.clock)
         return Relay(runtime, streams, call, outbound, target.peer)
-    if outbound.is_poll and not (model := runtime.view.model(target.id)).is_serving:
-        if outbound.path == "/props" and model.capabilities:
-            return json_response(caller_of(request).sees(model.capabilities.props, target.id))
+    if outbound.is_poll and not runtime.view.model(target.id).is_serving:
+        last_found = runtime.view.model(target.id).capabilities
+        if outbound.path == "/props" and last_found:
+            return json_response(caller_of(request).sees(last_found.props, target.id))
         raise not_loaded(target.id)
     if await _drops_tools(request, outbound, target):
         outbound.reply_headers.append((b"x-swapper-ignored", b"tools"))
@@ -197,7 +217,7 @@ async def relay(request: Request, outbound: Outbound, target: Model | PeerModel)
 
 
 async def _drops_tools(request: Request, outbound: Outbound, target: Model) -> bool:
-    """Only where its server has said that its chat template takes none."""
+    """Whether the request has tools, and the server has said that its template takes none."""
     body = outbound.body
     if not (outbound.dialect and isinstance(body, Body) and "tools" in body.fields):
         return False
@@ -208,6 +228,7 @@ async def _drops_tools(request: Request, outbound: Outbound, target: Model) -> b
 
 
 async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
+    """The runtime's record of the request. A client without a session may be handed a cookie."""
     hands_out = runtime_of(request).config.session_cookie and not token_of(request)
     if outbound.dialect and hands_out and not cache_options.session_of(request.headers):
         session = secrets.token_urlsafe(16)

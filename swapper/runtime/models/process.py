@@ -83,7 +83,7 @@ class Process:
 
     @property
     def downloaded_bytes(self) -> int | None:
-        """So far, while its server is fetching the model."""
+        """How much its server has downloaded so far, while it is fetching the model."""
         return self.child.download.size if self.child else None
 
     @property

@@ -8,16 +8,24 @@ from swapper.cache.snapshots.tenants import Note, Tenant, is_twin, own_among
 ME = Note("/new.yaml", ":1", "text")
 LIKE, EDITED, UNLIKE = Note("/a", ":2", "text"), Note("/a", ":1", "more"), Note("/a", ":2", "more")
 GONE = {"is_config_gone": True}
+OUR_MODELS = {"has_only_our_models": True}
 CASES = {  # its note, what is found of it, whether this swapper becomes it
     "the same config, edited and elsewhere": (UNLIKE, {"has_this_config": True}, True),
     "the same config, still running": (ME, {"has_this_config": True, "is_running": True}, False),
     "a copy of a config that is still there": (LIKE, {"has_run_here": True}, False),
     "moved": (LIKE, GONE, True),
-    "moved and edited": (EDITED, GONE | {"has_run_here": True}, True),
+    "moved and edited": (UNLIKE, GONE | OUR_MODELS | {"has_run_here": True}, True),
+    "away, with only the address in common": (EDITED, GONE | {"has_run_here": True}, False),
+    "away, with one of several commands in common": (
+        EDITED,
+        GONE | {"has_run_here": True, "commands": frozenset("kl")},
+        False,
+    ),
     "deleted, and nothing like this": (UNLIKE, GONE | {"has_run_here": True}, False),
-    "in another container": (EDITED, GONE | {"commands": frozenset("k")}, False),
-    "before its first config": (EDITED, {"had_no_config": True}, True),
-    "with no config, at another address": (UNLIKE, {"had_no_config": True}, False),
+    "in another container": (EDITED, GONE | OUR_MODELS | {"commands": frozenset("k")}, False),
+    "before its first config": (EDITED, OUR_MODELS | {"had_no_config": True}, True),
+    "with no config, and other models": (EDITED, {"had_no_config": True}, False),
+    "with no config, at another address": (UNLIKE, OUR_MODELS | {"had_no_config": True}, False),
 }
 
 
@@ -37,7 +45,7 @@ def test_two_runs_of_one_config_each_get_their_place_back(tmp_path, monkeypatch)
     def ids(*addresses):
         running = {address: Tenancy(tmp_path) for address in addresses}
         for address, tenancy in running.items():
-            tenancy.describe("/etc/swapper/config.yaml", address, 60.0)
+            tenancy.describe("/etc/swapper/config.yaml", address, 60.0, {})
             tenancy.hold()
         for tenancy in running.values():
             tenancy.release()

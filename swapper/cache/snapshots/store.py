@@ -56,7 +56,7 @@ class Store:
     def configure(self, config: Config) -> None:
         """Turned off, it only knows what is on the disk, so that that can be forgotten."""
         self.is_on, self.settings = bool(config.snapshots), config.snapshot_settings
-        self._commands = frozenset(map(command_key, config.models.values()))
+        self._models = config.models
         self._is_described = False
 
     def __len__(self) -> int:
@@ -88,8 +88,9 @@ class Store:
 
     async def _describe(self, config_name: str, address: str) -> None:
         self._is_described = True
-        self._tenancy.commands = self._commands
-        await run_sync(self._tenancy.describe, config_name, address, self.settings.ttl)
+        await run_sync(
+            self._tenancy.describe, config_name, address, self.settings.ttl, self._models
+        )
 
     def _move_in(self) -> None:
         """Become a tenant, and fetch this config's snapshots from earlier releases' folders."""

@@ -8,13 +8,17 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
 
-from swapper.cache.snapshots import folders, tenants
+from swapper.cache.snapshots import files, folders, tenants
 from swapper.cache.snapshots.tenants import Note, Tenant
+from swapper.config.types import Model
+from swapper.engines import engine_for
+from swapper.engines.launch import command_key
+from swapper.engines.origin import Parts
 from swapper.system.hashing import checksum, digest
 
 _NOTE = re.compile(r"[0-9a-f]{8}\.tenant")
@@ -30,10 +34,13 @@ class Tenancy:
         self.id = ""
         self.note = Note()
         self.commands: frozenset[str] = frozenset()  # the keys of those in the config
+        self._models: Mapping[str, Model] = {}
         self._lock: int | None = None
 
-    def describe(self, config: str, address: str, ttl: float) -> None:
+    def describe(self, config: str, address: str, ttl: float, models: Mapping[str, Model]) -> None:
         """Say who this swapper is, at its start and after each reload."""
+        self._models = models
+        self.commands = frozenset(map(command_key, models.values()))
         content = self.note.content
         with contextlib.suppress(OSError):
             if Path(config).is_file():
@@ -97,16 +104,47 @@ class Tenancy:
         if not note.config or note.version != tenants.VERSION:
             is_own = tenant_id == self._first_id_but(()) and note.version == tenants.VERSION
             return Tenant(tenant_id, Note(), frozenset(commands), is_running, is_own)
+        is_config_gone = _is_missing(Path(note.config))
+        had_no_config = _is_home(note.config)
+        may_be_former = not is_running and (is_config_gone or had_no_config)
+        its_folders = [folders.of_tenant(root, key, tenant_id) for key in commands]
         return Tenant(
             id=tenant_id,
             note=note,
             commands=frozenset(commands),
             is_running=is_running,
             has_this_config=os.path.realpath(note.config) == os.path.realpath(self.note.config),
-            is_config_gone=_is_missing(Path(note.config)),
+            is_config_gone=is_config_gone,
             has_run_here=bool(folders.roots_used_by(note.config, None)),
-            had_no_config=_is_home(note.config),
+            had_no_config=had_no_config,
+            has_only_our_models=may_be_former and self._runs_all_models_in(its_folders),
         )
+
+    def _runs_all_models_in(self, their_folders: list[Path]) -> bool:
+        """Whether the folders hold snapshots, and this config has the model of each.
+
+        That is a model with the same id, whose command is the same or makes the same caches.
+        """
+        try:
+            snapshots = [snapshot for folder in their_folders for snapshot in files.scan(folder)]
+        except OSError:
+            return False
+        parts: dict[str, Parts | None] = {}  # by model id
+        for snapshot in snapshots:
+            key = folders.key_of(snapshot.path.parent)
+            if snapshot.origin is None:
+                if key not in self.commands:
+                    return False
+                continue
+            model = self._models.get(snapshot.origin.model)
+            if model is None:
+                return False
+            if command_key(model) != key:
+                if model.id not in parts:
+                    parts[model.id] = engine_for(model).cache_parts()
+                if parts[model.id] != snapshot.origin.command:
+                    return False
+        return bool(snapshots)
 
     def _is_held(self) -> bool:
         path = note_path(self.root, self.id)

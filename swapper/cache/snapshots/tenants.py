@@ -33,6 +33,7 @@ class Tenant:
     is_config_gone: bool = False
     has_run_here: bool = False  # so a missing config is not just out of sight, as in a container
     had_no_config: bool = False
+    has_only_our_models: bool = False  # it has snapshots, and this config runs the model of each
 
 
 def own_among(tenants: Collection[Tenant], me: Note, commands: Collection[str]) -> Tenant | None:
@@ -44,20 +45,23 @@ def own_among(tenants: Collection[Tenant], me: Note, commands: Collection[str]) 
 
     stopped = [tenant for tenant in tenants if not tenant.is_running]
     same = [tenant for tenant in stopped if tenant.has_this_config]
-    former = [tenant for tenant in stopped if _has_become(tenant, me, commands)]
+    former = [tenant for tenant in stopped if _has_become(tenant, me)]
     return max(same or former, key=likeness, default=None)
 
 
-def _has_become(tenant: Tenant, me: Note, commands: Collection[str]) -> bool:
-    """Whether its config was moved or renamed to this one, or this one is its first."""
-    has_same_address = tenant.note.address == me.address
+def _has_become(tenant: Tenant, me: Note) -> bool:
+    """Whether the tenant's config was moved or renamed to this one, or this one is its first.
+
+    The address alone shows nothing, as most swappers have the default one. A config may also be
+    gone only for a while, as on another branch or on a disk that is not mounted.
+    """
     if tenant.had_no_config:
-        return has_same_address
+        return tenant.note.address == me.address and tenant.has_only_our_models
     if not tenant.is_config_gone:
         return False
     if me.content and tenant.note.content == me.content:
         return True
-    return tenant.has_run_here and (has_same_address or not tenant.commands.isdisjoint(commands))
+    return tenant.has_run_here and tenant.has_only_our_models
 
 
 def is_twin(tenant: Tenant, me: Note) -> bool:

@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 from swapper.cache.prompts import Prompt
 from swapper.cache.records import Record, Snapshot
 from swapper.cache.server_cache import ServerCache
-from swapper.cache.slots.pool import SlotPool
+from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots.scheduler import SlotScheduler
 from swapper.cache.snapshots import node_transfer, takers
 from swapper.cache.snapshots.mover import SnapshotMover
@@ -153,8 +153,8 @@ class ModelCache:
                 stats=self._stats,
             )
         scheduler = SlotScheduler(server.capabilities, self._stats, mover)
-        pool = SlotPool(scheduler, server.slots, mover, jobs, self._store.clock)
-        return ServerCache(model, pool, mover, self._store, self._stats)
+        driver = SlotDriver(scheduler, server.slots, mover, jobs, self._store.clock)
+        return ServerCache(model, driver, mover, self._store, self._stats)
 
     async def _take_over(self, model: Model, server: Server, config: Config) -> Origin | str:
         """Give the server the snapshots that it can take. A text says why it can take none."""

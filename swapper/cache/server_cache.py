@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from swapper.cache.conversations import Conversation, Outcome
 from swapper.cache.records import Record, Scope, ToForget
+from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots import messages
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.lora import lora_for
-from swapper.cache.slots.pool import SlotPool
 from swapper.cache.slots.scheduler import ServerGone
 from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING, Cached, Slot, SlotRequest
 from swapper.cache.snapshots import misses
@@ -102,22 +102,22 @@ class ServerCache:
     def __init__(
         self,
         model: Model,
-        pool: SlotPool,
+        driver: SlotDriver,
         mover: SnapshotMover | None,
         store: Store,
         stats: CacheStats,
     ) -> None:
         """There is no `mover` for a server without snapshots."""
         self._model = model
-        self._pool = pool
+        self._driver = driver
         self._mover = mover
         self._store = store
         self._stats = stats
-        self._slots = pool.scheduler.slots
+        self._slots = driver.scheduler.slots
 
     async def run(self) -> None:
         """Do the saves and restores, until it is cancelled."""
-        await self._pool.run()
+        await self._driver.run()
 
     # Requests
 
@@ -149,7 +149,7 @@ class ServerCache:
 
     async def acquire(self, ask: SlotAsk) -> SlotGrant:
         """Raises Refusal or ServerGone. However it ends, `release` must follow."""
-        grant = await self._pool.acquire(ask._request)  # noqa: SLF001
+        grant = await self._driver.acquire(ask._request)  # noqa: SLF001
         misses.explain(grant, self._model, self._store, has_snapshots=self._mover is not None)
         return SlotGrant(grant)
 
@@ -158,20 +158,20 @@ class ServerCache:
         reason = ask._request.waits_for  # noqa: SLF001
         if reason == FREE_SLOT and not any(slot.busy for slot in self._slots):
             return PREPARING
-        if reason == FREE_SLOT and self._pool.scheduler.is_pool_full:
+        if reason == FREE_SLOT and self._driver.scheduler.is_pool_full:
             return POOL_ROOM
         return reason
 
     def may_send_tool_call(self, number: int) -> bool:
         """Not while the pool may overflow, as a reply can't be continued from within a call."""
-        if self._pool.scheduler.may_overflow:
+        if self._driver.scheduler.may_overflow:
             return False
-        self._pool.tell(messages.ToolCallSent(number))
+        self._driver.tell(messages.ToolCallSent(number))
         return True
 
     def release(self, number: int, outcome: Outcome, *, is_forgotten: bool) -> None:
         had_given_up = self._stats.never_helps
-        self._pool.tell(messages.Left(number, outcome, is_forgotten))
+        self._driver.tell(messages.Left(number, outcome, is_forgotten))
         if self._stats.never_helps and not had_given_up:
             self._store.events.warn(
                 f'"{self._model.id}" made no use of several restored caches in a row, so it now '
@@ -186,10 +186,10 @@ class ServerCache:
     def update(self, model: Model, tags: Sequence[frozenset[str]]) -> None:
         """Take on settings that need no restart. `tags` are by slot."""
         self._model = model
-        self._pool.tell(messages.Retagged(tags))
+        self._driver.tell(messages.Retagged(tags))
 
     def note_drain(self, *, is_draining: bool) -> None:
-        self._pool.tell(messages.DrainChanged(is_draining))
+        self._driver.tell(messages.DrainChanged(is_draining))
 
     def note_rivals(self, *, has_rival: bool) -> None:
         """Whether another model could need this one's place, so that saving ahead may pay."""
@@ -198,30 +198,30 @@ class ServerCache:
 
     def turn_away(self, refusal: Refusal) -> None:
         """Refuse the requests that have no slot yet."""
-        self._pool.tell(messages.Closed(refusal))
+        self._driver.tell(messages.Closed(refusal))
 
     def restore_last_conversation(self) -> str | None:
         """Before any request has come. Returns that conversation's owner, if there is one."""
         snapshot = self._mover.latest() if self._mover else None
         if snapshot is None:
             return None
-        self._pool.tell(messages.RestoreAsked(snapshot))
+        self._driver.tell(messages.RestoreAsked(snapshot))
         return snapshot.record.scope.owner
 
     async def save(self, is_meant: Callable[[Record], bool]) -> None:
-        await self._pool.ask(messages.SaveAsked(is_meant))
+        await self._driver.ask(messages.SaveAsked(is_meant))
 
     async def save_before_stop(self) -> None:
-        await self._pool.save_all()
+        await self._driver.save_all()
         self._stats.note_stop()
 
     async def forget(self, to_forget: ToForget) -> set[str]:
         """Returns the ids of the conversations."""
-        return await self._pool.ask(messages.ForgetAsked(to_forget))
+        return await self._driver.ask(messages.ForgetAsked(to_forget))
 
     def close(self, *, has_crashed: bool) -> None:
         """The server is ending. Note why each unsaved conversation will miss its cache."""
-        self._pool.tell(messages.Closed(ServerGone()))
+        self._driver.tell(messages.Closed(ServerGone()))
         cause = "its server ended before its cache was saved"
         if not has_crashed:
             has_snapshots = self._mover is not None
@@ -237,7 +237,7 @@ class ServerCache:
     @property
     def works_for_nobody(self) -> bool:
         """Whether the server is still generating for a client that has left."""
-        return bool(self._pool.scheduler.lingering)
+        return bool(self._driver.scheduler.lingering)
 
     def conversations(self) -> Iterator[InSlot]:
         for slot in self._slots:

@@ -18,7 +18,7 @@ from swapper.system.clock import Clock
 from swapper.telemetry.jobs import Jobs
 
 
-class SlotPool:
+class SlotDriver:
     def __init__(
         self,
         scheduler: SlotScheduler,

@@ -119,6 +119,7 @@ class Caches:
         """One key's snapshots. With `latest`, enough for that many conversations."""
         store = self._store
         by_folder = store.model_of(models)
+        offer = store.offer()
         most = latest and latest * MOST_OF_ONE
         for group in store.index.groups:
             if group.first.record.scope.owner != owner:
@@ -126,7 +127,7 @@ class Caches:
             model = store.usability.model_of(group.first) or by_folder(group.first)
             unusable = store.usability.why_not(group.first)
             for snapshot in itertools.islice(reversed(group.by_use), most):
-                if not store.is_withheld(snapshot.record):
+                if not offer.withholds(snapshot.record):
                     yield Stored(
                         model=model,
                         record=snapshot.record,

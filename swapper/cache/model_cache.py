@@ -152,7 +152,7 @@ class ModelCache:
                 origin=outcome,
                 stats=self._stats,
             )
-        scheduler = SlotScheduler(server.capabilities, self._stats, mover)
+        scheduler = SlotScheduler(server.capabilities, self._stats)
         driver = SlotDriver(scheduler, server.slots, mover, jobs, self._store.clock)
         return ServerCache(model, driver, mover, self._store, self._stats)
 
@@ -196,7 +196,8 @@ class ModelCache:
 
     def _recent(self, model: Model) -> Iterator[Snapshot]:
         found = self._store.index.in_folder(self._store.folder_of(model))
-        kept = (s for s in found if not s.superseded and self._store.is_offered(s))
+        offer = self._store.offer()
+        kept = (s for s in found if not s.superseded and offer.includes(s))
         return itertools.islice(kept, RECENT_SNAPSHOTS)
 
     async def export(

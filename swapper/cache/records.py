@@ -1,8 +1,9 @@
 """What a slot or a snapshot holds, and how much of it a prompt can use."""
 
+import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import msgspec
 from swapper.cache.prompts import Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
 from swapper.engines.origin import Origin
+
+MOST_FAILED_RESTORES = 2  # in a row; a server may also end during one for reasons of its own
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -94,6 +97,25 @@ class Snapshot:
     is_in_ram: bool = False  # then `path` is where it will lie once it has gone to the disk
 
 
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """Which snapshots may be restored at one moment."""
+
+    used_since: float = -math.inf  # one that was last used before this Unix time has expired
+    withheld: Sequence[Callable[[Record], bool]] = ()  # each tells what is being forgotten
+
+    def includes(self, snapshot: Snapshot) -> bool:
+        if snapshot.failed_restores >= MOST_FAILED_RESTORES:
+            return False
+        return not (self.withholds(snapshot.record) or self.has_expired(snapshot))
+
+    def withholds(self, record: Record) -> bool:
+        return any(covers(record) for covers in self.withheld)
+
+    def has_expired(self, snapshot: Snapshot) -> bool:
+        return snapshot.used_at < self.used_since
+
+
 def is_continued(record: Record, text: bytes, shared: int) -> bool:
     """Whether `text` is this conversation's next turn, even if it tells the reply differently."""
     return shared == len(record.text) or record.prompt_end <= min(shared, len(text) - 1)
@@ -140,6 +162,11 @@ class PrefixIndex:
         """A few around the longest match, enough to choose among equally good ones."""
         at = self._position(text)
         return self._sorted[max(0, at - 3) : at + 3]
+
+    def candidates(self, text: bytes) -> list[Snapshot]:
+        """Those around the longest match, and the longest that need not be cut back."""
+        prefixes = itertools.islice(self.prefixes_of(text), 6)
+        return list(dict.fromkeys([*self.near(text), *prefixes]))
 
     def prefixes_of(self, text: bytes) -> Iterator[Snapshot]:
         """Those whose whole text starts `text`, longest first."""

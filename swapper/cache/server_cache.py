@@ -193,8 +193,8 @@ class ServerCache:
 
     def note_rivals(self, *, has_rival: bool) -> None:
         """Whether another model could need this one's place, so that saving ahead may pay."""
-        if self._mover:
-            self._mover.has_rival = has_rival
+        if has_rival != self._driver.scheduler.has_rival:
+            self._driver.tell(messages.RivalsChanged(has_rival))
 
     def turn_away(self, refusal: Refusal) -> None:
         """Refuse the requests that have no slot yet."""
@@ -209,7 +209,9 @@ class ServerCache:
         return snapshot.record.scope.owner
 
     async def save(self, is_meant: Callable[[Record], bool]) -> None:
-        await self._driver.ask(messages.SaveAsked(is_meant))
+        """Save the idle slots that hold these conversations now."""
+        meant = {slot.id for slot in self._slots if slot.record and is_meant(slot.record)}
+        await self._driver.ask(messages.SaveAsked(meant))
 
     async def save_before_stop(self) -> None:
         await self._driver.save_all()

@@ -57,7 +57,8 @@ class SlotDriver:
         self.tell(m.Closed(ServerGone()))
 
     def tell(self, event: m.Event) -> None:
-        for action in self.scheduler.handle(event, self._clock.now()):
+        stock = self._mover.stock() if self._mover else None
+        for action in self.scheduler.handle(event, self._clock.now(), stock):
             match action:
                 case m.Granted(grant):
                     self._answer(grant.request.number, grant)

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from swapper.cache.conversations import Conversation, Outcome, Usage
 from swapper.cache.prompts import read_prompt, shared_length
-from swapper.cache.records import Scope, Snapshot
+from swapper.cache.records import Offer, PrefixIndex, Scope, Snapshot
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.scheduler import SlotScheduler
 from swapper.cache.slots.state import SlotRequest
+from swapper.cache.slots.stock import Stock
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 
@@ -28,31 +29,35 @@ class Bench:
     def __init__(self, slots=1, *, snapshots=True, pool=None, **limits):
         self.limits = Capabilities(slots, pool or 10_000, pool, **limits)
         self.stats = CacheStats()
-        self.scheduler = SlotScheduler(self.limits, self.stats, self if snapshots else None)
+        self.scheduler = SlotScheduler(self.limits, self.stats)
         self.cells = dict.fromkeys(range(slots))  # a scope and a text, or None
         self.files = {}  # likewise, by snapshot
         self.now, self.numbers = 100.0, itertools.count(1)
         self.work, self.polls, self.grants = None, [], {}
-        self.is_writable, self.has_rival = True, False
+        self.has_snapshots = snapshots
+        self.is_writable = True
+        self.ram_limit = 0
 
-    def is_on(self):
-        return True
+    def offer(self):
+        return Offer()
 
-    def can_write(self):
-        return self.is_writable
+    def stock(self):
+        if not self.has_snapshots:
+            return None
+        by_scope = {}
+        for snapshot in self.files:
+            by_scope.setdefault(snapshot.record.scope, PrefixIndex()).add(snapshot)
+        return Stock(True, self.is_writable, self.ram_limit, by_scope, self.offer())
 
-    def fits_in_ram(self, tokens):
-        return self.has_rival
-
-    def gains_by_saving_ahead(self):
-        return self.has_rival
-
-    def near(self, scope, text):
-        return [snapshot for snapshot in self.files if snapshot.record.scope == scope]
+    def meet_rival(self):
+        """From now on another model could need its place, and there is RAM to save to."""
+        self.ram_limit = 1 << 30
+        self.tell(m.RivalsChanged(has_rival=True))
 
     def tell(self, event):
         """Leaves any work unfinished."""
-        return list(filter(None, map(self.perform, self.scheduler.handle(event, self.now))))
+        actions = self.scheduler.handle(event, self.now, self.stock())
+        return list(filter(None, map(self.perform, actions)))
 
     def perform(self, action):
         name = type(action).__name__.lower()

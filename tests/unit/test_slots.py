@@ -178,7 +178,7 @@ def test_idle_slots_are_saved_ahead_only_where_a_swap_can_come():
     bench = Bench(2)
     bench.run(A)
     assert idle(bench) == (0.5, [])
-    bench.has_rival = True
+    bench.meet_rival()
     bench.now += 1
     bench.run(B)
     assert idle(bench)[1] + bench.finish() + bench.finish() == ["save 1", "save 0"]
@@ -187,7 +187,7 @@ def test_idle_slots_are_saved_ahead_only_where_a_swap_can_come():
 
 def test_a_request_waits_for_one_save_ahead_at_most_and_makes_the_next_later():
     bench = Bench(2)
-    bench.has_rival = True
+    bench.meet_rival()
     bench.run(B)
     bench.now += 1
     bench.run(A)
@@ -199,7 +199,7 @@ def test_a_request_waits_for_one_save_ahead_at_most_and_makes_the_next_later():
 
 def test_a_slot_that_a_save_would_cut_back_is_not_saved_ahead():
     bench = Bench(rewind_limit=0)
-    bench.has_rival = True
+    bench.meet_rival()
     bench.run(A)
     assert bench.scheduler.next_deadline() == float("inf")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import ToForget
+from swapper.cache.records import Offer, ToForget
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.scheduler import POLL_PAUSES
 from tests.support.slots import REPLY, Bench, opening
@@ -36,9 +36,9 @@ class Checked(Bench):
         self.forgettings = 0  # of those
         self.keeps_everything = server["snapshots"]
 
-    def near(self, scope, text):
+    def offer(self):
         """The store withholds what is being forgotten, from the asking on."""
-        return [] if self.forgettings and scope.owner == "bob" else super().near(scope, text)
+        return Offer(withheld=[lambda record: record.scope.owner == "bob"] * self.forgettings)
 
     def in_use(self):
         running = [slot.id for grant in self.grants.values() for slot in grant.held]

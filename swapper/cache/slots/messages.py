@@ -1,6 +1,6 @@
 """What the slot scheduler is told (events, in the past tense) and what it answers (actions)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -46,8 +46,12 @@ class DrainChanged(Event):
     is_draining: bool
 
 
+class RivalsChanged(Event):
+    has_rival: bool  # whether another model could need this one's place
+
+
 class SaveAsked(Event):
-    is_meant: Callable[[Record], bool] = lambda record: True
+    slots: Collection[int] | None = None  # None for all
 
 
 class RestoreAsked(Event):

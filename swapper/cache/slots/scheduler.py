@@ -1,5 +1,7 @@
 """The slots of one running server: events in, actions out, no I/O and no clock of its own.
 
+Each event comes with the time, and with what the snapshot store holds then.
+
 Invariants, which the property test checks after every event:
 
 1. One piece of `Work` is under way at a time, so a request never sees a cache that is half moved.
@@ -11,16 +13,17 @@ Invariants, which the property test checks after every event:
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import Record, Scope
+from swapper.cache.records import Scope
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
 from swapper.cache.slots.state import PREPARING, Reservation, Slot, SlotRequest
-from swapper.cache.slots.transfers import SnapshotIndex, Transfers
+from swapper.cache.slots.stock import Stock
+from swapper.cache.slots.transfers import Transfers
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 
@@ -34,10 +37,10 @@ class ServerGone(Exception):
 
 
 class SlotScheduler:
-    def __init__(
-        self, limits: Capabilities, stats: CacheStats, index: SnapshotIndex | None
-    ) -> None:
-        self._limits, self._stats, self.transfers = limits, stats, Transfers(limits, stats, index)
+    def __init__(self, limits: Capabilities, stats: CacheStats) -> None:
+        self._limits = limits
+        self._stats = stats
+        self.transfers = Transfers(limits, stats)
         # A slot that has never run anything has no scales, which counts as different from any.
         lora = None if limits.default_lora else ()
         self.slots = [Slot(number, lora=lora) for number in range(limits.slots)]
@@ -59,9 +62,12 @@ class SlotScheduler:
         self._idle_at = math.inf  # when its slots will be saved ahead of a swap
         self._unsaved: list[Slot] = []  # of those, the ones that are still to do
         self._is_saving_ahead = False
+        self.has_rival = False
         self.is_pool_full = False  # then all wait behind the request that lacks room
 
-    def handle(self, event: m.Event, now: float) -> list[m.Action]:
+    def handle(self, event: m.Event, now: float, stock: Stock | None) -> list[m.Action]:
+        """`stock` is None for a server without snapshots."""
+        self.transfers.stock = stock
         actions = list(self._apply(event, now))
         while not self._is_working and (more := self._next(now)) is not None:
             actions += more
@@ -115,14 +121,17 @@ class SlotScheduler:
                     slot.tags = given
             case m.DrainChanged(is_draining):
                 self._is_draining = is_draining
+            case m.RivalsChanged(has_rival):
+                self.has_rival = has_rival
             case m.SaveAsked() | m.ForgetAsked():
                 self._asked.append(event)
             case m.RestoreAsked(snapshot) if not (self._scopes or self._closed):
                 self._scopes.add(snapshot.record.scope)
                 self.transfers.restore_ahead(min(self.slots, key=lambda s: len(s.tags)), snapshot)
             case m.TimePassed() if now >= self._idle_at:
-                self._idle_at, index = math.inf, self.transfers.index
-                if index and index.gains_by_saving_ahead():
+                self._idle_at = math.inf
+                # On the disk, saving ahead would write every turn of a conversation.
+                if self.has_rival and self.transfers.can_write and self.transfers.fits_in_ram(0):
                     self._unsaved = sorted(self.slots, key=lambda slot: slot.used_at)
             case m.TimePassed() if now >= self._sleepy_at():
                 self._active_at, self._is_saved_for_sleep = now, True
@@ -188,7 +197,7 @@ class SlotScheduler:
             return actions
         elif self._is_save_due and self._is_draining and self._running and not self.waiting:
             self._is_save_due = False  # so that only the last replies are left to save
-            self._save_idle(lambda record: True)
+            self._save_idle(None)
         elif self._unsaved:  # one at a time, so that a request waits for one at most
             self.transfers.add("write ahead", [self._unsaved.pop()])
         else:
@@ -198,7 +207,7 @@ class SlotScheduler:
 
     def _take_up(self, asked: m.SaveAsked | m.ForgetAsked, now: float) -> m.Answer:
         if isinstance(asked, m.SaveAsked):
-            self._save_idle(asked.is_meant)
+            self._save_idle(asked.slots)
             return m.Answer(asked, set())
         slots = [s for s in self.slots if s.record and asked.to_forget.covers_record(s.record)]
         found = {slot.record.conversation for slot in slots if slot.record}
@@ -215,8 +224,11 @@ class SlotScheduler:
             self._tidy(now)
         return m.Answer(asked, found)
 
-    def _save_idle(self, is_meant: Callable[[Record], bool]) -> None:
-        idle = (s for s in self._untouched_slots() if s.record and is_meant(s.record))
+    def _save_idle(self, among: Collection[int] | None) -> None:
+        """Save the idle slots with these ids, or with None all of them."""
+        idle = [slot for slot in self._untouched_slots() if slot.record]
+        if among is not None:
+            idle = [slot for slot in idle if slot.id in among]
         self.transfers.add("save", sorted(idle, key=lambda slot: slot.used_at))
 
     def _untouched_slots(self) -> list[Slot]:
@@ -277,8 +289,7 @@ class SlotScheduler:
         if transfers.is_on and transfers.rewind_limit != limits.rewind_limit:
             limits = replace(limits, rewind_limit=transfers.rewind_limit)
         found = transfers.candidates(request.scope, request.asks.prompt.text)
-        can_write = transfers.is_on and transfers.index is not None and transfers.index.can_write()
-        can_save = can_write or bool(found)  # a read-only disk still restores
+        can_save = transfers.can_write or bool(found)  # a read-only disk still restores
         left = ((g, polls) for g, polls in self.lingering.values() if polls <= len(POLL_PAUSES))
         stopping = [(grant.placement.slot, POLL_PAUSES[polls - 1]) for grant, polls in left]
         placer = Placer(request, self.slots, limits, self._stats, can_save, stopping)
@@ -286,7 +297,7 @@ class SlotScheduler:
 
     def _uses_ram_cache(self, request: SlotRequest) -> bool:
         """It gives a prompt to whoever sends the same, so only while there is one scope."""
-        is_needed = self._limits.needs_ram_cache and self.transfers.index is not None
+        is_needed = self._limits.needs_ram_cache and self.transfers.stock is not None
         return is_needed and request.asks.slot is None and self._scopes <= {request.scope}
 
     def _must_pin(self, request: SlotRequest) -> bool:
@@ -298,7 +309,7 @@ class SlotScheduler:
                     slot.contents = "unknown"
         asked = request.asks.session is not None or request.asks.slot is not None
         tagged = any(slot.tags for slot in self.slots)
-        is_ours = self.transfers.index is not None or not self._limits.has_ram_cache
+        is_ours = self.transfers.stock is not None or not self._limits.has_ram_cache
         return is_ours or asked or tagged or len(self._scopes) > 1
 
     def _prepare(self, grant: Grant) -> None:

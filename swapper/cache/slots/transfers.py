@@ -5,7 +5,7 @@ What a step does is decided when its turn comes, from what the earlier ones have
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Literal, Protocol
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from swapper.cache.records import Record, Scope, Snapshot, ToForget, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot
+from swapper.cache.slots.stock import Stock
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.system.hashing import digest
@@ -41,25 +42,11 @@ Step = Literal[
 ]
 
 
-class SnapshotIndex(Protocol):
-    """The snapshots that this server could take. Asking does no I/O."""
-
-    def is_on(self) -> bool: ...
-
-    def can_write(self) -> bool: ...
-
-    def fits_in_ram(self, tokens: int) -> bool: ...
-
-    def gains_by_saving_ahead(self) -> bool: ...
-
-    def near(self, scope: Scope, text: bytes) -> list[Snapshot]: ...
-
-
 class Transfers:
-    def __init__(
-        self, limits: Capabilities, stats: CacheStats, index: SnapshotIndex | None
-    ) -> None:
-        self._limits, self._stats, self.index = limits, stats, index
+    def __init__(self, limits: Capabilities, stats: CacheStats) -> None:
+        self._limits = limits
+        self._stats = stats
+        self.stock: Stock | None = None  # at the latest event; None for a server without snapshots
         self.steps: deque[tuple[Step, Slot]] = deque()
         self.miss = ""  # why the slot that was last prepared lacks its cache, if so
         self._grant: Grant  # that one
@@ -73,7 +60,14 @@ class Transfers:
 
     @property
     def is_on(self) -> bool:
-        return self.index is not None and self.index.is_on() and not self._stats.never_helps
+        return self.stock is not None and self.stock.is_on and not self._stats.never_helps
+
+    @property
+    def can_write(self) -> bool:
+        return self.is_on and self.stock is not None and self.stock.can_write
+
+    def fits_in_ram(self, tokens: int) -> bool:
+        return self.stock is not None and self._stats.room_for(tokens) < self.stock.ram_limit
 
     @property
     def rewind_limit(self) -> int | None:
@@ -235,7 +229,7 @@ class Transfers:
         self.steps.appendleft((step, slot))
 
     def _near(self, scope: Scope, text: bytes) -> list[Snapshot]:
-        found = self.index.near(scope, text) if self.index else []
+        found = self.stock.near(scope, text) if self.stock else []
         return [s for s in found if is_safe(s.record, s.size, self._limits.file_sizes)]
 
     def _copies(self, record: Record) -> list[Snapshot]:
@@ -259,7 +253,7 @@ class Transfers:
                 self._ahead.pop(slot, None)
             return m.Touch(same)
         # A few new tokens are not worth writing gigabytes to the disk.
-        is_cheap = self.index is not None and self.index.fits_in_ram(record.tokens)
+        is_cheap = self.fits_in_ram(record.tokens)
         others = self._near(record.scope, record.text) if can_rewind and not is_cheap else []
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
         if is_ahead or stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):

@@ -1,16 +1,13 @@
 """The snapshots that exist, by their last use and by their text. Pure."""
 
 import heapq
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from swapper.cache.prompts import Prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
-
-Key = tuple[Path, str, Scope]  # a folder, an identity and a scope
 
 
 @dataclass
@@ -31,7 +28,7 @@ class Index:
         self.in_ram: dict[Snapshot, None] = {}
         self.superseded: dict[Snapshot, None] = {}
         self._by_use: dict[Snapshot, None] = {}  # least recently used first
-        self._by_text: defaultdict[Key, PrefixIndex] = defaultdict(PrefixIndex)
+        self._by_text: dict[tuple[Path, str], dict[Scope, PrefixIndex]] = {}  # by `_place_of`
         self._groups: defaultdict[object, Group] = defaultdict(Group)
 
     def __len__(self) -> int:
@@ -63,7 +60,8 @@ class Index:
             group.size += snapshot.size
             if snapshot.superseded:
                 self.superseded[snapshot] = None
-            self._by_text[key_of(snapshot)].add(snapshot)
+            by_scope = self._by_text.setdefault(_place_of(snapshot), {})
+            by_scope.setdefault(snapshot.record.scope, PrefixIndex()).add(snapshot)
             if snapshot.is_in_ram:
                 self.in_ram[snapshot] = None
             else:
@@ -80,9 +78,13 @@ class Index:
         self.superseded.pop(snapshot, None)
         if not group.by_use:
             del self._groups[_group_of(snapshot)]
-        self._by_text[key := key_of(snapshot)].remove(snapshot)
-        if not any(self._by_text[key]):
-            del self._by_text[key]
+        by_scope = self._by_text[_place_of(snapshot)]
+        by_text = by_scope[snapshot.record.scope]
+        by_text.remove(snapshot)
+        if not any(by_text):
+            del by_scope[snapshot.record.scope]
+        if not by_scope:
+            del self._by_text[_place_of(snapshot)]
         if snapshot.is_in_ram:
             del self.in_ram[snapshot]
         else:
@@ -103,34 +105,42 @@ class Index:
         snapshot.is_in_ram = False
         self.disk_bytes += snapshot.size
 
-    def near(self, key: Key, text: bytes) -> list[Snapshot]:
-        if (index := self._by_text.get(key)) is None:
-            return []
-        return [*dict.fromkeys([*index.near(text), *itertools.islice(index.prefixes_of(text), 6)])]
+    def by_scope(self, folder: Path, identity: str) -> Mapping[Scope, PrefixIndex]:
+        """The snapshots that a server with this folder and identity could take."""
+        return self._by_text.get((folder, identity), {})
 
     def near_in_any(self, text: bytes) -> Iterator[Snapshot]:
-        """Whoever made them, and for whom. Only to explain a miss with."""
-        return (snapshot for index in self._by_text.values() for snapshot in index.near(text))
+        """The snapshots near a text, whoever made them and for whom. Only to explain a miss."""
+        for by_scope in self._by_text.values():
+            for by_text in by_scope.values():
+                yield from by_text.near(text)
 
     def likeliest(self, folder: Path, owner: str, prompt: Prompt) -> Snapshot | None:
-        """The one that the prompt will get, before its server has told its identity."""
-        own = (i for (f, _, s), i in self._by_text.items() if (f, s.owner) == (folder, owner))
-        near = (snapshot for index in own for snapshot in index.near(prompt.text))
+        """The snapshot that the prompt will get, before its server has told its identity."""
+        near: list[Snapshot] = []
+        for (its_folder, _), by_scope in self._by_text.items():
+            for scope, by_text in by_scope.items():
+                if its_folder == folder and scope.owner == owner:
+                    near += by_text.near(prompt.text)
         shared = {snapshot: shared_length(snapshot.record.text, prompt.text) for snapshot in near}
         useful = (snapshot for snapshot in shared if is_useful(prompt, shared[snapshot]))
         return max(useful, key=lambda s: (shared[s], s.used_at), default=None)
 
     def superseded_by(self, newer: Snapshot) -> list[Snapshot]:
-        near = self.near(key_of(newer), newer.record.text)
+        by_text = self.by_scope(newer.path.parent, newer.identity).get(newer.record.scope)
+        if by_text is None:
+            return []
+        near = by_text.candidates(newer.record.text)
         return [s for s in near if s is not newer and _supersedes(newer.record, s.record)]
 
 
-def key_of(snapshot: Snapshot) -> Key:
-    return snapshot.path.parent, snapshot.identity, snapshot.record.scope
+def _place_of(snapshot: Snapshot) -> tuple[Path, str]:
+    return snapshot.path.parent, snapshot.identity
 
 
 def _group_of(snapshot: Snapshot) -> object:
-    return *key_of(snapshot), snapshot.origin and snapshot.origin.model
+    model = snapshot.origin and snapshot.origin.model
+    return snapshot.path.parent, snapshot.identity, snapshot.record.scope, model
 
 
 def _used_at(snapshot: Snapshot) -> float:

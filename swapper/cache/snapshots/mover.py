@@ -6,8 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from swapper.cache.records import Record, Scope, Snapshot, is_safe
+from swapper.cache.records import Record, Snapshot, is_safe
 from swapper.cache.slots import messages as m
+from swapper.cache.slots.stock import Stock
 from swapper.cache.snapshots.slot_folder import SlotFolder
 from swapper.cache.snapshots.store import Store
 from swapper.cache.stats import CacheStats
@@ -32,28 +33,21 @@ class SnapshotMover:
     identity: str
     origin: Origin
     stats: CacheStats
-    has_rival: bool = False  # whether another model could need this one's place
     reaches_ram: bool = True  # until a save shows that it doesn't, as in some containers
 
     @property
     def folder(self) -> Path:
         return self.slot_folder.real
 
-    def is_on(self) -> bool:
-        return self.store.is_on
-
-    def can_write(self) -> bool:
-        return not self.store.problem(self.model)
-
-    def fits_in_ram(self, tokens: int) -> bool:
-        return self.reaches_ram and self.stats.room_for(tokens) < self.store.ram.limit
-
-    def gains_by_saving_ahead(self) -> bool:
-        """On the disk, it would write every turn of a conversation."""
-        return self.fits_in_ram(0) and self.can_write() and self.has_rival
-
-    def near(self, scope: Scope, text: bytes) -> list[Snapshot]:
-        return self.store.candidates(self.folder, self.identity, scope, text)
+    def stock(self) -> Stock:
+        store = self.store
+        return Stock(
+            is_on=store.is_on,
+            can_write=not store.problem_with(self.folder),
+            ram_limit=store.ram.limit if self.reaches_ram else 0,
+            by_scope=store.index.by_scope(self.folder, self.identity),
+            offer=store.offer(),
+        )
 
     def latest(self) -> Snapshot | None:
         """That of the conversation which this server's model had last."""
@@ -61,7 +55,7 @@ class SnapshotMover:
         lasting = (s for s in own if not (s.superseded or s.record.transient))
         safe = (s for s in lasting if is_safe(s.record, s.size, self.file_sizes))
         usable = (s for s in safe if not self.store.usability.why_not(s))
-        return next(filter(self.store.is_offered, usable), None)
+        return next(filter(self.store.offer().includes, usable), None)
 
     def note(self, action: m.Touch | m.Skip) -> None:
         if isinstance(action, m.Touch):
@@ -175,7 +169,7 @@ class SnapshotMover:
         await self.store.look()
         lost = f"its cache could not be saved: {self.store.problem(self.model) or cause}"
         self.store.losses.note(self.folder, record, lost)
-        if self.can_write():
+        if not self.store.problem(self.model):
             self.note_failure(cause)
 
     def note_failure(self, cause: str) -> None:

@@ -39,7 +39,9 @@ class Room:
 
     async def trim(self) -> None:
         store = self._store
-        for snapshot in list(itertools.takewhile(store.has_expired, self._index.oldest_first())):
+        for snapshot in list(
+            itertools.takewhile(store.offer().has_expired, self._index.oldest_first())
+        ):
             store.evict(snapshot, "its snapshot was deleted, as it was older than snapshots.ttl")
         if self._index.disk_bytes and not await self.make_on_disk(0):
             self._shrink_disk_to(0)

@@ -1,6 +1,7 @@
 """The snapshot store: which snapshots exist, in RAM and on the disk, and who may take each."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.prompts import Prompt
-from swapper.cache.records import Left, Record, Scope, Snapshot
+from swapper.cache.records import MOST_FAILED_RESTORES, Left, Offer, Record, Snapshot
 from swapper.cache.snapshots import files, folders, neighbours, shared_folders
 from swapper.cache.snapshots.claims import Claims
 from swapper.cache.snapshots.disk import DiskTier
@@ -30,7 +31,6 @@ from swapper.system.clock import Clock
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
 
-MOST_FAILED_RESTORES = 2  # in a row; a server may also end during one for reasons of its own
 CLEARING_INTERVAL = 3600  # of what stopped swappers have left
 
 
@@ -174,18 +174,10 @@ class Store:
         own = (g.first for g in self.index.groups if self.usability.model_of(g.first) == model.id)
         return any(not self.usability.why_not(snapshot) for snapshot in own)
 
-    def candidates(self, folder: Path, identity: str, scope: Scope, text: bytes) -> list[Snapshot]:
-        return list(filter(self.is_offered, self.index.near((folder, identity, scope), text)))
-
-    def is_offered(self, snapshot: Snapshot) -> bool:
-        is_set_aside = snapshot.failed_restores >= MOST_FAILED_RESTORES
-        return not (is_set_aside or self.is_withheld(snapshot.record) or self.has_expired(snapshot))
-
-    def is_withheld(self, record: Record) -> bool:
-        return any(covers(record) for covers in self.withheld)
-
-    def has_expired(self, snapshot: Snapshot) -> bool:
-        return 0 < self.settings.ttl < self.clock.wall() - snapshot.used_at
+    def offer(self) -> Offer:
+        ttl = self.settings.ttl
+        used_since = self.clock.wall() - ttl if ttl > 0 else -math.inf
+        return Offer(used_since, tuple(self.withheld))
 
     def tier_of(self, snapshot: Snapshot) -> Tier:
         return self.ram if snapshot.is_in_ram else self.disk

@@ -12,17 +12,16 @@ from swapper.cache.records import Record, Snapshot
 from swapper.cache.server_cache import ServerCache
 from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots.scheduler import SlotScheduler
-from swapper.cache.snapshots import node_transfer, takers
-from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.snapshots.slot_folder import SlotFolder
-from swapper.cache.snapshots.store import Store
+from swapper.cache.snapshots.store import Identified, Store
 from swapper.cache.stats import CacheStats
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.engines.base import Engine, Server
 from swapper.engines.launch import Setup, uses_slot_dir
-from swapper.engines.origin import Origin, Unseen
+from swapper.engines.origin import Unseen
 from swapper.memory.accountant import Accountant
+from swapper.system.clock import Clock
 from swapper.telemetry.jobs import Jobs
 
 RECENT_SNAPSHOTS = 256  # of each model, which other nodes can have
@@ -46,9 +45,10 @@ class _Inability:
 
 
 class ModelCache:
-    """It lasts for as long as the model's command stays the same."""
+    """A model's cache, which lasts for as long as the model's command stays the same."""
 
-    def __init__(self, store: Store, accountant: Accountant) -> None:
+    def __init__(self, store: Store, accountant: Accountant, clock: Clock) -> None:
+        self._clock = clock
         self._store = store
         self._accountant = accountant
         self._stats = CacheStats()
@@ -80,7 +80,7 @@ class ModelCache:
         return engine_for(model).why_no_snapshots()
 
     def why_no_snapshots(self, model: Model, config: Config) -> str | None:
-        """For the status, with all that is known or is likely."""
+        """Why the model has no snapshots, with all that is known or is likely, for the status."""
         known = self.why_no_snapshots_next(model, config) or self._why_none_last
         passing = self._store.problem(model) or self._stats.failure
         doubt = None if self._has_run else self._doubt
@@ -88,7 +88,7 @@ class ModelCache:
 
     async def survey(self, model: Model) -> None:
         """Look at the command's files, which tell what snapshots it can still take."""
-        self._doubt = await takers.survey(self._store, model)
+        self._doubt = await self._store.survey(model)
 
     def note_several_owners(self) -> None:
         """Several API keys have asked for the model, so its server must not mix their caches."""
@@ -105,7 +105,7 @@ class ModelCache:
     async def prepare(
         self, engine: Engine, port: int, config: Config, cleanup: contextlib.ExitStack
     ) -> Preparation:
-        """Before a start. `cleanup` is closed once the process has ended."""
+        """Make the slots' folder ready for a start. `cleanup` is closed after the process."""
         model = engine.model
         if self._inability and self._inability.fingerprint != await run_sync(engine.fingerprint):
             self._inability = None  # a new script or a new build gets another try
@@ -113,7 +113,7 @@ class ModelCache:
         folder = None
         if not why_none or uses_slot_dir(model):
             for_others = await run_sync(engine.may_be_in_container)
-            folder = await SlotFolder.open(model, self._store, cleanup, for_others=for_others)
+            folder = await self._store.open_slot_folder(model, cleanup, for_others=for_others)
         setup = Setup(
             port,
             slot_dir=folder.path if folder else None,
@@ -129,7 +129,7 @@ class ModelCache:
     async def open(
         self, model: Model, prepared: Preparation, server: Server, config: Config, jobs: Jobs
     ) -> ServerCache | None:
-        """Once the server answers. None for a server without slots."""
+        """The cache of a server that has begun to answer, or None if it has no slots."""
         folder = prepared.folder
         outcome = prepared.why_no_snapshots or await self._take_over(model, server, config)
         self._why_none_last = outcome if isinstance(outcome, str) else None
@@ -140,23 +140,27 @@ class ModelCache:
             return None
 
         mover = None
-        if folder and self.identity and isinstance(outcome, Origin):
+        if folder and isinstance(outcome, Identified):
             self._stats.estimated_bytes_per_token = self._accountant.cache_per_token(model)
-            mover = SnapshotMover(
-                model=model,
+            mover = self._store.mover_for(
+                model,
                 server=server.slots,
                 file_sizes=server.capabilities.file_sizes,
-                store=self._store,
                 slot_folder=folder,
-                identity=self.identity,
-                origin=outcome,
+                identified=outcome,
                 stats=self._stats,
             )
         scheduler = SlotScheduler(server.capabilities, self._stats)
-        driver = SlotDriver(scheduler, server.slots, mover, jobs, self._store.clock)
-        return ServerCache(model, driver, mover, self._store, self._stats)
+        return ServerCache(
+            model,
+            driver=SlotDriver(scheduler, server.slots, mover, jobs, self._clock),
+            mover=mover,
+            misses=self._store.misses_for(model, has_snapshots=mover is not None),
+            stats=self._stats,
+            events=jobs.events,
+        )
 
-    async def _take_over(self, model: Model, server: Server, config: Config) -> Origin | str:
+    async def _take_over(self, model: Model, server: Server, config: Config) -> Identified | str:
         """Give the server the snapshots that it can take. A text says why it can take none."""
         found = server.capabilities
         provenance = server.provenance
@@ -170,19 +174,16 @@ class ModelCache:
                 self._inability = _Inability(found.no_snapshots_reason, found.fingerprint)
             return found.no_snapshots_reason
 
-        portable = bool(config.cluster)
         try:
-            identity, origin, earlier = await takers.identify(
-                self._store, provenance, portable=portable
-            )
+            identified = await self._store.identify(provenance, portable=bool(config.cluster))
         except Unseen as unseen:
             cause = f"swapper can't see {unseen}, so it could restore a cache that no longer fits"
             return f"{cause}. Run its server as swapper's user, or let swapper use `docker exec`"
-        self.identity = identity
+        self.identity = identified.identity
         if file := await run_sync(provenance.changed_file):
             return f"{file} changed while it was loading. Keep it as it is from start to start"
-        await takers.take_over(self._store, model, identity, origin, earlier)
-        return origin
+        await self._store.take_over(model, identified)
+        return identified
 
     # Its snapshots
 
@@ -195,10 +196,7 @@ class ModelCache:
         return [(snapshot.record, snapshot.identity) for snapshot in self._recent(model)]
 
     def _recent(self, model: Model) -> Iterator[Snapshot]:
-        found = self._store.index.in_folder(self._store.folder_of(model))
-        offer = self._store.offer()
-        kept = (s for s in found if not s.superseded and offer.includes(s))
-        return itertools.islice(kept, RECENT_SNAPSHOTS)
+        return itertools.islice(self._store.current(model), RECENT_SNAPSHOTS)
 
     async def export(
         self,
@@ -219,17 +217,10 @@ class ModelCache:
             to_beat = rank(saved.record) if saved else 0
             await running.save(lambda record: rank(record) > to_beat)
         found = best()
-        if found and await self._store.verify(found):
-            return node_transfer.send(self._store, found)
-        return None
+        return await self._store.export(found) if found else None
 
     async def receive(
         self, model: Model, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
     ) -> bool:
         """Take what another node's `export` gives. Raises OSError and ValueError."""
-        clock = self._store.clock
-        began = clock.now()
-        kept = await node_transfer.receive(self._store, model, chunks, is_forgotten)
-        if kept:
-            self._store.announce(model.id, "fetched", kept, clock.now() - began)
-        return kept is not None
+        return await self._store.receive(model, chunks, is_forgotten)

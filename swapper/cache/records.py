@@ -6,6 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -13,6 +14,7 @@ from swapper.cache.prompts import Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
 from swapper.engines.origin import Origin
 
+TierName = Literal["ram", "disk"]
 MOST_FAILED_RESTORES = 2  # in a row; a server may also end during one for reasons of its own
 
 
@@ -86,7 +88,7 @@ class Left:
 class Snapshot:
     record: Record
     identity: str
-    path: Path
+    path: Path  # on the disk, where its file lies or will lie once it has left another tier
     size: int
     used_at: float  # wall-clock time, as it must outlive the process
     checksum: str | None = None  # None until the file has been read back
@@ -94,7 +96,7 @@ class Snapshot:
     maker: str | None = None  # only in the folders that earlier releases shared
     superseded: bool = False
     failed_restores: int = 0  # in a row
-    is_in_ram: bool = False  # then `path` is where it will lie once it has gone to the disk
+    tier: TierName = "disk"
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,13 +12,13 @@ from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.lora import lora_for
 from swapper.cache.slots.scheduler import ServerGone
 from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING, Cached, Slot, SlotRequest
-from swapper.cache.snapshots import misses
+from swapper.cache.snapshots.misses import Misses
 from swapper.cache.snapshots.mover import SnapshotMover
-from swapper.cache.snapshots.store import Store
 from swapper.cache.stats import CacheStats
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, Lora
 from swapper.errors import Refusal
+from swapper.telemetry.events import Events
 from swapper.telemetry.status import SlotStatus
 
 __all__ = ["InSlot", "ServerCache", "ServerGone", "SlotAsk", "SlotGrant"]
@@ -102,16 +102,19 @@ class ServerCache:
     def __init__(
         self,
         model: Model,
+        *,
         driver: SlotDriver,
         mover: SnapshotMover | None,
-        store: Store,
+        misses: Misses,
         stats: CacheStats,
+        events: Events,
     ) -> None:
         """There is no `mover` for a server without snapshots."""
         self._model = model
         self._driver = driver
         self._mover = mover
-        self._store = store
+        self._misses = misses
+        self._events = events
         self._stats = stats
         self._slots = driver.scheduler.slots
 
@@ -150,7 +153,7 @@ class ServerCache:
     async def acquire(self, ask: SlotAsk) -> SlotGrant:
         """Raises Refusal or ServerGone. However it ends, `release` must follow."""
         grant = await self._driver.acquire(ask._request)  # noqa: SLF001
-        misses.explain(grant, self._model, self._store, has_snapshots=self._mover is not None)
+        self._misses.explain(grant)
         return SlotGrant(grant)
 
     def waiting_reason(self, ask: SlotAsk) -> str:
@@ -173,7 +176,7 @@ class ServerCache:
         had_given_up = self._stats.never_helps
         self._driver.tell(messages.Left(number, outcome, is_forgotten))
         if self._stats.never_helps and not had_given_up:
-            self._store.events.warn(
+            self._events.warn(
                 f'"{self._model.id}" made no use of several restored caches in a row, so it now '
                 "runs without snapshots. Its chat template may change from one request to the next."
             )
@@ -224,11 +227,7 @@ class ServerCache:
     def close(self, *, has_crashed: bool) -> None:
         """The server is ending. Note why each unsaved conversation will miss its cache."""
         self._driver.tell(messages.Closed(ServerGone()))
-        cause = "its server ended before its cache was saved"
-        if not has_crashed:
-            has_snapshots = self._mover is not None
-            cause = misses.why_unsaved(self._model, self._store, has_snapshots=has_snapshots)
-        misses.note_unsaved(self._slots, self._model, self._store, cause)
+        self._misses.note_end(self._slots, has_crashed=has_crashed)
 
     # What it holds
 

@@ -68,8 +68,10 @@ class SlotDriver:
                     self._answer(id(asked), conversations)
                 case m.Poll(number, after):
                     self._jobs.start("watching a slot", self._poll, number, after)
-                case m.Touch() | m.Skip() if self._mover:
-                    self._mover.note(action)
+                case m.Touch(snapshot) if self._mover:
+                    self._mover.touch(snapshot)
+                case m.Skip() if self._mover:
+                    self._mover.note_skip(action)
                 case m.Work():
                     self._work = action
         if self._work or self.scheduler.next_deadline() != math.inf:

@@ -25,6 +25,7 @@ class Grant:
     begun_at: float = 0  # as in `Record`
     cache: CacheUse | None = None
     reason: str = ""
+    has_failed_restore: bool = False  # then `reason` says why, and not the placement
     use_cache: bool = True
     seconds: float = 0.0  # that its saves and its restore took
 
@@ -56,8 +57,13 @@ class Grant:
             self.conversation = self.request.new_id
         if self.pinned:
             self.use_cache = not plan.slot.may_hold_other_than(self.request.scope)
-            has_failed = miss and plan.cache != "miss"
-            self.cache, self.reason = ("miss", miss) if has_failed else (plan.cache, plan.reason)
+            self.has_failed_restore = bool(miss) and plan.cache != "miss"
+            if self.has_failed_restore:
+                self.cache = "miss"
+                self.reason = miss
+            else:
+                self.cache = plan.cache
+                self.reason = plan.reason
 
     def contents_after(self, outcome: Outcome, context: int, *, keep_request: bool) -> Contents:
         slot, asks, usage = self.placement.slot, self.request.asks, outcome.usage

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import anyio
@@ -11,6 +11,7 @@ from anyio.to_thread import run_sync
 
 from swapper.cache.records import Record, Snapshot
 from swapper.cache.snapshots import files, folders
+from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.tenancy import Tenancy
 from swapper.telemetry.events import Events
 
@@ -18,14 +19,13 @@ Files = tuple[Path, ...]
 
 
 class Claims:
-    def __init__(
-        self, tenancy: Tenancy, on_change: Callable[[Path, list[Snapshot]], None], events: Events
-    ) -> None:
-        """`on_change` hears what a folder holds whenever it has been taken, or has gone."""
+    """It tells the index what a folder holds whenever that has been taken, or has gone."""
+
+    def __init__(self, tenancy: Tenancy, index: Index, events: Events) -> None:
         self._tenancy = tenancy
         self._root = tenancy.root
-        self._on_change = on_change
-        self._warn = events.warn
+        self._index = index
+        self._events = events
         self.claiming = anyio.Lock()
         self.undeleted: dict[Files, Record | None] = {}  # still there; the records have no text
         self.loss = ""  # of a folder; said until something is saved again
@@ -40,7 +40,7 @@ class Claims:
         return folders.of_tenant(self._root, key, self._tenancy.id)
 
     async def take(self, key: str) -> Path:
-        """Raises OSError if it can't be made."""
+        """Make and lock the folder for a command's key. Raises OSError."""
         async with self.claiming:
             self._keys.add(key)
             folder = self.get(key)
@@ -48,11 +48,11 @@ class Claims:
             if folder not in self._locks:
                 folder, descriptor, found = await run_sync(self._claim, key)
                 self._locks[folder] = descriptor
-                self._on_change(folder, found)
+                self._index.note_scan(folder, found)
         return folder
 
     async def take_back(self) -> None:
-        """Those that have returned. None is made anew, as its disk may only be unmounted."""
+        """Lock the folders that have returned. None is made, as its disk may only be unmounted."""
         for key in list(self._keys):
             folder = self.get(key)
             with contextlib.suppress(OSError):
@@ -65,14 +65,15 @@ class Claims:
         self._tenancy.release()
 
     def problem(self, folder: Path | None) -> str:
-        """Why nothing could be saved in it at the last look. With no folder, anything amiss."""
+        """Why nothing could be saved in the folder at the last look. With None, anything amiss."""
         if folder is None:
             return next(iter(self._problems.values()), self.loss)
         return self._problems.get(self._root) or self._problems.get(folder, "")
 
-    async def look(self, own_bytes: int) -> None:
+    async def look(self) -> None:
         """See whether the folders are there and can be written. It writes nothing."""
         known = dict(self._locks)
+        own_bytes = self._index.bytes_in("disk")
 
         def read() -> tuple[dict[Path, str], list[Path]]:
             refusing = [folder for folder in known if not os.access(folder, os.W_OK)]
@@ -81,21 +82,22 @@ class Claims:
             return {path: text for path, text in found.items() if text}, gone
 
         problems, gone = await run_sync(read, abandon_on_cancel=True)
-        before, self._problems = self._problems, problems
+        before = self._problems
+        self._problems = problems
         for folder in gone:
             self._notice_if_gone(folder)
         if problems and self.problem(None) not in before.values():
-            self._warn(f"Snapshots can't be saved for now: {self.problem(None)}.")
+            self._events.warn(f"Snapshots can't be saved for now: {self.problem(None)}.")
         elif before and not problems:
-            self._warn("Snapshots can be saved again.")
+            self._events.warn("Snapshots can be saved again.")
 
     def _notice_if_gone(self, folder: Path) -> None:
         if folder in self._locks and folders.is_gone(folder, self._locks[folder]):
             os.close(self._locks.pop(folder))
-            self._on_change(folder, [])
+            self._index.note_scan(folder, [])
             if not self.loss:
                 self.loss = f"{folder} was deleted or moved, and the next save makes it again"
-                self._warn(f"Snapshots are missing: {self.loss}.")
+                self._events.warn(f"Snapshots are missing: {self.loss}.")
 
     # These block.
 
@@ -109,7 +111,7 @@ class Claims:
         return strays
 
     def delete(self, paths: Files) -> None:
-        """Raises OSError, and BlockingIOError where another swapper has moved in."""
+        """Delete files. Raises OSError, and BlockingIOError where another swapper has moved in."""
         folder = paths[0].parent
         if folder in self._locks:
             files.delete(paths)
@@ -122,7 +124,7 @@ class Claims:
                     folder.rmdir()  # if that was the last
 
     def move(self, old: Path, snapshot: Snapshot) -> bool:
-        """Returns whether it could. Its new folder must be one of those that are held."""
+        """Move a snapshot's files into a folder that is held. Returns whether it could."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             is_stray = old.parent not in self._locks
             if not is_stray or held.enter_context(folders.locked(old.parent)):

@@ -1,7 +1,7 @@
 """The disk tier: checksums, syncs and deletions, all behind the requests that cause them."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -19,8 +19,14 @@ from swapper.telemetry.jobs import Jobs
 
 
 class DiskTier:
+    is_durable = True
+
     def __init__(self, claims: Claims, index: Index, jobs: Jobs) -> None:
-        self._claims, self._index, self._start = claims, index, jobs.start
+        self._claims = claims
+        self._index = index
+        self._jobs = jobs
+        self.limit = 0  # bytes; snapshots.maxSize
+        self.written = 0  # bytes, since swapper's start
         self.busy = anyio.Lock()  # so that a deletion never overtakes the commit before it
         self._hashing: dict[Snapshot, anyio.Event] = {}
         self._checked = WeakKeyDictionary[Snapshot, object]()  # with the file's stamp then
@@ -33,31 +39,30 @@ class DiskTier:
         async with self.busy:
             pass
 
-    def commit(self, snapshot: Snapshot, on_failure: Callable[[Snapshot, str], None]) -> None:
-        """Its checksum, sync and description follow by themselves."""
+    async def accept(self, snapshot: Snapshot) -> bool:
+        is_whole = await run_sync(files.accept, snapshot.path, snapshot.size)
+        if is_whole and snapshot.size <= self.limit:
+            return True
+        self.written += snapshot.size  # the others are counted by their commits
+        return False
 
-        async def run() -> None:
-            is_stored, cause = False, ""
-            try:
-                try:
-                    snapshot.checksum = snapshot.checksum or await run_sync(checksum, snapshot.path)
-                finally:
-                    self._hashing.pop(snapshot).set()
-                async with self.busy:
-                    if snapshot in self._index:
-                        await run_sync(files.commit, snapshot)
-                is_stored = True
-            except OSError as error:
-                cause = str(error.strerror)
-            finally:
-                if not is_stored:
-                    on_failure(snapshot, cause)
-
+    def begin_commit(self, snapshot: Snapshot) -> None:
+        """From now on, whoever needs the file's checksum waits for `finish_commit`."""
+        self.written += snapshot.size
         self._hashing[snapshot] = anyio.Event()
-        self._start("storing a snapshot", run)
 
-    def check_ahead(self, snapshot: Snapshot) -> None:
-        """Read and check it. If it stays as it is, `is_intact` needn't do so."""
+    async def finish_commit(self, snapshot: Snapshot) -> None:
+        """Take the file's checksum, sync it and write its description. Raises OSError."""
+        try:
+            snapshot.checksum = snapshot.checksum or await run_sync(checksum, snapshot.path)
+        finally:
+            self._hashing.pop(snapshot).set()
+        async with self.busy:
+            if snapshot in self._index:
+                await run_sync(files.commit, snapshot)
+
+    def expect(self, snapshot: Snapshot) -> None:
+        """Read and check the file now. If it stays as it is, `is_intact` needn't do so."""
 
         async def check() -> None:
             try:
@@ -67,7 +72,7 @@ class DiskTier:
 
         if snapshot not in self._hashing and snapshot not in self._checked:
             self._hashing[snapshot] = anyio.Event()
-            self._start("checking a snapshot", check)
+            self._jobs.start("checking a snapshot", check)
 
     async def is_intact(self, snapshot: Snapshot) -> bool:
         if hashed := self._hashing.get(snapshot):
@@ -82,6 +87,18 @@ class DiskTier:
             await run_sync(files.let_others_read, snapshot.path)
         yield snapshot.path
 
+    @contextlib.contextmanager
+    def reading(self, snapshot: Snapshot) -> Iterator[Path]:
+        yield snapshot.path
+
+    def note_use(self, snapshot: Snapshot) -> None:
+        self._jobs.start("dating a snapshot", run_sync, files.date, snapshot)
+
+    async def move(self, old: Snapshot, new: Snapshot) -> bool:
+        if new.path.parent not in self._claims or old.checksum is None:
+            return False
+        return await run_sync(self._claims.move, old.path, new)
+
     def drop(self, snapshot: Snapshot) -> None:
         self._checked.pop(snapshot, None)
         self.delete(snapshot.path, snapshot.record)
@@ -89,7 +106,7 @@ class DiskTier:
     def delete(self, path: Path, record: Record | None = None) -> None:
         paths = files.parts_of(path)
         self._claims.undeleted[paths] = record and record.without_text()
-        self._start("deleting a snapshot", self._delete_quietly, paths)
+        self._jobs.start("deleting a snapshot", self._delete_quietly, paths)
 
     async def retry_deletions(self) -> None:
         for paths in list(self._claims.undeleted):
@@ -98,20 +115,22 @@ class DiskTier:
     async def forget(
         self, is_meant: Callable[[Record], bool], tenancy: Tenancy
     ) -> tuple[list[Snapshot], list[Left]]:
-        """Delete these wherever this config has kept any. Raises OSError.
+        """Delete snapshots wherever this config has kept any. Raises OSError.
 
         Returns those that were deleted, and what other swappers have of their like.
         """
-        claims, index = self._claims, self._index
+        claims = self._claims
+        index = self._index
         await self.flush()
         async with claims.claiming, self.busy:
             found = await run_sync(neighbours.survey, tenancy, is_meant)
             strays = await run_sync(claims.scan_strays, found.own_folders)
             strays += found.own_in_shared
-            by_path = {s.path: s for s in (*strays, *index) if not s.is_in_ram}
+            by_path = {s.path: s for s in (*strays, *index.in_tier("disk"))}
             meant = [snapshot for snapshot in by_path.values() if is_meant(snapshot.record)]
             earlier = [p for p, r in claims.undeleted.copy().items() if not r or is_meant(r)]
-            doomed, failures = {files.parts_of(snapshot.path): snapshot for snapshot in meant}, []
+            doomed = {files.parts_of(snapshot.path): snapshot for snapshot in meant}
+            failures = []
             for paths in (*doomed, *earlier):
                 try:
                     await run_sync(claims.delete, paths)

@@ -8,7 +8,7 @@ A file is deleted only if both its name and its first bytes show that it is one 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 
 import msgspec
@@ -114,11 +114,15 @@ def accept(path: Path, size: int) -> bool:
     return False
 
 
-def copy(source: Path, target: Path, is_wanted: Callable[[], bool]) -> str:
-    """Returns the checksum. It stops short once the copy is no longer wanted. Raises OSError."""
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(MIB))
-    with source.open("rb", buffering=0) as original, create_private(target) as file:
-        while is_wanted() and (count := original.readinto(buffer)):
+def copy(source: Path, snapshot: Snapshot, wanted: Container[Snapshot]) -> str:
+    """Copy a snapshot's file to its path, and return the checksum. Raises OSError.
+
+    It stops short once the snapshot is no longer among those that are wanted.
+    """
+    digest = xxhash.xxh3_128()
+    buffer = memoryview(bytearray(MIB))
+    with source.open("rb", buffering=0) as original, create_private(snapshot.path) as file:
+        while snapshot in wanted and (count := original.readinto(buffer)):
             digest.update(buffer[:count])
             file.write(buffer[:count])
     return digest.hexdigest()
@@ -132,15 +136,22 @@ def commit(snapshot: Snapshot) -> None:
 
 def describe(snapshot: Snapshot) -> None:
     assert snapshot.checksum
-    facts = snapshot.identity, snapshot.size, snapshot.checksum, snapshot.record, snapshot.origin
-    description = msgspec.json.encode(_Description(VERSION, *facts, snapshot.maker))
-    write_atomically(snapshot.path.with_suffix(".json"), description)
+    description = _Description(
+        version=VERSION,
+        identity=snapshot.identity,
+        size=snapshot.size,
+        checksum=snapshot.checksum,
+        record=snapshot.record,
+        origin=snapshot.origin,
+        maker=snapshot.maker,
+    )
+    write_atomically(snapshot.path.with_suffix(".json"), msgspec.json.encode(description))
+    date(snapshot)
 
 
 def move(old: Path, snapshot: Snapshot) -> None:
-    """At each step, one of the two descriptions has its file. Raises OSError."""
+    """Move a snapshot's files. At each step, one description has its file. Raises OSError."""
     describe(snapshot)
-    os.utime(snapshot.path.with_suffix(".json"), (snapshot.used_at, snapshot.used_at))
     if old != snapshot.path:
         old.rename(snapshot.path)
         with contextlib.suppress(OSError):
@@ -164,18 +175,19 @@ def stamp_if_intact(snapshot: Snapshot) -> object | None:
         return None
 
 
-def touch(path: Path) -> None:
+def date(snapshot: Snapshot) -> None:
+    """Store the time of a snapshot's last use, as its description's modification time."""
     with contextlib.suppress(OSError):
-        os.utime(path.with_suffix(".json"))
+        os.utime(snapshot.path.with_suffix(".json"), (snapshot.used_at, snapshot.used_at))
 
 
 def parts_of(path: Path) -> tuple[Path, ...]:
-    """The description comes last, as it is what proves the rest to be swapper's."""
+    """A snapshot's files. The description comes last, as it proves the rest to be swapper's."""
     return tuple(map(path.with_suffix, (".kv", ".part", ".json")))
 
 
 def delete(paths: Collection[Path]) -> None:
-    """Raises OSError. A read-only disk refuses even for a file that isn't there."""
+    """Delete the files that exist, as a read-only disk refuses even others. Raises OSError."""
     for path in paths:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             path.lstat()

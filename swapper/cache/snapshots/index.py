@@ -1,13 +1,21 @@
 """The snapshots that exist, by their last use and by their text. Pure."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from swapper.cache.prompts import Prompt, shared_length
-from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
+from swapper.cache.records import (
+    PrefixIndex,
+    Record,
+    Scope,
+    Snapshot,
+    TierName,
+    is_continued,
+    is_useful,
+)
 
 
 @dataclass
@@ -24,8 +32,8 @@ class Group:
 
 class Index:
     def __init__(self) -> None:
-        self.disk_bytes = 0
-        self.in_ram: dict[Snapshot, None] = {}
+        self._by_tier: defaultdict[TierName, dict[Snapshot, None]] = defaultdict(dict)
+        self._bytes: Counter[TierName] = Counter()
         self.superseded: dict[Snapshot, None] = {}
         self._by_use: dict[Snapshot, None] = {}  # least recently used first
         self._by_text: dict[tuple[Path, str], dict[Scope, PrefixIndex]] = {}  # by `_place_of`
@@ -35,7 +43,7 @@ class Index:
         return len(self._by_use)
 
     def __iter__(self) -> Iterator[Snapshot]:
-        """The most recently used first."""
+        """All snapshots, the most recently used first."""
         return reversed(self._by_use)
 
     def __contains__(self, snapshot: Snapshot) -> bool:
@@ -48,36 +56,49 @@ class Index:
     def groups(self) -> Collection[Group]:
         return self._groups.values()
 
+    def in_tier(self, tier: TierName) -> Collection[Snapshot]:
+        """A view of a tier's snapshots, which follows later changes."""
+        return self._by_tier[tier].keys()
+
+    def bytes_in(self, tier: TierName) -> int:
+        return self._bytes[tier]
+
     def in_folder(self, folder: Path) -> Iterator[Snapshot]:
-        """The most recently used first."""
-        return newest_first(group for group in self.groups if group.first.path.parent == folder)
+        """A folder's snapshots, the most recently used first."""
+        groups = (group for group in self.groups if group.first.path.parent == folder)
+        return heapq.merge(
+            *(reversed(group.by_use) for group in groups), key=_used_at, reverse=True
+        )
 
     def add(self, snapshots: list[Snapshot]) -> None:
-        newest, snapshots = next(iter(self), None), sorted(snapshots, key=_used_at)
+        newest = next(iter(self), None)
+        snapshots = sorted(snapshots, key=_used_at)
         for snapshot in snapshots:
+            self._by_use[snapshot] = None
             group = self._groups[_group_of(snapshot)]
-            self._by_use[snapshot] = group.by_use[snapshot] = None
+            group.by_use[snapshot] = None
             group.size += snapshot.size
             if snapshot.superseded:
                 self.superseded[snapshot] = None
             by_scope = self._by_text.setdefault(_place_of(snapshot), {})
             by_scope.setdefault(snapshot.record.scope, PrefixIndex()).add(snapshot)
-            if snapshot.is_in_ram:
-                self.in_ram[snapshot] = None
-            else:
-                self.disk_bytes += snapshot.size
+            self._enter_tier(snapshot)
         if newest and snapshots and snapshots[0].used_at < newest.used_at:
             self._by_use = dict.fromkeys(sorted(self._by_use, key=_used_at))
             for group in (self._groups[key] for key in set(map(_group_of, snapshots))):
                 group.by_use = dict.fromkeys(sorted(group.by_use, key=_used_at))
 
     def remove(self, snapshot: Snapshot) -> None:
-        group = self._groups[_group_of(snapshot)]
-        del self._by_use[snapshot], group.by_use[snapshot]
-        group.size -= snapshot.size
+        del self._by_use[snapshot]
         self.superseded.pop(snapshot, None)
+        self._leave_tier(snapshot)
+
+        group = self._groups[_group_of(snapshot)]
+        del group.by_use[snapshot]
+        group.size -= snapshot.size
         if not group.by_use:
             del self._groups[_group_of(snapshot)]
+
         by_scope = self._by_text[_place_of(snapshot)]
         by_text = by_scope[snapshot.record.scope]
         by_text.remove(snapshot)
@@ -85,10 +106,13 @@ class Index:
             del by_scope[snapshot.record.scope]
         if not by_scope:
             del self._by_text[_place_of(snapshot)]
-        if snapshot.is_in_ram:
-            del self.in_ram[snapshot]
-        else:
-            self.disk_bytes -= snapshot.size
+
+    def note_scan(self, folder: Path, found: list[Snapshot]) -> None:
+        """A folder on the disk has turned out to hold these snapshots and no others."""
+        for snapshot in list(self.in_folder(folder)):
+            if snapshot.tier == "disk":
+                self.remove(snapshot)
+        self.add(found)
 
     def note_use(self, snapshot: Snapshot, now: float) -> None:
         snapshot.used_at = now
@@ -100,10 +124,18 @@ class Index:
         if snapshot in self:
             self.superseded[snapshot] = None
 
-    def note_on_disk(self, snapshot: Snapshot) -> None:
-        del self.in_ram[snapshot]
-        snapshot.is_in_ram = False
-        self.disk_bytes += snapshot.size
+    def note_move(self, snapshot: Snapshot, tier: TierName) -> None:
+        self._leave_tier(snapshot)
+        snapshot.tier = tier
+        self._enter_tier(snapshot)
+
+    def _enter_tier(self, snapshot: Snapshot) -> None:
+        self._by_tier[snapshot.tier][snapshot] = None
+        self._bytes[snapshot.tier] += snapshot.size
+
+    def _leave_tier(self, snapshot: Snapshot) -> None:
+        del self._by_tier[snapshot.tier][snapshot]
+        self._bytes[snapshot.tier] -= snapshot.size
 
     def by_scope(self, folder: Path, identity: str) -> Mapping[Scope, PrefixIndex]:
         """The snapshots that a server with this folder and identity could take."""
@@ -145,10 +177,6 @@ def _group_of(snapshot: Snapshot) -> object:
 
 def _used_at(snapshot: Snapshot) -> float:
     return snapshot.used_at
-
-
-def newest_first(groups: Iterable[Group]) -> Iterator[Snapshot]:
-    return heapq.merge(*(reversed(group.by_use) for group in groups), key=_used_at, reverse=True)
 
 
 def _supersedes(newer: Record, older: Record) -> bool:

@@ -1,21 +1,21 @@
 """Moving caches between one server's slots and the snapshot store, and timing that."""
 
-from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from swapper.cache.records import Record, Snapshot, is_safe
+from swapper.cache.records import Record, Snapshot, TierName, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.stock import Stock
+from swapper.cache.snapshots.holdings import Holdings
+from swapper.cache.snapshots.room import Room
 from swapper.cache.snapshots.slot_folder import SlotFolder
-from swapper.cache.snapshots.store import Store
+from swapper.cache.snapshots.takers import Identified
 from swapper.cache.stats import CacheStats
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.engines.capabilities import EngineError, FileSizes, Slots
-from swapper.engines.origin import Origin
 from swapper.system.storage import new_snapshot_path
 
 
@@ -23,75 +23,99 @@ class _NotKept(Exception):
     """The file was cut short or too large."""
 
 
-@dataclass
 class SnapshotMover:
-    model: Model
-    server: Slots
-    file_sizes: FileSizes | None
-    store: Store
-    slot_folder: SlotFolder
-    identity: str
-    origin: Origin
-    stats: CacheStats
-    reaches_ram: bool = True  # until a save shows that it doesn't, as in some containers
-
-    @property
-    def folder(self) -> Path:
-        return self.slot_folder.real
+    def __init__(
+        self,
+        model: Model,
+        *,
+        server: Slots,
+        file_sizes: FileSizes | None,
+        slot_folder: SlotFolder,
+        identified: Identified,
+        stats: CacheStats,
+        holdings: Holdings,
+        room: Room,
+    ) -> None:
+        self._model = model
+        self._server = server
+        self._file_sizes = file_sizes
+        self._folder = slot_folder.real
+        self._for_others = slot_folder.is_open
+        self._identity = identified.identity
+        self._origin = identified.origin
+        self._stats = stats
+        self._holdings = holdings
+        self._room = room
+        self._clock = holdings.clock
+        self._reaches_ram = True  # until a save shows that it doesn't, as in some containers
 
     def stock(self) -> Stock:
-        store = self.store
+        """What the store holds for this server now."""
+        holdings = self._holdings
         return Stock(
-            is_on=store.is_on,
-            can_write=not store.problem_with(self.folder),
-            ram_limit=store.ram.limit if self.reaches_ram else 0,
-            by_scope=store.index.by_scope(self.folder, self.identity),
-            offer=store.offer(),
+            is_on=holdings.is_on,
+            can_write=not holdings.problem(self._folder),
+            ram_limit=holdings.ram.limit if self._reaches_ram else 0,
+            by_scope=holdings.index.by_scope(self._folder, self._identity),
+            offer=holdings.offer(),
         )
 
     def latest(self) -> Snapshot | None:
-        """That of the conversation which this server's model had last."""
-        own = (s for s in self.store.index.in_folder(self.folder) if s.identity == self.identity)
+        """The snapshot of the conversation that this server's model had last."""
+        holdings = self._holdings
+        own = (s for s in holdings.index.in_folder(self._folder) if s.identity == self._identity)
         lasting = (s for s in own if not (s.superseded or s.record.transient))
-        safe = (s for s in lasting if is_safe(s.record, s.size, self.file_sizes))
-        usable = (s for s in safe if not self.store.usability.why_not(s))
-        return next(filter(self.store.offer().includes, usable), None)
+        safe = (s for s in lasting if is_safe(s.record, s.size, self._file_sizes))
+        usable = (s for s in safe if not holdings.usability.why_not(s))
+        return next(filter(holdings.offer().includes, usable), None)
 
-    def note(self, action: m.Touch | m.Skip) -> None:
-        if isinstance(action, m.Touch):
-            self.store.touch(action.snapshot)
-        else:
-            cause = "its cache was not saved, as that would have taken longer than it spares"
-            self.store.losses.note(self.folder, action.record, cause)
-            self.store.announce(self.model.id, "skipped", self._plan(action.record, action.size))
+    def touch(self, snapshot: Snapshot) -> None:
+        """Count a snapshot as used, as it has spared a save."""
+        self._holdings.touch(snapshot)
 
-    def _plan(self, record: Record, size: int) -> Snapshot:
-        path = new_snapshot_path(self.folder)
+    def note_skip(self, skip: m.Skip) -> None:
+        cause = "its cache was not saved, as that would have taken longer than it spares"
+        self._holdings.losses.note(self._folder, skip.record, cause)
+        self._announce("skipped", self._plan(skip.record, skip.size, "disk"))
+
+    def _plan(self, record: Record, size: int, tier: TierName) -> Snapshot:
+        """A snapshot that is yet to be written, with a guess for its size."""
         return Snapshot(
-            record, self.identity, path, size, self.store.clock.wall(), origin=self.origin
+            record=record,
+            identity=self._identity,
+            path=new_snapshot_path(self._folder),
+            size=size,
+            used_at=self._clock.wall(),
+            origin=self._origin,
+            tier=tier,
         )
+
+    def _announce(self, action: str, snapshot: Snapshot, seconds: float = 0) -> None:
+        self._holdings.announce(self._model.id, action, snapshot, seconds)
 
     # Saving
 
     async def save(self, work: m.Save) -> m.Finished:
+        """Save a slot to RAM, or else to the disk. A save ahead of a swap goes only to RAM."""
+        if work.replaces and not self._holdings.tier_of(work.replaces).is_durable:
+            self._holdings.discard(work.replaces)
         try:
-            if work.replaces and work.replaces.is_in_ram:
-                self.store.discard(work.replaces)
             cause = await self._claim()
-            if not cause and (result := await self._save_to_ram(work)):
-                return result
+            if not cause:
+                result = await self._save_to_ram(work)
+                if result:
+                    return result
             if work.is_ahead:
                 return m.Finished(is_done=False)
-            planned = self._plan(work.record, self.stats.size_of(work.record.tokens))
-            if not cause and not await self.store.room.make_on_disk(planned.size):
+            if not cause:
+                planned = self._plan(work.record, self._stats.size_of(work.record.tokens), "disk")
+                if await self._room.make_on_disk(planned.size):
+                    return await self._write(planned, planned.path, work)
                 fix = "Raise snapshots.maxSize, or free some of that disk"
                 cause = f"there is no room for {format_size(planned.size)} more. {fix}"
-            if not cause:
-                return await self._write(planned, planned.path, work)
         except _NotKept:
-            cause = (
-                "it was cut short or too large. Check the disk's free space and snapshots.maxSize"
-            )
+            fix = "Check the disk's free space and snapshots.maxSize"
+            cause = f"it was cut short or too large. {fix}"
         except EngineError as error:
             if not error.status:
                 return m.Finished(is_done=False)
@@ -100,27 +124,27 @@ class SnapshotMover:
         return m.Finished(is_done=False)
 
     async def _claim(self) -> str:
-        """Returns why its folder can't be had, if so."""
+        """Make and lock the server's folder. Returns why it can't be had, if so."""
         try:
-            if await self.store.claim(self.model) != self.folder:
-                return f"another swapper has taken {self.folder}. Unload the model"
+            if await self._holdings.claim(self._model) != self._folder:
+                return f"another swapper has taken {self._folder}. Unload the model"
         except OSError as error:
-            return f"{self.folder} can't be used ({error.strerror})"
+            return f"{self._folder} can't be used ({error.strerror})"
         return ""
 
     async def _save_to_ram(self, work: m.Save) -> m.Finished | None:
-        """None if the disk must be tried. Raises EngineError if the server doesn't answer."""
-        store, stats = self.store, self.stats
-        planned = self._plan(work.record, stats.room_for(work.record.tokens))
-        planned.is_in_ram = True
+        """Returns None if the disk must be tried. Raises EngineError if the server is silent."""
+        ram = self._holdings.ram
+        planned = self._plan(work.record, self._stats.room_for(work.record.tokens), "ram")
         if work.next_up:
-            store.room.expect(work.next_up)
-        options = {"can_rewind": work.can_rewind, "pushes_out": not work.is_ahead}
-        if not self.reaches_ram or not await store.room.make_in_ram(planned, **options):
+            ram.expect(work.next_up)
+        has_room = self._reaches_ram and await self._room.make_in_ram(
+            planned, can_rewind=work.can_rewind, pushes_out=not work.is_ahead
+        )
+        if not has_room:
             return None
-        receiving = store.ram.receiving(planned, for_others=self.slot_folder.is_open)
         try:
-            async with receiving as (link, file):
+            async with ram.receiving(planned, for_others=self._for_others) as (link, file):
                 try:
                     return await self._write(planned, link, work)
                 except (_NotKept, EngineError) as error:
@@ -131,91 +155,100 @@ class SnapshotMover:
         except OSError:
             pass
         finally:
-            if planned not in store:
-                store.ram.drop(planned)
+            if planned not in self._holdings:
+                ram.drop(planned)
         return None
 
     def _note_ram_out_of_reach(self) -> None:
-        if not self.stats.has_missed_ram:
-            cause = f"its server can't write in {self.store.ram.folder.base}"
-            self.store.events.warn(f'Snapshots of "{self.model.id}" go to the disk, as {cause}.')
-        self.reaches_ram, self.stats.has_missed_ram = False, True
+        if not self._stats.has_missed_ram:
+            what = f'Snapshots of "{self._model.id}" go to the disk'
+            cause = f"its server can't write in {self._holdings.ram.folder.base}"
+            self._holdings.events.warn(f"{what}, as {cause}.")
+        self._reaches_ram = False
+        self._stats.has_missed_ram = True
 
     async def _write(self, snapshot: Snapshot, path: Path, work: m.Save) -> m.Finished:
-        """Raises _NotKept and EngineError."""
-        stats, began = self.stats, self.store.clock.now()
+        """Have the server write the planned snapshot. Raises _NotKept and EngineError."""
+        stats = self._stats
+        began = self._clock.now()
         try:
-            tokens, size = await self.server.save(work.slot, path.name)
-            record, seconds = replace(work.record, tokens=tokens), self.store.clock.now() - began
+            tokens, size = await self._server.save(work.slot, path.name)
+            seconds = self._clock.now() - began
+            record = replace(work.record, tokens=tokens)
             if not tokens or (record.token_digest and record != work.record):
                 return m.Finished(count=tokens)  # it is gone, or not what the digest is of
             if size:
                 stats.saving.add(size, seconds)
                 stats.note_file(tokens, size)
-                if not is_safe(record, size, self.file_sizes):
+                if not is_safe(record, size, self._file_sizes):
                     return m.Finished(count=tokens, is_partial=True)
-            snapshot.record, snapshot.size, snapshot.used_at = record, size, self.store.clock.wall()
-            if not await self.store.add(snapshot, can_rewind=work.can_rewind):
+            snapshot.record = record
+            snapshot.size = size
+            snapshot.used_at = self._clock.wall()
+            if not await self._room.admit(snapshot, can_rewind=work.can_rewind):
                 raise _NotKept
         finally:
-            if snapshot not in self.store and not snapshot.is_in_ram:
-                self.store.disk.drop(snapshot)
-        stats.saves, stats.failure = stats.saves + (not work.is_ahead), ""
-        self.store.announce(self.model.id, "saved", snapshot, seconds)
+            if snapshot not in self._holdings:
+                self._holdings.tier_of(snapshot).drop(snapshot)
+        if not work.is_ahead:
+            stats.saves += 1
+        stats.failure = ""
+        self._announce("saved", snapshot, seconds)
         return m.Finished(count=tokens, is_stored=True)
 
     async def _explain_failure(self, cause: str, record: Record) -> None:
-        """What is wrong with the disk is the truer cause, and passes when that is mended."""
-        await self.store.look()
-        lost = f"its cache could not be saved: {self.store.problem(self.model) or cause}"
-        self.store.losses.note(self.folder, record, lost)
-        if not self.store.problem(self.model):
+        """Note a failed save. A fault of the disk is the truer cause, and passes once mended."""
+        holdings = self._holdings
+        await holdings.look()
+        problem = holdings.problem(holdings.folder_of(self._model))
+        lost = f"its cache could not be saved: {problem or cause}"
+        holdings.losses.note(self._folder, record, lost)
+        if not problem:
             self.note_failure(cause)
 
     def note_failure(self, cause: str) -> None:
-        if not self.stats.failure:
-            what = f'A snapshot of "{self.model.id}" was not kept in {self.store.root}'
-            self.store.events.warn(f"{what}: {cause}.")
-        self.stats.failure = f"its last snapshot was not kept: {cause}"
+        if not self._stats.failure:
+            what = f'A snapshot of "{self._model.id}" was not kept in {self._holdings.root}'
+            self._holdings.events.warn(f"{what}: {cause}.")
+        self._stats.failure = f"its last snapshot was not kept: {cause}"
 
     # Restoring
 
     async def restore(self, work: m.Restore) -> m.Finished:
-        store, snapshot, began = self.store, work.snapshot, self.store.clock.now()
-        untouched = m.Finished(is_done=False, is_untouched=True)
-        if snapshot in store:  # so that it is the last to make room meanwhile
-            store.index.note_use(snapshot, self.store.clock.wall())
-        if snapshot.is_in_ram:
-            await self._claim()  # for the link
-        if not await store.verify(snapshot):
-            store.announce(self.model.id, "damaged", snapshot)
-            return untouched
-        staged = store.tier_of(snapshot).staged(snapshot, for_others=self.slot_folder.is_open)
+        """Check a snapshot and put it in a slot. Raises EngineError."""
+        holdings = self._holdings
+        snapshot = work.snapshot
+        began = self._clock.now()
+        if snapshot in holdings:  # so that it is the last to make room meanwhile
+            holdings.index.note_use(snapshot, self._clock.wall())
+        if not await holdings.verify(snapshot):
+            self._announce("damaged", snapshot)
+            return m.Finished(is_done=False, is_untouched=True)
+        tier = holdings.tier_of(snapshot)
         try:
-            async with staged as path:
+            async with tier.staged(snapshot, for_others=self._for_others) as path:
                 if work.reset_to is not None:
-                    await self.server.reset(work.slot, work.reset_to)
+                    await self._server.reset(work.slot, work.reset_to)
                 await self._read(snapshot, path, work.slot)
         except OSError as error:
-            cause = f"none can be made in {self.folder} ({error.strerror})"
-            untouched.fault = f"its snapshot in RAM needs a link: {cause}"
-            return untouched
-        finally:
-            store.room.note_restored(snapshot)
-        self.stats.restoring.add(snapshot.size, seconds := self.store.clock.now() - began)
-        self.stats.restores += 1
-        store.announce(self.model.id, "restored", snapshot, seconds)
+            cause = f"none can be made in {self._folder} ({error.strerror})"
+            fault = f"its snapshot in RAM needs a link: {cause}"
+            return m.Finished(is_done=False, is_untouched=True, fault=fault)
+        seconds = self._clock.now() - began
+        self._stats.restoring.add(snapshot.size, seconds)
+        self._stats.restores += 1
+        self._announce("restored", snapshot, seconds)
         return m.Finished()
 
     async def _read(self, snapshot: Snapshot, path: Path, slot: int) -> None:
-        """Raises EngineError. Only the server's own refusal shows that the file is at fault."""
+        """Have the server read a file. Only its refusal shows that the file is at fault."""
         try:
-            await self.server.restore(slot, path.name)
+            await self._server.restore(slot, path.name)
         except BaseException as error:  # the call is cancelled if its server is given up first
             if isinstance(error, EngineError) and error.status == HTTPStatus.BAD_REQUEST:
-                self.store.discard(snapshot)
-                self.store.announce(self.model.id, "refused", snapshot)
+                self._holdings.discard(snapshot)
+                self._announce("refused", snapshot)
             else:
-                self.store.note_failed_restore(snapshot)
+                self._holdings.note_failed_restore(snapshot)
             raise
-        self.store.note_restore(snapshot)
+        self._holdings.note_restore(snapshot)

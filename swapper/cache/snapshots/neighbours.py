@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -50,7 +49,7 @@ def survey(tenancy: Tenancy, is_meant: Callable[[Record], bool]) -> Survey:
 
 
 def _existing(roots: Iterable[Path]) -> dict[str, Path]:
-    """By their real paths. Where two names lead to one root, the first is kept."""
+    """The roots that exist, by their real paths. Of two names for one, the first is kept."""
     found: dict[str, Path] = {}
     for root in roots:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -119,29 +118,29 @@ def _folders_of(root: Path, tenant: Tenant) -> list[Path]:
     return [folders.of_tenant(root, key, tenant.id) for key in tenant.commands]
 
 
-def clear_expired(tenancy: Tenancy) -> None:
+def clear_expired(tenancy: Tenancy, now: float) -> None:
     """Delete what a stopped swapper would itself delete at its next start, which may never come."""
     root = tenancy.root
     with contextlib.suppress(OSError), folders.turn(root):
         for tenant in tenancy.tenants_of(root):
             if tenant.is_running or tenant.id == tenancy.id or not tenant.note.config:
                 continue
-            emptied = [_clear(folder, tenant.note.ttl) for folder in _folders_of(root, tenant)]
+            emptied = [_clear(folder, tenant.note.ttl, now) for folder in _folders_of(root, tenant)]
             if all(emptied):
                 note_path(root, tenant.id).unlink()
         if own_ttl := tenancy.note.ttl:  # their makers' ttl is not known
             for folder in shared_folders.under(root):
-                _clear(folder, max(own_ttl, Snapshots().ttl))
+                _clear(folder, max(own_ttl, Snapshots().ttl), now)
 
 
-def _clear(folder: Path, ttl: float) -> bool:
-    """Returns whether the folder has gone too."""
+def _clear(folder: Path, ttl: float, now: float) -> bool:
+    """Delete a folder's expired snapshots. Returns whether the folder has gone too."""
     with contextlib.suppress(OSError), folders.locked(folder) as is_free:
         if is_free:
             whole = files.scan(folder)
             files.delete(files.unfinished(folder, whole))
             for snapshot in whole:
-                if 0 < ttl < time.time() - snapshot.used_at:
+                if 0 < ttl < now - snapshot.used_at:
                     files.delete(files.parts_of(snapshot.path))
             folder.rmdir()
             return True

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 import anyio
 import msgspec
@@ -9,7 +10,8 @@ import xxhash
 from anyio.to_thread import run_sync
 
 from swapper.cache.records import Record, Snapshot
-from swapper.cache.snapshots.store import Store
+from swapper.cache.snapshots.holdings import Holdings
+from swapper.cache.snapshots.room import Room
 from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.system.hashing import checksum
@@ -23,11 +25,12 @@ class _Description(msgspec.Struct):
     record: Record
 
 
-async def send(store: Store, snapshot: Snapshot) -> AsyncIterator[bytes]:
-    with contextlib.suppress(OSError), contextlib.ExitStack() as held:  # the taker finds it short
-        path = snapshot.path
-        if snapshot in store.index.in_ram:
-            path = held.enter_context(store.ram.reading(snapshot))
+async def send(holdings: Holdings, snapshot: Snapshot) -> AsyncIterator[bytes]:
+    """The stream of a snapshot. If that has gone or can't be read, the taker finds it short."""
+    if snapshot not in holdings:
+        return
+    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+        path = held.enter_context(holdings.tier_of(snapshot).reading(snapshot))
         digest = snapshot.checksum or await run_sync(checksum, path)
         description = _Description(snapshot.identity, snapshot.size, digest, snapshot.record)
         async with await anyio.open_file(path, "rb") as file:
@@ -38,43 +41,54 @@ async def send(store: Store, snapshot: Snapshot) -> AsyncIterator[bytes]:
 
 
 async def receive(
-    store: Store, model: Model, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
+    holdings: Holdings,
+    room: Room,
+    model: Model,
+    chunks: AsyncIterator[bytes],
+    is_forgotten: Callable[[Record], bool],
 ) -> Snapshot | None:
-    """Raises OSError and ValueError. It is kept only if it is whole, and not forgotten."""
+    """Keep a stream's snapshot if it is whole and not forgotten. Raises OSError and ValueError."""
     head = bytearray()
     async for chunk in chunks:
         head += chunk
         if b"\n" in chunk:
             break
-    line, _, batch = head.partition(b"\n")
+    line, _, start = head.partition(b"\n")
     sent = msgspec.json.decode(line, type=_Description)
-    sent.record = sent.record.begun_by(store.clock.wall())
-    if is_forgotten(sent.record):
+    record = sent.record.begun_by(holdings.clock.wall())
+    if is_forgotten(record):
         return None
-    path, digest, kept = new_snapshot_path(await store.claim(model)), xxhash.xxh3_128(), None
-    if not await store.room.make_on_disk(sent.size):
+    path = new_snapshot_path(await holdings.claim(model))
+    if not await room.make_on_disk(sent.size):
         return None
+    kept = None
     try:
-        with create_private(path) as file:
-
-            def write() -> None:
-                digest.update(batch)
-                file.write(batch)
-                batch.clear()
-
-            async for chunk in chunks:
-                batch.extend(chunk)
-                if len(batch) >= MIB:
-                    await run_sync(write)
-            await run_sync(write)
-        if digest.hexdigest() == sent.checksum:
-            snapshot = Snapshot(sent.record, sent.identity, path, sent.size, store.clock.wall())
-            if await store.add(snapshot, can_rewind=not sent.record.rewound):
+        if await _write(path, start, chunks) == sent.checksum:
+            snapshot = Snapshot(record, sent.identity, path, sent.size, holdings.clock.wall())
+            if await room.admit(snapshot, can_rewind=not record.rewound):
                 kept = snapshot
-            if is_forgotten(sent.record):  # while it was on its way
-                store.discard(snapshot)
+            if is_forgotten(record):  # while it was on its way
+                holdings.discard(snapshot)
                 kept = None
     finally:
         if not kept:
-            store.disk.delete(path, sent.record)
+            holdings.disk.delete(path, record)
     return kept
+
+
+async def _write(path: Path, batch: bytearray, chunks: AsyncIterator[bytes]) -> str:
+    """Write the bytes at hand and the rest of the stream to a file, and return its checksum."""
+    digest = xxhash.xxh3_128()
+    with create_private(path) as file:
+
+        def write_batch() -> None:
+            digest.update(batch)
+            file.write(batch)
+            batch.clear()
+
+        async for chunk in chunks:
+            batch.extend(chunk)
+            if len(batch) >= MIB:
+                await run_sync(write_batch)
+        await run_sync(write_batch)
+    return digest.hexdigest()

@@ -9,18 +9,22 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.records import Snapshot
-from swapper.cache.snapshots import files
+from swapper.cache.snapshots import files, folders
+from swapper.cache.snapshots.claims import Claims
 from swapper.cache.snapshots.ram_folder import RamFolder
 from swapper.memory.accountant import Accountant
+from swapper.system.clock import Clock
 from swapper.system.storage import create_private, new_snapshot_path, stamps
 from swapper.telemetry.jobs import Jobs
 
 WATCH_INTERVAL = 0.004  # of a file that is being written
+AWAITED_FOR = 600  # seconds for which a waiting request's snapshot is the last to leave RAM
 
 
 @dataclass(eq=False)
@@ -35,10 +39,19 @@ class RamFile:
 
 
 class RamTier:
-    def __init__(self, base: Path, jobs: Jobs, accountant: Accountant) -> None:
+    is_durable = False
+
+    def __init__(
+        self, base: Path, claims: Claims, jobs: Jobs, accountant: Accountant, clock: Clock
+    ) -> None:
+        self._claims = claims
+        self._jobs = jobs
         self._accountant = accountant
-        self.folder, self._start = RamFolder(base), jobs.start
-        self.limit, self.problem = 0, ""
+        self._clock = clock
+        self.folder = RamFolder(base)
+        self.limit = 0
+        self.problem = ""
+        self._awaited = WeakKeyDictionary[Snapshot, float]()  # until when
         self._files: dict[str, RamFile] = {}  # by name, until they are really gone
         self._making = anyio.Lock()
         self._freed = anyio.Event()
@@ -61,7 +74,7 @@ class RamTier:
         return sum(file.room for file in self._files.values() if not file.is_dropped)
 
     async def part_for(self, folder: Path) -> Path:
-        """Raises OSError."""
+        """The folder in RAM that goes with a folder on the disk. Raises OSError."""
         async with self._making:
             return await run_sync(self.folder.part_for, folder)
 
@@ -75,21 +88,24 @@ class RamTier:
         self, snapshot: Snapshot, *, for_others: bool
     ) -> AsyncIterator[tuple[Path, RamFile]]:
         """A link for the server to write to. Raises OSError. Unless accepted, drop the file."""
-        folder, name = snapshot.path.parent, snapshot.path.name
-        file = self._files[name] = RamFile(self.folder.path / folder.name / name, snapshot.size)
+        folder = snapshot.path.parent
+        name = snapshot.path.name
+        file = RamFile(self.folder.path / folder.name / name, snapshot.size)
+        self._files[name] = file
         with self._using(file):
             await self.part_for(folder)
             create_private(file.path).close()
             file.path.chmod(0o666 if for_others else 0o600)
             async with _linked(file.path, folder) as link:
-                self._start("watching a snapshot grow", self._watch, file, done := anyio.Event())
+                done = anyio.Event()
+                self._jobs.start("watching a snapshot grow", self._watch, file, done)
                 try:
                     yield link, file
                 finally:
                     done.set()
 
     async def _watch(self, file: RamFile, done: anyio.Event) -> None:
-        """Its size was only a guess, and nothing can stop the server once it has begun."""
+        """Cut a file that outgrows the tier, as nothing can stop a server that writes it."""
         with self._using(file), contextlib.suppress(OSError):
             while not done.is_set():
                 if file.is_cut or not self._let_grow(file, file.path.stat().st_size):
@@ -110,45 +126,69 @@ class RamTier:
         self._accountant.snapshot_bytes += size - file.size
         file.size = size
 
-    def accept(self, snapshot: Snapshot) -> bool:
+    async def accept(self, snapshot: Snapshot) -> bool:
         """Whether the server wrote all that it says it did, and that fits."""
         file = self._files[snapshot.path.name]
-        file.stamp = stamp = stamps([file.path])[0]
+        stamp = stamps([file.path])[0]
+        file.stamp = stamp
         if file.is_cut or stamp[:1] != (snapshot.size,) or not self._let_grow(file, snapshot.size):
             return False
         file.room = snapshot.size
         return snapshot.size > 0
 
+    def expect(self, snapshot: Snapshot) -> None:
+        """Keep the snapshot in RAM for a request that is about to need and supersede it."""
+        self._awaited[snapshot] = self._clock.now() + AWAITED_FOR
+
+    def was_expected(self, snapshot: Snapshot) -> bool:
+        """Whether the snapshot has been expected since its last restore, however long ago."""
+        return snapshot in self._awaited
+
+    def is_awaited(self, snapshot: Snapshot) -> bool:
+        return snapshot in self._awaited and self._clock.now() <= self._awaited[snapshot]
+
+    def note_use(self, snapshot: Snapshot) -> None:
+        """Nothing in RAM outlasts the index, which has the time."""
+
     async def is_intact(self, snapshot: Snapshot) -> bool:
-        """RAM doesn't rot, so only another program could have changed it."""
+        """RAM doesn't rot, so only another program could have changed the file."""
         file = self._files.get(snapshot.path.name)
         return file is not None and file.stamp == stamps([file.path])[0]
 
     @contextlib.contextmanager
     def reading(self, snapshot: Snapshot) -> Iterator[Path]:
         """The file stays meanwhile, even if it is dropped."""
-        with self._using(file := self._files[snapshot.path.name]):
+        file = self._files[snapshot.path.name]
+        with self._using(file):
             yield file.path
 
     @contextlib.asynccontextmanager
     async def staged(self, snapshot: Snapshot, *, for_others: bool) -> AsyncIterator[Path]:
-        with self.reading(snapshot) as path:
-            async with _linked(path, snapshot.path.parent) as link:
-                yield link
+        folder = snapshot.path.parent
+        file = self._files[snapshot.path.name]
+        try:
+            with self._using(file):
+                with contextlib.suppress(OSError):  # then making the link says what is wrong
+                    await self._claims.take(folders.key_of(folder))
+                async with _linked(file.path, folder) as link:
+                    yield link
+        finally:
+            self._awaited.pop(snapshot, None)
 
-    async def move(self, snapshot: Snapshot, folder: Path) -> bool:
-        """Put it where the server of that folder can see it. Returns whether it could."""
+    async def move(self, old: Snapshot, new: Snapshot) -> bool:
+        """Put the file where the server of the new folder can see it."""
         with contextlib.suppress(OSError):
-            part = await self.part_for(folder)
-            if await self.is_intact(snapshot):
-                file = self._files[snapshot.path.name]
+            part = await self.part_for(new.path.parent)
+            if await self.is_intact(old):
+                file = self._files[old.path.name]
                 file.path = file.path.rename(part / file.path.name)
                 file.stamp = stamps([file.path])[0]
                 return True
         return False
 
     def drop(self, snapshot: Snapshot) -> None:
-        if (file := self._files.get(snapshot.path.name)) and not file.is_dropped:
+        file = self._files.get(snapshot.path.name)
+        if file and not file.is_dropped:
             with self._using(file):
                 file.is_dropped = True
 
@@ -160,7 +200,7 @@ class RamTier:
         finally:
             file.users -= 1
             if file.is_dropped and not file.users:
-                self._start("deleting a snapshot", self._delete, file)
+                self._jobs.start("deleting a snapshot", self._delete, file)
 
     async def _delete(self, file: RamFile) -> None:
         try:

@@ -2,83 +2,92 @@
 
 import heapq
 import itertools
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.records import Snapshot
 from swapper.cache.snapshots import files, folders
+from swapper.cache.snapshots.holdings import Holdings
 from swapper.memory.accountant import Accountant
 
-if TYPE_CHECKING:
-    from swapper.cache.snapshots.store import Store
-
-AWAITED_FOR = 600  # seconds for which a waiting request's snapshot is the last to leave RAM
 NO_ROOM = "its snapshot had to leave RAM, and the disk had no room"
 
 
 class Room:
-    def __init__(self, store: "Store", accountant: Accountant) -> None:
-        self._store, self._index, self._ram = store, store.index, store.ram
+    def __init__(self, holdings: Holdings, accountant: Accountant) -> None:
+        self._holdings = holdings
+        self._index = holdings.index
+        self._ram = holdings.ram
+        self._in_ram = holdings.index.in_tier("ram")
+        self._on_disk = holdings.index.in_tier("disk")
         self._accountant = accountant
-        self.moving = anyio.Lock()
-        self._awaited = WeakKeyDictionary[Snapshot, float]()
+        self.moving = anyio.Lock()  # held while a snapshot goes from RAM to the disk
+
+    async def admit(self, snapshot: Snapshot, *, can_rewind: bool) -> bool:
+        """Take a file that has just been written. Returns whether it is kept."""
+        if not await self._holdings.add(snapshot, can_rewind=can_rewind):
+            return False
+        if snapshot in self._on_disk:  # its size was only guessed when room was made for it
+            self._holdings.commit(snapshot)
+            await self.trim()
+        return snapshot in self._index
 
     # The disk
 
     async def make_on_disk(self, size: int) -> bool:
         """Delete what must go for `size` more bytes, unless even deleting all would not do."""
-        spare = await run_sync(folders.spare_space, self._store.root)
-        limit = min(self._store.settings.max_size, self._index.disk_bytes + spare)
+        spare = await run_sync(folders.spare_space, self._holdings.root)
+        limit = min(self._holdings.disk.limit, self._index.bytes_in("disk") + spare)
         if size > limit or limit <= 0:
             return False
         self._shrink_disk_to(limit - size)
         return True
 
     async def trim(self) -> None:
-        store = self._store
-        for snapshot in list(
-            itertools.takewhile(store.offer().has_expired, self._index.oldest_first())
-        ):
-            store.evict(snapshot, "its snapshot was deleted, as it was older than snapshots.ttl")
-        if self._index.disk_bytes and not await self.make_on_disk(0):
+        """Delete the snapshots that have expired, and those for which the disk has no room."""
+        holdings = self._holdings
+        expired = itertools.takewhile(holdings.offer().has_expired, self._index.oldest_first())
+        for snapshot in list(expired):
+            holdings.evict(snapshot, "its snapshot was deleted, as it was older than snapshots.ttl")
+        if self._index.bytes_in("disk") and not await self.make_on_disk(0):
             self._shrink_disk_to(0)
 
     def _shrink_disk_to(self, limit: int) -> None:
-        if self._index.disk_bytes <= limit:
+        excess = self._index.bytes_in("disk") - limit
+        if excess <= 0:
             return
-        why_not, excess = self._store.usability.why_not, self._index.disk_bytes - limit
-        doomed: dict[Snapshot, None] = {}
-        unusable = (group.by_use for group in self._index.groups if why_not(group.first))
+        usability = self._holdings.usability
+        unusable = (group.by_use for group in self._index.groups if usability.why_not(group.first))
         in_order = itertools.chain(
             heapq.merge(*unusable, key=lambda snapshot: snapshot.used_at),
             self._index.superseded,
             self._index.oldest_first(),
         )
+        doomed: dict[Snapshot, None] = {}
         for snapshot in in_order:
             if excess <= 0:
                 break
-            if not snapshot.is_in_ram and snapshot not in doomed:
-                excess, doomed[snapshot] = excess - snapshot.size, None
+            if snapshot in self._on_disk and snapshot not in doomed:
+                doomed[snapshot] = None
+                excess -= snapshot.size
         for snapshot in doomed:
-            self._store.evict(snapshot, "its snapshot was deleted to make room for newer ones")
-
-    def _worth(self, snapshot: Snapshot) -> tuple[bool, bool]:
-        return not self._store.usability.why_not(snapshot), not snapshot.superseded
+            self._holdings.evict(snapshot, "its snapshot was deleted to make room for newer ones")
 
     # RAM
 
     async def measure_ram(self) -> None:
-        with self._store.events.containing_faults("measuring memory"):  # the last figure then holds
+        """Set the RAM tier's limit by what is free now. After a fault, the last figure holds."""
+        with self._holdings.events.containing_faults("measuring memory"):
             await self._measure_ram()
 
     async def _measure_ram(self) -> None:
-        store, ram = self._store, self._ram
-        wanted = store.settings.memory if store.is_on else 0
+        holdings = self._holdings
+        ram = self._ram
+        wanted = holdings.settings.memory if holdings.is_on else 0
         if wanted == 0:
-            ram.limit, ram.problem = 0, ""
+            ram.limit = 0
+            ram.problem = ""
             return
         size = None if wanted == "auto" else wanted
         in_folder, problem = await run_sync(ram.folder.room, size, ram.size)
@@ -86,27 +95,21 @@ class Room:
         ram.limit = min(in_folder, spare, spare // 2 if size is None else size)
         if problem and not ram.problem:
             outcome = "Fewer snapshots fit in RAM" if in_folder else "Snapshots go to the disk"
-            store.events.warn(f"{outcome}, as {problem}.")
+            holdings.events.warn(f"{outcome}, as {problem}.")
         ram.problem = problem
 
-    def expect(self, snapshot: Snapshot) -> None:
-        """A request is about to need it, and will then supersede it."""
-        self._awaited[snapshot] = self._store.clock.now() + AWAITED_FOR
-
-    def note_restored(self, snapshot: Snapshot) -> None:
-        self._awaited.pop(snapshot, None)
-
     async def make_in_ram(self, planned: Snapshot, *, can_rewind: bool, pushes_out: bool) -> bool:
-        """If there is room, it must be taken before the next `await`."""
+        """Make room in RAM for a snapshot. The caller must take it before its next `await`."""
         await self.measure_ram()
-        ram, now = self._ram, self._store.clock.now()
-        if (most := ram.limit - planned.size) < 0 or not ram.limit:
+        ram = self._ram
+        most = ram.limit - planned.size
+        if most < 0 or not ram.limit:
             return False
-        if ram.kept > most:  # the slot holds all that these do
-            for older in self._index.superseded_by(planned):
-                if older.is_in_ram and (can_rewind or older.superseded):
-                    self._store.discard(older)
-            movable = [s for s in self._in_ram() if self._awaited.get(s, 0) < now]
+        if ram.kept > most:
+            for older in self._index.superseded_by(planned):  # the slot holds all that these do
+                if older in self._in_ram and (can_rewind or older.superseded):
+                    self._holdings.discard(older)
+            movable = [s for s in self._leaving_order() if not ram.is_awaited(s)]
             movable = [s for s in movable if pushes_out or s.superseded]
             if ram.kept - sum(snapshot.size for snapshot in movable) > most:
                 return False
@@ -116,75 +119,84 @@ class Room:
         return ram.reserved + planned.size <= ram.limit
 
     async def give_way(self) -> None:
-        """Shrink to what the models and other programs leave now, and wait until it has."""
+        """Shrink the RAM tier to what models and other programs leave, and wait until it has."""
         if self._ram.reserved:
             await self.measure_ram()
         if self._ram.reserved > self._ram.limit:
-            await self._push_out(self._in_ram(), self._ram.limit)
+            await self._push_out(self._leaving_order(), self._ram.limit)
             await self._ram.settle()
 
     async def write_out_idle(self) -> None:
-        store = self._store
-        idle_since = self._store.clock.wall() - store.settings.flush_after
-        for snapshot in [s for s in self._index.in_ram if s.used_at < idle_since]:
-            if not store.problem_with(snapshot.path.parent):  # else it is better off where it is
-                await self.write_out(snapshot, must_leave=False)
+        holdings = self._holdings
+        idle_since = holdings.clock.wall() - holdings.settings.flush_after
+        for snapshot in [s for s in self._in_ram if s.used_at < idle_since]:
+            if not holdings.problem(snapshot.path.parent):  # else it is better off where it is
+                await self._write_out(snapshot, must_leave=False)
 
     async def empty_ram(self) -> None:
-        """The best go first, as it may be cut short. None is written only to be deleted."""
-        room = self._store.settings.max_size
-        for snapshot in reversed(self._in_ram()):
+        """Move all snapshots to the disk, the best first, as this may be cut short.
+
+        None is written only to be deleted.
+        """
+        room = self._holdings.disk.limit
+        for snapshot in reversed(self._leaving_order()):
             if snapshot.size > room:
-                self._store.evict(snapshot, NO_ROOM)
-            else:
-                room -= 0 if snapshot.superseded else snapshot.size
-                await self.write_out(snapshot, must_leave=True)
+                self._holdings.evict(snapshot, NO_ROOM)
+                continue
+            if not snapshot.superseded:
+                room -= snapshot.size
+            await self._write_out(snapshot, must_leave=True)
         await self._ram.settle()
 
-    def _in_ram(self) -> list[Snapshot]:
-        """In the order in which they leave."""
-        return sorted(
-            self._index.in_ram, key=lambda s: (s in self._awaited, self._worth(s), s.used_at)
-        )
+    def _leaving_order(self) -> list[Snapshot]:
+        """The snapshots in RAM, the least valued first."""
+
+        def worth(snapshot: Snapshot) -> tuple[bool, bool, bool, float]:
+            was_expected = self._ram.was_expected(snapshot)
+            is_usable = not self._holdings.usability.why_not(snapshot)
+            return was_expected, is_usable, not snapshot.superseded, snapshot.used_at
+
+        return sorted(self._in_ram, key=worth)
 
     async def _push_out(self, snapshots: list[Snapshot], limit: int) -> None:
         for snapshot in snapshots:
             if self._ram.kept > limit:
-                await self.write_out(snapshot, must_leave=True)
+                await self._write_out(snapshot, must_leave=True)
 
-    async def write_out(self, snapshot: Snapshot, *, must_leave: bool) -> None:
-        store = self._store
+    async def _write_out(self, snapshot: Snapshot, *, must_leave: bool) -> None:
+        holdings = self._holdings
+        folder = snapshot.path.parent
         async with self.moving:
-            if snapshot not in self._index.in_ram:
+            if snapshot not in self._in_ram:
                 return
-            if snapshot.superseded or not store.is_on:
-                store.discard(snapshot)
+            if snapshot.superseded or not holdings.is_on:
+                holdings.discard(snapshot)
                 return
             try:
-                if await store.claim_folder(snapshot.path.parent) != snapshot.path.parent:
-                    store.evict(snapshot, "another swapper has taken the folder of its snapshot")
+                if await holdings.claims.take(folders.key_of(folder)) != folder:
+                    holdings.evict(snapshot, "another swapper has taken the folder of its snapshot")
                 elif await self.make_on_disk(snapshot.size):
                     with anyio.CancelScope(shield=True):
-                        await self._copy(snapshot)
+                        await self._copy_to_disk(snapshot)
                 elif must_leave:
-                    store.evict(snapshot, NO_ROOM)
+                    holdings.evict(snapshot, NO_ROOM)
             except OSError as error:
-                store.disk.delete(snapshot.path, snapshot.record)
-                store.note_unstored(snapshot, str(error.strerror))
+                holdings.disk.drop(snapshot)
+                holdings.note_unstored(snapshot, str(error.strerror))
 
-    async def _copy(self, snapshot: Snapshot) -> None:
-        store, in_ram = self._store, self._index.in_ram
-        if snapshot not in in_ram or not await store.verify(snapshot):
+    async def _copy_to_disk(self, snapshot: Snapshot) -> None:
+        holdings = self._holdings
+        if snapshot not in self._in_ram or not await holdings.verify(snapshot):
             return
         with self._ram.reading(snapshot) as source:
-            checksum = await run_sync(files.copy, source, snapshot.path, lambda: snapshot in in_ram)
-        if snapshot not in in_ram:
-            store.disk.delete(snapshot.path, snapshot.record)
+            checksum = await run_sync(files.copy, source, snapshot, self._in_ram)
+        if snapshot not in self._in_ram:
+            holdings.disk.drop(snapshot)
             return
         self._ram.drop(snapshot)
-        self._index.note_on_disk(snapshot)
+        self._index.note_move(snapshot, "disk")
         snapshot.checksum = checksum
         for older in self._index.superseded_by(snapshot):
-            if older.superseded and not older.is_in_ram:
-                store.discard(older)
-        store.commit(snapshot)
+            if older.superseded and older in self._on_disk:
+                holdings.discard(older)
+        holdings.commit(snapshot)

@@ -8,7 +8,7 @@ from pathlib import Path
 from anyio.to_thread import run_sync
 
 from swapper.cache.snapshots import folders
-from swapper.cache.snapshots.store import Store
+from swapper.cache.snapshots.holdings import Holdings
 from swapper.config.types import Model
 
 
@@ -25,30 +25,36 @@ class SlotFolder:
     is_open: bool = False  # to other users, as its server may run as one
     in_ram: Path | None = None  # where links in it lead, which a container must see too
 
-    @classmethod
-    async def open(
-        cls, model: Model, store: Store, cleanup: contextlib.ExitStack, *, for_others: bool
-    ) -> "SlotFolder":
-        real = None
-        with contextlib.suppress(OSError):
-            real = await store.claim(model)
-        await store.look()
-        if real and not store.problem(model):
-            is_open, in_ram = for_others and await run_sync(folders.let_others_write, real), None
-            if for_others and store.settings.memory != 0 and not store.ram.is_unusable:
-                with contextlib.suppress(OSError):
-                    in_ram = await store.ram.part_for(real)
-            return cls(real, real, is_open, in_ram)
-        parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swapper-"))
-        Path(parent, "slots").mkdir()
-        return cls(Path(parent, "slots"), store.folder_of(model))
-
     @property
     def stands_in(self) -> bool:
         return self.path != self.real
 
     def redirect(self) -> None:
-        """Call it once the server has started."""
+        """Make a stand-in lead to the real folder, once the server has started."""
         if self.stands_in:
             self.path.rmdir()
             self.path.symlink_to(self.real)
+
+
+async def open_slot_folder(
+    model: Model, holdings: Holdings, cleanup: contextlib.ExitStack, *, for_others: bool
+) -> SlotFolder:
+    """The folder for a model's next start. `cleanup` removes a stand-in."""
+    real = None
+    with contextlib.suppress(OSError):
+        real = await holdings.claim(model)
+    await holdings.look()
+    if real is None or holdings.problem(real):
+        parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swapper-"))
+        stand_in = Path(parent, "slots")
+        stand_in.mkdir()
+        return SlotFolder(path=stand_in, real=holdings.folder_of(model))
+    if not for_others:
+        return SlotFolder(path=real, real=real)
+
+    is_open = await run_sync(folders.let_others_write, real)
+    in_ram = None
+    if holdings.settings.memory != 0 and not holdings.ram.is_unusable:
+        with contextlib.suppress(OSError):
+            in_ram = await holdings.ram.part_for(real)
+    return SlotFolder(path=real, real=real, is_open=is_open, in_ram=in_ram)

@@ -1,342 +1,314 @@
-"""The snapshot store: which snapshots exist, in RAM and on the disk, and who may take each."""
+"""The snapshot store, as the rest of the cache sees it. Its index, tiers and claims are private."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakSet
 
 import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.prompts import Prompt
-from swapper.cache.records import MOST_FAILED_RESTORES, Left, Offer, Record, Snapshot
-from swapper.cache.snapshots import files, folders, neighbours, shared_folders
-from swapper.cache.snapshots.claims import Claims
-from swapper.cache.snapshots.disk import DiskTier
-from swapper.cache.snapshots.index import Index
-from swapper.cache.snapshots.losses import Losses
-from swapper.cache.snapshots.ram import RamTier
+from swapper.cache.records import Left, Record, Snapshot
+from swapper.cache.snapshots import folders, neighbours, node_transfer
+from swapper.cache.snapshots.holdings import Holdings
+from swapper.cache.snapshots.misses import Misses
+from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.snapshots.room import Room
+from swapper.cache.snapshots.slot_folder import SlotFolder, open_slot_folder
+from swapper.cache.snapshots.takers import Identified, Takers
 from swapper.cache.snapshots.tenancy import Tenancy
-from swapper.cache.snapshots.tier import Tier
-from swapper.cache.snapshots.usability import Usability
+from swapper.cache.stats import CacheStats
 from swapper.config.types import Config, Model
-from swapper.engines.launch import command_key
-from swapper.engines.origin import Origin
+from swapper.config.units import format_size
+from swapper.engines.base import Provenance
+from swapper.engines.capabilities import FileSizes, Slots
 from swapper.memory.accountant import Accountant
 from swapper.system import watchdog
 from swapper.system.clock import Clock
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
+from swapper.telemetry.status import RamTierStatus, SnapshotsStatus
+
+__all__ = ["Identified", "Store", "Stored"]
 
 CLEARING_INTERVAL = 3600  # of what stopped swappers have left
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A snapshot, as the list of sessions needs it."""
+
+    model: str | None  # None if no model of the config has made it
+    record: Record
+    used_at: float
+    size: int
+    size_in_ram: int
+    unusable: str  # why, if so
+
+
 class Store:
     def __init__(self, config: Config, jobs: Jobs, accountant: Accountant, clock: Clock) -> None:
-        self.clock = clock
-        self.configure(config)
-        base = Path(self.settings.dir).expanduser().absolute() if self.settings.dir else None
-        self.root = (base or cache_home()) / "snapshots"
-        self.written = 0  # to the disk
-        self.withheld: list[Callable[[Record], bool]] = []  # being forgotten, so never restored
-        self.usability, self.losses, self.index = Usability(), Losses(), Index()
-        self.events, self._start = jobs.events, jobs.start
-        self._tenancy = Tenancy(self.root)
-        self._claims = Claims(self._tenancy, self._replace_folder, jobs.events)
-        self._unsigned: set[str] = set()  # commands whose snapshots could be anybody's
-        self._clearing_at = 0.0
-        self._set_aside = WeakSet[Snapshot]()
-        self.disk = DiskTier(self._claims, self.index, jobs)
-        self.ram = RamTier(Path(self.settings.memory_dir).expanduser().absolute(), jobs, accountant)
-        self.room = Room(self, accountant)
-
-    def configure(self, config: Config) -> None:
-        """Turned off, it only knows what is on the disk, so that that can be forgotten."""
-        self.is_on, self.settings = bool(config.snapshots), config.snapshot_settings
+        given = config.snapshot_settings.dir
+        base = Path(given).expanduser().absolute() if given else cache_home()
+        self._root = base / "snapshots"
+        self._clock = clock
+        self._events = jobs.events
+        self._tenancy = Tenancy(self._root)
+        self._holdings = Holdings(config, self._tenancy, jobs, accountant, clock)
+        self._room = Room(self._holdings, accountant)
+        self._takers = Takers(self._holdings, self._room, self._tenancy)
         self._models = config.models
-        self._is_described = False
+        self._is_described = False  # whether the tenant's note is of the latest config
+        self._clearing_at = 0.0
 
-    def __len__(self) -> int:
-        return len(self.index)
+    @property
+    def ram_folder(self) -> Path:
+        return self._holdings.ram.folder.path
 
-    def __iter__(self) -> Iterator[Snapshot]:
-        """The most recently used first."""
-        return iter(self.index)
-
-    def __contains__(self, snapshot: Snapshot) -> bool:
-        return snapshot in self.index
+    # From swapper's start to its end
 
     async def open(self, models: Iterable[Model], config_name: str, address: str) -> None:
         """Take over what earlier runs left for these commands, and count the rest as strays."""
-        in_use = self.root if self.is_on else None
+        holdings = self._holdings
+        in_use = self._root if holdings.is_on else None
         await run_sync(folders.roots_used_by, config_name, in_use)
-        await run_sync(watchdog.sweep, self.ram.folder.base)
-        await self._describe(config_name, address)
+        await run_sync(watchdog.sweep, holdings.ram.folder.base)
+        await self._describe_tenant(config_name, address)
         try:
-            if not await anyio.Path(self.root).is_dir():
+            if not await anyio.Path(self._root).is_dir():
                 return
-            await run_sync(self._move_in)
-            for model in models if self.is_on else ():
-                if await anyio.Path(self.folder_of(model)).exists():
-                    await self.claim(model)
-            self.index.add(await run_sync(self._scan_strays))
+            await run_sync(self._takers.move_in)
+            for model in models:
+                if holdings.is_on and await anyio.Path(self.folder_of(model)).exists():
+                    await holdings.claim(model)
+            holdings.index.add(await run_sync(self._scan_strays))
         except OSError as error:
-            self.events.warn(f"Snapshots in {self.root} can't be read: {error.strerror}.")
+            self._events.warn(f"Snapshots in {self._root} can't be read: {error.strerror}.")
 
-    async def _describe(self, config_name: str, address: str) -> None:
+    async def _describe_tenant(self, config_name: str, address: str) -> None:
         self._is_described = True
-        await run_sync(
-            self._tenancy.describe, config_name, address, self.settings.ttl, self._models
-        )
-
-    def _move_in(self) -> None:
-        """Become a tenant, and fetch this config's snapshots from earlier releases' folders."""
-        found = shared_folders.scan(self.root)
-        with contextlib.suppress(OSError):  # `look` tells why the root can't be written
-            self._tenancy.hold()
-            shared_folders.move_in(shared_folders.own_among(found, self._tenancy), self._tenancy)
-        unsigned = (s.path for s in found if not s.maker and s.path.exists())
-        self._unsigned = {folders.key_of(path.parent) for path in unsigned}
+        ttl = self._holdings.settings.ttl
+        await run_sync(self._tenancy.describe, config_name, address, ttl, self._models)
 
     def _scan_strays(self) -> list[Snapshot]:
-        own = (f for f in folders.under(self.root) if folders.tenant_of(f) == self._tenancy.id)
-        return self._claims.scan_strays(own if self._tenancy.holds(self.root) else ())
+        if not self._tenancy.holds(self._root):
+            return []
+        own = (f for f in folders.under(self._root) if folders.tenant_of(f) == self._tenancy.id)
+        return self._holdings.claims.scan_strays(own)
+
+    def configure(self, config: Config) -> None:
+        """With snapshots off, the store only knows what is on the disk, for forgetting it."""
+        self._holdings.configure(config)
+        self._models = config.models
+        self._is_described = False
+
+    async def look(self) -> None:
+        """See whether the folders are there and can be written."""
+        await self._holdings.look()
+
+    async def maintain_disk(self) -> None:
+        """Take back folders that have returned, and delete what is due."""
+        holdings = self._holdings
+        if not self._is_described:
+            async with holdings.claims.claiming:
+                await self._describe_tenant(self._tenancy.note.config, self._tenancy.note.address)
+        if not holdings.is_on:
+            return
+        await holdings.look()
+        await holdings.claims.take_back()
+        await holdings.disk.retry_deletions()
+        await self._room.trim()
+        if self._clock.now() >= self._clearing_at:
+            self._clearing_at = self._clock.now() + CLEARING_INTERVAL
+            async with holdings.claims.claiming, holdings.disk.busy:
+                await run_sync(neighbours.clear_expired, self._tenancy, self._clock.wall())
+
+    async def maintain_ram(self) -> None:
+        """Fit the RAM tier to the memory that is free, and move idle snapshots to the disk."""
+        ram = self._holdings.ram
+        in_ram = self._holdings.index.in_tier("ram")
+        if in_ram and ram.folder.is_gone():
+            self._events.warn(f"Snapshots are missing: {ram.folder.path} was deleted.")
+            for snapshot in list(in_ram):
+                self._holdings.evict(snapshot, "another program deleted its snapshot from RAM")
+        if ram.reserved:
+            await self._room.give_way()
+        else:
+            await self._room.measure_ram()
+        await self._room.write_out_idle()
+
+    async def give_way(self) -> None:
+        """Shrink the RAM tier to what the models leave."""
+        await self._room.give_way()
 
     async def flush(self) -> None:
         """Put every snapshot safely on the disk."""
-        await self.room.empty_ram()
-        await self.disk.flush()
+        await self._room.empty_ram()
+        await self._holdings.disk.flush()
 
     async def close(self) -> None:
+        ram = self._holdings.ram
+        if ram.size:
+            self._events.tell(f"Writing {format_size(ram.size)} of snapshots from RAM to the disk.")
         await self.flush()
-        await run_sync(self.ram.folder.remove)
-        self._claims.release()
+        await run_sync(ram.folder.remove)
+        self._holdings.claims.release()
 
-    # Folders
+    # Which snapshots each model can take
 
-    async def claim(self, model: Model) -> Path:
-        """Its folder. Raises OSError if that can't be made."""
-        return await self._claims.take(command_key(model))
+    def note_models(self, config: Config, models: list[Model]) -> None:
+        self._takers.note_models(config, models)
 
-    async def claim_folder(self, folder: Path) -> Path:
-        """As `claim`. It gives another if a second swapper has taken this one."""
-        return await self._claims.take(folders.key_of(folder))
+    async def survey(self, model: Model) -> str | None:
+        """Look at a command's files. Returns why a start may find it without snapshots."""
+        return await self._takers.survey(model)
+
+    async def identify(self, provenance: Provenance, *, portable: bool) -> Identified:
+        """Find out what a running server's snapshots go by. Raises Unseen."""
+        return await self._takers.identify(provenance, portable=portable)
+
+    async def take_over(self, model: Model, identified: Identified) -> None:
+        """Give the model the snapshots that were made the same way under an earlier command."""
+        await self._takers.take_over(model, identified)
+
+    # What one server needs
+
+    async def open_slot_folder(
+        self, model: Model, cleanup: contextlib.ExitStack, *, for_others: bool
+    ) -> SlotFolder:
+        return await open_slot_folder(model, self._holdings, cleanup, for_others=for_others)
+
+    def mover_for(
+        self,
+        model: Model,
+        *,
+        server: Slots,
+        file_sizes: FileSizes | None,
+        slot_folder: SlotFolder,
+        identified: Identified,
+        stats: CacheStats,
+    ) -> SnapshotMover:
+        return SnapshotMover(
+            model,
+            server=server,
+            file_sizes=file_sizes,
+            slot_folder=slot_folder,
+            identified=identified,
+            stats=stats,
+            holdings=self._holdings,
+            room=self._room,
+        )
+
+    def misses_for(self, model: Model, *, has_snapshots: bool) -> Misses:
+        return Misses(model, self._holdings, has_snapshots=has_snapshots)
+
+    # One model's snapshots
 
     def folder_of(self, model: Model) -> Path:
-        """It may not exist yet."""
-        return self._claims.get(command_key(model))
+        """The folder for a model's snapshots, which may not exist yet."""
+        return self._holdings.folder_of(model)
 
     def problem(self, model: Model | None = None) -> str:
-        """Why it could save nothing at the last look. With no model, anything amiss."""
-        return self.problem_with(self.folder_of(model) if model else None)
-
-    def problem_with(self, folder: Path | None) -> str:
-        return self._claims.problem(folder) if self.is_on else ""
-
-    async def look(self) -> None:
-        if self.is_on:
-            await self._claims.look(self.index.disk_bytes)
-
-    async def maintain(self) -> None:
-        """Take back folders that have returned, and delete what is due."""
-        if not self._is_described:
-            async with self._claims.claiming:
-                await self._describe(self._tenancy.note.config, self._tenancy.note.address)
-        if self.is_on:
-            await self.look()
-            await self._claims.take_back()
-            await self.disk.retry_deletions()
-            await self.room.trim()
-            if self.clock.now() >= self._clearing_at:
-                self._clearing_at = self.clock.now() + CLEARING_INTERVAL
-                async with self._claims.claiming, self.disk.busy:
-                    await run_sync(neighbours.clear_expired, self._tenancy)
-
-    async def maintain_ram(self) -> None:
-        if self.index.in_ram and self.ram.folder.is_gone():
-            self.events.warn(f"Snapshots are missing: {self.ram.folder.path} was deleted.")
-            for snapshot in list(self.index.in_ram):
-                self.evict(snapshot, "another program deleted its snapshot from RAM")
-        await (self.room.give_way() if self.ram.reserved else self.room.measure_ram())
-        await self.room.write_out_idle()
-
-    # Finding snapshots
-
-    def model_of(self, models: Iterable[Model]) -> Callable[[Snapshot], str | None]:
-        """Tells which of these a snapshot was made for."""
-        names = {self.folder_of(model): model.id for model in models}
-        return lambda snapshot: names.get(snapshot.path.parent)
+        """Why the model could save nothing at the last look. With no model, anything amiss."""
+        return self._holdings.problem(self.folder_of(model) if model else None)
 
     def has_usable(self, model: Model) -> bool:
-        own = (g.first for g in self.index.groups if self.usability.model_of(g.first) == model.id)
-        return any(not self.usability.why_not(snapshot) for snapshot in own)
-
-    def offer(self) -> Offer:
-        ttl = self.settings.ttl
-        used_since = self.clock.wall() - ttl if ttl > 0 else -math.inf
-        return Offer(used_since, tuple(self.withheld))
-
-    def tier_of(self, snapshot: Snapshot) -> Tier:
-        return self.ram if snapshot.is_in_ram else self.disk
+        usability = self._holdings.usability
+        firsts = (group.first for group in self._holdings.index.groups)
+        return any(usability.model_of(s) == model.id and not usability.why_not(s) for s in firsts)
 
     def expect(self, model: Model, owner: str, prompt: Prompt) -> None:
         """Get the snapshot ready that this prompt is likely to need."""
-        if snapshot := self.index.likeliest(self.folder_of(model), owner, prompt):
-            (self.room.expect if snapshot.is_in_ram else self.disk.check_ahead)(snapshot)
+        snapshot = self._holdings.index.likeliest(self.folder_of(model), owner, prompt)
+        if snapshot:
+            self._holdings.tier_of(snapshot).expect(snapshot)
 
-    async def verify(self, snapshot: Snapshot) -> bool:
-        """A damaged file can abort the server or change its answers, so none is ever restored."""
-        if not await self.tier_of(snapshot).is_intact(snapshot):
-            self.discard(snapshot)
-        return snapshot in self
+    def current(self, model: Model) -> Iterator[Snapshot]:
+        """The model's snapshots on offer that no later turn has replaced, the latest first."""
+        offer = self._holdings.offer()
+        found = self._holdings.index.in_folder(self.folder_of(model))
+        return (s for s in found if not s.superseded and offer.includes(s))
 
-    def touch(self, snapshot: Snapshot) -> None:
-        if snapshot in self:
-            self.index.note_use(snapshot, self.clock.wall())
-            if not snapshot.is_in_ram:
-                self._start("dating a snapshot", run_sync, files.touch, snapshot.path)
+    async def export(self, snapshot: Snapshot) -> AsyncIterator[bytes] | None:
+        """A snapshot as a stream for another node, or None if it is damaged or gone."""
+        if not await self._holdings.verify(snapshot):
+            return None
+        return node_transfer.send(self._holdings, snapshot)
 
-    def note_failed_restore(self, snapshot: Snapshot) -> None:
-        """Its server ended, hung or failed over it. If that happens again, it is set aside."""
-        snapshot.failed_restores += 1
-        if snapshot.failed_restores == MOST_FAILED_RESTORES:
-            cause = "its snapshot was set aside, as its server failed twice while restoring it"
-            self.losses.note(snapshot.path.parent, snapshot.record, cause)
-            self._set_aside.add(snapshot)
+    async def receive(
+        self, model: Model, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]
+    ) -> bool:
+        """Take another node's `export`, and say whether it is kept. Raises OSError, ValueError."""
+        began = self._clock.now()
+        kept = await node_transfer.receive(self._holdings, self._room, model, chunks, is_forgotten)
+        if kept:
+            self._holdings.announce(model.id, "fetched", kept, self._clock.now() - began)
+        return kept is not None
 
-    def note_restore(self, snapshot: Snapshot) -> None:
-        """A server that can restore this one was not to blame for those that were set aside."""
-        snapshot.failed_restores = 0
-        self.touch(snapshot)
-        for other in list(self._set_aside):
-            if other.failed_restores and other.identity == snapshot.identity:
-                self.discard(other)
+    # All snapshots
 
-    # Adding and removing them
-
-    async def add(self, snapshot: Snapshot, *, can_rewind: bool) -> bool:
-        """Take a file that a server has written. Returns whether it is kept."""
-        if not await self._accept(snapshot):
-            self.tier_of(snapshot).drop(snapshot)
-            return False
-        for older in self.index.superseded_by(snapshot):
-            outlasts_a_crash = snapshot.is_in_ram and not older.is_in_ram
-            # A cache that can't be cut back needs the previous turn's for an edit.
-            if (can_rewind or older.superseded) and not outlasts_a_crash:
-                self.discard(older)
-            self.index.note_superseded(older)
-        self.index.add([snapshot])
-        self._claims.loss = ""
-        if not snapshot.is_in_ram:
-            self.commit(snapshot)
-            await self.room.trim()
-        return snapshot in self
-
-    async def _accept(self, snapshot: Snapshot) -> bool:
-        if snapshot.is_in_ram:
-            return self.ram.accept(snapshot)
-        is_whole = await run_sync(files.accept, snapshot.path, snapshot.size)
-        if not (is_accepted := is_whole and snapshot.size <= self.settings.max_size):
-            self.written += snapshot.size
-        return is_accepted
-
-    def commit(self, snapshot: Snapshot) -> None:
-        """Its file has just come to the disk."""
-        self.written += snapshot.size
-        self.disk.commit(snapshot, self.note_unstored)
-        self.announce(self.usability.model_of(snapshot) or "", "written", snapshot)
-
-    def note_unstored(self, snapshot: Snapshot, cause: str) -> None:
-        if cause and snapshot in self:
-            self.events.warn(f"A snapshot could not be stored in {self.root}: {cause}.")
-        self.evict(snapshot, "its snapshot could not be stored")
-
-    def announce(self, model: str, action: str, snapshot: Snapshot, seconds: float = 0) -> None:
-        record, tier = snapshot.record, "ram" if snapshot.is_in_ram else "disk"
-        about = {"session": record.conversation, "tokens": record.tokens, "bytes": snapshot.size}
-        self.events.publish(
-            "snapshot", model=model, action=action, **about, seconds=seconds, tier=tier
+    def describe(self) -> SnapshotsStatus:
+        holdings = self._holdings
+        index = holdings.index
+        unusable = [group for group in index.groups if holdings.usability.why_not(group.first)]
+        return SnapshotsStatus(
+            count=len(index),
+            bytes=index.bytes_in("disk"),
+            unusable_count=sum(len(group.by_use) for group in unusable),
+            unusable_bytes=sum(group.size for group in unusable),
+            max_bytes=holdings.settings.max_size,
+            bytes_written=holdings.disk.written,
+            problem=self.problem(),
+            memory=RamTierStatus(
+                count=len(index.in_tier("ram")),
+                bytes=holdings.ram.size,
+                max_bytes=holdings.ram.limit,
+                problem=holdings.ram.problem,
+            ),
         )
 
-    def commands_without_origin(self) -> set[str]:
-        """The keys of the commands that have snapshots which don't say how they were made."""
-        firsts = (group.first for group in self.index.groups)
-        return {folders.key_of(s.path.parent) for s in firsts if s.origin is None} | self._unsigned
+    def stored_for(self, owner: str, models: Iterable[Model], most: int | None) -> Iterator[Stored]:
+        """One key's snapshots. With `most`, only the latest that many of each kind."""
+        usability = self._holdings.usability
+        offer = self._holdings.offer()
+        by_folder = {self.folder_of(model): model.id for model in models}
+        for group in self._holdings.index.groups:
+            if group.first.record.scope.owner != owner:
+                continue
+            model = usability.model_of(group.first) or by_folder.get(group.first.path.parent)
+            unusable = usability.why_not(group.first)
+            for snapshot in itertools.islice(reversed(group.by_use), most):
+                if not offer.withholds(snapshot.record):
+                    yield Stored(
+                        model=model,
+                        record=snapshot.record,
+                        used_at=snapshot.used_at,
+                        size=snapshot.size,
+                        size_in_ram=snapshot.size if snapshot.tier == "ram" else 0,
+                        unusable=unusable,
+                    )
 
-    async def take_in(self, fits: Callable[[Snapshot], bool]) -> None:
-        """Take those of the first release's snapshots that have turned out to fit a model."""
-        if self._unsigned:
-            with anyio.CancelScope(shield=True):
-                async with self._claims.claiming, self.disk.busy:
-                    moved = await run_sync(shared_folders.move_in_unsigned, fits, self._tenancy)
-                    self.index.add(moved)
+    # Forgetting
 
-    async def adopt(
-        self, snapshots: list[Snapshot], folder: Path, identity: str, origin: Origin
-    ) -> None:
-        """Put these in `folder`, described as made by this server."""
-        if not snapshots:
-            return
-        with anyio.CancelScope(shield=True):
-            async with self.room.moving:
-                await self.disk.flush()
-                async with self._claims.claiming, self.disk.busy:
-                    moved = []
-                    for old in filter(self.__contains__, snapshots):
-                        path = folder / old.path.name
-                        new = replace(old, path=path, identity=identity, origin=origin)
-                        if await self._move(old, new):
-                            moved.append((old, new))
-                    self._swap_in(moved)
+    def withhold(self, is_withheld: Callable[[Record], bool]) -> None:
+        """From now on, a snapshot is neither listed, offered nor restored while this holds."""
+        self._holdings.withheld.append(is_withheld)
 
-    def _swap_in(self, moved: list[tuple[Snapshot, Snapshot]]) -> None:
-        """All at once, as the index is sorted after each addition."""
-        kept = [new for old, new in moved if old in self]
-        for old, new in moved:
-            if old in self:
-                self.index.remove(old)
-            else:  # it was discarded meanwhile
-                self.tier_of(new).drop(new)
-        self.index.add(kept)
-
-    async def _move(self, old: Snapshot, new: Snapshot) -> bool:
-        if old.is_in_ram:
-            has_moved = await self.ram.move(old, new.path.parent)
-        else:
-            can_move = new.path.parent in self._claims and old.checksum is not None
-            has_moved = can_move and await run_sync(self._claims.move, old.path, new)
-        return has_moved or old.path == new.path  # a read-only disk still restores
-
-    def discard(self, snapshot: Snapshot) -> None:
-        if snapshot in self:
-            self.index.remove(snapshot)
-            self.tier_of(snapshot).drop(snapshot)
-
-    def evict(self, snapshot: Snapshot, cause: str) -> None:
-        """Discard it, and remember why for its conversation's next miss."""
-        if snapshot in self and not snapshot.superseded:
-            if unusable := self.usability.why_not(snapshot):
-                cause = f"its snapshot couldn't be used, as {unusable}, and has been deleted"
-            self.losses.note(self.usability.folder_for(snapshot), snapshot.record, cause)
-        self.discard(snapshot)
+    def stop_withholding(self, is_withheld: Callable[[Record], bool]) -> None:
+        self._holdings.withheld.remove(is_withheld)
 
     async def forget(self, is_meant: Callable[[Record], bool]) -> tuple[list[Snapshot], list[Left]]:
-        """Delete these wherever this config has kept any. Raises OSError if one may be left.
+        """Delete snapshots wherever this config has kept any. Raises OSError if one may be left.
 
         Returns those that were deleted, and what other swappers have of their like.
         """
-        in_ram = [snapshot for snapshot in self.index.in_ram if is_meant(snapshot.record)]
+        holdings = self._holdings
+        in_ram = [s for s in holdings.index.in_tier("ram") if is_meant(s.record)]
         for snapshot in in_ram:
-            self.discard(snapshot)
-        async with self.room.moving:  # a copy to the disk may have begun
-            await self.ram.settle()
-        on_disk, left = await self.disk.forget(is_meant, self._tenancy)
+            holdings.discard(snapshot)
+        async with self._room.moving:  # a copy to the disk may have begun
+            await holdings.ram.settle()
+        on_disk, left = await holdings.disk.forget(is_meant, self._tenancy)
         return in_ram + on_disk, left
-
-    def _replace_folder(self, folder: Path, found: list[Snapshot]) -> None:
-        for snapshot in [s for s in self.index.in_folder(folder) if not s.is_in_ram]:
-            self.index.remove(snapshot)
-        self.index.add(found)

@@ -15,7 +15,11 @@ import xxhash
 
 Format = Literal["chat", "responses", "completion", "infill"]
 
-MESSAGE, CONTENT, REASONING, MEDIA, CALL = b"\x1e", b"\x1f", b"\x1d", b"\x1c", b"\x1a"
+MESSAGE = b"\x1e"
+CONTENT = b"\x1f"
+REASONING = b"\x1d"
+MEDIA = b"\x1c"
+CALL = b"\x1a"
 TOKENS_PER_MEDIA = 1024
 LONG_OPENING = 256
 
@@ -61,7 +65,9 @@ class Prompt:
 
 def shared_length(a: bytes, b: bytes) -> int:
     """The length of the common prefix, by halving, so that memcmp does the work."""
-    low, high, view = 0, min(len(a), len(b)), memoryview(b)
+    low = 0
+    high = min(len(a), len(b))
+    view = memoryview(b)
     while low < high:
         middle = (low + high + 1) // 2
         if a.startswith(view[low:middle], low):
@@ -72,16 +78,17 @@ def shared_length(a: bytes, b: bytes) -> int:
 
 
 def opening_words(text: bytes, most: int = 80) -> str:
-    """Of the first user message, or of a plain prompt, on one line."""
+    """The start of the first user message, or of a plain prompt, on one line."""
     mark = MESSAGE + b"user" + CONTENT
-    start = at + len(mark) if (at := text.find(mark)) >= 0 else text.find(CONTENT) + 1
+    at = text.find(mark)
+    start = at + len(mark) if at >= 0 else text.find(CONTENT) + 1
     said = text[start : start + 16 * most].partition(MESSAGE)[0]
     words = " ".join(re.sub(MEDIA + b"[0-9a-f]{16}", b" ", said).decode(errors="ignore").split())
     return words[:most] + "…" * (len(words) > most)
 
 
 def read_prompt(kind: Format, field: Callable[[str], Any]) -> Prompt:
-    """Any JSON is accepted: judging a request is the server's job."""
+    """A request's prompt. Any JSON is accepted, as judging a request is the server's job."""
     if kind == "chat":
         turns = [(str(m.get("role")), chat_content(m)) for m in _objects(field("messages"))]
         return _conversation(turns, field("tools"))
@@ -107,13 +114,17 @@ def response_turns(items: Any) -> list[Turn]:
     for item in _objects(items):
         match item.get("type"):
             case "reasoning":
-                role, content = "assistant", _reasoning(_content(item.get("content")))
+                role = "assistant"
+                content = _reasoning(_content(item.get("content")))
             case "function_call":
-                role, content = "assistant", _call(item)
+                role = "assistant"
+                content = _call(item)
             case "function_call_output":
-                role, content = "tool", _content(item.get("output"))
+                role = "tool"
+                content = _content(item.get("output"))
             case _:
-                role, content = str(item.get("role")), _content(item.get("content"))
+                role = str(item.get("role"))
+                content = _content(item.get("content"))
         if role == "assistant" and turns and turns[-1][0] == role:
             turns[-1][1].append(content)
         else:

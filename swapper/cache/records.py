@@ -43,7 +43,7 @@ class Record(msgspec.Struct, frozen=True, weakref=True):
         return self.tokens * length // max(1, len(self.text))
 
     def begun_by(self, latest: float) -> "Record":
-        """With that time for its beginning, if the release that made it noted none."""
+        """This record with that time for its beginning, if its release noted none."""
         return self if self.begun_at else msgspec.structs.replace(self, begun_at=latest)
 
     def without_text(self) -> "Record":
@@ -161,17 +161,17 @@ class PrefixIndex:
         del self._sorted[self._sorted.index(snapshot, self._position(_text(snapshot)))]
 
     def near(self, text: bytes) -> list[Snapshot]:
-        """A few around the longest match, enough to choose among equally good ones."""
+        """A few snapshots around the longest match, enough to choose among equally good ones."""
         at = self._position(text)
         return self._sorted[max(0, at - 3) : at + 3]
 
     def candidates(self, text: bytes) -> list[Snapshot]:
-        """Those around the longest match, and the longest that need not be cut back."""
+        """The snapshots around the longest match, and the longest that need not be cut back."""
         prefixes = itertools.islice(self.prefixes_of(text), 6)
         return list(dict.fromkeys([*self.near(text), *prefixes]))
 
     def prefixes_of(self, text: bytes) -> Iterator[Snapshot]:
-        """Those whose whole text starts `text`, longest first."""
+        """The snapshots whose whole text starts `text`, longest first."""
         at = self._position(text + b"\0") - 1
         while at >= 0:
             snapshot = self._sorted[at]

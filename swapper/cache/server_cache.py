@@ -9,9 +9,8 @@ from swapper.cache.records import Record, Scope, ToForget
 from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots import messages
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.lora import lora_for
 from swapper.cache.slots.scheduler import ServerGone
-from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING, Cached, Slot, SlotRequest
+from swapper.cache.slots.state import Cached, Slot, SlotRequest, Wait
 from swapper.cache.snapshots.misses import Misses
 from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.stats import CacheStats
@@ -33,7 +32,7 @@ class SlotAsk:
     @property
     def is_in_line(self) -> bool:
         """Whether it waits for others, and not for its own cache to be put in place."""
-        return self._request.waits_for != PREPARING
+        return self._request.waits_for is not Wait.PREPARING
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class SlotGrant:
 
     @property
     def slot(self) -> int | None:
-        """None where the server chooses."""
+        """The slot's id, or None where the server chooses."""
         return self._grant.placement.slot.id if self._grant.pinned else None
 
     @property
@@ -135,13 +134,13 @@ class ServerCache:
         started: float,
         alone: bool,
     ) -> SlotAsk:
-        """Raises Refusal. `started` is the Unix time of the request's arrival."""
+        """Describe a request for a slot. `started` is its Unix time of arrival. Raises Refusal."""
         if conversation.choices > capabilities.slots:  # the server will refuse it
             conversation = replace(conversation, choices=1)
         request = SlotRequest(
             number=number,
             asks=conversation,
-            scope=Scope(owner, lora_for(conversation, self._model, capabilities)),
+            scope=Scope(owner, _lora_for(conversation, self._model, capabilities)),
             new_id=secrets.token_hex(4),
             alone=alone,
             model=self._model.id,
@@ -151,22 +150,22 @@ class ServerCache:
         return SlotAsk(request)
 
     async def acquire(self, ask: SlotAsk) -> SlotGrant:
-        """Raises Refusal or ServerGone. However it ends, `release` must follow."""
+        """Wait for a slot. Raises Refusal or ServerGone. However it ends, `release` must follow."""
         grant = await self._driver.acquire(ask._request)  # noqa: SLF001
         self._misses.explain(grant)
         return SlotGrant(grant)
 
     def waiting_reason(self, ask: SlotAsk) -> str:
-        """It completes the words "waiting for"."""
-        reason = ask._request.waits_for  # noqa: SLF001
-        if reason == FREE_SLOT and not any(slot.busy for slot in self._slots):
-            return PREPARING
-        if reason == FREE_SLOT and self._driver.scheduler.is_pool_full:
-            return POOL_ROOM
-        return reason
+        """What a request waits for, as the end of the words "waiting for"."""
+        wait = ask._request.waits_for  # noqa: SLF001
+        if wait is Wait.FREE_SLOT and not any(slot.busy for slot in self._slots):
+            return Wait.PREPARING.value
+        if wait is Wait.FREE_SLOT and self._driver.scheduler.is_pool_full:
+            return Wait.POOL_ROOM.value
+        return wait.value
 
     def may_send_tool_call(self, number: int) -> bool:
-        """Not while the pool may overflow, as a reply can't be continued from within a call."""
+        """Whether a tool call may go out. After an overflow, no reply goes on from within one."""
         if self._driver.scheduler.may_overflow:
             return False
         self._driver.tell(messages.ToolCallSent(number))
@@ -204,7 +203,7 @@ class ServerCache:
         self._driver.tell(messages.Closed(refusal))
 
     def restore_last_conversation(self) -> str | None:
-        """Before any request has come. Returns that conversation's owner, if there is one."""
+        """Restore the latest snapshot before any request. Returns its owner, if there is one."""
         snapshot = self._mover.latest() if self._mover else None
         if snapshot is None:
             return None
@@ -221,7 +220,7 @@ class ServerCache:
         self._stats.note_stop()
 
     async def forget(self, to_forget: ToForget) -> set[str]:
-        """Returns the ids of the conversations."""
+        """Erase conversations from the slots, and return their ids."""
         return await self._driver.ask(messages.ForgetAsked(to_forget))
 
     def close(self, *, has_crashed: bool) -> None:
@@ -242,12 +241,33 @@ class ServerCache:
 
     def conversations(self) -> Iterator[InSlot]:
         for slot in self._slots:
-            if isinstance(held := slot.contents, Cached):
+            held = slot.contents
+            if isinstance(held, Cached):
                 yield InSlot(slot.id, held.record, held.is_counted, slot.used_at)
 
     def describe_slots(self, owner: str | None) -> list[SlotStatus]:
-        """With an owner, they show no conversation of any other."""
+        """The slots' status. With an owner, it shows no conversation of any other."""
         return [_describe(slot, owner) for slot in self._slots]
+
+
+def _lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> Lora:
+    """A scale for every adapter: the tag's, else the request's, else the server's own.
+
+    A cache is valid only for the scales that it was made with. Raises Refusal.
+    """
+    scales = asks.lora
+    tag = model.slot_tags.get(asks.tag or "")
+    if tag and tag.lora is not None:
+        scales = {entry.id: entry.scale for entry in tag.lora}
+        if max(scales, default=-1) >= len(capabilities.default_lora):
+            raise Refusal(
+                "model_failed",
+                f'The tag "{asks.tag}" scales adapter {max(scales)}, but "{model.id}" has loaded '
+                f"{len(capabilities.default_lora)}. Load it in its cmd; ids start at 0.",
+            )
+    if scales is None:
+        return capabilities.default_lora
+    return tuple(scales.get(index, 0.0) for index in range(len(capabilities.default_lora)))
 
 
 def _describe(slot: Slot, owner: str | None) -> SlotStatus:

@@ -28,14 +28,17 @@ class SlotDriver:
         clock: Clock,
     ) -> None:
         self._clock = clock
-        self.scheduler, self._server, self._mover = scheduler, server, mover
-        self._jobs, self._events = jobs, jobs.events
+        self.scheduler = scheduler
+        self._server = server
+        self._mover = mover
+        self._jobs = jobs
+        self._events = jobs.events
         self._answers: dict[int, asyncio.Future[Any]] = {}  # by request number, or an event's id
         self._work: m.Work | None = None
         self._wake = anyio.Event()
 
     async def acquire(self, request: SlotRequest) -> Grant:
-        """Raises Refusal or ServerGone. However it ends, `Left` must be told."""
+        """Wait for a slot. Raises Refusal or ServerGone. However it ends, `Left` must be told."""
         answer: Grant | Exception = await self._ask(request.number, m.Arrived(request))
         if isinstance(answer, Refusal | ServerGone):
             raise answer.with_traceback(None)
@@ -44,12 +47,12 @@ class SlotDriver:
         return answer
 
     async def ask(self, event: m.SaveAsked | m.ForgetAsked) -> set[str]:
-        """Returns when it is done, with the conversations that were forgotten."""
+        """Wait for a save or a forgetting. Returns the conversations that were forgotten."""
         forgotten: set[str] = await self._ask(id(event), event)
         return forgotten
 
     async def save_all(self) -> None:
-        """Before a stop. A request whose client has left gets a moment to end, and no more."""
+        """Save all slots before a stop. A reply whose client has left gets a moment to end."""
         with anyio.move_on_after(sum(POLL_PAUSES[:-1]) + 0.05):
             while self.scheduler.lingering and self.scheduler.transfers.is_on:
                 await anyio.sleep(POLL_PAUSES[0])
@@ -78,16 +81,17 @@ class SlotDriver:
             self._wake.set()
 
     async def run(self) -> None:
-        """Until it is cancelled. After a fault it may be run again."""
+        """Do the scheduler's work until it is cancelled. After a fault it may be run again."""
         try:
             while True:
-                work, self._work, self._wake = self._work, None, anyio.Event()
+                work = self._work
+                self._work = None
+                self._wake = anyio.Event()
                 if work:
                     self.tell(await self._try(work))
                     continue
-                with anyio.move_on_after(
-                    self.scheduler.next_deadline() - self._clock.now() + 0.002
-                ):
+                until_due = self.scheduler.next_deadline() - self._clock.now()
+                with anyio.move_on_after(until_due + 0.002):  # the loop's clock is coarser
                     await self._wake.wait()
                 self.tell(m.TimePassed())
         except anyio.get_cancelled_exc_class():
@@ -95,7 +99,8 @@ class SlotDriver:
             raise
 
     async def _ask(self, key: int, event: m.Event) -> Any:
-        answer = self._answers[key] = asyncio.get_running_loop().create_future()
+        answer = asyncio.get_running_loop().create_future()
+        self._answers[key] = answer
         try:
             self.tell(event)
             return await answer
@@ -110,11 +115,12 @@ class SlotDriver:
         polled = m.Polled(number, None)
         await anyio.sleep(after)
         with self._events.containing_faults("watching a slot"), contextlib.suppress(EngineError):
-            polled = m.Polled(number, *await self._server.look())
+            busy, tokens = await self._server.look()
+            polled = m.Polled(number, busy, tokens)
         self.tell(polled)
 
     async def _try(self, work: m.Work) -> m.Finished:
-        """No failure here fails a request: at worst a prompt is evaluated again."""
+        """Do a piece of work. No failure fails a request: at worst a prompt is evaluated again."""
         try:
             return await self._perform(work) or m.Finished()
         except EngineError as error:

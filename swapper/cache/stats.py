@@ -61,7 +61,7 @@ class CacheStats:
         self.files[tokens.bit_length()] = tokens, size
 
     def size_of(self, tokens: int) -> int:
-        """A guess from the file that was nearest in length.
+        """A guess at a snapshot's bytes, from the file that was nearest in length.
 
         A hybrid's state and checkpoints take as much for ten tokens as for thousands. So a short
         file is scaled up far only once several lengths have shown that size follows tokens.
@@ -74,7 +74,7 @@ class CacheStats:
         return size * (tokens if is_proportional else min(tokens, 2 * length)) // length
 
     def room_for(self, tokens: int) -> int:
-        """Enough for its file. The cells are known well, and checkpoints only by earlier files."""
+        """Enough bytes for a snapshot. Cells are known well, checkpoints only by earlier files."""
         cells = int(self.estimated_bytes_per_token * tokens)
         return cells + cells // 50 + 3 * max(0, self.size_of(tokens) - cells) // 2 + 16 * tokens
 
@@ -86,16 +86,18 @@ class CacheStats:
         self.idle_before_saving = max(SHORTEST_IDLE, self.idle_before_saving / 2)
 
     def worth_saving(self, tokens: int, at_stake: int) -> bool:
-        """`at_stake` counts the tokens that no other snapshot holds."""
+        """Whether a save beats evaluating the `at_stake` tokens that no other snapshot holds."""
         size = self.size_of(tokens)
-        evaluate, save = self.evaluating.time_for(at_stake), self.saving.time_for(size)
+        evaluate = self.evaluating.time_for(at_stake)
+        save = self.saving.time_for(size)
         if size < ALWAYS_WORTH_IT or evaluate is None or save is None:
             return True
         chance = min(1.0, (self.restores + 1) / (self.saves + 1))
         return chance * (evaluate - (self.restoring.time_for(size) or 0)) > save
 
     def worth_restoring(self, size: int, gained: int, *, needs_saving: bool = False) -> bool:
-        evaluate, restore = self.evaluating.time_for(gained), self.restoring.time_for(size)
+        evaluate = self.evaluating.time_for(gained)
+        restore = self.restoring.time_for(size)
         if size < ALWAYS_WORTH_IT or evaluate is None:
             return True
         save = self.saving.time_for(size) or 0

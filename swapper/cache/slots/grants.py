@@ -34,19 +34,18 @@ class Grant:
         return [self.placement.slot, *self.placement.borrowed]
 
     def begin(self, miss: str, now: float) -> None:
-        """Once the slot is prepared. `miss` says why it lacks the cache that was planned, if so."""
-        plan, session = self.placement, self.request.asks.session
-        match, record, self.seconds = plan.match, plan.slot.record, now - self.placed_at
+        """Complete the grant for a prepared slot. `miss` says why it lacks the planned cache."""
+        plan = self.placement
+        session = self.request.asks.session
+        match = plan.match
+        record = plan.slot.record
+        self.seconds = now - self.placed_at
         self.begun_at = self.request.started
         origin = match.source.origin if match and isinstance(match.source, Snapshot) else None
-        if (
-            origin
-            and origin.model != self.request.model
-            and origin.model in self.request.all_models
-        ):
-            self.conversation = (
-                self.request.new_id
-            )  # so that each is listed and forgotten by itself
+        maker = origin.model if origin else None
+        if maker is not None and maker != self.request.model and maker in self.request.all_models:
+            # Each model's conversation is listed and forgotten by itself.
+            self.conversation = self.request.new_id
         elif match and match.own and match.record.session in (None, session):
             self.conversation = match.record.conversation
             self.begun_at = match.record.begun_at
@@ -66,7 +65,9 @@ class Grant:
                 self.reason = plan.reason
 
     def contents_after(self, outcome: Outcome, context: int, *, keep_request: bool) -> Contents:
-        slot, asks, usage = self.placement.slot, self.request.asks, outcome.usage
+        slot = self.placement.slot
+        asks = self.request.asks
+        usage = outcome.usage
         may_not_have_begun = outcome.end != "answered" and not outcome.reply
         if may_not_have_begun and not self.use_cache:
             return "unknown"  # another scope's cache may still be there
@@ -75,9 +76,9 @@ class Grant:
             return replace(before, is_saved=False) if isinstance(before, Cached) else "unknown"
         if may_not_have_begun and slot.record and slot.record.rewound:
             return "unknown"  # to be rewound again, it would have to be evaluated in full
-        tokens = (
-            usage.reused + usage.evaluated + usage.generated if usage else slot.reserved.expected
-        )
+        tokens = slot.reserved.expected
+        if usage:
+            tokens = usage.reused + usage.evaluated + usage.generated
         record = Record(
             scope=self.request.scope,
             text=asks.prompt.text + outcome.reply,
@@ -93,18 +94,21 @@ class Grant:
 
     def record_reuse(self, outcome: Outcome, stats: CacheStats) -> None:
         """Learn from the reply's token counts what the cache was really worth."""
-        if (usage := outcome.usage) is None:
+        usage = outcome.usage
+        if usage is None:
             return
         stats.reply_lengths.append(usage.generated)
         if usage.prompt_seconds and usage.evaluated >= SHORTEST_TIMED_PROMPT:
             stats.evaluating.add(usage.evaluated, usage.prompt_seconds)
+        match = self.placement.match
         if not self.pinned:
             self.cache = "slot" if usage.reused > usage.evaluated else "miss"
             if self.cache == "miss":
                 self.reason = "this model has no snapshots, and the server had little to reuse"
-        elif (match := self.placement.match) and self.cache != "miss" and outcome.could_reuse:
+        elif match and self.cache != "miss" and outcome.could_reuse:
             expected = min(match.record.tokens_in(match.shared), usage.reused + usage.evaluated)
-            if useless := usage.reused < expected // 10:
+            useless = usage.reused < expected // 10
+            if useless:
                 self.cache = "miss"
                 self.reason = self.reason or "the server could not use the cache that it was given"
             # After an edit, a hybrid may have no checkpoint to go back to, restored or not.

@@ -27,7 +27,7 @@ class Left(Event):
 
 
 class ToolCallSent(Event):
-    """From then on its reply can't be continued."""
+    """A reply has begun a tool call, so it can't be continued any more."""
 
     number: int
 
@@ -55,7 +55,7 @@ class SaveAsked(Event):
 
 
 class RestoreAsked(Event):
-    """Before any request has come."""
+    """A snapshot is to be put in a slot before any request has come."""
 
     snapshot: Snapshot
 

@@ -7,15 +7,7 @@ from typing import Literal
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
-from swapper.cache.slots.state import (
-    FREE_SLOT,
-    OTHER_SLOTS,
-    POOL_ROOM,
-    InRamCache,
-    Reservation,
-    Slot,
-    SlotRequest,
-)
+from swapper.cache.slots.state import InRamCache, Reservation, Slot, SlotRequest, Wait
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
 from swapper.errors import Refusal, quote
@@ -48,7 +40,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Blocked:
-    reason: str
+    reason: Wait
     by_pool: bool = False  # then nobody may overtake, or a large request would starve
 
 
@@ -57,17 +49,20 @@ class NeedsCount:
 
 
 def allowed_slots(slots: Sequence[Slot], asks: Conversation) -> frozenset[int]:
-    """Raises Refusal."""
-    tag, asked = asks.tag, asks.slot
+    """The ids of the slots that a request's tag and `id_slot` leave it. Raises Refusal."""
+    tag = asks.tag
+    asked = asks.slot
     if tag is None:
         allowed = {slot.id for slot in slots if not slot.tags} or {slot.id for slot in slots}
-    elif not (allowed := {slot.id for slot in slots if tag in slot.tags}):
-        carried = ", ".join(sorted(set().union(*(slot.tags for slot in slots)))) or "none"
-        raise Refusal(
-            "tag_not_found",
-            f"None of this model's {len(slots)} slots has the tag {quote(tag)}. "
-            f"Their tags: {carried}. Check the slot numbers in slotTags; they start at 0.",
-        )
+    else:
+        allowed = {slot.id for slot in slots if tag in slot.tags}
+        if not allowed:
+            carried = ", ".join(sorted({name for slot in slots for name in slot.tags})) or "none"
+            raise Refusal(
+                "tag_not_found",
+                f"None of this model's {len(slots)} slots has the tag {quote(tag)}. "
+                f"Their tags: {carried}. Check the slot numbers in slotTags; they start at 0.",
+            )
     if asked is not None and asked % len(slots) in allowed:  # the server wraps around too
         return frozenset({asked % len(slots)})
     return frozenset(allowed)
@@ -83,20 +78,25 @@ class Placer:
     stopping: Sequence[tuple[Slot, float]] = ()  # clients just left; seconds to the next look
 
     def place(self, snapshots: Sequence[Stored]) -> Placement | Blocked | NeedsCount:
-        request, pool, can_save = self.request, self.limits.pool, self.can_save
-        asks, idle = request.asks, [slot for slot in self.slots if not slot.busy]
+        request = self.request
+        pool = self.limits.pool
+        can_save = self.can_save
+        asks = request.asks
+        idle = [slot for slot in self.slots if not slot.busy]
         free = [slot for slot in idle if slot.id in request.allowed]
         running = len(idle) < len(self.slots)
         if asks.takes_any_slot:
             return self._place_anywhere(idle)
         if not free or any(slot.lent_to for slot in self.slots):
-            return Blocked(FREE_SLOT)
-        if asks.use_cache and any(self._pays_to_wait(*slot) for slot in self.stopping):
-            return Blocked("the server to stop its last reply, whose slot holds its cache")
+            return Blocked(Wait.FREE_SLOT)
+        if asks.use_cache and any(self._pays_to_wait(s, pause) for s, pause in self.stopping):
+            return Blocked(Wait.LAST_REPLY)
         if (request.alone or asks.choices > 1) and running:
-            return Blocked(OTHER_SLOTS, by_pool=True)
+            return Blocked(Wait.OTHER_SLOTS, by_pool=True)
 
-        match = self._best_match(idle if can_save else free, snapshots) if asks.use_cache else None
+        match = None
+        if asks.use_cache:
+            match = self._best_match(idle if can_save else free, snapshots)
         target = self._target(free, match)
         if match and not can_save and match.source is not target:
             match = self._match(target)
@@ -113,7 +113,7 @@ class Placer:
         if crowded and request.exact_tokens is None and (running or (can_save and others)):
             return NeedsCount()
         if pool and running and reserved > room:
-            return Blocked(POOL_ROOM, by_pool=True)
+            return Blocked(Wait.POOL_ROOM, by_pool=True)
 
         erase = _to_erase(others, room - reserved) if crowded else []
         if self.limits.clears_idle_slots or self.limits.needs_idle_slots_erased:
@@ -132,25 +132,34 @@ class Placer:
         save = [slot for slot in dict.fromkeys(at_risk) if can_save and slot.record]
         if request.alone and pool:
             reservation = Reservation(pool, pool)
-        erase = erase if can_save else []
-        cache, reason = _cache_use(match, target), self._reason(match, snapshots)
-        return Placement(target, cache, reason, reservation, match, save, erase, borrowed)
+        return Placement(
+            slot=target,
+            cache=_cache_use(match, target),
+            reason=self._reason(match, snapshots),
+            reserved=reservation,
+            match=match,
+            save=save,
+            erase=erase if can_save else [],
+            borrowed=borrowed,
+        )
 
     def _place_anywhere(self, idle: Sequence[Slot]) -> Placement | Blocked:
-        """The server will choose, so it runs only beside its own like, and all slots are saved."""
+        """Place a request whose slot the server chooses: only beside its like, with all saved."""
         busy = [slot for slot in self.slots if slot.busy]
         if any(slot.lent_to != self.request.scope for slot in busy):
-            return Blocked(OTHER_SLOTS, by_pool=True)
+            return Blocked(Wait.OTHER_SLOTS, by_pool=True)
         if not idle or (busy and self.request.alone):
-            return Blocked(FREE_SLOT, by_pool=True)
+            return Blocked(Wait.FREE_SLOT, by_pool=True)
         save = [slot for slot in idle if self.can_save and slot.record and not busy]
         return Placement(idle[0], "miss", "", Reservation(), save=save)
 
     def _match(self, source: Slot | Stored) -> Match | None:
-        asks, record = self.request.asks, source.record
+        asks = self.request.asks
+        record = source.record
         if record is None or record.scope != self.request.scope:
             return None
-        if not is_useful(asks.prompt, shared := shared_length(record.text, asks.prompt.text)):
+        shared = shared_length(record.text, asks.prompt.text)
+        if not is_useful(asks.prompt, shared):
             return None
         if asks.session and record.session:
             return Match(source, record, shared, asks.session == record.session)
@@ -163,9 +172,11 @@ class Placer:
         return seconds is None or seconds > pause
 
     def _pays_to_restore(self, match: Match, at_hand: int = 0, *, must_save: bool = False) -> bool:
-        record, text = match.record, self.request.asks.prompt.text
+        record = match.record
+        text = self.request.asks.prompt.text
         gained = record.tokens_in(match.shared - at_hand)
-        if isinstance(source := match.source, InRamCache):
+        source = match.source
+        if isinstance(source, InRamCache):
             # The server takes out only a prompt of which a quarter is kept.
             return match.shared >= max(source.restored, len(record.text) / 4)
         size = source.size if isinstance(source, Snapshot) else self.stats.size_of(record.tokens)
@@ -189,7 +200,8 @@ class Placer:
         return max(usable, key=quality, default=None)
 
     def _target(self, free: Sequence[Slot], match: Match | None) -> Slot:
-        session, owner = self.request.asks.session, self.request.scope.owner
+        session = self.request.asks.session
+        owner = self.request.scope.owner
         for slot in free if session else ():
             if slot.record and (slot.record.scope.owner, slot.record.session) == (owner, session):
                 return slot
@@ -202,7 +214,9 @@ class Placer:
         return min(free, key=_worth)
 
     def _reservation(self, match: Match | None) -> Reservation:
-        asks, exact, context = self.request.asks, self.request.exact_tokens, self.limits.context
+        asks = self.request.asks
+        exact = self.request.exact_tokens
+        context = self.limits.context
         spared = max(0, match.shared - match.record.tokens) if match else 0
         tokens = asks.prompt.most_tokens - spared if exact is None else exact
         limit = asks.max_tokens or self.limits.longest_reply or context
@@ -219,19 +233,21 @@ class Placer:
         return Reservation(with_prompt(expected), most, survives)
 
     def _would_lose(self, record: Record | None) -> bool:
-        """Whether running where this is overwrites something that may be asked for again."""
+        """Whether the request would overwrite a part of this record that may be needed again."""
         text = self.request.asks.prompt.text
         if record is None or (record.transient and self.request.asks.transient):
             return False
         if record.scope != self.request.scope:
             return True
-        if (shared := shared_length(record.text, text)) == len(text) == record.prompt_end:
+        shared = shared_length(record.text, text)
+        if shared == len(text) == record.prompt_end:
             # Regenerating. Saving also rewinds a hybrid, which would abort on a cache of just this.
             return self.limits.rewind_limit == 0 or 2 * shared < len(record.text)
         return not is_continued(record, text, shared)
 
     def _why_passed_over(self, match: Match) -> str:
-        record, prompt = match.record, self.request.asks.prompt
+        record = match.record
+        prompt = self.request.asks.prompt
         if record.tokens > self.limits.context:
             return "its snapshot is longer than a slot's context is now"
         if can_restore(record, prompt.text, match.shared, self.limits.rewind_limit):
@@ -239,7 +255,9 @@ class Placer:
         return f"{prompt.describe_change(match.shared)}, and this snapshot can't be cut back"
 
     def _reason(self, match: Match | None, snapshots: Sequence[Stored]) -> str:
-        asks, prompt, scope = self.request.asks, self.request.asks.prompt, self.request.scope
+        asks = self.request.asks
+        prompt = self.request.asks.prompt
+        scope = self.request.scope
         if not asks.use_cache:
             return "the request set cache_prompt to false"
         passed_over = () if match and match.own else snapshots
@@ -252,7 +270,8 @@ class Placer:
             return "" if whole else prompt.describe_change(match.shared)
         records = (slot.record for slot in self.slots if slot.record)
         for record in (record for record in records if record.scope.owner == scope.owner):
-            if is_useful(prompt, shared := shared_length(record.text, prompt.text)):
+            shared = shared_length(record.text, prompt.text)
+            if is_useful(prompt, shared):
                 if record.scope != scope:
                     return "its cache was made with other LoRA scales"
                 return "the slot that holds its prefix was busy or not open to it"
@@ -270,11 +289,13 @@ def _to_erase(idle: list[Slot], spare: int) -> list[Slot]:
 
 
 def _worth(slot: Slot) -> tuple[bool, bool, float]:
-    """Empty slots go first, and those that a session has asked to keep go last."""
+    """The order of taking slots: empty ones first, and those that a session keeps last."""
     return slot.record is not None, bool(slot.record and slot.record.session), slot.used_at
 
 
 def _cache_use(match: Match | None, target: Slot) -> CacheUse:
     if match is None:
         return "miss"
-    return "seeded" if not match.own else "slot" if match.source is target else "restored"
+    if not match.own:
+        return "seeded"
+    return "slot" if match.source is target else "restored"

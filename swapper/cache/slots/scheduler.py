@@ -21,7 +21,7 @@ from swapper.cache.records import Scope
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
-from swapper.cache.slots.state import PREPARING, Reservation, Slot, SlotRequest
+from swapper.cache.slots.state import Reservation, Slot, SlotRequest, Wait
 from swapper.cache.slots.stock import Stock
 from swapper.cache.slots.transfers import Transfers
 from swapper.cache.stats import CacheStats
@@ -57,8 +57,12 @@ class SlotScheduler:
         self._scopes: set[Scope] = set()
         self._has_guessed = False  # which slot an unpinned request took
         self._closed: Exception | None = None
-        self._is_working = self._is_draining = self._is_tidy_due = self._is_save_due = False
-        self._active_at, self._is_saved_for_sleep = math.inf, True
+        self._is_working = False
+        self._is_draining = False
+        self._is_tidy_due = False
+        self._is_save_due = False
+        self._active_at = math.inf
+        self._is_saved_for_sleep = True
         self._idle_at = math.inf  # when its slots will be saved ahead of a swap
         self._unsaved: list[Slot] = []  # of those, the ones that are still to do
         self._is_saving_ahead = False
@@ -86,7 +90,7 @@ class SlotScheduler:
         return min(self._idle_at, self._sleepy_at())
 
     def _sleepy_at(self) -> float:
-        """Slots are saved well before the server goes to sleep."""
+        """When the slots must be saved, which is well before the server goes to sleep."""
         sleeps_after = self._limits.sleeps_after
         if self._is_saved_for_sleep or not sleeps_after:
             return math.inf
@@ -96,7 +100,8 @@ class SlotScheduler:
 
     def _apply(self, event: m.Event, now: float) -> Iterator[m.Action]:
         if isinstance(event, m.Arrived | m.Left | m.Polled | m.Retagged | m.DrainChanged):
-            self._is_tidy_due = self._is_save_due = True
+            self._is_tidy_due = True
+            self._is_save_due = True
         match event:
             case m.Arrived(request) if self._closed and self._is_turned_away(request):
                 yield m.Refused(request.number, self._closed)
@@ -113,9 +118,10 @@ class SlotScheduler:
                 slot = grant.placement.slot
                 slot.reserved = replace(slot.reserved, survives_overflow=False)
             case m.Polled(number, busy, tokens):
-                if (grant := self.lingering[number][0]).pinned:
-                    grant.placement.slot.note_count((tokens or {}).get(grant.placement.slot.id))
-                yield from self._keep_polling(*self.lingering.pop(number), busy)
+                grant, polls = self.lingering.pop(number)
+                if grant.pinned and tokens:
+                    grant.placement.slot.note_count(tokens.get(grant.placement.slot.id))
+                yield from self._keep_polling(grant, polls, busy)
             case m.Retagged(tags):
                 for slot, given in zip(self.slots, tags, strict=True):
                     slot.tags = given
@@ -134,7 +140,8 @@ class SlotScheduler:
                 if self.has_rival and self.transfers.can_write and self.transfers.fits_in_ram(0):
                     self._unsaved = sorted(self.slots, key=lambda slot: slot.used_at)
             case m.TimePassed() if now >= self._sleepy_at():
-                self._active_at, self._is_saved_for_sleep = now, True
+                self._active_at = now
+                self._is_saved_for_sleep = True
                 self._asked.append(m.SaveAsked())
             case m.Closed(error) if not self._is_gone:
                 self._closed = error
@@ -143,8 +150,10 @@ class SlotScheduler:
                     self._drop(request.number)
                     yield m.Refused(request.number, error)
             case m.Finished() if self._is_working:
-                counted, self._counting = self._counting, None
-                self._is_working = self._is_saving_ahead = False
+                counted = self._counting
+                self._counting = None
+                self._is_working = False
+                self._is_saving_ahead = False
                 if counted:
                     counted.exact_tokens = event.count or counted.asks.prompt.most_tokens
                 else:
@@ -153,14 +162,16 @@ class SlotScheduler:
     def _stop_saving_ahead(self) -> None:
         if self._is_saving_ahead:
             self._stats.note_delay()
-        self._idle_at, self._unsaved, self._is_saving_ahead = math.inf, [], False
+        self._idle_at = math.inf
+        self._unsaved = []
+        self._is_saving_ahead = False
 
     @property
     def _is_gone(self) -> bool:
         return isinstance(self._closed, ServerGone)
 
     def _is_turned_away(self, request: SlotRequest) -> bool:
-        """One that goes on after an overflow is a running reply, which nothing may cut."""
+        """A request that goes on after an overflow is a running reply, which nothing may cut."""
         return self._is_gone or not request.alone
 
     def _queue_of(self, request: SlotRequest) -> list[SlotRequest]:
@@ -178,7 +189,7 @@ class SlotScheduler:
     # What comes next
 
     def _next(self, now: float) -> list[m.Action] | None:
-        """The most urgent thing is begun. None when there is nothing to do."""
+        """Begin the most urgent thing. Returns None when there is nothing to do."""
         if self._is_gone:
             self.transfers.steps.clear()
         if self.transfers.steps:
@@ -214,7 +225,8 @@ class SlotScheduler:
         in_ram = (kept.record for kept in self.transfers.in_ram)
         found |= {record.conversation for record in in_ram if asked.to_forget.covers_record(record)}
         for grant in self._running.values():  # their replies go on, and are not kept
-            owner, session = grant.request.scope.owner, grant.request.asks.session
+            owner = grant.request.scope.owner
+            session = grant.request.asks.session
             if asked.to_forget.covers(owner, grant.conversation, session, grant.begun_at):
                 grant.is_forgotten = True
                 found.add(grant.conversation)
@@ -232,7 +244,7 @@ class SlotScheduler:
         self.transfers.add("save", sorted(idle, key=lambda slot: slot.used_at))
 
     def _untouched_slots(self) -> list[Slot]:
-        """Those in which the server is sure not to be at work."""
+        """The slots in which the server is sure not to be at work."""
         return [] if self._is_lent else [slot for slot in self.slots if not slot.busy]
 
     def _forget(self, slots: list[Slot]) -> None:
@@ -252,7 +264,8 @@ class SlotScheduler:
             if now - self._active_at > sleeps_after * 0.75 and not self._running:
                 for slot in self.slots:  # it may have gone to sleep, which empties them
                     if slot.is_saved:
-                        slot.contents, slot.lora = "unknown", None
+                        slot.contents = "unknown"
+                        slot.lora = None
             self.transfers.add("erase", (slot for slot in idle if slot.contents == "unknown"))
 
     # Placing
@@ -272,11 +285,13 @@ class SlotScheduler:
                 self._counting = request
                 return [m.Count(request.asks)]
             if isinstance(plan, Placement):
-                pinned, uses_ram_cache = self._must_pin(request), self._uses_ram_cache(request)
+                pinned = self._must_pin(request)
+                uses_ram_cache = self._uses_ram_cache(request)
+                queue.pop(0)
                 if request.asks.takes_any_slot:
-                    self._lend(Grant(queue.pop(0), plan, pinned=False, placed_at=now))
+                    self._lend(Grant(request, plan, pinned=False, placed_at=now))
                 else:
-                    self._prepare(Grant(queue.pop(0), plan, pinned, now, uses_ram_cache))
+                    self._prepare(Grant(request, plan, pinned, now, uses_ram_cache))
                 return []
             request.waits_for = plan.reason
             if plan.by_pool:
@@ -285,7 +300,8 @@ class SlotScheduler:
         return None
 
     def _place(self, request: SlotRequest) -> Placement | Blocked | NeedsCount:
-        transfers, limits = self.transfers, self._limits
+        transfers = self.transfers
+        limits = self._limits
         if transfers.is_on and transfers.rewind_limit != limits.rewind_limit:
             limits = replace(limits, rewind_limit=transfers.rewind_limit)
         found = transfers.candidates(request.scope, request.asks.prompt.text)
@@ -293,10 +309,12 @@ class SlotScheduler:
         left = ((g, polls) for g, polls in self.lingering.values() if polls <= len(POLL_PAUSES))
         stopping = [(grant.placement.slot, POLL_PAUSES[polls - 1]) for grant, polls in left]
         placer = Placer(request, self.slots, limits, self._stats, can_save, stopping)
-        return placer.place([*found, *(transfers.in_ram if self._uses_ram_cache(request) else ())])
+        if self._uses_ram_cache(request):
+            return placer.place([*found, *transfers.in_ram])
+        return placer.place(found)
 
     def _uses_ram_cache(self, request: SlotRequest) -> bool:
-        """It gives a prompt to whoever sends the same, so only while there is one scope."""
+        """The server's RAM cache serves anybody, so it is used only while there is one scope."""
         is_needed = self._limits.needs_ram_cache and self.transfers.stock is not None
         return is_needed and request.asks.slot is None and self._scopes <= {request.scope}
 
@@ -316,12 +334,13 @@ class SlotScheduler:
         for slot in grant.held:
             slot.busy = True
         grant.placement.slot.reserved = grant.placement.reserved
-        grant.request.waits_for = PREPARING
-        self._preparing, self._has_guessed = grant, self._has_guessed or not grant.pinned
+        grant.request.waits_for = Wait.PREPARING
+        self._preparing = grant
+        self._has_guessed = self._has_guessed or not grant.pinned
         self.transfers.prepare(grant)
 
     def _lend(self, grant: Grant) -> None:
-        """For a request that takes any slot. The first of them finds no other scope's cache."""
+        """Prepare for a request that takes any slot, so that it finds no other scope's cache."""
         scope = grant.request.scope
         if not self._is_lent:
             self.transfers.add("save", grant.placement.save)
@@ -329,25 +348,27 @@ class SlotScheduler:
                 self.transfers.wipe(s for s in self.slots if s.may_hold_other_than(scope))
         grant.placement.slot.busy = True
         grant.placement.slot.lent_to = scope
-        grant.request.waits_for = PREPARING
+        grant.request.waits_for = Wait.PREPARING
         self._preparing = grant
 
     @property
     def _is_lent(self) -> bool:
-        """Then the server may be at work in any slot, so none is touched."""
+        """Whether the server may be at work in any slot, so that none may be touched."""
         return any(slot.lent_to for slot in self.slots)
 
     def _hand_over(self, grant: Grant, now: float) -> list[m.Action]:
         if grant.has_left:
             return list(self._release(grant, Outcome(), now))
         grant.begin(self.transfers.miss, now)
-        self._running[self.waiting.pop(grant.request.number).number] = grant
+        del self.waiting[grant.request.number]
+        self._running[grant.request.number] = grant
         return [m.Granted(grant)]
 
     # Keeping the records true
 
     def _release(self, grant: Grant, outcome: Outcome, now: float) -> Iterator[m.Action]:
-        self._active_at, self._is_saved_for_sleep = now, not self.transfers.is_on
+        self._active_at = now
+        self._is_saved_for_sleep = not self.transfers.is_on
         if grant.request.asks.takes_any_slot:
             if outcome.end not in ("refused", "unsent"):
                 self._forget(self.slots)
@@ -365,12 +386,16 @@ class SlotScheduler:
         yield from self._keep_polling(grant, 0, maybe_busy)
 
     def _note_contents(self, grant: Grant, outcome: Outcome, now: float) -> None:
-        slot, limits = grant.placement.slot, self._limits
+        slot = grant.placement.slot
+        limits = self._limits
         may_rewind = limits.rewind_limit is not None or limits.file_sizes is not None
         contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
         for changed in grant.held:
-            changed.contents, changed.used, changed.lora = "unknown", True, None
-        slot.used_at, slot.lora = now, grant.request.scope.lora if outcome.usage else None
+            changed.contents = "unknown"
+            changed.used = True
+            changed.lora = None
+        slot.used_at = now
+        slot.lora = grant.request.scope.lora if outcome.usage else None
         if outcome.usage and not outcome.usage.reused:
             slot.restored = 0
         if grant.pinned or len(self._scopes) == 1:
@@ -381,10 +406,11 @@ class SlotScheduler:
                     other.contents = "unknown"
 
     def _keep_polling(self, grant: Grant, polls: int, busy: set[int] | None) -> Iterator[m.Poll]:
-        """Until the server has stopped working for the request; then its slots are free."""
+        """Poll until the server has stopped working for the request, and then free its slots."""
         busy = set() if busy is None or self._is_gone else busy
         is_ours_busy = any(slot.id in busy for slot in grant.held)
-        if is_ours_busy if grant.pinned else len(busy) > len(self._running):
+        is_still_working = is_ours_busy if grant.pinned else len(busy) > len(self._running)
+        if is_still_working:
             self.lingering[grant.request.number] = grant, polls + 1
             yield m.Poll(grant.request.number, POLL_PAUSES[min(polls, len(POLL_PAUSES) - 1)])
         else:
@@ -392,7 +418,6 @@ class SlotScheduler:
                 slot.busy = False
                 slot.reserved = Reservation()
                 slot.lent_to = None
-            if self.transfers.can_save_ahead and not (
-                self.waiting or any(s.busy for s in self.slots)
-            ):
+            is_idle = not self.waiting and not any(slot.busy for slot in self.slots)
+            if is_idle and self.transfers.can_save_ahead:
                 self._idle_at = self._active_at + self._stats.idle_before_saving

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Literal
 
 import msgspec
@@ -10,9 +11,15 @@ from swapper.cache.conversations import Conversation
 from swapper.cache.records import Record, Scope
 from swapper.engines.capabilities import Fields, Lora
 
-FREE_SLOT, POOL_ROOM = "a free slot", "room in the shared KV pool"
-OTHER_SLOTS = "the other slots to finish, as it needs them too"
-PREPARING = "its cache to be put in a slot"
+
+class Wait(StrEnum):
+    """What a request waits for. Each value completes the words "waiting for"."""
+
+    FREE_SLOT = "a free slot"
+    POOL_ROOM = "room in the shared KV pool"
+    OTHER_SLOTS = "the other slots to finish, as it needs them too"
+    LAST_REPLY = "the server to stop its last reply, whose slot holds its cache"
+    PREPARING = "its cache to be put in a slot"
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,9 @@ class Slot:
         return isinstance(self.contents, Cached) and self.contents.is_saved
 
     def note_count(self, tokens: int | None) -> None:
-        """What the server holds of a reply that was cut, once it has stopped working on it."""
-        if tokens and isinstance(held := self.contents, Cached) and not held.is_counted:
+        """Note the tokens that the server holds of a cut reply, once it has stopped it."""
+        held = self.contents
+        if tokens and isinstance(held, Cached) and not held.is_counted:
             record = msgspec.structs.replace(held.record, tokens=tokens)
             self.contents = replace(held, record=record, is_counted=True)
 
@@ -92,4 +100,4 @@ class SlotRequest:
     # The slot scheduler fills in the rest.
     allowed: frozenset[int] = frozenset()
     exact_tokens: int | None = None
-    waits_for: str = FREE_SLOT
+    waits_for: Wait = Wait.FREE_SLOT

@@ -75,7 +75,7 @@ class Transfers:
 
     @property
     def can_save_ahead(self) -> bool:
-        """Not where a save changes the slot."""
+        """Whether slots may be saved ahead of a swap, which is not where a save changes them."""
         return self.is_on and self.rewind_limit is None and not self._limits.file_sizes
 
     def restore_ahead(self, slot: Slot, snapshot: Snapshot) -> None:
@@ -90,11 +90,13 @@ class Transfers:
         self.steps.extend((step, slot) for slot in slots)
 
     def wipe(self, slots: Iterable[Slot]) -> None:
-        """Without snapshots the server may have no `erase`."""
+        """Empty slots. Without snapshots, the server may have no `erase`."""
         self.add("erase" if self.is_on else "reset", slots)
 
     def prepare(self, grant: Grant) -> None:
-        self._grant, self.miss, plan = grant, "", grant.placement
+        self._grant = grant
+        self.miss = ""
+        plan = grant.placement
         source = plan.match.source if plan.match else plan.slot
         self._next_up = source if isinstance(source, Snapshot) else None
         if self.is_on:
@@ -106,8 +108,8 @@ class Transfers:
             self._whole = None
             self.add("undo rewind", [plan.slot])
             self.add("move to RAM", [plan.slot])
-        if self.is_on or isinstance(source, InRamCache):
-            self.add("restore", [] if source is plan.slot else [plan.slot])
+        if source is not plan.slot and (self.is_on or isinstance(source, InRamCache)):
+            self.add("restore", [plan.slot])
         if self.is_on:
             self.add("clear", [plan.slot])
         self.add("check window", [plan.slot])
@@ -115,13 +117,14 @@ class Transfers:
     @staticmethod
     def _leaves_slot(grant: Grant) -> bool:
         """By itself, the server moves a prompt out when less than half of it would be kept."""
-        plan, record = grant.placement, grant.placement.slot.record
+        plan = grant.placement
+        record = grant.placement.slot.record
         if record is None or (plan.match and plan.match.source is not plan.slot):
             return record is not None
         return 2 * shared_length(record.text, grant.request.asks.prompt.text) < len(record.text)
 
     def begin_next(self) -> m.Action | None:
-        """None if that step has nothing to do."""
+        """Begin the next step. Returns None if it has nothing to do."""
         step, slot = self.steps.popleft()
         held = slot.contents
         self._doing = step, slot, held
@@ -188,7 +191,8 @@ class Transfers:
             case "tokenize", _, False:
                 self._do_next(slot, "write")
             case "rewind", Cached(record), True:
-                text, kept = record.text[: record.prompt_end], self._kept
+                text = record.text[: record.prompt_end]
+                kept = self._kept
                 check = digest(kept) if self._limits.file_sizes else None
                 cut = replace(record, text=text, tokens=len(kept), rewound=True, token_digest=check)
                 slot.contents = Cached(cut)
@@ -202,7 +206,8 @@ class Transfers:
             case (("restore" | "restore ahead"), _, _):
                 self._note_restore(slot, result)
             case "erase", _, True:
-                slot.contents, slot.window = "empty", None
+                slot.contents = "empty"
+                slot.window = None
             # Unless the prompt extends the window, the server goes back into cells that it lacks.
             case "check window", _, _ if window := slot.window:
                 if digest(result.tokens[: window.tokens]) != window.token_digest:
@@ -244,7 +249,8 @@ class Transfers:
         return self.rewind_limit is not None and bool(held.request) and not held.record.rewound
 
     def _write(self, slot: Slot, record: Record, *, is_ahead: bool = False) -> m.Action | None:
-        stats, can_rewind = self._stats, self.rewind_limit is None
+        stats = self._stats
+        can_rewind = self.rewind_limit is None
         if stats.saves_only_window and not record.token_digest:
             return None
         if same := self._copy_of(record):
@@ -257,8 +263,15 @@ class Transfers:
         others = self._near(record.scope, record.text) if can_rewind and not is_cheap else []
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
         if is_ahead or stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
-            unneeded = self._copy_of(earlier) if (earlier := self._ahead.pop(slot, None)) else None
-            return m.Save(slot.id, record, can_rewind, is_ahead, self._next_up, unneeded)
+            earlier = self._ahead.pop(slot, None)
+            return m.Save(
+                slot=slot.id,
+                record=record,
+                can_rewind=can_rewind,
+                is_ahead=is_ahead,
+                next_up=self._next_up,
+                replaces=self._copy_of(earlier) if earlier else None,
+            )
         return m.Skip(record, stats.size_of(record.tokens))
 
     def _mark(self, record: Record, *, is_saved: bool) -> None:
@@ -286,11 +299,13 @@ class Transfers:
     def _restore(self, slot: Slot) -> m.Restore | None:
         match = self._grant.placement.match
         assert match
-        if isinstance(kept := match.source, InRamCache):
+        if isinstance(match.source, InRamCache):
+            kept = match.source
             if kept in self.in_ram:
                 self.in_ram.remove(kept)
             if not slot.may_hold_other_than(kept.record.scope):
-                slot.contents, slot.restored = Cached(kept.record), kept.restored
+                slot.contents = Cached(kept.record)
+                slot.restored = kept.restored
             return None
         source = match.source if isinstance(match.source, Snapshot) else self._copy_of(match.record)
         if source is None:
@@ -299,7 +314,8 @@ class Transfers:
         return self._restoration(slot, source)
 
     def _restoration(self, slot: Slot, source: Snapshot) -> m.Restore:
-        lora, self._next_up = source.record.scope.lora, None
+        lora = source.record.scope.lora
+        self._next_up = None
         # Other scales would drop the restored cache, and old checkpoints would corrupt it.
         must_reset = slot.lora != lora or (slot.used and self._limits.rewind_limit is not None)
         self._restoring = source.record
@@ -308,11 +324,13 @@ class Transfers:
     def _note_restore(self, slot: Slot, result: m.Finished) -> None:
         if result.is_done:
             record = self._restoring
-            slot.contents, slot.lora = Cached(record, is_saved=True), record.scope.lora
+            slot.contents = Cached(record, is_saved=True)
+            slot.lora = record.scope.lora
             slot.restored = len(record.text)
             slot.window = record.without_text() if record.token_digest else None
             self._stats.saves_only_window |= slot.window is not None
             return
         self.miss = result.fault or LOST
         if not result.is_untouched:  # a refused restore leaves its cells behind
-            slot.contents, slot.lora = "unknown", None
+            slot.contents = "unknown"
+            slot.lora = None

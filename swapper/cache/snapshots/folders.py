@@ -24,7 +24,7 @@ _NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{8}|\.\d+)?")
 
 
 def under(root: Path) -> list[Path]:
-    """Those that swapper may have made. Raises OSError if that can't be told."""
+    """The folders in a root that swapper may have made. Raises OSError if that can't be told."""
     try:
         named = [path for path in root.iterdir() if _NAME.fullmatch(path.name)]
     except (FileNotFoundError, NotADirectoryError):
@@ -52,7 +52,7 @@ def make(folder: Path) -> None:
 
 
 def let_others_write(folder: Path) -> bool:
-    """For a container's user, who comes in by a mount. The folder above keeps the rest out."""
+    """Open a folder to a container's user, who mounts it. The folder above keeps the rest out."""
     try:
         folder.parent.chmod(0o700)
         folder.chmod(0o777)

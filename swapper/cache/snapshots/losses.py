@@ -27,7 +27,8 @@ class Losses:
 
     def note(self, folder: Path, record: Record, cause: str) -> None:
         """The first cause that is given for a prompt stands."""
-        key, prompt = _key(folder, record.scope, record.text), record.text[: record.prompt_end]
+        key = _key(folder, record.scope, record.text)
+        prompt = record.text[: record.prompt_end]
         loss = Loss(cause, len(prompt), xxhash.xxh3_64_intdigest(prompt))
         if (earlier := self._losses.pop(key, None)) and earlier.hash == loss.hash:
             loss = earlier
@@ -36,7 +37,7 @@ class Losses:
             del self._losses[next(iter(self._losses))]
 
     def take(self, folder: Path, scope: Scope, text: bytes) -> Loss | None:
-        """That of the conversation which opens as `text` does."""
+        """Remove and return the loss of the conversation that opens as `text` does."""
         return self._losses.pop(_key(folder, scope, text), None) if self._losses else None
 
 

@@ -14,7 +14,8 @@ SMALLEST_USEFUL = 256 * MIB  # a container's default of 64 MiB is left to the pr
 
 class RamFolder:
     def __init__(self, base: Path) -> None:
-        self.base, self.path = base, base / f"{watchdog.FOLDER_PREFIX}{secrets.token_hex(4)}"
+        self.base = base
+        self.path = base / f"{watchdog.FOLDER_PREFIX}{secrets.token_hex(4)}"
         self._lock: int | None = None
 
     def room(self, wanted: int | None, own_bytes: int) -> tuple[int, str]:

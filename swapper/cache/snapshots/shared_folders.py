@@ -24,12 +24,12 @@ def under(root: Path) -> list[Path]:
 
 
 def scan(root: Path) -> list[Snapshot]:
-    """Raises OSError."""
+    """The snapshots in a root's shared folders. Raises OSError."""
     return [snapshot for folder in under(root) for snapshot in files.scan(folder)]
 
 
 def own_among(snapshots: list[Snapshot], tenancy: Tenancy) -> list[Snapshot]:
-    """Those made under this config at any address, or by nobody known with one of its commands."""
+    """The snapshots of this config at any address, and unsigned ones of one of its commands."""
     makers = _own_makers({_maker_of(snapshot) for snapshot in snapshots} - {""}, tenancy.note)
 
     def is_own(snapshot: Snapshot) -> bool:
@@ -41,7 +41,7 @@ def own_among(snapshots: list[Snapshot], tenancy: Tenancy) -> list[Snapshot]:
 
 
 def move_in(snapshots: list[Snapshot], tenancy: Tenancy) -> list[Snapshot]:
-    """Move them to the tenant's folders, but not from under a swapper that runs."""
+    """Move snapshots to the tenant's folders, but not from under a swapper that runs."""
     moved = []
     for folder in {snapshot.path.parent for snapshot in snapshots}:
         target = folders.of_tenant(tenancy.root, folders.key_of(folder), tenancy.id)
@@ -58,14 +58,14 @@ def move_in(snapshots: list[Snapshot], tenancy: Tenancy) -> list[Snapshot]:
 
 
 def move_in_unsigned(fits: Callable[[Snapshot], bool], tenancy: Tenancy) -> list[Snapshot]:
-    """Move in those that name no maker, and that have turned out to fit one of the models."""
+    """Move in the snapshots that name no maker, and have turned out to fit one of the models."""
     with contextlib.suppress(OSError):
         return move_in([s for s in scan(tenancy.root) if not s.maker and fits(s)], tenancy)
     return []
 
 
 def _maker_of(snapshot: Snapshot) -> str:
-    """Without the number that the second of two like swappers added."""
+    """A snapshot's maker, without the number that the second of two like swappers added."""
     return (snapshot.maker or "").partition(".")[0]
 
 

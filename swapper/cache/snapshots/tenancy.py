@@ -84,7 +84,7 @@ class Tenancy:
         return self._is_held() and os.path.realpath(root) == os.path.realpath(self.root)
 
     def tenants_of(self, root: Path) -> list[Tenant]:
-        """Call it within `folders.turn`, as it tries each one's lock. Raises OSError."""
+        """A root's tenants. Call it within `folders.turn`, as it tries locks. Raises OSError."""
         commands: defaultdict[str, set[str]] = defaultdict(set)
         for folder in folders.under(root):
             if tenant_id := folders.tenant_of(folder):
@@ -155,7 +155,7 @@ class Tenancy:
         return next(tenant_id for tenant_id in ids if tenant_id not in taken)
 
     def _write_note(self) -> None:
-        """In place, as a new file would not be the one that is locked."""
+        """Write the note in place, as a new file would not be the one that is locked."""
         data = msgspec.json.encode(self.note)
         with note_path(self.root, self.id).open("r+b") as file:
             if file.read() != data:

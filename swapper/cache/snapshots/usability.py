@@ -20,7 +20,8 @@ class Taker:
     identity: str | None = None
 
     def may_take(self, snapshot: Snapshot, name: str) -> bool:
-        theirs, is_in_folder = snapshot.origin, snapshot.path.parent == self.folder
+        theirs = snapshot.origin
+        is_in_folder = snapshot.path.parent == self.folder
         if is_in_folder and snapshot.identity == self.identity:
             return True
         if theirs is None:
@@ -46,18 +47,20 @@ class Usability:
         return self._known[key]
 
     def model_of(self, snapshot: Snapshot) -> str | None:
-        """The model that it was made for, if that is in the config."""
-        takers, named = self.takers or {}, snapshot.origin.model if snapshot.origin else None
+        """The model that a snapshot was made for, if that is in the config."""
+        takers = self.takers or {}
+        named = snapshot.origin.model if snapshot.origin else None
         by_folder = (name for name, taker in takers.items() if taker.folder == snapshot.path.parent)
         return named if named in takers else next(by_folder, None)
 
     def folder_for(self, snapshot: Snapshot) -> Path:
-        """The one that its model has now."""
+        """The folder that a snapshot's model has now."""
         name = self.model_of(snapshot)
         return self.takers[name].folder if self.takers and name else snapshot.path.parent
 
     def _why_no_taker(self, snapshot: Snapshot) -> str:
-        takers, theirs = self.takers, snapshot.origin
+        takers = self.takers
+        theirs = snapshot.origin
         if takers is None or any(t.may_take(snapshot, name) for name, t in takers.items()):
             return ""
         if (name := self.model_of(snapshot)) is None:

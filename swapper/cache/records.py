@@ -1,16 +1,21 @@
 """What a slot or a snapshot holds, and how much of it a prompt can use."""
 
+import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from swapper.cache.prompts import Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
 from swapper.engines.origin import Origin
+
+TierName = Literal["ram", "disk"]
+MOST_FAILED_RESTORES = 2  # in a row; a server may also end during one for reasons of its own
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -38,7 +43,7 @@ class Record(msgspec.Struct, frozen=True, weakref=True):
         return self.tokens * length // max(1, len(self.text))
 
     def begun_by(self, latest: float) -> "Record":
-        """With that time for its beginning, if the release that made it noted none."""
+        """This record with that time for its beginning, if its release noted none."""
         return self if self.begun_at else msgspec.structs.replace(self, begun_at=latest)
 
     def without_text(self) -> "Record":
@@ -83,7 +88,7 @@ class Left:
 class Snapshot:
     record: Record
     identity: str
-    path: Path
+    path: Path  # on the disk, where its file lies or will lie once it has left another tier
     size: int
     used_at: float  # wall-clock time, as it must outlive the process
     checksum: str | None = None  # None until the file has been read back
@@ -91,7 +96,26 @@ class Snapshot:
     maker: str | None = None  # only in the folders that earlier releases shared
     superseded: bool = False
     failed_restores: int = 0  # in a row
-    is_in_ram: bool = False  # then `path` is where it will lie once it has gone to the disk
+    tier: TierName = "disk"
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """Which snapshots may be restored at one moment."""
+
+    used_since: float = -math.inf  # one that was last used before this Unix time has expired
+    withheld: Sequence[Callable[[Record], bool]] = ()  # each tells what is being forgotten
+
+    def includes(self, snapshot: Snapshot) -> bool:
+        if snapshot.failed_restores >= MOST_FAILED_RESTORES:
+            return False
+        return not (self.withholds(snapshot.record) or self.has_expired(snapshot))
+
+    def withholds(self, record: Record) -> bool:
+        return any(covers(record) for covers in self.withheld)
+
+    def has_expired(self, snapshot: Snapshot) -> bool:
+        return snapshot.used_at < self.used_since
 
 
 def is_continued(record: Record, text: bytes, shared: int) -> bool:
@@ -137,12 +161,17 @@ class PrefixIndex:
         del self._sorted[self._sorted.index(snapshot, self._position(_text(snapshot)))]
 
     def near(self, text: bytes) -> list[Snapshot]:
-        """A few around the longest match, enough to choose among equally good ones."""
+        """A few snapshots around the longest match, enough to choose among equally good ones."""
         at = self._position(text)
         return self._sorted[max(0, at - 3) : at + 3]
 
+    def candidates(self, text: bytes) -> list[Snapshot]:
+        """The snapshots around the longest match, and the longest that need not be cut back."""
+        prefixes = itertools.islice(self.prefixes_of(text), 6)
+        return list(dict.fromkeys([*self.near(text), *prefixes]))
+
     def prefixes_of(self, text: bytes) -> Iterator[Snapshot]:
-        """Those whose whole text starts `text`, longest first."""
+        """The snapshots whose whole text starts `text`, longest first."""
         at = self._position(text + b"\0") - 1
         while at >= 0:
             snapshot = self._sorted[at]

@@ -6,19 +6,18 @@ from dataclasses import dataclass, replace
 
 from swapper.cache.conversations import Conversation, Outcome
 from swapper.cache.records import Record, Scope, ToForget
+from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots import messages
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.lora import lora_for
-from swapper.cache.slots.pool import SlotPool
 from swapper.cache.slots.scheduler import ServerGone
-from swapper.cache.slots.state import FREE_SLOT, POOL_ROOM, PREPARING, Cached, Slot, SlotRequest
-from swapper.cache.snapshots import misses
+from swapper.cache.slots.state import Cached, Slot, SlotRequest, Wait
+from swapper.cache.snapshots.misses import Misses
 from swapper.cache.snapshots.mover import SnapshotMover
-from swapper.cache.snapshots.store import Store
 from swapper.cache.stats import CacheStats
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, Lora
 from swapper.errors import Refusal
+from swapper.telemetry.events import Events
 from swapper.telemetry.status import SlotStatus
 
 __all__ = ["InSlot", "ServerCache", "ServerGone", "SlotAsk", "SlotGrant"]
@@ -33,7 +32,7 @@ class SlotAsk:
     @property
     def is_in_line(self) -> bool:
         """Whether it waits for others, and not for its own cache to be put in place."""
-        return self._request.waits_for != PREPARING
+        return self._request.waits_for is not Wait.PREPARING
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class SlotGrant:
 
     @property
     def slot(self) -> int | None:
-        """None where the server chooses."""
+        """The slot's id, or None where the server chooses."""
         return self._grant.placement.slot.id if self._grant.pinned else None
 
     @property
@@ -102,22 +101,25 @@ class ServerCache:
     def __init__(
         self,
         model: Model,
-        pool: SlotPool,
+        *,
+        driver: SlotDriver,
         mover: SnapshotMover | None,
-        store: Store,
+        misses: Misses,
         stats: CacheStats,
+        events: Events,
     ) -> None:
         """There is no `mover` for a server without snapshots."""
         self._model = model
-        self._pool = pool
+        self._driver = driver
         self._mover = mover
-        self._store = store
+        self._misses = misses
+        self._events = events
         self._stats = stats
-        self._slots = pool.scheduler.slots
+        self._slots = driver.scheduler.slots
 
     async def run(self) -> None:
         """Do the saves and restores, until it is cancelled."""
-        await self._pool.run()
+        await self._driver.run()
 
     # Requests
 
@@ -132,13 +134,13 @@ class ServerCache:
         started: float,
         alone: bool,
     ) -> SlotAsk:
-        """Raises Refusal. `started` is the Unix time of the request's arrival."""
+        """Describe a request for a slot. `started` is its Unix time of arrival. Raises Refusal."""
         if conversation.choices > capabilities.slots:  # the server will refuse it
             conversation = replace(conversation, choices=1)
         request = SlotRequest(
             number=number,
             asks=conversation,
-            scope=Scope(owner, lora_for(conversation, self._model, capabilities)),
+            scope=Scope(owner, _lora_for(conversation, self._model, capabilities)),
             new_id=secrets.token_hex(4),
             alone=alone,
             model=self._model.id,
@@ -148,32 +150,32 @@ class ServerCache:
         return SlotAsk(request)
 
     async def acquire(self, ask: SlotAsk) -> SlotGrant:
-        """Raises Refusal or ServerGone. However it ends, `release` must follow."""
-        grant = await self._pool.acquire(ask._request)  # noqa: SLF001
-        misses.explain(grant, self._model, self._store, has_snapshots=self._mover is not None)
+        """Wait for a slot. Raises Refusal or ServerGone. However it ends, `release` must follow."""
+        grant = await self._driver.acquire(ask._request)  # noqa: SLF001
+        self._misses.explain(grant)
         return SlotGrant(grant)
 
     def waiting_reason(self, ask: SlotAsk) -> str:
-        """It completes the words "waiting for"."""
-        reason = ask._request.waits_for  # noqa: SLF001
-        if reason == FREE_SLOT and not any(slot.busy for slot in self._slots):
-            return PREPARING
-        if reason == FREE_SLOT and self._pool.scheduler.is_pool_full:
-            return POOL_ROOM
-        return reason
+        """What a request waits for, as the end of the words "waiting for"."""
+        wait = ask._request.waits_for  # noqa: SLF001
+        if wait is Wait.FREE_SLOT and not any(slot.busy for slot in self._slots):
+            return Wait.PREPARING.value
+        if wait is Wait.FREE_SLOT and self._driver.scheduler.is_pool_full:
+            return Wait.POOL_ROOM.value
+        return wait.value
 
     def may_send_tool_call(self, number: int) -> bool:
-        """Not while the pool may overflow, as a reply can't be continued from within a call."""
-        if self._pool.scheduler.may_overflow:
+        """Whether a tool call may go out. After an overflow, no reply goes on from within one."""
+        if self._driver.scheduler.may_overflow:
             return False
-        self._pool.tell(messages.ToolCallSent(number))
+        self._driver.tell(messages.ToolCallSent(number))
         return True
 
     def release(self, number: int, outcome: Outcome, *, is_forgotten: bool) -> None:
         had_given_up = self._stats.never_helps
-        self._pool.tell(messages.Left(number, outcome, is_forgotten))
+        self._driver.tell(messages.Left(number, outcome, is_forgotten))
         if self._stats.never_helps and not had_given_up:
-            self._store.events.warn(
+            self._events.warn(
                 f'"{self._model.id}" made no use of several restored caches in a row, so it now '
                 "runs without snapshots. Its chat template may change from one request to the next."
             )
@@ -186,47 +188,45 @@ class ServerCache:
     def update(self, model: Model, tags: Sequence[frozenset[str]]) -> None:
         """Take on settings that need no restart. `tags` are by slot."""
         self._model = model
-        self._pool.tell(messages.Retagged(tags))
+        self._driver.tell(messages.Retagged(tags))
 
     def note_drain(self, *, is_draining: bool) -> None:
-        self._pool.tell(messages.DrainChanged(is_draining))
+        self._driver.tell(messages.DrainChanged(is_draining))
 
     def note_rivals(self, *, has_rival: bool) -> None:
         """Whether another model could need this one's place, so that saving ahead may pay."""
-        if self._mover:
-            self._mover.has_rival = has_rival
+        if has_rival != self._driver.scheduler.has_rival:
+            self._driver.tell(messages.RivalsChanged(has_rival))
 
     def turn_away(self, refusal: Refusal) -> None:
         """Refuse the requests that have no slot yet."""
-        self._pool.tell(messages.Closed(refusal))
+        self._driver.tell(messages.Closed(refusal))
 
     def restore_last_conversation(self) -> str | None:
-        """Before any request has come. Returns that conversation's owner, if there is one."""
+        """Restore the latest snapshot before any request. Returns its owner, if there is one."""
         snapshot = self._mover.latest() if self._mover else None
         if snapshot is None:
             return None
-        self._pool.tell(messages.RestoreAsked(snapshot))
+        self._driver.tell(messages.RestoreAsked(snapshot))
         return snapshot.record.scope.owner
 
     async def save(self, is_meant: Callable[[Record], bool]) -> None:
-        await self._pool.ask(messages.SaveAsked(is_meant))
+        """Save the idle slots that hold these conversations now."""
+        meant = {slot.id for slot in self._slots if slot.record and is_meant(slot.record)}
+        await self._driver.ask(messages.SaveAsked(meant))
 
     async def save_before_stop(self) -> None:
-        await self._pool.save_all()
+        await self._driver.save_all()
         self._stats.note_stop()
 
     async def forget(self, to_forget: ToForget) -> set[str]:
-        """Returns the ids of the conversations."""
-        return await self._pool.ask(messages.ForgetAsked(to_forget))
+        """Erase conversations from the slots, and return their ids."""
+        return await self._driver.ask(messages.ForgetAsked(to_forget))
 
     def close(self, *, has_crashed: bool) -> None:
         """The server is ending. Note why each unsaved conversation will miss its cache."""
-        self._pool.tell(messages.Closed(ServerGone()))
-        cause = "its server ended before its cache was saved"
-        if not has_crashed:
-            has_snapshots = self._mover is not None
-            cause = misses.why_unsaved(self._model, self._store, has_snapshots=has_snapshots)
-        misses.note_unsaved(self._slots, self._model, self._store, cause)
+        self._driver.tell(messages.Closed(ServerGone()))
+        self._misses.note_end(self._slots, has_crashed=has_crashed)
 
     # What it holds
 
@@ -237,16 +237,37 @@ class ServerCache:
     @property
     def works_for_nobody(self) -> bool:
         """Whether the server is still generating for a client that has left."""
-        return bool(self._pool.scheduler.lingering)
+        return bool(self._driver.scheduler.lingering)
 
     def conversations(self) -> Iterator[InSlot]:
         for slot in self._slots:
-            if isinstance(held := slot.contents, Cached):
+            held = slot.contents
+            if isinstance(held, Cached):
                 yield InSlot(slot.id, held.record, held.is_counted, slot.used_at)
 
     def describe_slots(self, owner: str | None) -> list[SlotStatus]:
-        """With an owner, they show no conversation of any other."""
+        """The slots' status. With an owner, it shows no conversation of any other."""
         return [_describe(slot, owner) for slot in self._slots]
+
+
+def _lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> Lora:
+    """A scale for every adapter: the tag's, else the request's, else the server's own.
+
+    A cache is valid only for the scales that it was made with. Raises Refusal.
+    """
+    scales = asks.lora
+    tag = model.slot_tags.get(asks.tag or "")
+    if tag and tag.lora is not None:
+        scales = {entry.id: entry.scale for entry in tag.lora}
+        if max(scales, default=-1) >= len(capabilities.default_lora):
+            raise Refusal(
+                "model_failed",
+                f'The tag "{asks.tag}" scales adapter {max(scales)}, but "{model.id}" has loaded '
+                f"{len(capabilities.default_lora)}. Load it in its cmd; ids start at 0.",
+            )
+    if scales is None:
+        return capabilities.default_lora
+    return tuple(scales.get(index, 0.0) for index in range(len(capabilities.default_lora)))
 
 
 def _describe(slot: Slot, owner: str | None) -> SlotStatus:

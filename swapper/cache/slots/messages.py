@@ -1,6 +1,6 @@
 """What the slot scheduler is told (events, in the past tense) and what it answers (actions)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -27,7 +27,7 @@ class Left(Event):
 
 
 class ToolCallSent(Event):
-    """From then on its reply can't be continued."""
+    """A reply has begun a tool call, so it can't be continued any more."""
 
     number: int
 
@@ -46,12 +46,16 @@ class DrainChanged(Event):
     is_draining: bool
 
 
+class RivalsChanged(Event):
+    has_rival: bool  # whether another model could need this one's place
+
+
 class SaveAsked(Event):
-    is_meant: Callable[[Record], bool] = lambda record: True
+    slots: Collection[int] | None = None  # None for all
 
 
 class RestoreAsked(Event):
-    """Before any request has come."""
+    """A snapshot is to be put in a slot before any request has come."""
 
     snapshot: Snapshot
 

@@ -1,16 +1,21 @@
 """The snapshots that exist, by their last use and by their text. Pure."""
 
 import heapq
-import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from swapper.cache.prompts import Prompt, shared_length
-from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot, is_continued, is_useful
-
-Key = tuple[Path, str, Scope]  # a folder, an identity and a scope
+from swapper.cache.records import (
+    PrefixIndex,
+    Record,
+    Scope,
+    Snapshot,
+    TierName,
+    is_continued,
+    is_useful,
+)
 
 
 @dataclass
@@ -27,18 +32,18 @@ class Group:
 
 class Index:
     def __init__(self) -> None:
-        self.disk_bytes = 0
-        self.in_ram: dict[Snapshot, None] = {}
+        self._by_tier: defaultdict[TierName, dict[Snapshot, None]] = defaultdict(dict)
+        self._bytes: Counter[TierName] = Counter()
         self.superseded: dict[Snapshot, None] = {}
         self._by_use: dict[Snapshot, None] = {}  # least recently used first
-        self._by_text: defaultdict[Key, PrefixIndex] = defaultdict(PrefixIndex)
+        self._by_text: dict[tuple[Path, str], dict[Scope, PrefixIndex]] = {}  # by `_place_of`
         self._groups: defaultdict[object, Group] = defaultdict(Group)
 
     def __len__(self) -> int:
         return len(self._by_use)
 
     def __iter__(self) -> Iterator[Snapshot]:
-        """The most recently used first."""
+        """All snapshots, the most recently used first."""
         return reversed(self._by_use)
 
     def __contains__(self, snapshot: Snapshot) -> bool:
@@ -51,42 +56,63 @@ class Index:
     def groups(self) -> Collection[Group]:
         return self._groups.values()
 
+    def in_tier(self, tier: TierName) -> Collection[Snapshot]:
+        """A view of a tier's snapshots, which follows later changes."""
+        return self._by_tier[tier].keys()
+
+    def bytes_in(self, tier: TierName) -> int:
+        return self._bytes[tier]
+
     def in_folder(self, folder: Path) -> Iterator[Snapshot]:
-        """The most recently used first."""
-        return newest_first(group for group in self.groups if group.first.path.parent == folder)
+        """A folder's snapshots, the most recently used first."""
+        groups = (group for group in self.groups if group.first.path.parent == folder)
+        return heapq.merge(
+            *(reversed(group.by_use) for group in groups), key=_used_at, reverse=True
+        )
 
     def add(self, snapshots: list[Snapshot]) -> None:
-        newest, snapshots = next(iter(self), None), sorted(snapshots, key=_used_at)
+        newest = next(iter(self), None)
+        snapshots = sorted(snapshots, key=_used_at)
         for snapshot in snapshots:
+            self._by_use[snapshot] = None
             group = self._groups[_group_of(snapshot)]
-            self._by_use[snapshot] = group.by_use[snapshot] = None
+            group.by_use[snapshot] = None
             group.size += snapshot.size
             if snapshot.superseded:
                 self.superseded[snapshot] = None
-            self._by_text[key_of(snapshot)].add(snapshot)
-            if snapshot.is_in_ram:
-                self.in_ram[snapshot] = None
-            else:
-                self.disk_bytes += snapshot.size
+            by_scope = self._by_text.setdefault(_place_of(snapshot), {})
+            by_scope.setdefault(snapshot.record.scope, PrefixIndex()).add(snapshot)
+            self._enter_tier(snapshot)
         if newest and snapshots and snapshots[0].used_at < newest.used_at:
             self._by_use = dict.fromkeys(sorted(self._by_use, key=_used_at))
             for group in (self._groups[key] for key in set(map(_group_of, snapshots))):
                 group.by_use = dict.fromkeys(sorted(group.by_use, key=_used_at))
 
     def remove(self, snapshot: Snapshot) -> None:
-        group = self._groups[_group_of(snapshot)]
-        del self._by_use[snapshot], group.by_use[snapshot]
-        group.size -= snapshot.size
+        del self._by_use[snapshot]
         self.superseded.pop(snapshot, None)
+        self._leave_tier(snapshot)
+
+        group = self._groups[_group_of(snapshot)]
+        del group.by_use[snapshot]
+        group.size -= snapshot.size
         if not group.by_use:
             del self._groups[_group_of(snapshot)]
-        self._by_text[key := key_of(snapshot)].remove(snapshot)
-        if not any(self._by_text[key]):
-            del self._by_text[key]
-        if snapshot.is_in_ram:
-            del self.in_ram[snapshot]
-        else:
-            self.disk_bytes -= snapshot.size
+
+        by_scope = self._by_text[_place_of(snapshot)]
+        by_text = by_scope[snapshot.record.scope]
+        by_text.remove(snapshot)
+        if not any(by_text):
+            del by_scope[snapshot.record.scope]
+        if not by_scope:
+            del self._by_text[_place_of(snapshot)]
+
+    def note_scan(self, folder: Path, found: list[Snapshot]) -> None:
+        """A folder on the disk has turned out to hold these snapshots and no others."""
+        for snapshot in list(self.in_folder(folder)):
+            if snapshot.tier == "disk":
+                self.remove(snapshot)
+        self.add(found)
 
     def note_use(self, snapshot: Snapshot, now: float) -> None:
         snapshot.used_at = now
@@ -98,47 +124,59 @@ class Index:
         if snapshot in self:
             self.superseded[snapshot] = None
 
-    def note_on_disk(self, snapshot: Snapshot) -> None:
-        del self.in_ram[snapshot]
-        snapshot.is_in_ram = False
-        self.disk_bytes += snapshot.size
+    def note_move(self, snapshot: Snapshot, tier: TierName) -> None:
+        self._leave_tier(snapshot)
+        snapshot.tier = tier
+        self._enter_tier(snapshot)
 
-    def near(self, key: Key, text: bytes) -> list[Snapshot]:
-        if (index := self._by_text.get(key)) is None:
-            return []
-        return [*dict.fromkeys([*index.near(text), *itertools.islice(index.prefixes_of(text), 6)])]
+    def _enter_tier(self, snapshot: Snapshot) -> None:
+        self._by_tier[snapshot.tier][snapshot] = None
+        self._bytes[snapshot.tier] += snapshot.size
+
+    def _leave_tier(self, snapshot: Snapshot) -> None:
+        del self._by_tier[snapshot.tier][snapshot]
+        self._bytes[snapshot.tier] -= snapshot.size
+
+    def by_scope(self, folder: Path, identity: str) -> Mapping[Scope, PrefixIndex]:
+        """The snapshots that a server with this folder and identity could take."""
+        return self._by_text.get((folder, identity), {})
 
     def near_in_any(self, text: bytes) -> Iterator[Snapshot]:
-        """Whoever made them, and for whom. Only to explain a miss with."""
-        return (snapshot for index in self._by_text.values() for snapshot in index.near(text))
+        """The snapshots near a text, whoever made them and for whom. Only to explain a miss."""
+        for by_scope in self._by_text.values():
+            for by_text in by_scope.values():
+                yield from by_text.near(text)
 
     def likeliest(self, folder: Path, owner: str, prompt: Prompt) -> Snapshot | None:
-        """The one that the prompt will get, before its server has told its identity."""
-        own = (i for (f, _, s), i in self._by_text.items() if (f, s.owner) == (folder, owner))
-        near = (snapshot for index in own for snapshot in index.near(prompt.text))
+        """The snapshot that the prompt will get, before its server has told its identity."""
+        near: list[Snapshot] = []
+        for (its_folder, _), by_scope in self._by_text.items():
+            for scope, by_text in by_scope.items():
+                if its_folder == folder and scope.owner == owner:
+                    near += by_text.near(prompt.text)
         shared = {snapshot: shared_length(snapshot.record.text, prompt.text) for snapshot in near}
         useful = (snapshot for snapshot in shared if is_useful(prompt, shared[snapshot]))
         return max(useful, key=lambda s: (shared[s], s.used_at), default=None)
 
     def superseded_by(self, newer: Snapshot) -> list[Snapshot]:
-        near = self.near(key_of(newer), newer.record.text)
+        by_text = self.by_scope(newer.path.parent, newer.identity).get(newer.record.scope)
+        if by_text is None:
+            return []
+        near = by_text.candidates(newer.record.text)
         return [s for s in near if s is not newer and _supersedes(newer.record, s.record)]
 
 
-def key_of(snapshot: Snapshot) -> Key:
-    return snapshot.path.parent, snapshot.identity, snapshot.record.scope
+def _place_of(snapshot: Snapshot) -> tuple[Path, str]:
+    return snapshot.path.parent, snapshot.identity
 
 
 def _group_of(snapshot: Snapshot) -> object:
-    return *key_of(snapshot), snapshot.origin and snapshot.origin.model
+    model = snapshot.origin and snapshot.origin.model
+    return snapshot.path.parent, snapshot.identity, snapshot.record.scope, model
 
 
 def _used_at(snapshot: Snapshot) -> float:
     return snapshot.used_at
-
-
-def newest_first(groups: Iterable[Group]) -> Iterator[Snapshot]:
-    return heapq.merge(*(reversed(group.by_use) for group in groups), key=_used_at, reverse=True)
 
 
 def _supersedes(newer: Record, older: Record) -> bool:

@@ -18,7 +18,7 @@ from swapper.system.clock import Clock
 from swapper.telemetry.jobs import Jobs
 
 
-class SlotPool:
+class SlotDriver:
     def __init__(
         self,
         scheduler: SlotScheduler,
@@ -28,14 +28,17 @@ class SlotPool:
         clock: Clock,
     ) -> None:
         self._clock = clock
-        self.scheduler, self._server, self._mover = scheduler, server, mover
-        self._jobs, self._events = jobs, jobs.events
+        self.scheduler = scheduler
+        self._server = server
+        self._mover = mover
+        self._jobs = jobs
+        self._events = jobs.events
         self._answers: dict[int, asyncio.Future[Any]] = {}  # by request number, or an event's id
         self._work: m.Work | None = None
         self._wake = anyio.Event()
 
     async def acquire(self, request: SlotRequest) -> Grant:
-        """Raises Refusal or ServerGone. However it ends, `Left` must be told."""
+        """Wait for a slot. Raises Refusal or ServerGone. However it ends, `Left` must be told."""
         answer: Grant | Exception = await self._ask(request.number, m.Arrived(request))
         if isinstance(answer, Refusal | ServerGone):
             raise answer.with_traceback(None)
@@ -44,12 +47,12 @@ class SlotPool:
         return answer
 
     async def ask(self, event: m.SaveAsked | m.ForgetAsked) -> set[str]:
-        """Returns when it is done, with the conversations that were forgotten."""
+        """Wait for a save or a forgetting. Returns the conversations that were forgotten."""
         forgotten: set[str] = await self._ask(id(event), event)
         return forgotten
 
     async def save_all(self) -> None:
-        """Before a stop. A request whose client has left gets a moment to end, and no more."""
+        """Save all slots before a stop. A reply whose client has left gets a moment to end."""
         with anyio.move_on_after(sum(POLL_PAUSES[:-1]) + 0.05):
             while self.scheduler.lingering and self.scheduler.transfers.is_on:
                 await anyio.sleep(POLL_PAUSES[0])
@@ -57,7 +60,8 @@ class SlotPool:
         self.tell(m.Closed(ServerGone()))
 
     def tell(self, event: m.Event) -> None:
-        for action in self.scheduler.handle(event, self._clock.now()):
+        stock = self._mover.stock() if self._mover else None
+        for action in self.scheduler.handle(event, self._clock.now(), stock):
             match action:
                 case m.Granted(grant):
                     self._answer(grant.request.number, grant)
@@ -67,24 +71,27 @@ class SlotPool:
                     self._answer(id(asked), conversations)
                 case m.Poll(number, after):
                     self._jobs.start("watching a slot", self._poll, number, after)
-                case m.Touch() | m.Skip() if self._mover:
-                    self._mover.note(action)
+                case m.Touch(snapshot) if self._mover:
+                    self._mover.touch(snapshot)
+                case m.Skip() if self._mover:
+                    self._mover.note_skip(action)
                 case m.Work():
                     self._work = action
         if self._work or self.scheduler.next_deadline() != math.inf:
             self._wake.set()
 
     async def run(self) -> None:
-        """Until it is cancelled. After a fault it may be run again."""
+        """Do the scheduler's work until it is cancelled. After a fault it may be run again."""
         try:
             while True:
-                work, self._work, self._wake = self._work, None, anyio.Event()
+                work = self._work
+                self._work = None
+                self._wake = anyio.Event()
                 if work:
                     self.tell(await self._try(work))
                     continue
-                with anyio.move_on_after(
-                    self.scheduler.next_deadline() - self._clock.now() + 0.002
-                ):
+                until_due = self.scheduler.next_deadline() - self._clock.now()
+                with anyio.move_on_after(until_due + 0.002):  # the loop's clock is coarser
                     await self._wake.wait()
                 self.tell(m.TimePassed())
         except anyio.get_cancelled_exc_class():
@@ -92,7 +99,8 @@ class SlotPool:
             raise
 
     async def _ask(self, key: int, event: m.Event) -> Any:
-        answer = self._answers[key] = asyncio.get_running_loop().create_future()
+        answer = asyncio.get_running_loop().create_future()
+        self._answers[key] = answer
         try:
             self.tell(event)
             return await answer
@@ -107,11 +115,12 @@ class SlotPool:
         polled = m.Polled(number, None)
         await anyio.sleep(after)
         with self._events.containing_faults("watching a slot"), contextlib.suppress(EngineError):
-            polled = m.Polled(number, *await self._server.look())
+            busy, tokens = await self._server.look()
+            polled = m.Polled(number, busy, tokens)
         self.tell(polled)
 
     async def _try(self, work: m.Work) -> m.Finished:
-        """No failure here fails a request: at worst a prompt is evaluated again."""
+        """Do a piece of work. No failure fails a request: at worst a prompt is evaluated again."""
         try:
             return await self._perform(work) or m.Finished()
         except EngineError as error:

@@ -60,7 +60,7 @@ class CommandError(Exception):
 
 
 class Finding(NamedTuple):
-    """Of `swapper doctor`. Only a problem needs fixing."""
+    """One result of `swapper doctor`. Only a problem needs fixing."""
 
     check: str
     status: Literal["ok", "note", "problem"]
@@ -78,14 +78,14 @@ def key_needed() -> Refusal:
 
 
 def pause_end(until: float | None) -> str:
-    """It completes the word "paused"."""
+    """When a pause ends, in words that follow "paused"."""
     if until is None:
         return "until it is resumed"
     return time.strftime("until %Y-%m-%d %H:%M:%S %Z", time.localtime(until))
 
 
 def paused(until: float | None, now: float) -> Refusal:
-    """Both are Unix times."""
+    """The refusal during a pause. `until` and `now` are Unix times."""
     message = f"swapper is paused {pause_end(until)}. `swapper resume` ends the pause."
     return Refusal("paused", message, retry_after=until and max(1, until - now))
 
@@ -94,9 +94,13 @@ def internal_error(fault: str) -> Refusal:
     return Refusal("internal_error", f"This failed through {fault}. See swapper's log.")
 
 
+def failure_for_users(model: str) -> str:
+    return f'Model "{model}" has failed. {ASK_AN_ADMIN}'
+
+
 def model_failed(model: str, cause: str, retry_after: float | None = None) -> Refusal:
     """The cause may quote the server's output, and so any key's text."""
-    for_users = f'Model "{model}" has failed. {ASK_AN_ADMIN}'
+    for_users = failure_for_users(model)
     return Refusal("model_failed", cause, retry_after=retry_after, for_users=for_users)
 
 

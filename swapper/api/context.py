@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 from starlette.requests import HTTPConnection
 
 from swapper.api.guards.roles import caller_of
@@ -21,6 +20,7 @@ from swapper.service.names import Names
 from swapper.service.pulls import Pulls
 from swapper.service.reloading import Reloader
 from swapper.telemetry.log import Log
+from swapper.telemetry.status import KeyStatus, Status
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,18 @@ class Context:
             streams=Streams(runtime.clock),
         )
 
-    def status(self, caller: Caller) -> dict[str, Any]:
-        status = msgspec.to_builtins(self.runtime.status(caller.only_owner))
-        status = with_cluster(status, self.node) if self.node else status
-        status["key"] = {"name": caller.name or None, "role": caller.role}
-        status["pulls"] = self.pulls.describe() if caller.is_admin else []
-        may_use = partial(self.names.may_reach, caller)
-        return status if caller.is_admin else status_for_user(status, may_use)
+    def status(self, caller: Caller) -> Status:
+        """The status, with what the caller may see of it."""
+        status = replace(
+            self.runtime.status(caller.only_owner),
+            key=KeyStatus(name=caller.name or None, role=caller.role),
+            pulls=self.pulls.describe(),
+        )
+        if self.node:
+            status = with_cluster(status, self.node)
+        if caller.is_admin:
+            return status
+        return status_for_user(status, partial(self.names.may_reach, caller))
 
 
 def context_of(request: HTTPConnection) -> Context:

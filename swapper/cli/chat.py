@@ -48,10 +48,11 @@ def _served_name(args: Namespace, client: Client) -> str:
     if args.name.endswith(".gguf") and walking.exists(Path(args.name)):
         fix = "Serve it with `swapper serve FILE`, and then run it by its name"
         raise CommandError(f"{printable(args.name)} is a file, and not a model's name. {fix}.")
-    status, (repository, quant) = client.ask("GET", "/api/status"), split_name(name)
-    if "/" not in name or name in status["unusable"]:
+    status = client.status()
+    repository, quant = split_name(name)
+    if "/" not in name or name in status.unusable:
         return name  # the server will say what it has, or what is wrong with this one
-    ids = (model["id"] for model in status["models"])
+    ids = (model.id for model in status.models)
     if not quant and (own := [id for id in ids if id.lower().startswith(f"{repository.lower()}:")]):
         raise CommandError(printable(f"{name} could be any of {', '.join(own)}. Name one."))
     name = pulling.pull(args, client)
@@ -95,7 +96,8 @@ def _read_message() -> str | None:
 
 
 def _answer(client: Client, name: str, messages: list[Message]) -> Message:
-    reply, is_terminal = {"role": "assistant", "content": "", "thinking": ""}, sys.stdout.isatty()
+    reply = {"role": "assistant", "content": "", "thinking": ""}
+    is_terminal = sys.stdout.isatty()
     dim = "\x1b[2m{}\x1b[0m" if sys.stderr.isatty() and not os.environ.get("NO_COLOR") else "{}"
     with contextlib.ExitStack() as waiting:
         waiting.enter_context(showing_progress(client, name))

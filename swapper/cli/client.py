@@ -1,15 +1,27 @@
-"""Asking a running swapper. It uses http.client, as httpx would triple a command's start-up."""
+"""Asking a running swapper. It uses http.client, as httpx would triple a command's start-up.
 
+For the same reason no command imports msgspec to read a reply. It reads a `_Reply` in place of a
+struct of `telemetry/status.py`, and the type checker holds it to that struct's fields.
+"""
+
+import contextlib
 import http.client
 import json
 import os
 import re
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
-from swapper.errors import CommandError
+from swapper import __version__
+from swapper.errors import CommandError, printable
+
+if TYPE_CHECKING:
+    from swapper.telemetry.status import Status
 
 DEFAULT_URL = "http://127.0.0.1:8080"
+_ONLY_IN_A_CLUSTER = ("nodes", "nats_connected")
+_UNREADABLE = (ValueError, LookupError, TypeError, OSError, http.client.HTTPException)
 
 
 class NotRunning(CommandError):
@@ -20,6 +32,21 @@ class Refused(CommandError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _Reply(dict[str, Any]):
+    """A JSON object from the server, whose fields can also be read as attributes."""
+
+    def __init__(self, client: "Client", fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]
+
+    def __missing__(self, name: str) -> None:
+        if name not in _ONLY_IN_A_CLUSTER:
+            raise self._client.explain_missing(name)
 
 
 class Client:
@@ -33,7 +60,7 @@ class Client:
         return re.match(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:|/|$)", self.url) is not None
 
     def serves(self, name: str) -> bool:
-        """It makes the server look for new models."""
+        """Whether the server has the model. Asking makes it look for new ones."""
         try:
             self.ask("GET", f"/v1/models/{quote(name, safe='')}")
         except Refused as refused:
@@ -63,20 +90,38 @@ class Client:
         if response.status == 401:
             raise CommandError(f"{self.url} needs a valid API key. Put one in SWAPPER_API_KEY.")
         if response.status >= 400:
-            said = self._decode(response, is_ollamas=path.startswith("/ollama/"))["error"]
-            raise Refused(said if isinstance(said, str) else said["message"], response.status)
+            raise self._refusal(response, is_ollamas=path.startswith("/ollama/"))
         return response
 
     def ask(self, method: str, path: str, body: Any = None, timeout: float | None = 10) -> Any:
-        return self._decode(self.open(method, path, body, timeout))
-
-    def _decode(self, response: http.client.HTTPResponse, *, is_ollamas: bool = False) -> Any:
+        response = self.open(method, path, body, timeout)
         try:
-            answer = json.load(response)
-            if response.status < 400 or isinstance(
-                answer["error"] if is_ollamas else answer["error"]["code"], str
-            ):
-                return answer
-        except (ValueError, LookupError, TypeError, OSError, http.client.HTTPException):
-            pass
-        raise NotRunning(f"What answers at {self.url} is not swapper. Check --url or SWAPPER_URL.")
+            return json.load(response, object_hook=partial(_Reply, self))
+        except _UNREADABLE:
+            raise self._not_swapper() from None
+
+    def status(self) -> "Status":
+        status: Status = self.ask("GET", "/api/status")
+        return status
+
+    def explain_missing(self, field: str) -> CommandError:
+        """The error for a reply that lacks a field."""
+        about = self.ask("GET", "/api/version")
+        if not {"version", "build_date"} <= set(about):  # Ollama has this route too
+            return self._not_swapper()
+        versions = f"The swapper at {self.url} is version {about.version}"
+        cause = f"this command, of version {__version__}, can't read its reply (no `{field}`)"
+        fix = "After an upgrade, restart the service, or `swapper serve`"
+        return CommandError(printable(f"{versions}, and {cause}. {fix}."))
+
+    def _refusal(self, response: http.client.HTTPResponse, *, is_ollamas: bool) -> CommandError:
+        with contextlib.suppress(*_UNREADABLE):
+            error = json.load(response)["error"]
+            if is_ollamas and isinstance(error, str):
+                return Refused(error, response.status)
+            if isinstance(error["code"], str):  # llama-server's codes are numbers
+                return Refused(error["message"], response.status)
+        return self._not_swapper()
+
+    def _not_swapper(self) -> NotRunning:
+        return NotRunning(f"What answers at {self.url} is not swapper. Check --url or SWAPPER_URL.")

@@ -13,7 +13,8 @@ from swapper.errors import CommandError, printable, quote
 def run(args: Namespace) -> None:
     if args.editor and args.client != "aider":
         raise CommandError("Only Aider has an editor model. Leave out --editor.")
-    client, recipe = Client(args.url), RECIPES[args.client]
+    client = Client(args.url)
+    recipe = RECIPES[args.client]
     models: list[Served] = ask_or_work_out(args, _served_models, "served_models")
     main = _named(args.model, models) if args.model else _usual(models)
     editor = _named(args.editor, models) if args.editor else None
@@ -36,9 +37,13 @@ def run(args: Namespace) -> None:
 
 def _served_models(client: Client) -> list[Served]:
     def served(entry: dict[str, Any]) -> Served:
-        meta, own = entry.get("meta", {}), entry.get("swapper", {})
-        names = meta.get("llamaswap", {}).get("aliases", ()), own.get("default", False)
-        return Served(entry["id"], meta.get("n_ctx"), own.get("kind"), *names)
+        return Served(
+            name=entry["id"],
+            context=entry["meta"].get("n_ctx"),
+            kind=entry["swapper"]["kind"],
+            aliases=entry["meta"]["llamaswap"].get("aliases", ()),
+            is_default=entry["swapper"]["default"],
+        )
 
     return list(map(served, client.ask("GET", "/v1/models")["data"]))
 

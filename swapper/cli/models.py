@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
@@ -14,6 +14,9 @@ from swapper.cli.output import print_json, table
 from swapper.cli.progress import showing_progress
 from swapper.config.units import format_size
 from swapper.errors import CommandError, pause_end, printable
+
+if TYPE_CHECKING:
+    from swapper.telemetry.status import ModelStatus
 
 
 def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str) -> Any:
@@ -25,8 +28,8 @@ def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str)
             print(f"This is from the swapper at {client.url}, not from the file.", file=sys.stderr)
         return answer
     except NotRunning as absent:
-        module, path = importlib.import_module("swapper.cli.offline"), find_config(args.config)
-        path = path or next(iter(getattr(args, "paths", ())), None)
+        module = importlib.import_module("swapper.cli.offline")
+        path = find_config(args.config) or next(iter(getattr(args, "paths", ())), None)
         if not (path or module.has_stored_models()):
             raise CommandError(f"{absent} There is no config and no model here either.") from None
         source = path or "the models on this machine"
@@ -35,14 +38,15 @@ def ask_or_work_out(args: Namespace, ask: Callable[[Client], Any], offline: str)
 
 
 def list_models(args: Namespace) -> None:
-    def ask(client: Client) -> Any:
-        if (status := client.ask("GET", "/api/status")).get("paused"):
-            print(f"swapper is paused {pause_end(status['paused_until'])}.", file=sys.stderr)
-        for name, reason in status.get("unusable", {}).items():
+    def ask(client: Client) -> list["ModelStatus"]:
+        status = client.status()
+        if status.paused:
+            print(f"swapper is paused {pause_end(status.paused_until)}.", file=sys.stderr)
+        for name, reason in status.unusable.items():
             print(printable(f"Skipped {name}: {reason}."), file=sys.stderr if args.json else None)
-        return status["models"]
+        return status.models
 
-    models = ask_or_work_out(args, ask, "list_models")
+    models: list[ModelStatus] = ask_or_work_out(args, ask, "list_models")
     if args.json:
         print_json(models)
     else:
@@ -54,8 +58,9 @@ def load_model(args: Namespace) -> None:
     options = {name: value for name, value in options.items() if value is not None}
     body = options | {"reset": args.reset} if options or args.reset else None
     path = f"/api/models/load/{quote(args.name, safe='')}"
-    with showing_progress(client := Client(args.url), args.name):
-        model = client.ask("POST", path, body, timeout=None)
+    client = Client(args.url)
+    with showing_progress(client, args.name):
+        model: ModelStatus = client.ask("POST", path, body, timeout=None)
     if args.json:
         print_json(model)
     else:
@@ -64,48 +69,57 @@ def load_model(args: Namespace) -> None:
 
 def unload_model(args: Namespace) -> None:
     which = "" if args.all else f"/{quote(args.name, safe='')}"
-    with showing_progress(client := Client(args.url), args.name):
+    client = Client(args.url)
+    with showing_progress(client, args.name):
         client.open("POST", f"/api/models/unload{which}", timeout=None)
     if not args.all:
         print(f"{printable(args.name)} is unloaded.")
-    elif any(m["queued"] or m["in_flight"] for m in client.ask("GET", "/api/status")["models"]):
+    elif any(model.queued or model.in_flight for model in client.status().models):
         print("The models were unloaded, but requests load them again. `swapper pause` stops that.")
     else:
         print("Every model is unloaded.")
 
 
-def models_table(models: list[dict[str, Any]]) -> str:
+def models_table(models: list["ModelStatus"]) -> str:
     heads = ["MODEL", "STATE", "MEMORY", "SLOTS IN USE", "CONTEXT/SLOT", "QUEUED", "SNAPSHOTS"]
-    heads += ["NODES"] if any("nodes" in model for model in models) else []
-    rows = [_row(model)[: len(heads)] for model in models]
+    if any(model.nodes for model in models):
+        heads.append("NODES")
+    lines = [table(heads, [_row(model)[: len(heads)] for model in models])]
+    if notes := _notes(models):
+        lines += ["", *map(printable, notes)]
+    return "\n".join(lines)
+
+
+def _notes(models: list["ModelStatus"]) -> list[str]:
     without_snapshots = defaultdict(list)
     for model in models:
-        if not model["snapshots"]["enabled"]:
-            without_snapshots[model["snapshots"]["reason"]].append(model["id"])
+        if not model.snapshots.enabled:
+            without_snapshots[model.snapshots.reason].append(model.id)
     notes = [f"No snapshots for {', '.join(ids)}: {why}." for why, ids in without_snapshots.items()]
-    notes += [f"{m['id']} runs degraded: {m['degraded']}." for m in models if m["degraded"]]
-    notes += [model["reason"] for model in models if model["state"] == "failed"]
-    return "\n".join([table(heads, rows), *[""] * bool(notes), *map(printable, notes)])
+    notes += [f"{model.id} runs degraded: {model.degraded}." for model in models if model.degraded]
+    notes += [model.reason for model in models if model.state == "failed"]
+    return notes
 
 
-def memory_text(model: dict[str, Any]) -> str:
-    memory = model["memory"]
-    if not model.get("local", True):
-        return "-"
+def memory_text(memory: dict[str, int], source: str) -> str:
     if list(memory) == ["host"]:
-        return f"{format_size(memory['host'])} {model['memory_source']}"
+        return f"{format_size(memory['host'])} {source}"
     sizes = ", ".join(f"{device} {format_size(size)}" for device, size in memory.items())
-    return f"{sizes} {model['memory_source']}".strip()
+    return f"{sizes} {source}".strip()
 
 
-def _row(model: dict[str, Any]) -> list[object]:
-    snapshots = ("on" if model["snapshots"]["enabled"] else "off") if model["local"] else "-"
-    nodes = ", ".join(f"{node} {state}" for node, state in model.get("nodes", {}).items())
-    use = memory_text(model), _slots(model), model["context"] or "-", model["queued"]
-    return [model["id"], model["state"], *use, snapshots, nodes]
+def _row(model: "ModelStatus") -> list[object]:
+    memory = "-"
+    snapshots = "-"
+    if model.local:
+        memory = memory_text(model.memory, model.memory_source)
+        snapshots = "on" if model.snapshots.enabled else "off"
+    nodes = ", ".join(f"{node} {state}" for node, state in (model.nodes or {}).items())
+    context = model.context or "-"
+    return [model.id, model.state, memory, _slots(model), context, model.queued, snapshots, nodes]
 
 
-def _slots(model: dict[str, Any]) -> str:
-    if slots := model["slots"]:
-        return f"{sum(slot['busy'] for slot in slots)} of {len(slots)}"
-    return str(model["in_flight"] or "-")
+def _slots(model: "ModelStatus") -> str:
+    if model.slots:
+        return f"{sum(slot.busy for slot in model.slots)} of {len(model.slots)}"
+    return str(model.in_flight or "-")

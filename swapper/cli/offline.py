@@ -4,8 +4,6 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-import msgspec
-
 from swapper.cli.configs import read_source, source_of
 from swapper.cli.recipes import Served
 from swapper.config.checks import unknown_model
@@ -18,6 +16,7 @@ from swapper.models import stores
 from swapper.runtime import describe_stopped
 from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
+from swapper.telemetry.status import ModelStatus
 
 
 def books_of(config: Config) -> Accountant:
@@ -42,20 +41,18 @@ def _books(args: Namespace) -> tuple[Config, Accountant]:
     return config, books_of(config)
 
 
-def list_models(args: Namespace) -> list[dict[str, Any]]:
+def list_models(args: Namespace) -> list[ModelStatus]:
     config, accountant = _books(args)
-    models = config.models.values()
     return [
-        msgspec.to_builtins(
-            describe_stopped(m, config, accountant.need(m), accountant.figures[m.id])
-        )
-        for m in models
+        describe_stopped(model, config, accountant.need(model), accountant.figures[model.id])
+        for model in config.models.values()
     ]
 
 
 def served_models(args: Namespace) -> list[Served]:
     config, accountant = _books(args)
-    default, served = config.find(config.default_model), []
+    default = config.find(config.default_model)
+    served = []
     for model in (model for model in config.models.values() if not model.unlisted):
         facts = describe_stopped(model, config, Need(), accountant.figures[model.id])
         context = model.capabilities.context or facts.context

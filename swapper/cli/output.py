@@ -19,7 +19,13 @@ def without_controls(text: str) -> str:
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
-    print(json.dumps(value, indent=None if one_line else 2))
+    print(json.dumps(value, indent=None if one_line else 2, default=_from_struct))
+
+
+def _from_struct(struct: object) -> Any:
+    import msgspec  # only a command that has made a struct pays for this
+
+    return msgspec.to_builtins(struct)
 
 
 def _paint(text: str, code: int | None) -> str:

@@ -15,7 +15,8 @@ from swapper.models.walking import is_gone
 def run(args: Namespace) -> None:
     may_be_a_path = args.name and ("/" in args.name or args.name.endswith(".gguf"))
     if may_be_a_path and not is_gone(Path(args.name)):
-        args.paths, args.name = [Path(args.name)], None
+        args.paths = [Path(args.name)]
+        args.name = None
     if getattr(args, "paths", None) or (args.config and not args.url):
         from swapper.cli import offline
 
@@ -40,7 +41,7 @@ def _describe(model: dict[str, Any]) -> list[str]:
     name = printable(model["id"])
     if model["fits"] is None:
         return [f"{name}: unknown until it has run once, which it will do alone."]
-    lines = [f"{name}: {memory_text(model)}"]
+    lines = [f"{name}: {memory_text(model['memory'], model['memory_source'])}"]
     if model["estimate"]:
         heads = ("DEVICE", "WEIGHTS", f"KV ({model['context']} TOKENS)", "BUFFERS", "ESTIMATE")
         rows = [

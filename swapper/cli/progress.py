@@ -5,32 +5,36 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swapper.cli.client import Client
 from swapper.config.units import format_size
 from swapper.errors import CommandError, printable
 
+if TYPE_CHECKING:
+    from swapper.telemetry.status import Status
+
 INTERVAL = 0.2
 _LEAVING = ("draining", "stopping")
 
 
-def _doing(status: dict[str, Any], name: str) -> tuple[str, str]:
-    """What is going on, and how far it has got."""
-    models = status["models"]
-    model = next((m for m in models if name == m["id"] or name in m["aliases"]), None)
+def _doing(status: "Status", name: str) -> tuple[str, str]:
+    """What the model is doing, and how far it has got."""
+    model = next((m for m in status.models if name == m.id or name in m.aliases), None)
     if model is None:
         return "", ""
-    if (size := model.get("downloaded_bytes")) is not None:
-        return "downloading", f" ({format_size(size)} so far)"
-    if model["state"] == "starting":
-        part = model["load_progress"]
-        return "loading", "" if part is None else f" {part:.0%}"
-    if model["state"] == "draining":
-        return "finishing its replies", f" ({model['in_flight']} running)"
-    if waiting := next((r for r in status["queue"] if r["model"] == model["id"]), None):
-        return f"waiting for {waiting['waiting_for']}", ""
-    return "saving and stopping" if model["state"] == "stopping" else "", ""
+    if model.downloaded_bytes is not None:
+        return "downloading", f" ({format_size(model.downloaded_bytes)} so far)"
+    if model.state == "starting":
+        return "loading", "" if model.load_progress is None else f" {model.load_progress:.0%}"
+    if model.state == "draining":
+        return "finishing its replies", f" ({model.in_flight} running)"
+    for request in status.queue:
+        if request.model == model.id:
+            return f"waiting for {request.waiting_for}", ""
+    if model.state == "stopping":
+        return "saving and stopping", ""
+    return "", ""
 
 
 @contextlib.contextmanager
@@ -39,14 +43,15 @@ def showing_progress(client: Client, name: str | None) -> Iterator[None]:
 
     With no `name` it is about any model that is leaving.
     """
-    done, is_terminal = threading.Event(), sys.stderr.isatty()
+    done = threading.Event()
+    is_terminal = sys.stderr.isatty()
 
     def report() -> None:
         last = ""
         with contextlib.suppress(CommandError):  # the request itself will report it
             while not done.wait(INTERVAL):
-                status = client.ask("GET", "/api/status")
-                leaving = (m["id"] for m in status["models"] if m["state"] in _LEAVING)
+                status = client.status()
+                leaving = (model.id for model in status.models if model.state in _LEAVING)
                 subject = name or next(leaving, "")
                 stage, detail = _doing(status, subject)
                 line = printable(f"{subject}: {stage}{detail}")
@@ -79,9 +84,11 @@ class Bars(contextlib.ExitStack):
 
         if name not in self._bars:
             self.close()
-            label, is_terminal = printable(name), sys.stderr.isatty()
+            label = printable(name)
             units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-            is_terminal = is_terminal and os.get_terminal_size(sys.stderr.fileno()).columns > 0
+            is_terminal = (
+                sys.stderr.isatty() and os.get_terminal_size(sys.stderr.fileno()).columns > 0
+            )
             bar = tqdm(desc=label, total=total, initial=done, disable=not is_terminal, **units)
             self._bars[name] = self.enter_context(bar)
             if not is_terminal:

@@ -82,8 +82,7 @@ def _budget(args: Namespace, client: Client) -> Memory:
     setting: Setting = budget_of(args)
     if setting is None and not args.config:
         with contextlib.suppress(CommandError):
-            memory = client.ask("GET", "/api/status")["memory"]
-            return {device: sizes["budget"] or 0 for device, sizes in memory.items()}
+            return {name: device.budget or 0 for name, device in client.status().memory.items()}
     if setting is None and (path := find_config(args.config)):
         with contextlib.suppress(ConfigError):  # `serve` will say what is wrong with it
             setting = read_draft(path, os.environ, None).config.budget

@@ -4,6 +4,7 @@ import sys
 import time
 from argparse import Namespace
 from collections import defaultdict
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from swapper.cli.client import Client
@@ -11,38 +12,43 @@ from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, printable
 
+if TYPE_CHECKING:
+    from swapper.telemetry.status import Session
+
 
 def _query(args: Namespace) -> str:
     return "" if args.key is None else f"?key={quote(args.key, safe='')}"
 
 
 def list_sessions(args: Namespace) -> None:
-    sessions = Client(args.url).ask("GET", "/api/sessions" + _query(args))["sessions"]
+    sessions: list[Session] = Client(args.url).ask("GET", "/api/sessions" + _query(args)).sessions
     if args.json:
         print_json(sessions)
         return
     if not sessions:
         print("No conversation is cached.")
         return
-    rows = [
-        (
-            session["id"],
-            session["session"] or "-",
-            session["model"] or "(an earlier command)",
-            session["tokens"],
-            "-" if session["slot"] is None else session["slot"],
-            format_size(session["bytes"]) if session["snapshots"] else "-",
-            f"{format_duration(max(1, time.time() - session['last_used']))} ago",
-            (session.get("opening") or "")[:40],
-        )
-        for session in sessions
-    ]
-    print(table(("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "SAVED", "LAST USED", "BEGINS"), rows))
+    heads = ("ID", "SESSION", "MODEL", "TOKENS", "SLOT", "SAVED", "LAST USED", "BEGINS")
+    print(table(heads, list(map(_row, sessions))))
     unusable = defaultdict(list)
-    for session in filter(lambda session: session.get("unusable"), sessions):
-        unusable[session["unusable"]].append(session["id"])
+    for session in sessions:
+        if session.unusable:
+            unusable[session.unusable].append(session.id)
     for why, ids in unusable.items():
         print(printable(f"Unusable, and first to be deleted, as {why}: {', '.join(ids)}."))
+
+
+def _row(session: "Session") -> list[object]:
+    return [
+        session.id,
+        session.session or "-",
+        session.model or "(an earlier command)",
+        session.tokens,
+        "-" if session.slot is None else session.slot,
+        format_size(session.bytes) if session.snapshots else "-",
+        f"{format_duration(max(1, time.time() - session.last_used))} ago",
+        (session.opening or "")[:40],
+    ]
 
 
 def forget_sessions(args: Namespace) -> None:

@@ -5,7 +5,7 @@ import http.client
 import sys
 import time
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, TextIO
 from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
@@ -14,95 +14,133 @@ from swapper.cli.output import print_json, table, without_controls
 from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, pause_end, printable
 
+if TYPE_CHECKING:
+    from swapper.telemetry.status import DeviceStatus, NodeStatus, SnapshotsStatus, Status, Totals
+
 SHOWN_WAITING = 15
+BAR_WIDTH = 20
 
 
 def show_status(args: Namespace) -> None:
     client = Client(args.url)
+    if args.watch:
+        _watch(client, as_json=args.json)
+    elif args.json:
+        print_json(client.status())
+    else:
+        print(describe(client.status(), client.url))
+
+
+def _watch(client: Client, *, as_json: bool) -> None:
     while True:
         try:
-            status = client.ask("GET", "/api/status")
+            if as_json:
+                print_json(client.status(), one_line=True)
+            else:
+                _redraw(describe(client.status(), client.url), sys.stdout)
         except NotRunning as absent:
-            if not args.watch:
-                raise
-            status, text = None, str(absent)
-        else:
-            text = describe(status, client.url)
-        if args.json and status:
-            print_json(status, one_line=args.watch)
-        elif args.watch and sys.stdout.isatty():
-            print(f"\x1b[H\x1b[J{text}")
-        else:
-            print(text, file=sys.stdout if status else sys.stderr, end="\n" * (1 + args.watch))
-        if not args.watch:
-            return
+            _redraw(str(absent), sys.stderr)
         sys.stdout.flush()
         time.sleep(1)
 
 
-def describe(status: dict[str, Any], url: str) -> str:
-    totals, snapshots = status["totals"], status["snapshots"]
-    memory = [(device, *_memory(figures)) for device, figures in status["memory"].items()]
+def _redraw(text: str, without_terminal: TextIO) -> None:
+    if sys.stdout.isatty():
+        print(f"\x1b[H\x1b[J{text}")
+    else:
+        print(text, end="\n\n", file=without_terminal)
+
+
+def describe(status: "Status", url: str) -> str:
+    devices = [_device_row(name, device) for name, device in status.memory.items()]
     parts = [
-        f"swapper {status['version']} on {printable(status['node'])}. Dashboard: {url}/ui/",
-        table(("DEVICE", "", "USED", "BUDGET"), memory),
-        models_table(status["models"]),
+        _heading(status, url),
+        table(("DEVICE", "", "USED", "BUDGET"), devices),
+        _models(status),
     ]
-    if status.get("paused"):
-        end = pause_end(status["paused_until"])
-        parts[0] += f"\nIt is paused {end}, and refuses requests. `swapper resume` ends the pause."
-    if open_ports := [model["id"] for model in status["models"] if model["open_port"]]:
-        parts[-1] += f"\nThese answer anyone on their own port: {printable(', '.join(open_ports))}."
-    if "nodes" in status:
-        nodes = list(map(_node, status["nodes"]))
-        parts.append(table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), nodes))
-        if not status["nats_connected"]:
-            parts[-1] += "\nNATS is not connected; this is the last that was heard."
-    if waiting := status["queue"][:SHOWN_WAITING]:
-        rows = [
-            (r["id"], r["model"], format_duration(r["seconds"]), r["waiting_for"]) for r in waiting
-        ]
-        more = sum(model["queued"] for model in status["models"]) - len(rows)
-        heads = ("REQUEST", "MODEL", "WAITED", "WAITING FOR")
-        parts.append(table(heads, rows) + (f"\n... and {more} more" if more > 0 else ""))
-    parts.append(
-        f"Requests: {totals['requests']}, of which {totals['errors']} failed. "
-        f"Loads: {totals['loads']}.\n"
-        f"Prompt tokens: {totals['tokens_reused']} reused, {totals['tokens_evaluated']} evaluated. "
-        f"The cache has saved {format_duration(totals['seconds_saved'])}.\n"
-        f"Snapshots: {snapshots['count']}, taking {_share(snapshots)} on the disk"
-    )
-    in_ram = snapshots.get("memory", {})
-    parts[-1] += f" and {_share(in_ram)} in RAM." if in_ram.get("max_bytes") else "."
-    parts[-1] += f" Written to the disk: {format_size(snapshots['bytes_written'])}."
-    if problem := in_ram.get("problem"):
-        outcome = "Fewer snapshots fit in RAM" if in_ram["max_bytes"] else "None is kept in RAM"
-        parts[-1] += f"\n{outcome}, as {printable(problem)}."
-    if count := snapshots.get("unusable_count"):
-        size = format_size(snapshots["unusable_bytes"])
-        parts[-1] += f"\nUnusable snapshots: {count}, taking {size}. They are deleted first."
-    if (problem := snapshots.get("problem")) and not any(problem in part for part in parts):
-        parts[-1] += f"\nSomething is wrong with the snapshots: {printable(problem)}."
-    if faults := totals.get("faults"):
-        parts[-1] += f"\nFaults in swapper itself: {faults}. `swapper logs` shows them."
-    return "\n\n".join(parts)
+    if status.nodes:
+        parts.append(_nodes(status.nodes, is_connected=bool(status.nats_connected)))
+    if status.queue:
+        parts.append(_queue(status))
+    lines = _totals(status.totals) + _snapshots(status.snapshots)
+    problem = status.snapshots.problem
+    if problem and not any(problem in said for said in parts + lines):
+        lines.append(f"Something is wrong with the snapshots: {printable(problem)}.")
+    if faults := status.totals.faults:
+        lines.append(f"Faults in swapper itself: {faults}. `swapper logs` shows them.")
+    return "\n\n".join([*parts, "\n".join(lines)])
 
 
-def _share(tier: dict[str, Any]) -> str:
-    return f"{format_size(tier['bytes'])} of {format_size(tier['max_bytes'])}"
+def _heading(status: "Status", url: str) -> str:
+    text = f"swapper {status.version} on {printable(status.node)}. Dashboard: {url}/ui/"
+    if status.paused:
+        end = pause_end(status.paused_until)
+        text += f"\nIt is paused {end}, and refuses requests. `swapper resume` ends the pause."
+    return text
 
 
-def _node(node: dict[str, Any]) -> tuple[object, ...]:
-    loaded = ", ".join(m["id"] for m in node["models"] if m["state"] not in ("stopped", "failed"))
-    requests = sum(model["queued"] + model["in_flight"] for model in node["models"])
-    return node["name"], node["state"], node["url"], loaded or "-", requests
+def _device_row(name: str, device: "DeviceStatus") -> list[str]:
+    used = device.used + device.snapshots
+    budget = device.budget or 0
+    filled = min(BAR_WIDTH, round(BAR_WIDTH * used / budget)) if budget else 0
+    bar = "[" + "#" * filled + "." * (BAR_WIDTH - filled) + "]"
+    return [name, bar, format_size(used), format_size(budget) if device.limited else "none"]
 
 
-def _memory(figures: dict[str, Any], width: int = 20) -> tuple[str, str, str]:
-    used, budget = figures["used"] + figures.get("snapshots", 0), figures["budget"]
-    filled = min(width, round(width * used / budget)) if budget else 0
-    bar = "[" + "#" * filled + "." * (width - filled) + "]"
-    return bar, format_size(used), format_size(budget) if figures["limited"] else "none"
+def _models(status: "Status") -> str:
+    text = models_table(status.models)
+    if open_ports := [model.id for model in status.models if model.open_port]:
+        text += f"\nThese answer anyone on their own port: {printable(', '.join(open_ports))}."
+    return text
+
+
+def _nodes(nodes: list["NodeStatus"], *, is_connected: bool) -> str:
+    text = table(("NODE", "STATE", "ADDRESS", "LOADED", "OPEN"), list(map(_node_row, nodes)))
+    if not is_connected:
+        text += "\nNATS is not connected; this is the last that was heard."
+    return text
+
+
+def _node_row(node: "NodeStatus") -> list[object]:
+    loaded = [model.id for model in node.models if model.state not in ("stopped", "failed")]
+    requests = sum(model.queued + model.in_flight for model in node.models)
+    return [node.name, node.state, node.url, ", ".join(loaded) or "-", requests]
+
+
+def _queue(status: "Status") -> str:
+    rows = [
+        (request.id, request.model, format_duration(request.seconds), request.waiting_for)
+        for request in status.queue[:SHOWN_WAITING]
+    ]
+    text = table(("REQUEST", "MODEL", "WAITED", "WAITING FOR"), rows)
+    more = sum(model.queued for model in status.models) - len(rows)
+    if more > 0:
+        text += f"\n... and {more} more"
+    return text
+
+
+def _totals(totals: "Totals") -> list[str]:
+    tokens = f"{totals.tokens_reused} reused, {totals.tokens_evaluated} evaluated"
+    return [
+        f"Requests: {totals.requests}, of which {totals.errors} failed. Loads: {totals.loads}.",
+        f"Prompt tokens: {tokens}. The cache has saved {format_duration(totals.seconds_saved)}.",
+    ]
+
+
+def _snapshots(snapshots: "SnapshotsStatus") -> list[str]:
+    in_ram = snapshots.memory
+    taken = f"{format_size(snapshots.bytes)} of {format_size(snapshots.max_bytes)} on the disk"
+    if in_ram.max_bytes:
+        taken += f" and {format_size(in_ram.bytes)} of {format_size(in_ram.max_bytes)} in RAM"
+    written = format_size(snapshots.bytes_written)
+    lines = [f"Snapshots: {snapshots.count}, taking {taken}. Written to the disk: {written}."]
+    if in_ram.problem:
+        outcome = "Fewer snapshots fit in RAM" if in_ram.max_bytes else "None is kept in RAM"
+        lines.append(f"{outcome}, as {printable(in_ram.problem)}.")
+    if count := snapshots.unusable_count:
+        size = format_size(snapshots.unusable_bytes)
+        lines.append(f"Unusable snapshots: {count}, taking {size}. They are deleted first.")
+    return lines
 
 
 def show_logs(args: Namespace) -> None:

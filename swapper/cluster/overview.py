@@ -1,16 +1,13 @@
 """The cluster, added to this node's status."""
 
-from typing import Any
+from typing import cast
 
-import msgspec
+from msgspec.structs import replace
 
 from swapper.cluster.node import Node
 from swapper.cluster.state import NodeState, Offer
-from swapper.config.types import Config, Model
-from swapper.memory.needs import Need
-from swapper.runtime import describe_stopped
+from swapper.telemetry.status import ModelOnNode, ModelStatus, NodeStatus, State, Status
 
-Json = dict[str, Any]
 # A later release may have more states, which count as `stopped`.
 _WARMTH = {"failed": 0, "stopped": 1, "stopping": 2, "starting": 3, "draining": 4, "ready": 5}
 
@@ -21,36 +18,49 @@ def remote_models(node: Node) -> dict[str, Offer]:
     return dict(sorted(offers, key=lambda pair: _WARMTH.get(pair[1].state, _WARMTH["stopped"])))
 
 
-def with_cluster(status: Json, node: Node) -> Json:
-    states = [(node.reporter.state(), "up")]
+def with_cluster(status: Status, node: Node) -> Status:
+    states = [node.reporter.state()]
+    nodes = [_describe_node(states[0], is_silent=False)]
     for _, member in sorted(node.members.items()):
-        states.append((member.state, "silent" if node.membership.is_silent(member) else "up"))
-    models = {model["id"]: model for model in status["models"]}
+        states.append(member.state)
+        nodes.append(_describe_node(member.state, is_silent=node.membership.is_silent(member)))
+    models = {model.id: model for model in status.models}
     for name, offer in sorted(remote_models(node).items()):
-        models.setdefault(name, _elsewhere(name, offer))
-    for name, model in models.items():
-        model["nodes"] = {s.name: s.models[name].state for s, _ in states if name in s.models}
-    nodes, is_connected = [_describe(*pair) for pair in states], node.membership.is_connected
-    return status | {"models": [*models.values()], "nodes": nodes, "nats_connected": is_connected}
-
-
-def _elsewhere(name: str, offer: Offer) -> Json:
-    blank = msgspec.to_builtins(
-        describe_stopped(Model(id=name, aliases=offer.aliases), Config(), Need())
+        models.setdefault(name, _describe_remote_model(name, offer))
+    return replace(
+        status,
+        models=[_with_nodes(model, states) for model in models.values()],
+        nodes=nodes,
+        nats_connected=node.membership.is_connected,
     )
-    snapshots = {"enabled": True, "reason": ""}
-    said = {"state": offer.state, "context": offer.context, "kind": offer.kind}
-    return dict(blank) | said | {"local": False, "snapshots": snapshots}
 
 
-def _describe(state: NodeState, condition: str) -> Json:
-    return {
-        "name": state.name,
-        "url": state.url,
-        "state": "leaving" if state.leaving else condition,
-        "memory": msgspec.to_builtins(state.memory),
-        "models": [
-            {"id": id, "state": offer.state, "queued": offer.queued, "in_flight": offer.in_flight}
-            for id, offer in state.models.items()
-        ],
-    }
+def _with_nodes(model: ModelStatus, states: list[NodeState]) -> ModelStatus:
+    holders = [state for state in states if model.id in state.models]
+    return replace(model, nodes={state.name: state.models[model.id].state for state in holders})
+
+
+def _describe_remote_model(name: str, offer: Offer) -> ModelStatus:
+    return ModelStatus(
+        id=name,
+        local=False,
+        aliases=list(offer.aliases),
+        state=cast(State, offer.state),
+        context=offer.context,
+        kind=offer.kind,
+    )
+
+
+def _describe_node(state: NodeState, *, is_silent: bool) -> NodeStatus:
+    models = [
+        ModelOnNode(id=name, state=offer.state, queued=offer.queued, in_flight=offer.in_flight)
+        for name, offer in state.models.items()
+    ]
+    node = NodeStatus(
+        name=state.name, url=state.url, state="up", memory=state.memory, models=models
+    )
+    if state.leaving:
+        return replace(node, state="leaving")
+    if is_silent:
+        return replace(node, state="silent")
+    return node

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from swapper.cache.records import Record
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import LOAD_SECONDS, REPLY_SECONDS
-from swapper.cluster.state import BOOT, Memory, NodeState, Offer
+from swapper.cluster.state import BOOT, NodeState, Offer
 from swapper.config.sections import Cluster
 from swapper.runtime import Call, ModelView, Runtime
 
@@ -26,10 +26,15 @@ class Reporter:
         return hashes
 
     def state(self) -> NodeState:
-        view, settings = self._runtime.view, self._settings
-        memory = {device: Memory(*figures) for device, figures in view.memory().items()}
-        models = {name: self.offer(name) for name in self._runtime.config.models}
-        return NodeState(settings.name, settings.advertise, BOOT, view.is_closing, memory, models)
+        view = self._runtime.view
+        return NodeState(
+            name=self._settings.name,
+            url=self._settings.advertise,
+            boot=BOOT,
+            leaving=view.is_closing,
+            memory=view.memory(),
+            models={name: self.offer(name) for name in self._runtime.config.models},
+        )
 
     def offer(self, name: str, without: Call | None = None) -> Offer:
         """`without` is a request whose node is still to be chosen."""

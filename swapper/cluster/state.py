@@ -5,6 +5,8 @@ import secrets
 import msgspec
 from msgspec import Struct
 
+from swapper.telemetry.status import DeviceOnNode
+
 VERSION = 1
 _ON_THE_WIRE = {"hashes": "marks"}
 BOOT = secrets.token_hex(8)
@@ -38,17 +40,12 @@ class Offer(Struct, omit_defaults=True, rename=_ON_THE_WIRE):
         return self.state in ("starting", "ready")
 
 
-class Memory(Struct):
-    budget: int
-    used: int
-
-
 class NodeState(Struct):
     name: str
     url: str
     boot: str = ""  # tells two nodes that were given one name apart
     leaving: bool = False
-    memory: dict[str, Memory] = {}
+    memory: dict[str, DeviceOnNode] = {}
     models: dict[str, Offer] = {}
     version: int = VERSION
 

@@ -5,16 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from swapper.cache.conversations import Conversation
 from swapper.config.sections import ApiKey, Role
 from swapper.config.types import Config
-from swapper.errors import ASK_AN_ADMIN
+from swapper.errors import failure_for_users
 from swapper.runtime import Call
 from swapper.system.clock import Clock
 from swapper.system.hashing import owner_for
+from swapper.telemetry.status import ModelStatus, NodeStatus, SnapshotsStatus, Status
 
 Json = dict[str, Any]
-_FAILED = f"It has failed. {ASK_AN_ADMIN}"
 _WITHHELD = "an admin can see why"
 # From the root, a drive, a home or the working folder, or any that leads to a model's file.
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:[\\/]|\\\\)\S.*|[^:]*[\\/].*\.(gguf|safetensors|bin)")
@@ -49,7 +51,7 @@ class Caller:
         conversation: Conversation | None = None,
         ttl: float | None = None,
     ) -> Call:
-        """The record of one of its requests."""
+        """A new record for a request of this caller."""
         return Call(
             model,
             route,
@@ -66,7 +68,10 @@ class Caller:
         return description if self.is_admin else without_paths(description, model)
 
     def sees_request(self, record: Json) -> Json:
-        return record if self.is_admin else _request_for_user(record)
+        """A finished request's record, as this caller may see it."""
+        if self.is_admin:
+            return record
+        return record | {"reason": _without_details(record["reason"])}
 
     def is_valid_under(self, config: Config) -> bool:
         return self in ([*map(Caller.of, config.api_keys.values())] or [Caller()])
@@ -75,9 +80,9 @@ class Caller:
 NOBODY = Caller(role="user", models=())  # on the routes that need no key
 
 
-def without_reason(model: Json) -> Json:
-    """A reason may name another model, or quote a server's output, and so anybody's text."""
-    return model | {"reason": _FAILED if model["state"] == "failed" else ""}
+def reason_for_user(model: str, state: str) -> str:
+    """A model's true reason may name another model, or quote its output, and so anybody's text."""
+    return failure_for_users(model) if state == "failed" else ""
 
 
 def is_path(text: str) -> bool:
@@ -93,33 +98,40 @@ def without_paths(value: Any, name: str) -> Any:
     return name if isinstance(value, str) and is_path(value) else value
 
 
-def _request_for_user(record: Json) -> Json:
+def status_for_user(status: Status, may_use: Callable[[str], bool]) -> Status:
+    """The status with only the user's own models, and with no path of the machine."""
+    running = [replace(record, reason=_without_details(record.reason)) for record in status.running]
+    shown = replace(
+        status,
+        models=[_model_for_user(model) for model in status.models if may_use(model.id)],
+        unusable={},
+        running=running,
+        snapshots=_snapshots_for_user(status.snapshots),
+        pulls=[],
+    )
+    if status.nodes:
+        return replace(shown, nodes=[_node_for_user(node, may_use) for node in status.nodes])
+    return shown
+
+
+def _without_details(miss_reason: str) -> str:
     """After a colon, the reason for a miss gives details of the machine."""
-    return record | {"reason": record["reason"].partition(": ")[0]}
+    return miss_reason.partition(": ")[0]
 
 
-def _model_for_user(model: Json) -> Json:
-    snapshots = model["snapshots"]
-    return without_reason(model) | {"snapshots": _withholding(snapshots, "reason")}
+def _model_for_user(model: ModelStatus) -> ModelStatus:
+    snapshots = replace(model.snapshots, reason=_withheld(model.snapshots.reason))
+    return replace(model, reason=reason_for_user(model.id, model.state), snapshots=snapshots)
 
 
-def _withholding(described: Json, field: str) -> Json:
-    return described | {field: _WITHHELD} if described[field] else described
+def _snapshots_for_user(snapshots: SnapshotsStatus) -> SnapshotsStatus:
+    in_ram = replace(snapshots.memory, problem=_withheld(snapshots.memory.problem))
+    return replace(snapshots, problem=_withheld(snapshots.problem), memory=in_ram)
 
 
-def status_for_user(status: Json, may_use: Callable[[str], bool]) -> Json:
-    """With its own models only, and with no path of the machine."""
+def _node_for_user(node: NodeStatus, may_use: Callable[[str], bool]) -> NodeStatus:
+    return replace(node, url="", models=[model for model in node.models if may_use(model.id)])
 
-    def own(models: list[Json]) -> list[Json]:
-        return [model for model in models if may_use(model["id"])]
 
-    snapshots = _withholding(status["snapshots"], "problem")
-    shown = {
-        "models": [_model_for_user(model) for model in own(status["models"])],
-        "unusable": {},
-        "running": [_request_for_user(record) for record in status["running"]],
-        "snapshots": snapshots | {"memory": _withholding(snapshots["memory"], "problem")},
-    }
-    if "nodes" in status:
-        shown["nodes"] = [n | {"url": "", "models": own(n["models"])} for n in status["nodes"]]
-    return status | shown
+def _withheld(cause: str) -> str:
+    return _WITHHELD if cause else ""

@@ -1,24 +1,39 @@
 """/metrics. Labels come only from the config and from fixed lists, never from a request."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from swapper.runtime import Runtime
 from swapper.telemetry.events import Event
+from swapper.telemetry.status import ModelStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LOADED = ("ready", "draining")
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_MODEL_GAUGES: list[tuple[str, str, Callable[[ModelStatus], int]]] = [
+    ("queue_depth", "Waiting requests.", lambda model: model.queued),
+    ("requests_in_flight", "Running requests.", lambda model: model.in_flight),
+    ("slots_active", "Busy slots.", lambda model: sum(slot.busy for slot in model.slots)),
+    ("slots_total", "Slots, while it is loaded.", lambda model: len(model.slots)),
+    ("model_loaded", "1 while it can answer.", lambda model: model.state in _LOADED),
+]
+
+
+def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"swapper_{name}", meaning, labels=[label])
+    for subject, value in values.items():
+        family.add_metric([subject], value)
+    return family
 
 
 class Metrics(Collector):
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._registry = runtime, prometheus.CollectorRegistry()
+        self._runtime = runtime
+        self._registry = prometheus.CollectorRegistry()
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._requests = self._counter("requests", "Finished requests.")
         self._errors = self._counter("errors", "Failed and refused requests.", "model code")
@@ -54,7 +69,8 @@ class Metrics(Collector):
         )
 
     def _record(self, event: Event) -> None:
-        data, model = event.data, event.data.get("model", "")
+        data = event.data
+        model = data.get("model", "")
         if data.get("key"):
             self._record_key(data["key"], data)
         if event.kind == "request":
@@ -72,7 +88,7 @@ class Metrics(Collector):
             self._load_time.labels(model).observe(data["load_seconds"])
 
     def _record_key(self, key: str, data: dict[str, Any]) -> None:
-        """From a request or a refusal."""
+        """Count a request or a refusal for its named key."""
         if "model" in data:
             self._key_requests.labels(key, data["model"]).inc()
         if code := data.get("error") or data.get("code"):
@@ -96,28 +112,15 @@ class Metrics(Collector):
                 counter.labels(model).inc(max(0, data[f"tokens_{kind}"]))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = msgspec.to_builtins(self._runtime.status())
-        models, devices = now["models"], now["memory"]
-
-        def gauge(name: str, meaning: str, label: str, values: dict[str, Any]) -> GaugeMetricFamily:
-            family = GaugeMetricFamily(f"swapper_{name}", meaning, labels=[label])
-            for subject, value in values.items():
-                family.add_metric([subject], value)
-            return family
-
-        for name, meaning, read in (
-            ("queue_depth", "Waiting requests.", lambda m: m["queued"]),
-            ("requests_in_flight", "Running requests.", lambda m: m["in_flight"]),
-            ("slots_active", "Busy slots.", lambda m: sum(slot["busy"] for slot in m["slots"])),
-            ("slots_total", "Slots, while it is loaded.", lambda m: len(m["slots"])),
-            ("model_loaded", "1 while it can answer.", lambda m: m["state"] in _LOADED),
-        ):
-            yield gauge(name, meaning, "model", {model["id"]: read(model) for model in models})
-        for name, meaning in ("budget", "What models may take."), ("used", "What they count for."):
-            sizes = {device: figures[name] for device, figures in devices.items()}
-            yield gauge(f"memory_{name}_bytes", meaning, "device", sizes)
-        yield GaugeMetricFamily("swapper_paused", "1 during a pause.", now["paused"])
-        size = now["snapshots"]["bytes"]
-        yield GaugeMetricFamily("swapper_snapshot_bytes", "Snapshots on disk.", size)
-        size = now["snapshots"]["memory"]["bytes"]
-        yield GaugeMetricFamily("swapper_snapshot_memory_bytes", "Snapshots in RAM.", size)
+        status = self._runtime.status()
+        for name, meaning, read in _MODEL_GAUGES:
+            yield _gauge(name, meaning, "model", {model.id: read(model) for model in status.models})
+        budgets = {name: device.budget or 0 for name, device in status.memory.items()}
+        yield _gauge("memory_budget_bytes", "What models may take.", "device", budgets)
+        used = {name: device.used for name, device in status.memory.items()}
+        yield _gauge("memory_used_bytes", "What they count for.", "device", used)
+        yield GaugeMetricFamily("swapper_paused", "1 during a pause.", status.paused)
+        on_disk = status.snapshots.bytes
+        yield GaugeMetricFamily("swapper_snapshot_bytes", "Snapshots on disk.", on_disk)
+        in_ram = status.snapshots.memory.bytes
+        yield GaugeMetricFamily("swapper_snapshot_memory_bytes", "Snapshots in RAM.", in_ram)

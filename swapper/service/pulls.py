@@ -11,6 +11,7 @@ from swapper.errors import CommandError, Refusal
 from swapper.models import mentions, pulled, removal
 from swapper.runtime import Runtime
 from swapper.service.reloading import Reloader
+from swapper.telemetry.status import PullState, PullStatus
 
 if TYPE_CHECKING:
     from swapper.models.pulling import File, Plan
@@ -31,27 +32,36 @@ class Pull:
             raise CommandError("The pull was stopped. What was fetched is kept for the next try.")
         self.done[file.name] = done
 
-    def describe(self) -> dict[str, object]:
-        state = "stopped" if self.is_stopped else "failed" if self.error else "done"
-        return {
-            "name": self.plan.record.name,
-            "state": state if self.ended.is_set() else "running",
-            "bytes": sum(self.done.values()),
-            "total_bytes": sum(file.download.size for file in self.plan.files),
-            "message": (self.ended.is_set() and self.error) or self.plan.reason,
-        }
+    @property
+    def state(self) -> PullState:
+        if not self.ended.is_set():
+            return "running"
+        if self.is_stopped:
+            return "stopped"
+        return "failed" if self.error else "done"
+
+    def describe(self) -> PullStatus:
+        has_error = self.ended.is_set() and self.error
+        return PullStatus(
+            name=self.plan.record.name,
+            state=self.state,
+            bytes=sum(self.done.values()),
+            total_bytes=sum(file.download.size for file in self.plan.files),
+            message=self.error if has_error else self.plan.reason,
+        )
 
 
 class Pulls:
     def __init__(self, runtime: Runtime, reloader: Reloader) -> None:
-        self._runtime, self._reloader = runtime, reloader
+        self._runtime = runtime
+        self._reloader = reloader
         self.running: dict[str, Pull] = {}  # by the model's name
         self.latest: Pull | None = None  # of those that have ended
         self.listeners: list[list[Pull]] = []  # each is given every pull that begins
 
     async def start(self, name: str) -> Pull:
-        """Or join the one that is under way. Raises Refusal."""
-        budget = {device: sizes[0] for device, sizes in self._runtime.view.memory().items()}
+        """Start a pull of the model, or join the one that is under way. Raises Refusal."""
+        budget = {name: device.budget for name, device in self._runtime.view.memory().items()}
 
         def make_plan() -> "Plan":  # its imports would cost every server some memory
             made: Plan = importlib.import_module("swapper.models.pulling").plan(name, budget)
@@ -71,7 +81,8 @@ class Pulls:
         return pull
 
     async def _run(self, pull: Pull) -> None:
-        events, name = self._runtime.events, pull.plan.record.name
+        events = self._runtime.events
+        name = pull.plan.record.name
         events.tell(f"Pulling {name}. {pull.plan.reason}".strip())
         try:
             pull.error = "The pull failed. See swapper's log."
@@ -90,19 +101,18 @@ class Pulls:
             self.latest = self.running.pop(name)
             pull.ended.set()
 
-    def describe(self) -> list[dict[str, object]]:
-        ended = (
-            [self.latest]
-            if self.latest and self.latest.plan.record.name not in self.running
-            else []
-        )
-        return [pull.describe() for pull in (*self.running.values(), *ended)]
+    def describe(self) -> list[PullStatus]:
+        """The pulls that are running, and the last that has ended."""
+        pulls = list(self.running.values())
+        if self.latest and self.latest.plan.record.name not in self.running:
+            pulls.append(self.latest)
+        return [pull.describe() for pull in pulls]
 
     def find(self, name: str) -> Pull | None:
         return next((p for n, p in self.running.items() if name in (n, p.asked)), None)
 
     async def remove(self, name: str) -> str:
-        """Once its replies have finished. Returns its whole name. Raises Refusal."""
+        """Delete a pulled model, and return its whole name. Raises Refusal."""
         config = self._runtime.config
         if pull := self.find(name):
             pull.is_stopped = True

@@ -1,13 +1,17 @@
 """The status, as /api/status gives it. The API, the metrics and the command line share it.
 
-Sizes are in bytes, durations in seconds, and times are Unix times.
+Sizes are in bytes, durations in seconds, and times are Unix times. A field that is UNSET is left
+out of the JSON, and `cli/client.py` must know its name.
 """
 
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from swapper.config.sections import Role
+
 State = Literal["stopped", "starting", "ready", "draining", "parked", "stopping", "failed"]
+PullState = Literal["running", "done", "stopped", "failed"]
 
 
 class DeviceStatus(Struct, frozen=True, kw_only=True):
@@ -66,7 +70,7 @@ class WaitingRequest(Struct, frozen=True, kw_only=True):
 
 
 class Stages(Struct, frozen=True, kw_only=True):
-    """How long a request has spent on each."""
+    """How long a request has spent in each of its stages."""
 
     queue: float
     load: float
@@ -101,7 +105,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
 
 
 class Totals(Struct, frozen=True, kw_only=True):
-    """Since swapper's start."""
+    """What has been counted since swapper's start."""
 
     requests: int = 0
     errors: int = 0
@@ -132,6 +136,48 @@ class SnapshotsStatus(Struct, frozen=True, kw_only=True):
     memory: RamTierStatus
 
 
+class ModelOnNode(Struct, frozen=True, kw_only=True):
+    id: str
+    state: str
+    queued: int
+    in_flight: int
+
+
+class DeviceOnNode(Struct, frozen=True, kw_only=True):
+    budget: int
+    used: int
+
+
+class NodeStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    url: str
+    state: Literal["up", "silent", "leaving"]
+    memory: dict[str, DeviceOnNode]
+    models: list[ModelOnNode]
+
+
+class KeyStatus(Struct, frozen=True, kw_only=True):
+    """The API key with which the status was asked for."""
+
+    name: str | None = None
+    role: Role = "admin"
+
+
+class PullStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    state: PullState
+    bytes: int
+    total_bytes: int
+    message: str
+
+
+class CloudStatus(Struct, frozen=True, kw_only=True):
+    """Tells Ollama's clients that there are no cloud models."""
+
+    disabled: bool = True
+    source: str = "config"
+
+
 class Status(Struct, frozen=True, kw_only=True):
     version: str
     node: str
@@ -145,6 +191,20 @@ class Status(Struct, frozen=True, kw_only=True):
     running: list[RequestRecord]
     totals: Totals
     snapshots: SnapshotsStatus
+    # The layers above the runtime fill in the rest.
+    nodes: list[NodeStatus] | UnsetType = UNSET  # in a cluster
+    nats_connected: bool | UnsetType = UNSET  # in a cluster
+    key: KeyStatus = KeyStatus()
+    pulls: list[PullStatus] = []
+    cloud: CloudStatus | UnsetType = UNSET  # only in /api/status, which is a route of Ollama's too
+
+
+class PauseStatus(Struct, frozen=True, kw_only=True):
+    """The reply to /api/pause and /api/resume."""
+
+    paused: bool
+    paused_until: float | None
+    warning: str
 
 
 class Session(Struct, frozen=True, kw_only=True):

@@ -11,12 +11,12 @@ from swapper.api.context import context_of, find_model, runtime_of
 from swapper.api.dialects import json_response
 from swapper.api.guards.limits import read_json
 from swapper.api.guards.roles import caller_of, open_to
-from swapper.api.routes.ollama_listing import CLOUD
 from swapper.config.problems import ConfigError
 from swapper.config.units import parse_duration
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
 from swapper.errors import Refusal, shutting_down
+from swapper.telemetry.status import CloudStatus
 
 LONGEST_PAUSE = 365 * 86400
 
@@ -43,9 +43,8 @@ async def health(request: Request) -> Response:
 async def get_status(request: Request) -> Response:
     await context_of(request).reloader.look_for_models(max_age=2)
     await runtime_of(request).view.refresh(max_age=1, disk=True)
-    return json_response(
-        context_of(request).status(caller_of(request)) | {"cloud": CLOUD}
-    )  # for Ollama's clients
+    status = context_of(request).status(caller_of(request))
+    return json_response(msgspec.structs.replace(status, cloud=CloudStatus()))
 
 
 async def get_plan(request: Request) -> Response:
@@ -59,7 +58,8 @@ async def get_plan(request: Request) -> Response:
 
 
 async def load_model(request: Request) -> Response:
-    runtime, model = runtime_of(request), await find_model(request, request.path_params["name"])
+    runtime = runtime_of(request)
+    model = await find_model(request, request.path_params["name"])
     if (data := await request.body()).strip():
         try:
             asked = msgspec.json.decode(data, type=_Resize)
@@ -70,9 +70,7 @@ async def load_model(request: Request) -> Response:
         await runtime.commands.resize(model, size, reset=asked.reset)
     else:
         await runtime.commands.load(model)
-    return json_response(
-        next(m for m in msgspec.to_builtins(runtime.status())["models"] if m["id"] == model.id)
-    )
+    return json_response(next(found for found in runtime.status().models if found.id == model.id))
 
 
 async def unload_model(request: Request) -> Response:
@@ -101,7 +99,7 @@ async def resume(request: Request) -> Response:
 
 
 def _pause_state(request: Request, warning: str) -> Response:
-    return json_response({**runtime_of(request).view.pause(), "warning": warning})
+    return json_response(runtime_of(request).view.describe_pause(warning))
 
 
 async def reload(request: Request) -> Response:
@@ -114,7 +112,9 @@ async def reload(request: Request) -> Response:
 
 async def set_slot_tags(request: Request) -> Response:
     """PUT replaces a slot's tags until swapper restarts; DELETE goes back to the config's."""
-    runtime, slot, tags = runtime_of(request), request.path_params["slot"], None
+    runtime = runtime_of(request)
+    slot = request.path_params["slot"]
+    tags = None
     model = await find_model(request, request.path_params["name"])
     if request.method == "PUT":
         tags = (await read_json(request)).get("tags")

@@ -20,7 +20,7 @@ from swapper.api.routes.passthrough import pass_by_query
 from swapper.cluster.state import BOOT
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
-from swapper.service.callers import Caller, without_reason
+from swapper.service.callers import Caller, reason_for_user
 from swapper.telemetry.events import Event
 
 FILES = {path.name: path for path in Path(__file__).with_name("ui").iterdir()}
@@ -64,7 +64,9 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
     changes = [change for change in activity.changes if change["at"] > seen.until]
     if not caller.is_admin:
         changes = [
-            without_reason(c) for c in changes if context.names.may_reach(caller, c["model"])
+            change | {"reason": reason_for_user(change["model"], change["state"])}
+            for change in changes
+            if context.names.may_reach(caller, change["model"])
         ]
     count = activity.totals["requests"]
     requests = activity.requests(caller.only_owner, max(0, count - seen.requests))

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 
-import msgspec
 from anyio.to_thread import run_sync
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -23,10 +22,10 @@ from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.base import About
 from swapper.system.devices import HOST
+from swapper.telemetry.status import CloudStatus, ModelStatus
 
 API_VERSION = "0.24.0"  # the Ollama that it is tested against; some clients refuse a low one
 FOREVER = 100 * 365 * 86400  # as the `ollama` command shows it
-CLOUD = {"disabled": True, "source": "config"}
 _THINKS = re.compile(r"enable_thinking|reasoning_effort|reasoning_content|<think>|\[THINK\]")
 
 
@@ -83,25 +82,28 @@ async def tags(request: Request) -> Response:
 
 @open_to("user")
 async def loaded(request: Request) -> Response:
-    context, models = context_of(request), []
-    for status in msgspec.to_builtins(context.runtime.status())["models"]:
-        is_own = context.names.may_reach(caller_of(request), status["id"])
-        if is_own and status["state"] in ("ready", "draining"):
-            name, memory = status["id"], status["memory"]
-            expires = context.runtime.clock.wall() + min(
-                FOREVER, context.runtime.view.model(name).stays_for
-            )
-            on_gpus = sum(size for device, size in memory.items() if device != HOST)
-            _, about = await _model_behind(context, name)
-            # The `ollama` command shows their ratio as the share that runs on the GPU.
-            is_all_on_gpus = on_gpus >= about.size > 0
-            sizes = {
-                "size": on_gpus if is_all_on_gpus else sum(memory.values()),
-                "size_vram": on_gpus,
-            }
-            facts = {"expires_at": timestamp(expires), "context_length": status["context"] or 0}
-            models.append(_entry(name, about) | sizes | facts)
+    context = context_of(request)
+    models = []
+    for model in context.runtime.status().models:
+        is_own = context.names.may_reach(caller_of(request), model.id)
+        if is_own and model.state in ("ready", "draining"):
+            models.append(await _loaded_entry(context, model))
     return json_response({"models": models})
+
+
+async def _loaded_entry(context: Context, model: ModelStatus) -> Json:
+    stays_for = min(FOREVER, context.runtime.view.model(model.id).stays_for)
+    expires = context.runtime.clock.wall() + stays_for
+    on_gpus = sum(size for device, size in model.memory.items() if device != HOST)
+    _, about = await _model_behind(context, model.id)
+    # The `ollama` command shows the ratio of the two sizes as the share that runs on the GPU.
+    is_all_on_gpus = on_gpus >= about.size > 0
+    return _entry(model.id, about) | {
+        "size": on_gpus if is_all_on_gpus else sum(model.memory.values()),
+        "size_vram": on_gpus,
+        "expires_at": timestamp(expires),
+        "context_length": model.context or 0,
+    }
 
 
 @open_to("user")
@@ -156,7 +158,7 @@ async def version(request: Request) -> Response:
 
 @open_to("user")
 async def status(request: Request) -> Response:
-    return json_response({"cloud": CLOUD})
+    return json_response({"cloud": CloudStatus()})
 
 
 routes = [

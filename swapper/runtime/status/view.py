@@ -19,6 +19,7 @@ from swapper.runtime.services import Services
 from swapper.runtime.status import explain
 from swapper.scheduling.scheduler import Scheduler
 from swapper.system.devices import Memory
+from swapper.telemetry.status import DeviceOnNode, PauseStatus
 
 
 class ModelView:
@@ -138,10 +139,10 @@ class View:
     def is_paused(self) -> bool:
         return self._pauses.current is not None
 
-    def pause(self) -> dict[str, Any]:
-        """The fields of the status that tell of a pause."""
+    def describe_pause(self, warning: str) -> PauseStatus:
         pause = self._pauses.in_force()
-        return {"paused": pause is not None, "paused_until": pause.until if pause else None}
+        until = pause.until if pause else None
+        return PauseStatus(paused=pause is not None, paused_until=until, warning=warning)
 
     def processes(self) -> list[tuple[Model, int, str]]:
         """Of each that isn't parked: its model as it was started, its port and its phase."""
@@ -153,12 +154,15 @@ class View:
                 found.append((process.model, process.port, phase))
         return found
 
-    def memory(self) -> dict[str, tuple[int, int]]:
+    def memory(self) -> dict[str, DeviceOnNode]:
         """By device: what models may take, and what they count for now."""
         accountant = self._services.accountant
         used = self._scheduler.used()
         budget = accountant.budget or accountant.capacity
-        return {device: (size, used.get(device, 0)) for device, size in budget.items()}
+        return {
+            device: DeviceOnNode(budget=size, used=used.get(device, 0))
+            for device, size in budget.items()
+        }
 
     async def refresh(self, max_age: float, *, disk: bool = False) -> None:
         """Look again at what other programs have done to the devices, and perhaps to the disk."""

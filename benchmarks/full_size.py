@@ -2,7 +2,6 @@
 
 import contextlib
 import resource
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -22,8 +21,11 @@ from tests.support.texts import prose
 
 MIB = 1 << 20
 RAM = Path("/dev/shm")
-RELEASE, BY_HAND, ROUTER = "first release", "by hand", "router mode"
-TURNS, SETTLING = 20, 3
+BY_HAND = "by hand"
+ROUTER = "router mode"
+TURNS = 20
+SETTLING = 3  # seconds
+MOST_WRITTEN = 100  # MiB in those turns, which is a tenth of one snapshot
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,9 @@ class Floor:
 
 
 @contextlib.contextmanager
-def _swapper(setting: Setting, folder: Path, env: dict[str, str], **config) -> Iterator[Swapper]:
+def _swapper(setting: Setting, folder: Path, **config) -> Iterator[Swapper]:
     models = {name: llama(path, setting.flags) for name, path in setting.files.items()}
-    with contextlib.closing(Swapper(folder, {"models": models, **config}, env=env)) as server:
+    with contextlib.closing(Swapper(folder, {"models": models, **config})) as server:
         server.http.timeout = contenders.LONGEST_REPLY
         yield server
 
@@ -111,14 +113,11 @@ class Run:
             for parent in (ROOT / ".local", RAM)
         )
         (ram / "floor").mkdir()
-        release = min((ROOT / "tests/releases").glob("*.tar.xz"))
-        subprocess.run(["tar", "xf", release, "-C", disk], check=True)
         config = {"snapshots": {"memory": setting.tier, "memoryDir": str(ram)}, "logLevel": "debug"}
-        self.setting, self.floor = setting, Floor(setting, ram / "floor")
+        self.setting = setting
+        self.floor = Floor(setting, ram / "floor")
         stack.callback(self.floor.close)
-        self.ours = stack.enter_context(_swapper(setting, disk / "now", {}, **config))
-        old = _swapper(setting, disk / "release", {"PYTHONPATH": str(disk)})
-        self.servers = {"swapper": self.ours, RELEASE: stack.enter_context(old)}
+        self.ours = stack.enter_context(_swapper(setting, disk / "swapper", **config))
         self.tier_sizes = stack.enter_context(sampling(lambda: ram_taken(ram), 0.02))
         self.chats = defaultdict(list)
 
@@ -132,7 +131,8 @@ class Run:
         if name == BY_HAND:
             self.floor.swap_to(model)
         swapped = time.perf_counter() - began
-        reply = timed(self.servers.get(name, self.floor.server), model, chat, max_tokens=2)
+        server = self.floor.server if name == BY_HAND else self.ours
+        reply = timed(server, model, chat, max_tokens=2)
         chat.append(assistant(reply.text))
         return swapped + reply.first_token, reply
 
@@ -142,7 +142,7 @@ class Run:
         if name == BY_HAND:
             self.floor.save()
             self.floor.tidy()
-        elif name == "swapper":
+        else:
             self.wait_for_save()
         time.sleep(SETTLING)
 
@@ -157,8 +157,10 @@ def _evaluated_in_full(reply: Timed, setting: Setting) -> bool:
 
 def measure(setting: Setting, repeats: int) -> Iterator[Result]:
     first, second = setting.files
-    rested, at_once, written = defaultdict(list), defaultdict(list), {}
-    memory, misses = [], dict.fromkeys((BY_HAND, "swapper", RELEASE), 0)
+    rested = defaultdict(list)
+    at_once = defaultdict(list)
+    memory = []
+    misses = dict.fromkeys((BY_HAND, "swapper"), 0)
     with contextlib.ExitStack() as stack:
         run = Run(setting, stack)
         names = list(misses)
@@ -172,11 +174,9 @@ def measure(setting: Setting, repeats: int) -> Iterator[Result]:
                 run.rest(name)
             memory.append(psutil.Process(run.ours.process.pid).memory_info().rss / MIB)
             if 2 * (number + 1) == TURNS:
-                written = {name: [_written(server)] for name, server in run.servers.items()}
-                at_end = {RELEASE: [_written_by_its_end(run.servers[RELEASE])]}
-                names.remove(RELEASE)
+                written = {"swapper": [_written(run.ours)]}
         cached = _cached(run, second, repeats)
-        at_end["swapper"] = [_written_by_its_end(run.ours)]
+        at_end = {"swapper": [_written_by_its_end(run.ours)]}
         run.ours.start()
         run.ours.http.timeout = contenders.LONGEST_REPLY
         replies = [run.ask("swapper", model)[1] for model in setting.files]
@@ -190,8 +190,8 @@ def measure(setting: Setting, repeats: int) -> Iterator[Result]:
     yield Result(f"{title}: first token after a swap", "s", at_once, floor, headline=True)
     yield Result(f"{title}: the same when the old model has been idle", "s", rested, floor)
     yield Result(f"{title}: first token of a cached request", "ms", cached, floor)
-    tenth = [Target("swapper", RELEASE, 0.1)]
-    yield Result(f"{title}: written to the disk in {TURNS} turns", "MiB", written, tenth)
+    little = [Target("swapper", None, MOST_WRITTEN)]
+    yield Result(f"{title}: written to the disk in {TURNS} turns", "MiB", written, little)
     yield Result(f"{title}: written in all, with the shutdown", "MiB", at_end)
     counts = {name: [count] for name, count in misses.items()} | {"swapper, restarted": [lost]}
     none = [Target("swapper", None, 0), Target("swapper, restarted", None, 0)]

@@ -1,7 +1,6 @@
 """This node's copy of the cluster's ledger, and forgetting what it has missed."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -26,7 +25,7 @@ class Forgetting:
         self._done: Ledger = {}  # the notes that this node has carried out
         self._due: Ledger = {}
         self._heard: Ledger = {}
-        self._unsure_before = time.time()  # until it has heard the ledger
+        self._unsure_before = runtime.clock.wall()  # until it has heard the ledger
         self._listeners: list[Callable[[ToForget], None]] = []
         self._storing = anyio.Lock()
         with contextlib.suppress(OSError, ValueError):  # then it carries every note out again

@@ -3,8 +3,6 @@
 import contextlib
 import logging
 import ssl
-import time
-from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -18,8 +16,10 @@ from nats.js.kv import KeyValue
 from swapper.cluster import state
 from swapper.cluster.ledger_bucket import LedgerBucket
 from swapper.cluster.node_auth import NodeAuth
+from swapper.cluster.reporting import Reporter
 from swapper.cluster.state import BOOT, FORGOTTEN_AFTER, HEARTBEAT, SILENT_AFTER, Member, NodeState
 from swapper.config.sections import Cluster
+from swapper.system.clock import Clock
 from swapper.system.hashing import digest
 from swapper.telemetry.events import Events
 
@@ -32,21 +32,27 @@ TIMEOUT = 3
 class Membership:
     def __init__(
         self,
+        *,
         settings: Cluster,
         auth: NodeAuth,
         events: Events,
-        own_state: Callable[[], NodeState],
+        clock: Clock,
+        reporter: Reporter,
         ledger: LedgerBucket,
     ) -> None:
         self._ledger = ledger
-        self._settings, self._auth, self._events = settings, auth, events
-        self._own_state, self._key = own_state, digest(settings.name)
+        self._settings = settings
+        self._auth = auth
+        self._events = events
+        self._clock = clock
+        self._reporter = reporter
+        self._key = digest(settings.name)
         self.members: dict[str, Member] = {}  # by key; not this node
         self.is_connected = False
         self.has_tried = anyio.Event()
         # A watcher is told nothing when a key expires, so members are aged here: against this
         # node's own last report coming back, which stands still while NATS is down.
-        self._echo_at = time.monotonic()
+        self._echo_at = clock.now()
         self._changed = anyio.Event()
         self._bucket: KeyValue | None = None
         self._warned: set[str] = set()
@@ -59,7 +65,8 @@ class Membership:
         self._changed.set()
 
     async def leave(self) -> None:
-        bucket, self._bucket = self._bucket, None
+        bucket = self._bucket
+        self._bucket = None
         with anyio.move_on_after(1), contextlib.suppress(nats.errors.Error):
             if bucket:
                 await bucket.delete(self._key)
@@ -116,13 +123,14 @@ class Membership:
             return await jetstream.key_value(self._settings.bucket)
         except BucketNotFoundError:
             new = api.KeyValueConfig(self._settings.bucket, replicas=self._settings.replicas)
-            new.ttl, new.storage = KEY_LIFETIME, api.StorageType.MEMORY
+            new.ttl = KEY_LIFETIME
+            new.storage = api.StorageType.MEMORY
             return await jetstream.create_key_value(new)
 
     async def _keep_reporting(self) -> None:
         while self._bucket:
             self._changed = anyio.Event()
-            report = self._auth.seal(b"state", state.encode(self._own_state()))
+            report = self._auth.seal(b"state", state.encode(self._reporter.state()))
             await self._bucket.put(self._key, report)
             pause = PAUSE_PER_NODE * (len(self.members) + 1)
             await anyio.sleep(pause)
@@ -145,14 +153,16 @@ class Membership:
                 self._warn_once(entry.key, f"A node in the NATS bucket is ignored, as {error}.")
 
     def _hear(self, key: str, heard: NodeState) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         if key != digest(heard.name):
             raise ValueError("it stands under another node's key")
         if key != self._key:
             if key not in self.members:
                 self._events.tell(f'Node "{heard.name}" has joined, at {heard.url}.')
             known = self.members.setdefault(key, Member(heard, now, {}))
-            known.state, known.heard_at, known.sent = heard, now, {}
+            known.state = heard
+            known.heard_at = now
+            known.sent = {}
             return
         if self.is_connected and heard.boot != BOOT:
             message = f'Another node is called "{heard.name}" too. Change cluster.name.'

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from fnmatch import fnmatchcase
@@ -23,10 +22,16 @@ from swapper.cluster.state import HEARTBEAT, SILENT_AFTER, Forgotten, Member, Sn
 from swapper.config.sections import Cluster
 from swapper.config.types import is_pattern
 from swapper.runtime import Call, Runtime
+from swapper.service.callers import Caller
+from swapper.telemetry.events import Event
 
-CONNECT_TIMEOUT, READ_TIMEOUT, FORGET_TIMEOUT = 2, 30, 60
-HANDED_OVER, HANDOVER_TIMEOUT = 64, 45  # conversations of each model; seconds
-SNAPSHOT_PATH, HANDOVER_PATH = "/api/cluster/snapshot", "/api/cluster/handover"
+CONNECT_TIMEOUT = 2
+READ_TIMEOUT = 30
+FORGET_TIMEOUT = 60
+HANDOVER_TIMEOUT = 45
+HANDED_OVER = 64  # conversations of each model
+SNAPSHOT_PATH = "/api/cluster/snapshot"
+HANDOVER_PATH = "/api/cluster/handover"
 SESSIONS_PATH = "/api/sessions"
 
 
@@ -36,17 +41,26 @@ class Node:
         from swapper.cluster.ledger_bucket import LedgerBucket
         from swapper.cluster.membership import Membership
 
-        self.runtime, self.name = runtime, settings.name
-        self.auth = NodeAuth(settings.secret, settings.name)
+        self.runtime = runtime
+        self.name = settings.name
+        self.auth = NodeAuth(settings.secret, settings.name, runtime.clock)
         self._hasher = PrefixHasher(settings.secret)
         self.reporter = Reporter(runtime, settings, self._hasher)
         self.forgetting = Forgetting(runtime, settings, self._hasher)
         self._ledger = LedgerBucket(settings, self.auth, runtime.events, self.forgetting)
         self.membership = Membership(
-            settings, self.auth, runtime.events, self.reporter.state, self._ledger
+            settings=settings,
+            auth=self.auth,
+            events=runtime.events,
+            clock=runtime.clock,
+            reporter=self.reporter,
+            ledger=self._ledger,
         )
-        report = self.membership.report_soon
-        runtime.events.listen(lambda event: None if event.kind == "output" else report())
+        runtime.events.listen(self._report_change)
+
+    def _report_change(self, event: Event) -> None:
+        if event.kind != "output":
+            self.membership.report_soon()
 
     @property
     def members(self) -> dict[str, Member]:
@@ -65,14 +79,15 @@ class Node:
     def routing_request(self, call: Call) -> RoutingRequest:
         if (asks := call.conversation) is None:
             return RoutingRequest(key=random.getrandbits(48))
-        text, owner = asks.prompt.text, call.owner
+        text = asks.prompt.text
+        owner = call.owner
         session = self._hasher.name(owner, asks.session) if asks.session else None
         key = session or self._hasher.name(owner, text[: asks.prompt.opening_end])
         hashes = self._hasher.asked(owner, text) if asks.use_cache else ()
         return RoutingRequest(len(text), hashes, session, asks.tag or "", key)
 
     def others(self, model: str, tag: str = "") -> list[Candidate]:
-        now = time.monotonic()
+        now = self.runtime.clock.now()
         # A report that crossed a request on its way has reset `sent`, and doesn't count it either.
         calls = self.runtime.view.calls
         forwarded = Counter(c.progress.node for c in calls if (c.model, c.tag) == (model, tag))
@@ -102,7 +117,7 @@ class Node:
         misses = 0
         while misses < 2:
             await anyio.sleep(HEARTBEAT)
-            is_heard = time.monotonic() - member.heard_at < 2 * HEARTBEAT
+            is_heard = self.runtime.clock.now() - member.heard_at < 2 * HEARTBEAT
             is_there = is_heard or await self.runtime.machine.status_of(
                 f"{member.state.url}/health", CONNECT_TIMEOUT
             )
@@ -138,22 +153,22 @@ class Node:
         sessions = self.runtime.sessions
         query.identity = self.runtime.view.model(query.model).identity
         with contextlib.suppress(httpx.HTTPError, OSError, ValueError, KeyError):
-            async with self._asking(
-                NodeToken(query.holder, SNAPSHOT_PATH), "POST", msgspec.json.encode(query)
-            ) as answer:
+            token = self.auth.token(query.holder, SNAPSHOT_PATH, Caller())
+            async with self._asking(token, "POST", msgspec.json.encode(query)) as answer:
                 if answer.status_code == 200:
                     return await sessions.import_snapshot(
                         query.model, answer.aiter_raw(), self.forgetting.is_forgotten
                     )
         return False
 
-    async def forget(self, owner: str, role: str, name: str | None) -> list[Forgotten]:
-        """On each other node, by the route that a released one has too."""
-        path, replies = SESSIONS_PATH + ("" if name is None else f"/{name}"), []
+    async def forget(self, key: Caller, name: str | None) -> list[Forgotten]:
+        """Have each other node forget one conversation of the key, or all of them."""
+        path = SESSIONS_PATH if name is None else f"{SESSIONS_PATH}/{name}"
+        replies = []
 
         async def ask(node: str) -> None:
             try:
-                token = NodeToken(node, path, owner, role=role)
+                token = self.auth.token(node, path, Caller(owner=key.owner, role=key.role))
                 async with self._asking(token, "DELETE", b"", FORGET_TIMEOUT) as answer:
                     data = await answer.aread()
                 if answer.status_code == 200:
@@ -161,7 +176,8 @@ class Node:
                 elif answer.status_code != 404:
                     raise ValueError(f"it answered {answer.status_code}; see its log")
             except (httpx.HTTPError, ValueError, KeyError) as error:
-                replies.append(Forgotten(failure=f'"{node}" ({str(error) or "no answer"})'))
+                failure = f'"{node}" ({str(error) or "no answer"})'
+                replies.append(Forgotten(ids=frozenset(), failure=failure))
 
         async with anyio.create_task_group() as tasks:
             for node in self.members:
@@ -169,7 +185,7 @@ class Node:
         return replies
 
     async def note_forgetting(self, owners: set[str], name: str | None, at: float) -> None:
-        """For the nodes that are away, and for those that didn't answer."""
+        """Leave a note for the nodes that are away, and for those that didn't answer."""
         await self.forgetting.note(owners, name, at)
         await self._ledger.share()
 
@@ -177,7 +193,8 @@ class Node:
     async def _asking(
         self, given: NodeToken, method: str, body: bytes, timeout: float = READ_TIMEOUT
     ) -> AsyncIterator[httpx.Response]:
-        member, path = self.members[given.to], quote(given.path).replace(".", "%2E")
+        member = self.members[given.to]
+        path = quote(given.path).replace(".", "%2E")
         request = httpx.Request(
             method,
             member.state.url + path,
@@ -188,7 +205,7 @@ class Node:
         try:
             answer = await self.runtime.machine.send(request)
         except httpx.HTTPError:
-            member.failed_at = time.monotonic()
+            member.failed_at = self.runtime.clock.now()
             raise
         async with contextlib.aclosing(answer):
             if answer.headers.get(node_auth.HEADER) != self.auth.receipt(given):
@@ -217,8 +234,7 @@ class Node:
         heir = max(heirs, key=lambda c: (c.offer.is_loaded, routing.affinity(hashes[0], c.node)))
         with contextlib.suppress(httpx.HTTPError, ValueError, KeyError):
             query = SnapshotQuery(model, hashes, holder=self.name)
-            async with self._asking(
-                NodeToken(heir.node, HANDOVER_PATH), "POST", msgspec.json.encode(query)
-            ) as answer:
+            token = self.auth.token(heir.node, HANDOVER_PATH, Caller())
+            async with self._asking(token, "POST", msgspec.json.encode(query)) as answer:
                 return answer.status_code == 200
         return False

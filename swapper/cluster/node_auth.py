@@ -4,43 +4,46 @@ import base64
 import hashlib
 import hmac
 import secrets
-import time
 from collections.abc import Iterable
 
 import msgspec
-from msgspec import UNSET, UnsetType
 
 from swapper.cluster.state import VERSION
+from swapper.config.sections import Role
+from swapper.service.callers import Caller
+from swapper.system.clock import Clock
 
 HEADER = "x-swapper-cluster"
 CLOCK_TOLERANCE = 300
 _MAC_SIZE = 32
 
 
-class NodeToken(msgspec.Struct, frozen=True):
-    """Good for one request to one node."""
+class NodeToken(msgspec.Struct, frozen=True, kw_only=True):
+    """What a node signs for a request. It is good for that one request to that one node."""
 
     to: str
     path: str
-    owner: str = ""  # the digest of the client's API key, which the entry node has checked
-    model: str = ""
-    at: float = msgspec.field(default_factory=time.time)
-    nonce: str = msgspec.field(default_factory=lambda: secrets.token_hex(12))
-    version: int = VERSION
-    # The first release sends none of these, and passes over them.
-    key_name: str | UnsetType = UNSET
-    role: str | UnsetType = UNSET
-    content: str | UnsetType = UNSET  # a digest of the method, query and body
+    # The client's API key, which the entry node has checked.
+    owner: str  # its digest
+    key_name: str
+    role: Role
+    model: str  # empty unless it asks a model
+    content: str  # a digest of the method, query and body, which `NodeAuth.sign` fills in
+    at: float
+    nonce: str
+    version: int
 
 
 def content_hasher(method: str, query: bytes) -> "hashlib._Hash":
-    """Feed it the body."""
+    """The hash of a request's content, to which its body must still be added."""
     return hashlib.sha256(b"%s %s\n" % (method.encode(), query))
 
 
 class NodeAuth:
-    def __init__(self, secret: str, node: str) -> None:
-        self._secret, self._node = secret.encode(), node
+    def __init__(self, secret: str, node: str, clock: Clock) -> None:
+        self._secret = secret.encode()
+        self._node = node
+        self._clock = clock
         self._seen: dict[str, float] = {}  # nonces, oldest first
 
     def seal(self, purpose: bytes, data: bytes) -> bytes:
@@ -52,19 +55,34 @@ class NodeAuth:
             raise ValueError("its cluster.secret differs")
         return sealed[_MAC_SIZE:]
 
-    def header(self, given: NodeToken) -> str:
-        return base64.b64encode(self.seal(b"pass", msgspec.json.encode(given))).decode()
+    def token(self, to: str, path: str, caller: Caller, model: str = "") -> NodeToken:
+        """A new token for a request that this node makes for the caller."""
+        return NodeToken(
+            to=to,
+            path=path,
+            owner=caller.owner,
+            key_name=caller.name,
+            role=caller.role,
+            model=model,
+            content="",
+            at=self._clock.wall(),
+            nonce=secrets.token_hex(12),
+            version=VERSION,
+        )
 
     def sign(self, given: NodeToken, method: str, query: bytes, body: Iterable[bytes]) -> str:
+        """The value of the request's `HEADER`."""
         hasher = content_hasher(method, query)
         for chunk in body:
             hasher.update(chunk)
-        return self.header(msgspec.structs.replace(given, content=hasher.hexdigest()))
+        whole = msgspec.structs.replace(given, content=hasher.hexdigest())
+        return base64.b64encode(self.seal(b"pass", msgspec.json.encode(whole))).decode()
 
     def accept(self, header: str, path: str) -> NodeToken:
-        """Raises ValueError."""
+        """The token in a request's `HEADER`, with its content unchecked. Raises ValueError."""
         given = msgspec.json.decode(self.unseal(b"pass", base64.b64decode(header)), type=NodeToken)
-        if abs((now := time.time()) - given.at) > CLOCK_TOLERANCE:
+        now = self._clock.wall()
+        if abs(now - given.at) > CLOCK_TOLERANCE:
             raise ValueError("the two clocks are over five minutes apart")
         while self._seen and next(iter(self._seen.values())) < now - 2 * CLOCK_TOLERANCE:
             del self._seen[next(iter(self._seen))]

@@ -8,8 +8,9 @@ from swapper.cluster.node import Node
 from swapper.cluster.state import NodeState, Offer
 from swapper.telemetry.status import ModelOnNode, ModelStatus, NodeStatus, State, Status
 
-# A later release may have more states, which count as `stopped`.
-_WARMTH = {"failed": 0, "stopped": 1, "stopping": 2, "starting": 3, "draining": 4, "ready": 5}
+# From the coldest. A later release may have more states, which count as `stopped`.
+_STATES = ("failed", "stopped", "parked", "stopping", "starting", "draining", "ready")
+_WARMTH = {state: warmth for warmth, state in enumerate(_STATES)}
 
 
 def remote_models(node: Node) -> dict[str, Offer]:

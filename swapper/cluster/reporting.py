@@ -15,7 +15,9 @@ from swapper.runtime import Call, ModelView, Runtime
 
 class Reporter:
     def __init__(self, runtime: Runtime, settings: Cluster, hasher: PrefixHasher) -> None:
-        self._runtime, self._settings, self._hasher = runtime, settings, hasher
+        self._runtime = runtime
+        self._settings = settings
+        self._hasher = hasher
         self._hashes_by_record = WeakKeyDictionary[Record, list[int]]()  # so it keeps no text
 
     def hashes_of(self, record: Record) -> list[int]:
@@ -38,14 +40,16 @@ class Reporter:
 
     def offer(self, name: str, without: Call | None = None) -> Offer:
         """`without` is a request whose node is still to be chosen."""
-        runtime, model = self._runtime, self._runtime.view.model(name)
+        runtime = self._runtime
+        model = runtime.view.model(name)
         calls = [c for c in runtime.view.calls if c.model == name] if model.open_calls else []
         calls = [call for call in calls if not call.progress.node and call is not without]
-        victims, tags = model.would_evict(), model.tags_by_slot()
+        victims = model.would_evict()
+        tags = model.tags_by_slot()
         return Offer(
             aliases=runtime.config.models[name].aliases,
             unlisted=runtime.config.models[name].unlisted,
-            state=model.state.replace("parked", "stopped"),  # which version 1 doesn't have
+            state=model.state,
             queued=sum(not call.is_running for call in calls),
             in_flight=sum(call.is_running for call in calls),
             slots={"": tags.count(frozenset()) or len(tags), **Counter(itertools.chain(*tags))},

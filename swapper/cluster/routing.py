@@ -125,7 +125,8 @@ def _wait(candidate: Candidate, tag: str, typical: Offer) -> float:
     load = offer.load_seconds or typical.load_seconds or 0
     if offer.state == "ready":
         return queue
-    is_about_to_start = offer.state == "stopped" and backlog and not offer.eviction_seconds
+    is_at_rest = offer.state in ("stopped", "parked")
+    is_about_to_start = is_at_rest and backlog and not offer.eviction_seconds
     if offer.state == "starting" or is_about_to_start:
         return queue + load / 2
     return queue + load * (2 if offer.state == "draining" else 1) + offer.eviction_seconds

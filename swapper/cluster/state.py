@@ -7,13 +7,14 @@ from msgspec import Struct
 
 from swapper.telemetry.status import DeviceOnNode
 
-VERSION = 1
-_ON_THE_WIRE = {"hashes": "marks"}
+VERSION = 2  # of all that nodes send each other; nodes whose versions differ ignore each other
 BOOT = secrets.token_hex(8)
-HEARTBEAT, SILENT_AFTER, FORGOTTEN_AFTER = 1.0, 4.0, 60.0
+HEARTBEAT = 1.0
+SILENT_AFTER = 4.0
+FORGOTTEN_AFTER = 60.0
 
 
-class Offer(Struct, omit_defaults=True, rename=_ON_THE_WIRE):
+class Offer(Struct, omit_defaults=True):
     """One model on one node."""
 
     aliases: tuple[str, ...] = ()
@@ -59,7 +60,7 @@ class Member(Struct):
     failed_at: float = -FORGOTTEN_AFTER
 
 
-class SnapshotQuery(Struct, rename=_ON_THE_WIRE):
+class SnapshotQuery(Struct):
     """A request for a snapshot. It goes over HTTP, as NATS is far too slow for those."""
 
     model: str
@@ -71,8 +72,7 @@ class SnapshotQuery(Struct, rename=_ON_THE_WIRE):
 class Forgotten(Struct):
     """A node's answer to being asked to forget."""
 
-    forgotten: int = 0
-    ids: frozenset[str] = frozenset()  # which the first release doesn't give
+    ids: frozenset[str]  # of the conversations that it has forgotten
     failure: str = ""
     left: list[str] = []  # sentences on what other swappers on that machine still have
 
@@ -84,7 +84,7 @@ def encode(state: NodeState) -> bytes:
 def decode(data: bytes) -> NodeState:
     """Raises ValueError."""
     if (version := msgspec.msgpack.decode(data, type=_Versioned).version) != VERSION:
-        raise ValueError(f"it speaks version {version}, and this node {VERSION}")
+        raise ValueError(f"it speaks version {version}, and this node {VERSION}. Upgrade all nodes")
     return msgspec.msgpack.decode(data, type=NodeState)
 
 

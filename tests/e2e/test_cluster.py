@@ -11,9 +11,10 @@ import nats
 import pytest
 
 from swapper.cluster import state
-from swapper.cluster.node_auth import HEADER, NodeAuth, NodeToken
+from swapper.cluster.node_auth import HEADER, NodeAuth
+from swapper.system.clock import Clock
 from swapper.system.hashing import digest
-from tests.support.clusters import SECRET, Line, Nats, node_of
+from tests.support.clusters import SECRET, Line, Nats, node_of, signed
 from tests.support.servers import (
     MODELS,
     assistant,
@@ -27,6 +28,7 @@ from tests.support.servers import (
 from tests.support.texts import prose
 
 ONE = {"a": llama("tiny-a")}
+AUTH = NodeAuth(SECRET, "", Clock())
 
 
 def test_every_node_is_a_door_to_every_model(cluster, bare):
@@ -58,16 +60,24 @@ def test_a_stream_is_resumed_at_the_node_that_took_it(cluster, gate):
         assert resumed.read().endswith(b"data: [DONE]\n\n")
 
 
-@pytest.mark.parametrize("is_holder_old", [True, False])
-def test_a_node_of_an_earlier_release_forwards_and_hands_over(cluster, release, is_holder_old):
-    holder = cluster.add(ONE, env=release if is_holder_old else None)
+def test_a_node_forwards_and_hands_over(cluster):
+    holder = cluster.add(ONE)
     cluster.wait_until_all_see(1)
     holder.chat("a", prose(1, 500))
-    heir = cluster.add(ONE, env=None if is_holder_old else release)
+    heir = cluster.add(ONE)
     cluster.wait_until_all_see(2)
     assert node_of(heir.chat("a", prose(1, 500))) == holder.name
     assert holder.stop() == 0
     assert heir.chat("a", prose(1, 500)).cache == "restored"
+
+
+def test_nodes_of_different_releases_say_so_and_serve_their_own_models(cluster, release):
+    old = cluster.add({"theirs": fake()}, env=release)
+    new = cluster.add({"ours": fake()})
+    new.wait_for_log("it speaks version 1, and this node 2. Upgrade all nodes.")
+    old.wait_for_log("it speaks version 2, and this node 1")
+    assert (new.post("ours").status_code, new.post("theirs").status_code) == (200, 404)
+    assert (old.post("ours").status_code, old.post("theirs").status_code) == (404, 200)
 
 
 def test_architect_and_editor_settle_on_two_machines(cluster):
@@ -225,20 +235,22 @@ def test_keys_stay_apart_and_a_client_cannot_pose_as_a_node(cluster):
     assert door.chat("a", prose(1, 500), {"authorization": "Bearer bobby"}).reused < 20
     assert door.chat("a", prose(1, 500)).evaluated == 1
 
-    wanted, path = {"model": "a", "marks": [1]}, "/api/cluster/snapshot"
-    good = NodeAuth(SECRET, "n0").header(NodeToken("n1", path))
-    headers = [
-        None,
-        "nonsense",
-        NodeAuth("a-wrong-secret", "n0").header(NodeToken("n1", path)),
-        NodeAuth(SECRET, "n0").header(NodeToken("n2", path)),
-        NodeAuth(SECRET, "n0").header(NodeToken("n1", path, at=0)),
+    def request(**headers):
+        wanted = {"model": "a", "hashes": [1]}
+        path = "/api/cluster/snapshot"
+        return worker.http.build_request("POST", path, json=wanted, headers=headers)
+
+    good = signed(request(), "n1")
+    requests = [
+        request(),
+        request(**{HEADER: "nonsense"}),
+        signed(request(), "n1", secret="a-wrong-secret"),
+        signed(request(), "n2"),
+        signed(request(), "n1", at=0),
         good,
         good,
     ]
-    answers = [
-        worker.http.post(path, json=wanted, headers=h and {HEADER: h}).status_code for h in headers
-    ]
+    answers = [worker.http.send(request).status_code for request in requests]
     assert answers == [403, 403, 403, 403, 403, 204, 403]
 
     stranger = cluster.add({"theirs": fake()}, settings={"secret": "another-secret"})
@@ -254,14 +266,14 @@ def test_what_is_published_has_a_version_and_no_prompt(cluster):
         async with await nats.connect(cluster.nats.url) as client:
             bucket = await client.jetstream().key_value("swapper")
             (key,) = await bucket.keys()
-            return NodeAuth(SECRET, "").unseal(b"state", (await bucket.get(key)).value)
+            return AUTH.unseal(b"state", (await bucket.get(key)).value)
 
     data = wait_until(
         lambda: state.decode(data := asyncio.run(published())).models["a"].hashes and data
     )
     assert b"confidential" not in data
-    with pytest.raises(ValueError, match="version 2"):
-        state.decode(state.encode(state.NodeState("n", "u", version=2)))
+    with pytest.raises(ValueError, match="version 3"):
+        state.decode(state.encode(state.NodeState("n", "u", version=3)))
 
 
 def test_nats_with_a_password_and_tls(cluster, tmp_path):
@@ -302,9 +314,18 @@ def test_a_model_that_loads_nowhere_fails_with_its_cause(cluster):
     assert (error["code"], error["message"][:23]) == ("model_failed", 'On node "n1": Model "a"')
 
 
-def test_forgetting_reaches_every_node_also_of_an_earlier_release(cluster, release):
+def test_a_paused_nodes_refusal_keeps_its_code_in_an_api_that_has_none(cluster):
+    door, worker = cluster.start({}, {"a": fake()})
+    worker.http.post("/api/pause", json={"for": "1h"}).raise_for_status()
+    reply = door.http.post("/api/chat", json={"model": "a", "messages": [user("Hi")]})
+    assert reply.json()["error"].startswith('On node "n1": swapper is paused')
+    assert (reply.status_code, int(reply.headers["retry-after"]) > 3000) == (503, True)
+    assert door.http.get("/api/requests").json()["requests"][-1]["error"] == "paused"
+
+
+def test_forgetting_reaches_every_node(cluster):
     door = cluster.add({})
-    holders = {"a": cluster.add(ONE), "b": cluster.add({"b": llama("tiny-b")}, env=release)}
+    holders = {"a": cluster.add(ONE), "b": cluster.add({"b": llama("tiny-b")})}
     cluster.wait_until_all_see(3)
     for (name, holder), session in itertools.product(holders.items(), ("a/b .. é", "other")):
         door.chat(name, prose(session, 300), {"x-swapper-session": session.encode()})
@@ -394,7 +415,7 @@ def test_a_state_that_only_a_later_release_knows(cluster):
     async def join():
         async with await nats.connect(cluster.nats.url) as client:
             bucket = await client.jetstream().key_value("swapper")
-            await bucket.put(digest("later"), NodeAuth(SECRET, "later").seal(b"state", report))
+            await bucket.put(digest("later"), AUTH.seal(b"state", report))
 
     asyncio.run(join())
     node.wait_for_log('"later" has joined')
@@ -407,11 +428,9 @@ def test_a_token_covers_the_body_and_the_query(cluster):
     door, node = cluster.start({}, {"a": fake()})
 
     def status(body, query=""):
-        token = NodeToken("n1", "/v1/embeddings", model="a")
-        header = NodeAuth(SECRET, "n0").sign(token, "POST", b"", [b'{"input": "yes"}'])
-        return node.http.post(
-            token.path + query, content=body, headers={HEADER: header}
-        ).status_code
+        meant = node.http.build_request("POST", "/v1/embeddings", content=b'{"input": "yes"}')
+        headers = {HEADER: signed(meant, "n1", model="a").headers[HEADER]}
+        return node.http.post("/v1/embeddings" + query, content=body, headers=headers).status_code
 
     assert status(b'{"input": "yes"}') == 200
     assert status(b'{"input": "no!"}') == status(b'{"input": "yes"}', "?x=1") == 403

@@ -7,6 +7,11 @@ import subprocess
 import threading
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
+from swapper.cluster.node_auth import HEADER, NodeAuth
+from swapper.service.callers import Caller
+from swapper.system.clock import Clock
 from tests.support.servers import Swapper, free_port, wait_until
 
 SECRET = "a-long-shared-secret"
@@ -124,6 +129,14 @@ class Cluster:
             node.process.send_signal(signal.SIGCONT)
             node.close()
         self.nats.close()
+
+
+def signed(request, to, *, model="", secret=SECRET, **changes):
+    """The request, with the header by which a node would vouch for it."""
+    auth = NodeAuth(secret, "a test", Clock())
+    token = replace(auth.token(to, request.url.path, Caller(), model), **changes)
+    request.headers[HEADER] = auth.sign(token, request.method, request.url.query, [request.read()])
+    return request
 
 
 def node_of(reply):

@@ -26,7 +26,6 @@ from swapper.api.guards.refusals import refuse
 from swapper.api.guards.revocation import while_valid
 from swapper.api.guards.roles import CALLER, TOKEN, caller_of, check_is_admin
 from swapper.cluster import node_auth
-from swapper.config.sections import Role
 from swapper.config.types import Config
 from swapper.errors import Refusal, key_needed, quote
 from swapper.runtime import Runtime
@@ -186,7 +185,7 @@ class Access:
         try:
             if node_auth.HEADER in headers:
                 send = self._admit_node(scope, headers[node_auth.HEADER], send)
-                receive = _checking_content(scope, receive) if scope[TOKEN].content else receive
+                receive = _checking_content(scope, receive)
             elif method == "OPTIONS":
                 app = _preflight(headers)
                 if not config.api_keys:
@@ -215,8 +214,8 @@ class Access:
             given = self._auth.accept(header, scope["path"])
         except ValueError as error:
             raise Refusal("not_a_node", f"This is no request of another node: {error}.") from None
-        role: Role = "admin" if (given.role or "admin") == "admin" else "user"
-        scope[TOKEN], scope[CALLER] = given, Caller(given.owner, given.key_name or "", role)
+        scope[TOKEN] = given
+        scope[CALLER] = Caller(owner=given.owner, name=given.key_name, role=given.role)
         return _adding([(node_auth.HEADER.encode(), self._auth.receipt(given).encode())], send)
 
 

@@ -12,16 +12,25 @@ from swapper.runtime import Runtime
 from swapper.service.names import Names
 
 LONGEST_LOGGED_MESSAGE = 400
+CODE_HEADER = "x-swapper-error"  # for other nodes, as not every dialect's errors hold their code
+
+
+def response_for(refusal: Refusal, path: str, *, to_admin: bool) -> Response:
+    """The refusal in the shape of the path's API, with as much of its cause as may be told."""
+    response = error_response(path, refusal.as_told(to_admin=to_admin))
+    response.headers[CODE_HEADER] = refusal.code
+    return response
 
 
 def refuse(runtime: Runtime, scope: Scope, refusal: Refusal) -> Response:
+    """Log the refusal, and make its response."""
     path = scope["path"]
     caller = caller_of(HTTPConnection(scope))
     if refusal.code != "model_not_loaded":  # polls would fill the log
         message = runtime.config.redact(refusal.message)[:LONGEST_LOGGED_MESSAGE]
         facts = {"status": refusal.status, "code": refusal.code, "error_message": message}
         runtime.events.publish("refusal", route=quote(path), key=caller.name or None, **facts)
-    return error_response(path, refusal.as_told(to_admin=caller.is_admin))
+    return response_for(refusal, path, to_admin=caller.is_admin)
 
 
 async def handle(

@@ -8,34 +8,25 @@ from starlette.types import Send
 
 from swapper.api.guards.access import RawHeaders
 from swapper.api.relay.downstream import Downstream
-from swapper.api.relay.exchange import Exchange, ReplyFailed
+from swapper.api.relay.exchange import WORTH_ANOTHER_NODE, Exchange, ReplyFailed
 from swapper.api.relay.outbound import Outbound, Target
 from swapper.api.relay.relay import Relay
 from swapper.api.relay.resumable import Stream, Streams
-from swapper.cluster import node_auth
 from swapper.cluster.node import Node
 from swapper.cluster.routing import RoutingRequest
+from swapper.config.sections import Role
 from swapper.errors import Refusal, shutting_down, unknown
 from swapper.runtime import Call
+from swapper.service.callers import Caller
 
 CONNECT_TIMEOUT = 2
 CONVERSATION = b"x-swapper-conversation"  # between nodes: the id by which a stream is forgotten
-_WORTH_ANOTHER_NODE = frozenset(
-    {
-        "shutting_down",
-        "paused",
-        "node_failed",
-        "model_not_found",
-        "model_failed",
-        "model_never_fits",
-    }
-)
 
 
 class Forwarded(NamedTuple):
     request: Outbound  # as the client sent it, since each node applies its own filters
     name: str  # of the model, after any profile and selector
-    role: str
+    role: Role
 
 
 class _EntryDownstream(Downstream):
@@ -67,12 +58,15 @@ class ClusterRelay(Relay):
     ) -> None:
         """`forwarded` is None for a request that another node has sent here."""
         super().__init__(node.runtime, streams, call, local, None)
-        self._node, self._forwarded = node, forwarded
+        self._node = node
+        self._forwarded = forwarded
         self._is_here = forwarded is None
         self.keeps_alive = forwarded is not None  # the entry node does, so it can try elsewhere
 
     async def _answer(self, down: Downstream) -> None:
-        node, call, failure = self._node, self._call, None
+        node = self._node
+        call = self._call
+        failure = None
         ask = node.routing_request(call)
         if self._forwarded is None:
             return await self._answer_here(ask, down)
@@ -85,7 +79,7 @@ class ClusterRelay(Relay):
                     return await self._answer_here(ask, down)
                 return await self._forward(chosen, self._forwarded, down)
             except Refusal as refusal:
-                if down.relaying or refusal.code not in _WORTH_ANOTHER_NODE:
+                if down.relaying or refusal.code not in WORTH_ANOTHER_NODE:
                     raise
                 failure = _copy_of(refusal)
         tags = sorted({tag for c in node.candidates(call) for tag in c.offer.slots if tag})
@@ -119,18 +113,22 @@ class ClusterRelay(Relay):
         self._node.membership.report_soon()
 
     async def _forward(self, name: str, forwarded: Forwarded, down: Downstream) -> None:
-        node, member = self._node, self._node.members[name]
-        call, (request, model, role) = self._call, forwarded
-        given = node_auth.NodeToken(
-            name, request.path, call.owner, model, key_name=call.key_name, role=role
-        )
-        sign, receipt = partial(node.auth.sign, given), node.auth.receipt(given)
+        node = self._node
+        member = node.members[name]
+        caller = Caller(owner=self._call.owner, name=self._call.key_name, role=forwarded.role)
+        token = node.auth.token(name, forwarded.request.path, caller, forwarded.name)
         target = Target(
-            self._runtime.machine, member.state.url, {}, CONNECT_TIMEOUT, sign=sign, receipt=receipt
+            machine=self._runtime.machine,
+            url=member.state.url,
+            auth={},
+            connect_timeout=CONNECT_TIMEOUT,
+            sign=partial(node.auth.sign, token),
+            receipt=node.auth.receipt(token),
         )
         self._runtime.requests.bypass(self._call, name)
         exchange = Exchange(forwarded.request, target, down)
-        cause, refusal = "it stopped answering", None
+        cause = "it stopped answering"
+        refusal = None
         working = anyio.CancelScope()
         watching = anyio.CancelScope()
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from starlette.types import Send
 
-from swapper.api.dialects import api_of, error_response, sse
+from swapper.api.dialects import api_of, sse
 from swapper.api.dialects.base import Json
 from swapper.api.guards.access import RawHeaders
+from swapper.api.guards.refusals import response_for
 from swapper.cache.conversations import Usage
 from swapper.errors import Refusal
 from swapper.runtime import Call
@@ -19,9 +20,12 @@ class Downstream:
     """It writes the `Result` of an HTTP request, and nothing else does."""
 
     def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
-        self._send, self._result, self._path = send, call.result, call.route
         self.call = call
-        self._cookies, self._report, self._dialect = cookies, report, api_of(call.route)
+        self._send = send
+        self._result = call.result
+        self._cookies = cookies
+        self._report = report
+        self._dialect = api_of(call.route)
         self._is_sse = self._dialect.stream_type == sse.CONTENT_TYPE  # only that has comments
         self.started = False  # the status has been sent, if only for keep-alives
         self.relaying = False  # the model's own reply has begun
@@ -86,13 +90,13 @@ class Downstream:
     async def fail(self, refusal: Refusal) -> None:
         """Once a reply that is no event stream has begun, only a broken connection can tell."""
         self._result.error = refusal.code
-        refusal = refusal.as_told(to_admin=self.call.is_admins)
         if not self.started:
-            response = error_response(self._path, refusal)
+            response = response_for(refusal, self.call.route, to_admin=self.call.is_admins)
             await self._start(response.status_code, response.raw_headers, is_stream=False)
             await self.end(bytes(response.body))
         elif self.is_stream and not self.ended:
-            await self.end(self._dialect.error_event(refusal.status, refusal.code, refusal.message))
+            told = refusal.as_told(to_admin=self.call.is_admins)
+            await self.end(self._dialect.error_event(told.status, told.code, told.message))
 
     async def _start(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         self.started, self.is_stream, self._result.status = True, is_stream, status

@@ -15,6 +15,7 @@ from swapper.api.dialects.base import Asked
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import summary
 from swapper.api.guards.access import RawHeaders
+from swapper.api.guards.refusals import CODE_HEADER
 from swapper.api.relay import resumable
 from swapper.api.relay.adapting import adapted, needs_chat
 from swapper.api.relay.downstream import Downstream
@@ -30,17 +31,21 @@ _HOP_BY_HOP = frozenset(
     b"transfer-encoding content-length x-swapper-cluster".split()
 )
 _NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-type"}
-_NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date"}
+_NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date", CODE_HEADER.encode()}
 _SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
 _LONGEST_HEADER = 8000  # that llama-server takes
 _LONGEST_READ_REPLY = 8 << 20
-# By status, as not every dialect's errors have a code.
-_NODES_REFUSALS = {
-    404: "model_not_found",
-    502: "model_failed",
-    503: "shutting_down",
-    507: "model_never_fits",
-}
+WORTH_ANOTHER_NODE = frozenset(
+    {
+        "shutting_down",
+        "paused",
+        "node_failed",
+        "model_not_found",
+        "tag_not_found",
+        "model_failed",
+        "model_never_fits",
+    }
+)
 _parsed = lru_cache(maxsize=64)(httpx.URL)
 
 
@@ -110,21 +115,19 @@ class Exchange:
         raise ReplyFailed(f"no reply began in {timeout:g} s (timeouts.responseHeader)")
 
     async def _check_node(self, response: httpx.Response) -> None:
+        """Check another node's proof, and raise its refusal if a third node might do better."""
         receipt = self._target.receipt
-        if receipt and response.headers.get(node_auth.HEADER) != receipt:
+        if not receipt:
+            return
+        if response.headers.get(node_auth.HEADER) != receipt:
             fix = "check cluster.secret, advertise and the clocks"
             raise ReplyFailed(f"it did not prove the secret; {fix}")
-        is_models_own = "x-swapper-node" in response.headers
-        if receipt and not is_models_own and response.status_code in _NODES_REFUSALS:
+        code = response.headers.get(CODE_HEADER)
+        if code in WORTH_ANOTHER_NODE:
             error = msgspec.json.decode(await response.aread())["error"]
             message = error if isinstance(error, str) else error["message"]
-            code = "paused" if "swapper is paused" in message else None
             wait = response.headers.get("retry-after")
-            raise Refusal(
-                code or _NODES_REFUSALS[response.status_code],
-                message,
-                retry_after=float(wait) if wait else None,
-            )
+            raise Refusal(code, message, retry_after=float(wait) if wait else None)
 
     async def _request(self) -> httpx.Request:
         outbound, target, lease = self._outbound, self._target, self._target.lease

@@ -19,7 +19,8 @@ from swapper.system.hashing import owner_for
 
 def _meant(request: Request) -> list[Caller]:
     """The caller, or the keys of the name in ?key=."""
-    caller, name = caller_of(request), request.query_params.get("key")
+    caller = caller_of(request)
+    name = request.query_params.get("key")
     if name is None or token_of(request) or (name == caller.name and not caller.is_admin):
         return [caller]
     check_is_admin(request, "Reaching another key's conversations")
@@ -48,8 +49,11 @@ async def forget_sessions(request: Request) -> Response:
     In a cluster the latter can't be told, as other nodes may have more keys.
     """
     await request.body()  # which checks a node's token
-    context, name, meant = context_of(request), request.path_params.get("name"), _meant(request)
-    own, known = {key.owner for key in meant}, set(map(owner_for, context.runtime.config.api_keys))
+    context = context_of(request)
+    name = request.path_params.get("name")
+    meant = _meant(request)
+    own = {key.owner for key in meant}
+    known = set(map(owner_for, context.runtime.config.api_keys))
 
     def is_meant(owner: str) -> bool:
         is_left = not owner or not (context.node or owner in known)
@@ -59,7 +63,7 @@ async def forget_sessions(request: Request) -> Response:
     if context.node and not token_of(request):
         asked_at = context.runtime.clock.wall()
         for key in meant:
-            replies += await context.node.forget(key.owner, key.role, name)
+            replies += await context.node.forget(key, name)
         await context.node.note_forgetting(set(filter(is_meant, {*own, ""})), name, asked_at)
     replies.append(await _forget_here(request, ToForget(is_meant, name)))
     ids = frozenset[str]().union(*(reply.ids for reply in replies))
@@ -67,17 +71,16 @@ async def forget_sessions(request: Request) -> Response:
     if failures := ", ".join(sorted(reply.failure for reply in replies if reply.failure)):
         cause = f"It was forgotten here, but may still be on these nodes: {failures}"
         raise Refusal("not_forgotten", f"{cause}. Each forgets it when it is back in the cluster.")
-    count = max([len(ids), *(reply.forgotten for reply in replies)])
-    if name is not None and not count and not left:
+    if name is not None and not ids and not left:
         message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
         if context.node:
             message += " If it is on a node that is away, that forgets it when it returns."
         raise Refusal("not_found", message)
-    answer: dict[str, object] = {"forgotten": count}
+    if token_of(request):
+        return json_response(Forgotten(ids=ids, left=left))
+    answer: dict[str, object] = {"forgotten": len(ids)}
     if left:
         answer["left"] = left
-    if token_of(request):
-        answer["ids"] = ids
     return json_response(answer)
 
 
@@ -103,7 +106,7 @@ async def _forget_here(request: Request, to_forget: ToForget) -> Forgotten:
         in_full = f"{what}, {_how_to_erase(found)}"
         runtime.events.warn(in_full)
         sentences.append(in_full if is_admin else f"{what}, with another swapper. Tell an admin.")
-    return Forgotten(len(ids), frozenset(ids), left=sentences)
+    return Forgotten(ids=frozenset(ids), left=sentences)
 
 
 def _how_to_erase(left: Left) -> str:

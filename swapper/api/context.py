@@ -15,11 +15,12 @@ from swapper.errors import Refusal, quote
 from swapper.runtime import Runtime
 from swapper.service.callers import Caller, status_for_user
 from swapper.service.guarded_source import GuardedSource
+from swapper.service.log import Log
 from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.pulls import Pulls
 from swapper.service.reloading import Reloader
-from swapper.telemetry.log import Log
+from swapper.telemetry.events import Event
 from swapper.telemetry.status import KeyStatus, Status
 
 
@@ -33,18 +34,17 @@ class Context:
     pulls: Pulls
     node: Node | None
     streams: Streams
+    started_at: int  # Unix time
     reported: set[tuple[str, str]] = field(default_factory=set)  # models, and what they ignored
-
-    def __post_init__(self) -> None:
-        if self.node:
-            self.node.forgetting.listen(self.streams.forget)
 
     @classmethod
     def around(cls, runtime: Runtime, source: GuardedSource, log: Log) -> "Context":
+        """Build the services that the routes use, around a running runtime."""
+        log.follow(runtime)
         names = Names(runtime)
         reloader = Reloader(runtime, source, names)
         cluster = runtime.config.cluster
-        return cls(
+        context = cls(
             runtime=runtime,
             names=names,
             reloader=reloader,
@@ -53,7 +53,15 @@ class Context:
             pulls=Pulls(runtime, reloader),
             node=Node(runtime, cluster) if cluster else None,
             streams=Streams(runtime.clock),
+            started_at=int(runtime.clock.wall()),
         )
+        runtime.events.listen(context._forget_streams)
+        return context
+
+    def _forget_streams(self, event: Event) -> None:
+        """Drop the resumable streams of conversations that another node has forgotten."""
+        if event.kind == "forgetting":
+            self.streams.forget(event.data["to_forget"])
 
     def status(self, caller: Caller) -> Status:
         """The status, with what the caller may see of it."""
@@ -87,7 +95,8 @@ async def find_model(request: HTTPConnection, name: str) -> Model:
     context.names.check(caller_of(request), model.id if model else name, is_id=True)
     if model:
         return model
-    if context.node and (elsewhere := context.node.model_named(name)):
+    elsewhere = context.node.model_named(name) if context.node else None
+    if context.node and elsewhere:
         nodes = ", ".join(other.node for other in context.node.others(elsewhere))
         message = f"{quote(name)} is not on this node. Ask one of: {nodes}."
         raise Refusal("model_not_found", message)
@@ -96,7 +105,8 @@ async def find_model(request: HTTPConnection, name: str) -> Model:
 
 def permitted_name(request: HTTPConnection, asked: str | None) -> str:
     """The name after the default and the active profile, if the key may use it. Raises Refusal."""
-    names, config = context_of(request).names, runtime_of(request).config
+    names = context_of(request).names
+    config = runtime_of(request).config
     name = asked or config.default_model
     preferred = config.preferred_by_warm(names.pins.get(name) or name)
     if name and preferred != "":  # plain `warm` chooses among the key's own models
@@ -106,7 +116,7 @@ def permitted_name(request: HTTPConnection, asked: str | None) -> str:
 
 
 def count_in_query(request: HTTPConnection, name: str) -> int:
-    """0 if it is absent. Raises Refusal."""
+    """A whole number from the query, or 0 if it is absent. Raises Refusal."""
     text = request.query_params.get(name) or "0"
     if not (text.isdecimal() and len(text) < 16):
         raise Refusal("invalid_request", f"`{name}` must be a whole number from 0.")

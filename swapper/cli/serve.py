@@ -22,10 +22,11 @@ from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.runtime import Runtime
 from swapper.service.diagnosis import NEEDS_EXTRA
+from swapper.service.log import Log
 from swapper.system import descriptors
 from swapper.system.machine import Machine, ThisMachine
 from swapper.telemetry.events import Events
-from swapper.telemetry.log import Log, Writer
+from swapper.telemetry.log import Writer
 
 
 def listen(address: str, fix: str = "Choose another address with --listen") -> socket.socket:
@@ -107,7 +108,6 @@ def run(args: Namespace) -> None:
             events.tell(f"Models: {', '.join(config.models)}")
         running = Runtime.running(config, machine, events, name=source.name, address=address)
         async with running as runtime:
-            log.config = lambda: runtime.config
             context = Context.around(runtime, source, log)
             await serve(context, listening, watch_from, args.early_signals)
 

@@ -1,7 +1,6 @@
 """This node's copy of the cluster's ledger, and forgetting what it has missed."""
 
 import contextlib
-from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -26,7 +25,6 @@ class Forgetting:
         self._due: Ledger = {}
         self._heard: Ledger = {}
         self._unsure_before = runtime.clock.wall()  # until it has heard the ledger
-        self._listeners: list[Callable[[ToForget], None]] = []
         self._storing = anyio.Lock()
         with contextlib.suppress(OSError, ValueError):  # then it carries every note out again
             self._done = ledger.decode(self._path.read_bytes())
@@ -35,10 +33,6 @@ class Forgetting:
     @property
     def known(self) -> Ledger:
         return ledger.merged(self._done, self._heard)
-
-    def listen(self, listener: Callable[[ToForget], None]) -> None:
-        """For whatever keeps conversations outside the runtime."""
-        self._listeners.append(listener)
 
     def is_forgotten(self, record: Record) -> bool:
         return self._to_forget(self.known).covers_record(record)
@@ -50,19 +44,19 @@ class Forgetting:
         await self._add_done(notes)
 
     def hear(self, heard: Ledger) -> None:
-        """From now on nothing that it names is restored. `catch_up` erases it."""
+        """Take in the cluster's notes. What they name is withheld until `catch_up` erases it."""
         self._due = ledger.merged(self._due, ledger.news(heard, self.known))
         self._heard = ledger.merged(self._heard, heard)
         self._unsure_before = 0
 
     async def catch_up(self) -> None:
-        """Raises OSError if a copy may be left on the disk."""
+        """Erase what the heard notes name. Raises OSError if a copy may be left on the disk."""
         due = self._due
         heard = self._heard
         if due:
             to_forget = self._to_forget(due)
-            for listener in self._listeners:
-                listener(to_forget)
+            # Conversations are kept outside the runtime too.
+            self._runtime.events.publish("forgetting", to_forget=to_forget)
             forgotten, _ = await self._runtime.sessions.forget(to_forget)
             self._due = {subject: at for subject, at in self._due.items() if due.get(subject) != at}
             if forgotten:

@@ -50,7 +50,7 @@ class Activity:
                 times.append(data["seconds"]["prompt"] + data["seconds"]["generation"])
 
     def requests(self, owner: str | None, last: int | None = None) -> list[dict[str, Any]]:
-        """Those of one owner, or for None of all, among the last so many."""
+        """The finished requests of one owner, or for None of all, among the `last` so many."""
         recent = islice(reversed(self._requests), last)
         return [event.data for event in recent if owner in (None, event.owner)][::-1]
 

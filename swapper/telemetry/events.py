@@ -10,7 +10,16 @@ from typing import Any, Literal
 from swapper.system.clock import Clock
 
 Kind = Literal[
-    "model", "request", "refusal", "snapshot", "pause", "output", "notice", "warning", "fault"
+    "model",
+    "request",
+    "refusal",
+    "snapshot",
+    "pause",
+    "forgetting",
+    "output",
+    "notice",
+    "warning",
+    "fault",
 ]
 
 

@@ -14,14 +14,15 @@ PAUSE_AFTER_FAULT = 1.0
 
 class Jobs:
     def __init__(self, tasks: TaskGroup, events: Events) -> None:
-        self._tasks, self.events = tasks, events
+        self._tasks = tasks
+        self.events = events
 
     def start(self, name: str, job: Job, *args: Any) -> None:
-        """`name` completes the words "a fault in"."""
+        """Run the job once. `name` completes the words "a fault in"."""
         self._tasks.start_soon(self._once, name, job, args)
 
     def keep_running(self, name: str, job: Job, *args: Any) -> None:
-        """For a loop, which is started again after a fault."""
+        """Run a loop, and start it again after each fault."""
         self._tasks.start_soon(self._until_done, name, job, args)
 
     async def _once(self, name: str, job: Job, args: tuple[Any, ...]) -> bool:

@@ -1,47 +1,58 @@
 """The log: a line for each request and each change of a model, made from the event stream."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from swapper.config.units import format_duration, format_size
 from swapper.telemetry.activity import STOPPED_ON_PURPOSE
 from swapper.telemetry.events import Event
 
 
-def sentence(event: Event) -> tuple[str, str] | None:
-    """The level and text of the event's line, if it has one."""
+class Line(NamedTuple):
+    level: str
+    message: str
+
+
+def line_for(event: Event) -> Line | None:
+    """The event's line in the log, if it has one."""
     data = event.data
     match event.kind:
         case "request":
-            return "warn" if data["error"] not in (None, *STOPPED_ON_PURPOSE) else "info", _request(
-                data
-            )
+            has_failed = data["error"] not in (None, *STOPPED_ON_PURPOSE)
+            return Line("warn" if has_failed else "info", _request(data))
         case "refusal":
             what = f"{data['route']} {data['status']} {data['code']}"
-            return "info", f"{what}{_for_key(data)}: {data['error_message']}"
+            return Line("info", f"{what}{_for_key(data)}: {data['error_message']}")
         case "model":
             return _model(data)
         case "snapshot":
-            level = "warn" if data["action"] in ("damaged", "refused") else "debug"
-            size, took = format_size(data["bytes"]), format_duration(data["seconds"])
-            what = f"{data['tokens']} tokens, {size}, {took}, {data['tier']}"
-            return level, f"{data['model']}: snapshot {data['action']} ({what})"
+            return _snapshot(data)
         case "warning":
-            return "warn", data["message"]
+            return Line("warn", data["message"])
         case "fault":
-            return "error", data["message"]
+            return Line("error", data["message"])
         case "notice":
-            return "info", data["message"]
+            return Line("info", data["message"])
     return None
 
 
-def _model(data: dict[str, Any]) -> tuple[str, str]:
-    name, state, reason = data["model"], data["state"], data["reason"]
+def _model(data: dict[str, Any]) -> Line:
+    name = data["model"]
+    state = data["state"]
     if data["load_seconds"] is not None:
-        return "info", f"{name}: loaded in {format_duration(data['load_seconds'])}"
+        return Line("info", f"{name}: loaded in {format_duration(data['load_seconds'])}")
     if state == "failed":
-        return "error", reason
+        return Line("error", data["reason"])
     level = "info" if state in ("stopped", "parked") else "debug"
-    return level, f"{name}: {state}, as {reason}" if reason else f"{name}: {state}"
+    why = f", as {data['reason']}" if data["reason"] else ""
+    return Line(level, f"{name}: {state}{why}")
+
+
+def _snapshot(data: dict[str, Any]) -> Line:
+    level = "warn" if data["action"] in ("damaged", "refused") else "debug"
+    size = format_size(data["bytes"])
+    took = format_duration(data["seconds"])
+    what = f"{data['tokens']} tokens, {size}, {took}, {data['tier']}"
+    return Line(level, f"{data['model']}: snapshot {data['action']} ({what})")
 
 
 def _for_key(data: dict[str, Any]) -> str:

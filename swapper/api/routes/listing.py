@@ -1,6 +1,5 @@
 """GET /v1/models, in llama-swap's shape. Front ends poll it, so it never loads anything."""
 
-import time
 from collections.abc import Iterator
 
 from starlette.requests import Request
@@ -16,7 +15,6 @@ from swapper.cluster.state import Offer
 from swapper.config.sections import Advertised, Selector
 from swapper.config.types import Model, is_pattern
 
-STARTED = int(time.time())
 # As OpenRouter, vLLM and Anthropic name it. llama-server has `meta.n_ctx`.
 _CONTEXT_FIELDS = ("context_length", "max_model_len", "max_input_tokens")
 
@@ -25,7 +23,6 @@ def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None =
     entry: Json = {
         "id": name,
         "object": "model",
-        "created": STARTED,
         "owned_by": "llama-swap",  # clients tell by this that `status` and `meta` are there
         "status": {"value": "loaded" if loaded else "unloaded"},
         "meta": {"llamaswap": (about.metadata if about else {}) | meta},
@@ -59,7 +56,8 @@ def _capabilities(can: Advertised) -> Json:
 
 
 def _entries(context: Context, elsewhere: dict[str, Offer]) -> Iterator[Json]:
-    runtime, config = context.runtime, context.runtime.config
+    runtime = context.runtime
+    config = runtime.config
 
     def is_loaded(name: str) -> bool:
         models = filter(None, map(config.find, context.names.targets(name)))
@@ -92,7 +90,9 @@ def _entries(context: Context, elsewhere: dict[str, Offer]) -> Iterator[Json]:
 
 def _with_abilities(entry: Json, context: Context, elsewhere: dict[str, Offer]) -> Json:
     """A name that stands for several models has the least of their contexts."""
-    config, view, name = context.runtime.config, context.runtime.view, entry["id"]
+    config = context.runtime.config
+    view = context.runtime.view
+    name = entry["id"]
     found: list[tuple[int | None, str | None]] = []
     for target in context.names.targets(name):
         if target in elsewhere:
@@ -110,13 +110,14 @@ def _with_abilities(entry: Json, context: Context, elsewhere: dict[str, Offer]) 
             entry["status"] |= {"failed": True, "exit_code": 1}
         elif view.model(name).state == "starting" or view.model(name).open_calls:
             entry["status"]["value"] = "loading"
-    return entry | {"swapper": {"kind": kind, "default": is_default}}
+    return entry | {"created": context.started_at, "swapper": {"kind": kind, "default": is_default}}
 
 
 async def listed_models(request: Request, max_age: float = 0.5) -> dict[str, Json]:
     context = context_of(request)
     await context.reloader.look_for_models(max_age)
-    caller, elsewhere = caller_of(request), remote_models(context.node) if context.node else {}
+    caller = caller_of(request)
+    elsewhere = remote_models(context.node) if context.node else {}
     own = (e for e in _entries(context, elsewhere) if context.names.may_use(caller, e["id"]))
     entries = {entry["id"]: _with_abilities(entry, context, elsewhere) for entry in own}
     return {name: entries[name] for name in sorted(entries) if context.names.pins.get(name, name)}
@@ -129,8 +130,10 @@ async def list_models(request: Request) -> Response:
 
 @open_to("user")
 async def get_model(request: Request) -> Response:
-    context, name = context_of(request), request.path_params["name"]
-    listed, model = await listed_models(request, max_age=0), context.runtime.config.find(name)
+    context = context_of(request)
+    name = request.path_params["name"]
+    listed = await listed_models(request, max_age=0)
+    model = context.runtime.config.find(name)
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
         name = context.names.warmest(preferred, 0, caller_of(request))
         model = context.runtime.config.find(name)

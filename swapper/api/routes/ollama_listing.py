@@ -17,7 +17,7 @@ from swapper.api.dialects.ollama import PREFIX, timestamp
 from swapper.api.dialects.ollama_requests import OllamaRequest
 from swapper.api.guards.limits import read_json
 from swapper.api.guards.roles import caller_of, open_to
-from swapper.api.routes.listing import STARTED, listed_models
+from swapper.api.routes.listing import listed_models
 from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.base import About
@@ -74,9 +74,8 @@ async def tags(request: Request) -> Response:
     context, models = context_of(request), []
     for name in await listed_models(request):
         _, about = await _model_behind(context, name)
-        models.append(
-            _entry(name, about) | {"modified_at": timestamp(about.modified_at or STARTED)}
-        )
+        modified_at = timestamp(about.modified_at or context.started_at)
+        models.append(_entry(name, about) | {"modified_at": modified_at})
     return json_response({"models": models})
 
 
@@ -141,7 +140,7 @@ async def show(request: Request) -> Response:
             "details": _details(about),
             "model_info": caller_of(request).sees(info, model.id),
             "capabilities": can,
-            "modified_at": timestamp(about.modified_at or STARTED),
+            "modified_at": timestamp(about.modified_at or context.started_at),
         }
     )
 

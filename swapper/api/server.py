@@ -24,7 +24,7 @@ from swapper.telemetry.jobs import Jobs
 
 
 class _Server(uvicorn.Server):
-    """uvicorn would close the port at once and then die of the signal. swapper drains first."""
+    """uvicorn without its signal handlers, which would close the port before replies finish."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -40,25 +40,30 @@ class _Server(uvicorn.Server):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Leaving a response unfinished is how swapper shows a client that its reply broke."""
+    """Whether to log uvicorn's record, which has nothing but its words to go by.
+
+    Leaving a response unfinished is how swapper shows a client that its reply broke.
+    """
     return "ASGI callable returned without" not in record.getMessage()
 
 
 @dataclass(frozen=True)
 class Listening:
+    """The open sockets on which the app is served."""
+
     main: socket.socket
     url: str
     certificate: Path | None = None
     key: Path | None = None
     for_ollama: socket.socket | None = None
+    ready_pipe: int | None = None  # it gets the URL as a line, once requests are answered
 
 
 def _server(context: Context, listening: Listening) -> _Server:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
+    ollama_port = listening.for_ollama.getsockname()[1] if listening.for_ollama else None
     config = uvicorn.Config(
-        create_app(
-            context, listening.for_ollama.getsockname()[1] if listening.for_ollama else None
-        ),
+        create_app(context, ollama_port),
         http=limited_protocol(context.runtime),
         lifespan="off",
         log_config=None,
@@ -82,85 +87,126 @@ def _status_line(runtime: Runtime, listening: Listening) -> str:
 
 
 async def _keep_systemd_informed(runtime: Runtime, listening: Listening) -> None:
-    """It runs on the event loop, so a loop that hangs is what the watchdog sees."""
+    """Send systemd the status and its watchdog's pings, which stop if the event loop hangs."""
     interval = systemd.watchdog_interval()
     while "NOTIFY_SOCKET" in os.environ:
         await anyio.sleep(min(interval or 2, 2))
-        status = [] if runtime.view.is_closing else [_status_line(runtime, listening)]
-        systemd.notify(*(["WATCHDOG=1"] if interval else []), *status)
+        news = []
+        if interval:
+            news.append("WATCHDOG=1")
+        if not runtime.view.is_closing:
+            news.append(_status_line(runtime, listening))
+        systemd.notify(*news)
 
 
-async def serve(
-    context: Context, listening: Listening, watch_from: object | None, early_signals: list[int]
-) -> None:
-    """`watch_from` is the state of the config's files when they were read, if they are watched."""
-    runtime, server = context.runtime, _server(context, listening)
-    handing_over = anyio.CancelScope()
+class _Lifetime:
+    """What goes on beside the answering of requests: the start, reloads and the shutdown."""
 
-    async def shut_down() -> None:
-        systemd.notify("STOPPING=1", "STATUS=Finishing replies and saving caches")
-        if running := sum(call.is_running for call in runtime.view.calls):
-            when = f"once replies have finished ({running} running)"
-            runtime.events.tell(f"Shutting down {when}. Signal again to cut them short.")
-        try:
-            if context.node:
-                context.node.membership.report_soon()
-            await runtime.commands.shut_down()
-            if context.node:
-                with handing_over:
-                    await context.node.leave()
-        finally:
-            server.should_exit = True
+    def __init__(
+        self,
+        context: Context,
+        listening: Listening,
+        server: _Server,
+        jobs: Jobs,
+        watch_from: object | None,
+    ) -> None:
+        self._runtime = context.runtime
+        self._reloader = context.reloader
+        self._node = context.node
+        self._listening = listening
+        self._server = server
+        self._jobs = jobs
+        self._handing_over = anyio.CancelScope()
+        self._watched = watch_from  # the state of the config's files when they last changed
 
-    async def reload() -> None:
-        if runtime.view.is_closing:  # systemd must not hear READY after STOPPING
-            return
-        with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
-            await context.reloader.reload()
+    async def begin(self, early_signals: list[int]) -> None:
+        await self._server.listening.wait()
+        if self._node:  # so that the first requests know of the other nodes
+            self._jobs.keep_running("the cluster's membership", self._node.membership.run)
+            await self._node.membership.has_tried.wait()
+        self._announce()
+        if early_signals:  # the config may have changed since it was read
+            with self._runtime.events.containing_faults("reloading the config"):
+                await self._reload()
+        await self._reloader.preload()
 
-    async def handle_signals(signals: AsyncIterator[signal.Signals]) -> None:
-        is_leaving = False
-        async for number in signals:
-            if number == signal.SIGHUP:
-                jobs.start("reloading the config", reload)
-            elif is_leaving:
-                runtime.commands.hurry()
-                handing_over.cancel()
-            else:
-                is_leaving = True
-                jobs.start("shutting down", shut_down)
-
-    async def watch() -> None:
-        nonlocal watch_from
-        while True:
-            watch_from = await context.reloader.wait_for_change(watch_from)
-            jobs.start("reloading the config", reload)
-
-    async def begin() -> None:
-        await server.listening.wait()
-        if context.node:  # so that the first requests know of the other nodes
-            jobs.keep_running("the cluster's membership", context.node.membership.run)
-            await context.node.membership.has_tried.wait()
+    def _announce(self) -> None:
+        runtime = self._runtime
+        listening = self._listening
         if listening.for_ollama:
             host, port = listening.for_ollama.getsockname()[:2]
             runtime.events.tell(f"Ollama's API is on port {port} of {host}.")
         where = f"{listening.url} (dashboard: /ui)"
         runtime.events.tell(f"swapper {__version__} is listening on {where}")
+        if listening.ready_pipe is not None:
+            # Its reader may have gone.
+            with contextlib.suppress(OSError), os.fdopen(listening.ready_pipe, "w") as pipe:
+                print(listening.url, file=pipe)
         systemd.notify("READY=1", _status_line(runtime, listening))
-        jobs.keep_running("informing systemd", _keep_systemd_informed, runtime, listening)
-        if early_signals:  # the config may have changed since it was read
-            with runtime.events.containing_faults("reloading the config"):
-                await reload()
-        await context.reloader.preload()
+        self._jobs.keep_running("informing systemd", _keep_systemd_informed, runtime, listening)
 
+    async def handle_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
+        """SIGHUP reloads. Any other signal begins the shutdown, and a second one hurries it."""
+        is_leaving = False
+        async for number in signals:
+            if number == signal.SIGHUP:
+                self._jobs.start("reloading the config", self._reload)
+            elif is_leaving:
+                self._runtime.commands.hurry()
+                self._handing_over.cancel()
+            else:
+                is_leaving = True
+                self._jobs.start("shutting down", self._shut_down)
+
+    async def watch_config(self) -> None:
+        while True:
+            self._watched = await self._reloader.wait_for_change(self._watched)
+            self._jobs.start("reloading the config", self._reload)
+
+    async def _reload(self) -> None:
+        if self._runtime.view.is_closing:  # systemd must not hear READY after STOPPING
+            return
+        with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
+            await self._reloader.reload()
+
+    async def _shut_down(self) -> None:
+        runtime = self._runtime
+        systemd.notify("STOPPING=1", "STATUS=Finishing replies and saving caches")
+        running = sum(call.is_running for call in runtime.view.calls)
+        if running:
+            when = f"once replies have finished ({running} running)"
+            runtime.events.tell(f"Shutting down {when}. Signal again to cut them short.")
+        try:
+            if self._node:
+                self._node.membership.report_soon()
+            await runtime.commands.shut_down()
+            if self._node:
+                with self._handing_over:
+                    await self._node.leave()
+        finally:
+            self._server.should_exit = True
+
+
+async def serve(
+    context: Context, listening: Listening, watch_from: object | None, early_signals: list[int]
+) -> None:
+    """Answer requests until a signal ends swapper.
+
+    `watch_from` is the state of the config's files when they were read, if they are watched.
+    """
+    server = _server(context, listening)
+    sockets = [listening.main]
+    if listening.for_ollama:
+        sockets.append(listening.for_ollama)
     on_hangup = signal.getsignal(signal.SIGHUP)
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with anyio.create_task_group() as tasks:
-            jobs = Jobs(tasks, runtime.events)
-            jobs.keep_running("handling a signal", handle_signals, signals)
-            jobs.start("starting up", begin)
+            jobs = Jobs(tasks, context.runtime.events)
+            lifetime = _Lifetime(context, listening, server, jobs, watch_from)
+            jobs.keep_running("handling a signal", lifetime.handle_signals, signals)
+            jobs.start("starting up", lifetime.begin, early_signals)
             if watch_from is not None:
-                jobs.keep_running("watching the config", watch)
-            await server.serve([*filter(None, [listening.main, listening.for_ollama])])
+                jobs.keep_running("watching the config", lifetime.watch_config)
+            await server.serve(sockets)
             tasks.cancel_scope.cancel()
     signal.signal(signal.SIGHUP, on_hangup)  # snapshots are still being written

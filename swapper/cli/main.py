@@ -8,6 +8,8 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +45,46 @@ _SHARED: dict[str, dict[str, Any]] = {
 
 
 class _Parser(argparse.ArgumentParser):
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices and value not in action.choices:
-            known = {name: name for name in action.choices}
-            known |= _OLLAMAS.get(self.prog, {})
-            if close := difflib.get_close_matches(str(value).lower(), known, n=1):
-                meant = f"{self.prog} {known[close[0]]}" if not action.option_strings else close[0]
-                self.exit(2, f"{self.prog}: there is no {quote(value)}. Did you mean `{meant}`?\n")
-        super()._check_value(action, value)
+    """A parser that suggests the command that a mistyped word may mean."""
+
+    _commands: Any = None
+
+    def add_subparsers(self, **options: Any) -> Any:
+        self._commands = super().add_subparsers(**options)
+        return self._commands
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._commands and args and not args[0].startswith("-"):
+            _suggest_command(self, args[0], self._commands.choices)
+        return super().parse_known_args(args, namespace)
+
+
+def _suggest_command(parser: argparse.ArgumentParser, word: str, choices: Iterable[str]) -> None:
+    meanings = {name: name for name in choices}
+    if word not in meanings:
+        meanings |= _OLLAMAS.get(parser.prog, {})
+        _suggest(
+            parser, word, {typed: f"{parser.prog} {meant}" for typed, meant in meanings.items()}
+        )
+
+
+def _suggest(parser: argparse.ArgumentParser, word: str, meanings: dict[str, str]) -> None:
+    """Exit with a suggestion if the word is like a known one. Otherwise argparse will list them."""
+    close = difflib.get_close_matches(word.lower(), meanings, n=1)
+    if close:
+        meant = meanings[close[0]]
+        parser.exit(2, f"{parser.prog}: there is no {quote(word)}. Did you mean `{meant}`?\n")
+
+
+def _checked_client(parser: argparse.ArgumentParser, word: str) -> str:
+    _suggest_command(parser, word.lower(), RECIPES)
+    return word.lower()
+
+
+def _checked_format(parser: argparse.ArgumentParser, formats: tuple[str, ...], word: str) -> str:
+    if word not in formats:
+        _suggest(parser, word, {name: name for name in formats})
+    return word
 
 
 def _command(parent: Any, name: str, summary: str, runs: str, shared: str = "") -> Any:
@@ -97,11 +131,16 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--tls-cert-file", type=Path, metavar="FILE", help="serve HTTPS with this")
     serve.add_argument("--tls-key-file", type=Path, metavar="FILE", help="the certificate's key")
     serve.add_argument("--until-input-ends", action="store_true", help=argparse.SUPPRESS)
-    serve.add_argument("--log-format", choices=("text", "json"), help="default: the config's")
+    serve.add_argument("--ready-pipe", type=int, help=argparse.SUPPRESS)
+    formats = ("text", "json")
+    known_format = partial(_checked_format, serve, formats)
+    serve.add_argument(
+        "--log-format", type=known_format, choices=formats, help="default: the config's"
+    )
 
     summary = "print the settings that connect a client to this swapper; it edits nothing"
     connect = _command(commands, "connect", summary, "connect:run", "url config")
-    connect.add_argument("client", type=str.lower, choices=RECIPES)
+    connect.add_argument("client", type=partial(_checked_client, connect), choices=RECIPES)
     connect.add_argument("paths", **_SHARED["paths"] | {"help": "as for `serve`, if none runs"})
     summary = "default: defaultModel, else the one with the longest context"
     connect.add_argument("--model", "-m", metavar="NAME", help=summary)
@@ -199,7 +238,8 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     """argparse takes only the paths, or the words of a prompt, that stand together."""
-    args, rest = (parser := build_parser()).parse_known_args(words)
+    parser = build_parser()
+    args, rest = parser.parse_known_args(words)
     many = "paths" if hasattr(args, "paths") else "prompt"
     if rest and (not hasattr(args, many) or any(word.startswith("-") for word in rest)):
         is_routers = any(word.startswith(("--models-dir", "--models-preset")) for word in rest)
@@ -211,7 +251,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _import(name: str) -> object:
-    """A fifth of the time would go to collecting garbage, and to httpx's own command line."""
+    """Import a command's module, quickly.
+
+    A fifth of the time would go to collecting garbage, and to httpx's own command line, which
+    imports rich and click. httpx does without that module when it can't be imported.
+    """
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     gc.disable()
     try:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 import subprocess
 import sys
 import time
@@ -20,12 +19,10 @@ from swapper.errors import CommandError
 from swapper.system.ports import is_listening
 from swapper.system.storage import state_home
 
-_LISTENING = re.compile(r"is listening on (http://[\d.:]+)")
-
 
 @contextlib.contextmanager
 def running(args: Namespace, client: Client) -> Iterator[None]:
-    """The one that answers at the client's address, or else a new one.
+    """Have a server run: the one that answers at the client's address, or else a new one.
 
     A new one stops when its input ends. That is a named pipe which each `run` holds open, so it
     ends with the last of them, even if they are killed.
@@ -35,7 +32,8 @@ def running(args: Namespace, client: Client) -> Iterator[None]:
         yield
         return
     state_home().mkdir(parents=True, exist_ok=True)
-    with (turns := filelock.FileLock(state_home() / "run.lock")):
+    turns = filelock.FileLock(state_home() / "run.lock")
+    with turns:
         with contextlib.suppress(FileExistsError):
             os.mkfifo(pipe, 0o600)
         holding = os.open(pipe, os.O_RDWR)
@@ -73,23 +71,28 @@ def _has_writer(pipe: Path) -> bool:
 
 
 def _start(args: Namespace, client: Client, pipe: Path) -> None:
-    """At the client's address if that is free, so that other commands find it, and else at any."""
+    """Start a server, if possible at the client's address, where other commands find it."""
     wanted = urlsplit(client.url).port or 0
     address = f"127.0.0.1:{0 if is_listening(wanted) else wanted}"
-    words = ["serve", "--listen", address, "--until-input-ends"]
+    hearing, telling = os.pipe()
+    words = ["serve", "--listen", address, "--until-input-ends", "--ready-pipe", str(telling)]
     words += ["--config", str(args.config)] if args.config else []
     words += ["--budget", args.budget] if args.budget else []
-    (log := state_home() / "run.log").unlink(missing_ok=True)  # another server may still have it
+    log = state_home() / "run.log"
+    log.unlink(missing_ok=True)  # another server may still have it
     with log.open("wb") as output, pipe.open("rb") as reading:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "swapper", *words],
             stdin=reading,
             stdout=output,
             stderr=subprocess.STDOUT,
+            pass_fds=[telling],
             start_new_session=True,  # Ctrl-C is for the reply
         )
-    while not (found := _LISTENING.search(log.read_text(errors="replace"))):
-        if server.poll() is not None:
-            raise CommandError(log.read_text(errors="replace").strip())
-        time.sleep(0.02)
-    client.url = found[1]
+    os.close(telling)
+    with os.fdopen(hearing) as ready:
+        url = ready.readline().strip()
+    if not url:
+        server.wait()
+        raise CommandError(log.read_text(errors="replace").strip())
+    client.url = url

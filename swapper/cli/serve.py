@@ -62,7 +62,16 @@ def _listening(args: Namespace, address: str, ollama: str) -> Listening:
     is_any = ipaddress.ip_address(host).is_unspecified
     shown = "127.0.0.1" if is_any else f"[{host}]" if ":" in host else host
     url = f"{'https' if args.tls_cert_file else 'http'}://{shown}:{port}"
-    return Listening(listener, url, args.tls_cert_file, args.tls_key_file, for_ollama)
+    if args.ready_pipe is not None:
+        os.set_inheritable(args.ready_pipe, False)
+    return Listening(
+        main=listener,
+        url=url,
+        certificate=args.tls_cert_file,
+        key=args.tls_key_file,
+        for_ollama=for_ollama,
+        ready_pipe=args.ready_pipe,
+    )
 
 
 def exposure_warnings(host: str, config: Config) -> list[str]:

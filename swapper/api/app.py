@@ -18,13 +18,15 @@ from swapper.errors import Refusal
 
 
 def create_app(context: Context, ollama_port: int | None = None) -> Starlette:
-    runtime, refused = context.runtime, (Refusal, HTTPException, ClientDisconnect)
+    """The app, in which a request passes the guards from the first to the last, then its route."""
+    runtime = context.runtime
     guards = [
         Middleware(Prefixes, ollama_port),
         Middleware(Faults, runtime),
         Middleware(Access, runtime, context.node.auth if context.node else None),
         Middleware(BodyLimits, runtime),
     ]
+    refused = (Refusal, HTTPException, ClientDisconnect)
     handlers = dict.fromkeys(refused, partial(handle, runtime, context.names))
     routes = [guarded(route, runtime.events) for route in ROUTES]
     app = Starlette(routes=routes, middleware=guards, exception_handlers=handlers)

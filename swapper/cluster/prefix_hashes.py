@@ -30,7 +30,8 @@ class PrefixHasher:
 
     def _hashes(self, owner: str, text: bytes, cuts: Sequence[int]) -> list[PrefixHash]:
         digest = hashlib.blake2b(f"{owner} ".encode(), key=self._key, digest_size=6)
-        done, hashes = 0, []
+        done = 0
+        hashes = []
         for cut in cuts:
             digest.update(text[done:cut])
             hashes.append((done := cut, int.from_bytes(digest.digest())))

@@ -10,12 +10,17 @@ from swapper.cluster.prefix_hashes import PrefixHash
 from swapper.cluster.state import Offer
 
 # Until a model has been measured on some node.
-LOAD_SECONDS, REPLY_SECONDS, SECONDS_PER_TOKEN = 10.0, 5.0, 0.002
-BYTES_OF_TEXT_PER_TOKEN, SNAPSHOT_BYTES_PER_TOKEN = 3.5, 50_000
-NETWORK_RATE, FETCH_OVERHEAD = 100e6, 0.05  # bytes a second; seconds
+LOAD_SECONDS = 10.0
+REPLY_SECONDS = 5.0
+SECONDS_PER_TOKEN = 0.002
+BYTES_OF_TEXT_PER_TOKEN = 3.5
+SNAPSHOT_BYTES_PER_TOKEN = 50_000
+NETWORK_RATE = 100e6  # bytes a second
+FETCH_OVERHEAD = 0.05  # seconds
 SHARING_SLOWDOWN = 0.1  # of a reply's time, when all other slots are busy
 # Estimates this close count as equal, so that slightly stale state herds nobody to one node.
-TOLERANCE, TOLERANCE_SECONDS = 1.2, 0.05
+TOLERANCE = 1.2
+TOLERANCE_SECONDS = 0.05
 SMALLEST_GAIN = 32  # bytes of prompt
 
 
@@ -66,7 +71,9 @@ def choose(ask: RoutingRequest, candidates: Sequence[Candidate]) -> str | None:
 
     seconds = {}
     for candidate in usable:
-        offer, own, best = candidate.offer, lengths[candidate.node], lengths[holder.node]
+        offer = candidate.offer
+        own = lengths[candidate.node]
+        best = lengths[holder.node]
         prompt = _evaluation(ask.length - own, offer, typical)
         if best > own and can_use(offer, holder.offer):
             rest = _evaluation(ask.length - best, offer, typical)
@@ -119,7 +126,8 @@ def _backlog(candidate: Candidate, tag: str) -> float:
 
 
 def _wait(candidate: Candidate, tag: str, typical: Offer) -> float:
-    offer, backlog = candidate.offer, _backlog(candidate, tag)
+    offer = candidate.offer
+    backlog = _backlog(candidate, tag)
     ahead = max(0.0, backlog - 1 + 1 / offer.slots[tag]) + SHARING_SLOWDOWN * min(backlog, 1)
     queue = ahead * (offer.reply_seconds or typical.reply_seconds or 0)
     load = offer.load_seconds or typical.load_seconds or 0

@@ -54,23 +54,23 @@ _EXPOSED += ", X-Swapper-Ignored"
 
 
 def check_may_manage(request: HTTPConnection) -> None:
-    """For what fills the disk or deletes from it. Raises Refusal."""
+    """Raise Refusal unless the caller may fill the disk or delete from it."""
     check_is_admin(request)
     if caller_of(request).owner:
         return
-    headers, address = request.headers, ipaddress.ip_address(request.scope["client"][0])
+    headers = request.headers
+    address = ipaddress.ip_address(request.scope["client"][0])
     is_local = (getattr(address, "ipv4_mapped", None) or address).is_loopback
     is_passed_on = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
-    is_from_page = "origin" in headers and headers["origin"].partition("://")[2] != headers.get(
-        "host"
-    )
+    origin = headers.get("origin")
+    is_from_page = origin is not None and origin.partition("://")[2] != headers.get("host")
     if not is_local or is_passed_on or is_from_page:
         cause = "Without apiKeys, only programs on swapper's own machine may pull or delete models"
         raise Refusal("not_allowed", f"{cause}. Run `swapper pull` there, or set apiKeys.")
 
 
 def changes_state(method: str, path: str) -> bool:
-    """Some GETs do, as llama-swap made them."""
+    """Whether the request may change swapper's state. Some of llama-swap's GET routes do."""
     loads = path.startswith(("/upstream/", "/comfyui", "/v1/audio/", "/sdapi/", "/lora-adapters"))
     return method not in ("GET", "HEAD", "OPTIONS") or loads or path == "/unload"
 
@@ -101,7 +101,10 @@ def without_keys(raw: RawHeaders, keys: Collection[str]) -> RawHeaders:
 
 
 def authenticate(headers: Headers, config: Config) -> tuple[Caller, bool]:
-    """With whether the key was ambient. Digests are compared, so length shows nothing."""
+    """The caller, and whether a browser could have added its key by itself. Raises Refusal.
+
+    Digests are compared, so that the time shows nothing of a key's length.
+    """
     known = [(key_digest(key.encode()), entry) for key, entry in config.api_keys.items()]
     for key, ambient in presented_keys(headers):
         if ambient and sign_out.disregards_password(headers):
@@ -132,7 +135,7 @@ def _is_listed_host(netloc: str, config: Config) -> bool:
 
 
 def _is_our_host(netloc: str, config: Config) -> bool:
-    """Any other name may belong to a site that has pointed it at this machine."""
+    """Whether the name is this machine's own. Any other may be a site's that points here."""
     name = _host_name(netloc)
     with contextlib.suppress(ValueError):
         return bool(ipaddress.ip_address(name))
@@ -146,12 +149,15 @@ def _is_allowed_origin(origin: str, config: Config) -> bool:
 
 
 def check_browser(headers: Headers, method: str, path: str, config: Config) -> None:
-    agent, site = headers.get("user-agent", ""), headers.get("sec-fetch-site")
+    """Raise Refusal if the request comes from a web page that may not use swapper."""
+    agent = headers.get("user-agent", "")
+    site = headers.get("sec-fetch-site")
     source = headers.get("origin") or "/".join(headers.get("referer", "").split("/")[:3])
     looks_like_browser = agent.startswith("Mozilla/") and "PowerShell" not in agent
     if not (source or site or looks_like_browser):
         return
-    host, source = headers.get("host", "").lower(), source.lower()
+    host = headers.get("host", "").lower()
+    source = source.lower()
     listed_as_origin = any(origin.endswith(f"://{host}") for origin in config.allowed_origins)
     if not (_is_our_host(host, config) or listed_as_origin):
         cause = f"Browsers may not reach swapper as {quote(_host_name(host))}"
@@ -172,13 +178,24 @@ def check_browser(headers: Headers, method: str, path: str, config: Config) -> N
         raise Refusal("origin_not_allowed", f"{cause}. {fix}.")
 
 
+def _needs_no_key(path: str) -> bool:
+    return path in OPEN_PATHS or path.startswith("/ui/") or is_page_file(path)
+
+
 class Access:
+    """The middleware that finds out who is calling, and refuses those who may not."""
+
     def __init__(self, app: ASGIApp, runtime: Runtime, auth: node_auth.NodeAuth | None) -> None:
-        self._app, self._runtime, self._auth = app, runtime, auth
+        self._app = app
+        self._runtime = runtime
+        self._auth = auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        config, headers = self._runtime.config, Headers(scope=scope)
-        method, path, origin = scope.get("method", "POST"), scope["path"], headers.get("origin")
+        config = self._runtime.config
+        headers = Headers(scope=scope)
+        method = scope.get("method", "POST")  # a websocket has none
+        path = scope["path"]
+        origin = headers.get("origin")
         app = self._app
         if origin and (config.api_keys or _is_allowed_origin(origin.lower(), config)):
             send = _allowing(origin, origin.lower() in config.allowed_origins, send)
@@ -190,21 +207,25 @@ class Access:
                 app = _preflight(headers)
                 if not config.api_keys:
                     check_browser(headers, method, path, config)
-            elif not (path in OPEN_PATHS or path.startswith("/ui/") or is_page_file(path)):
-                known = authenticate(headers, config) if config.api_keys else (Caller(), True)
-                scope[CALLER], ambient = known
+            elif not _needs_no_key(path):
+                if config.api_keys:
+                    caller, is_ambient = authenticate(headers, config)
+                    scope[CALLER] = caller
+                    if is_ambient:
+                        send = _adding(sign_out.cookies(headers), send)
+                        check_browser(headers, method, path, config)
+                else:
+                    scope[CALLER] = Caller()
+                    check_browser(headers, method, path, config)
                 if method == "GET" or scope["type"] == "websocket":
                     app = while_valid(app, self._runtime)
-                if ambient and config.api_keys:
-                    send = _adding(sign_out.cookies(headers), send)
-                if ambient:
-                    check_browser(headers, method, path, config)
         except Refusal as refusal:
-            app = response = refuse(self._runtime, scope, refusal)
+            response = refuse(self._runtime, scope, refusal)
             if "x-requested-with" in headers:  # a script, which a password dialog would interrupt
                 del response.headers["www-authenticate"]
             elif refusal.status == 401:
                 send = _adding(sign_out.cookies(headers), send)
+            app = response
         await app(scope, receive, send)
 
     def _admit_node(self, scope: Scope, header: str, send: Send) -> Send:
@@ -220,11 +241,15 @@ class Access:
 
 
 def _checking_content(scope: Scope, receive: Receive) -> Receive:
-    """Every route that is open to nodes reads its body to the end before it acts."""
+    """A `receive` that refuses the body at its end, unless it is the one that the node signed.
+
+    Every route that is open to nodes reads its body to the end before it acts.
+    """
     hasher = node_auth.content_hasher(scope.get("method", ""), scope["query_string"])
 
     async def receiving() -> Message:
-        if (message := await receive())["type"] == "http.request":
+        message = await receive()
+        if message["type"] == "http.request":
             hasher.update(message.get("body", b""))
             if not message.get("more_body") and hasher.hexdigest() != scope[TOKEN].content:
                 raise Refusal("not_a_node", "This is not the request that the other node sent.")
@@ -247,8 +272,9 @@ def _allowing(origin: str, with_cookies: bool, send: Send) -> Send:
         (b"access-control-allow-origin", origin.encode("latin-1")),
         (b"access-control-expose-headers", _EXPOSED.encode()),
         (b"vary", b"Origin"),
-        *([(b"access-control-allow-credentials", b"true")] if with_cookies else []),
     ]
+    if with_cookies:
+        extra.append((b"access-control-allow-credentials", b"true"))
     return _adding(extra, send)
 
 

@@ -20,17 +20,20 @@ def measure(json: bytes, piece_size: int = PIECE) -> Iterator[JsonSize]:
     deepest = depth = objects = separators = in_string = 0
     escape = b""
     for start in range(0, len(json), piece_size):
-        piece, escape = escape + json[start : start + piece_size], b""
+        piece = escape + json[start : start + piece_size]
+        escape = b""
         if in_string and b'"' not in piece and not piece.endswith(b"\\"):  # as in an image
             continue
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" * piece.endswith(b"\\")
         parts = piece.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
-        outside, in_string = b"".join(parts[in_string::2]), (in_string + len(parts) - 1) % 2
+        outside = b"".join(parts[in_string::2])
+        in_string = (in_string + len(parts) - 1) % 2
         steps = outside.replace(b",", b"")
         deepest = max(deepest, max(accumulate(memoryview(steps).cast("b"), initial=depth)))
         opened = steps.count(1)
-        depth, objects = depth + 2 * opened - len(steps), objects + opened
+        depth = depth + 2 * opened - len(steps)
+        objects = objects + opened
         separators += len(outside) - len(steps)
         yield JsonSize(deepest, objects, 1 + separators + objects)
 

@@ -1,6 +1,7 @@
 """Limits on requests, applied as they arrive."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -20,9 +21,13 @@ from swapper.config.units import KIB, format_size
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 
-LARGE_BYTES, LARGE_VALUES = 512 * KIB, 50_000  # past these, reading takes several milliseconds
+# Past either of these, reading a body takes several milliseconds.
+LARGE_BYTES = 512 * KIB
+LARGE_VALUES = 50_000
 BYTES_PER_VALUE = 64  # about what Python needs for one, beside its text
-_UPLOAD, _LIMITS, _HOLD = "swapper.upload", "swapper.limits", "swapper.hold"  # keys of the scope
+# Keys of the scope.
+_BODY = "swapper.body"
+_UPLOAD = "swapper.upload"
 _IS_LARGE = "swapper.is_large"
 _one_at_a_time = anyio.CapacityLimiter(1)  # more would only take turns away from the event loop
 
@@ -46,13 +51,17 @@ def _check_json(size: JsonSize, limits: Limits) -> None:
 
 
 async def read_json(request: Request) -> Body:
-    json, limits, size = await request.body(), request.scope[_LIMITS], JsonSize()
+    """The request's body, parsed once it is known to be within the limits. Raises Refusal."""
+    json = await request.body()
+    limited: _LimitedBody = request.scope[_BODY]
+    limits = limited.limits
+    size = JsonSize()
     brackets = min(limits.json_depth, limits.json_objects)
     if len(json) > min(limits.json_values, LARGE_BYTES) or may_open_over(brackets, json):
         for size in measure(json):
             _check_json(size, limits)
             await anyio.lowlevel.checkpoint()
-    request.scope[_HOLD](size.values * BYTES_PER_VALUE)
+    limited.hold(size.values * BYTES_PER_VALUE)
     request.scope[_IS_LARGE] = len(json) > LARGE_BYTES or size.values > LARGE_VALUES
     return await off_loop(request, Body.parse, json)
 
@@ -67,71 +76,107 @@ async def off_loop(
 
 
 def as_upload(request: Request) -> contextlib.AsyncExitStack:
-    """For a body that is spooled to disk. The stack is closed once the reply has ended."""
+    """Mark the body as one that is spooled to disk. The stack is closed after the reply."""
     request.scope[_UPLOAD] = cleanup = contextlib.AsyncExitStack()
     return cleanup
 
 
+class _Held:
+    """The bytes of all the bodies that are in memory."""
+
+    def __init__(self) -> None:
+        self.in_all = 0
+        self.by_user: Counter[str] = Counter()
+
+
+class _LimitedBody:
+    """One request's body, which is counted and checked as it arrives."""
+
+    def __init__(
+        self, scope: Scope, receive: Receive, runtime: Runtime, held: _Held, user: str
+    ) -> None:
+        self.limits = runtime.config.limits
+        self._scope = scope
+        self._receive = receive
+        self._clock = runtime.clock
+        self._held = held
+        self._user = user
+        self._deadline = self._clock.now() + (self.limits.body_timeout or math.inf)
+        self._size = 0
+        self._own_bytes = 0  # its share of `held`
+        self._is_read = scope["type"] != "http"
+
+    async def receive(self) -> Message:
+        if self._is_read:
+            return await self._receive()
+        if not self._size:
+            self._check_size(int(Headers(scope=self._scope).get("content-length", 0)))
+        with anyio.move_on_after(self._deadline - self._clock.now()):
+            message = await self._receive()
+            self._size += len(message.get("body", b""))
+            self._is_read = not message.get("more_body")
+            self._check_size(self._size)
+            if _UPLOAD not in self._scope and self._size > self._own_bytes:
+                self.hold(self._size - self._own_bytes)
+            return message
+        late = f"The body took over {self.limits.body_timeout:g} s, which is limits.bodyTimeout."
+        raise Refusal("request_timeout", late)
+
+    def hold(self, more: int) -> None:
+        """Count more bytes for this body. One that is alone may pass the limits. Raises Refusal."""
+        limits = self.limits
+        self._count(more)
+        if self._user and self._held.by_user[self._user] > max(limits.user_bytes, self._own_bytes):
+            cause = f"This key's open requests hold {format_size(limits.user_bytes)}"
+            raise Refusal("queue_full", f"{cause}, which is limits.userBytes.", retry_after=5)
+        if self._held.in_all > max(limits.queued_bytes, self._own_bytes):
+            cause = f"Open requests hold {format_size(limits.queued_bytes)}"
+            raise Refusal("queue_full", f"{cause}, which is limits.queuedBytes.", retry_after=5)
+
+    def release(self) -> None:
+        self._count(-self._own_bytes)
+
+    def _count(self, change: int) -> None:
+        self._own_bytes += change
+        self._held.in_all += change
+        self._held.by_user[self._user] += change
+
+    def _check_size(self, size: int) -> None:
+        is_upload = _UPLOAD in self._scope
+        most = self.limits.upload_size if is_upload else self.limits.body_size
+        if size > most:
+            name = "uploadSize" if is_upload else "bodySize"
+            message = f"The body is over {format_size(most)}, which is limits.{name}."
+            raise Refusal("request_too_large", message)
+
+
 class BodyLimits:
+    """The middleware that limits a user's open requests, and the size and time of each body."""
+
     def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
-        self._app, self._runtime = app, runtime
-        self._held = 0  # bytes of all the bodies that are in memory
-        self._held_by: Counter[str] = Counter()  # by user
-        self._open_by: Counter[str] = Counter()
+        self._app = app
+        self._runtime = runtime
+        self._held = _Held()
+        self._open_by_user: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limits, request = self._runtime.config.limits, HTTPConnection(scope)
+        request = HTTPConnection(scope)
+        # Empty for an admin, and for another node, which has applied a user's limits itself.
         user = "" if token_of(request) else caller_of(request).only_owner or ""
-        if user and self._open_by[user] >= limits.user_requests:
-            message = (
-                f"This key has {limits.user_requests} open requests, which is limits.userRequests."
-            )
+        most = self._runtime.config.limits.user_requests
+        if user and self._open_by_user[user] >= most:
+            message = f"This key has {most} open requests, which is limits.userRequests."
             refusal = Refusal("queue_full", message, retry_after=5)
-            return await refuse(self._runtime, scope, refusal)(scope, receive, send)
-        deadline = anyio.current_time() + (limits.body_timeout or float("inf"))
-        size, held, is_read = 0, 0, scope["type"] != "http"
-
-        def hold(more: int) -> None:
-            nonlocal held
-            held, self._held = held + more, self._held + more
-            self._held_by[user] += more
-            if user and self._held_by[user] > max(limits.user_bytes, held):
-                cause = f"This key's open requests hold {format_size(limits.user_bytes)}"
-                raise Refusal("queue_full", f"{cause}, which is limits.userBytes.", retry_after=5)
-            if self._held > max(limits.queued_bytes, held):
-                cause = f"Open requests hold {format_size(limits.queued_bytes)}"
-                raise Refusal("queue_full", f"{cause}, which is limits.queuedBytes.", retry_after=5)
-
-        def check(total: int) -> None:
-            if total > (most := limits.upload_size if _UPLOAD in scope else limits.body_size):
-                name = "uploadSize" if _UPLOAD in scope else "bodySize"
-                message = f"The body is over {format_size(most)}, which is limits.{name}."
-                raise Refusal("request_too_large", message)
-            if _UPLOAD not in scope and size > held:
-                hold(size - held)
-
-        async def limited() -> Message:
-            nonlocal size, is_read
-            if is_read:
-                return await receive()
-            if not size:
-                check(int(Headers(scope=scope).get("content-length", 0)))
-            with anyio.CancelScope(deadline=deadline):
-                message = await receive()
-                size += len(message.get("body", b""))
-                is_read = not message.get("more_body")
-                check(size)
-                return message
-            late = f"The body took over {limits.body_timeout:g} s, which is limits.bodyTimeout."
-            raise Refusal("request_timeout", late)
-
-        scope[_LIMITS], scope[_HOLD] = limits, hold
-        self._open_by[user] += 1
+            await refuse(self._runtime, scope, refusal)(scope, receive, send)
+            return
+        body = _LimitedBody(scope, receive, self._runtime, self._held, user)
+        scope[_BODY] = body
+        self._open_by_user[user] += 1
         try:
-            await self._app(scope, limited, send)
+            await self._app(scope, body.receive, send)
         finally:
-            self._held -= held
-            self._held_by[user] -= held
-            self._open_by[user] -= 1
+            del scope[_BODY]  # a reference cycle would keep the request in memory
+            body.release()
+            self._open_by_user[user] -= 1
             if _UPLOAD in scope:
                 await scope[_UPLOAD].aclose()

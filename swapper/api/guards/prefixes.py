@@ -20,7 +20,7 @@ _PAGE_FILE = re.compile(
 
 
 def is_for_ollama(request: HTTPConnection) -> bool:
-    """Also where it is one of the OpenAI routes that Ollama has."""
+    """Whether the request came to Ollama's API, which has some of OpenAI's routes too."""
     return bool(request.scope.get(_FOR_OLLAMA))
 
 
@@ -30,7 +30,8 @@ def is_page_file(path: str) -> bool:
 
 class Prefixes:
     def __init__(self, app: ASGIApp, ollama_port: int | None) -> None:
-        self._app, self._ollama_port = app, ollama_port
+        self._app = app
+        self._ollama_port = ollama_port
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = given = scope["path"]
@@ -39,9 +40,11 @@ class Prefixes:
             path = PREFIX + path
         if path == PREFIX or path.startswith(f"{PREFIX}/"):
             scope[_FOR_OLLAMA] = True
-            path = path.removeprefix(PREFIX) if path.startswith(f"{PREFIX}/v1/") else path
+            if path.startswith(f"{PREFIX}/v1/"):
+                path = path.removeprefix(PREFIX)
         elif path.startswith(f"{CHAT_PAGE}/") and not is_page_file(path):
             path = path.removeprefix(CHAT_PAGE)  # the page calls its server by relative paths
         if path != given:
-            scope["path"], scope["raw_path"] = path, quote(path).encode()
+            scope["path"] = path
+            scope["raw_path"] = quote(path).encode()
         await self._app(scope, receive, send)

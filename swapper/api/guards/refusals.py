@@ -28,15 +28,23 @@ def refuse(runtime: Runtime, scope: Scope, refusal: Refusal) -> Response:
     caller = caller_of(HTTPConnection(scope))
     if refusal.code != "model_not_loaded":  # polls would fill the log
         message = runtime.config.redact(refusal.message)[:LONGEST_LOGGED_MESSAGE]
-        facts = {"status": refusal.status, "code": refusal.code, "error_message": message}
-        runtime.events.publish("refusal", route=quote(path), key=caller.name or None, **facts)
+        runtime.events.publish(
+            "refusal",
+            route=quote(path),
+            key=caller.name or None,
+            status=refusal.status,
+            code=refusal.code,
+            error_message=message,
+        )
     return response_for(refusal, path, to_admin=caller.is_admin)
 
 
 async def handle(
     runtime: Runtime, names: Names, request: HTTPConnection, error: Exception
 ) -> Response:
-    refusal, caller = _as_refusal(error, request.scope["path"]), caller_of(request)
+    """Answer a request whose route has raised a refusal, or that has no route."""
+    refusal = _as_refusal(error, request.scope["path"])
+    caller = caller_of(request)
     if refusal.code == "model_not_found" and caller.models is not None:  # it lists them all
         message = f"This key has no such model. {names.choices(caller)}"
         refusal = Refusal(refusal.code, message)
@@ -52,12 +60,10 @@ def _as_refusal(error: Exception, path: str) -> Refusal:
     if not isinstance(error, HTTPException):
         return Refusal("invalid_request", "The client left before it had sent its request.")
     if error.status_code == 404:
-        hint = (
-            ""
-            if path.startswith(("/v1/", "/ollama/"))
-            else " OpenAI clients need a base_url ending in /v1."
-        )
-        return Refusal("not_found", f"There is no route {quote(path)}.{hint}")
+        message = f"There is no route {quote(path)}."
+        if not path.startswith(("/v1/", "/ollama/")):
+            message += " OpenAI clients need a base_url ending in /v1."
+        return Refusal("not_found", message)
     if error.status_code == 405:
         return Refusal("method_not_allowed", f"Use {(error.headers or {}).get('Allow')} here.")
     return Refusal("invalid_request", f"The request is unreadable: {error.detail}")
@@ -67,7 +73,8 @@ class Faults:
     """An exception that nothing expected gets an error in the usual shape, and is counted."""
 
     def __init__(self, app: ASGIApp, runtime: Runtime) -> None:
-        self._app, self._runtime = app, runtime
+        self._app = app
+        self._runtime = runtime
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = scope["type"] != "http"

@@ -14,20 +14,21 @@ _ENDLESS = (b"x-accel-buffering", b"no")  # any other reply must not look comple
 
 
 def while_valid(app: ASGIApp, runtime: Runtime) -> ASGIApp:
+    """The app, cut short if a reload takes the caller's key away."""
+
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        caller, checked, work = (
-            caller_of(HTTPConnection(scope)),
-            runtime.config,
-            anyio.CancelScope(),
-        )
-        has_begun, is_open_stream = scope["type"] != "http", False
+        caller = caller_of(HTTPConnection(scope))
+        checked = runtime.config
+        work = anyio.CancelScope()
+        has_begun = scope["type"] != "http"
+        is_open_stream = False
 
         def check(event: Event) -> None:  # before the event can reach the stream
             nonlocal checked
-            if checked is not runtime.config and not caller.is_valid_under(
-                checked := runtime.config
-            ):
-                work.cancel()
+            if checked is not runtime.config:
+                checked = runtime.config
+                if not caller.is_valid_under(checked):
+                    work.cancel()
 
         async def sending(message: Message) -> None:
             nonlocal has_begun, is_open_stream

@@ -13,7 +13,9 @@ from swapper.errors import Refusal, quote
 from swapper.service.callers import NOBODY, Caller
 from swapper.telemetry.events import Events
 
-CALLER, TOKEN = "swapper.caller", "swapper.token"  # keys of the scope
+# Keys of the scope.
+CALLER = "swapper.caller"
+TOKEN = "swapper.token"
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 _open_to: dict[Callable[..., Any], tuple[str, ...]] = {}
 
@@ -24,13 +26,16 @@ def caller_of(request: HTTPConnection) -> Caller:
 
 
 def token_of(request: HTTPConnection) -> NodeToken | None:
-    """Present if the request comes from another node."""
+    """The token of a request that comes from another node."""
     given: NodeToken | None = request.scope.get(TOKEN)
     return given
 
 
 def open_to(*others: Literal["user", "node"]) -> Callable[[Endpoint], Endpoint]:
-    """Such an endpoint must itself keep a user to its own models, requests and conversations."""
+    """Open an endpoint to more than admins.
+
+    It must itself keep a user to its own models, requests and conversations.
+    """
 
     def mark(endpoint: Endpoint) -> Endpoint:
         _open_to[endpoint] = others
@@ -41,15 +46,16 @@ def open_to(*others: Literal["user", "node"]) -> Callable[[Endpoint], Endpoint]:
 
 def check_is_admin(request: HTTPConnection, what: str = "") -> None:
     if not caller_of(request).is_admin:
-        what = (
-            what or f"{request.scope.get('method', 'A socket to')} {quote(request.scope['path'])}"
-        )
+        method = request.scope.get("method", "A socket to")
+        what = what or f"{method} {quote(request.scope['path'])}"
         raise Refusal("not_allowed", f"{what} needs an admin's key, and this is a user's.")
 
 
 def guarded(route: BaseRoute, events: Events) -> BaseRoute:
+    """A copy of the route that refuses those to whom it is not open, and logs admins' changes."""
     assert isinstance(route, Route | WebSocketRoute)
-    app, others = route.app, _open_to.get(route.endpoint, ())
+    app = route.app
+    others = _open_to.get(route.endpoint, ())
 
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
@@ -57,7 +63,8 @@ def guarded(route: BaseRoute, events: Events) -> BaseRoute:
             raise Refusal("not_allowed", "No node may pass a request on to this route.")
         if not (others and (token_of(request) or "user" in others)):
             check_is_admin(request)
-            method, name = scope.get("method", "GET"), caller_of(request).name
+            method = scope.get("method", "GET")
+            name = caller_of(request).name
             if name and (method not in ("GET", "HEAD") or scope["path"] == "/unload"):
                 events.tell(f"{name} asks for {method} {quote(scope['path'])}.")
         await app(scope, receive, send)

@@ -17,12 +17,12 @@ _SIGNED_OUT = "signed-out"
 
 
 def disregards_password(headers: Headers) -> bool:
-    """The dashboard sends the key that it was given, and must not work by any other."""
+    """Whether to ignore the browser's password. The dashboard must work only by its own key."""
     return _is_from_dashboard(headers) or _state(headers) == _SIGNED_OUT
 
 
 def cookies(headers: Headers) -> list[tuple[bytes, bytes]]:
-    """For a reply that asks for a password, or that answers a request with one."""
+    """The cookie for a reply that asks for a password, or that answers a request with one."""
     is_browser = headers.get("user-agent", "").startswith("Mozilla/")
     if not is_browser or _is_from_dashboard(headers):
         return []
@@ -32,7 +32,10 @@ def cookies(headers: Headers) -> list[tuple[bytes, bytes]]:
 
 
 def _will_drop_password(headers: Headers) -> bool:
-    """Only when it opens a page is the password surely the browser's, and not a script's."""
+    """Whether a refusal makes the browser drop its password.
+
+    Only when it opens a page is the password surely the browser's, and not a script's.
+    """
     has_password = headers.get("authorization", "").lower().startswith("basic ")
     opens_page = "text/html" in headers.get("accept", "")
     return _state(headers) == _SIGNED_OUT and has_password and opens_page

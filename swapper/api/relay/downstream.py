@@ -17,7 +17,7 @@ STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering"
 
 
 class Downstream:
-    """It writes the `Result` of an HTTP request, and nothing else does."""
+    """The client's end of an HTTP request. It alone writes that request's `Result`."""
 
     def __init__(self, send: Send, call: Call, cookies: RawHeaders, report: Report) -> None:
         self.call = call
@@ -37,6 +37,7 @@ class Downstream:
         self.is_stream = False
 
     def seconds(self) -> tuple[float, float]:
+        """The request's age, and how much of that it has waited."""
         return self.call.age, sum(self.call.waits().values())
 
     async def keep_alive(self, data: bytes) -> None:
@@ -46,14 +47,15 @@ class Downstream:
             await self._body(data)
 
     async def comment(self, data: bytes, status: int, headers: RawHeaders) -> None:
-        """The server's own keep-alive, which neither begins the reply nor counts as progress."""
+        """Pass on the server's own keep-alive, which neither begins the reply nor is progress."""
         if not self.started:
             await self._start(status, [*headers, *self._report()], is_stream=True)
         await self._body(data if self._is_sse else b"")
 
     async def begin(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
-        """After keep-alives it is too late for headers, so swapper's own go in a comment."""
-        self.relaying, self._result.first_byte_at = True, self.call.clock.now()
+        """Begin the model's reply. After keep-alives, swapper's headers go in a comment."""
+        self.relaying = True
+        self._result.first_byte_at = self.call.clock.now()
         if not self.started:
             await self._start(status, [*headers, *self._report()], is_stream=is_stream)
         elif not is_stream:
@@ -62,21 +64,25 @@ class Downstream:
             await self._body(b"".join(b": %s: %s\n" % pair for pair in self._report()) + b"\n")
 
     async def write(self, data: bytes) -> None:
-        self.moved_at, self.is_held_back = self.call.clock.now(), False
+        self.moved_at = self.call.clock.now()
+        self.is_held_back = False
         await self._body(data)
 
     def hold_back(self, *, is_moving: bool) -> None:
-        """A reply that waits for its turn is not stalled."""
-        self.moved_at, self.is_held_back = self.call.clock.now() if is_moving else None, True
+        """Note that nothing is sent for now. A reply that waits for its turn can't stall."""
+        self.moved_at = self.call.clock.now() if is_moving else None
+        self.is_held_back = True
 
     def note_server_error(self, error: Json, message: str, *, is_event: bool) -> None:
         self._result.message = message
         if is_event:  # else the status tells
-            is_refusal = isinstance(status := error.get("code"), int) and 400 <= status < 500
+            status = error.get("code")
+            is_refusal = isinstance(status, int) and 400 <= status < 500
             self._result.error = "upstream_4xx" if is_refusal else "upstream_5xx"
 
     def note(self, usage: Usage | None, error: str | None) -> None:
-        self._result.usage, self._result.error = usage or self._result.usage, error
+        self._result.usage = usage or self._result.usage
+        self._result.error = error
 
     async def end(self, data: bytes = b"") -> None:
         self.ended = True
@@ -88,7 +94,10 @@ class Downstream:
         await self.end(data)
 
     async def fail(self, refusal: Refusal) -> None:
-        """Once a reply that is no event stream has begun, only a broken connection can tell."""
+        """Tell the client of a refusal, in a response or in a stream's last event.
+
+        Once a reply that is no event stream has begun, only a broken connection can tell.
+        """
         self._result.error = refusal.code
         if not self.started:
             response = response_for(refusal, self.call.route, to_admin=self.call.is_admins)
@@ -99,7 +108,9 @@ class Downstream:
             await self.end(self._dialect.error_event(told.status, told.code, told.message))
 
     async def _start(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
-        self.started, self.is_stream, self._result.status = True, is_stream, status
+        self.started = True
+        self.is_stream = is_stream
+        self._result.status = status
         headers = [*headers, *self._cookies]
         if is_stream and not self._is_sse:
             headers = [pair for pair in headers if pair[0] != b"content-type"]

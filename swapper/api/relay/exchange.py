@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import quote
 
 import anyio
@@ -49,6 +50,11 @@ WORTH_ANOTHER_NODE = frozenset(
 _parsed = lru_cache(maxsize=64)(httpx.URL)
 
 
+class _Head(NamedTuple):
+    status: int
+    headers: RawHeaders
+
+
 class Overflowed(Exception):
     """The shared KV pool overflowed before any of the reply was sent."""
 
@@ -61,21 +67,36 @@ class ReplyFailed(Exception):
         self.reached = reached  # whether the server may have seen the request
 
 
+def _headers_down(response: httpx.Response) -> RawHeaders:
+    """The server's headers that the client may see."""
+    lowered = ((name.lower(), value) for name, value in response.headers.raw)
+    return [
+        (name, value)
+        for name, value in lowered
+        if name not in _NOT_SENT_DOWN and not name.startswith(b"access-control-")
+    ]
+
+
 class Exchange:
+    """One request to one server, with its reply."""
+
     def __init__(
         self, outbound: Outbound, target: Target, down: Downstream, begun: Reply | None = None
     ) -> None:
         """With `begun`, it goes on with a reply that an overflow has cut."""
-        self._outbound, self._target, self._down, self._begun = outbound, target, down, begun
+        self._outbound = outbound
+        self._target = target
+        self._down = down
+        self._begun = begun
         self._outcome = target.lease.outcome if target.lease else Outcome()
         self._dialect = outbound.dialect or CHAT
         self.reply = begun or Reply(outbound, target, self._dialect, down.call)
         self._reader = self.reply.reader
-        self._whole: tuple[int, RawHeaders] | None = None  # status and headers
-        self._last = b""
+        self._whole: _Head | None = None  # of a reply that was read whole, and is yet to be sent
+        self._last = b""  # what `finish` sends
 
     async def run(self) -> None:
-        """Raises ReplyFailed or Overflowed. `finish` sends the last bytes, with the slot free."""
+        """Send the request, and pass on all but the reply's end. Raises ReplyFailed, Overflowed."""
         try:
             request = await self._request()
             self._outcome.end = "abandoned"
@@ -91,26 +112,27 @@ class Exchange:
             self._outcome.reply = self._reader.text()
 
     async def finish(self) -> None:
+        """Send the reply's end. The slot is free by now, so the client's next turn can have it."""
         self._note_usage()
-        if error := self._reader.error:
-            said, is_event = (
-                self._target.redact(summary(error)),
-                not self._whole or self._down.started,
-            )
+        error = self._reader.error
+        if error:
+            said = self._target.redact(summary(error))
+            is_event = self._whole is None or self._down.started
             self._down.note_server_error(error, said, is_event=is_event)
         if self._whole is None:
             await self._down.end(self._last)
         elif self._down.started and error:  # after keep-alives
             await self._down.end(self.reply.error_event(error))
         else:
-            await self._down.whole(*self._whole, self._last)
+            await self._down.whole(self._whole.status, self._whole.headers, self._last)
 
     def _note_usage(self) -> None:
         if not self._target.receipt:  # that node counts it
             self._down.note(self.reply.usage, None)
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
-        with anyio.move_on_after((timeout := self._target.header_timeout) or None):
+        timeout = self._target.header_timeout
+        with anyio.move_on_after(timeout or None):
             return await self._target.machine.send(request)
         raise ReplyFailed(f"no reply began in {timeout:g} s (timeouts.responseHeader)")
 
@@ -130,28 +152,27 @@ class Exchange:
             raise Refusal(code, message, retry_after=float(wait) if wait else None)
 
     async def _request(self) -> httpx.Request:
-        outbound, target, lease = self._outbound, self._target, self._target.lease
-        body, path = outbound.body, outbound.path
+        """The request as this server needs it: translated, adapted, and with the server's key."""
+        outbound = self._outbound
+        target = self._target
+        lease = target.lease
+        body = outbound.body
+        path = outbound.path
         is_translated = self.reply.is_translated or await needs_chat(outbound, lease)
         if is_translated and outbound.chat and isinstance(body, Body):
             self.reply.translate_from_chat(Asked(body, self._down.seconds))
-            body, path = outbound.chat, outbound.chat_path
+            body = outbound.chat
+            path = outbound.chat_path
         if isinstance(body, Body):
             content = await adapted(body, path, lease, self._begun) if lease else body.encode({})
             options: Options = {"content": content, "headers": {"content-type": "application/json"}}
         else:
             options = body.options()
-        own = {**options.pop("headers", {}), **target.auth}
-        dropped = _NOT_SENT_UP | ({b"authorization", b"x-api-key"} if target.auth else set())
-        dropped |= set() if target.may_keep_streams else {resumable.HEADER}
-        headers = [(name, value) for name, value in outbound.headers if name not in dropped]
-        if target.is_llama:  # which would refuse, say, a browser's cookies
-            headers = [pair for pair in headers if sum(map(len, pair)) < _LONGEST_HEADER]
-        headers += [(name.encode(), value.encode()) for name, value in own.items()]
-        query = "?" + quote(outbound.query, safe=_SAFE_IN_QUERY) if outbound.query else ""
-        url = target.url + path + query if query else _parsed(target.url + path)
-        extra = {"timeout": {"connect": target.connect_timeout or None}}
-        request = httpx.Request(outbound.method, url, headers=headers, extensions=extra, **options)
+        headers = self._headers_up(options.pop("headers", {}))
+        extensions = {"timeout": {"connect": target.connect_timeout or None}}
+        request = httpx.Request(
+            outbound.method, self._url(path), headers=headers, extensions=extensions, **options
+        )
         if target.sign:
             chunks = body.read() if isinstance(body, RawBody) else request.stream
             assert isinstance(chunks, Iterable)
@@ -159,14 +180,35 @@ class Exchange:
             request.headers[node_auth.HEADER] = token
         return request
 
+    def _url(self, path: str) -> httpx.URL:
+        query = self._outbound.query
+        if query:
+            return httpx.URL(f"{self._target.url}{path}?{quote(query, safe=_SAFE_IN_QUERY)}")
+        return _parsed(self._target.url + path)
+
+    def _headers_up(self, of_body: dict[str, str]) -> RawHeaders:
+        """The client's headers that the server may see, with the body's and the server's key."""
+        target = self._target
+        dropped = _NOT_SENT_UP
+        if target.auth:
+            dropped |= {b"authorization", b"x-api-key"}
+        if not target.may_keep_streams:
+            dropped |= {resumable.HEADER}
+        headers = [(name, value) for name, value in self._outbound.headers if name not in dropped]
+        if target.is_llama:  # which would refuse, say, a browser's cookies
+            headers = [pair for pair in headers if sum(map(len, pair)) < _LONGEST_HEADER]
+        own = of_body | target.auth
+        return headers + [(name.encode(), value.encode()) for name, value in own.items()]
+
     async def _relay(self, response: httpx.Response) -> None:
-        lowered = ((name.lower(), value) for name, value in response.headers.raw)
-        headers = [pair for pair in lowered if pair[0] not in _NOT_SENT_DOWN]
-        headers = [pair for pair in headers if not pair[0].startswith(b"access-control-")]
-        length, status = response.headers.get("content-length"), response.status_code
+        """Pass the reply on: event by event, after reading it whole, or as its bytes come."""
+        headers = _headers_down(response)
+        status = response.status_code
+        length = response.headers.get("content-length")
+        kind = response.headers.get("content-type", "")
         is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
         is_read_whole = self._target.is_known or self._down.started or response.is_error
-        if (kind := response.headers.get("content-type", "")).startswith(sse.CONTENT_TYPE):
+        if kind.startswith(sse.CONTENT_TYPE):
             await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
         elif self.reply.is_translated or (is_short and is_read_whole):
             await self._read_whole(response, headers)
@@ -179,8 +221,12 @@ class Exchange:
             await self._down.begin(status, headers, is_stream=kind == self._dialect.stream_type)
             async for chunk in response.aiter_raw():
                 await self._down.write(chunk)
-        failed = status >= 500 or self._reader.error is not None
-        self._outcome.end = "refused" if 400 <= status < 500 else "broken" if failed else "answered"
+        if 400 <= status < 500:
+            self._outcome.end = "refused"
+        elif status >= 500 or self._reader.error is not None:
+            self._outcome.end = "broken"
+        else:
+            self._outcome.end = "answered"
 
     def _may_show_paths(self, response: httpx.Response) -> bool:
         """Whether it is a user's reply that names the model, and so must be read to its end."""
@@ -191,10 +237,13 @@ class Exchange:
         data = b"".join([chunk async for chunk in response.aiter_raw()])
         data = self.reply.whole(data, is_read=bool(self._outbound.dialect or response.is_error))
         self._check_overflow()
-        self._whole, self._last = (response.status_code, headers), data
+        self._whole = _Head(response.status_code, headers)
+        self._last = data
 
     async def _relay_events(self, response: httpx.Response, headers: RawHeaders) -> None:
-        splitter, reply, down = sse.Splitter(), self.reply, self._down
+        splitter = sse.Splitter()
+        reply = self.reply
+        down = self._down
         assert isinstance(response.stream, httpx.AsyncByteStream)
         async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
             events = splitter.feed(chunk)
@@ -219,8 +268,9 @@ class Exchange:
             await down.begin(response.status_code, headers, is_stream=True)
 
     async def _pass_on(self, events: bytes) -> None:
-        """A client that hangs up at the last event must find its request over, and not abandon it.
+        """Send events to the client.
 
+        A client that hangs up at the last event must find its request over, and not abandon it.
         So that event waits for the body's end, where the server is known to send it at once.
         """
         reader = self._reader
@@ -229,24 +279,32 @@ class Exchange:
         elif self._target.is_known:
             self._last += events
         else:
-            self._outcome.end, self._down.is_complete = "answered", True
+            self._outcome.end = "answered"
+            self._down.is_complete = True
             self._note_usage()
             await self._down.write(events)
 
     def _is_only_comments(self, events: bytes) -> bool:
-        """llama-server sends them while a prompt is evaluated, and also while it is stuck."""
+        """Whether the events are comments, which are no progress.
+
+        llama-server sends them while a prompt is evaluated, and also while it is stuck.
+        """
         return self._outbound.dialect is not None and not sse.payloads(events)
 
     def _can_continue(self) -> bool:
+        """Whether the reply could go on in a second request, if an overflow cut it."""
         lease = self._target.lease
         return bool(lease and lease.can_continue and not self.reply.has_sent_tool_call)
 
     def _must_hold_back(self) -> bool:
-        lease, is_over = self._target.lease, self._reader.complete or self._reader.error
+        """Whether a tool call must wait, as an overflow could still cut it."""
+        lease = self._target.lease
+        is_over = self._reader.complete or self._reader.error
         return bool(lease and self._can_continue() and not (is_over or lease.may_send_tool_call()))
 
     def _check_overflow(self) -> None:
-        lease, error = self._target.lease, self._reader.error
+        lease = self._target.lease
+        error = self._reader.error
         if not (error and lease) or lease.runs_alone:
             return
         has_overflowed = lease.server.has_overflowed(str(error["message"]))

@@ -24,6 +24,7 @@ from swapper.engines.settings import Setting
 from swapper.runtime import Lease, Runtime, Served
 from swapper.system.machine import Machine
 
+PEERS_HEADER_TIMEOUT = 60
 # llama-server's other routes for audio and for embeddings empty their slot when they end.
 _TAKE_ANY_SLOT = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/systemone")
 
@@ -46,8 +47,14 @@ class Outbound:
 
     @classmethod
     def of(cls, request: Request, path: str, body: Payload) -> "Outbound":
-        scope, dialect = request.scope, dialect_of(path) if isinstance(body, Body) else None
-        return cls(request.method, path, scope["query_string"], scope["headers"], body, dialect)
+        return cls(
+            method=request.method,
+            path=path,
+            query=request.scope["query_string"],
+            headers=request.scope["headers"],
+            body=body,
+            dialect=dialect_of(path) if isinstance(body, Body) else None,
+        )
 
     @property
     def wants_stream(self) -> bool:
@@ -56,18 +63,21 @@ class Outbound:
 
     @property
     def chat_path(self) -> str:
+        """The server's route for the translated chat request."""
         assert self.dialect
         assert isinstance(self.body, Body)
         return self.dialect.server_path(self.body)
 
     @property
     def stream_name(self) -> str | None:
-        """By which its client may ask for the reply again."""
+        """The name by which the client may ask for its streamed reply again."""
+        if not self.wants_stream:
+            return None
         names = (value for name, value in self.headers if name == resumable.HEADER)
-        return (next(names, b"").decode(errors="replace") or None) if self.wants_stream else None
+        return next(names, b"").decode(errors="replace") or None
 
     def as_setting(self) -> Setting | None:
-        """None unless it changes its server for later requests."""
+        """The request as a setting, if it changes its server for later requests."""
         path = unquote(self.path)
         body = self.body
         if self.method != "POST" or path not in settings.PATHS or not isinstance(body, RawBody):
@@ -77,13 +87,13 @@ class Outbound:
         return Setting(path, body.content_type, b"".join(body.read()))
 
     def demands(self) -> frozenset[Ability]:
-        """What its model must be able to take, beside text."""
+        """What the request's model must be able to take, beside text."""
         if not (self.dialect and isinstance(self.body, Body)):
             return frozenset()
         return demands_of(self.dialect.as_chat(self.body) or self.body)
 
     def read_conversation(self) -> Conversation | None:
-        """It also sets `chat`."""
+        """The conversation that the request continues, if it takes a slot. This sets `chat`."""
         if self.method == "POST" and unquote(self.path) in _TAKE_ANY_SLOT:
             return Conversation.in_any_slot()
         if not (self.dialect and isinstance(self.body, Body)):
@@ -94,8 +104,10 @@ class Outbound:
         return read_conversation(headers, spoken, self.chat or self.body) if spoken else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
+    """The server that a request goes to: a model's, a peer, or another node."""
+
     machine: Machine
     url: str
     auth: dict[str, str]  # replaces the client's credentials, if not empty
@@ -110,44 +122,40 @@ class Target:
 
     @classmethod
     def of_model(cls, served: Served, config: Config) -> "Target":
-        timeouts, server = served.model.timeouts, served.server
+        model = served.model
+        server = served.server
         # Without keys of swapper's own, the command's key is what guards its server.
         needs_clients_key = server.access.has_own_key and not config.api_keys
-        auth = {} if needs_clients_key else server.access.auth
-        is_unshared = not server.shares_streams and len(config.api_keys) < 2
-        waits = timeouts.connect, timeouts.response_header or 0
-        names = (server.name_in_replies, served.model.use_model_name) if server.capabilities else ()
-        own = tuple(n for n in names if n and served.model.id not in (n, config.aliases.get(n)))
+        names = (server.name_in_replies, model.use_model_name) if server.capabilities else ()
         return cls(
-            server.machine,
-            server.url,
-            auth,
-            *waits,
-            is_unshared,
-            served,
-            own_names=own,
+            machine=server.machine,
+            url=server.url,
+            auth={} if needs_clients_key else server.access.auth,
+            connect_timeout=model.timeouts.connect,
+            header_timeout=model.timeouts.response_header or 0,
+            may_keep_streams=not server.shares_streams and len(config.api_keys) < 2,
+            served=served,
+            own_names=tuple(n for n in names if n and model.id not in (n, config.aliases.get(n))),
             redact=config.redact,
         )
 
     @classmethod
     def of_peer(cls, peer: Peer, runtime: Runtime) -> "Target":
-        config = runtime.config
-        key, wait = peer.api_key, peer.timeouts.response_header
-        auth = {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
-        wait, is_unshared = 60 if wait is None else wait, len(config.api_keys) < 2
+        key = peer.api_key
+        header_timeout = peer.timeouts.response_header
         return cls(
-            runtime.machine,
-            peer.proxy,
-            auth,
-            peer.timeouts.connect,
-            wait,
-            is_unshared,
-            redact=config.redact,
+            machine=runtime.machine,
+            url=peer.proxy,
+            auth={"authorization": f"Bearer {key}", "x-api-key": key} if key else {},
+            connect_timeout=peer.timeouts.connect,
+            header_timeout=PEERS_HEADER_TIMEOUT if header_timeout is None else header_timeout,
+            may_keep_streams=len(runtime.config.api_keys) < 2,
+            redact=runtime.config.redact,
         )
 
     @property
     def lease(self) -> Lease | None:
-        """None for a request that only watches the model, or that goes elsewhere."""
+        """The request's lease. One that only watches the model, or goes elsewhere, has none."""
         return self.served if isinstance(self.served, Lease) else None
 
     @property
@@ -156,5 +164,5 @@ class Target:
 
     @property
     def is_known(self) -> bool:
-        """Whether it is known to write a whole reply, and the end of a stream, at once."""
+        """Whether the server is known to write a whole reply, and the end of a stream, at once."""
         return bool(self.receipt or self.is_llama)

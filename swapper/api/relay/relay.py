@@ -28,35 +28,43 @@ SAFE_IN_A_HEADER = " !#$&'()*+,/:;=?@[]"
 
 
 async def _within(scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
-    """A cancelled task group leaves a reference cycle, which would keep the body in memory."""
+    """Run the work in its own cancel scope.
+
+    Cancelling its task group instead leaves a reference cycle, which keeps the body in memory.
+    """
     with scope:
         await work()
 
 
 class Relay:
+    """The ASGI response that passes one request to its model or peer, and the reply back."""
+
     keeps_alive = True
 
     def __init__(
         self, runtime: Runtime, streams: Streams, call: Call, outbound: Outbound, peer: Peer | None
     ) -> None:
-        self._runtime, self._streams, self._call = runtime, streams, call
-        self._outbound, self._peer, self._is_poll = outbound, peer, outbound.is_poll
-        self._client = anyio.CancelScope()  # cancelled when it leaves
+        self._runtime = runtime
+        self._streams = streams
+        self._call = call
+        self._outbound = outbound
+        self._peer = peer
+        self._client = anyio.CancelScope()  # cancelled when the client leaves
         self._stream: Stream | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name, streams = self._outbound.stream_name, self._streams
+        name = self._outbound.stream_name
         if name is None or self._is_resumable() is False:
             await self._relay(receive, self._downstream(send))
             return
-        self._stream = streams.open(name, self._call)
+        self._stream = self._streams.open(name, self._call)
         down = self._downstream(self._stream.recording(send))
         try:
             await self._relay(receive, down)
         finally:
             self._stream.finish()
             if not (down.is_stream and self._is_resumable()):
-                streams.drop(self._stream)
+                self._streams.drop(self._stream)
 
     def _downstream(self, send: Send) -> Downstream:
         return Downstream(send, self._call, self._outbound.reply_headers, self._report)
@@ -71,12 +79,14 @@ class Relay:
         return model.capabilities.resumes_streams
 
     async def _relay(self, receive: Receive, down: Downstream) -> None:
+        """Answer the request, while two other tasks watch the client and the time."""
         interruption = self._call.interruption
         with contextlib.ExitStack() as tracked:
             track = self._runtime.requests.track
-            tracked.enter_context(track(self._call, publish=not self._is_poll))
+            tracked.enter_context(track(self._call, publish=not self._outbound.is_poll))
             async with anyio.create_task_group() as tasks:
-                watching, timing = anyio.CancelScope(), anyio.CancelScope()
+                watching = anyio.CancelScope()
+                timing = anyio.CancelScope()
                 tasks.start_soon(_within, watching, partial(self._notice_disconnect, receive, down))
                 tasks.start_soon(_within, timing, partial(self._keep_time, down))
                 with self._client, interruption.scope():
@@ -108,6 +118,7 @@ class Relay:
             self._client.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
+        """Keep a waiting stream alive, and interrupt a reply that has stalled."""
         dialect = self._outbound.dialect if self._outbound.wants_stream else None
         if dialect and self.keeps_alive:
             await self._show_loading(down, dialect)
@@ -115,7 +126,8 @@ class Relay:
         while True:
             config = self._runtime.config
             still_for = self._runtime.clock.now() - down.moved_at if down.moved_at else 0
-            if still_for >= (limit := config.stall_timeout or math.inf):
+            limit = config.stall_timeout or math.inf
+            if still_for >= limit:
                 message = f"The reply made no progress for {limit:g} s. See stallTimeout."
                 self._call.interruption.interrupt(Refusal("stream_stalled", message))
                 return
@@ -125,25 +137,31 @@ class Relay:
                 await down.keep_alive(dialect.keep_alive(down.reply_id))
 
     async def _show_loading(self, down: Downstream, dialect: Dialect) -> None:
-        call, said = self._call, ""
+        """Tell a queued stream what it waits for, if its model has `sendLoadingState`."""
+        call = self._call
+        said = ""
         model = self._runtime.config.models.get(call.model)
         while model and model.send_loading_state and call.progress.phase == "queued":
             reason = self._runtime.view.waiting_reason(call)
             text = "." if reason == said else f"\nWaiting for {reason}."
-            if not (event := dialect.progress(model.id, text if said else text.lstrip())):
+            event = dialect.progress(model.id, text if said else text.lstrip())
+            if not event:
                 return
             await down.keep_alive(event)
             said = reason
             await anyio.sleep(0.5)
 
     async def _keep_alive(self, down: Downstream, dialect: Dialect) -> None:
-        config, (sign_of_life, reply_id) = self._runtime.config, dialect.first_keep_alive()
-        if not (patience := config.keep_alive_after):
+        """Send signs of life from `keepAliveAfter` on, until the reply begins."""
+        config = self._runtime.config
+        patience = config.keep_alive_after
+        if not patience:
             return
+        sign_of_life, reply_id = dialect.first_keep_alive()
         # It must wake in time to start watching for a stall, too.
         gap = min(patience, LONGEST_KEEP_ALIVE_GAP, config.stall_timeout or patience)
         while not down.relaying:
-            left = patience - (self._call.age)
+            left = patience - self._call.age
             if left <= 0:
                 down.reply_id = reply_id
                 await down.keep_alive(sign_of_life)
@@ -153,21 +171,34 @@ class Relay:
     async def _answer(self, down: Downstream) -> None:
         runtime = self._runtime
         if self._peer:
-            target = Target.of_peer(self._peer, runtime)
-        elif self._is_poll:
-            target = Target.of_model(runtime.requests.peek(self._call.model), runtime.config)
+            exchange = await self._pass_unleased(Target.of_peer(self._peer, runtime), down)
+        elif self._outbound.is_poll:
+            served = runtime.requests.peek(self._call.model)
+            exchange = await self._pass_unleased(Target.of_model(served, runtime.config), down)
         else:
-            return await (await self._pass_leased(down)).finish()
-        runtime.requests.bypass(self._call)
+            exchange = await self._pass_leased(down)
+        await exchange.finish()
+
+    async def _pass_unleased(self, target: Target, down: Downstream) -> Exchange:
+        """Pass on a request that waits for no turn."""
+        self._runtime.requests.bypass(self._call)
         exchange = Exchange(self._outbound, target, down)
         try:
             await exchange.run()
         except ReplyFailed as cut:
             raise self._broken(cut) from None
-        return await exchange.finish()
+        return exchange
 
     async def _pass_leased(self, down: Downstream) -> Exchange:
-        requests, alone, tried_before, begun = self._runtime.requests, False, False, None
+        """Wait for the model and a slot, and pass the request on.
+
+        After an overflow of the KV pool it goes on alone. If the server has failed before the
+        reply began, it is tried once more, with a new lease.
+        """
+        requests = self._runtime.requests
+        alone = False
+        has_failed_before = False
+        begun = None  # the reply that an overflow has cut
         while True:
             async with requests.lease(self._call, alone=alone) as first:
                 lease: Lease | None = first
@@ -182,17 +213,19 @@ class Relay:
                             await lease.keep_setting(setting)
                         return exchange
                     except Overflowed:
-                        alone, begun = True, exchange.reply if down.relaying else None
+                        alone = True
+                        begun = exchange.reply if down.relaying else None
                         down.hold_back(is_moving=False)
                         lease = await requests.run_alone(lease)
                     except ReplyFailed as cut:
-                        failure, lease = await lease.find_failure(), None
-                        if down.relaying or tried_before or (cut.reached and not failure):
+                        failure = await lease.find_failure()
+                        lease = None
+                        if down.relaying or has_failed_before or (cut.reached and not failure):
                             raise self._broken(cut, failure) from None
-                        tried_before = True
+                        has_failed_before = True
 
     def _granted(self) -> None:
-        """The request has its model and slot."""
+        """Called when the request has got its model and slot."""
 
     def _broken(self, cut: ReplyFailed, cause: str | None = None) -> Refusal:
         how = "broke" if cut.reached else "could not be made"
@@ -200,7 +233,9 @@ class Relay:
         return model_failed(self._call.model, self._runtime.config.redact(message))
 
     def _report(self) -> RawHeaders:
-        call, progress = self._call, self._call.progress
+        """swapper's own headers for the reply."""
+        call = self._call
+        progress = call.progress
         if progress.node:  # which sends its own
             return []
         waits = (f"{name};dur={seconds * 1000:.1f}" for name, seconds in call.waits().items())

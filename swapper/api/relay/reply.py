@@ -22,7 +22,9 @@ _MODEL_WITH_A_SLASH = re.compile(rb'"model": ?"([^"\\/]*[\\/][^"]*)(?<!\\)"')
 
 class Reply:
     def __init__(self, outbound: Outbound, target: Target, dialect: Dialect, call: Call) -> None:
-        self.reader, self._joiner, self._dialect = ReplyReader(), Joiner(), dialect
+        self.reader = ReplyReader()
+        self._joiner = Joiner()
+        self._dialect = dialect
         self._is_ours = target.lease is not None and outbound.dialect is not None
         self._headers = outbound.headers
         self._name = _model_field(outbound.name)
@@ -33,7 +35,8 @@ class Reply:
         self._unsent: list[bytes] = []
         self._chunks: list[Chunk | None] = []  # of those events
         self._asked: Asked | None = None
-        self._is_continued = self.has_sent_tool_call = False
+        self._is_continued = False
+        self.has_sent_tool_call = False
 
     @property
     def is_translated(self) -> bool:
@@ -41,13 +44,16 @@ class Reply:
 
     def translate_from_chat(self, asked: Asked) -> None:
         if self._asked is None:
-            self._asked, self._translate = asked, self._dialect.from_chat_stream(asked)
+            self._asked = asked
+            self._translate = self._dialect.from_chat_stream(asked)
 
     def whole(self, data: bytes, *, is_read: bool) -> bytes:
+        """What the client gets for a reply that is no stream."""
         chunk = self.reader.read(data) if is_read else None
-        if self._asked and (error := self.reader.error):
-            own = self._dialect.server_error_body(error)
-            data = msgspec.json.encode(own) if own else data
+        if self._asked and self.reader.error:
+            own_error = self._dialect.server_error_body(self.reader.error)
+            if own_error:
+                data = msgspec.json.encode(own_error)
         elif self._asked and chunk and (chunk.choices or chunk.stop or chunk.data):
             data = self._dialect.from_chat(chunk, self._asked)
         elif self._describes and self._in_place_of_paths:
@@ -62,8 +68,11 @@ class Reply:
 
     def take(self, known_id: str) -> bytes:
         """What the client gets for the events that have been read, under the id that it knows."""
-        events, chunks = b"".join(self._unsent), self._chunks
-        self._unsent, self._chunks, self.has_sent_tool_call = [], [], self.reader.has_tool_call
+        events = b"".join(self._unsent)
+        chunks = self._chunks
+        self._unsent = []
+        self._chunks = []
+        self.has_sent_tool_call = self.reader.has_tool_call
         self.reader.mark()
         failure = b""
         if self.reader.error and (self._is_ours or self._asked):
@@ -79,10 +88,10 @@ class Reply:
                 self._joiner.note(chunk)
         if self._translate:
             events = b"".join(map(self._translate, filter(None, chunks)))
-        if known_id and (own_id := self.id) not in ("", known_id):  # keep-alives have opened it
+        if known_id and self.id not in ("", known_id):  # keep-alives have opened it
             if any(chunk and chunk.type == "response.created" for chunk in chunks):
                 events = b"".join(e for e in sse.split(events) if b'"response.created"' not in e)
-            events = events.replace(own_id.encode(), known_id.encode())
+            events = events.replace(self.id.encode(), known_id.encode())
         return self._renamed(events) + failure
 
     @property
@@ -91,7 +100,7 @@ class Reply:
 
     @property
     def usage(self) -> Usage | None:
-        """With what was generated before an overflow."""
+        """The reply's token counts, with what was generated before an overflow."""
         usage = self.reader.usage
         return usage and replace(usage, generated=usage.generated + self._joiner.tokens_sent)
 
@@ -101,18 +110,23 @@ class Reply:
 
     def rewind(self) -> tuple[str, str]:
         """Drop what has not been sent, and give the reasoning and the text that have."""
-        self._unsent, self._chunks = [], []
+        self._unsent = []
+        self._chunks = []
         return self.reader.rewind()
 
     def continue_after(self, tokens: int) -> None:
-        self._is_continued, self._joiner.tokens_sent = True, tokens
+        self._is_continued = True
+        self._joiner.tokens_sent = tokens
 
     def _renamed(self, data: bytes) -> bytes:
-        """Inside a text these quotes would be escaped, so only the field itself can match."""
+        """The data with the name that the client knows in its `model` fields.
+
+        Inside a text the quotes would be escaped, so only the field itself can match.
+        """
         for own in self._own_names:
             data = data.replace(own, self._name)
-        if name := self._in_place_of_paths:
-            data = _MODEL_WITH_A_SLASH.sub(partial(_without_path, name), data)
+        if self._in_place_of_paths:
+            data = _MODEL_WITH_A_SLASH.sub(partial(_without_path, self._in_place_of_paths), data)
         return data
 
 

@@ -30,7 +30,9 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-BUSY_INTERVAL, IDLE_INTERVAL, SHORTEST_INTERVAL = 0.25, 1.0, 0.1
+BUSY_INTERVAL = 0.25
+IDLE_INTERVAL = 1.0
+SHORTEST_INTERVAL = 0.1
 
 
 @open_to("user")
@@ -93,10 +95,12 @@ async def poll(request: Request) -> Response:
 
 @open_to("user")
 async def live(request: Request) -> Response:
-    context, runtime = context_of(request), runtime_of(request)
+    context = context_of(request)
+    runtime = runtime_of(request)
 
     async def updates() -> AsyncIterator[bytes]:
-        news, seen = anyio.Event(), Seen()
+        news = anyio.Event()
+        seen = Seen()
 
         def on_event(event: Event) -> None:
             if event.kind in ("model", "request"):

@@ -18,7 +18,8 @@ async def follow(
 ) -> AsyncIterator[bytes]:
     """`first`, then the events as they come. A reader that falls behind loses the oldest."""
     unsent: deque[bytes] = deque()
-    size, news = 0, anyio.Event()
+    size = 0
+    news = anyio.Event()
 
     def on_event(event: Event) -> None:
         nonlocal size
@@ -34,7 +35,9 @@ async def follow(
         while not runtime.commands.has_shut_down:
             with anyio.move_on_after(IDLE_CHECK):
                 await news.wait()
-            batch, size, news = b"".join(unsent), 0, anyio.Event()
+            batch = b"".join(unsent)
+            size = 0
+            news = anyio.Event()
             unsent.clear()
             if batch:
                 yield batch

@@ -17,7 +17,8 @@ from swapper.errors import Refusal, quote
 
 
 async def running(request: Request) -> Response:
-    runtime, rows = runtime_of(request), []
+    runtime = runtime_of(request)
+    rows = []
     for model, port, phase in runtime.view.processes():
         command = shlex.join(word.replace(PORT, str(port)) for word in model.cmd)
         proxy = runtime.config.redact(model.proxy.replace(PORT, str(port)))
@@ -43,7 +44,8 @@ async def list_profiles(request: Request) -> Response:
 
 
 async def activate_profile(request: Request) -> Response:
-    context, body = context_of(request), await read_json(request)
+    context = context_of(request)
+    body = await read_json(request)
     name = body.get("name")
     if "name" not in body.fields or not isinstance(name, str | None):
         raise Refusal("invalid_request", 'Send {"name": "PROFILE"}, or {"name": null} for none.')

@@ -13,7 +13,8 @@ from swapper.telemetry.log import Tail
 
 def _source(request: Request) -> tuple[str, str | None, Tail]:
     """`all`, `proxy` or `upstream`; the one model that is meant, if any; and the history."""
-    context, name = context_of(request), request.path_params.get("source") or "all"
+    context = context_of(request)
+    name = request.path_params.get("source") or "all"
     if name in ("proxy", "upstream") or not request.path_params.get("source"):
         return name, None, context.log.tails[name]
     if model := context.runtime.config.find(name):
@@ -31,7 +32,8 @@ async def history(request: Request) -> Response:
 
 
 async def stream(request: Request) -> Response:
-    context, (source, model, tail) = context_of(request), _source(request)
+    context = context_of(request)
+    source, model, tail = _source(request)
 
     def first() -> bytes:
         return b"" if "no-history" in request.query_params else tail.text().encode(errors="replace")

@@ -41,15 +41,19 @@ _NO_SUCH_THING = {
 
 @open_to("user", "node")
 async def generate(request: Request) -> ASGIApp:
-    context, path, body = context_of(request), request.scope["path"], await read_json(request)
-    asked, dialect = await off_loop(request, OllamaRequest.of, body), GENERATING[path]
+    context = context_of(request)
+    path = request.scope["path"]
+    body = await read_json(request)
+    asked = await off_loop(request, OllamaRequest.of, body)
+    dialect = GENERATING[path]
     caller = caller_of(request)
     ttl = asked.ttl if caller.is_admin else None
     outbound = Outbound("POST", path, b"", request.scope["headers"], body, dialect, ttl=ttl)
     name, target = await find_target(request, outbound, asked.model)
     is_local = target.id in context.runtime.config.models
     if asked.is_empty:
-        commands, reason = context.runtime.commands, "unload" if asked.ttl == 0 else "load"
+        commands = context.runtime.commands
+        reason = "unload" if asked.ttl == 0 else "load"
         if reason == "unload":
             check_is_admin(request, "Unloading a model")
         if is_local and isinstance(target, Model):
@@ -79,7 +83,8 @@ async def _ignored(
     if not isinstance(model, Model):
         return ignored
     view = context.runtime.view.model(model.id)
-    has, kind = view.context(), view.kind()
+    has = view.context()
+    kind = view.kind()
     if has and isinstance(wanted := options.get("num_ctx"), int | float) and wanted > has:
         ignored["num_ctx"] = f"its context is {has}. Raise that in the config"
     if (asked.think or asked.tools) and (about := await run_sync(engine_for(model).about)).template:
@@ -111,7 +116,8 @@ async def _named(request: Request) -> tuple[str, OllamaRequest]:
 
 
 async def pull(request: Request) -> Response:
-    context, (name, asked) = context_of(request), await _named(request)
+    context = context_of(request)
+    name, asked = await _named(request)
     await context.reloader.look_for_models()
     is_served = context.runtime.config.destination(context.names.as_in_ollama(name), patterns=False)
     # Clients pull before they run. Only what swapper has pulled can be brought up to date.
@@ -155,15 +161,14 @@ def _progress(job: Pull, finished: set[str]) -> Iterator[Json]:
     for file in job.plan.files:
         if (done := job.done.get(file.name)) is not None and file.name not in finished:
             finished.update([file.name] * (done == file.download.size))
-            digest, sizes = (
-                f"sha256:{file.blob.name}",
-                {"total": file.download.size, "completed": done},
-            )
+            digest = f"sha256:{file.blob.name}"
+            sizes = {"total": file.download.size, "completed": done}
             yield {"status": f"pulling {file.blob.name[:12]}", "digest": digest, **sizes}
 
 
 async def delete(request: Request) -> Response:
-    context, (name, _) = context_of(request), await _named(request)
+    context = context_of(request)
+    name, _ = await _named(request)
     await context.pulls.remove(context.names.as_in_ollama(name))
     return Response()
 

@@ -51,7 +51,8 @@ async def _model_behind(context: Context, name: str) -> tuple[Model, About]:
 
 
 def _details(about: About) -> Json:
-    family, count = str(about.metadata.get("general.architecture", "")), about.parameters
+    family = str(about.metadata.get("general.architecture", ""))
+    count = about.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M" if count else ""
     return {
         "parent_model": "",
@@ -71,7 +72,8 @@ def _entry(name: str, about: About) -> Json:
 
 @open_to("user")
 async def tags(request: Request) -> Response:
-    context, models = context_of(request), []
+    context = context_of(request)
+    models = []
     for name in await listed_models(request):
         _, about = await _model_behind(context, name)
         modified_at = timestamp(about.modified_at or context.started_at)
@@ -107,7 +109,8 @@ async def _loaded_entry(context: Context, model: ModelStatus) -> Json:
 
 @open_to("user")
 async def show(request: Request) -> Response:
-    context, asked = context_of(request), OllamaRequest.of(await read_json(request))
+    context = context_of(request)
+    asked = OllamaRequest.of(await read_json(request))
     listed = await listed_models(request)
     name = permitted_name(request, context.names.as_in_ollama(asked.model or asked.name or ""))
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
@@ -116,7 +119,8 @@ async def show(request: Request) -> Response:
         raise context.names.unknown(name)
     model, about = await _model_behind(context, name)
     entry = listed.get(name) or listed.get(model.id, {})
-    tokens, defaults = entry.get("context_length"), model.prompt_defaults
+    tokens = entry.get("context_length")
+    defaults = model.prompt_defaults
     can = capabilities_of(model, about, entry.get("swapper", {}).get("kind"))
     info = {key: v for key, v in about.metadata.items() if not key.startswith("tokenizer.")}
     architecture = info.setdefault("general.architecture", "unknown")

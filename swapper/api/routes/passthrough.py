@@ -46,7 +46,8 @@ class Address(NamedTuple):
 
 def address_of(request: HTTPConnection) -> Address:
     context = context_of(request)
-    config, names = context.runtime.config, context.names
+    config = context.runtime.config
+    names = context.names
     _, prefix, *segments = request.scope["raw_path"].decode("latin-1").split("/")
     if prefix == "comfyui":
         if COMFYUI not in config.models:
@@ -91,7 +92,8 @@ def _check_path(request: Request, path: str, target: Model | PeerModel, config: 
 
 def _only_watches(request: Request, path: str, model: Model) -> bool:
     """Whether a GET is a monitor's, or one that a page left open makes by itself."""
-    engine, headers = engine_for(model), request.headers
+    engine = engine_for(model)
+    headers = request.headers
     if path in engine.polled_paths or _ICON_OR_FONT.search(path):
         return True
     is_from_page = "/upstream/" in headers.get("referer", "")
@@ -102,7 +104,9 @@ def _only_watches(request: Request, path: str, model: Model) -> bool:
 
 def _check_role(request: HTTPConnection, address: Address) -> None:
     """A server's other routes may show or change what others do, so a user gets only these."""
-    caller, target, path = caller_of(request), address.target, unquote(address.path)
+    caller = caller_of(request)
+    target = address.target
+    path = unquote(address.path)
     context_of(request).names.check(caller, target.id, is_id=True)
     method = request.scope.get("method", "")
     if method == "POST":
@@ -120,7 +124,8 @@ def _check_role(request: HTTPConnection, address: Address) -> None:
 
 async def address_by_query(request: HTTPConnection) -> Address:
     """As in llama.cpp's router, the body of a POST may name the model too."""
-    context, name = context_of(request), request.query_params.get("model")
+    context = context_of(request)
+    name = request.query_params.get("model")
     if not name and isinstance(request, Request) and (await request.body()).lstrip()[:1] == b"{":
         name = str((await read_json(request)).get("model") or "")
     if not context.runtime.config.destination(name := permitted_name(request, name)):
@@ -153,7 +158,8 @@ def _only_for(target: Model | PeerModel, payload: Payload, named: str | None) ->
 
 async def _pass(request: Request, address: Address) -> ASGIApp:
     runtime = runtime_of(request)
-    target, is_read = address.target, request.method in ("GET", "HEAD")
+    target = address.target
+    is_read = request.method in ("GET", "HEAD")
     if not address.path:
         last = request.scope["raw_path"].decode("latin-1").rpartition("/")[2]
         query = f"?{request.url.query}" if request.url.query else ""

@@ -51,7 +51,8 @@ async def list_models(request: Request) -> Response:
         check_is_admin(request, "A reload")
         with contextlib.suppress(ConfigError):  # it has been logged
             await context.reloader.reload()
-    entries, own = await listed_models(request), await run_sync(pulled.read_all)
+    entries = await listed_models(request)
+    own = await run_sync(pulled.read_all)
     for name, entry in entries.items():
         model = context.runtime.config.models.get(name, Model())
         about = await run_sync(engine_for(model).about)
@@ -80,7 +81,8 @@ def _progress(pull: Pull) -> Json:
 @open_to("user")
 async def load(request: Request) -> Response:
     """It answers at once, and the model waits its turn."""
-    runtime, model = context_of(request).runtime, await find_model(request, await _name_in(request))
+    runtime = context_of(request).runtime
+    model = await find_model(request, await _name_in(request))
     if runtime.view.model(model.id).state in ("starting", "ready"):
         raise Refusal("invalid_request", "model is already running")
     failures: list[Refusal] = []
@@ -99,12 +101,14 @@ async def load(request: Request) -> Response:
 
 
 async def unload(request: Request) -> Response:
-    context, name = context_of(request), await _name_in(request)
+    context = context_of(request)
+    name = await _name_in(request)
     if pull := context.pulls.find(name):
         check_may_manage(request)
         pull.is_stopped = True
         return json_response(SUCCESS)
-    runtime, model = context.runtime, await find_model(request, name)
+    runtime = context.runtime
+    model = await find_model(request, name)
     view = runtime.view.model(model.id)
     if view.state in ("stopped", "failed") and not view.open_calls:
         raise Refusal("invalid_request", "model is not running")
@@ -132,12 +136,15 @@ def _event(model: str, kind: str, data: Json | None = None) -> bytes:
 
 
 async def _events(context: Context, caller: Caller) -> AsyncIterator[bytes]:
-    runtime, unsent, pulls = context.runtime, [b":\n\n"], list(context.pulls.running.values())
+    runtime = context.runtime
+    unsent = [b":\n\n"]
+    pulls = list(context.pulls.running.values())
 
     def own_models() -> set[str]:
         return {name for name in runtime.config.models if context.names.may_reach(caller, name)}
 
-    known, news = own_models(), anyio.Event()
+    known = own_models()
+    news = anyio.Event()
 
     def on_event(event: Event) -> None:
         is_own = event.kind == "model" and context.names.may_reach(caller, event.data["model"])
@@ -160,7 +167,8 @@ async def _events(context: Context, caller: Caller) -> AsyncIterator[bytes]:
             yield _event(
                 pull.asked, "download_failed" if pull.error else "download_finished", stopped
             )
-        before, known = known, own_models()
+        before = known
+        known = own_models()
         yield from (_event(name, "model_remove") for name in sorted(before - known))
         if known - before:
             yield _event("*", "models_reload")
@@ -169,7 +177,8 @@ async def _events(context: Context, caller: Caller) -> AsyncIterator[bytes]:
     try:
         with runtime.events.listening(on_event):
             while not runtime.commands.has_shut_down:
-                batch, news = b"".join([*unsent, *changes()]), anyio.Event()
+                batch = b"".join([*unsent, *changes()])
+                news = anyio.Event()
                 unsent.clear()
                 if batch:
                     yield batch

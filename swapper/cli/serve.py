@@ -22,10 +22,11 @@ from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.runtime import Runtime
 from swapper.service.diagnosis import NEEDS_EXTRA
+from swapper.service.log import Log
 from swapper.system import descriptors
 from swapper.system.machine import Machine, ThisMachine
 from swapper.telemetry.events import Events
-from swapper.telemetry.log import Log, Writer
+from swapper.telemetry.log import Writer
 
 
 def listen(address: str, fix: str = "Choose another address with --listen") -> socket.socket:
@@ -61,7 +62,16 @@ def _listening(args: Namespace, address: str, ollama: str) -> Listening:
     is_any = ipaddress.ip_address(host).is_unspecified
     shown = "127.0.0.1" if is_any else f"[{host}]" if ":" in host else host
     url = f"{'https' if args.tls_cert_file else 'http'}://{shown}:{port}"
-    return Listening(listener, url, args.tls_cert_file, args.tls_key_file, for_ollama)
+    if args.ready_pipe is not None:
+        os.set_inheritable(args.ready_pipe, False)
+    return Listening(
+        main=listener,
+        url=url,
+        certificate=args.tls_cert_file,
+        key=args.tls_key_file,
+        for_ollama=for_ollama,
+        ready_pipe=args.ready_pipe,
+    )
 
 
 def exposure_warnings(host: str, config: Config) -> list[str]:
@@ -105,7 +115,6 @@ def run(args: Namespace) -> None:
             events.tell(f"Models: {', '.join(config.models)}")
         running = Runtime.running(config, machine, events, name=source.name, address=address)
         async with running as runtime:
-            log.config = lambda: runtime.config
             context = Context.around(runtime, source, log)
             await serve(context, listening, watch_from, args.early_signals)
 

@@ -8,14 +8,16 @@ from weakref import WeakKeyDictionary
 from swapper.cache.records import Record
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import LOAD_SECONDS, REPLY_SECONDS
-from swapper.cluster.state import BOOT, Memory, NodeState, Offer
+from swapper.cluster.state import BOOT, NodeState, Offer
 from swapper.config.sections import Cluster
 from swapper.runtime import Call, ModelView, Runtime
 
 
 class Reporter:
     def __init__(self, runtime: Runtime, settings: Cluster, hasher: PrefixHasher) -> None:
-        self._runtime, self._settings, self._hasher = runtime, settings, hasher
+        self._runtime = runtime
+        self._settings = settings
+        self._hasher = hasher
         self._hashes_by_record = WeakKeyDictionary[Record, list[int]]()  # so it keeps no text
 
     def hashes_of(self, record: Record) -> list[int]:
@@ -26,21 +28,28 @@ class Reporter:
         return hashes
 
     def state(self) -> NodeState:
-        view, settings = self._runtime.view, self._settings
-        memory = {device: Memory(*figures) for device, figures in view.memory().items()}
-        models = {name: self.offer(name) for name in self._runtime.config.models}
-        return NodeState(settings.name, settings.advertise, BOOT, view.is_closing, memory, models)
+        view = self._runtime.view
+        return NodeState(
+            name=self._settings.name,
+            url=self._settings.advertise,
+            boot=BOOT,
+            leaving=view.is_closing,
+            memory=view.memory(),
+            models={name: self.offer(name) for name in self._runtime.config.models},
+        )
 
     def offer(self, name: str, without: Call | None = None) -> Offer:
         """`without` is a request whose node is still to be chosen."""
-        runtime, model = self._runtime, self._runtime.view.model(name)
+        runtime = self._runtime
+        model = runtime.view.model(name)
         calls = [c for c in runtime.view.calls if c.model == name] if model.open_calls else []
         calls = [call for call in calls if not call.progress.node and call is not without]
-        victims, tags = model.would_evict(), model.tags_by_slot()
+        victims = model.would_evict()
+        tags = model.tags_by_slot()
         return Offer(
             aliases=runtime.config.models[name].aliases,
             unlisted=runtime.config.models[name].unlisted,
-            state=model.state.replace("parked", "stopped"),  # which version 1 doesn't have
+            state=model.state,
             queued=sum(not call.is_running for call in calls),
             in_flight=sum(call.is_running for call in calls),
             slots={"": tags.count(frozenset()) or len(tags), **Counter(itertools.chain(*tags))},

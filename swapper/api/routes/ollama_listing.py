@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 
-import msgspec
 from anyio.to_thread import run_sync
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
@@ -18,15 +17,15 @@ from swapper.api.dialects.ollama import PREFIX, timestamp
 from swapper.api.dialects.ollama_requests import OllamaRequest
 from swapper.api.guards.limits import read_json
 from swapper.api.guards.roles import caller_of, open_to
-from swapper.api.routes.listing import STARTED, listed_models
+from swapper.api.routes.listing import listed_models
 from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.base import About
 from swapper.system.devices import HOST
+from swapper.telemetry.status import CloudStatus, ModelStatus
 
 API_VERSION = "0.24.0"  # the Ollama that it is tested against; some clients refuse a low one
 FOREVER = 100 * 365 * 86400  # as the `ollama` command shows it
-CLOUD = {"disabled": True, "source": "config"}
 _THINKS = re.compile(r"enable_thinking|reasoning_effort|reasoning_content|<think>|\[THINK\]")
 
 
@@ -52,7 +51,8 @@ async def _model_behind(context: Context, name: str) -> tuple[Model, About]:
 
 
 def _details(about: About) -> Json:
-    family, count = str(about.metadata.get("general.architecture", "")), about.parameters
+    family = str(about.metadata.get("general.architecture", ""))
+    count = about.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M" if count else ""
     return {
         "parent_model": "",
@@ -72,41 +72,45 @@ def _entry(name: str, about: About) -> Json:
 
 @open_to("user")
 async def tags(request: Request) -> Response:
-    context, models = context_of(request), []
+    context = context_of(request)
+    models = []
     for name in await listed_models(request):
         _, about = await _model_behind(context, name)
-        models.append(
-            _entry(name, about) | {"modified_at": timestamp(about.modified_at or STARTED)}
-        )
+        modified_at = timestamp(about.modified_at or context.started_at)
+        models.append(_entry(name, about) | {"modified_at": modified_at})
     return json_response({"models": models})
 
 
 @open_to("user")
 async def loaded(request: Request) -> Response:
-    context, models = context_of(request), []
-    for status in msgspec.to_builtins(context.runtime.status())["models"]:
-        is_own = context.names.may_reach(caller_of(request), status["id"])
-        if is_own and status["state"] in ("ready", "draining"):
-            name, memory = status["id"], status["memory"]
-            expires = context.runtime.clock.wall() + min(
-                FOREVER, context.runtime.view.model(name).stays_for
-            )
-            on_gpus = sum(size for device, size in memory.items() if device != HOST)
-            _, about = await _model_behind(context, name)
-            # The `ollama` command shows their ratio as the share that runs on the GPU.
-            is_all_on_gpus = on_gpus >= about.size > 0
-            sizes = {
-                "size": on_gpus if is_all_on_gpus else sum(memory.values()),
-                "size_vram": on_gpus,
-            }
-            facts = {"expires_at": timestamp(expires), "context_length": status["context"] or 0}
-            models.append(_entry(name, about) | sizes | facts)
+    context = context_of(request)
+    models = []
+    for model in context.runtime.status().models:
+        is_own = context.names.may_reach(caller_of(request), model.id)
+        if is_own and model.state in ("ready", "draining"):
+            models.append(await _loaded_entry(context, model))
     return json_response({"models": models})
+
+
+async def _loaded_entry(context: Context, model: ModelStatus) -> Json:
+    stays_for = min(FOREVER, context.runtime.view.model(model.id).stays_for)
+    expires = context.runtime.clock.wall() + stays_for
+    on_gpus = sum(size for device, size in model.memory.items() if device != HOST)
+    _, about = await _model_behind(context, model.id)
+    # The `ollama` command shows the ratio of the two sizes as the share that runs on the GPU.
+    is_all_on_gpus = on_gpus >= about.size > 0
+    return _entry(model.id, about) | {
+        "size": on_gpus if is_all_on_gpus else sum(model.memory.values()),
+        "size_vram": on_gpus,
+        "expires_at": timestamp(expires),
+        "context_length": model.context or 0,
+    }
 
 
 @open_to("user")
 async def show(request: Request) -> Response:
-    context, asked = context_of(request), OllamaRequest.of(await read_json(request))
+    context = context_of(request)
+    asked = OllamaRequest.of(await read_json(request))
     listed = await listed_models(request)
     name = permitted_name(request, context.names.as_in_ollama(asked.model or asked.name or ""))
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
@@ -115,7 +119,8 @@ async def show(request: Request) -> Response:
         raise context.names.unknown(name)
     model, about = await _model_behind(context, name)
     entry = listed.get(name) or listed.get(model.id, {})
-    tokens, defaults = entry.get("context_length"), model.prompt_defaults
+    tokens = entry.get("context_length")
+    defaults = model.prompt_defaults
     can = capabilities_of(model, about, entry.get("swapper", {}).get("kind"))
     info = {key: v for key, v in about.metadata.items() if not key.startswith("tokenizer.")}
     architecture = info.setdefault("general.architecture", "unknown")
@@ -139,7 +144,7 @@ async def show(request: Request) -> Response:
             "details": _details(about),
             "model_info": caller_of(request).sees(info, model.id),
             "capabilities": can,
-            "modified_at": timestamp(about.modified_at or STARTED),
+            "modified_at": timestamp(about.modified_at or context.started_at),
         }
     )
 
@@ -156,7 +161,7 @@ async def version(request: Request) -> Response:
 
 @open_to("user")
 async def status(request: Request) -> Response:
-    return json_response({"cloud": CLOUD})
+    return json_response({"cloud": CloudStatus()})
 
 
 routes = [

@@ -1,12 +1,12 @@
 """The way into the snapshot store for what concerns all models. Each model has a `ModelCache`."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from swapper.cache.model_cache import ModelCache
-from swapper.cache.records import Left, Record, ToForget
+from swapper.cache.records import Left, ToForget
 from swapper.cache.snapshots.store import Store, Stored
 from swapper.config.types import Config, Model
 from swapper.memory.accountant import Accountant
@@ -31,6 +31,7 @@ class Forgetting:
 class Caches:
     def __init__(self, config: Config, jobs: Jobs, accountant: Accountant, clock: Clock) -> None:
         self._store = Store(config, jobs, accountant, clock)
+        self._withheld: ToForget | None = None
         self._accountant = accountant
         self._clock = clock
 
@@ -89,14 +90,18 @@ class Caches:
 
     # Forgetting
 
-    def withhold(self, is_withheld: Callable[[Record], bool]) -> None:
-        """From now on, a snapshot is neither listed, offered nor restored while this holds."""
-        self._store.withhold(is_withheld)
+    def withhold(self, to_forget: ToForget | None) -> None:
+        """Until the next call, the snapshots that it covers are not listed, offered or restored."""
+        if self._withheld:
+            self._store.stop_withholding(self._withheld.covers_record)
+        self._withheld = to_forget
+        if to_forget:
+            self._store.withhold(to_forget.covers_record)
 
     @contextlib.contextmanager
     def withholding(self, to_forget: ToForget) -> Iterator[None]:
         """Withhold the snapshots that are being forgotten, so that no slot gets one back."""
-        self.withhold(to_forget.covers_record)
+        self._store.withhold(to_forget.covers_record)
         try:
             yield
         finally:

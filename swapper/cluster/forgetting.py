@@ -24,11 +24,12 @@ class Forgetting:
         self._done: Ledger = {}  # the notes that this node has carried out
         self._due: Ledger = {}
         self._heard: Ledger = {}
-        self._unsure_before = runtime.clock.wall()  # until it has heard the ledger
         self._storing = anyio.Lock()
         with contextlib.suppress(OSError, ValueError):  # then it carries every note out again
             self._done = ledger.decode(self._path.read_bytes())
-        runtime.sessions.withhold(self._may_be_forgotten)
+        # Until it has heard the ledger, any conversation from before now may have been forgotten.
+        started = runtime.clock.wall()
+        runtime.sessions.withhold(ToForget(lambda owner: True, None, lambda *names: started))
 
     @property
     def known(self) -> Ledger:
@@ -47,7 +48,7 @@ class Forgetting:
         """Take in the cluster's notes. What they name is withheld until `catch_up` erases it."""
         self._due = ledger.merged(self._due, ledger.news(heard, self.known))
         self._heard = ledger.merged(self._heard, heard)
-        self._unsure_before = 0
+        self._withhold_due()
 
     async def catch_up(self) -> None:
         """Erase what the heard notes name. Raises OSError if a copy may be left on the disk."""
@@ -59,6 +60,7 @@ class Forgetting:
             self._runtime.events.publish("forgetting", to_forget=to_forget)
             forgotten, _ = await self._runtime.sessions.forget(to_forget)
             self._due = {subject: at for subject, at in self._due.items() if due.get(subject) != at}
+            self._withhold_due()
             if forgotten:
                 count = len(forgotten)
                 self._runtime.events.tell(f"Conversations forgotten on other nodes: {count}.")
@@ -76,10 +78,8 @@ class Forgetting:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(self._path, data)
 
-    def _may_be_forgotten(self, record: Record) -> bool:
-        if record.begun_at < self._unsure_before:
-            return True
-        return bool(self._due) and self._to_forget(self._due).covers_record(record)
+    def _withhold_due(self) -> None:
+        self._runtime.sessions.withhold(self._to_forget(self._due) if self._due else None)
 
     def _to_forget(self, notes: Ledger) -> ToForget:
         return ToForget(lambda owner: True, None, partial(self._forgotten_at, notes))

@@ -86,9 +86,9 @@ class Sessions:
 
     # Forgetting
 
-    def withhold(self, is_withheld: Callable[[Record], bool]) -> None:
-        """From now on, a snapshot is neither listed, offered nor restored while this holds."""
-        self._caches.withhold(is_withheld)
+    def withhold(self, to_forget: ToForget | None) -> None:
+        """Until the next call, the snapshots that it covers are not listed, offered or restored."""
+        self._caches.withhold(to_forget)
 
     async def forget(self, to_forget: ToForget) -> tuple[set[str], list[Left]]:
         """Returns the conversations' ids, and what other swappers have of their like.

@@ -10,8 +10,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from swapper.api.routes import ROUTES
-from swapper.cluster.node_auth import HEADER, NodeAuth, NodeToken
-from tests.support.clusters import SECRET, node_of
+from swapper.cluster.node_auth import HEADER
+from tests.support.clusters import node_of, signed
 from tests.support.servers import fake, llama, user, wait_until
 
 KEYS = [
@@ -58,7 +58,11 @@ def route_table():
 def status_of(swapper, method, path, model, headers):
     parts = {"name": model, "rest": f"{model}/slots", "file": "index.html", "source": "proxy"}
     path = re.sub(r"\{(\w+)\}", lambda found: parts.get(found[1], "0"), path)
-    headers = {"authorization": "", **(headers(path) if callable(headers) else headers)}
+    body = {"model": model, "messages": [user("Hi")], "prompt": "Hi", "input": "Hi", "hashes": []}
+    options = {"params": {"model": model}, "json": body}
+    if callable(headers):
+        headers = headers(swapper.http.build_request(method, path, **options))
+    headers = {"authorization": "", **headers}
     if method == "SOCKET":
         try:
             url = f"ws{swapper.url[4:]}{path}?model={model}"
@@ -66,9 +70,7 @@ def status_of(swapper, method, path, model, headers):
                 return 101
         except InvalidStatus as refusal:
             return refusal.response.status_code
-    body = {"model": model, "messages": [user("Hi")], "prompt": "Hi", "input": "Hi", "hashes": []}
-    options = {"params": {"model": model}, "json": body, "headers": headers}
-    with swapper.http.stream(method, path, **options) as reply:
+    with swapper.http.stream(method, path, headers=headers, **options) as reply:
         return reply.status_code
 
 
@@ -79,8 +81,8 @@ def test_every_route_is_closed_to_users_and_nodes_unless_it_is_listed(cluster):
     def passed(routes, model, headers):
         return {r for r in routes if status_of(swapper, *r, model, headers) not in (401, 403)}
 
-    def as_node(path):
-        return {HEADER: NodeAuth(SECRET, "n9").header(NodeToken("n0", path, model="chat"))}
+    def as_node(request):
+        return {HEADER: signed(request, "n0", model="chat").headers[HEADER]}
 
     assert passed(FOR_A_MODEL, "big", KIDS) == set()
     assert swapper.loads() == 0

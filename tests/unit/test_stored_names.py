@@ -1,9 +1,11 @@
 """The hashes that name and validate what users have stored, and that nodes exchange.
 
 Each value is what release 8042a25 gives. If one changes, users lose their caches without a word,
-so these are never edited.
+so these are never edited. Only the messages between nodes may change, together with their version.
 """
 
+import base64
+import hashlib
 import os
 from types import SimpleNamespace
 
@@ -17,7 +19,7 @@ from swapper.api.dialects.cache_options import read_conversation, session_of
 from swapper.api.guards.access import authenticate
 from swapper.cache.prompts import read_prompt
 from swapper.cluster import state
-from swapper.cluster.node_auth import NodeAuth, NodeToken
+from swapper.cluster.node_auth import NodeAuth
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.state import SnapshotQuery
 from swapper.config.types import Config, Model
@@ -27,8 +29,11 @@ from swapper.engines.llama.identity import launch_identity, local_identity, port
 from swapper.engines.llama.resolve import cache_parts
 from swapper.engines.origin import Origin
 from swapper.memory.needs import gather
+from swapper.service.callers import Caller
+from swapper.system.clock import Clock
 from swapper.system.devices import Device
 from swapper.system.hashing import checksum, digest
+from swapper.telemetry.status import DeviceOnNode
 
 MODEL = Model(
     id="a",
@@ -128,7 +133,8 @@ def test_a_nodes_state():
     offer = msgspec.structs.replace(offer, eviction_seconds=6.0, load_seconds=7.0, identity="i")
     offer.reply_seconds, offer.seconds_per_token, offer.bytes_per_token = 8.0, 9.0, 10.0
     offer.hashes = frozenset({11})
-    own = state.NodeState("n", "http://n", "b", True, {"host": state.Memory(2, 1)}, {"a": offer})
+    memory = {"host": DeviceOnNode(budget=2, used=1)}
+    own = state.NodeState("n", "http://n", "b", True, memory, {"a": offer})
     assert state.decode(state.encode(own)) == own
     assert msgspec.msgpack.decode(state.encode(own)) == {
         "name": "n",
@@ -153,27 +159,30 @@ def test_a_nodes_state():
                 "seconds_per_token": 9.0,
                 "bytes_per_token": 10.0,
                 "identity": "i",
-                "marks": [11],
+                "hashes": [11],
             }
         },
-        "version": 1,
+        "version": 2,
     }
 
 
 def test_what_nodes_show_each_other():
-    auth, token = NodeAuth("secret", "n"), NodeToken("n", "/p", "owner", "a", 1.5, "nonce")
+    auth = NodeAuth("secret", "n", Clock())
+    token = auth.token("n", "/p", Caller("owner", "kid", "user"), "a")
+    token = msgspec.structs.replace(token, at=1.5, nonce="nonce")
     assert (
         auth.seal(b"state", b"").hex()
         == "40e70ecaf83ece2b52fd692ea7a4baf1b0a1f886d7fa2d47da53e7cbe068ef19"
     )
-    assert auth.header(token) == (
-        "/Hud8YnVryOWdNmbVJz/GfFF0gmw8Hskf/ozpWGxvWp7InRvIjoibiIsInBhdGgiOiIvcCIsIm93bmVy"
-        "Ijoib3duZXIiLCJtb2RlbCI6ImEiLCJhdCI6MS41LCJub25jZSI6Im5vbmNlIiwidmVyc2lvbiI6MX0="
+    content = hashlib.sha256(b"POST q=1\nbody").hexdigest().encode()
+    assert auth.unseal(b"pass", base64.b64decode(auth.sign(token, "POST", b"q=1", [b"body"]))) == (
+        b'{"to":"n","path":"/p","owner":"owner","key_name":"kid","role":"user","model":"a",'
+        b'"content":"%s","at":1.5,"nonce":"nonce","version":2}' % content
     )
     assert auth.receipt(token) == "f5cb488b4460e3907f2e05036febff9fb211d661280157033d185e07d9d34591"
     assert (
         msgspec.json.encode(SnapshotQuery("a", [1], "i", "n"))
-        == b'{"model":"a","marks":[1],"identity":"i","holder":"n"}'
+        == b'{"model":"a","hashes":[1],"identity":"i","holder":"n"}'
     )
 
 

@@ -8,11 +8,15 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, dataclass_transform, get_args, get_origin
 
 from swapper.config.document import Entries, Items, Node, Scalar, child_key, is_empty, to_plain
-from swapper.config.problems import Report
+from swapper.config.problems import Note, Report
 
 
 class IgnoredItem(ValueError):
     """A value that llama-swap passes over, and so only earns a warning."""
+
+    def __init__(self, message: str, kind: type[str] = str) -> None:
+        super().__init__(message)
+        self.kind = kind  # of that warning
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +127,10 @@ def decode(node: Node, kind: Any, path: str, report: Report) -> Any:
             return _decode_scalar(node.text, kind)
         except ValueError as error:
             cause = ", or ".join([str(error), *(_describe_shape(o) for o in options if o != kind)])
-            (report.warn if isinstance(error, IgnoredItem) else report.error)(path, cause)
+            if isinstance(error, IgnoredItem):
+                report.warn(path, cause, error.kind)
+            else:
+                report.error(path, cause)
             return MISSING
     if isinstance(node, Items):
         items = []
@@ -161,7 +168,7 @@ def _decode_section(node: Entries, kind: Any, path: str, report: Report) -> Any:
         elif not is_empty(value):
             values[known[name].name] = decode(value, known[name].type, here, report)
             if reason := known[name].metadata["unused"]:
-                report.warn(here, f"this key has no effect: {reason}")
+                report.warn(here, f"this key has no effect: {reason}", Note)
     for name, spec in known.items():
         if spec.default is MISSING and spec.default_factory is MISSING and spec.name not in values:
             report.error(path, f"`{name}` is missing. Add it")

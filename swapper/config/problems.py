@@ -27,6 +27,14 @@ class ConfigError(Exception):
         return cls(describe(place, key, message))
 
 
+class Note(str):
+    """A warning that calls for no action."""
+
+
+class MissingProgram(str):
+    """A warning that a model's program is not installed."""
+
+
 @dataclass
 class Report:
     """Collects every problem, so that one run shows them all."""
@@ -46,8 +54,8 @@ class Report:
     def error(self, key: str, message: str) -> None:
         self.errors.append(describe(self.place_of(key), key, message))
 
-    def warn(self, key: str, message: str) -> None:
-        self.warnings.append(describe(self.place_of(key), key, message))
+    def warn(self, key: str, message: str, kind: type[str] = str) -> None:
+        self.warnings.append(kind(describe(self.place_of(key), key, message)))
 
     def raise_errors(self) -> None:
         if self.errors:

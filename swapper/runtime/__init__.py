@@ -12,12 +12,12 @@ from swapper.cache.caches import Caches
 from swapper.config.types import Config
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings, order_warnings
+from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.chat_page import ChatPage
 from swapper.runtime.commands import Commands
 from swapper.runtime.models.managed import Models
 from swapper.runtime.pauses import Pauses
 from swapper.runtime.preloading import Preloader
-from swapper.runtime.requests.calls import Call, OpenCalls
 from swapper.runtime.requests.leases import Lease, Requests, Served
 from swapper.runtime.services import Services
 from swapper.runtime.sessions import Sessions

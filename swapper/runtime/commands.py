@@ -5,9 +5,9 @@ import anyio
 from swapper.config.types import Model
 from swapper.engines.base import Size
 from swapper.errors import Refusal
+from swapper.runtime.calls import LOAD, Call, OpenCalls
 from swapper.runtime.models.managed import Models
 from swapper.runtime.pauses import Pauses
-from swapper.runtime.requests.calls import LOAD, Call, OpenCalls
 from swapper.runtime.requests.leases import Requests
 from swapper.runtime.services import Services
 from swapper.runtime.turns import Turns

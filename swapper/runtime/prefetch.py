@@ -8,8 +8,8 @@ from anyio.to_thread import run_sync
 from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.memory.budget import capacity
+from swapper.runtime.calls import OpenCalls
 from swapper.runtime.models.managed import Models
-from swapper.runtime.requests.calls import OpenCalls
 from swapper.runtime.services import Services
 from swapper.system import host, page_cache
 

@@ -10,14 +10,14 @@ import math
 import anyio
 
 from swapper.errors import Refusal, paused, shutting_down
+from swapper.runtime import explain
+from swapper.runtime.calls import LOAD, OpenCalls
 from swapper.runtime.models.life import Purpose
 from swapper.runtime.models.managed import ManagedModel, Models
 from swapper.runtime.models.process import Process
 from swapper.runtime.prefetch import Prefetcher
-from swapper.runtime.requests.calls import LOAD, OpenCalls
 from swapper.runtime.services import Services
 from swapper.runtime.specs import limits_of, spec_of
-from swapper.runtime.status import explain
 from swapper.scheduling import messages
 from swapper.scheduling.eviction import Spec, usage
 from swapper.scheduling.scheduler import Scheduler

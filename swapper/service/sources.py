@@ -10,7 +10,7 @@ from typing import Any
 from swapper.config import reader
 from swapper.config.macros import PORT
 from swapper.config.partial_saves import check_whole
-from swapper.config.problems import ConfigError, Report
+from swapper.config.problems import ConfigError, Note, Report
 from swapper.config.reader import Loaded
 from swapper.config.sections import Discovery
 from swapper.config.types import Config
@@ -68,7 +68,7 @@ class Source:
             raise
         notes = self._news(notes, loaded.report.warnings)[0]
         diagnose(loaded.config, loaded.report)
-        return loaded.config, loaded.report.warnings + notes
+        return loaded.config, [*loaded.report.warnings, *map(Note, notes)]
 
     def stamps(self) -> object:
         files = reader.config_files(self.file, self.config_dir)

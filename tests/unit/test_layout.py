@@ -8,7 +8,7 @@ import pytest
 
 from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama import flags, output
-from swapper.runtime.requests.calls import Progress, Result
+from swapper.runtime.calls import Progress, Result
 from tests.support.servers import ROOT
 
 SOURCE = ROOT / "swapper"

@@ -3,7 +3,7 @@
 import anyio
 
 from swapper.api.relay import resumable
-from swapper.runtime.requests.calls import Call
+from swapper.runtime.calls import Call
 from swapper.system.clock import Clock
 
 

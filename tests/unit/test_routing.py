@@ -10,7 +10,7 @@ from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import Candidate, RoutingRequest, choose, source
 from swapper.cluster.state import Member, NodeState, Offer
 from swapper.config.sections import Cluster
-from swapper.runtime.requests.calls import Call, Progress
+from swapper.runtime.calls import Call, Progress
 from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
 from tests.support.servers import assistant, system, user

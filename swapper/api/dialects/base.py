@@ -95,7 +95,7 @@ class Dialect:
         """The first keep-alive, and the id that it gives the reply, if it must give one."""
         return self.keep_alive(""), ""
 
-    def progress(self, model: str, text: str) -> bytes:
+    def progress(self, model: str, text: str, now: float) -> bytes:
         """An event that shows the text, for `sendLoadingState`. Empty if clients can't show it."""
         return b""
 

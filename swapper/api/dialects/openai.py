@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import time
 from collections.abc import Container
 from typing import Any
 
@@ -53,11 +52,11 @@ class Chat(Dialect):
             error = error | {"message": json.dumps(event)}
         return super().server_error_event(error, user_agent)
 
-    def progress(self, model: str, text: str) -> bytes:
+    def progress(self, model: str, text: str, now: float) -> bytes:
         """As the reply's reasoning, which is how llama-swap shows it."""
         choice = {"index": 0, "delta": {"reasoning_content": text}, "finish_reason": None}
         chunk = {"id": "chatcmpl-waiting", "object": "chat.completion.chunk", "model": model}
-        return sse.event(chunk | {"created": int(time.time()), "choices": [choice]})
+        return sse.event(chunk | {"created": int(now), "choices": [choice]})
 
 
 class Responses(Dialect):

@@ -144,7 +144,8 @@ class Relay:
         while model and model.send_loading_state and call.progress.phase == "queued":
             reason = self._runtime.view.waiting_reason(call)
             text = "." if reason == said else f"\nWaiting for {reason}."
-            event = dialect.progress(model.id, text if said else text.lstrip())
+            text = text if said else text.lstrip()
+            event = dialect.progress(model.id, text, self._runtime.clock.wall())
             if not event:
                 return
             await down.keep_alive(event)

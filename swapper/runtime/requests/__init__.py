@@ -1,1 +1,1 @@
-"""The open requests, and their use of a model and a slot."""
+"""How a request comes by its model's turn and by a slot."""

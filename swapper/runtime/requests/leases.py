@@ -15,10 +15,10 @@ from swapper.engines.capabilities import Fields
 from swapper.engines.salting import salt_fields
 from swapper.engines.settings import Setting
 from swapper.errors import Refusal, not_loaded, unknown
+from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Loaded, Process
 from swapper.runtime.pauses import Pauses
-from swapper.runtime.requests.calls import Call, OpenCalls
 from swapper.runtime.requests.waits import WaitSampler
 from swapper.runtime.services import Services
 from swapper.runtime.turns import Turns

@@ -2,9 +2,9 @@
 
 import asyncio
 
+from swapper.runtime import explain
+from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.models.managed import Models
-from swapper.runtime.requests.calls import Call, OpenCalls
-from swapper.runtime.status import explain
 from swapper.scheduling.scheduler import Scheduler
 
 FIRST_SAMPLE = 0.01  # seconds

@@ -6,12 +6,12 @@ from swapper import __version__
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.memory.needs import Figures, Need, raised_to
+from swapper.runtime import explain
+from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.models.history import context_of, kind_of
 from swapper.runtime.models.managed import ManagedModel, Models
 from swapper.runtime.pauses import Pauses
-from swapper.runtime.requests.calls import Call, OpenCalls
 from swapper.runtime.services import Services
-from swapper.runtime.status import explain
 from swapper.scheduling.scheduler import Scheduler
 from swapper.scheduling.state import ModelState
 from swapper.system.devices import HOST

@@ -11,12 +11,12 @@ from swapper.engines import engine_for
 from swapper.engines.base import Kind
 from swapper.memory.budget import Setting
 from swapper.memory.plan import describe_plan
+from swapper.runtime import explain
+from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.models.history import abilities_of, context_of, kind_of
 from swapper.runtime.models.managed import ManagedModel, Models
 from swapper.runtime.pauses import Pauses
-from swapper.runtime.requests.calls import Call, OpenCalls
 from swapper.runtime.services import Services
-from swapper.runtime.status import explain
 from swapper.scheduling.scheduler import Scheduler
 from swapper.system.devices import Memory
 from swapper.telemetry.status import DeviceOnNode, PauseStatus

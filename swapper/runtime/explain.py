@@ -5,9 +5,9 @@ from swapper.config.units import format_size
 from swapper.errors import Refusal, model_failed, shutting_down, unknown
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import shortfall
+from swapper.runtime.calls import Call
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Process
-from swapper.runtime.requests.calls import Call
 from swapper.scheduling.eviction import usage
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler

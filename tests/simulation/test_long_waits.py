@@ -1,0 +1,96 @@
+"""Default deadlines that are too long to wait for on a real clock."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from tests.simulation import virtual_time
+from tests.simulation.in_process import isolated, serving, write_config
+from tests.simulation.llama import Speeds
+from tests.simulation.machine import FakeMachine, MachineWatcher
+from tests.simulation.world import command
+from tests.support.servers import assistant, user
+
+HOUR = 3600
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    """Runs an async function with a swapper that has one model, and with its machine."""
+
+    def run(story, speeds, model=None, **config):
+        (tmp_path / "ram").mkdir()
+        folders = {"dir": str(tmp_path / "disk"), "memoryDir": str(tmp_path / "ram")}
+        models = {"a": {"cmd": command("a", "tiny-a"), **(model or {})}}
+        write_config(tmp_path / "swapper.yaml", {"models": models, "snapshots": folders, **config})
+
+        async def main():
+            machine = FakeMachine(lambda _: speeds, MachineWatcher())
+            async with serving(tmp_path / "swapper.yaml", machine, []) as swapper:
+                await story(swapper, machine)
+                assert swapper.runtime.status().totals.faults == 0
+
+        with isolated(tmp_path):
+            virtual_time.run(main)
+
+    return run
+
+
+async def chat(swapper, messages, **fields):
+    body = {"model": "a", "messages": messages, "max_tokens": 5, **fields}
+    return await swapper.call("POST", "/v1/chat/completions", body)
+
+
+@contextlib.contextmanager
+def lasting(machine, least, most):
+    began = machine.clock.now()
+    yield
+    assert least <= machine.clock.now() - began <= most
+
+
+def test_a_load_that_never_ends_is_given_up_after_two_minutes(simulated):
+    async def story(swapper, machine):
+        with lasting(machine, 120, 122):
+            reply = await chat(swapper, [user("Hello")])
+        assert "still not ready after 120 s" in reply.json()["error"]["message"]
+        assert machine.processes() == []
+
+    simulated(story, Speeds(load=HOUR))
+
+
+def test_no_ttl_cuts_a_reply_that_takes_most_of_an_hour(simulated):
+    async def story(swapper, machine):
+        with lasting(machine, 2500, 2510):
+            reply = await chat(swapper, [user("Hello")], max_tokens=50)
+        assert len(reply.text()) == 50
+        with lasting(machine, 60, 62):
+            await machine.processes()[0].wait()
+
+    simulated(story, Speeds(reply_token=50), model={"ttl": 60})
+
+
+def test_a_frozen_server_is_replaced_and_its_request_is_tried_again(simulated):
+    async def story(swapper, machine):
+        first = await chat(swapper, [user("Hello")])
+        (frozen,) = machine.processes()
+        frozen.server.is_frozen = True
+        with lasting(machine, 30, 60):
+            again = await chat(swapper, [user("Hello")])
+        assert again.text() == first.text()
+        assert frozen not in machine.processes()
+
+    simulated(story, Speeds(load=1))
+
+
+def test_a_conversation_goes_on_from_its_cache_an_hour_after_its_model_has_left(simulated):
+    async def story(swapper, machine):
+        messages = [user("Hello " * 50)]
+        first = await chat(swapper, messages)
+        await asyncio.sleep(HOUR)
+        assert machine.processes() == []
+        assert swapper.runtime.status().snapshots.memory.count == 0
+        second = await chat(swapper, [*messages, assistant(first.text()), user("And?")])
+        assert second.timings()["cache_n"] == first.timings()["prompt_n"] + 4
+
+    simulated(story, Speeds(load=1, prompt_token=0.01), model={"ttl": 300})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
-from swapper.config.problems import Note, Report
+from swapper.config.problems import Report
 from swapper.config.sections import ApiKey, Discovery, Profile
 from swapper.config.types import Config, Model, is_pattern
 
@@ -20,7 +20,7 @@ def check_references(config: Config, report: Report) -> None:
         report.warn(
             "discovered",
             f"this has no effect without a folder. {_GIVE_A_FOLDER}, or {_SERVE_STORES}",
-            Note,
+            "note",
         )
     for model in config.models.values():
         _check_command(model, report)

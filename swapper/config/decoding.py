@@ -8,13 +8,13 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, dataclass_transform, get_args, get_origin
 
 from swapper.config.document import Entries, Items, Node, Scalar, child_key, is_empty, to_plain
-from swapper.config.problems import Note, Report
+from swapper.config.problems import Kind, Report
 
 
 class IgnoredItem(ValueError):
     """A value that llama-swap passes over, and so only earns a warning."""
 
-    def __init__(self, message: str, kind: type[str] = str) -> None:
+    def __init__(self, message: str, kind: Kind = "problem") -> None:
         super().__init__(message)
         self.kind = kind  # of that warning
 
@@ -168,7 +168,7 @@ def _decode_section(node: Entries, kind: Any, path: str, report: Report) -> Any:
         elif not is_empty(value):
             values[known[name].name] = decode(value, known[name].type, here, report)
             if reason := known[name].metadata["unused"]:
-                report.warn(here, f"this key has no effect: {reason}", Note)
+                report.warn(here, f"this key has no effect: {reason}", "note")
     for name, spec in known.items():
         if spec.default is MISSING and spec.default_factory is MISSING and spec.name not in values:
             report.error(path, f"`{name}` is missing. Add it")

@@ -1,6 +1,9 @@
 """What is wrong with a config, and where."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["problem", "note", "missing program"]  # of a warning. A note calls for no action
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,14 +30,6 @@ class ConfigError(Exception):
         return cls(describe(place, key, message))
 
 
-class Note(str):
-    """A warning that calls for no action."""
-
-
-class MissingProgram(str):
-    """A warning that a model's program is not installed."""
-
-
 @dataclass
 class Report:
     """Collects every problem, so that one run shows them all."""
@@ -42,9 +37,10 @@ class Report:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # by dotted key
+    kinds: dict[str, Kind] = field(default_factory=dict)  # by warning
 
     def copy(self) -> "Report":
-        return Report(list(self.errors), list(self.warnings), self.places)
+        return Report(list(self.errors), list(self.warnings), self.places, dict(self.kinds))
 
     def place_of(self, key: str) -> Place:
         while key and key not in self.places:
@@ -54,8 +50,10 @@ class Report:
     def error(self, key: str, message: str) -> None:
         self.errors.append(describe(self.place_of(key), key, message))
 
-    def warn(self, key: str, message: str, kind: type[str] = str) -> None:
-        self.warnings.append(kind(describe(self.place_of(key), key, message)))
+    def warn(self, key: str, message: str, kind: Kind = "problem") -> None:
+        warning = describe(self.place_of(key), key, message)
+        self.warnings.append(warning)
+        self.kinds[warning] = kind
 
     def raise_errors(self) -> None:
         if self.errors:

@@ -15,7 +15,7 @@ from swapper.config.decoding import decode, keys_of
 from swapper.config.document import Entries, is_empty
 from swapper.config.macros import PORT, Expander, fill_environment
 from swapper.config.merging import merge
-from swapper.config.problems import ConfigError, Note, Place, Report
+from swapper.config.problems import ConfigError, Place, Report
 from swapper.config.secrets import find_secrets
 from swapper.config.sections import Discovered, Snapshots
 from swapper.config.types import Config, Model
@@ -124,7 +124,7 @@ def _without_idle_settings(root: Entries, report: Report) -> Entries:
                 key = f"models.{name}.{idle}"
                 report.places[key] = model.key_places[idle]
                 fix = "Put the flags in the command"
-                report.warn(key, f"this has no effect beside `cmd`. {fix}", Note)
+                report.warn(key, f"this has no effect beside `cmd`. {fix}", "note")
             kept = {k: v for k, v in model.entries.items() if k not in keys_of(Discovered)}
             entries[name] = replace(model, entries=kept)
     return replace(root, entries=root.entries | {"models": replace(models, entries=entries)})

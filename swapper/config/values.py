@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 from swapper.config.command import split_command
 from swapper.config.decoding import PLAIN_TYPES, IgnoredItem, Parsed, parse_int
 from swapper.config.macros import PORT
-from swapper.config.problems import Note
 from swapper.config.units import parse_duration, parse_size
 
 
@@ -121,7 +120,7 @@ def _call(text: str) -> tuple[str, str, str]:
 def _preload(text: str) -> str:
     if text.strip().lower() != "idle":
         fix = "Write idle, or use hooks.on_startup.preload"
-        raise IgnoredItem(f'"{text}" has no effect. {fix}', Note)
+        raise IgnoredItem(f'"{text}" has no effect. {fix}', "note")
     return "idle"
 
 

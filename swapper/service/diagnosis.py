@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 from collections.abc import Iterator
 
-from swapper.config.problems import MissingProgram, Report
+from swapper.config.problems import Report
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.engines.parking import parking_for
@@ -18,19 +18,25 @@ def diagnose(config: Config, report: Report) -> None:
     if config.cluster and len(config.cluster.secret) < 16:
         report.warn("cluster.secret", "this is short enough to guess. Use `openssl rand -hex 32`")
     for model in config.models.values():
-        for problem in _problems(model, bool(config.snapshots)) if model.cmd else ():
-            is_found = model.found_at is not None
-            key = f"models.{model.id}.{'args' if is_found else 'cmd'}"
-            shared = is_found and config.discovered.args and key not in report.places
-            report.warn("discovered.args" if shared else key, problem, type(problem))
+        if model.cmd:
+            _diagnose_command(model, config, report)
     report.warnings[:] = dict.fromkeys(report.warnings)
+
+
+def _diagnose_command(model: Model, config: Config, report: Report) -> None:
+    is_found = model.found_at is not None
+    key = f"models.{model.id}.{'args' if is_found else 'cmd'}"
+    if is_found and config.discovered.args and key not in report.places:
+        key = "discovered.args"
+    if not shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
+        cause = f'the program "{model.cmd[0]}" was not found'
+        report.warn(key, f"{cause}. {engine_for(model).how_to_install()}", "missing program")
+    for problem in _problems(model, bool(config.snapshots)):
+        report.warn(key, problem)
 
 
 def _problems(model: Model, snapshots: bool) -> Iterator[str]:
     engine = engine_for(model)
-    if not shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
-        cause = f'the program "{model.cmd[0]}" was not found'
-        yield MissingProgram(f"{cause}. {engine.how_to_install()}")
     yield from engine.warnings(snapshots=snapshots)
     if parking := parking_for(model):
         yield from parking.warnings()

@@ -10,7 +10,7 @@ from typing import Any
 from swapper.config import reader
 from swapper.config.macros import PORT
 from swapper.config.partial_saves import check_whole
-from swapper.config.problems import ConfigError, Note, Report
+from swapper.config.problems import ConfigError, Kind, Report
 from swapper.config.reader import Loaded
 from swapper.config.sections import Discovery
 from swapper.config.types import Config
@@ -34,6 +34,7 @@ class Source:
     is_served: bool = False  # only then does it note anything in the state folder
     _draft: Loaded = field(default_factory=lambda: Loaded(Config(), Report()))
     _catalog: Catalog | None = None
+    _kinds: dict[str, Kind] = field(default_factory=dict)
     _noted: set[str] = field(default_factory=set)
     _had_no_models: bool | None = None  # at the start; a later edit must not expose the stores
     _pulled_at: object = None
@@ -68,7 +69,12 @@ class Source:
             raise
         notes = self._news(notes, loaded.report.warnings)[0]
         diagnose(loaded.config, loaded.report)
-        return loaded.config, [*loaded.report.warnings, *map(Note, notes)]
+        self._kinds = loaded.report.kinds | dict.fromkeys(notes, "note")
+        return loaded.config, loaded.report.warnings + notes
+
+    def kind_of(self, warning: str) -> Kind:
+        """For a warning that the last `read` has given."""
+        return self._kinds.get(warning, "problem")
 
     def stamps(self) -> object:
         files = reader.config_files(self.file, self.config_dir)

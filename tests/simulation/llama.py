@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 FILE_START = b"qsgg"
-BYTES_PER_TOKEN = 16
+BYTES_PER_TOKEN = 528  # of the tiny test models' caches
 TEMPLATE = "{% for m in messages %}[{{ m['role'] }}]{{ m['content'] }}\n{% endfor %}"
 
 
@@ -47,7 +47,7 @@ class Cache:
 
     def as_file(self):
         facts = json.dumps([self.tokens.hex(), self.weights, self.user]).encode()
-        return (FILE_START + facts).ljust(200 + BYTES_PER_TOKEN * len(self.tokens))
+        return (FILE_START + facts).ljust(104 + BYTES_PER_TOKEN * len(self.tokens))
 
     @classmethod
     def from_file(cls, data):

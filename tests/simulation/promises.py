@@ -107,6 +107,8 @@ class Promises(MachineWatcher):
         """One of swapper's own events."""
         facts = event.data
         self.expect(event.kind != "fault", "swapper has no fault", facts)
+        if event.kind == "snapshot" and facts["action"] == "restored":
+            self.counts[f"restores from {facts['tier']}"] += 1
         if event.kind == "request" and facts["cache"] == "miss":
             self.expect(facts["reason"], "Every miss has a reason", facts)
 

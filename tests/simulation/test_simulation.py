@@ -4,6 +4,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from tests.simulation.promises import Broken
 from tests.simulation.world import simulate
 from tests.support.servers import ROOT
 
@@ -12,6 +15,7 @@ def test_the_promises_hold_through_crashes_reloads_and_hang_ups():
     counts = simulate(seed=1, requests=2000).counts
     happened = {what for what, count in counts.items() if count}
     assert happened >= {"crash", "freeze", "reload", "unload", "pause", "shutdown", "left"}
+    assert min(counts["restores from ram"], counts["restores from disk"]) > 100
     assert counts["whole"] > 1500
     assert counts["turns whose cache had to come back"] > 1000
 
@@ -25,3 +29,37 @@ def test_a_seed_replays_every_step_in_another_process():
     trace = simulate(seed=7, requests=200).trace
     assert replay.stdout.splitlines()[:-1] == trace
     assert simulate(seed=8, requests=20).trace[:20] != trace[:20]
+
+
+def stop_without_draining(model, *_, **__):
+    if model.process:
+        model.process.life.abandon(may_miss_a_signal=False)
+    return False
+
+
+async def do_nothing(*_):
+    pass
+
+
+# The promise that must be found broken, what is replaced in swapper, and with what.
+BREAKS = {
+    "Nothing is cut": ("runtime.models.managed.ManagedModel.reconfigure", stop_without_draining),
+    "The budget holds": ("scheduling.eviction.fits_beside", lambda *_: True),
+    "Keys share nothing": ("cache.slots.state.Slot.may_hold_other_than", lambda *_: False),
+    "Nothing is evaluated twice": ("cache.server_cache.ServerCache.save_before_stop", do_nothing),
+    "First in, first out": (
+        "cache.slots.scheduler.insort",
+        lambda line, new, **_: line.insert(0, new),
+    ),
+    "Nobody starves": ("scheduling.planning._owed_a_turn_before", lambda *_: ()),
+    "Every wait has a reason": ("runtime.explain.waiting_reason", lambda *_: ""),
+    "Nothing is left behind": ("cache.caches.Caches.flush", do_nothing),
+}
+
+
+@pytest.mark.parametrize("promise", BREAKS)
+def test_a_broken_rule_is_noticed(monkeypatch, promise):
+    name, replacement = BREAKS[promise]
+    monkeypatch.setattr(f"swapper.{name}", replacement)
+    with pytest.raises(Broken, match=f"^{promise}: "):
+        simulate(seed=1, requests=1000)

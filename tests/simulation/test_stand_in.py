@@ -75,7 +75,7 @@ class Visit:
         await self.look("after a reply")
         saved = await self.act("a save", 1, "save")
         file = (self._folder / "a.kv").read_bytes()
-        self.seen["the file"] = file[:4], len(file) == saved["n_written"]
+        self.seen["the file"] = file[:4], len(file) == saved["n_written"], len(file) >> 10
         await self.act("an erasure", 1, "erase")
         await self.act("a save of nothing", 1, "save", "b.kv")
         await self.act("a restore into another slot", 0, "restore")

@@ -82,10 +82,11 @@ class World:
             }
         models["small"]["ttl"] = 3
         snapshots = {"dir": str(self._folder / "disk"), "memoryDir": str(self._folder / "ram")}
-        snapshots |= {"memory": "64KiB", "flushAfter": "20s"}
+        snapshots |= {"memory": "2MiB", "flushAfter": "20s"}
         keys = [{"key": f"key-of-{name}", "name": name} for name in USERS]
         keys.append({"key": "key-of-admin", "role": "admin"})
         config = {"models": models, "budget": {"host": f"{BUDGET}B"}, "snapshots": snapshots}
+        config["routing"] = {"scheduler": {"settings": {"fifo": {"priority": {"b": 1}}}}}
         write_config(self._config_file, config | {"apiKeys": keys})
 
     async def _live(self):

@@ -11,7 +11,7 @@ import httpx
 from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
-from swapper.engines import failures
+from swapper.engines import failures, scripts
 from swapper.engines.access import Access, Keys, try_port
 from swapper.engines.base import About, Engine, Kind, Provenance, Server, Size, Start
 from swapper.engines.capabilities import Ability, Capabilities, EngineError
@@ -32,7 +32,6 @@ from swapper.engines.llama import (
     program,
     resolve,
     saving,
-    scripts,
     wrapped,
 )
 from swapper.engines.llama.about import abilities_in_files, about

@@ -16,8 +16,8 @@ from swapper.engines.container_engine import Container, ContainerEngine, parse_v
 from swapper.engines.llama import config_files, flags, gguf, in_container, processes, resolve
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.processes import Outsider
-from swapper.engines.llama.scripts import container_engine
 from swapper.engines.origin import Parts, Unseen
+from swapper.engines.scripts import container_engine
 from swapper.system.hashing import digest
 from swapper.system.storage import stamps
 

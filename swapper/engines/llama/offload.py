@@ -3,47 +3,15 @@
 import re
 from collections.abc import Sequence
 
+from swapper.engines import visibility
 from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
-from swapper.system.devices import MIG, Device, all_gpus_of
-
-_VISIBILITY = {
-    "cuda": ("CUDA_VISIBLE_DEVICES",),
-    "rocm": ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),  # the second counts within the first
-}
+from swapper.system.devices import Device
 
 
 def visible_gpus(command: Flags, devices: Sequence[Device]) -> list[Device]:
-    """In the order in which the server numbers them, with those that share the host's memory."""
-    visible, everything = [], sorted(all_gpus_of(devices), key=_place)
-    for family, variables in _VISIBILITY.items():
-        gpus = [gpu for gpu in everything if gpu.name.startswith(family)]
-        numbered = {gpu.name.removeprefix(family): gpu for gpu in gpus}
-        for gpu in gpus:  # a card's number leads to its first MIG instance
-            numbered.setdefault(str(_place(gpu)[0]), gpu)
-        for variable in (name for name in variables if name in command.env):
-            gpus = _listed(command.env[variable], numbered)
-            numbered = {str(index): gpu for index, gpu in enumerate(gpus)}
-        visible += [gpu for gpu in gpus if MIG in gpu.name][:1] or gpus  # CUDA takes only one
-    if (listed := command.env.get("GGML_VK_VISIBLE_DEVICES")) is not None:
-        numbered = {str(index): gpu for index, gpu in enumerate(visible)}
-        return _listed(",".join(re.findall(r"\d+", listed)), numbered)
-    return visible
-
-
-def _place(gpu: Device) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", gpu.name)]
-
-
-def _listed(text: str, numbered: dict[str, Device]) -> list[Device]:
-    """Numbers or UUID prefixes, up to the first that is neither."""
-    chosen = []
-    for entry in map(str.strip, text.split(",")):
-        by_uuid = (gpu for gpu in numbered.values() if entry and gpu.uuid.startswith(entry))
-        if (gpu := numbered.get(entry) or next(by_uuid, None)) is None:
-            break
-        chosen.append(gpu)
-    return chosen
+    """The GPUs that llama-server sees, in the order in which it numbers them."""
+    return visibility.visible(command.env, devices)
 
 
 def named_gpu(name: str, visible: Sequence[Device]) -> Device | None:

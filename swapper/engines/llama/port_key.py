@@ -11,7 +11,8 @@ from collections.abc import Mapping
 import psutil
 
 from swapper.config.types import Model
-from swapper.engines.llama import flags, in_container, scripts
+from swapper.engines import scripts
+from swapper.engines.llama import flags, in_container
 from swapper.engines.llama.flags import Flags
 from swapper.system.process import family_of
 

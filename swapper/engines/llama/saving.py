@@ -5,7 +5,7 @@ from swapper.config.types import Model
 from swapper.engines.launch import uses_slot_dir
 from swapper.engines.llama import flags, in_container
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.scripts import starts_container
+from swapper.engines.scripts import starts_container
 
 OLD_BUILD = "with --mmproj, this llama.cpp can't save slots. Use version 1.0.0 or later"
 HIDDEN = (

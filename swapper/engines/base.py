@@ -6,7 +6,6 @@ As they stand, the three run any command that answers HTTP. A kind of server cla
 """
 
 import os
-import re
 import shutil
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from typing import Any, Literal
 import httpx
 
 from swapper.config.types import Model
-from swapper.engines import failures
+from swapper.engines import common_flags, containers, failures, scripts, visibility
 from swapper.engines.access import Access, Keys, try_port
 from swapper.engines.capabilities import Ability, Capabilities, EngineError, Fields, Lora, Slots
 from swapper.engines.estimator import Estimator
@@ -24,12 +23,11 @@ from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in
 from swapper.engines.message_order import Order
 from swapper.engines.origin import Origin, Parts
 from swapper.engines.settings import Setting
-from swapper.system.devices import Device, gpus_of
+from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.machine import Machine
 
 Kind = Literal["chat", "embedding", "reranker", "other"]
-_CONTEXT_FLAG = re.compile(r"--(?:max[-_]model[-_]len|context[-_]length)[ =](\d{1,9})(?!\S)")
 
 
 @dataclass(frozen=True)
@@ -155,8 +153,7 @@ class Engine:
 
     def size(self) -> Size:
         """Its slots and the context of each, as far as the command shows."""
-        given = _CONTEXT_FLAG.findall(" ".join(self.model.cmd))
-        return Size(slots=1, context=int(given[-1]) if given else None)
+        return Size(slots=1, context=common_flags.context(self.model))
 
     def kind(self) -> Kind | None:
         """What it is for, as far as the command shows."""
@@ -167,7 +164,9 @@ class Engine:
 
     def gpu_shares(self, devices: Sequence[Device]) -> dict[str, float]:
         """How a size that the config declares is spread. Empty if all stays in RAM."""
-        return {gpu.name: 1.0 for gpu in gpus_of(devices)[:1]}
+        visible = visibility.visible(common_flags.gpu_variables(self.model), devices)
+        used = [gpu for gpu in visible if not gpu.is_unified][: common_flags.gpu_count(self.model)]
+        return {gpu.name: 1 / len(used) for gpu in used}
 
     def explain(self, text: str) -> str:
         """The likeliest cause of a failure."""
@@ -182,7 +181,7 @@ class Engine:
 
     def may_be_in_container(self) -> bool:
         """There its server may run as another user, and no signal to the command reaches it."""
-        return False
+        return scripts.starts_container(self.model)
 
     def fingerprint(self) -> str:
         """It changes whenever the command, or a file that it reads, does."""
@@ -228,7 +227,14 @@ class Engine:
         return None if self.model.port else fill_in(self.model, Setup(0)).own_port
 
     def plan(self, setup: Setup) -> "Start":
-        return Start(replace(fill_in(self.model, setup), fingerprint=self.fingerprint()), setup)
+        launch = fill_in(self.model, setup)
+        command = launch.command
+        run = containers.read(command.argv) if self.model.rewrite_container else None
+        if run and not run.is_remote({**os.environ, **command.env}):
+            command = containers.killable(command, containers.name_for(command))
+        key = common_flags.api_key(self.model)
+        launch = replace(launch, command=command, fingerprint=self.fingerprint(), key=key)
+        return Start(launch, setup)
 
 
 @dataclass
@@ -262,4 +268,5 @@ class Start:
 
     async def try_port(self, started: ReadyProcess) -> Access:
         """Test who gets in at the server's own port. Raises EngineError."""
-        return await try_port(started.machine, started.url, Keys())
+        keys = Keys(own=self.launch.key, has_own=self.launch.key is not None)
+        return await try_port(started.machine, started.url, keys)

@@ -2,15 +2,17 @@
 
 import contextlib
 import re
+import secrets
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import expandvars
 from pathlib import Path, PurePosixPath
 
 from swapper.config.command import shell_script
+from swapper.system.process import Command
 
-_TOOLS = ("docker", "podman")
+TOOLS = ("docker", "podman")
 _RUN_IN_SCRIPT = re.compile(r"\b(?:docker|podman)\s(?:[^;&|\n]*?\s)??run(?=\s)")
 # Every other option of `run` takes a value.
 _SWITCH = re.compile(
@@ -31,6 +33,12 @@ class ContainerRun:
     run_at: int  # the word of the command that is `run`, or the shell's script that holds it
     is_in_script: bool = False
 
+    @property
+    def argv(self) -> tuple[str, ...]:
+        """The container's own command, less the entry point that its image may have."""
+        entrypoint = self.value("--entrypoint")
+        return (entrypoint, *self.args) if entrypoint else self.args
+
     def values(self, *names: str) -> list[str]:
         return [value for name, value in self.options if name in names]
 
@@ -39,7 +47,7 @@ class ContainerRun:
 
     def is_remote(self, env: Mapping[str, str]) -> bool:
         """Whether its volumes may be another machine's folders."""
-        at = next(at for at, word in enumerate(self.tool) if Path(word).name in _TOOLS)
+        at = next(at for at, word in enumerate(self.tool) if Path(word).name in TOOLS)
         address = " ".join((*self.tool[at:], *filter(None, map(env.get, _ADDRESSES))))
         is_named = any(map(_REMOTE.fullmatch, self.tool[at:])) or "://" in address
         return is_named and "unix://" not in address
@@ -104,8 +112,25 @@ def read(argv: Sequence[str]) -> ContainerRun | None:
     return _read_words(words, 2)
 
 
+def name_for(command: Command) -> str:
+    """The name that a command gives its container, or else a new one."""
+    run = read(command.argv)
+    return (run and run.value("--name")) or f"swapper-{secrets.token_hex(6)}"
+
+
+def killable(command: Command, name: str) -> Command:
+    """The command with a name for its container, as no signal to its client would end that."""
+    run = read(command.argv)
+    if run is None:
+        return command
+    argv = command.argv
+    if run.value("--name") is None:
+        argv = run.with_options(argv, ["--name", name])
+    return replace(command, argv=argv, kill_argv=[*run.tool, "kill", name])
+
+
 def _read_words(argv: Sequence[str], script_at: int | None) -> ContainerRun | None:
-    tool_at = next((at for at, word in enumerate(argv) if Path(word).name in _TOOLS), len(argv))
+    tool_at = next((at for at, word in enumerate(argv) if Path(word).name in TOOLS), len(argv))
     if "run" not in argv[tool_at:]:
         return None
     run_at = argv.index("run", tool_at)

@@ -58,7 +58,7 @@ def test_variables_and_gpus_are_the_containers_own():
         ("--entrypoint /app/llama-server my/image -m a.gguf", True),
         ("ghcr.io/ggml-org/llama.cpp:full --server -m a.gguf", True),
         (f"--entrypoint sh {IMAGE} -c 'llama-server -m a.gguf'", False),
-        ("abetlen/llama-cpp-python --model a.gguf", False),
+        ("my/image --model a.gguf", False),
     ],
 )
 def test_the_flag_is_added_only_where_llama_server_gets_it(end, gets_flag):
@@ -81,8 +81,8 @@ def test_a_folders_name_stays_one_word_in_a_shell():
 @pytest.mark.parametrize(
     "command",
     [
-        "docker run ollama/ollama",
-        "docker run vllm/vllm-openai --model x",
+        "docker run my/image --model x",
+        "docker --context box run vllm/vllm-openai --model x",
         "docker compose run llama",
         f"ssh box docker run {IMAGE}",
         f"docker --context box run {IMAGE}",
@@ -94,6 +94,16 @@ def test_other_commands_are_left_as_they_are(command):
     assert engine_for(model(command)).plan(SETUP).launch.command.argv == list(
         split_command(command)
     )
+
+
+@pytest.mark.parametrize("end", ["ollama/ollama", "vllm/vllm-openai --model /llama/a.gguf"])
+def test_another_servers_container_gets_only_a_name_to_kill_it_by(end):
+    command = engine_for(model(f"docker run {end}")).plan(SETUP).launch.command
+    name = command.kill_argv[-1]
+    assert command.argv == ["docker", "run", "--name", name, *end.split()]
+    assert (command.kill_argv, command.env) == (["docker", "kill", name], {})
+    untouched = engine_for(model(f"docker run {end}", rewrite_container=False)).plan(SETUP)
+    assert untouched.launch.command.argv == ["docker", "run", *end.split()]
 
 
 def test_a_local_socket_is_not_another_machine():

@@ -26,6 +26,7 @@ from swapper.engines.llama import (
     memory_use,
     obstacles,
     offload,
+    other_servers,
     output,
     port_key,
     processes,
@@ -59,11 +60,14 @@ class LlamaEngine(Engine):
         self.model, self._command = model, Flags.of(model)
         self.runs_here, self.can_resize = self._command.runs_llama_here, bool(self._command.program)
 
+    @classmethod
+    def may_run(cls, model: Model) -> bool:
+        """A script or an image may hide a llama-server, unless its model can be parked."""
+        server = other_servers.server_in(model.cmd)
+        return server == "llama-server" or (server == "unknown" and not model.park)
+
     def is_named(self) -> bool:
         return flags.mentions_llama(self.model)
-
-    def may_be_in_container(self) -> bool:
-        return scripts.starts_container(self.model)
 
     def size(self) -> Size:
         command = self._command
@@ -97,12 +101,7 @@ class LlamaEngine(Engine):
         return program.how_to_install(self.model.cmd[0]) or super().how_to_install()
 
     def fingerprint(self) -> str:
-        return self._fingerprint_with(resolve.server_of(self.model))
-
-    def _fingerprint_with(self, server: Flags | None) -> str:
-        if server is None or server.shows_everything:
-            return self.earlier_fingerprint()
-        return digest(self.model.cmd, self.model.env, resolve.cache_parts(self.model, server))
+        return resolve.fingerprint(self.model, resolve.server_of(self.model))
 
     def earlier_fingerprint(self) -> str:
         return identity.launch_identity(self.model)
@@ -150,7 +149,7 @@ class LlamaStart(Start):
         self._has_bound = False
         self._has_seen_server = False  # among the processes of a command that hides it
         self._found: Hidden | None = None
-        fingerprint = engine._fingerprint_with(self._server)
+        fingerprint = resolve.fingerprint(model, self._server)
         super().__init__(replace(self._planned.launch, fingerprint=fingerprint), setup)
 
     def without_requests(self, lines: str) -> str:

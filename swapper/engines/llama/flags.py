@@ -86,7 +86,7 @@ API_KEY_FILE = _flag("--api-key-file", "API_KEY_FILE")
 _SERVER = re.compile(r"(.*[-_])?llama[-_]server([-_.][\w.-]*)?")
 _TRUE = ("1", "true", "on", "enabled")
 # Programs that run the rest of their arguments unchanged, so that added flags get through.
-_TRANSPARENT = frozenset(
+TRANSPARENT = frozenset(
     "nice ionice chrt taskset numactl env stdbuf nohup prlimit caffeinate prime-run".split()  # noqa: SIM905
 )
 _CONTAINERS = frozenset({"docker", "podman", "ssh", "toolbox", "distrobox"})
@@ -116,7 +116,7 @@ class Flags:
         env, names = {**os.environ, **own}, frozenset(own)
         launcher = Path(argv[0]).name if argv else ""
         at, start = server_at(argv)
-        if at is not None and (at == 0 or launcher in _TRANSPARENT):
+        if at is not None and (at == 0 or launcher in TRANSPARENT):
             assigned = (w.partition("=") for w in argv[:at] if re.match(r"\w+=", w))
             own |= {name: value for name, _, value in assigned}
             subcommand = argv[at + 1 : start]

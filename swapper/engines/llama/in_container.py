@@ -1,7 +1,6 @@
 """llama-server in a container: what its command tells, and what swapper adds to it."""
 
 import re
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +43,7 @@ def variables_of_image(model: Model) -> dict[str, str] | None:
 def server_words(run: ContainerRun) -> tuple[str, ...] | None:
     """None unless llama-server is sure to get the end of the command as its arguments."""
     entrypoint = run.value("--entrypoint")
-    argv = (entrypoint, *run.args) if entrypoint else run.args
+    argv = run.argv
     at, start = flags.server_at(argv)
     if at == 0:
         return argv[start:]
@@ -109,16 +108,8 @@ def rewritten(
     for variable, value in variables.items():
         options += ["-e", f"{variable}={value}"]
 
-    if run.value("--name") is None:
-        options += ["--name", name]
-    argv = [*run.with_options(command.argv, options), *args]
-    return replace(command, argv=argv, kill_argv=[*run.tool, "kill", name])
-
-
-def name_for(command: Command) -> str:
-    """The name that the command gives its container, or else a new one."""
-    run = containers.read(command.argv)
-    return (run and run.value("--name")) or f"swapper-{secrets.token_hex(6)}"
+    command = containers.killable(command, name)
+    return replace(command, argv=[*run.with_options(command.argv, options), *args])
 
 
 def can_pass_secrets(run: ContainerRun) -> bool:

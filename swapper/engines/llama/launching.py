@@ -7,6 +7,7 @@ flags that they lack.
 from dataclasses import dataclass, replace
 
 from swapper.config.types import Model
+from swapper.engines import containers
 from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
 from swapper.engines.llama import flags, hub, in_container, memory_use, port_key, ram_cache, saving
 from swapper.engines.llama.flags import Flags
@@ -51,7 +52,7 @@ def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Pla
     command = replace(launch.command, argv=argv, env={**launch.command.env, **added})
     container = None
     if in_container.run_to_rewrite(model):
-        container = in_container.name_for(command)
+        container = containers.name_for(command)
         passed = {k: v for k, v in added.items() if k != flags.SLOT_SAVE_VARIABLE}
         command = in_container.rewritten(command, container, passed, folder, setup.ram_dir)
     key = added.get(port_key.VARIABLE) or server.api_key() or written.api_key()

@@ -34,6 +34,13 @@ def best_guess(model: Model) -> Flags:
     return hub.with_files(server_of(model, written) or written)
 
 
+def fingerprint(model: Model, server: Flags | None) -> str:
+    """A hash of the command and its files, and of the `server` that a wrapper was seen to start."""
+    if server is None or server.shows_everything:
+        return identity.launch_identity(model)
+    return digest(model.cmd, model.env, cache_parts(model, server))
+
+
 def named_by(server: Flags) -> list[str]:
     """The values of its flags and variables that may name a file which shapes its caches."""
     # A wrapper may write the template anew at each start, and the server reports its text anyway.

@@ -19,8 +19,6 @@ def why_not(model: Model) -> str | None:
     """What the words of the command settle."""
     if not Flags.of(model).generates:
         return "an embedding or reranking model has no conversations"
-    if isinstance(model.park, str) and not flags.mentions_llama(model):
-        return "only llama-server can save its cache"
     run = None if uses_slot_dir(model) else in_container.run_of(model)
     if run and run.is_remote(Flags.of(model).env):
         return "its container runs on another machine, which can't write to swapper's folder"

@@ -84,5 +84,5 @@ class Say(Dialect):
         return {"oops": code}
 
 
-ENGINES += [ToyEngine, SavingEngine]
+ENGINES[:0] = [ToyEngine, SavingEngine]
 DIALECTS.append(Say(("/say",), stream_type="application/x-ndjson"))

@@ -1,0 +1,94 @@
+"""Telling llama-server's commands from those of other servers, by their words alone. Pure.
+
+Only a program, a Python module or an image counts, and never the name or path of a model.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal
+
+from swapper.config.command import shell_script, split_command
+from swapper.engines import containers
+from swapper.engines.llama import flags
+
+Verdict = Literal["llama-server", "another server", "unknown"]
+
+# A program or module, with the word after it where the name alone could be a user's or a host's.
+_OTHER_PROGRAM = re.compile(
+    r"(vllm|sglang|ollama|lmdeploy|transformers) serve|aphrodite run|comfy launch"
+    r"|((vllm|sglang|llama_cpp|mlx_lm|mlx_vlm)\.[\w.]+|koboldcpp[\w.-]*|(whisper|sd|mistralrs)-server"
+    r"|text-generation-launcher|text-embeddings-router|trtllm-serve|infinity_emb)(\.exe)?( .*)?"
+)
+_OTHER_SCRIPT = re.compile(r"(comfy|tabbyapi)[^/]*/main\.py$", re.IGNORECASE)
+_OTHER_IMAGE = re.compile(
+    r"vllm|sglang|ollama|whisper|stable-diffusion|comfyui|koboldcpp|llama-cpp-python|tabbyapi"
+    r"|text-(generation|embeddings)-inference|tensorrt-llm|lmdeploy|aphrodite|kokoro|speaches"
+    r"|nvcr\.io/nim/",
+    re.IGNORECASE,
+)
+_LLAMA_IMAGE = re.compile(r"(?<!o)llama[-_.]?(cpp|server)(?!-python)", re.IGNORECASE)
+# Programs that run another one, which one of their arguments names.
+_LAUNCHER = re.compile(
+    r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|\w+=.*"
+)
+_SHELL_SEPARATOR = re.compile(r"[;&|\n]")
+
+
+@lru_cache(maxsize=4096)
+def server_in(argv: tuple[str, ...]) -> Verdict:
+    """The server that a command starts. It is unknown where a script or an image hides it."""
+    for at in _program_positions(argv):
+        verdict = _server_of_program(argv[at:])
+        if verdict != "unknown":
+            return verdict
+    return _server_of_container(argv)
+
+
+def _program_positions(argv: tuple[str, ...]) -> Iterator[int]:
+    """The first word, and behind a launcher each further one up to the program that it runs."""
+    for at, word in enumerate(argv):
+        yield at
+        name = Path(word).name
+        if name in flags.TRANSPARENT or _LAUNCHER.fullmatch(name) or _LAUNCHER.fullmatch(word):
+            continue
+        if at == 0 or word.endswith((".sh", ".bash", ".py")):
+            return
+        if "/" in word and not (word.startswith("-") or argv[at - 1].startswith("-")):
+            return
+
+
+def _server_of_program(argv: tuple[str, ...]) -> Verdict:
+    name = Path(argv[0]).name
+    if flags.server_at(argv[:2])[0] == 0:
+        return "llama-server"
+    if _OTHER_PROGRAM.fullmatch(" ".join([name, *argv[1:2]])) or _OTHER_SCRIPT.search(argv[0]):
+        return "another server"
+    script = shell_script(argv)
+    if script is not None:
+        return _server_of_shell(script)
+    if name in containers.TOOLS:
+        return _server_of_container(argv)
+    return "unknown"
+
+
+def _server_of_shell(script: str) -> Verdict:
+    commands = _SHELL_SEPARATOR.split(script.replace("\\\n", " "))
+    verdicts = {server_in(split_command(command)) for command in commands}
+    if "llama-server" in verdicts:
+        return "llama-server"
+    return "another server" if "another server" in verdicts else "unknown"
+
+
+def _server_of_container(argv: tuple[str, ...]) -> Verdict:
+    """The program that is named for the container counts before its image, which may hold many."""
+    run = containers.read(argv)
+    if run is None:
+        return "unknown"
+    verdict = server_in(run.argv)
+    if verdict != "unknown":
+        return verdict
+    if _LLAMA_IMAGE.search(run.image):
+        return "llama-server"
+    return "another server" if _OTHER_IMAGE.search(run.image) else "unknown"

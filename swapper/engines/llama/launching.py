@@ -4,62 +4,123 @@ Settings go by variables where they can, as those pass through wrappers, and old
 flags that they lack.
 """
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from swapper.config.types import Model
 from swapper.engines import containers
 from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
-from swapper.engines.llama import flags, hub, in_container, memory_use, port_key, ram_cache, saving
+from swapper.engines.llama import (
+    flags,
+    hub,
+    identity,
+    in_container,
+    memory_use,
+    port_key,
+    program,
+    ram_cache,
+    resolve,
+    saving,
+    wrapped,
+)
 from swapper.engines.llama.flags import Flags
 
 DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
 
 
 @dataclass(frozen=True)
-class Planned:
+class Plan:
+    """All that is settled about one start before its command runs."""
+
+    model: Model
     launch: Launch
+    server: Flags | None  # None where a wrapper hides it, and it has not been seen running
+    command: Flags  # the server's flags, or else the command's as it is written
     variables: dict[str, str]  # that swapper has added
+    added_key: str | None
     is_ram_cache_off: bool
     container: str | None  # its name, if swapper has rewritten a command that runs one
     pulls_image: bool
+    inputs: wrapped.Stamps  # of the files that the command names
+    made_at: int  # in nanoseconds, only to compare with files' times
 
 
-def plan_start(model: Model, written: Flags, server: Flags, setup: Setup) -> Planned:
-    """`server` is the best that is known of what `written` starts. It blocks."""
+def plan_start(model: Model, setup: Setup) -> Plan:
+    """Work out the command to run. It blocks."""
+    written = program.inspect(model)
+    made_at = time.time_ns()
+    server = resolve.server_of(model, written)
+    known = server or written
+    inputs = wrapped.stamps_of(identity.named_files(model, written))
     launch = fill_in(model, setup, DEFAULT_PORTS if written.program else ())
-    argv, added = list(launch.command.argv), {}
+
     # Without snapshots the server's own caching reuses more, so a doubtful one keeps that.
-    can_save = setup.snapshots and saving.is_expected(model, server, has_saved=setup.has_saved)
-    if can_save and flags.CACHE_IDLE_SLOTS.variable not in launch.command.env:
-        added[flags.CACHE_IDLE_SLOTS.variable] = "0"  # or each request leaves little to save
-    is_replaced = can_save and setup.can_write and not _needs_ram_cache(server, setup)
-    size = 0 if setup.is_shared or is_replaced else ram_cache.size_within(server, setup.spare_ram)
-    if size is not None:
-        added[flags.CACHE_RAM.variable] = str(size)
-        if flags.mentions_llama(model):  # what the command sets would beat the variable
-            argv = ram_cache.with_size(argv, size)
-    folder = setup.slot_dir if setup.snapshots else None
-    if folder and written.program:
-        argv += [flags.SLOT_SAVE_PATH.names[0], str(folder)]  # the last one given wins
-    folder = None if uses_slot_dir(model) else folder
-    if folder and not written.shows_everything:
-        added[flags.SLOT_SAVE_VARIABLE] = str(folder)
-    if setup.skips_warm_up and _may_skip_warm_up(written):
-        argv.append(flags.NO_WARM_UP)
+    can_save = setup.snapshots and saving.is_expected(model, known, has_saved=setup.has_saved)
+    ram_cache_size = _ram_cache_size(known, setup, can_save=can_save)
     in_image = in_container.variables_of_image(model)
-    if port_key.may_add(model, written, in_image or {}):
-        added[port_key.VARIABLE] = port_key.new_key()
-    command = replace(launch.command, argv=argv, env={**launch.command.env, **added})
+    key = port_key.new_key() if port_key.may_add(model, written, in_image or {}) else None
+    # A command that uses the macro for its slot folder passes that on by itself.
+    folder = setup.slot_dir if setup.snapshots and not uses_slot_dir(model) else None
+
+    variables = {}
+    if can_save and flags.CACHE_IDLE_SLOTS.variable not in launch.command.env:
+        variables[flags.CACHE_IDLE_SLOTS.variable] = "0"  # or each request leaves little to save
+    if ram_cache_size is not None:
+        variables[flags.CACHE_RAM.variable] = str(ram_cache_size)
+    if folder and not written.shows_everything:
+        variables[flags.SLOT_SAVE_VARIABLE] = str(folder)
+    if key:
+        variables[port_key.VARIABLE] = key
+
+    argv = _arguments(model, written, setup, launch.command.argv, ram_cache_size)
+    command = replace(launch.command, argv=argv, env={**launch.command.env, **variables})
     container = None
     if in_container.run_to_rewrite(model):
         container = containers.name_for(command)
-        passed = {k: v for k, v in added.items() if k != flags.SLOT_SAVE_VARIABLE}
+        passed = {k: v for k, v in variables.items() if k != flags.SLOT_SAVE_VARIABLE}
         command = in_container.rewritten(command, container, passed, folder, setup.ram_dir)
-    key = added.get(port_key.VARIABLE) or server.api_key() or written.api_key()
-    launch = replace(launch, command=command, key=key)
-    return Planned(
-        launch, added, is_ram_cache_off=size == 0, container=container, pulls_image=in_image is None
+    launch = replace(
+        launch,
+        command=command,
+        key=key or known.api_key() or written.api_key(),
+        fingerprint=resolve.fingerprint(model, server),
     )
+    return Plan(
+        model=model,
+        launch=launch,
+        server=server,
+        command=known,
+        variables=variables,
+        added_key=key,
+        is_ram_cache_off=ram_cache_size == 0,
+        container=container,
+        pulls_image=in_image is None,
+        inputs=inputs,
+        made_at=made_at,
+    )
+
+
+def _arguments(
+    model: Model, written: Flags, setup: Setup, given: Sequence[str], ram_cache_size: int | None
+) -> list[str]:
+    """The `given` words of the command, with the settings that go by flags."""
+    argv = list(given)
+    if ram_cache_size is not None and flags.mentions_llama(model):
+        argv = ram_cache.with_size(argv, ram_cache_size)  # its own flag would beat the variable
+    if setup.snapshots and setup.slot_dir and written.program:
+        argv += [flags.SLOT_SAVE_PATH.names[0], str(setup.slot_dir)]  # the last one given wins
+    if setup.skips_warm_up and _may_skip_warm_up(written):
+        argv.append(flags.NO_WARM_UP)
+    return argv
+
+
+def _ram_cache_size(server: Flags, setup: Setup, *, can_save: bool) -> int | None:
+    """The MiB for the server's own cache of prompts. None leaves it as the command has it."""
+    is_replaced = can_save and setup.can_write and not _needs_ram_cache(server, setup)
+    if setup.is_shared or is_replaced:
+        return 0
+    return ram_cache.size_within(server, setup.spare_ram)
 
 
 def _may_skip_warm_up(written: Flags) -> bool:

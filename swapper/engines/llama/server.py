@@ -4,40 +4,45 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from swapper.config.types import Model
 from swapper.engines.access import Access
-from swapper.engines.base import Server
+from swapper.engines.base import Provenance, Server
 from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora
 from swapper.engines.llama import flags, port_key
 from swapper.engines.llama.client import LlamaClient, lora_field
-from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.sighting import Sighting
 from swapper.engines.message_order import Order
 from swapper.engines.settings import LORA_SCALES, Setting
+
+_STUCK_RAM_CACHE = (
+    "keeps prompts in RAM that the budget can't limit and that keys would share. "
+    "Give its llama-server `--cache-ram 0`."
+)
 
 
 class LlamaServer(Server):
     def __init__(
         self,
+        sighting: Sighting,
         client: LlamaClient,
         access: Access,
-        command: Flags,
-        found: Capabilities | None,
-        model: Model,
+        found: Capabilities | None,  # None if it could not be asked
+        provenance: Provenance | None,
     ) -> None:
-        slots = client if found and command.generates else None
-        super().__init__(
-            client.started.url, client.started.machine, access, found, slots, shares_streams=True
-        )
         self._client = client
-        self._command = command
-        self._model = model
-        self.name_in_replies = str(found.props.get("model_alias", "")) if found else ""
-        self._is_stuck = found is not None and found.ram_cache == "stuck on"
-        if self._is_stuck:
-            self.warning = (
-                "keeps prompts in RAM that the budget can't limit and that keys would share. "
-                "Give its llama-server `--cache-ram 0`."
-            )
+        self._command = sighting.command
+        self._model = sighting.plan.model
+        self._has_stuck_ram_cache = found is not None and found.ram_cache == "stuck on"
+        super().__init__(
+            url=client.started.url,
+            machine=client.started.machine,
+            access=access,
+            capabilities=found,
+            slots=client if found and self._command.generates else None,
+            provenance=provenance,
+            shares_streams=True,
+            warning=_STUCK_RAM_CACHE if self._has_stuck_ram_cache else "",
+            name_in_replies=str(found.props.get("model_alias", "")) if found else "",
+        )
 
     def request_fields(self, slot: int | None, lora: Lora, *, use_cache: bool) -> Fields:
         fields: dict[str, Any] = {} if slot is None else {"id_slot": slot}
@@ -46,10 +51,11 @@ class LlamaServer(Server):
         return fields if use_cache else fields | {"cache_prompt": False}
 
     def why_no_reuse(self, *, is_shared: bool) -> str:
-        if self._is_stuck and (is_shared or self._command.has(flags.FULL_WINDOW)):
+        if self._has_stuck_ram_cache and (is_shared or self._command.has(flags.FULL_WINDOW)):
             return "the server's RAM cache is not safe here. Add `--cache-ram 0` to its command"
-        is_unmanaged = is_shared and not self.slots
-        return "several keys use it, and swapper does not manage its slots" if is_unmanaged else ""
+        if is_shared and not self.slots:
+            return "several keys use it, and swapper does not manage its slots"
+        return ""
 
     def how_to_close_port(self) -> str:
         return port_key.how_to_close(self._model)

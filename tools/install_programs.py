@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from swapper.engines.llama import releases
+from swapper.engines.llama.install import releases
 from swapper.system.storage import engine_folder
 from tools import build_llama
 

@@ -19,7 +19,7 @@ from swapper.config.types import Config
 from swapper.config.units import GIB, MIB, format_size
 from swapper.config.values import split_address
 from swapper.engines import engine_for
-from swapper.engines.llama import checkup
+from swapper.engines.llama.install import checkup
 from swapper.errors import CommandError, Finding, printable
 from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots

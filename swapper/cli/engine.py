@@ -10,8 +10,8 @@ from pathlib import Path
 from swapper.cli.output import ask_yes
 from swapper.cli.progress import Bars
 from swapper.config.units import format_size
-from swapper.engines.llama import releases
-from swapper.engines.llama.program import INSTALL_HINT
+from swapper.engines.llama.command.program import INSTALL_HINT
+from swapper.engines.llama.install import releases
 from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.system import hardware

@@ -2,8 +2,8 @@
 
 from swapper.config.types import Model
 from swapper.engines.base import Engine
+from swapper.engines.llama.command.program import chat_page_command as chat_page_command
 from swapper.engines.llama.engine import LlamaEngine
-from swapper.engines.llama.program import chat_page_command as chat_page_command
 from swapper.engines.plain import PlainEngine
 
 # The first of these that may run a command does. `LlamaEngine` comes last, as it also claims every

@@ -1,7 +1,7 @@
 """The engine of a command that no other engine claims, such as vLLM's or whisper-server's."""
 
 from swapper.engines.base import Engine
-from swapper.engines.llama import identity, resolve
+from swapper.engines.llama.command import identity, resolve
 
 
 class PlainEngine(Engine):

@@ -13,9 +13,9 @@ from swapper.config.matrix import words_of
 from swapper.config.problems import Report
 from swapper.config.sections import Discovered
 from swapper.config.types import Config, Model
+from swapper.engines.llama.command.program import INSTALL_HINT, installed_server
 from swapper.engines.llama.default_command import command_for, own_flags_in, saves_with_projector
 from swapper.engines.llama.gguf import shards
-from swapper.engines.llama.program import INSTALL_HINT, installed_server
 from swapper.models import naming, revisions, walking
 from swapper.models.claims import Claimant
 from swapper.models.name_book import NameBook

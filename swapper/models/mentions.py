@@ -14,7 +14,7 @@ import msgspec
 from swapper.config import reader
 from swapper.config.problems import ConfigError
 from swapper.config.types import Config, Model
-from swapper.engines.llama import hub, wrapped
+from swapper.engines.llama.command import hub, wrapped
 from swapper.engines.llama.flags import Flags
 from swapper.errors import CommandError
 from swapper.models import presets, walking

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from swapper.config.sections import Discovered, PromptDefaults
-from swapper.engines.llama import from_ollama
+from swapper.engines.llama.command import from_ollama
 from swapper.models import walking
 from swapper.models.scan import Found, read_gguf
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.engines.llama.gguf import shards
-from swapper.engines.llama.hub import UNFINISHED
 from swapper.models import quants
 from swapper.models.mentions import Mention
 from swapper.models.pulled import Pulled

@@ -10,8 +10,8 @@ from swapper.config.problems import ConfigError, Place, Report
 from swapper.config.reader import Loaded
 from swapper.config.sections import Discovery, Hooks, OnStartup
 from swapper.config.types import Config, Model
-from swapper.engines.llama import preset_flags, program
-from swapper.engines.llama.preset_flags import Options
+from swapper.engines.llama.command import preset_flags, program
+from swapper.engines.llama.command.preset_flags import Options
 
 SHARED = "*"
 _OWN_KEYS = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")

@@ -19,8 +19,8 @@ from huggingface_hub import constants, errors
 
 from swapper.config.decoding import nearest
 from swapper.config.units import format_size
+from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.engines.llama.gguf import shards
-from swapper.engines.llama.hub import UNFINISHED
 from swapper.errors import CommandError, printable, quote
 from swapper.models import name_book, pulled, quants, removal
 from swapper.models.mentions import Mention

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from swapper.engines.llama.hub import UNFINISHED
+from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.errors import CommandError
 from swapper.models import name_book, ownership, pulled
 from swapper.models.mentions import Mention

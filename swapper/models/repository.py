@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from swapper.engines.llama.hub import UNFINISHED
+from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.models import ownership, pulled
 from swapper.models.ownership import Contents
 from swapper.models.pulled import Pulled

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from swapper.engines.llama import hub
+from swapper.engines.llama.command import hub
 from swapper.models import ollama_store, pulled, quants, revisions, walking
 from swapper.models.pulled import Pulled
 from swapper.models.revisions import Revision, Served

@@ -13,9 +13,9 @@ from swapper.config.units import MIB
 from swapper.engines import engine_for
 from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess, Setup
-from swapper.engines.llama import fit_params
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.memory_use import from_headers, read_files
+from swapper.engines.llama.memory import fit_params
+from swapper.engines.llama.memory.memory_use import from_headers, read_files
 from swapper.engines.readiness import Readiness
 from swapper.system.machine import ThisMachine
 from tests.support.servers import MODELS, ROOT, fake, free_port, llama, llama_command, user

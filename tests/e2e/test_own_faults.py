@@ -69,7 +69,7 @@ def test_a_fault_in_the_background_fails_no_request(faulty, gate, function):
     [
         ("cache.slots.placement.Placer.place", "/v1/chat/completions", "internal_error"),
         ("api.dialects.replies.ReplyReader.read", "/v1/chat/completions", "internal_error"),
-        ("engines.llama.launching.fill_in", "/v1/chat/completions", "model_failed"),
+        ("engines.llama.command.launching.fill_in", "/v1/chat/completions", "model_failed"),
         ("config.reader.read_draft", "/api/reload", "internal_error"),
     ],
 )

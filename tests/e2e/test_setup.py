@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from swapper.engines.llama.releases import Asset, choose
+from swapper.engines.llama.install.releases import Asset, choose
 from swapper.errors import CommandError
 from swapper.system.hardware import Hardware
 from tests.support.hub import REPOSITORY

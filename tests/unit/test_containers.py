@@ -10,7 +10,8 @@ from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.engines import containers, engine_for
 from swapper.engines.launch import Setup
-from swapper.engines.llama import flags, resolve
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import resolve
 
 IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
 SETUP = Setup(5800, Path("/cache/a b"), snapshots=True, has_saved=True, can_write=True)

@@ -4,8 +4,8 @@ import pytest
 
 from swapper.config.types import Model
 from swapper.config.units import GIB, MIB
-from swapper.engines.llama import offload
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.memory import offload
 from swapper.memory import budget, meter
 from swapper.system import amd
 from swapper.system.devices import Device

@@ -7,7 +7,8 @@ from dataclasses import fields
 import pytest
 
 from swapper.engines.failures import OUT_OF_MEMORY
-from swapper.engines.llama import flags, output
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import output
 from swapper.runtime.requests.calls import Progress, Result
 from tests.support.servers import ROOT
 

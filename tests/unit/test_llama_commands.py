@@ -9,12 +9,12 @@ from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.engines import engine_for
 from swapper.engines.launch import Setup
-from swapper.engines.llama.fit_params import shared_flags
+from swapper.engines.llama.command.program import parse_help
+from swapper.engines.llama.command.ram_cache import size_within
+from swapper.engines.llama.command.refused_flags import refusals
+from swapper.engines.llama.command.resolve import cache_parts
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.program import parse_help
-from swapper.engines.llama.ram_cache import size_within
-from swapper.engines.llama.refused_flags import refusals
-from swapper.engines.llama.resolve import cache_parts
+from swapper.engines.llama.memory.fit_params import shared_flags
 from swapper.engines.origin import changed
 
 ROWS = {

@@ -12,9 +12,9 @@ from swapper.config.command import split_command
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.launch import ReadyProcess
-from swapper.engines.llama.client import LlamaClient
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.probe import SnapshotProbe, probe
+from swapper.engines.llama.server.client import LlamaClient
+from swapper.engines.llama.server.probe import SnapshotProbe, probe
 from swapper.engines.readiness import Readiness
 from swapper.system.machine import ThisMachine
 

@@ -4,10 +4,10 @@ import pytest
 
 from swapper.config.types import Model
 from swapper.config.units import GIB, MIB
-from swapper.engines.llama import fit_params
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile, Header
-from swapper.engines.llama.memory_use import Files, from_headers, read_files
+from swapper.engines.llama.memory import fit_params
+from swapper.engines.llama.memory.memory_use import Files, from_headers, read_files
 from swapper.models.naming import projector_for
 from swapper.system import host, page_cache
 from swapper.system.devices import Device

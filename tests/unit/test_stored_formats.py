@@ -8,7 +8,7 @@ import anyio
 from swapper.cache.snapshots import files, folders
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
-from swapper.engines.llama import wrapped
+from swapper.engines.llama.command import wrapped
 from swapper.engines.origin import Origin
 from swapper.memory import learned
 from swapper.models import mentions, pulled

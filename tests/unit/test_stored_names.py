@@ -22,9 +22,13 @@ from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.state import SnapshotQuery
 from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
+from swapper.engines.llama.command.identity import (
+    launch_identity,
+    local_identity,
+    portable_identity,
+)
+from swapper.engines.llama.command.resolve import cache_parts
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.identity import launch_identity, local_identity, portable_identity
-from swapper.engines.llama.resolve import cache_parts
 from swapper.engines.origin import Origin
 from swapper.memory.needs import gather
 from swapper.system.devices import Device

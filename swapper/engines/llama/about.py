@@ -6,7 +6,9 @@ from pathlib import Path
 from swapper.config.types import Model
 from swapper.engines.base import About
 from swapper.engines.capabilities import Ability
-from swapper.engines.llama import flags, from_ollama, memory_use, resolve
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import from_ollama, resolve
+from swapper.engines.llama.memory import memory_use
 from swapper.system.storage import stamps
 
 # As general.file_type numbers them.

@@ -8,11 +8,11 @@ from swapper.config.sections import Discovered
 from swapper.config.types import Model
 from swapper.engines.base import Size
 from swapper.engines.llama import flags
+from swapper.engines.llama.command.program import inspect, installed_server
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile
-from swapper.engines.llama.memory_use import Files
-from swapper.engines.llama.program import inspect, installed_server
-from swapper.engines.llama.what_fits import LlamaEstimator
+from swapper.engines.llama.memory.memory_use import Files
+from swapper.engines.llama.memory.what_fits import LlamaEstimator
 from swapper.system.devices import Device, Memory
 
 LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models

@@ -10,24 +10,22 @@ from swapper.engines.base import About, Engine, Kind, Size, Start
 from swapper.engines.capabilities import Ability
 from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Setup
-from swapper.engines.llama import (
-    flags,
+from swapper.engines.llama import flags
+from swapper.engines.llama.about import abilities_in_files, about
+from swapper.engines.llama.command import (
+    checks,
     identity,
     in_container,
-    memory_use,
-    obstacles,
-    offload,
     other_servers,
     output,
     program,
     resolve,
     saving,
 )
-from swapper.engines.llama.about import abilities_in_files, about
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.memory import memory_use, offload
+from swapper.engines.llama.memory.what_fits import LlamaEstimator
 from swapper.engines.llama.start import LlamaStart
-from swapper.engines.llama.warnings import command_warnings
-from swapper.engines.llama.what_fits import LlamaEstimator
 from swapper.engines.origin import Parts
 from swapper.system.devices import Device
 
@@ -111,10 +109,10 @@ class LlamaEngine(Engine):
         return LlamaEstimator(files, command, devices) if files else None
 
     def warnings(self, *, snapshots: bool) -> Iterable[str]:
-        return command_warnings(self.model, snapshots)
+        return checks.warnings(self.model, snapshots=snapshots)
 
     def obstacle(self) -> str | None:
-        return super().obstacle() or obstacles.find(self.model)
+        return super().obstacle() or checks.obstacle(self.model)
 
     def plan(self, setup: Setup) -> Start:
         return LlamaStart(self, setup)

@@ -163,3 +163,11 @@ def _holds_last_tensor(layout: list[tuple[int, str, int, int]], sizes: dict[str,
         return sizes[name] >= elements * (4 if kind == 0 else 2)
     alike = [sizes[n] / count for _, n, k, count in others if k == kind and count]
     return sizes[name] >= max(1, int(elements * min(alike, default=0.125)) - 64)
+
+
+def header_if_readable(path: Path) -> Header | None:
+    """None for a file that is broken or out of reach, as one inside a container is."""
+    try:
+        return read_model(path)
+    except (OSError, ValueError):
+        return None

@@ -11,10 +11,11 @@ from functools import cached_property
 from swapper.config.types import Model
 from swapper.engines.base import Provenance
 from swapper.engines.launch import command_key
-from swapper.engines.llama import flags, harmless, identity, processes, resolve, wrapped
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import harmless, identity, processes, resolve, wrapped
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.probe import server_identity, server_parts
-from swapper.engines.llama.sighting import Sighting
+from swapper.engines.llama.server.probe import server_identity, server_parts
+from swapper.engines.llama.server.sighting import Sighting
 from swapper.engines.origin import IMAGE, Origin, Parts
 from swapper.system.hashing import digest
 from swapper.system.process import family_of

@@ -9,13 +9,13 @@ from swapper.engines.access import Access, try_port
 from swapper.engines.base import Engine, Server, Start
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.launch import ReadyProcess, Setup
-from swapper.engines.llama import hub, output, processes
-from swapper.engines.llama.client import LlamaClient
-from swapper.engines.llama.launching import plan_start
-from swapper.engines.llama.probe import SnapshotProbe, continues_replies, probe
+from swapper.engines.llama.command import hub, output, processes
+from swapper.engines.llama.command.launching import plan_start
 from swapper.engines.llama.provenance import LlamaProvenance
-from swapper.engines.llama.server import LlamaServer
-from swapper.engines.llama.sighting import Sighting
+from swapper.engines.llama.server.client import LlamaClient
+from swapper.engines.llama.server.probe import SnapshotProbe, continues_replies, probe
+from swapper.engines.llama.server.running import LlamaServer
+from swapper.engines.llama.server.sighting import Sighting
 from swapper.system.ports import is_held_by_stranger
 from swapper.system.storage import stamps
 

@@ -9,7 +9,7 @@ from swapper.api.dialects.body import Body
 from swapper.engines import ENGINES
 from swapper.engines.base import Engine, Provenance, Server, Start
 from swapper.engines.capabilities import Capabilities
-from swapper.engines.llama.client import LlamaClient
+from swapper.engines.llama.server.client import LlamaClient
 
 
 class ToyServer(Server):

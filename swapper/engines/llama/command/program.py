@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from swapper.config.types import Model
-from swapper.engines.llama import config_files
+from swapper.engines.llama.command import config_files
 from swapper.engines.llama.flags import API_KEY, Flags, Option
 from swapper.system.process import Command
 from swapper.system.storage import stamps

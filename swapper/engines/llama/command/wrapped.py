@@ -15,7 +15,8 @@ import psutil
 
 from swapper.config.types import Model
 from swapper.engines.launch import command_key
-from swapper.engines.llama import flags, processes
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import processes
 from swapper.engines.llama.flags import Flags
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of

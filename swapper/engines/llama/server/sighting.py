@@ -9,10 +9,11 @@ from swapper.engines import scripts
 from swapper.engines.access import Keys
 from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess
-from swapper.engines.llama import flags, in_container, port_key, program, resolve, wrapped
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import in_container, port_key, program, resolve, wrapped
+from swapper.engines.llama.command.launching import Plan
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.hidden import Hidden
-from swapper.engines.llama.launching import Plan
+from swapper.engines.llama.server.hidden import Hidden
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from swapper.config.units import MIB
 from swapper.engines.estimator import Estimate
-from swapper.engines.llama import flags, gguf, offload
+from swapper.engines.llama import flags, gguf
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import Header
+from swapper.engines.llama.memory import offload
 from swapper.system.devices import HOST, Device
 
 PROCESS_OVERHEAD = 48 * MIB  # measured on the CPU build

@@ -12,7 +12,8 @@ import psutil
 
 from swapper.config.types import Model
 from swapper.engines import scripts
-from swapper.engines.llama import flags, in_container
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import in_container
 from swapper.engines.llama.flags import Flags
 from swapper.system.process import family_of
 

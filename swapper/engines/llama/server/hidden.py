@@ -13,9 +13,10 @@ from pathlib import Path, PurePosixPath
 
 from swapper.config.types import Model
 from swapper.engines.container_engine import Container, ContainerEngine, parse_variables
-from swapper.engines.llama import config_files, flags, gguf, in_container, processes, resolve
+from swapper.engines.llama import flags, gguf
+from swapper.engines.llama.command import config_files, in_container, processes, resolve
+from swapper.engines.llama.command.processes import Outsider
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.processes import Outsider
 from swapper.engines.origin import Parts, Unseen
 from swapper.engines.scripts import container_engine
 from swapper.system.hashing import digest

@@ -12,7 +12,7 @@ import msgspec
 from swapper.engines import message_order
 from swapper.engines.capabilities import EngineError, Fields, Lora
 from swapper.engines.launch import ReadyProcess
-from swapper.engines.llama.chat_probe import ChatProbe
+from swapper.engines.llama.server.chat_probe import ChatProbe
 
 _UNREADABLE = ValueError, LookupError, TypeError
 

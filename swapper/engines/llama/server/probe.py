@@ -10,10 +10,11 @@ import msgspec
 
 from swapper.config.types import Model
 from swapper.engines.capabilities import Ability, Capabilities, EngineError, FileSizes, Lora
-from swapper.engines.llama import flags, gguf, hub, saving
-from swapper.engines.llama.cache_probe import CacheProbe, WrongFolder
-from swapper.engines.llama.client import LlamaClient
+from swapper.engines.llama import flags, gguf
+from swapper.engines.llama.command import hub, saving
 from swapper.engines.llama.flags import Flags
+from swapper.engines.llama.server.cache_probe import CacheProbe, WrongFolder
+from swapper.engines.llama.server.client import LlamaClient
 from swapper.engines.origin import Parts
 from swapper.system.hashing import digest
 from swapper.system.storage import stamps
@@ -149,7 +150,9 @@ class SnapshotProbe:
             found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
 
         props, identity = msgspec.convert(found.props, _Props), server_identity(found, behaviour)
-        header = await anyio.to_thread.run_sync(lambda: _header(_model_file(props, command)))
+        header = await anyio.to_thread.run_sync(
+            lambda: gguf.header_if_readable(_model_file(props, command))
+        )
         found = replace(
             found, has_window=bool(header and header.number("attention.sliding_window"))
         )
@@ -207,10 +210,3 @@ def _model_file(props: _Props, command: Flags) -> Path:
     mapped = None if command.runs_llama_here else hub.with_files(command).value(flags.MODEL)
     is_same = mapped and Path(mapped).name == Path(props.model_path).name
     return Path(mapped if mapped and is_same else props.model_path)
-
-
-def _header(path: Path) -> gguf.Header | None:
-    try:
-        return gguf.read_model(path)
-    except (OSError, gguf.GgufError):  # inside a container
-        return None

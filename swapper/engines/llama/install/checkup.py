@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 
-from swapper.engines.llama import program
+from swapper.engines.llama.command import program
 from swapper.errors import Finding, printable
 from swapper.system.hardware import Hardware
 from swapper.system.storage import engine_folder, nearest_visible

@@ -7,16 +7,16 @@ flags that they lack.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from swapper.config.types import Model
 from swapper.engines import containers
 from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
-from swapper.engines.llama import (
-    flags,
+from swapper.engines.llama import flags, gguf
+from swapper.engines.llama.command import (
     hub,
     identity,
     in_container,
-    memory_use,
     port_key,
     program,
     ram_cache,
@@ -135,5 +135,6 @@ def _needs_ram_cache(server: Flags, setup: Setup) -> bool:
         return False
     if setup.earlier:
         return setup.earlier.rewind_limit is not None
-    files = memory_use.read_files(hub.with_files(server)) if server.options else None
-    return bool(files and (files.model.recurrent or files.model.number("attention.sliding_window")))
+    path = hub.with_files(server).value(flags.MODEL) if server.options else None
+    header = gguf.header_if_readable(Path(path)) if path else None
+    return bool(header and (header.recurrent or header.number("attention.sliding_window")))

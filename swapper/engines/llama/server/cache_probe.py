@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from swapper.engines.capabilities import EngineError, FileSizes, Lora
-from swapper.engines.llama.client import LlamaClient
+from swapper.engines.llama.server.client import LlamaClient
 from swapper.system.storage import new_snapshot_path
 
 _TOKENS = list(range(1, 13))  # enough for a checkpoint, which falls 4 before a prompt's end

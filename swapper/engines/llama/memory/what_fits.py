@@ -9,9 +9,10 @@ from functools import cached_property
 from swapper.config.units import GIB
 from swapper.engines.base import Size
 from swapper.engines.estimator import Estimate, fits
-from swapper.engines.llama import fit_params, flags, offload
+from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.memory_use import Files, context_of, from_headers
+from swapper.engines.llama.memory import fit_params, offload
+from swapper.engines.llama.memory.memory_use import Files, context_of, from_headers
 from swapper.system.devices import Device, Memory, gpus_of
 
 CONTEXT_STEP = 256

@@ -11,9 +11,10 @@ from subprocess import DEVNULL
 
 from swapper.config.units import MIB
 from swapper.engines.estimator import Estimate
-from swapper.engines.llama import offload, program
+from swapper.engines.llama.command import program
 from swapper.engines.llama.flags import Flags, Option, normalized
-from swapper.engines.llama.memory_use import Files, add_companions, context_of, from_headers
+from swapper.engines.llama.memory import offload
+from swapper.engines.llama.memory.memory_use import Files, add_companions, context_of, from_headers
 from swapper.system.devices import HOST, Device
 
 # It gets every other flag that it knows, so that one that is new to swapper counts too.

@@ -3,7 +3,8 @@
 from swapper.config.macros import SLOT_DIR
 from swapper.config.types import Model
 from swapper.engines.launch import uses_slot_dir
-from swapper.engines.llama import flags, in_container
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import in_container
 from swapper.engines.llama.flags import Flags
 from swapper.engines.scripts import starts_container
 

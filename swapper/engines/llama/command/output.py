@@ -3,7 +3,7 @@
 import re
 
 from swapper.engines.failures import OUT_OF_MEMORY
-from swapper.engines.llama.refused_flags import REPLACEMENTS
+from swapper.engines.llama.command.refused_flags import REPLACEMENTS
 
 LOADED = "model loaded"  # it loads only once the port is its own
 UNEXPANDED = "No shell expands ~ or $ here; write ${env.HOME}"

@@ -13,7 +13,8 @@ from os.path import isfile
 from pathlib import Path
 
 from swapper.config.types import Model
-from swapper.engines.llama import flags, program
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import program
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import shards
 from swapper.system.hashing import checksum, digest

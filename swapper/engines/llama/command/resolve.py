@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from swapper.config.types import Model
-from swapper.engines.llama import flags, harmless, hub, identity, in_container, program, wrapped
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import harmless, hub, identity, in_container, program, wrapped
+from swapper.engines.llama.command.processes import Outsider
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.processes import Outsider
 from swapper.engines.origin import ORDER, Parts
 from swapper.system.hashing import digest
 from swapper.system.storage import stamps

@@ -9,7 +9,8 @@ from swapper.config.types import Model
 from swapper.engines import containers
 from swapper.engines.container_engine import ContainerEngine
 from swapper.engines.containers import ContainerRun
-from swapper.engines.llama import flags, hub
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import hub
 from swapper.engines.llama.flags import Flags
 from swapper.system.process import Command
 

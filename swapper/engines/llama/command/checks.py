@@ -1,21 +1,27 @@
-"""What is sure to stop a llama-server from loading. In doubt there is nothing. It blocks."""
+"""What will go wrong at a llama-server's start, as far as its command shows. It blocks."""
 
 import contextlib
 import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from swapper.config.macros import PORT
 from swapper.config.types import Model
 from swapper.engines import failures
-from swapper.engines.llama import flags, gguf, in_container, output, program
+from swapper.engines.launch import uses_slot_dir
+from swapper.engines.llama import flags, gguf
+from swapper.engines.llama.command import in_container, output, program
+from swapper.engines.llama.command.refused_flags import refusals
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.refused_flags import refusals
+from swapper.system.storage import stamps
 
 _DOWNLOAD = re.compile(r"-(hf\w*|m?mu|dr)|--.*(hf|url|docker).*|LLAMA_ARG_.*(HF|URL|DOCKER).*")
 
 
-def find(model: Model) -> str | None:
+def obstacle(model: Model) -> str | None:
+    """What is sure to stop the server from loading. In doubt there is nothing."""
     command = program.inspect(model)
     if command.shows_everything and command.program == model.cmd[0]:
         return _refused_flag(model, command) or _bad_file(command)
@@ -58,3 +64,35 @@ def _refused_flag(model: Model, command: Flags) -> str | None:
             if run.returncode and "invalid argument: " in said:
                 return f"its command is refused. {failures.explain(said, output.FAILURES)}"
     return None
+
+
+def warnings(model: Model, *, snapshots: bool) -> Iterator[str]:
+    """A sentence for each thing in the command that is likely to go wrong."""
+    command = program.inspect(model)
+    if flags.mentions_llama(model):
+        yield from refusals(command)
+    yield from _other_port(model, command)
+    if command.program:
+        for flag in (flags.MODEL, flags.DRAFT_MODEL, flags.PROJECTOR):
+            named = command.value(flag)
+            for path in (
+                gguf.shards(Path(named)) if named and not command.value(flags.HUB_REPO) else ()
+            ):
+                if not stamps([path])[0]:
+                    hint = "; no shell expands ~ or $" if str(path)[0] in "~$" else ""
+                    yield f'the file "{path}" does not exist{hint}. Check the path'
+        if snapshots and command.value(flags.SLOT_SAVE_PATH) and not uses_slot_dir(model):
+            yield "swapper overrides --slot-save-path. Remove it, or set `snapshots: false`"
+    if command.has(flags.FLASH_ATTENTION) and flags.mentions_llama(model):
+        value = command.value(flags.FLASH_ATTENTION)
+        if value is None or (value.startswith("-") and value != "-1"):
+            yield "newer builds of llama-server refuse -fa without a value. Write `-fa on`"
+
+
+def _other_port(model: Model, command: Flags) -> Iterator[str]:
+    option = (command.options or {}).get(flags.PORT.names[0])
+    default = re.search(r"default: (\d+)", option.description) if option else None
+    if default and command.program and model.fixed_address and not command.value(flags.PORT):
+        port = urlsplit(model.proxy).port
+        if port != int(default[1]):
+            yield f"this llama-server listens on {default[1]}, unlike `proxy`. Add `--port {port}`"

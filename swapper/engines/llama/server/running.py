@@ -7,9 +7,10 @@ from typing import Any
 from swapper.engines.access import Access
 from swapper.engines.base import Provenance, Server
 from swapper.engines.capabilities import Capabilities, EngineError, Fields, Lora
-from swapper.engines.llama import flags, port_key
-from swapper.engines.llama.client import LlamaClient, lora_field
-from swapper.engines.llama.sighting import Sighting
+from swapper.engines.llama import flags
+from swapper.engines.llama.command import port_key
+from swapper.engines.llama.server.client import LlamaClient, lora_field
+from swapper.engines.llama.server.sighting import Sighting
 from swapper.engines.message_order import Order
 from swapper.engines.settings import LORA_SCALES, Setting
 

@@ -1,0 +1,1 @@
+"""Estimating the memory that a llama-server will need."""

@@ -72,7 +72,7 @@ class Slots(Protocol):
     """
 
     async def save(self, slot: int, filename: str) -> tuple[int, int]:
-        """The tokens and the bytes that it says it has written."""
+        """The tokens and the bytes that it says it has written. Only the file proves that."""
 
     async def restore(self, slot: int, filename: str) -> None: ...
 

@@ -7,7 +7,7 @@ from swapper.config.macros import PORT
 from swapper.config.sections import Discovered
 from swapper.config.types import Model
 from swapper.engines.base import Size
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command.program import inspect, installed_server
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile
@@ -81,7 +81,7 @@ def own_flags_in(args: Sequence[str]) -> list[str]:
 
 def saves_with_projector() -> bool:
     """Whether the installed server gives a vision model snapshots. With none, a new one will."""
-    return inspect(Model(cmd=installed_server())).is_recent_build is not False
+    return not old_builds.is_old(inspect(Model(cmd=installed_server())))
 
 
 def _context(estimator: LlamaEstimator, capacity: Memory, trained: int) -> int:

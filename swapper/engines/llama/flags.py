@@ -76,7 +76,7 @@ RERANKING = _flag("--rerank --reranking", "RERANKING")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
 NO_WARM_UP = "--no-warmup"
-SLOT_SAVE_VARIABLE = "LLAMA_ARG_SLOT_SAVE_PATH"  # older builds ignore it
+SLOT_SAVE_VARIABLE = "LLAMA_ARG_SLOT_SAVE_PATH"
 CACHE_IDLE_SLOTS = _flag("--cache-idle-slots", "CACHE_IDLE_SLOTS")
 CACHE_RAM = _flag("-cram --cache-ram", "CACHE_RAM")
 PORT = _flag("--port", "PORT")
@@ -196,25 +196,9 @@ class Flags:
         return self.program is not None and self.options is not None
 
     @property
-    def is_recent_build(self) -> bool | None:
-        """Whether it reads its slot folder from a variable. None if the program hasn't said.
-
-        Such builds also save a vision model's slots and a hybrid's checkpoints. Their help doesn't
-        tell that, so this only guides a start, and the running server is still tried out.
-        """
-        if self.options is None:
-            return None
-        option = self.options.get(SLOT_SAVE_PATH.names[0])
-        return option is not None and SLOT_SAVE_VARIABLE in option.description
-
-    @property
-    def context_is_per_slot(self) -> bool:
-        """Whether each slot that has its own share gets the trained context, where -c is unset.
-
-        No help text says so, but it came with the limit per slot. In doubt, it is the larger size.
-        """
-        is_able = self.options is None or CONTEXT_PER_SLOT.names[0] in self.options
-        return is_able and not self.shares_pool and self.value(FIT) not in ("off", "0", "false")
+    def fits_itself(self) -> bool:
+        """Whether the server may choose the sizes that its command leaves unset."""
+        return self.value(FIT) not in ("off", "0", "false")
 
     @property
     def generates(self) -> bool:

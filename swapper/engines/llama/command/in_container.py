@@ -9,7 +9,7 @@ from swapper.config.types import Model
 from swapper.engines import containers
 from swapper.engines.container_engine import ContainerEngine
 from swapper.engines.containers import ContainerRun
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import hub
 from swapper.engines.llama.flags import Flags
 from swapper.system.process import Command
@@ -96,8 +96,8 @@ def rewritten(
         if ram_dir and ":" not in str(ram_dir) and not run.values("-m", "--memory"):
             options += ["-v", f"{ram_dir}:{ram_dir}:z"]
         variables[flags.SLOT_SAVE_VARIABLE] = SLOT_FOLDER
-        if server_words(run) is not None and not run.is_in_script:  # older builds need the flag
-            args = [flags.SLOT_SAVE_PATH.names[0], SLOT_FOLDER]
+        if server_words(run) is not None and not run.is_in_script:
+            args = old_builds.slot_folder_arguments(SLOT_FOLDER)
 
     # The key's value must not stand among the arguments, which every user can read.
     key = variables.pop(flags.API_KEY.variable, None)

@@ -1,18 +1,17 @@
 """What swapper adds to a llama-server's command: a slot folder, a key, and the size of its caches.
 
-Settings go by variables where they can, as those pass through wrappers, and older builds die of
-flags that they lack.
+Settings go by variables where they can, as those pass through wrappers, and a build dies of a
+flag that it lacks.
 """
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from swapper.config.types import Model
 from swapper.engines import containers
 from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
-from swapper.engines.llama import flags, gguf
+from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import (
     hub,
     identity,
@@ -26,7 +25,7 @@ from swapper.engines.llama.command import (
 )
 from swapper.engines.llama.flags import Flags
 
-DEFAULT_PORTS = (8080, 9931)  # of older and newer builds
+DEFAULT_PORTS = (9931, old_builds.DEFAULT_PORT)
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,10 @@ def _arguments(
 
 def _ram_cache_size(server: Flags, setup: Setup, *, can_save: bool) -> int | None:
     """The MiB for the server's own cache of prompts. None leaves it as the command has it."""
-    is_replaced = can_save and setup.can_write and not _needs_ram_cache(server, setup)
-    if setup.is_shared or is_replaced:
+    if setup.is_shared:
+        return 0
+    has_snapshots = can_save and setup.can_write  # which do the same job
+    if has_snapshots and not old_builds.needs_ram_cache(hub.with_files(server), setup.earlier):
         return 0
     return ram_cache.size_within(server, setup.spare_ram)
 
@@ -127,14 +128,3 @@ def _may_skip_warm_up(written: Flags) -> bool:
     """A projector's warm-up reserves its memory, which the first request may not."""
     is_able = written.shows_everything and flags.NO_WARM_UP in (written.options or ())
     return is_able and not (written.mentions("warmup") or written.may_have_projector)
-
-
-def _needs_ram_cache(server: Flags, setup: Setup) -> bool:
-    """Where files lack a model's checkpoints, only that cache keeps them when its slot is taken."""
-    if server.is_recent_build or server.slots != 1:
-        return False
-    if setup.earlier:
-        return setup.earlier.rewind_limit is not None
-    path = hub.with_files(server).value(flags.MODEL) if server.options else None
-    header = gguf.header_if_readable(Path(path)) if path else None
-    return bool(header and (header.recurrent or header.number("attention.sliding_window")))

@@ -3,12 +3,11 @@
 from swapper.config.macros import SLOT_DIR
 from swapper.config.types import Model
 from swapper.engines.launch import uses_slot_dir
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import in_container
 from swapper.engines.llama.flags import Flags
 from swapper.engines.scripts import starts_container
 
-OLD_BUILD = "with --mmproj, this llama.cpp can't save slots. Use version 1.0.0 or later"
 HIDDEN = (
     "only until its first load, if it starts llama-server 1.0.0 or later. "
     "swapper can't see what the command starts"
@@ -31,16 +30,16 @@ def why_not(model: Model) -> str | None:
 
 def doubt(model: Model, server: Flags) -> str | None:
     """What its program and its wrapper add to that. It blocks."""
-    if server.is_recent_build is False and server.value(flags.PROJECTOR):
-        return OLD_BUILD
+    if old_builds.refuses_to_save(server):
+        return old_builds.NO_SLOTS_WITH_PROJECTOR
     if _is_given_the_folder(model, server) or in_container.run_of(model):
         return None
     if server.runs_llama_here and server.value(flags.SLOT_SAVE_PATH):
         return f"its wrapper sets --slot-save-path. Remove that, or make it {SLOT_DIR}"
     if _drops_variable(server):
         return f"its wrapper clears the environment. {how_to_give_folder(model)}"
-    if server.is_recent_build is False:
-        return f"this llama.cpp takes its slot folder only as a flag. {how_to_give_folder(model)}"
+    if old_builds.is_old(server):
+        return f"{old_builds.NO_SLOT_FOLDER_VARIABLE}. {how_to_give_folder(model)}"
     if starts_container(model):
         return f"swapper can't add its slot folder to this container. {how_to_give_folder(model)}"
     return HIDDEN
@@ -48,10 +47,11 @@ def doubt(model: Model, server: Flags) -> str | None:
 
 def is_expected(model: Model, server: Flags, *, has_saved: bool) -> bool:
     """Whether it is safe to start the server without the caches of its own."""
-    if server.is_recent_build is False and server.may_have_projector:
-        return has_saved and not server.value(flags.PROJECTOR)
-    is_able = server.is_recent_build or not server.may_have_projector
-    return has_saved or (is_able and _is_given_the_folder(model, server))
+    if old_builds.refuses_to_save(server):
+        return False
+    if has_saved:
+        return True
+    return _is_given_the_folder(model, server) and not old_builds.may_refuse_to_save(server)
 
 
 def _drops_variable(server: Flags) -> bool:
@@ -60,7 +60,8 @@ def _drops_variable(server: Flags) -> bool:
 
 def _is_given_the_folder(model: Model, server: Flags) -> bool:
     is_overridden = server.value(flags.SLOT_SAVE_PATH) or _drops_variable(server)
-    by_variable = server.is_recent_build and not is_overridden
+    reads_variable = server.options is not None and not old_builds.is_old(server)
+    by_variable = reads_variable and not is_overridden
     return bool(Flags.of(model).program or uses_slot_dir(model) or by_variable)
 
 

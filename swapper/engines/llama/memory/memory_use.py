@@ -10,7 +10,7 @@ from pathlib import Path
 
 from swapper.config.units import MIB
 from swapper.engines.estimator import Estimate
-from swapper.engines.llama import flags, gguf
+from swapper.engines.llama import flags, gguf, old_builds
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import Header
 from swapper.engines.llama.memory import offload
@@ -65,8 +65,16 @@ def context_of(command: Flags, model: Header) -> int:
     given, per_slot = command.number(flags.CONTEXT), command.number(flags.CONTEXT_PER_SLOT) or 0
     if given is None and per_slot > 0:
         return per_slot * command.slots
+    if given and given > 0:
+        return given
     trained = model.number("context_length", 4096)
-    return max(given or 0, 0) or trained * (command.slots if command.context_is_per_slot else 1)
+    if (
+        command.shares_pool
+        or not command.fits_itself
+        or old_builds.divides_trained_context(command)
+    ):
+        return trained
+    return trained * command.slots
 
 
 def from_headers(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate:

@@ -9,7 +9,7 @@ from functools import cached_property
 from swapper.config.units import GIB
 from swapper.engines.base import Size
 from swapper.engines.estimator import Estimate, fits
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.memory import fit_params, offload
 from swapper.engines.llama.memory.memory_use import Files, context_of, from_headers
@@ -17,7 +17,6 @@ from swapper.system.devices import Device, Memory, gpus_of
 
 CONTEXT_STEP = 256
 FIT_MARGIN, FIT_CONTEXT = GIB, 4096  # what --fit leaves free, and the least that it shrinks to
-_OFF = ("off", "0", "false")
 
 
 def _padded(context: int) -> int:
@@ -28,9 +27,8 @@ def _longest_context(command: Flags, trained: int) -> int:
     """The server gives no slot more than the model was trained on, unless it is told otherwise."""
     overridden = re.findall(r"\.context_length=int:(\d+)", " ".join(command.words))
     trained, scale = int(overridden[-1]) if overridden else trained, command.value(flags.ROPE_SCALE)
-    is_stretched = (
-        command.value(flags.ROPE_SCALING) == "yarn" and command.is_recent_build is not False
-    )
+    asks_for_yarn = command.value(flags.ROPE_SCALING) == "yarn"
+    is_stretched = asks_for_yarn and not old_builds.caps_stretched_context(command)
     if is_stretched and re.fullmatch(r"\d+(\.\d+)?", scale or ""):
         return int((command.number(flags.YARN_CONTEXT) or trained) * float(scale or 1))
     return trained
@@ -48,7 +46,7 @@ class LlamaEstimator:
     def context_per_request(self) -> int:
         """As the server will settle it."""
         command, whole = self._command, _padded(self.context)
-        if not command.number(flags.CONTEXT) and command.value(flags.FIT) not in _OFF:
+        if not command.number(flags.CONTEXT) and command.fits_itself:
             room = {gpu.name: gpu.total - FIT_MARGIN for gpu in gpus_of(self._devices)}
             whole = min(whole, max(self.largest_context(room), FIT_CONTEXT)) if room else whole
         limits = (
@@ -72,7 +70,7 @@ class LlamaEstimator:
         """Left free to, llama-server shrinks itself to the GPU. It then takes all of it."""
         command = self._command
         is_free = offload.gpu_layers(command) is None or not command.number(flags.CONTEXT)
-        if not is_free or command.value(flags.FIT) in _OFF:
+        if not (is_free and command.fits_itself):
             return memory
         free = {gpu.name: gpu.total - gpu.used for gpu in gpus_of(self._devices)}
         whole = {name for name in free if budget.get(name, 0) >= free[name] - 2 * GIB}

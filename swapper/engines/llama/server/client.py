@@ -12,6 +12,7 @@ import msgspec
 from swapper.engines import message_order
 from swapper.engines.capabilities import EngineError, Fields, Lora
 from swapper.engines.launch import ReadyProcess
+from swapper.engines.llama import old_builds
 from swapper.engines.llama.server.chat_probe import ChatProbe
 
 _UNREADABLE = ValueError, LookupError, TypeError
@@ -75,7 +76,6 @@ class LlamaClient:
         return answer
 
     async def save(self, slot: int, filename: str) -> tuple[int, int]:
-        """Older builds answer 200 to a failed save too, so compare the result with the file."""
         answer = await self._act(slot, "save", filename)
         return answer.n_saved, answer.n_written
 
@@ -91,10 +91,7 @@ class LlamaClient:
         return await self.call("/completion", body | options)
 
     async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
-        """The server aborts if a checkpoint holds exactly the prompt, and where they fall depends
-        on what else was in the batch. A wrong last token first clears any that is there.
-        """
-        await self.evaluate(slot, [*tokens[:-1], 0 if tokens[-1] else 1], lora)
+        await self.evaluate(slot, old_builds.prompt_before_rewind(tokens), lora)
         await self.evaluate(slot, tokens, lora)
 
     async def reset(self, slot: int, lora: Lora) -> None:
@@ -151,7 +148,7 @@ class _Adapter(msgspec.Struct):
 class _Slot(msgspec.Struct):
     id: int
     is_processing: bool
-    n_prompt_tokens: int = 0  # all that it holds; build 9222 doesn't say
+    n_prompt_tokens: int = 0  # all that it holds, if the server tells that
 
 
 class _Tokens(msgspec.Struct):

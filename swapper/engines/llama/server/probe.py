@@ -10,7 +10,7 @@ import msgspec
 
 from swapper.config.types import Model
 from swapper.engines.capabilities import Ability, Capabilities, EngineError, FileSizes, Lora
-from swapper.engines.llama import flags, gguf
+from swapper.engines.llama import flags, gguf, old_builds
 from swapper.engines.llama.command import hub, saving
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.server.cache_probe import CacheProbe, WrongFolder
@@ -131,7 +131,7 @@ class SnapshotProbe:
             if error.status == 501 and "--slot-save-path" in str(error):
                 reason = f"its server has no folder to save slots in. {await self._fix()}"
             elif error.status == 501:
-                reason = saving.OLD_BUILD
+                reason = old_builds.NO_SLOTS_WITH_PROJECTOR
         return replace(found, no_snapshots_reason=reason)
 
     async def _fix(self) -> str:
@@ -160,8 +160,8 @@ class SnapshotProbe:
             limit, sizes = earlier.rewind_limit, earlier.file_sizes
         else:
             limit, sizes = await self._limits(trial, header)
-        found = replace(found, needs_idle_slots_erased=bool(found.pool and limit))
-        return replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
+        found = replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
+        return old_builds.with_crowded_windows(found)
 
     async def _limits(
         self, trial: CacheProbe, header: gguf.Header | None

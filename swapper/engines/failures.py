@@ -15,9 +15,15 @@ IN_THE_BACKGROUND = (
     "A command must keep running for as long as its server does. If it starts that in the "
     "background, remove the `&`, `nohup` or `-d`, or end the script with `wait`."
 )
+LONGEST_DEBUGGER_OUTPUT = 400  # lines besides the stack's frames; gdb prints one for each thread
 # llama.cpp goes on after these.
 _HARMLESS_SHORTAGE = re.compile(r"pinned memory|mlock|munlock|madvise", re.IGNORECASE)
 _ANY_ERROR = re.compile(r"error|failed|fatal|abort|assert", re.IGNORECASE)
+# The line of a failed assertion or an abort starts with its place in the source, or with the
+# program's name and that. C++ gives an uncaught exception's text after "what():".
+_FATAL = re.compile(r"(\S+: )?\S+\.(c|cc|cpp|cu|cuh|h|hpp|m):\d+: |what\(\): ")
+# As gdb and glibc print them. Their functions' names often hold words such as "abort".
+_STACK_FRAME = re.compile(r"#\d+ +(0x[0-9a-f]+ in |\S+ \()|\S+\(\S*\) ?\[0x[0-9a-f]+\]$")
 _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]{8,} [A-Z] ")
 
 
@@ -66,14 +72,25 @@ def describe_exit(code: int) -> str:
 def explain(output: str, known: Mapping[str, str]) -> str:
     """A sentence or two on the likeliest cause. `known` has advice by the pattern of a line."""
     lines = [_LOG_PREFIX.sub("", line).strip()[:400] for line in output.splitlines()]
-    lines = [line for line in lines if line and not _is_harmless(line)]
+    lines = [
+        line for line in lines if line and not (_is_harmless(line) or _STACK_FRAME.match(line))
+    ]
     for pattern, advice in known.items():  # the telling line is seldom the last one
         if line := next((line for line in lines if re.search(pattern, line, re.I)), None):
             return f"It said: {line.rstrip('.')}. {advice}."
     if not lines:
         return "It printed nothing."
+    return f"Its last output was: {' | '.join(_last_words(lines))}"
+
+
+def _last_words(lines: list[str]) -> list[str]:
+    """The last few lines that tell of an error. What a debugger adds to a fatal one is left out."""
+    fatal = [at for at, line in enumerate(lines) if _FATAL.match(line)]
+    if fatal and fatal[-1] >= len(lines) - LONGEST_DEBUGGER_OUTPUT:
+        errors = [line for line in lines[: fatal[-1]][-20:] if _ANY_ERROR.search(line)]
+        return [*errors[-2:], lines[fatal[-1]]]
     errors = [line for line in lines[-20:] if _ANY_ERROR.search(line)]
-    return f"Its last output was: {' | '.join((errors or lines)[-3:])}"
+    return (errors or lines)[-3:]
 
 
 def port_taken(port: int) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 
 import anyio
@@ -18,6 +19,7 @@ from swapper.engines.llama.memory import fit_params
 from swapper.engines.llama.memory.memory_use import from_headers, read_files
 from swapper.engines.readiness import Readiness
 from swapper.system.machine import ThisMachine
+from tests.support.builds import IS_OLD
 from tests.support.servers import MODELS, ROOT, fake, free_port, llama, llama_command, user
 from tests.support.texts import prose
 
@@ -141,3 +143,11 @@ def test_the_header_estimate_agrees_with_llama_cpps_own(name, flags):
         assert (
             abs(getattr(ours.parts["host"], part) - getattr(theirs.parts["host"], part)) < 1.1 * MIB
         )
+
+
+@pytest.mark.skipif(IS_OLD, reason="that build refuses the number without an assertion")
+def test_a_failed_assertion_is_named_and_not_the_stack_that_follows_it(serve):
+    swapper = serve({"a": llama(flags="--override-kv llama.block_count=int:9999")})
+    message = swapper.post("a").json()["error"]["message"]
+    assert re.search(r"GGML_ASSERT\(.*\) failed", message)
+    assert "ggml_abort" not in message

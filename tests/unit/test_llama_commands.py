@@ -96,3 +96,25 @@ def test_flags_that_became_one_get_one_replacement():
 def test_only_what_may_change_a_cache_counts(before, after, changes):
     models = (model(f"llama-server {words}") for words in (before, after))
     assert changed(*(cache_parts(one, Flags.of(one)) for one in models)) == changes
+
+
+STACK = "[New LWP 7]\n" * 64 + (
+    "30\t../sysdeps/unix/sysv/linux/wait4.c: No such file or directory.\n"
+    "#2  0x00007fe93f547a4e in ggml_abort () from /lib/libggml-base.so.1\n"
+    "#3  0x00007fe93f547b00 in std::__throw_bad_alloc () from /lib/libstdc++.so.6\n"
+    "/lib/libggml-base.so(ggml_abort+0x11e)[0x7fe93f547a4e]\n"
+    "[Inferior 1 (process 6) detached]\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("/src/llama-model.cpp:1539: GGML_ASSERT(n > 0) failed", ""),
+        ("/src/ggml-backend.cpp:9: pre-allocated tensor in a buffer that cannot run it", ""),
+        ("", "what():  Unexpected empty grammar stack"),
+    ],
+)
+def test_an_abort_is_explained_by_its_own_line(before, after):
+    said = engine_for(model("llama-server")).explain(f"loading\n{before}\n{STACK}{after}")
+    assert said == f"Its last output was: {before or after}"

@@ -4,8 +4,11 @@ import contextlib
 import json
 import re
 import shlex
+import shutil
 
 import anyio
+import httpx
+import psutil
 import pytest
 
 from swapper.config.command import split_command
@@ -151,3 +154,26 @@ def test_a_failed_assertion_is_named_and_not_the_stack_that_follows_it(serve):
     message = swapper.post("a").json()["error"]["message"]
     assert re.search(r"GGML_ASSERT\(.*\) failed", message)
     assert "ggml_abort" not in message
+
+
+def test_a_port_is_closed_though_the_command_drops_the_keys_variable(serve):
+    server = llama_command("tiny-a").replace("llama-server", shutil.which("llama-server"), 1)
+    models = {
+        "cleared": {"cmd": f"env -i {server}", "env": ["LLAMA_API_KEY=dropped"]},
+        "unset": {"cmd": f"nice env -u LLAMA_API_KEY {server}"},
+        "in a shell": {"cmd": f"sh -c 'env -i {server} | cat'"},
+    }
+    swapper = serve(models)
+    for name in [*models, "cleared", "in a shell"]:  # the last is planned from what was seen
+        assert swapper.chat(name).text
+        (running,) = swapper.http.get("/running").json()["running"]
+        url = running["proxy"].replace("localhost", "127.0.0.1")
+        assert httpx.get(f"{url}/props").status_code == 401, name
+        assert swapper.model(name)["open_port"] is False
+        for process in psutil.Process(swapper.process.pid).children(recursive=True):
+            assert not re.search(r"[0-9a-f]{48}", " ".join(process.cmdline()))
+
+
+def test_a_ram_cache_that_keys_would_share_is_off_though_the_command_clears_its_variables():
+    engine = engine_for(Model(cmd=("env", "-i", "llama-server")))
+    assert "--cache-ram 0" in " ".join(engine.plan(Setup(1, is_shared=True)).launch.command.argv)

@@ -118,3 +118,23 @@ STACK = "[New LWP 7]\n" * 64 + (
 def test_an_abort_is_explained_by_its_own_line(before, after):
     said = engine_for(model("llama-server")).explain(f"loading\n{before}\n{STACK}{after}")
     assert said == f"Its last output was: {before or after}"
+
+
+@pytest.mark.parametrize(
+    ("command", "is_piped"),
+    [
+        ("env - A=b llama-server", True),
+        ("env --unset=LLAMA_API_KEY llama serve", True),
+        ("sh -c 'cd /; env -uLLAMA_API_KEY llama serve -m a >log'", True),
+        ("env -u OTHER llama-server -i", False),
+        ("env -i LLAMA_API_KEY=own llama-server", False),
+        ("env -i llama-server --api-key own", False),
+        ("env -i ssh box docker run image", False),
+    ],
+)
+def test_a_key_is_piped_only_to_a_server_that_would_have_none(command, is_piped):
+    launch = engine_for(model(command)).plan(Setup(1)).launch
+    assert ("--api-key-file /dev/stdin" in " ".join(launch.command.argv)) == is_piped
+    assert launch.command.input == (f"{launch.key}\n" if is_piped else "")
+    wanted_open = replace(model(command), open_port=True)
+    assert engine_for(wanted_open).plan(Setup(1)).launch.command.input == ""

@@ -13,6 +13,7 @@ from swapper.engines import containers
 from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
 from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import (
+    cleared_variables,
     hub,
     identity,
     in_container,
@@ -38,6 +39,7 @@ class Plan:
     command: Flags  # the server's flags, or else the command's as it is written
     variables: dict[str, str]  # that swapper has added
     added_key: str | None
+    pipes_key: bool  # as the command drops its variable
     is_ram_cache_off: bool
     container: str | None  # its name, if swapper has rewritten a command that runs one
     pulls_image: bool
@@ -58,7 +60,9 @@ def plan_start(model: Model, setup: Setup) -> Plan:
     can_save = setup.snapshots and saving.is_expected(model, known, has_saved=setup.has_saved)
     ram_cache_size = _ram_cache_size(known, setup, can_save=can_save)
     in_image = in_container.variables_of_image(model)
-    key = port_key.new_key() if port_key.may_add(model, written, in_image or {}) else None
+    pipes_key = port_key.must_pipe(model, written)
+    adds_key = pipes_key or port_key.may_add(model, written, in_image or {})
+    key = port_key.new_key() if adds_key else None
     # A command that uses the macro for its slot folder passes that on by itself.
     folder = setup.slot_dir if setup.snapshots and not uses_slot_dir(model) else None
 
@@ -69,11 +73,13 @@ def plan_start(model: Model, setup: Setup) -> Plan:
         variables[flags.CACHE_RAM.variable] = str(ram_cache_size)
     if folder and not written.shows_everything:
         variables[flags.SLOT_SAVE_VARIABLE] = str(folder)
-    if key:
+    if key and not pipes_key:
         variables[port_key.VARIABLE] = key
 
     argv = _arguments(model, written, setup, launch.command.argv, ram_cache_size)
     command = replace(launch.command, argv=argv, env={**launch.command.env, **variables})
+    if key and pipes_key:
+        command = port_key.piped(command, written, key)
     container = None
     if in_container.run_to_rewrite(model):
         container = containers.name_for(command)
@@ -92,6 +98,7 @@ def plan_start(model: Model, setup: Setup) -> Plan:
         command=known,
         variables=variables,
         added_key=key,
+        pipes_key=pipes_key,
         is_ram_cache_off=ram_cache_size == 0,
         container=container,
         pulls_image=in_image is None,
@@ -107,11 +114,19 @@ def _arguments(
     argv = list(given)
     if ram_cache_size is not None and flags.mentions_llama(model):
         argv = ram_cache.with_size(argv, ram_cache_size)  # its own flag would beat the variable
+    if ram_cache_size is not None and _drops_ram_cache_size(model, written):
+        argv += [flags.CACHE_RAM.names[-1], str(ram_cache_size)]
     if setup.snapshots and setup.slot_dir and written.program:
         argv += [flags.SLOT_SAVE_PATH.names[0], str(setup.slot_dir)]  # the last one given wins
     if setup.skips_warm_up and _may_skip_warm_up(written):
         argv.append(flags.NO_WARM_UP)
     return argv
+
+
+def _drops_ram_cache_size(model: Model, written: Flags) -> bool:
+    """Whether only a flag can set that size. No probe checks it where a command shows all."""
+    is_known = written.shows_everything and flags.CACHE_RAM.names[-1] in (written.options or ())
+    return is_known and cleared_variables.drops(model.cmd, flags.CACHE_RAM.variable)
 
 
 def _ram_cache_size(server: Flags, setup: Setup, *, can_save: bool) -> int | None:

@@ -2,22 +2,25 @@
 
 It travels in LLAMA_API_KEY, which no list of processes shows. llama-server takes that key in
 addition to those of its flags. But it would replace a key that the user has put in that variable.
+Where the command drops the variable, the server reads the key from its standard input instead.
 """
 
 import contextlib
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 
 import psutil
 
 from swapper.config.types import Model
 from swapper.engines import scripts
 from swapper.engines.llama import flags
-from swapper.engines.llama.command import in_container
+from swapper.engines.llama.command import cleared_variables, in_container
 from swapper.engines.llama.flags import Flags
-from swapper.system.process import family_of
+from swapper.system.process import Command, family_of
 
 VARIABLE = flags.API_KEY.variable
+FROM_INPUT = (flags.API_KEY_FILE.names[0], "/dev/stdin")
 _KEY_FLAGS = (flags.API_KEY, flags.API_KEY_FILE)
 
 
@@ -38,6 +41,21 @@ def may_add(model: Model, written: Flags, in_image: Mapping[str, str]) -> bool:
     if scripts.starts_container(model):  # compose would prefer ours to the one in its .env file
         return False
     return not (written.env.get(VARIABLE) or flags.API_KEY.names[0][2:] in written.configured)
+
+
+def must_pipe(model: Model, written: Flags) -> bool:
+    """Whether the command drops the variable, and leaves a server here with no key at all."""
+    if model.open_port or not written.runs_llama_here:
+        return False
+    if has_own_key(replace(written, env={})) or flags.API_KEY_FILE.variable in " ".join(model.cmd):
+        return False
+    return cleared_variables.drops(model.cmd, VARIABLE)
+
+
+def piped(command: Command, written: Flags, key: str) -> Command:
+    """The command with the key in a pipe, which no other user can read."""
+    argv = cleared_variables.with_arguments(command.argv, written, FROM_INPUT)
+    return replace(command, argv=argv, input=f"{key}\n")
 
 
 def has_own_key(server: Flags) -> bool:

@@ -54,6 +54,11 @@ class Process(msgspec.Struct, frozen=True):
             env[folder] = ""
         return Process(self.argv, env, self.cwd)
 
+    def without_argument(self, added: tuple[str, ...]) -> "Process":
+        """The process less a flag with its values, which swapper gave it."""
+        kept = (group for group in flags.groups(self.argv) if group != added)
+        return Process(tuple(word for group in kept for word in group), self.env, self.cwd)
+
 
 class _Note(msgspec.Struct):
     version: int

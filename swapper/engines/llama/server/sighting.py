@@ -38,6 +38,8 @@ class Sighting:
         server: Flags | None
         if process:
             process = process.without(_added_variables(plan))
+            if plan.pipes_key:
+                process = process.without_argument(port_key.FROM_INPUT)
             wrapped.remember(model, process, plan.inputs)
             server = program.described(process.flags())
         else:
@@ -66,6 +68,8 @@ class Sighting:
 
     def keys(self) -> Keys:
         """The keys that the server may ask for. Raises EngineError."""
+        if self.plan.pipes_key and not self.is_among_processes:
+            return Keys(added=self.plan.added_key)  # a key in its variables is dropped too
         keys = Keys(
             added=self.plan.added_key,
             own=self.command.api_key(),

@@ -34,7 +34,8 @@ from swapper.system.storage import (
 )
 
 FEWEST_FILES = 1024
-LEAST_DISK, LEAST_SHARED_MEMORY = GIB, 256 * MIB
+LEAST_DISK = GIB
+LEAST_SHARED_MEMORY = 256 * MIB
 
 
 def run(args: Namespace) -> None:
@@ -63,7 +64,8 @@ def run(args: Namespace) -> None:
 def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
     again = "Correct that, and then run `swapper config check`."
     try:
-        config, warnings = (source := source_of(args)).read()
+        source = source_of(args)
+        config, warnings = source.read()
     except (ConfigError, CommandError) as error:
         return None, [Finding("config", "problem", text, again) for text in str(error).splitlines()]
     except OSError as error:
@@ -74,9 +76,10 @@ def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
         if not source.file and missing_server() and "llama-server" in text:
             continue  # the engine's own finding says so
         is_harmless = any(words in text for words in ("Skipped ", "has no effect", "no GGUF model"))
-        found.append(
-            Finding("config", "note" if is_harmless else "problem", text, again * (not is_harmless))
-        )
+        if is_harmless:
+            found.append(Finding("config", "note", text))
+        else:
+            found.append(Finding("config", "problem", text, again))
     return config, found
 
 
@@ -101,7 +104,8 @@ def _ports(client: Client, config: Config) -> Iterator[Finding]:
         "Stop it, or serve with --listen 127.0.0.1:PORT.",
     )
     if config.ollama.listen:
-        yield _port(*split_address(config.ollama.listen), "Stop Ollama, or change ollama.listen.")
+        host, port = split_address(config.ollama.listen)
+        yield _port(host, port, "Stop Ollama, or change ollama.listen.")
 
 
 def _port(host: str, port: int, fix: str) -> Finding:

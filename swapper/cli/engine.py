@@ -24,12 +24,14 @@ def install(args: Namespace) -> None:
     if releases.installed() == build.name and _runs():
         _say(f"{build.name} is the latest, and is installed already.")
     else:
-        size, gpus = format_size(sum(a.size for a in build.assets)), ", ".join(machine.gpus)
+        size = format_size(sum(a.size for a in build.assets))
+        gpus = ", ".join(machine.gpus)
         _say(f"Fetching {build.name} ({size}), for {build.backend}. GPUs: {gpus or 'none'}.")
         with Bars() as bars:
             releases.install(build, lambda asset, done: bars.show(asset.name, done, asset.size))
         _say(f"Its digest is right, and it is installed in {engine_folder()}.")
-    if (used := Path(shutil.which("llama-server") or "")).parent != engine_folder():
+    used = Path(shutil.which("llama-server") or "")
+    if used.parent != engine_folder():
         _say(f"{used} is on PATH, and so is used in its place. Remove it to use this one.")
 
 
@@ -41,7 +43,7 @@ def _runs() -> bool:
 
 
 def offer(args: Namespace) -> None:
-    """If there is no engine. Raises CommandError unless there is one afterwards."""
+    """Offer to install llama-server if it is missing. Raises CommandError if it stays so."""
     if missing_server():
         question = "llama-server is not installed. Fetch llama.cpp's own build for this machine?"
         if not (args.yes or ask_yes(question, default=True)):

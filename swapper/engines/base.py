@@ -64,16 +64,16 @@ class Provenance:
         return "" if self.launch.fingerprint == self.engine.fingerprint() else "one of its files"
 
     def origin(self) -> Origin:
-        """Snapshots are shared only by servers for which its identity is equal. Raises Unseen."""
+        """What made the caches. Only servers of equal origin share snapshots. Raises Unseen."""
         server = {"the server": self.capabilities.identity}
         return Origin(self.engine.model.id, self.engine.cache_parts() or {}, server)
 
     def portable_identity(self) -> str:
-        """The same on any machine whose server would make the same caches. Raises Unseen."""
+        """A hash that is equal on any machine that would make the same caches. Raises Unseen."""
         return self.origin().identity
 
     def earlier_identities(self, keys: Container[str], *, portable: bool) -> Iterator[str]:
-        """Those of usable snapshots that have no origin, and lie in folders with these `keys`."""
+        """The identities of usable snapshots that have no origin, in folders with these `keys`."""
         return iter(())
 
 
@@ -105,15 +105,15 @@ class Server:
         return False
 
     async def refused_orders(self) -> frozenset[Order]:
-        """Those for which its chat template fails, or loses a message."""
+        """The orders of messages for which the chat template fails, or loses a message."""
         return frozenset()
 
     async def takes_extra_params(self) -> bool:
-        """Whether `request_fields` get through its own translation of /v1/messages that way."""
+        """Whether the server takes `request_fields` for /v1/messages in `extra_params`."""
         return False
 
     async def apply(self, setting: Setting) -> None:
-        """Send it what a client has sent to one of its earlier processes. Raises EngineError."""
+        """Send the server a setting that an earlier process has accepted. Raises EngineError."""
         headers = dict(self.access.auth)
         if setting.content_type:
             headers["content-type"] = setting.content_type
@@ -129,7 +129,7 @@ class Server:
         await self.note_setting(setting)
 
     async def note_setting(self, setting: Setting) -> None:
-        """The server has just accepted it."""
+        """Take note of a setting that the server has just accepted."""
 
 
 class Engine:
@@ -152,18 +152,18 @@ class Engine:
         return False
 
     def size(self) -> Size:
-        """Its slots and the context of each, as far as the command shows."""
+        """The server's slots and the context of each, as far as the command shows."""
         return Size(slots=1, context=common_flags.context(self.model))
 
     def kind(self) -> Kind | None:
-        """What it is for, as far as the command shows."""
+        """What the model is for, as far as the command shows."""
         return None
 
     def resized(self, size: Size) -> Model:
         return self.model
 
     def gpu_shares(self, devices: Sequence[Device]) -> dict[str, float]:
-        """How a size that the config declares is spread. Empty if all stays in RAM."""
+        """Each GPU's share of a size that the config declares. Empty if all stays in RAM."""
         visible = visibility.visible(common_flags.gpu_variables(self.model), devices)
         used = [gpu for gpu in visible if not gpu.is_unified][: common_flags.gpu_count(self.model)]
         return {gpu.name: 1 / len(used) for gpu in used}
@@ -176,23 +176,23 @@ class Engine:
         return "Install it, or give its full path"
 
     def why_no_snapshots(self, *, with_doubts: bool = False) -> str | None:
-        """`with_doubts` adds what a start would probably show."""
+        """Why the model will have no snapshots. `with_doubts` adds what a start may show."""
         return "its server can't save slots"
 
     def may_be_in_container(self) -> bool:
-        """There its server may run as another user, and no signal to the command reaches it."""
+        """Whether the server may be in a container, as another user and out of signals' reach."""
         return scripts.starts_container(self.model)
 
     def fingerprint(self) -> str:
-        """It changes whenever the command, or a file that it reads, does."""
+        """A hash that changes with the command, and with those of its files that are known."""
         return digest(self.model.cmd, self.model.env)
 
     def earlier_fingerprint(self) -> str:
-        """What it was before swapper knew of the files that a wrapper hides."""
+        """The fingerprint under which an earlier release may have stored the model's figures."""
         return self.fingerprint()
 
     def cache_parts(self) -> Parts | None:
-        """What its `Origin` will say of the command. None if only a start can tell."""
+        """What a snapshot's `Origin` will say of the command. None if only a start can tell."""
         return {"the command": self.fingerprint()}
 
     def weights(self) -> list[Path]:
@@ -202,7 +202,7 @@ class Engine:
         return About()
 
     def abilities(self) -> frozenset[Ability] | None:
-        """If its files show them. The running server's `Capabilities` tell better."""
+        """The model's abilities, if its files show them. A server's `Capabilities` tell better."""
         return None
 
     def estimator(self, devices: Sequence[Device]) -> Estimator | None:
@@ -216,7 +216,8 @@ class Engine:
         """What is sure to make a start fail. It is asked before any model makes way."""
         if not self.model.cmd:
             return failures.NO_COMMAND
-        name, path = self.model.cmd[0], dict(self.model.env).get("PATH")
+        name = self.model.cmd[0]
+        path = dict(self.model.env).get("PATH")
         if shutil.which(name, path=path):
             return None
         error = PermissionError() if shutil.which(name, os.F_OK, path) else FileNotFoundError()
@@ -245,25 +246,25 @@ class Start:
     setup: Setup
 
     def hear(self, lines: str) -> bool:
-        """Output during the load. Returns whether the server may be ready now."""
+        """Read output during the load. Returns whether the server may be ready now."""
         return "listening" in lines or "running on" in lines
 
     def without_requests(self, lines: str) -> str:
-        """Its output, less what it quotes of requests, which forgetting could not reach."""
+        """The server's output less its quotes of requests, which forgetting could not reach."""
         return lines
 
     def downloads(self, pid: int) -> dict[Path, int]:
-        """The sizes of the files that it is fetching before it loads. It may block."""
+        """The sizes of the files that the server is fetching before it loads. It may block."""
         return {}
 
     def diagnose(self, output: str, exit_code: int | None) -> failures.Cause | None:
-        """Why its load has failed, if that is something which another try could mend."""
+        """Why the load has failed, if that is something which another try could mend."""
         if self.setup.ram_dir and str(self.setup.ram_dir.parent) in output:
             return failures.MountRefused()
         return failures.shortage_in(output, exit_code)
 
     async def connect(self, started: ReadyProcess) -> Server:
-        """Raises EngineError."""
+        """Find out what the server is, now that it answers. Raises EngineError."""
         return Server(started.url, started.machine)
 
     async def try_port(self, started: ReadyProcess) -> Access:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 Lora = tuple[float, ...]  # a scale for each loaded adapter
 Fields = Mapping[str, Any]  # of a JSON request
 Ability = Literal["tools", "image", "audio", "video"]  # to take these in a chat
+RamCache = Literal["off", "on", "stuck on"]  # the last, though swapper has turned it off
 CONTINUE_FINAL_MESSAGE: Fields = {"continue_final_message": True, "add_generation_prompt": False}
 
 
@@ -44,7 +45,7 @@ class Capabilities:
     # server then refuses a snapshot, and aborts on a checkpoint of its own.
     needs_idle_slots_erased: bool = False
     # Its own store of prompts that have left their slot, which only a restart empties.
-    ram_cache: Literal["off", "on", "stuck on"] = "off"
+    ram_cache: RamCache = "off"
     resumes_streams: bool = False
     continues_replies: bool = False  # given the start of one, it streams the rest
     abilities: frozenset[Ability] = frozenset()
@@ -61,7 +62,7 @@ class Capabilities:
 
     @property
     def needs_ram_cache(self) -> bool:
-        """Whether its one slot's checkpoints, which no file holds, can be kept there."""
+        """Whether the one slot's checkpoints, which no file holds, can stay in the RAM cache."""
         return self.ram_cache == "on" and self.slots == 1 and self.rewind_limit is not None
 
 
@@ -72,7 +73,7 @@ class Slots(Protocol):
     """
 
     async def save(self, slot: int, filename: str) -> tuple[int, int]:
-        """The tokens and the bytes that it says it has written. Only the file proves that."""
+        """Save a slot. Returns the tokens and bytes that the server claims, rightly or not."""
 
     async def restore(self, slot: int, filename: str) -> None: ...
 

@@ -12,7 +12,7 @@ TIMEOUT = 20
 
 
 class _Part(msgspec.Struct, rename="pascal"):
-    """Of the JSON that `inspect` prints."""
+    """A part of the JSON that `inspect` prints."""
 
 
 class _Config(_Part):
@@ -51,7 +51,7 @@ class Container(_Part):
 
     @property
     def argv(self) -> tuple[str, ...]:
-        """Of its first process, less the program that `--init` puts before that."""
+        """The arguments of the first process, less the program that `--init` puts before them."""
         words = (self.path, *(self.args or ()))
         has_init = self.path.endswith("-init") and words[1:2] == ("--",)
         return words[2:] if has_init else words
@@ -65,7 +65,7 @@ class Container(_Part):
         return any(mount.source == str(folder) for mount in self.mounts or ())
 
     def mount_of(self, path: PurePosixPath) -> Mount | None:
-        """The innermost one that holds the path."""
+        """The innermost mount that holds the path."""
         holding = (mount for mount in self.mounts or () if path.is_relative_to(mount.destination))
         return max(holding, key=lambda mount: len(mount.destination), default=None)
 
@@ -76,7 +76,7 @@ class ContainerEngine:
     env: Mapping[str, str]  # added to swapper's own
 
     def containers(self, name: str | None) -> list[Container]:
-        """The one with this name, or with no name all that are running."""
+        """The container with this name, or with no name all that are running."""
         names = [name] if name else self._run("ps", "--quiet").stdout.decode().split()
         if not names:
             return []
@@ -87,7 +87,7 @@ class ContainerEngine:
             return []
 
     def variables_of_image(self, image: str) -> dict[str, str] | None:
-        """None if the image has yet to be pulled."""
+        """The variables that an image sets. None if it has yet to be pulled."""
         try:
             answer = self._run("image", "inspect", image).stdout
             (found,) = msgspec.json.decode(answer, type=list[_Image])
@@ -96,12 +96,12 @@ class ContainerEngine:
         return found.config.variables()
 
     def read(self, container: Container, path: PurePosixPath) -> str | None:
-        """None if there is no such file, or no `cat` in the container."""
+        """The text of a file in the container. None if it has no such file, or no `cat`."""
         run = self._run("exec", container.id, "cat", str(path))
         return None if run.returncode else os.fsdecode(run.stdout)
 
     def stamps(self, container: Container, paths: Iterable[PurePosixPath]) -> dict[str, str] | None:
-        """The size and time of each that is a file. None if the container has no `stat`."""
+        """The size and time of each path that is a file. None if the container has no `stat`."""
         describe = ["stat", "-L", "-c", "%f|%s %y|%n"]  # %f is the mode, and 8 marks a file
         run = self._run("exec", container.id, *describe, "/", *map(str, paths))
         rows = [line.split("|", 2) for line in os.fsdecode(run.stdout).splitlines()]

@@ -46,14 +46,14 @@ class ContainerRun:
         return next(reversed(self.values(*names)), None)
 
     def is_remote(self, env: Mapping[str, str]) -> bool:
-        """Whether its volumes may be another machine's folders."""
+        """Whether the container may run on another machine, and so mount that one's folders."""
         at = next(at for at, word in enumerate(self.tool) if Path(word).name in TOOLS)
         address = " ".join((*self.tool[at:], *filter(None, map(env.get, _ADDRESSES))))
         is_named = any(map(_REMOTE.fullmatch, self.tool[at:])) or "://" in address
         return is_named and "unix://" not in address
 
     def variables(self, outside: Mapping[str, str]) -> dict[str, str]:
-        """Those that the command sets in the container. It reads `--env-file`."""
+        """The variables that the command sets in the container. It reads `--env-file`."""
         entries: list[str] = []
         for path in self.values("--env-file"):
             with contextlib.suppress(OSError, ValueError):
@@ -85,8 +85,10 @@ class ContainerRun:
         return ",".join(named) or None
 
     def with_options(self, argv: Sequence[str], options: Sequence[str]) -> list[str]:
-        """They come first, so that the command's own win."""
-        before, word, after = argv[: self.run_at], argv[self.run_at], argv[self.run_at + 1 :]
+        """The command with more options for `run`. They come first, so that its own win."""
+        before = argv[: self.run_at]
+        word = argv[self.run_at]
+        after = argv[self.run_at + 1 :]
         if not self.is_in_script:
             return [*before, word, *options, *after]
         script = _RUN_IN_SCRIPT.sub(lambda run: f"{run[0]} {shlex.join(options)}", word, count=1)
@@ -94,13 +96,14 @@ class ContainerRun:
 
 
 def read(argv: Sequence[str]) -> ContainerRun | None:
-    """None unless the command runs one container on its own, directly or through `sh -c`."""
+    """The container of a command that runs just one, directly or through `sh -c`."""
     if (whole := shell_script(argv)) is None:
         return _read_words(argv, None)
     runs = list(_RUN_IN_SCRIPT.finditer(whole))
     if len(runs) != 1:
         return None
-    before, script = whole[: runs[0].start()], whole[runs[0].start() :].replace("\\\n", " ")
+    before = whole[: runs[0].start()]
+    script = whole[runs[0].start() :].replace("\\\n", " ")
     lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     words = ["sudo"] if before.split()[-1:] == ["sudo"] else []

@@ -44,16 +44,16 @@ class Estimator(Protocol):
     def estimate(self) -> Estimate: ...
 
     def precise_estimate(self) -> Estimate | None:
-        """It may run a program."""
+        """A better estimate, for which a program may be run."""
 
     def after_shrinking(self, memory: dict[str, int], budget: Memory) -> dict[str, int]:
-        """Where the server makes itself fit a GPU."""
+        """The memory that is left to a server which shrinks itself to fit a GPU."""
 
     def largest_context(self, budget: Memory, most: int = 0, slots: int = 0) -> int:
-        """Per slot, if `slots` is given. 0 if none fits."""
+        """The largest context that fits, for each slot if `slots` is given. 0 if none does."""
 
     def most_layers(self, budget: Memory) -> int | None:
-        """None if it uses no GPU, or doesn't fit with any number."""
+        """The most layers that fit on the GPUs. None if it uses no GPU, or no number fits."""
 
     def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
         """How to make it fit, if it doesn't. `names` replace the flags for context and layers."""

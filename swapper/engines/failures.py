@@ -29,14 +29,14 @@ _LOG_PREFIX = re.compile(r"\x1b\[[0-9;]*m|^[\d.]{8,} [A-Z] ")
 
 @dataclass(frozen=True)
 class OutOfMemory:
-    """The server has said so."""
+    """The server has said that it ran out of memory."""
 
     on_host: bool | None  # in RAM, and not on a GPU. None if it didn't say
 
 
 @dataclass(frozen=True)
 class Killed:
-    """By SIGKILL, which is how the kernel ends a process when RAM runs out, without a word."""
+    """The server got SIGKILL, which is how the kernel ends a process when RAM runs out."""
 
 
 @dataclass(frozen=True)

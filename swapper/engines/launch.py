@@ -56,7 +56,7 @@ class ReadyProcess:
 
 
 def command_key(model: Model) -> str:
-    """The same for the same command, whatever its port and the state of its files."""
+    """A hash of the command alone, whatever its port and the state of its files."""
     return digest(model.cmd, model.env)[:16]
 
 
@@ -65,13 +65,15 @@ def uses_slot_dir(model: Model) -> bool:
 
 
 def fill_in(model: Model, setup: Setup, default_ports: Container[int] = ()) -> Launch:
-    """`default_ports` are those that its program opens when the command names none."""
+    """The command with its macros filled in. Its program may open `default_ports` unasked."""
 
     def fill(text: str) -> str:
         return text.replace(PORT, str(setup.port)).replace(SLOT_DIR, str(setup.slot_dir))
 
-    argv, env = [fill(word) for word in model.cmd], {name: fill(value) for name, value in model.env}
-    url, health = urlsplit(fill(model.proxy)), fill(model.check_endpoint).strip()
+    argv = [fill(word) for word in model.cmd]
+    env = {name: fill(value) for name, value in model.env}
+    url = urlsplit(fill(model.proxy))
+    health = fill(model.check_endpoint).strip()
     is_named = any(re.search(rf"(?<!\d){url.port}(?!\d)", word) for word in (*argv, *env.values()))
     is_local = url.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
     return Launch(

@@ -22,16 +22,17 @@ _GAP = "\n\n"
 
 
 def is_unusual(roles: Sequence[object]) -> bool:
-    """In the Responses API a tool's result has no role."""
+    """Whether a template may refuse this order. A tool's result may have no role."""
     pairs = pairwise(roles)
     return any(b in SYSTEM_ROLES or (b == "user" and a in ("user", "tool", None)) for a, b in pairs)
 
 
 def joined(messages: Sequence[Message], refused: Container[Order], text_type: str) -> list[Message]:
-    """`text_type` is what the API calls a part that holds text."""
+    """The messages with each refused order joined. `text_type` names the API's text parts."""
     result = list(messages[:1])
     for message in messages[1:]:
-        role, last = message.get("role"), result[-1]
+        role = message.get("role")
+        last = result[-1]
         is_from_user = last.get("role") == "user"
         is_from_tool = last.get("role") == "tool" or "output" in last
         if role == "user" and is_from_tool:
@@ -57,7 +58,7 @@ def joined(messages: Sequence[Message], refused: Container[Order], text_type: st
 
 
 def _tool_result(message: Message) -> int | None:
-    """How many of its parts lead up to its last one, as the Messages API keeps them there."""
+    """How many parts lead up to the last tool result in a message of the Messages API."""
     parts = reversed(list(enumerate(_parts(message.get("content"), ""), start=1)))
     return next((count for count, part in parts if part.get("type") == "tool_result"), None)
 

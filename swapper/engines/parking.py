@@ -21,7 +21,7 @@ QUEUE_INTERVAL = 0.25
 
 @dataclass
 class Parking:
-    """By the routes that the config names. Each method that calls the server raises EngineError."""
+    """Parking by the routes that the config names. Each call of the server raises EngineError."""
 
     model: Model
     variables: ClassVar[dict[str, str]] = {}  # that its server needs
@@ -30,7 +30,7 @@ class Parking:
 
     @property
     def managed_paths(self) -> set[str]:
-        """A client that called these would undo the books."""
+        """The routes that only swapper may call, as a client would undo its count of memory."""
         calls = self._routes.sleep, self._routes.wake
         return {call[1].partition("?")[0] for call in calls if call}
 
@@ -46,11 +46,11 @@ class Parking:
             yield f"it can't be parked without {' and '.join(missing)}. Add that to `cmd`"
 
     def ram_when_parked(self, on_gpus: int) -> int:
-        """What it will move to RAM, as far as that can be told beforehand. It blocks."""
+        """The bytes that parking will move to RAM, as far as that can be told. It blocks."""
         return min(_weights_size(self.model), on_gpus)
 
     async def why_not(self, server: Server) -> str:
-        """Why parking it would do harm, if so."""
+        """Why parking the server would do harm, if so."""
         return ""
 
     async def finish_jobs(self, server: Server) -> None:
@@ -87,7 +87,7 @@ class Vllm(_KeepsWeightsInRam):
 
     @staticmethod
     async def _expect(server: Server, *, is_sleeping: bool) -> None:
-        """Its /health is the same either way."""
+        """Check that the server sleeps or is awake, which its /health doesn't tell."""
         if (await _call(server, "GET", "/is_sleeping")).get("is_sleeping") is not is_sleeping:
             raise EngineError(f"it says that it is still {'awake' if is_sleeping else 'asleep'}")
 
@@ -100,7 +100,7 @@ class Sglang(_KeepsWeightsInRam):
         return {"/release_memory_occupation", "/resume_memory_occupation"}
 
     async def why_not(self, server: Server) -> str:
-        """Without the first it frees nothing, and without the second it wakes to random weights."""
+        """SGLang frees nothing without one flag, and wakes to random weights without the other."""
         missing = [flag for flag in self.flags if flag not in " ".join(self.model.cmd)]
         if missing:  # a script or a file may give them
             with contextlib.suppress(EngineError):
@@ -116,7 +116,7 @@ class Sglang(_KeepsWeightsInRam):
 
 
 class ComfyUi(Parking):
-    """Its next job loads the models again."""
+    """ComfyUI needs no waking, as its next job loads the models again."""
 
     frees_later = True
 
@@ -146,7 +146,7 @@ def parking_for(model: Model) -> Parking | None:
 
 
 async def _call(server: Server, method: str, path: str, body: str = "") -> dict[str, Any]:
-    """The reply, if that is a JSON object."""
+    """Call the server. Returns its reply if that is a JSON object, and else an empty one."""
     headers = {**server.access.auth, **({"content-type": "application/json"} if body else {})}
     try:
         reply = await server.machine.fetch(
@@ -163,7 +163,7 @@ async def _call(server: Server, method: str, path: str, body: str = "") -> dict[
 
 
 def _weights_size(model: Model) -> int:
-    """Of the folder or the Hugging Face repository that its command names. 0 if none is found."""
+    """The bytes of weights in the folder or Hugging Face repository that a command names."""
     repositories = hub_cache({**os.environ, **dict(model.env)})
     for name in (word.rpartition("=")[2] for word in model.cmd[1:] if "/" in word):
         with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ class Readiness:
         self._hint.set()
 
     async def wait(self, launch: Launch) -> str:
-        """Returns the form of the server's address that answered."""
+        """Wait until the server is healthy. Returns the form of its address that answered."""
         clock = self._machine.clock
         began = clock.now()
         candidates = local_forms(launch.url)

@@ -12,6 +12,6 @@ _PEPPER = secrets.token_hex()  # such a cache does not outlive swapper
 
 
 def salt_fields(model: Model, owner: str) -> Fields:
-    """For a request that generates text. Any other server might refuse the field."""
+    """The salt for a request that generates text. Empty for servers that might refuse it."""
     is_known = _TAKES_SALT.search(" ".join([*model.cmd, str(model.park)]))
     return {"cache_salt": digest(_PEPPER, owner)} if owner and is_known else {}

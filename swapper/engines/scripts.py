@@ -36,7 +36,7 @@ def starts_container(model: Model) -> bool:
 
 
 def container_engine(model: Model) -> str | None:
-    """The program through which it starts a container."""
+    """The program through which the command starts a container."""
     found = _CONTAINER_ENGINE.search(_with_compose_apart(text_of(model)))
     return found[0] if found else None
 

@@ -23,28 +23,29 @@ def about(model: Model) -> About:
     command = resolve.best_guess(model)
     if (files := memory_use.read_files(command)) is None:
         return About()
-    header, (stamp,) = files.model, stamps([Path(command.value(flags.MODEL) or "")])
-    template, file_type = (
-        header.metadata.get("tokenizer.chat_template"),
-        header.metadata.get("general.file_type"),
-    )
+    header = files.model
+    (stamp,) = stamps([Path(command.value(flags.MODEL) or "")])
+    template = header.metadata.get("tokenizer.chat_template")
+    file_type = header.metadata.get("general.file_type")
     if path := command.value(flags.TEMPLATE_FILE):
         with contextlib.suppress(OSError):
             template = Path(path).read_text(errors="replace")
+    headers = [header, files.projector] if files.projector else [header]
     return About(
         metadata=header.metadata,
-        size=sum(
-            size for part in (header, files.projector) if part for size in part.tensors.values()
-        ),
+        size=sum(sum(part.tensors.values()) for part in headers),
         modified_at=stamp[1] / 1e9 if stamp else 0,
         parameters=header.parameters,
-        quantisation=dict(enumerate(_FILE_TYPES.split())).get(file_type, "")
-        if isinstance(file_type, int)
-        else "",
+        quantisation=_quantisation(file_type),
         template=template if isinstance(template, str) else "",
         has_projector=files.projector is not None,
         sampling=from_ollama.parameters_in(command),
     )
+
+
+def _quantisation(file_type: object) -> str:
+    names = _FILE_TYPES.split()
+    return names[file_type] if isinstance(file_type, int) and 0 <= file_type < len(names) else ""
 
 
 def abilities_in_files(model: Model) -> frozenset[Ability] | None:

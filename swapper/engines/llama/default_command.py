@@ -30,17 +30,24 @@ def command_for(
     devices: Sequence[Device],
     capacity: Memory,
 ) -> tuple[tuple[str, ...], str]:
-    """With a remark on what kind of model it is. `settings` are its store's, all's and its own."""
+    """A found model's command, and a remark on its kind.
+
+    `settings` are those of its store, those of all found models, and its own.
+    """
     cmd = [*installed_server(), "--port", PORT, "-m", str(model.path)]
     cmd += ["--mmproj", str(projector.path)] if projector else []
-    header, pooling = model.header, model.header.number("pooling_type")
+    header = model.header
+    pooling = model.header.number("pooling_type")
     trained = header.number("context_length", FALLBACK_CONTEXT)
     if pooling == RANK_POOLING or "cls.output.weight" in header.tensors:
-        kind, role = "; a reranker", ["--reranking"]
+        kind = "; a reranker"
+        role = ["--reranking"]
     elif pooling or header.get("attention.causal") is False:
-        kind, role = "; an embedding model", ["--embeddings"]
+        kind = "; an embedding model"
+        role = ["--embeddings"]
     else:
-        kind, role = "; with vision" if projector else "", []
+        kind = "; with vision" if projector else ""
+        role = []
     _, shared, own = settings
     if role:  # a context that is meant for the chat models would take gigabytes of buffers
         context = str(own.context or min(trained, LONGEST_EMBEDDING))
@@ -65,7 +72,7 @@ def _with_context(tokens: int | None) -> list[str]:
 
 
 def _merged(layers: Sequence[Sequence[str]]) -> list[str]:
-    """A later layer's flag replaces an earlier one's, as llama-server frowns on repeats."""
+    """The layers' flags as one list. A later one replaces an earlier, as repeats are frowned on."""
     merged: list[tuple[str, ...]] = []
     for layer in layers:
         groups = list(flags.groups(layer))
@@ -75,7 +82,7 @@ def _merged(layers: Sequence[Sequence[str]]) -> list[str]:
 
 
 def own_flags_in(args: Sequence[str]) -> list[str]:
-    """Those that only swapper may give a found model."""
+    """The flags among `args` that only swapper may give a found model."""
     return [word for word in args if word in (*flags.MODEL.names, *flags.PORT.names)]
 
 

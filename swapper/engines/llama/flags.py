@@ -113,7 +113,8 @@ class Flags:
     @lru_cache(maxsize=4096)
     def _of(cls, argv: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> "Flags":
         own = dict(variables)
-        env, names = {**os.environ, **own}, frozenset(own)
+        env = {**os.environ, **own}
+        names = frozenset(own)
         launcher = Path(argv[0]).name if argv else ""
         at, start = server_at(argv)
         if at is not None and (at == 0 or launcher in TRANSPARENT):
@@ -136,7 +137,7 @@ class Flags:
         return [self.configured[key] for key in keys if key in self.configured]
 
     def values(self, flag: Flag) -> list[str]:
-        """The command beats the environment, which beats config.ini."""
+        """All values of a flag. The command beats the environment, which beats config.ini."""
         positions = self._positions(flag.names)
         given = [self.words[at + 1] for at in positions if at + 1 < len(self.words)]
         if not given and flag.variable in self.env:
@@ -159,7 +160,7 @@ class Flags:
         return (self.value(flag) or "").lower() in _TRUE
 
     def with_paths(self, locate: Callable[[str], str]) -> "Flags":
-        """`locate` gets all that may name a file, as in `a.gguf` and `a.gguf:0.5,b.gguf:1`."""
+        """The flags with `locate` applied to each name, as in `a.gguf` and `a.gguf:0.5,b:1`."""
 
         def located(text: str) -> str:
             return re.sub(r"[^,:]+", lambda name: locate(name[0]), text)
@@ -182,7 +183,7 @@ class Flags:
 
     @property
     def shares_pool(self) -> bool:
-        """No route tells this. When in doubt it is the default, and the cautious answer."""
+        """Whether the slots share one cache. No route tells, so in doubt they do, by default."""
         return self.has(UNIFIED) or (self.number(PARALLEL) or -1) < 0
 
     @property
@@ -206,7 +207,7 @@ class Flags:
 
     @property
     def may_have_projector(self) -> bool:
-        """-hf fetches one unasked, if the repository has it."""
+        """Whether a projector may be loaded. -hf fetches one unasked, if the repository has it."""
         return bool(self.value(PROJECTOR) or (self.value(HUB_REPO) and not self.has(NO_PROJECTOR)))
 
     def api_key(self) -> str | None:
@@ -220,7 +221,7 @@ class Flags:
 
 
 def size_words(size: Size) -> list[str]:
-    """To add to a command, as the last of two equal flags wins."""
+    """The words to add to a command for this size, as the last of two equal flags wins."""
     given = {PARALLEL: size.slots, CONTEXT: size.context, GPU_LAYERS: size.gpu_layers}
     return [word for flag, n in given.items() if n is not None for word in (flag.names[0], str(n))]
 
@@ -236,7 +237,7 @@ def normalized(word: str) -> str:
 
 
 def mentions_llama(model: Model) -> bool:
-    """Whether its flags are likely llama-server's, as in one of llama.cpp's images."""
+    """Whether a command's flags are likely llama-server's, as in one of llama.cpp's images."""
     named = any(re.search(r"llama[-_.]?(server|cpp)", word) for word in model.cmd)
     return named or Flags.of(model).runs_llama_here
 

@@ -15,8 +15,10 @@ _SCALARS = {
     kind: struct.Struct("<" + code)
     for kind, code in zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True)
 }
-_U32, _U64 = _SCALARS[4], _SCALARS[10]
-_STRING, _ARRAY = 8, 9
+_U32 = _SCALARS[4]
+_U64 = _SCALARS[10]
+_STRING = 8
+_ARRAY = 9
 _LONGEST_KEPT_ARRAY = 1024  # enough for a figure per layer
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
@@ -69,7 +71,7 @@ def shards(path: Path) -> list[Path]:
 
 
 def read_model(path: Path) -> Header:
-    """The headers of all its files, as one. They are read again only when a file has changed."""
+    """The headers of all of a model's files, as one. Only a change has them read again."""
     paths = tuple(shards(path))
     return _read_model(paths, tuple(stamps(paths)))
 
@@ -78,12 +80,13 @@ def read_model(path: Path) -> Header:
 def _read_model(paths: tuple[Path, ...], _stamps: object) -> Header:
     headers = [read_header(path) for path in paths]
     tensors = {name: size for header in headers for name, size in header.tensors.items()}
-    complete, parameters = all(h.complete for h in headers), sum(h.parameters for h in headers)
+    complete = all(h.complete for h in headers)
+    parameters = sum(h.parameters for h in headers)
     return Header(headers[0].metadata, tensors, complete, parameters)
 
 
 def read_header(path: Path) -> Header:
-    """Raises OSError or GgufError."""
+    """The header of one file. Raises OSError or GgufError."""
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise NotGguf("it is not a GGUF file")
@@ -100,12 +103,14 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
 
 class _Reader:
     def __init__(self, data: bytes | mmap.mmap) -> None:
-        self.data, self.at = data, 4
+        self.data = data
+        self.at = 4
 
     def header(self) -> Header:
         if (version := self.scalar(_U32)) not in (2, 3):
             raise GgufError(f"GGUF version {version} is not supported")
-        tensor_count, entry_count = self.scalar(_U64), self.scalar(_U64)
+        tensor_count = self.scalar(_U64)
+        entry_count = self.scalar(_U64)
         metadata = {self.text(): self.value(self.scalar(_U32)) for _ in range(entry_count)}
         layout = sorted(self.tensor() for _ in range(tensor_count))
 
@@ -119,7 +124,8 @@ class _Reader:
         return Header(metadata, tensors, _holds_last_tensor(layout, tensors), parameters)
 
     def tensor(self) -> tuple[int, str, int, int]:
-        name, elements = self.text(), 1
+        name = self.text()
+        elements = 1
         if (dimensions := self.scalar(_U32)) > 8:
             raise GgufError("its header is damaged")
         for _ in range(dimensions):
@@ -142,11 +148,14 @@ class _Reader:
             return self.text()
         if kind != _ARRAY:
             return self.scalar(_SCALARS[kind])
-        kind, count = self.scalar(_U32), self.scalar(_U64)
+        kind = self.scalar(_U32)
+        count = self.scalar(_U64)
         if count <= _LONGEST_KEPT_ARRAY:
             return [self.value(kind) for _ in range(count)]
         if kind == _STRING:
-            at, data, length_at = self.at, self.data, _U64.unpack_from
+            at = self.at
+            data = self.data
+            length_at = _U64.unpack_from
             for _ in range(count):
                 at += 8 + length_at(data, at)[0]
             self.at = at

@@ -58,7 +58,7 @@ class LlamaStart(Start):
         return await _try_port(await self._sight(started))
 
     async def _sight(self, started: ReadyProcess) -> Sighting:
-        """With no health check, a wrapper may not have started its server yet."""
+        """Look at the server, unless the command shows all or no health check says that it runs."""
         if self._plan.command.shows_everything or not self.launch.health_path:
             return Sighting.as_planned(self._plan, started)
         return await run_sync(Sighting.behind_wrapper, self._plan, started)

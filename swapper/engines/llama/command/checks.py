@@ -53,7 +53,7 @@ def _bad_file(command: Flags, *, is_mounted: bool = False) -> str | None:
 
 
 def _refused_flag(model: Model, command: Flags) -> str | None:
-    """The program has the last word: it reads its flags in order, and exits at --version."""
+    """The program's own words for a flag that it refuses. It reads all, and exits at --version."""
     if next(refusals(command), None):
         argv = [*(word.replace(PORT, "1") for word in model.cmd), "--version"]
         with contextlib.suppress(OSError, subprocess.SubprocessError):

@@ -14,7 +14,7 @@ def user_file(env: Mapping[str, str]) -> Path:
 
 
 def read(env: Mapping[str, str]) -> tuple[str, ...]:
-    """The texts of those that exist. A later one wins."""
+    """The texts of the config.ini files that exist. A later one wins."""
     texts = []
     for path in (SYSTEM_FILE, user_file(env)):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):

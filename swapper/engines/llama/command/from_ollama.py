@@ -40,7 +40,7 @@ def why_unloadable(header: Header) -> str:
 
 
 def arguments(parameters: Mapping[str, Any], adapters: Sequence[Path]) -> tuple[str, ...]:
-    """Only numbers are taken, so that no text of a model's becomes a flag."""
+    """The flags for Ollama's parameters. Only numbers count, so that no text becomes a flag."""
     numbers = {name: n for name, n in parameters.items() if type(n) in (int, float) and n >= -1}
     words = [
         word for name, n in numbers.items() if name in _FLAGS for word in (_FLAGS[name], str(n))
@@ -49,6 +49,6 @@ def arguments(parameters: Mapping[str, Any], adapters: Sequence[Path]) -> tuple[
 
 
 def parameters_in(command: Flags) -> dict[str, str]:
-    """The other way round."""
+    """Ollama's parameters for the flags of a command."""
     given = {name: command.value(Flag((flag,))) for name, flag in _FLAGS.items()}
     return {name: value for name, value in given.items() if value and value[-1].isdigit()}

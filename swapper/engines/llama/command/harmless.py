@@ -44,5 +44,5 @@ def is_variable(name: str) -> bool:
 
 
 def is_setting(key: str) -> bool:
-    """A key of config.ini is a flag without its dashes, or a variable."""
+    """Whether a key of config.ini, which is a bare flag or a variable, is harmless."""
     return is_flag(f"-{key}") or is_flag(f"--{key}") or is_variable(key)

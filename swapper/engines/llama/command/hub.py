@@ -46,7 +46,7 @@ def _folder(command: Flags, flag: flags.Flag) -> Path | None:
 
 
 def _files(command: Flags, flag: flags.Flag) -> list[Path]:
-    """Those of the revision that was fetched last."""
+    """The GGUF files of the revision that was fetched last."""
     if (folder := _folder(command, flag)) is None:
         return []
     try:
@@ -70,6 +70,6 @@ def _model(command: Flags, flag: flags.Flag, file: str | None) -> Path | None:
 
 
 def _projector(files: list[Path], model: Path) -> Path | None:
-    """The nearest. Of several there, the largest, as an estimate had better be high."""
+    """The projector nearest to the model. Of several, the largest, so that an estimate is high."""
     found = (path for path in files if "mmproj" in path.name)
     return max(found, key=lambda p: (len(commonpath([p, model])), p.stat().st_size), default=None)

@@ -51,7 +51,7 @@ def _without_outputs(words: Sequence[str]) -> Iterator[str]:
 
 
 def files_in(words: Iterable[str], programs: Sequence[str] = ()) -> list[Path]:
-    """Those that exist, in lists such as a.gguf:0.5,b.gguf:1 too."""
+    """The existing files that the words name, in lists such as a.gguf:0.5,b.gguf:1 too."""
     names = [*programs, *(name for word in words for name in (word, *re.split(r"[,:=]", word)))]
     paths = (path for name in dict.fromkeys(names) if name for path in shards(Path(name)))
     return list(filter(isfile, paths))  # Path.is_file raises for a word that is too long
@@ -64,12 +64,12 @@ def launch_identity(model: Model) -> str:
 
 
 def local_identity(model: Model, model_path: str) -> str:
-    """`model_path` is what the server says it has loaded, which -hf or a script may hide."""
+    """A hash of the command and of the file that was loaded, which -hf or a script may hide."""
     return digest(launch_identity(model), model_path, stamps(shards(Path(model_path))))
 
 
 def portable_identity(model: Model, model_path: str) -> str:
-    """The same on any machine with the same settings and weights, wherever its files are.
+    """A hash that is equal on any machine with the same settings and weights, wherever they lie.
 
     It reads each file once. The server's own build, from /props, stands in for its program.
     """

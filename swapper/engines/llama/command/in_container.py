@@ -20,13 +20,13 @@ _SERVER_IMAGE = re.compile(r"(.*/)?llama\.cpp:server[^/]*")
 
 
 def run_of(model: Model) -> ContainerRun | None:
-    """Its container, if that is likely to hold llama-server."""
+    """The model's container, if that is likely to hold llama-server."""
     is_likely = re.search(r"(?<!o)llama|\.gguf", " ".join(model.cmd), re.IGNORECASE)
     return containers.read(model.cmd) if is_likely else None
 
 
 def run_to_rewrite(model: Model) -> ContainerRun | None:
-    """Its container, if swapper may add options to that."""
+    """The model's container, if swapper may add options to that."""
     run = run_of(model) if model.rewrite_container else None
     return None if run is None or run.is_remote(Flags.of(model).env) else run
 
@@ -36,13 +36,13 @@ def engine_of(model: Model, run: ContainerRun) -> ContainerEngine:
 
 
 def variables_of_image(model: Model) -> dict[str, str] | None:
-    """Empty unless swapper rewrites its container. None if the image has yet to be pulled."""
+    """The variables of an image whose container is rewritten. None if it has yet to be pulled."""
     run = run_to_rewrite(model)
     return engine_of(model, run).variables_of_image(run.image) if run else {}
 
 
 def server_words(run: ContainerRun) -> tuple[str, ...] | None:
-    """None unless llama-server is sure to get the end of the command as its arguments."""
+    """llama-server's arguments, if it is sure to get the end of the command as those."""
     entrypoint = run.value("--entrypoint")
     argv = run.argv
     at, start = flags.server_at(argv)
@@ -55,12 +55,12 @@ def server_words(run: ContainerRun) -> tuple[str, ...] | None:
 
 
 def runs_server_itself(run: ContainerRun, env: Mapping[str, str]) -> bool:
-    """On this machine, with no script that could fetch its files first."""
+    """Whether the container runs the server here, with no script that could fetch files first."""
     return server_words(run) is not None and not (run.is_in_script or run.is_remote(env))
 
 
 def flags_of(model: Model, run: ContainerRun) -> Flags:
-    """With this machine's paths, where volumes tell them. It blocks."""
+    """The server's flags, with this machine's paths where volumes tell them. It blocks."""
 
     def on_host(name: str) -> str:
         path = run.host_path(name)
@@ -83,7 +83,7 @@ def rewritten(
     slot_dir: Path | None,
     ram_dir: Path | None = None,
 ) -> Command:
-    """With the variables passed on, the folders mounted, and a name by which to kill it."""
+    """The command with the variables passed on, the folders mounted, and a name to kill it by."""
     if (run := containers.read(command.argv)) is None:
         return command
     options = []
@@ -114,7 +114,7 @@ def rewritten(
 
 
 def can_pass_secrets(run: ContainerRun) -> bool:
-    """Behind `sudo -u`, the tool gets no variable and may not read swapper's pipe."""
+    """Whether a key can reach the tool. Behind `sudo -u`, neither a variable nor a pipe does."""
     switches_user = any(word.startswith(("-u", "--user")) for word in run.tool)
     return not (_clears_environment(run) and switches_user)
 

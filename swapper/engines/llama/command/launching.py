@@ -140,6 +140,6 @@ def _ram_cache_size(server: Flags, setup: Setup, *, can_save: bool) -> int | Non
 
 
 def _may_skip_warm_up(written: Flags) -> bool:
-    """A projector's warm-up reserves its memory, which the first request may not."""
+    """Whether the warm-up may go. A projector's reserves memory, which a request may not."""
     is_able = written.shows_everything and flags.NO_WARM_UP in (written.options or ())
     return is_able and not (written.mentions("warmup") or written.may_have_projector)

@@ -63,7 +63,7 @@ def has_own_key(server: Flags) -> bool:
 
 
 def is_key_in_arguments(leader: int) -> bool:
-    """Of any of a command's processes. They show even where a process is another user's."""
+    """Whether any of a command's processes has a key's flag, which shows even for another user."""
     names = {name for flag in _KEY_FLAGS for name in flag.names}
     for process in family_of(leader):
         with contextlib.suppress(psutil.Error):

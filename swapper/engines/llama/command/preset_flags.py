@@ -15,7 +15,7 @@ RESERVED = (flags.PORT, flags.API_KEY, flags.API_KEY_FILE, Flag(("--host",)))
 
 
 def flag_for(key: str, options: Options) -> str | None:
-    """A key is a long flag, a short one, or the name of its variable."""
+    """The flag for a preset's key, which is a long flag, a short one, or its variable."""
     if named := next((name for name in (f"--{key}", f"-{key}") if name in options), None):
         return named
     variable = re.compile(rf"\(env: {re.escape(key)}\)")
@@ -27,7 +27,7 @@ def is_one_of(flag: str, wanted: tuple[Flag, ...], options: Options) -> bool:
 
 
 def words_for(flag: str, value: str, options: Options) -> list[str]:
-    """In the long form. The help lists a switch's names, and then those of its opposite."""
+    """A flag and its value, in the long form. The help lists a switch, and then its opposite."""
     names = [name for name, option in options.items() if option is options[flag]]
     if options[flag].values:
         return [next((name for name in names if name.startswith("--")), flag), value]

@@ -26,7 +26,7 @@ def _read(pid: int, name: str) -> str:
 
 
 def libraries(pids: Iterable[int]) -> list[Path]:
-    """llama.cpp's own, which hold nearly all of its code."""
+    """The libraries of llama.cpp that the processes have loaded, which hold most of its code."""
     return sorted({Path(name) for pid in pids for name in _LIBRARY.findall(_read(pid, "maps"))})
 
 

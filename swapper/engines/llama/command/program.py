@@ -45,13 +45,13 @@ def described(command: Flags) -> Flags:
 
 
 def installed_server() -> tuple[str, ...]:
-    """llama.cpp's own installer gives only `llama`."""
+    """The words that start the installed server. llama.cpp's own installer gives only `llama`."""
     only_llama = shutil.which("llama") and not shutil.which("llama-server")
     return ("llama", "serve") if only_llama else ("llama-server",)
 
 
 def chat_page_command(port: int) -> Command:
-    """With no model it is a router, which serves the page to anyone and all else only by key."""
+    """A server with no model, which gives its chat page to anyone and all else only by key."""
     argv = [*installed_server(), "--host", "127.0.0.1", "--port", str(port)]
     return Command(argv, {API_KEY.variable: secrets.token_hex(24)})
 
@@ -63,7 +63,7 @@ def how_to_install(name: str) -> str | None:
 
 
 def binary(name: str, env: Mapping[str, str]) -> str | None:
-    """Its path, unless it is a script: one that ignores `--help` would start a model."""
+    """A program's path, unless it is a script: one that ignores `--help` would start a model."""
     path = shutil.which(name, path=env.get("PATH"))
     if path is None or not os.access(path, os.R_OK):
         return None
@@ -72,7 +72,7 @@ def binary(name: str, env: Mapping[str, str]) -> str | None:
 
 
 def options_of(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, Option] | None:
-    """By each of their names. None if the program doesn't say."""
+    """A program's options, by each of their names. None if it doesn't say."""
     try:
         return _options(_cache_key(argv, env))
     except (OSError, subprocess.SubprocessError):
@@ -83,10 +83,12 @@ def parse_help(text: str) -> dict[str, Option]:
     options: dict[str, Option] = {}
     for names, rest in _NAMES.findall(text):
         # The names of its values follow a flag; a long row's description is on the next line.
-        row, room = rest.partition("\n")[0], _DESCRIPTION_COLUMN - len(names)
+        row = rest.partition("\n")[0]
+        room = _DESCRIPTION_COLUMN - len(names)
         values = row[:room] if room > 2 and row[:room].endswith("  ") else row
         count = len(re.sub(r"\[.*\]|<.*>|\{.*\}", "X", values).split())
-        spellings, description = re.split(r", +", names), " ".join(rest[len(values) :].split())
+        spellings = re.split(r", +", names)
+        description = " ".join(rest[len(values) :].split())
         options |= dict.fromkeys(spellings, Option(count, description, max(spellings, key=len)))
     return options
 
@@ -95,7 +97,7 @@ _Program = tuple[tuple[str, ...], tuple[tuple[str, str], ...], object]  # argv, 
 
 
 def _cache_key(argv: Sequence[str], env: Mapping[str, str]) -> _Program:
-    """llama.cpp's own variables are left out, as a wrong one stops it before its help."""
+    """What a program's help depends on, less llama.cpp's variables: a wrong one would stop it."""
     variables = tuple(item for item in env.items() if not item[0].startswith("LLAMA_"))
     return tuple(argv), variables, tuple(stamps([Path(argv[0])]))
 
@@ -103,7 +105,8 @@ def _cache_key(argv: Sequence[str], env: Mapping[str, str]) -> _Program:
 @lru_cache(maxsize=128)
 def _help(program: _Program, config: str) -> str | None:
     with tempfile.TemporaryDirectory(prefix="swapper-") as folder:
-        argv, env = [*program[0], "--help"], {**dict(program[1]), "XDG_CONFIG_HOME": folder}
+        argv = [*program[0], "--help"]
+        env = {**dict(program[1]), "XDG_CONFIG_HOME": folder}
         config_files.user_file(env).parent.mkdir()
         config_files.user_file(env).write_text(config)
         run = subprocess.run(argv, env=env, input=b"", capture_output=True, timeout=TIMEOUT)

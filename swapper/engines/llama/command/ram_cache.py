@@ -18,7 +18,7 @@ _SIZE = re.compile(
 
 
 def size_within(command: Flags, room: int | None) -> int | None:
-    """MiB that stay within `room`. None where the command's own size does."""
+    """The cache's size in MiB that stays within `room`. None where the command's own does."""
     asked = command.number(flags.CACHE_RAM)
     asked = DEFAULT_SIZE if asked is None else asked
     if asked == 0 or command.has(flags.FULL_WINDOW):  # it keeps one window, and answers wrongly

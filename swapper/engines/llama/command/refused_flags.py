@@ -26,7 +26,8 @@ _SHELL_OPERATOR = re.compile(r"\d?[|&;<>].*")
 
 def refusals(command: Flags) -> Iterator[str]:
     """A sentence for each flag that its program refuses, or may refuse if it can't be asked."""
-    options, words = command.options, iter(map(normalized, command.words))
+    options = command.options
+    words = iter(map(normalized, command.words))
     for word in words:
         if command.shell_program and _SHELL_OPERATOR.fullmatch(word):
             return
@@ -45,7 +46,7 @@ def refusals(command: Flags) -> Iterator[str]:
 
 
 def _replacement(name: str, command: Flags) -> str:
-    """There is one --load-mode for what were several flags."""
+    """What to write in place of a flag. One --load-mode stands for what were several."""
     words = dict.fromkeys(map(normalized, command.words))
     modes = [word for word in words if "--load-mode" in REPLACEMENTS.get(word, "")]
     if name not in modes or len(modes) == 1:

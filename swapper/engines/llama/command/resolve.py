@@ -20,7 +20,7 @@ _ORDERED = re.compile(r"--(lora|control-vector)-scaled|--.*-(default|spec)")
 
 
 def server_of(model: Model, written: Flags | None = None) -> Flags | None:
-    """With this machine's paths. None where a wrapper hides it, and it hasn't been seen running."""
+    """The server's flags, with this machine's paths. None while a wrapper hides them."""
     written = written or program.inspect(model)
     if written.shows_everything:
         return written
@@ -65,9 +65,9 @@ def as_direct(server: Flags) -> Model:
 
 
 def cache_parts(model: Model, server: Flags | None) -> Parts:
-    """llama-server restores any file of the right shape, and then answers wrongly.
+    """What the command adds to a snapshot's `Origin`: all that is not known to be harmless.
 
-    So everything counts that is not known to be harmless.
+    llama-server restores any file of the right shape, and then answers wrongly.
     """
     if server is None:  # nothing tells which words are llama-server's
         command = program.inspect(model)
@@ -85,7 +85,7 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
 
 
 def parts_in_container(process: Outsider) -> Parts:
-    """Of a running server. A container's inodes and change times needn't outlast it."""
+    """What shapes a running container's caches, less inodes and change times, which vary."""
 
     def inside(name: str) -> str:
         return f"{process.root}{name}" if name.startswith("/") else name
@@ -114,7 +114,7 @@ def _configured(server: Flags) -> Mapping[str, str]:
 
 
 def _variables(server: Flags) -> dict[str, str]:
-    """llama.cpp's own, and any that it doesn't simply inherit."""
+    """The variables that may shape a cache: llama.cpp's own, and any that aren't inherited."""
     found = {
         name: value
         for name, value in server.env.items()
@@ -125,7 +125,8 @@ def _variables(server: Flags) -> dict[str, str]:
 
 def _flag_parts(server: Flags) -> Parts:
     given: defaultdict[str, list[object]] = defaultdict(list)
-    order, is_ordered = [], False
+    order = []
+    is_ordered = False
     for name, *values in _flags(server):
         option = (server.options or {}).get(name)
         order.append(key := option.name if option else name)

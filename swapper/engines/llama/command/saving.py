@@ -16,7 +16,7 @@ _IN_CONTAINER = "--slot-save-path /slots --cache-ram 0"
 
 
 def why_not(model: Model) -> str | None:
-    """What the words of the command settle."""
+    """Why the model has no snapshots, as far as the words of its command settle that."""
     if not Flags.of(model).generates:
         return "an embedding or reranking model has no conversations"
     run = None if uses_slot_dir(model) else in_container.run_of(model)
@@ -29,7 +29,7 @@ def why_not(model: Model) -> str | None:
 
 
 def doubt(model: Model, server: Flags) -> str | None:
-    """What its program and its wrapper add to that. It blocks."""
+    """Why the model may have no snapshots, given its program and its wrapper. It blocks."""
     if old_builds.refuses_to_save(server):
         return old_builds.NO_SLOTS_WITH_PROJECTOR
     if _is_given_the_folder(model, server) or in_container.run_of(model):

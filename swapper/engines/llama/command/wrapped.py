@@ -45,7 +45,7 @@ class Process(msgspec.Struct, frozen=True):
         return found.with_absolute_paths(Path(self.cwd))
 
     def without(self, added: Mapping[str, str]) -> "Process":
-        """Less the variables that swapper gave it, which differ from start to start.
+        """The process less the variables that swapper gave it, which differ at each start.
 
         If the slot folder's didn't get through, that is noted as an empty one.
         """
@@ -67,7 +67,7 @@ class _Note(msgspec.Struct):
 
 
 def find(leader: int, port: int | None) -> Process | None:
-    """None if it is out of sight, or sees other files than swapper does, as in a container."""
+    """The server among a command's processes, unless it sees other files, as in a container."""
     found = []
     for process in family_of(leader):
         with contextlib.suppress(psutil.Error, OSError):
@@ -83,7 +83,7 @@ def find(leader: int, port: int | None) -> Process | None:
 
 
 def _is_renamed(process: psutil.Process, argv: tuple[str, ...], port: int | None) -> bool:
-    """And not an interpreter, whose arguments would name a script or a module."""
+    """Whether a process is llama-server by another name, and no interpreter with a script."""
     has_flags = bool(argv[1:]) and argv[1].startswith("-") and "python" not in Path(argv[0]).name
     if not (port and has_flags and processes.holds_a_model(process.pid)):
         return False
@@ -113,17 +113,19 @@ def _path(model: Model) -> Path:
 
 
 def remember(model: Model, process: Process, before: Stamps) -> None:
-    """`before` is of the wrapper's files at its start.
+    """Note the server that a command has started. `before` has its files' stamps at the start.
 
     A file that has changed since is something that the wrapper writes, such as a log.
     """
     outputs = changed_files(before)
     inputs = {name: stamp for name, stamp in before.items() if name not in outputs}
-    names, variables = {n for flag in _SECRETS for n in flag.names}, {f.variable for f in _SECRETS}
+    names = {n for flag in _SECRETS for n in flag.names}
+    variables = {f.variable for f in _SECRETS}
     groups = (group for group in flags.groups(process.argv) if group[0] not in names)
     env = {k: v for k, v in process.env.items() if k not in variables}
     kept = Process(tuple(word for group in groups for word in group), env, process.cwd)
-    path, data = _path(model), msgspec.json.encode(_Note(VERSION, inputs, kept))
+    path = _path(model)
+    data = msgspec.json.encode(_Note(VERSION, inputs, kept))
     with contextlib.suppress(OSError):  # the learned figures will warn of that folder
         if not path.exists() or path.read_bytes() != data:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

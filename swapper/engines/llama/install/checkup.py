@@ -45,11 +45,11 @@ def _missing() -> Finding:
 def _gpus(path: str, seen: list[str], hardware: Hardware) -> Finding:
     driven = ", ".join(hardware.gpus)
     if seen:
-        is_fewer = len(seen) < len(hardware.gpus)
-        more = f" The drivers see {driven}; a variable or its backend may hide some." * is_fewer
-        return Finding(
-            "gpu", "note" if is_fewer else "ok", f"llama-server sees {', '.join(seen)}.{more}"
-        )
+        message = f"llama-server sees {', '.join(seen)}."
+        if len(seen) >= len(hardware.gpus):
+            return Finding("gpu", "ok", message)
+        hint = f"The drivers see {driven}; a variable or its backend may hide some."
+        return Finding("gpu", "note", f"{message} {hint}")
     if not hardware.gpus:
         return Finding("gpu", "ok", "No driver sees a GPU, so models run on the CPU.")
     cause = f"The driver sees {driven}, but llama-server sees no GPU, so models run on the CPU."
@@ -62,12 +62,12 @@ def _gpus(path: str, seen: list[str], hardware: Hardware) -> Finding:
 
 
 def _ask(*argv: str) -> tuple[str, str]:
-    """Its output, and why it failed if it did."""
+    """A program's output, and why it failed if it did."""
     try:
         run = subprocess.run(argv, input=b"", capture_output=True, timeout=program.TIMEOUT)
     except (OSError, subprocess.SubprocessError) as error:
         return "", str(error)
     said = (run.stdout + run.stderr).decode(errors="replace")
-    return said, printable(said.strip()[-200:] or f"exit code {run.returncode}") * bool(
-        run.returncode
-    )
+    if run.returncode == 0:
+        return said, ""
+    return said, printable(said.strip()[-200:] or f"exit code {run.returncode}")

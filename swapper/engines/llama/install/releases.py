@@ -51,7 +51,7 @@ class Build:
 
 
 def latest_assets() -> list[Asset]:
-    """A numbered release has no programs, and names the nightly build that does."""
+    """The latest release's files, with those of the nightly build that it names for programs."""
     base = os.environ.get("SWAPPER_RELEASES_URL", RELEASES).rstrip("/")
     try:
         assets = msgspec.json.decode(_get(f"{base}/latest"), type=_Release).assets
@@ -72,31 +72,34 @@ def _get(url: str) -> bytes:
 
 
 def choose(assets: Sequence[Asset], hardware: Hardware, asked: str | None = None) -> Build:
-    """Pure. Vulkan runs on AMD's and Intel's cards with no toolkit, and where CUDA is too old."""
+    """The build that suits a machine. Pure.
+
+    Vulkan runs on AMD's and Intel's cards with no toolkit, and where CUDA is too old.
+    """
     system = {"Linux": "ubuntu", "Darwin": "macos"}.get(hardware.system)
     builds: dict[str, list[tuple[tuple[int, ...], Asset]]] = {}
     for asset in assets:
-        if (found := _BUILD.fullmatch(asset.name)) and (found[1], found[4]) == (
-            system,
-            hardware.arch,
-        ):
+        found = _BUILD.fullmatch(asset.name)
+        if found and found[1] == system and found[4] == hardware.arch:
             version = tuple(map(int, re.findall(r"\d+", found[3] or "")))
             backend = found[2] or ("metal" if system == "macos" else "cpu")
             if backend != "cuda" or _can_run_cuda(version, hardware, is_asked=asked == "cuda"):
                 builds.setdefault(backend, []).append((version, asset))
-    usual = ["cuda", *["vulkan"] * bool(hardware.gpus), "metal", "cpu"]
-    if (backend := next((b for b in ([asked] if asked else usual) if b in builds), None)) is None:
+    usual = ["cuda", "vulkan", "metal", "cpu"] if hardware.gpus else ["cuda", "metal", "cpu"]
+    wanted = [asked] if asked else usual
+    chosen = next((backend for backend in wanted if backend in builds), None)
+    if chosen is None:
         offered = f"It has: {', '.join(builds)}" if builds else _OTHERWISE
         machine = f"{hardware.system} on {hardware.arch}"
         raise CommandError(
             f"llama.cpp has no {asked + ' ' if asked else ''}build for {machine}. {offered}."
         )
-    _, own = max(builds[backend], key=lambda pair: pair[0])
-    return Build(backend, [own, *(asset for asset in assets if asset.name == f"cudart-{own.name}")])
+    _, own = max(builds[chosen], key=lambda pair: pair[0])
+    return Build(chosen, [own, *(asset for asset in assets if asset.name == f"cudart-{own.name}")])
 
 
 def _can_run_cuda(version: tuple[int, ...], hardware: Hardware, *, is_asked: bool) -> bool:
-    """A driver runs every toolkit of its own major version."""
+    """Whether a CUDA build runs here. A driver runs every toolkit of its own major version."""
     if hardware.cuda is None:
         return is_asked
     is_card_too_old = version >= (13,) and hardware.compute_capability < OLDEST_FOR_CUDA_13
@@ -108,7 +111,7 @@ def installed() -> str | None:
 
 
 def install(build: Build, on_progress: Callable[[Asset, int], None]) -> None:
-    """What was installed stays in use until the new build has shown that it runs."""
+    """Install a build. The one before stays in use until the new one has shown that it runs."""
     home = engine_folder().parent
     check_room(home, 3 * sum(asset.size for asset in build.assets), "XDG_DATA_HOME")
     try:
@@ -122,7 +125,8 @@ def install(build: Build, on_progress: Callable[[Asset, int], None]) -> None:
             _try_out(programs / "llama-server", build)
             shutil.rmtree(home / build.name, ignore_errors=True)
             programs.rename(home / build.name)
-            previous, link = installed(), Path(scratch, "link")
+            previous = installed()
+            link = Path(scratch, "link")
             link.symlink_to(build.name)
             link.replace(engine_folder())
         for old in home.glob("llama-*-bin-*/"):  # a running model may still need the previous one

@@ -28,7 +28,7 @@ TIMEOUT = 20
 
 
 def ask(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate | None:
-    """None where the program is missing, too old, or fails."""
+    """The estimate of llama-fit-params. None where that is missing, too old, or fails."""
     argv = _program(command)
     known = program.options_of(argv, command.env) if argv else None
     if not known or "-fitp" not in known:
@@ -57,7 +57,8 @@ def _program(command: Flags) -> list[str]:
 
 def shared_flags(command: Flags, known: Mapping[str, Option]) -> Iterator[str]:
     """The server's flags, with their values, less those that only the server has."""
-    options, words = {**known, **(command.options or {})}, iter(command.words)
+    options = {**known, **(command.options or {})}
+    words = iter(command.words)
     for name in map(normalized, words):
         values = list(islice(words, options[name].values if name in options else 0))
         if name in known and not _WITHHELD.fullmatch(name):
@@ -67,7 +68,8 @@ def shared_flags(command: Flags, known: Mapping[str, Option]) -> Iterator[str]:
 def read_output(
     output: str, files: Files, command: Flags, devices: Sequence[Device]
 ) -> Estimate | None:
-    estimate, visible = Estimate(), offload.visible_gpus(command, devices)
+    estimate = Estimate()
+    visible = offload.visible_gpus(command, devices)
     for name, *figures in _LINE.findall(output):
         if name.startswith("Meta("):  # several GPUs as one, so it doesn't say what each holds
             return None
@@ -83,6 +85,7 @@ def read_output(
             parts.cache += cache
             parts.buffers += buffers
     if list(estimate.parts) == [HOST]:  # it leaves out weights that are repacked for the CPU
-        on_host, whole = estimate.parts[HOST], sum(files.model.tensors.values())
+        on_host = estimate.parts[HOST]
+        whole = sum(files.model.tensors.values())
         on_host.weights = whole if whole - on_host.weights > MIB else on_host.weights
     return add_companions(estimate, files, command, devices) if estimate.parts else None

@@ -42,12 +42,12 @@ class Files:
 
     @property
     def layers(self) -> int:
-        """As -ngl counts them, with the output layer."""
+        """The model's layers as -ngl counts them, with the output layer."""
         return _layer_count(self.model) + 1
 
 
 def read_files(command: Flags) -> Files | None:
-    """None if the model is not a file that can be read from here."""
+    """The headers of a command's files. None if its model can't be read from here."""
 
     def header(flag: flags.Flag) -> Header | None:
         path = command.value(flag)
@@ -62,7 +62,8 @@ def read_files(command: Flags) -> Files | None:
 
 def context_of(command: Flags, model: Header) -> int:
     """The tokens of all slots together."""
-    given, per_slot = command.number(flags.CONTEXT), command.number(flags.CONTEXT_PER_SLOT) or 0
+    given = command.number(flags.CONTEXT)
+    per_slot = command.number(flags.CONTEXT_PER_SLOT) or 0
     if given is None and per_slot > 0:
         return per_slot * command.slots
     if given and given > 0:
@@ -86,7 +87,7 @@ def from_headers(files: Files, command: Flags, devices: Sequence[Device]) -> Est
 def add_companions(
     estimate: Estimate, files: Files, command: Flags, devices: Sequence[Device]
 ) -> Estimate:
-    """What llama-fit-params leaves out too: a draft model, a projector and the process itself."""
+    """Add what llama-fit-params leaves out too: a draft model, a projector and the process."""
     if files.draft:
         layers = command.number(flags.DRAFT_GPU_LAYERS)
         _add_model(estimate, files.draft, command, devices, layers if (layers or 0) >= 0 else None)
@@ -206,7 +207,8 @@ def _batch(command: Flags) -> int:
 
 
 def _add_buffers(estimate: Estimate, model: Header, command: Flags, homes: list[str]) -> None:
-    width, context = model.number("embedding_length"), context_of(command, model)
+    width = model.number("embedding_length")
+    context = context_of(command, model)
     hidden = max(_at_layer(model, "feed_forward_length", 0), width)
     scores = 1
     if command.value(flags.FLASH_ATTENTION) in ("off", "0"):

@@ -22,7 +22,7 @@ def named_gpu(name: str, visible: Sequence[Device]) -> Device | None:
 
 
 def gpu_layers(command: Flags) -> int | None:
-    """None where all of them go, or as many as fit."""
+    """The layers that the command offloads. None where all of them go, or as many as fit."""
     layers = command.number(flags.GPU_LAYERS)
     return layers if layers is not None and layers >= 0 else None
 

@@ -16,7 +16,8 @@ from swapper.engines.llama.memory.memory_use import Files, context_of, from_head
 from swapper.system.devices import Device, Memory, gpus_of
 
 CONTEXT_STEP = 256
-FIT_MARGIN, FIT_CONTEXT = GIB, 4096  # what --fit leaves free, and the least that it shrinks to
+FIT_MARGIN = GIB  # what --fit leaves free
+FIT_CONTEXT = 4096  # the least that --fit shrinks a context to
 
 
 def _padded(context: int) -> int:
@@ -24,9 +25,10 @@ def _padded(context: int) -> int:
 
 
 def _longest_context(command: Flags, trained: int) -> int:
-    """The server gives no slot more than the model was trained on, unless it is told otherwise."""
+    """The most that the server gives a slot: the trained context, unless it is told otherwise."""
     overridden = re.findall(r"\.context_length=int:(\d+)", " ".join(command.words))
-    trained, scale = int(overridden[-1]) if overridden else trained, command.value(flags.ROPE_SCALE)
+    trained = int(overridden[-1]) if overridden else trained
+    scale = command.value(flags.ROPE_SCALE)
     asks_for_yarn = command.value(flags.ROPE_SCALING) == "yarn"
     is_stretched = asks_for_yarn and not old_builds.caps_stretched_context(command)
     if is_stretched and re.fullmatch(r"\d+(\.\d+)?", scale or ""):
@@ -36,16 +38,20 @@ def _longest_context(command: Flags, trained: int) -> int:
 
 class LlamaEstimator:
     def __init__(self, files: Files, command: Flags, devices: Sequence[Device]) -> None:
-        self._files, self._command, self._devices = files, command, devices
-        self.context, self.layers = context_of(command, files.model), files.layers
+        self._files = files
+        self._command = command
+        self._devices = devices
+        self.context = context_of(command, files.model)
+        self.layers = files.layers
         self.trained_context = files.model.number("context_length", 4096)
         asked = offload.gpu_layers(command)
         self.gpu_layers = self.layers if asked is None else min(asked, self.layers)
 
     @cached_property
     def context_per_request(self) -> int:
-        """As the server will settle it."""
-        command, whole = self._command, _padded(self.context)
+        """The context of one request, as the server will settle it."""
+        command = self._command
+        whole = _padded(self.context)
         if not command.number(flags.CONTEXT) and command.fits_itself:
             room = {gpu.name: gpu.total - FIT_MARGIN for gpu in gpus_of(self._devices)}
             whole = min(whole, max(self.largest_context(room), FIT_CONTEXT)) if room else whole
@@ -91,7 +97,8 @@ class LlamaEstimator:
     def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
         if fits(self.estimate().memory, budget):
             return ""
-        options, (for_context, for_layers) = [], names or ("-c", "-ngl")
+        options = []
+        for_context, for_layers = names or ("-c", "-ngl")
         if context := self.largest_context(budget):
             options.append(f"a context of {context} ({for_context} {context})")
         if (n := self.most_layers(budget)) is not None:

@@ -17,19 +17,19 @@ class WrongFolder(Exception):
 
 @dataclass(frozen=True)
 class CacheProbe:
-    """It works in slot 0, before any request has."""
+    """Trials of a server's caches, which run in slot 0 before any request has."""
 
     server: LlamaClient
     lora: Lora
 
     async def likeliest_tokens(self) -> Any:
-        """They tell apart set-ups that differ in a way that the command doesn't show."""
+        """The likeliest tokens after a fixed prompt, which show what a command may hide."""
         options = {"n_probs": 5, "temperature": 0, "cache_prompt": False}
         answer = await self.server.evaluate(0, [1, 2, 3, 4], self.lora, **options)
         return answer.get("completion_probabilities") if isinstance(answer, dict) else None
 
     async def saved_size(self, folder: Path) -> int:
-        """Raises WrongFolder, and PermissionError if the file is another user's secret."""
+        """The size of a trial save. Raises WrongFolder, or PermissionError if it can't be read."""
         path = new_snapshot_path(folder)
         try:
             _, size = await self.server.save(0, path.name)
@@ -44,7 +44,7 @@ class CacheProbe:
                 path.unlink()
 
     async def clears_idle_slots(self, slots: int) -> bool:
-        """Slot 0 must hold something."""
+        """Whether a request in one slot empties the idle ones. Slot 0 must hold something."""
         if slots > 1:
             await self.server.reset(1, self.lora)
             await self.server.erase(1)

@@ -18,7 +18,7 @@ _TOOL_LOOP: list[Message] = [
 
 
 class ChatProbe:
-    """Each is asked at its first use, as a refusal puts an error in the server's own log."""
+    """Trials of a chat template. Each waits for its first use, as a refusal logs an error."""
 
     def __init__(self, call: Callable[[str, Fields], Awaitable[Any]]) -> None:
         self._call = call

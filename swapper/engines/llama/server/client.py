@@ -53,7 +53,7 @@ class LlamaClient:
         raise EngineError(f"{path} gave {response.status_code}{said}", response.status_code)
 
     async def resumes_streams(self) -> bool:
-        """A build that has the route misses its parameter, and any other the route."""
+        """Whether the server has the route for streams, and so misses only its parameter."""
         try:
             await self.call("/v1/stream")
         except EngineError as error:
@@ -125,7 +125,7 @@ class LlamaClient:
         return messages
 
     async def lasting_tokens(self, request: Fields) -> tuple[list[int], int]:
-        """Templates that open a reply with `<think>` leave that out once the reply is history."""
+        """A prompt's tokens, and how many last. A template may drop a past reply's `<think>`."""
         tokens = later = await self.tokens(request)
         if "messages" in request:
             turn = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]

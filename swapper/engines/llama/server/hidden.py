@@ -37,7 +37,7 @@ class Hidden:
 
     @classmethod
     def find(cls, model: Model, name: str | None, port: int | None, slots: Path | None) -> "Hidden":
-        """By its container's name, or else by the port that it opens or its folder for slots."""
+        """Find the server by its container's name, or else by its port or its folder for slots."""
         engine = _engine_of(model)
         running = engine.containers(name) if engine else []
         ours = (c for c in running if name or c.has_mounted(slots) or c.publishes(port))
@@ -46,7 +46,7 @@ class Hidden:
         return cls(model, process, engine, container)
 
     def server(self) -> Flags | None:
-        """Its arguments and variables, with the paths that it sees. None if they are unknown."""
+        """The server's arguments and variables, with its own paths. None if they are unknown."""
         if self.process and self.process.env is not None:
             return _as_flags(self.process.argv, self.process.env)
         if not (self.engine and self.container):
@@ -99,7 +99,7 @@ class Hidden:
     # The server's files
 
     def _paths(self, words: Iterable[str]) -> list[PurePosixPath]:
-        """All that may be files, in lists such as a.gguf:0.5,b.gguf:1 too."""
+        """The paths that the words may name, in lists such as a.gguf:0.5,b.gguf:1 too."""
         names = (name for word in words for name in (word, *re.split(r"[,:=]", word)) if name)
         paths = (self._working_folder() / name for name in names if "\n" not in name)
         shards = (shard for path in paths for shard in gguf.shards(Path(path)))
@@ -129,7 +129,7 @@ class Hidden:
         return text
 
     def _stamps(self, paths: Iterable[PurePosixPath]) -> Stamps:
-        """A container's inodes and change times needn't outlast it, so they are left out."""
+        """Each file's size and time, without inode and change time, which a container may renew."""
         found: Stamps = {}
         to_ask = []
         for path in paths:
@@ -164,7 +164,7 @@ class Hidden:
         return self.container is not None and self.container.mount_of(path) is None
 
     def _is_first_process(self) -> bool:
-        """Then no script in the container has changed its variables or written its files."""
+        """Whether the server is its container's first process, so that no script has run there."""
         return self.container is not None and flags.server_at(self.container.argv)[0] == 0
 
     def _working_folder(self) -> PurePosixPath:

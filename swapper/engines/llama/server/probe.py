@@ -9,7 +9,14 @@ import anyio
 import msgspec
 
 from swapper.config.types import Model
-from swapper.engines.capabilities import Ability, Capabilities, EngineError, FileSizes, Lora
+from swapper.engines.capabilities import (
+    Ability,
+    Capabilities,
+    EngineError,
+    FileSizes,
+    Lora,
+    RamCache,
+)
 from swapper.engines.llama import flags, gguf, old_builds
 from swapper.engines.llama.command import hub, saving
 from swapper.engines.llama.flags import Flags
@@ -46,7 +53,7 @@ class _Props(msgspec.Struct):
 
 
 async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> Capabilities | None:
-    """None for a server that is not llama-server, which is then only relayed to.
+    """What a server can do. None if it is not llama-server, which is then only relayed to.
 
     Raises EngineError if it has stopped answering.
     """
@@ -66,18 +73,20 @@ async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> 
     if not command.shows_everything or command.mentions("lora"):
         with contextlib.suppress(EngineError):
             default_lora = await server.default_lora()
-    keeps_ram_cache = False
+    ram_cache: RamCache = "off" if ram_cache_off else "on"
     if ram_cache_off and command.generates and not command.shows_everything:
         with contextlib.suppress(EngineError):
-            keeps_ram_cache = await CacheProbe(server, default_lora).fills_slots_from_ram()
+            if await CacheProbe(server, default_lora).fills_slots_from_ram():
+                ram_cache = "stuck on"
     context = props.default_generation_settings.n_ctx
-    sleep, predict = command.number(flags.SLEEP) or 0, command.number(flags.PREDICT) or 0
+    sleep = command.number(flags.SLEEP) or 0
+    predict = command.number(flags.PREDICT) or 0
     return Capabilities(
         slots=props.total_slots,
         context=context,
         pool=await _shared_pool(server, command, props.total_slots, context),
         default_lora=default_lora,
-        ram_cache="stuck on" if keeps_ram_cache else "off" if ram_cache_off else "on",
+        ram_cache=ram_cache,
         window_reason="with --swa-full, this build's snapshots can only be continued",
         resumes_streams=await server.resumes_streams(),
         abilities=props.abilities(),
@@ -97,7 +106,7 @@ async def continues_replies(
 
 
 async def _shared_pool(server: LlamaClient, command: Flags, slots: int, context: int) -> int | None:
-    """The server is asked only where the flags leave doubt: that delays its exit for a second."""
+    """The tokens that the slots share, if they do. Asking delays the server's exit by a second."""
     if slots == 1:
         return None
     is_capped = (command.number(flags.CONTEXT) or 0) > context and command.shares_pool
@@ -116,7 +125,7 @@ class SnapshotProbe:
     model: Model
 
     async def run(self, found: Capabilities) -> Capabilities:
-        """Raises EngineError, as `probe`."""
+        """Add what trying the slot routes shows. Raises EngineError if the server is silent."""
         try:
             return await self._try(found, CacheProbe(self.server, found.default_lora))
         except WrongFolder:
@@ -138,7 +147,9 @@ class SnapshotProbe:
         return await anyio.to_thread.run_sync(saving.how_to_give_folder, self.model)
 
     async def _try(self, found: Capabilities, trial: CacheProbe) -> Capabilities:
-        command, earlier, behaviour = self.command, self.earlier, None
+        command = self.command
+        earlier = self.earlier
+        behaviour = None
         await self.server.erase(0)
         # `llama serve` could once opt in as a wrapper, and its snapshots keep the identity of one.
         opted_in = command.subcommand and command.has(flags.SLOT_SAVE_PATH)
@@ -149,7 +160,8 @@ class SnapshotProbe:
             await trial.saved_size(self.folder)
             found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
 
-        props, identity = msgspec.convert(found.props, _Props), server_identity(found, behaviour)
+        props = msgspec.convert(found.props, _Props)
+        identity = server_identity(found, behaviour)
         header = await anyio.to_thread.run_sync(
             lambda: gguf.header_if_readable(_model_file(props, command))
         )
@@ -157,7 +169,8 @@ class SnapshotProbe:
             found, has_window=bool(header and header.number("attention.sliding_window"))
         )
         if earlier and (earlier.fingerprint, earlier.identity) == (found.fingerprint, identity):
-            limit, sizes = earlier.rewind_limit, earlier.file_sizes
+            limit = earlier.rewind_limit
+            sizes = earlier.file_sizes
         else:
             limit, sizes = await self._limits(trial, header)
         found = replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
@@ -185,7 +198,7 @@ class SnapshotProbe:
 
 
 def server_identity(found: Capabilities, behaviour: object) -> str:
-    """Not the context size: --fit may change it from one start to the next, which is harmless."""
+    """A hash of what the server tells of itself, less the context, which --fit may change."""
     props = msgspec.convert(found.props, _Props)
     return digest((props.build_info, props.chat_template, found.default_lora), behaviour)
 
@@ -206,7 +219,7 @@ def server_parts(found: Capabilities, command: Flags) -> Parts:
 
 
 def _model_file(props: _Props, command: Flags) -> Path:
-    """A container's server gives the path that it sees."""
+    """The model's file on this machine. A container's server gives the path that it sees."""
     mapped = None if command.runs_llama_here else hub.with_files(command).value(flags.MODEL)
     is_same = mapped and Path(mapped).name == Path(props.model_path).name
     return Path(mapped if mapped and is_same else props.model_path)

@@ -71,7 +71,7 @@ class LlamaServer(Server):
         return await self._client.chat.takes_extra_params()
 
     async def note_setting(self, setting: Setting) -> None:
-        """New default scales must be repeated in every later request."""
+        """Take note of new default scales, which every later request must repeat."""
         if setting.path == LORA_SCALES and self.capabilities:
             with contextlib.suppress(EngineError):
                 lora = await self._client.default_lora()

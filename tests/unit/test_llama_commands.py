@@ -9,12 +9,12 @@ from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.engines import engine_for
 from swapper.engines.launch import Setup
-from swapper.engines.llama.fit_params import shared_flags
+from swapper.engines.llama.command.program import parse_help
+from swapper.engines.llama.command.ram_cache import size_within
+from swapper.engines.llama.command.refused_flags import refusals
+from swapper.engines.llama.command.resolve import cache_parts
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.program import parse_help
-from swapper.engines.llama.ram_cache import size_within
-from swapper.engines.llama.refused_flags import refusals
-from swapper.engines.llama.resolve import cache_parts
+from swapper.engines.llama.memory.fit_params import shared_flags
 from swapper.engines.origin import changed
 
 ROWS = {
@@ -96,3 +96,45 @@ def test_flags_that_became_one_get_one_replacement():
 def test_only_what_may_change_a_cache_counts(before, after, changes):
     models = (model(f"llama-server {words}") for words in (before, after))
     assert changed(*(cache_parts(one, Flags.of(one)) for one in models)) == changes
+
+
+STACK = "[New LWP 7]\n" * 64 + (
+    "30\t../sysdeps/unix/sysv/linux/wait4.c: No such file or directory.\n"
+    "#2  0x00007fe93f547a4e in ggml_abort () from /lib/libggml-base.so.1\n"
+    "#3  0x00007fe93f547b00 in std::__throw_bad_alloc () from /lib/libstdc++.so.6\n"
+    "/lib/libggml-base.so(ggml_abort+0x11e)[0x7fe93f547a4e]\n"
+    "[Inferior 1 (process 6) detached]\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("/src/llama-model.cpp:1539: GGML_ASSERT(n > 0) failed", ""),
+        ("/src/ggml-backend.cpp:9: pre-allocated tensor in a buffer that cannot run it", ""),
+        ("", "what():  Unexpected empty grammar stack"),
+    ],
+)
+def test_an_abort_is_explained_by_its_own_line(before, after):
+    said = engine_for(model("llama-server")).explain(f"loading\n{before}\n{STACK}{after}")
+    assert said == f"Its last output was: {before or after}"
+
+
+@pytest.mark.parametrize(
+    ("command", "is_piped"),
+    [
+        ("env - A=b llama-server", True),
+        ("env --unset=LLAMA_API_KEY llama serve", True),
+        ("sh -c 'cd /; env -uLLAMA_API_KEY llama serve -m a >log'", True),
+        ("env -u OTHER llama-server -i", False),
+        ("env -i LLAMA_API_KEY=own llama-server", False),
+        ("env -i llama-server --api-key own", False),
+        ("env -i ssh box docker run image", False),
+    ],
+)
+def test_a_key_is_piped_only_to_a_server_that_would_have_none(command, is_piped):
+    launch = engine_for(model(command)).plan(Setup(1)).launch
+    assert ("--api-key-file /dev/stdin" in " ".join(launch.command.argv)) == is_piped
+    assert launch.command.input == (f"{launch.key}\n" if is_piped else "")
+    wanted_open = replace(model(command), open_port=True)
+    assert engine_for(wanted_open).plan(Setup(1)).launch.command.input == ""

@@ -7,12 +7,12 @@ from swapper.config.macros import PORT
 from swapper.config.sections import Discovered
 from swapper.config.types import Model
 from swapper.engines.base import Size
-from swapper.engines.llama import flags
+from swapper.engines.llama import flags, old_builds
+from swapper.engines.llama.command.program import inspect, installed_server
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import GgufFile
-from swapper.engines.llama.memory_use import Files
-from swapper.engines.llama.program import inspect, installed_server
-from swapper.engines.llama.what_fits import LlamaEstimator
+from swapper.engines.llama.memory.memory_use import Files
+from swapper.engines.llama.memory.what_fits import LlamaEstimator
 from swapper.system.devices import Device, Memory
 
 LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models
@@ -30,17 +30,24 @@ def command_for(
     devices: Sequence[Device],
     capacity: Memory,
 ) -> tuple[tuple[str, ...], str]:
-    """With a remark on what kind of model it is. `settings` are its store's, all's and its own."""
+    """A found model's command, and a remark on its kind.
+
+    `settings` are those of its store, those of all found models, and its own.
+    """
     cmd = [*installed_server(), "--port", PORT, "-m", str(model.path)]
     cmd += ["--mmproj", str(projector.path)] if projector else []
-    header, pooling = model.header, model.header.number("pooling_type")
+    header = model.header
+    pooling = model.header.number("pooling_type")
     trained = header.number("context_length", FALLBACK_CONTEXT)
     if pooling == RANK_POOLING or "cls.output.weight" in header.tensors:
-        kind, role = "; a reranker", ["--reranking"]
+        kind = "; a reranker"
+        role = ["--reranking"]
     elif pooling or header.get("attention.causal") is False:
-        kind, role = "; an embedding model", ["--embeddings"]
+        kind = "; an embedding model"
+        role = ["--embeddings"]
     else:
-        kind, role = "; with vision" if projector else "", []
+        kind = "; with vision" if projector else ""
+        role = []
     _, shared, own = settings
     if role:  # a context that is meant for the chat models would take gigabytes of buffers
         context = str(own.context or min(trained, LONGEST_EMBEDDING))
@@ -65,7 +72,7 @@ def _with_context(tokens: int | None) -> list[str]:
 
 
 def _merged(layers: Sequence[Sequence[str]]) -> list[str]:
-    """A later layer's flag replaces an earlier one's, as llama-server frowns on repeats."""
+    """The layers' flags as one list. A later one replaces an earlier, as repeats are frowned on."""
     merged: list[tuple[str, ...]] = []
     for layer in layers:
         groups = list(flags.groups(layer))
@@ -75,13 +82,13 @@ def _merged(layers: Sequence[Sequence[str]]) -> list[str]:
 
 
 def own_flags_in(args: Sequence[str]) -> list[str]:
-    """Those that only swapper may give a found model."""
+    """The flags among `args` that only swapper may give a found model."""
     return [word for word in args if word in (*flags.MODEL.names, *flags.PORT.names)]
 
 
 def saves_with_projector() -> bool:
     """Whether the installed server gives a vision model snapshots. With none, a new one will."""
-    return inspect(Model(cmd=installed_server())).is_recent_build is not False
+    return not old_builds.is_old(inspect(Model(cmd=installed_server())))
 
 
 def _context(estimator: LlamaEstimator, capacity: Memory, trained: int) -> int:

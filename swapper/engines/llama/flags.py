@@ -76,7 +76,7 @@ RERANKING = _flag("--rerank --reranking", "RERANKING")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
 NO_WARM_UP = "--no-warmup"
-SLOT_SAVE_VARIABLE = "LLAMA_ARG_SLOT_SAVE_PATH"  # older builds ignore it
+SLOT_SAVE_VARIABLE = "LLAMA_ARG_SLOT_SAVE_PATH"
 CACHE_IDLE_SLOTS = _flag("--cache-idle-slots", "CACHE_IDLE_SLOTS")
 CACHE_RAM = _flag("-cram --cache-ram", "CACHE_RAM")
 PORT = _flag("--port", "PORT")
@@ -86,7 +86,7 @@ API_KEY_FILE = _flag("--api-key-file", "API_KEY_FILE")
 _SERVER = re.compile(r"(.*[-_])?llama[-_]server([-_.][\w.-]*)?")
 _TRUE = ("1", "true", "on", "enabled")
 # Programs that run the rest of their arguments unchanged, so that added flags get through.
-_TRANSPARENT = frozenset(
+TRANSPARENT = frozenset(
     "nice ionice chrt taskset numactl env stdbuf nohup prlimit caffeinate prime-run".split()  # noqa: SIM905
 )
 _CONTAINERS = frozenset({"docker", "podman", "ssh", "toolbox", "distrobox"})
@@ -113,10 +113,11 @@ class Flags:
     @lru_cache(maxsize=4096)
     def _of(cls, argv: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> "Flags":
         own = dict(variables)
-        env, names = {**os.environ, **own}, frozenset(own)
+        env = {**os.environ, **own}
+        names = frozenset(own)
         launcher = Path(argv[0]).name if argv else ""
         at, start = server_at(argv)
-        if at is not None and (at == 0 or launcher in _TRANSPARENT):
+        if at is not None and (at == 0 or launcher in TRANSPARENT):
             assigned = (w.partition("=") for w in argv[:at] if re.match(r"\w+=", w))
             own |= {name: value for name, _, value in assigned}
             subcommand = argv[at + 1 : start]
@@ -136,7 +137,7 @@ class Flags:
         return [self.configured[key] for key in keys if key in self.configured]
 
     def values(self, flag: Flag) -> list[str]:
-        """The command beats the environment, which beats config.ini."""
+        """All values of a flag. The command beats the environment, which beats config.ini."""
         positions = self._positions(flag.names)
         given = [self.words[at + 1] for at in positions if at + 1 < len(self.words)]
         if not given and flag.variable in self.env:
@@ -159,7 +160,7 @@ class Flags:
         return (self.value(flag) or "").lower() in _TRUE
 
     def with_paths(self, locate: Callable[[str], str]) -> "Flags":
-        """`locate` gets all that may name a file, as in `a.gguf` and `a.gguf:0.5,b.gguf:1`."""
+        """The flags with `locate` applied to each name, as in `a.gguf` and `a.gguf:0.5,b:1`."""
 
         def located(text: str) -> str:
             return re.sub(r"[^,:]+", lambda name: locate(name[0]), text)
@@ -182,7 +183,7 @@ class Flags:
 
     @property
     def shares_pool(self) -> bool:
-        """No route tells this. When in doubt it is the default, and the cautious answer."""
+        """Whether the slots share one cache. No route tells, so in doubt they do, by default."""
         return self.has(UNIFIED) or (self.number(PARALLEL) or -1) < 0
 
     @property
@@ -196,25 +197,9 @@ class Flags:
         return self.program is not None and self.options is not None
 
     @property
-    def is_recent_build(self) -> bool | None:
-        """Whether it reads its slot folder from a variable. None if the program hasn't said.
-
-        Such builds also save a vision model's slots and a hybrid's checkpoints. Their help doesn't
-        tell that, so this only guides a start, and the running server is still tried out.
-        """
-        if self.options is None:
-            return None
-        option = self.options.get(SLOT_SAVE_PATH.names[0])
-        return option is not None and SLOT_SAVE_VARIABLE in option.description
-
-    @property
-    def context_is_per_slot(self) -> bool:
-        """Whether each slot that has its own share gets the trained context, where -c is unset.
-
-        No help text says so, but it came with the limit per slot. In doubt, it is the larger size.
-        """
-        is_able = self.options is None or CONTEXT_PER_SLOT.names[0] in self.options
-        return is_able and not self.shares_pool and self.value(FIT) not in ("off", "0", "false")
+    def fits_itself(self) -> bool:
+        """Whether the server may choose the sizes that its command leaves unset."""
+        return self.value(FIT) not in ("off", "0", "false")
 
     @property
     def generates(self) -> bool:
@@ -222,7 +207,7 @@ class Flags:
 
     @property
     def may_have_projector(self) -> bool:
-        """-hf fetches one unasked, if the repository has it."""
+        """Whether a projector may be loaded. -hf fetches one unasked, if the repository has it."""
         return bool(self.value(PROJECTOR) or (self.value(HUB_REPO) and not self.has(NO_PROJECTOR)))
 
     def api_key(self) -> str | None:
@@ -236,7 +221,7 @@ class Flags:
 
 
 def size_words(size: Size) -> list[str]:
-    """To add to a command, as the last of two equal flags wins."""
+    """The words to add to a command for this size, as the last of two equal flags wins."""
     given = {PARALLEL: size.slots, CONTEXT: size.context, GPU_LAYERS: size.gpu_layers}
     return [word for flag, n in given.items() if n is not None for word in (flag.names[0], str(n))]
 
@@ -252,7 +237,7 @@ def normalized(word: str) -> str:
 
 
 def mentions_llama(model: Model) -> bool:
-    """Whether its flags are likely llama-server's, as in one of llama.cpp's images."""
+    """Whether a command's flags are likely llama-server's, as in one of llama.cpp's images."""
     named = any(re.search(r"llama[-_.]?(server|cpp)", word) for word in model.cmd)
     return named or Flags.of(model).runs_llama_here
 

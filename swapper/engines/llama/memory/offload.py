@@ -1,0 +1,42 @@
+"""Which devices a command puts its layers on. Pure."""
+
+import re
+from collections.abc import Sequence
+
+from swapper.engines import visibility
+from swapper.engines.llama import flags
+from swapper.engines.llama.flags import Flags
+from swapper.system.devices import Device
+
+
+def visible_gpus(command: Flags, devices: Sequence[Device]) -> list[Device]:
+    """The GPUs that llama-server sees, in the order in which it numbers them."""
+    return visibility.visible(command.env, devices)
+
+
+def named_gpu(name: str, visible: Sequence[Device]) -> Device | None:
+    """The GPU that llama.cpp calls CUDA1, ROCm0 or Vulkan0, unless its memory is the host's."""
+    match = re.fullmatch(r"(?:cuda|rocm|vulkan)(\d{1,3})", name.strip().lower())
+    gpu = visible[int(match[1])] if match and int(match[1]) < len(visible) else None
+    return None if gpu is None or gpu.is_unified else gpu
+
+
+def gpu_layers(command: Flags) -> int | None:
+    """The layers that the command offloads. None where all of them go, or as many as fit."""
+    layers = command.number(flags.GPU_LAYERS)
+    return layers if layers is not None and layers >= 0 else None
+
+
+def shares(command: Flags, devices: Sequence[Device]) -> dict[str, float]:
+    """Each GPU's share of the offloaded layers. Empty if all stays on the CPU."""
+    gpus = visible_gpus(command, devices)
+    if (names := command.value(flags.DEVICE)) is not None:
+        gpus = [gpu for name in names.split(",") if (gpu := named_gpu(name, gpus))]
+    gpus = [gpu for gpu in gpus if not gpu.is_unified]  # llama.cpp takes one only if it must
+    if not gpus or gpu_layers(command) == 0:
+        return {}
+    if command.value(flags.SPLIT_MODE) == "none":
+        return {gpus[min(max(command.number(flags.MAIN_GPU) or 0, 0), len(gpus) - 1)].name: 1.0}
+    parts = list(map(float, re.findall(r"\d*\.?\d+", command.value(flags.TENSOR_SPLIT) or "")))
+    parts = parts[: len(gpus)] if any(parts[: len(gpus)]) else [gpu.total for gpu in gpus]
+    return {gpu.name: part / sum(parts) for gpu, part in zip(gpus, parts, strict=False) if part}

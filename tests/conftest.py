@@ -1,3 +1,5 @@
+import compileall
+import gc
 import json
 import os
 import shutil
@@ -10,11 +12,14 @@ import pytest
 from hypothesis import settings
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support import forking
 from tests.support.clusters import Cluster, Nats
+from tests.support.disks import UNPRIVILEGED
 from tests.support.newcomer import Newcomer
 from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
 RELEASES = ["8042a25", "5dd5b13"]  # the commits of main that were released
+FAKE_NVML = str(ROOT / "tests/support/nvml")
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -22,9 +27,29 @@ QUIET = [
     "--no-pings",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# Chromium would emulate a GPU, and build its address bar's menus as web pages for each window.
+# It heeds only the last list of features, so this one repeats those of Playwright's that matter.
+UNUSED_FEATURES = [
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "SpareRendererForSitePerProcess"),
+    *("HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "PaintHolding", "MediaRouter"),
+    *("OptimizationHints", "NetworkTimeServiceQuerying", "AimEnabled", "PreconnectToSearch"),
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "LensOverlay"),
+]
+LEAN = [
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    f"--disable-features={','.join(UNUSED_FEATURES)}",
+]
 expect.set_options(timeout=30_000)
 os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
-Swapper.may_fork = True
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or llama.cpp's threads spin while one waits for a core
+# No test needs a public authority, and each new HTTP client would read all of their certificates.
+os.environ.pop("SSL_CERT_FILE", None)
+os.environ["SSL_CERT_DIR"] = os.devnull
+# Benchmarks allow no forks, as they need the real command's memory.
+forking.allow()
+forking.allow(prefix=UNPRIVILEGED)
+forking.allow(pythonpath=FAKE_NVML)
 # No test may find the models or the engine of whoever runs it. Podman needs its own home.
 if "PODMAN" not in os.environ:
     _home = tempfile.TemporaryDirectory(prefix="swapper-tests-")
@@ -42,6 +67,17 @@ def pytest_sessionstart(session):
     is_set_up = shutil.which("llama-server") and (MODELS / "tiny-a.gguf").exists()
     if not is_set_up and not all("tests/unit" in path for path in session.config.args):
         pytest.exit("llama-server or the test models are missing. Run `make test`.", returncode=1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules that the tests import stay to the end, so no collection looks through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
@@ -102,7 +138,7 @@ def gpus(tmp_path, monkeypatch):
         settings = {"totals": totals, "attribution": attribution, **driver}
         (tmp_path / "gpus.json").write_text(json.dumps(settings))
         monkeypatch.setenv("FAKE_GPUS", str(tmp_path))
-        return {"PYTHONPATH": str(ROOT / "tests/support/nvml")}
+        return {"PYTHONPATH": FAKE_NVML}
 
     return install
 
@@ -129,6 +165,8 @@ def release(request, tmp_path_factory):
     )
     assert packed.returncode == 0, "The upgrade tests need git's history: git fetch --unshallow"
     subprocess.run(["tar", "x", "-C", folder], input=packed.stdout, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    forking.allow(pythonpath=str(folder))
     return {"PYTHONPATH": str(folder)}
 
 
@@ -136,7 +174,7 @@ def release(request, tmp_path_factory):
 def browser():
     with sync_playwright() as playwright:
         program = Path(shutil.which("chromium")).resolve()
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=QUIET + LEAN)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import socket
 import httpx
 import pytest
 
-from tests.support.servers import fake, llama, run_cli, user, wait_until
+from tests.support.servers import fake, llama, run_command, user, wait_until
 
 MIB = 1 << 20
 CAPPED = ["sh", "-c", 'ulimit -d 1500000; ulimit -t 30; exec "$@"', "sh"]  # KiB; CPU seconds
@@ -148,5 +148,5 @@ def test_a_config_that_would_grow_without_bound(tmp_path, text, named):
         resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 
     (tmp_path / "c.yaml").write_text(text)
-    checked = run_cli("config", "check", "--config", tmp_path / "c.yaml", preexec_fn=cap)
+    checked = run_command("config", "check", "--config", tmp_path / "c.yaml", preexec_fn=cap)
     assert (checked.returncode, named in checked.stdout, checked.stderr) == (1, True, "")

@@ -43,7 +43,7 @@ def test_damaged_or_unwritable_figures_are_only_a_warning(serve, tmp_path):
     swapper = serve({"a": fake()}, budget="1GiB")
     swapper.chat("a")
     swapper.stop()
-    (figures,) = (swapper.folder / "state").rglob("*.json")
+    (figures,) = (swapper.folder / "state").rglob("learned/*.json")
     figures.write_text("{")
     swapper.start()
     swapper.wait_for_log("is damaged")

@@ -107,7 +107,9 @@ def test_a_snapshot_that_kills_its_server_is_set_aside_and_replaced(serve, tmp_p
 
 def is_healthy(port):
     with contextlib.suppress(httpx.TransportError):
-        return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+        return httpx.get(
+            f"http://127.0.0.1:{port}/health", verify=False, trust_env=False
+        ).is_success
 
 
 def test_other_weights_under_the_same_name_never_restore(serve, bare, tmp_path):

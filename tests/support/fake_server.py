@@ -12,11 +12,9 @@ import signal
 import sys
 import threading
 import time
-from base64 import b64encode
-from hashlib import sha1
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import fake_http
 from fake_parking import KINDS
 
 parser = argparse.ArgumentParser()
@@ -67,19 +65,11 @@ def wait_for(path, meanwhile=lambda: None):
         time.sleep(0.005)
 
 
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *args):
-        pass
-
+class Handler(fake_http.Handler):
     def answer(self, content, status=200):
         data = json.dumps(content).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json; charset=utf-8")
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
+        kind = "application/json; charset=utf-8"
+        self.send_head(status, {"Content-Type": kind, "Content-Length": len(data)})
         self.wfile.write(data)
 
     def chunk(self, data):
@@ -95,8 +85,7 @@ class Handler(BaseHTTPRequestHandler):
             self.chunk(b":\n\n")
 
     def seen(self, body=None):
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        return {"path": self.path, "headers": headers, "body": body, "pid": os.getpid()}
+        return {"path": self.path, "headers": self.headers, "body": body, "pid": os.getpid()}
 
     def is_engines(self, body=None):
         path = self.path.partition("?")[0]
@@ -131,12 +120,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def echo_websocket(self):
         """Short frames only. It sends each one back, and so also answers a close."""
+        from base64 import b64encode
+        from hashlib import sha1
+
         key = self.headers["sec-websocket-key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-        self.send_response(101)
-        self.send_header("Upgrade", "websocket")
-        self.send_header("Connection", "Upgrade")
-        self.send_header("Sec-WebSocket-Accept", b64encode(sha1(key.encode()).digest()).decode())
-        self.end_headers()
+        accept = {"Sec-WebSocket-Accept": b64encode(sha1(key.encode()).digest()).decode()}
+        self.send_head(101, {"Upgrade": "websocket", "Connection": "Upgrade", **accept})
         self.close_connection = True
         while head := self.rfile.read(6):
             data = bytes(b ^ head[2 + i % 4] for i, b in enumerate(self.rfile.read(head[1] & 127)))
@@ -187,10 +176,7 @@ class Handler(BaseHTTPRequestHandler):
             message = {"role": "assistant", "content": "x" * tokens}
             choice = {"index": 0, "finish_reason": "length", "message": message}
             return self.answer({"choices": [choice], "seen": self.seen(body)})
-        self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
+        self.send_head(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
         wait_for(body.get("first_token_gate"), self.ping)
         for index in range(tokens):
             self.event(delta={"content": "x" * body.get("width", 1)})
@@ -217,13 +203,6 @@ class Handler(BaseHTTPRequestHandler):
         self.chunk(b"")
 
 
-class Server(ThreadingHTTPServer):
-    request_queue_size = 4096
-
-    def handle_error(self, *args):
-        pass
-
-
 def flood():
     while True:
         os.write(1, b"noise without end " * 4096)
@@ -239,6 +218,6 @@ if options.ignore_sigterm:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if options.flood:
     threading.Thread(target=flood, daemon=True).start()
-server = Server(("127.0.0.1", options.port), Handler)
+server = fake_http.Server(("127.0.0.1", options.port), Handler)
 print("listening", flush=True)
 server.serve_forever()

@@ -6,7 +6,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import huggingface_hub
 
 from tests.support.disks import UNPRIVILEGED
 from tests.support.hub import REPOSITORY, Hub, sha256
-from tests.support.servers import MODELS, PATIENCE, free_port, run_cli
+from tests.support.servers import MODELS, free_port, run_cli
 
 NO_CONFIG = ["serve", "--listen", "127.0.0.1:0"]
 
@@ -69,9 +68,7 @@ class Newcomer:
         return run_cli(*args, input=input, env={**os.environ, **self.env, **env}, cwd=self.home)
 
     def unprivileged_cli(self, *args):
-        command = [*UNPRIVILEGED, sys.executable, "-m", "swapper", *map(str, args)]
-        options = {"env": os.environ | self.env, "cwd": self.home, "timeout": PATIENCE}
-        return subprocess.run(command, input="", capture_output=True, text=True, **options)
+        return run_cli(*args, env=os.environ | self.env, cwd=self.home, prefix=UNPRIVILEGED)
 
     def hf_download(self, name=None, revision=None):
         """One file or all, by the library that `hf download` calls. Returns the path."""

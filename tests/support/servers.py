@@ -18,7 +18,7 @@ import httpx
 import psutil
 import yaml
 
-from tests.support.forking import Forked
+from tests.support import forking
 
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / ".local/models"
@@ -43,11 +43,12 @@ def free_port():
 
 
 def wait_until(condition, what="the condition"):
-    """For changes that show only in another process's state."""
-    deadline = time.monotonic() + PATIENCE
+    """For changes that show only in another process's state. It asks less often as time passes."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < PATIENCE, f"gave up waiting for {what}"
+        time.sleep(min(0.01 + waited / 10, 0.1))
     return result
 
 
@@ -232,10 +233,9 @@ class Bare(Server):
 
 class Swapper(Server):
     expected_fault = None  # the words of one that the test causes
-    may_fork = False  # the tests turn it on; a benchmark needs the real command's memory
 
     def __init__(self, folder, config, *, args=None, env=None, key=None, prefix=(), ram=True):
-        self.has_ram_tier, self._is_plain = ram, not (env or prefix)
+        self.has_ram_tier = ram
         self.folder, self.key, self.prefix, self._reader = folder, key, prefix, None
         self._earlier_logs = []
         folder.mkdir(parents=True, exist_ok=True)
@@ -273,8 +273,13 @@ class Swapper(Server):
         self.connect(url, headers={"authorization": f"Bearer {self.key}"} if self.key else {})
 
     def _spawn(self, args):
-        if self.may_fork and self._is_plain and not self.prefix and "PYTHONPATH" not in self.env:
-            return Forked(args, self.env, self.folder)
+        if forking.is_allowed(self.prefix, self.env):
+            is_told_apart = bool(self._earlier_logs or self.config.get("cluster"))
+            fork = forking.Forked(
+                args, self.env, self.folder, self.prefix, needs_own_id=is_told_apart
+            )
+            fork.stdin.close()
+            return fork
         return subprocess.Popen(
             [*self.prefix, sys.executable, "-m", "swapper", *args],
             env=self.env,
@@ -368,8 +373,17 @@ class Swapper(Server):
         self.http.close()
 
 
-def run_cli(*args, **options):
-    command = [sys.executable, "-m", "swapper", *map(str, args)]
+def run_cli(*args, env=os.environ, cwd=".", input="", prefix=()):
+    if not forking.is_allowed(prefix, env):
+        return run_command(*args, env=env, cwd=cwd, input=input, prefix=prefix)
+    return forking.run(
+        list(map(str, args)), dict(env), Path(cwd).absolute(), prefix, input, PATIENCE
+    )
+
+
+def run_command(*args, prefix=(), **options):
+    """In a new interpreter, never in a fork."""
+    command = [*prefix, sys.executable, "-m", "swapper", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 

@@ -1,0 +1,139 @@
+"""A process that imports swapper once, and then runs `python -m swapper` in forks of itself.
+
+Its input is a socket. Each message there brings four descriptors: a channel, and the command's
+three streams. On the channel it reads the command as a line of JSON, and writes two lines: the
+process id, and later the exit code. It ends with its input.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import runpy
+import signal
+import socket
+import sys
+import threading
+
+# This module draws a node's id as it is imported, so a fork that needs its own imports it again.
+DRAWS_AN_ID = "swapper.cluster.state"
+# This library reads HF_ENDPOINT as it is imported, so a fork would miss its test's hub.
+READS_VARIABLES = "huggingface_hub"
+LIBRARIES = [
+    "anyio._backends._asyncio",
+    "filelock",
+    "httpcore",
+    "tqdm.auto",
+    "uvicorn.lifespan.on",
+    "uvicorn.protocols.http.httptools_impl",
+    "uvicorn.protocols.websockets.auto",
+    "uvloop",
+]
+
+
+def import_all():
+    """Whatever can't be imported is left to the command that needs it, which reports it."""
+    package = importlib.import_module("swapper")
+    own = [module.name for module in pkgutil.walk_packages(package.__path__, "swapper.")]
+    for name in (*LIBRARIES, *own):
+        if name != "swapper.__main__":
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+
+
+def preload():
+    """Returns the names of the modules that know the node's id."""
+    sys.modules["httpx._main"] = None  # as the command does
+    gc.disable()
+    sys.modules[READS_VARIABLES] = None
+    sys.modules[DRAWS_AN_ID] = None
+    import_all()
+    del sys.modules[DRAWS_AN_ID]
+    without_id = set(sys.modules)
+    import_all()
+    del sys.modules[READS_VARIABLES]
+    gc.freeze()
+    gc.enable()
+    return [name for name in sys.modules.keys() - without_id if name.startswith("swapper.")]
+
+
+def forget(modules):
+    for name in sorted(modules, reverse=True):
+        del sys.modules[name]
+        package, _, attribute = name.rpartition(".")
+        vars(sys.modules[package]).pop(attribute, None)
+
+
+def serve():
+    """Returns only in a fork, with the command that it is to run."""
+    channels = {}
+
+    def report_exits(number, frame):
+        for pid in list(channels):
+            has_ended, status = os.waitpid(pid, os.WNOHANG)
+            if has_ended:
+                with channels.pop(pid) as channel, contextlib.suppress(OSError):
+                    channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
+
+    requests = socket.socket(fileno=os.dup(0))
+    while True:
+        signal.signal(signal.SIGCHLD, report_exits)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        descriptors = socket.recv_fds(requests, 1, 4)[1]
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until the fork is noted
+        if not descriptors:
+            os._exit(0)
+        channel = socket.socket(fileno=descriptors.pop(0))
+        with channel.makefile() as lines:
+            command = json.loads(lines.readline())
+        pid = os.fork()
+        if pid == 0:
+            for inherited in (requests, channel, *channels.values()):
+                inherited.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+            for number, descriptor in enumerate(descriptors):
+                os.dup2(descriptor, number)
+                os.close(descriptor)
+            return command
+        channels[pid] = channel
+        channel.sendall(b"%d\n" % pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def run(command):
+    """Returns the exit code."""
+    os.setsid()
+    os.chdir(command["folder"])
+    os.environ.clear()
+    os.environ.update(command["env"])
+    sys.argv[1:] = command["args"]
+    try:
+        runpy.run_module("swapper", run_name="__main__", alter_sys=True)
+    except SystemExit as end:
+        if not isinstance(end.code, str):
+            return end.code or 0
+        print(end.code, file=sys.stderr)
+        return 1
+    return 0
+
+
+def leave(code):
+    """As Python exits, but without taking apart every module, which would copy all their pages."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    knowing_the_id = preload()
+    command = serve()
+    if command["needs_own_id"]:
+        forget(knowing_the_id)
+    leave(run(command))

@@ -44,6 +44,7 @@ def test_each_client_gets_the_address_the_models_and_their_contexts(serve, tmp_p
     swapper = serve(MODELS, apiKeys=["the-key"], key="the-key")
     runs = {client: swapper.cli("connect", client) for client in RECIPES}
     texts, base_url = {client: run.stdout for client, run in runs.items()}, f"{swapper.url}/v1"
+    assert {run.returncode for run in runs.values()} == {0}
     assert not any("the-key" in run.stdout + run.stderr for run in runs.values())
     assert "has a context of 4096, which this client soon fills" in runs["codex"].stderr
     assert swapper.loads() == 0

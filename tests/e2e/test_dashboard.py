@@ -181,7 +181,7 @@ def test_it_shows_each_gpu_and_both_tiers_of_snapshots(serve, visit, gpus):
     swapper = serve(models, budget="auto", env=gpus(12288, 8192), snapshots={"memory": "64MiB"})
     for name in models:
         swapper.chat(name)
-        swapper.http.post(f"/api/models/unload/{name}")
+        swapper.http.post(f"/api/models/unload/{name}").raise_for_status()
     swapper.chat("big")
     swapper.chat("small")
     page = visit(swapper.url)

@@ -212,6 +212,7 @@ def test_long_names_are_whole_and_the_filter_ignores_spaces(serve, visit):
         swapper.chat(name)
     page = visit(swapper.url)
     expect(page.locator("#timeline .name")).to_have_text(names)
+    expect(page.locator("#requests tbody tr")).to_have_count(2)
     for cell in page.locator("#timeline .name, #requests td").all():
         assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
     page.get_by_label("Filter the models").fill(" q8_0 ")

@@ -34,6 +34,29 @@ def commands(page):
     return [line.partition("  #")[0].strip() for line in text.splitlines()]
 
 
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text())
+
+
+def configs(page):
+    """Without those of clients.md, which are other programs'."""
+    return [] if page == "clients.md" else [text for _, text in blocks(page, "yaml")]
+
+
+def arguments(page):
+    """Of each `swapper` command."""
+    found = (re.search(r"(?:^|\| |bin/)swapper ([^>|]*)", command) for command in commands(page))
+    return [shlex.split(match[1]) for match in found if match]
+
+
+def pages_with(find):
+    """Raises if there are few, as `find` has then stopped working."""
+    pages = sorted(filter(find, PAGES))
+    assert len(pages) > 5, f"only {pages} have {find.__name__}"
+    return pages
+
+
 def shell(command, folder, env):
     env = {**os.environ, **env, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = command.replace("curl ", "curl --fail-with-body --noproxy '*' ")
@@ -44,9 +67,9 @@ def shell(command, folder, env):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", pages_with(links))
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    for file, anchor in links(page):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists()
         if anchor:
@@ -54,10 +77,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"clients.md"}))  # which has others' configs
+@pytest.mark.parametrize("page", pages_with(configs))
 def test_configs_are_valid_beside_some_models(page, tmp_path):
     models = {name: llama() for name in ("architect", "editor", "embedder", "reranker")}
-    for _, text in blocks(page, "yaml"):
+    for text in configs(page):
         config = yaml.safe_load(text)
         own = config.get("models", {})
         config["models"] = models | {name: llama() | keys for name, keys in own.items()}
@@ -66,11 +89,10 @@ def test_configs_are_valid_beside_some_models(page, tmp_path):
         assert "doesn't know" not in str(load(path, variables).report.warnings)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", pages_with(arguments))
 def test_commands_have_such_arguments(page):
-    for command in commands(page):
-        if found := re.search(r"(?:^|\| |bin/)swapper ([^>|]*)", command):
-            assert parse(shlex.split(found[1]))
+    for words in arguments(page):
+        assert parse(words).runs
 
 
 def test_commands_that_ask_the_server_work(serve, tmp_path):

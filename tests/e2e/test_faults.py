@@ -66,7 +66,8 @@ def test_a_request_that_a_dying_model_never_answered_is_tried_once_more(serve, t
 
 def test_a_flood_of_output_blocks_nothing_and_is_not_kept(serve):
     swapper = serve({"a": fake("--flood")})
-    with swapper.http.stream("GET", "/logs/stream/a"):  # and never read
+    with swapper.http.stream("GET", "/logs/stream/a") as never_read:
+        assert never_read.status_code == 200
         swapper.chat("a")
         (child,) = swapper.model_processes()
         wait_until(

@@ -152,8 +152,9 @@ def test_a_file_that_a_config_names_is_kept_even_while_its_swapper_is_stopped(se
     assert 'as the model "boxed" in' in newcomer.cli("pull", NAME).stderr
     assert shortcut.read_bytes() == version(0)[Q8]
     assert (snapshots / NEXT / Q8).read_bytes() == version(1)[Q8]
-    state = (newcomer.home / ".local/state").rglob("*.json")
-    assert not any("hush" in path.read_text() for path in state)
+    state = "".join(path.read_text() for path in (newcomer.home / ".local/state").rglob("*.json"))
+    assert shortcut.name in state
+    assert "hush" not in state
 
     (newcomer.home / "swapper.yaml").unlink()
     assert newcomer.cli("models", "remove", NAME, "--yes").returncode == 0

@@ -124,7 +124,7 @@ def test_upstream_reaches_any_route_and_keeps_the_cache(serve):
     tokens = swapper.http.post("/upstream/org/a/tokenize", json={"content": "abc"})
     assert len(tokens.json()["tokens"]) == 4
     body = swapper.body("ignored", prose(1, 300))
-    swapper.http.post("/upstream/org/a/v1/chat/completions", json=body)
+    swapper.http.post("/upstream/org/a/v1/chat/completions", json=body).raise_for_status()
     assert seen(swapper.http.get("/upstream/org/x%2Fy%20z?q=%26"))["path"] == "/x%2Fy%20z?q=%26"
     assert swapper.chat("org/a", prose(1, 300)).evaluated == 1
     redirect = swapper.http.get("/upstream/org/a?x=1", follow_redirects=True).history[0]

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.support.builds import NEW
 from tests.support.servers import MODELS, fake, llama, llama_command
 
 
@@ -50,7 +51,8 @@ def test_an_unload_ends_a_load_that_no_request_needs(serve, threads, gate, asked
     swapper.wait_for("a", state="starting")
     swapper.unload()
     assert swapper.states() == {"a": "stopped"}
-    assert asked_by != "a command" or loading.result().status_code == 410
+    if asked_by == "a command":
+        assert loading.result().status_code == 410
 
 
 def test_a_page_that_is_left_open_loads_nothing(serve):
@@ -70,7 +72,12 @@ def test_a_page_that_is_left_open_loads_nothing(serve):
 
 
 def test_watching_a_model_does_not_hold_it(serve):
-    swapper = serve({"a": llama(), "b": fake()})
+    command = llama_command("tiny-a").replace("llama-server", str(NEW))  # the old has no such route
+    swapper = serve({"a": {"cmd": command}, "b": fake()})
     swapper.chat("a")
-    with swapper.http.stream("GET", "/upstream/a/models/sse"):
+    with swapper.http.stream("GET", "/upstream/a/models/sse") as watching:
+        assert watching.status_code == 200
+        lines = watching.iter_lines()
+        assert next(lines).startswith("data:")
         assert swapper.chat("b").text
+        assert swapper.states() == {"a": "stopped", "b": "ready"}

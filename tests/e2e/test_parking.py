@@ -146,7 +146,7 @@ def test_a_parked_server_ends_as_any_other_does(start, end):
     if end == "unload":
         assert swapper.cli("models", "unload", "--all").stdout == "Every model is unloaded.\n"
     elif end == "pause":
-        swapper.http.post("/api/pause")
+        swapper.http.post("/api/pause").raise_for_status()
     elif end == "reload":
         swapper.write_config(swapper.config | {"models": {"other": OTHER}})
         swapper.http.post("/api/reload").raise_for_status()

@@ -59,7 +59,7 @@ def test_a_change_during_a_load_starts_the_new_command(serve, threads, gate):
     waiting = threads.submit(swapper.chat, "a")
     swapper.wait_for("a", state="starting")
     swapper.write_config({"models": {"a": fake()}})
-    swapper.http.post("/api/reload")
+    swapper.http.post("/api/reload").raise_for_status()
     assert waiting.result().text
 
 

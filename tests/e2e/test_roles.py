@@ -210,6 +210,7 @@ def test_a_reload_ends_the_streams_of_a_key_that_it_changes(serve, afterwards):
         for path in ("/logs/stream", "/api/live", "/models/sse")
     ]
     own, *streams = (swapper.http.send(request, stream=True) for request in requests)
+    assert [stream.status_code for stream in (own, *streams)] == [200] * 4
     url = f"ws{swapper.url[4:]}/upstream/a/ws"
     with connect(url, additional_headers=other, proxy=None) as socket:
         swapper.write_config(swapper.config | {"apiKeys": ["admins-key", *afterwards]})
@@ -223,6 +224,7 @@ def test_a_reload_ends_the_streams_of_a_key_that_it_changes(serve, afterwards):
 def test_the_first_key_ends_the_streams_that_had_none(serve):
     swapper = serve({"a": fake()})
     with swapper.http.stream("GET", "/logs/stream") as stream:
+        assert stream.status_code == 200
         swapper.write_config(swapper.config | {"apiKeys": ["admins-key"]})
         swapper.process.send_signal(signal.SIGHUP)
         assert b"reloaded" not in stream.read()

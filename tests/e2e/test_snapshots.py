@@ -236,7 +236,7 @@ def test_two_swappers_do_not_harm_each_others_files(serve, tmp_path):
     for number in range(3):
         second.chat("a", prose(10 + number, 1000))
         second.chat("b")
-    second.cli("sessions", "forget", "--all")
+    second.cli("sessions", "forget", "--all").check_returncode()
     assert first.chat("a", PROMPT).evaluated == 1
 
 

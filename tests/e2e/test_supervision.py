@@ -92,6 +92,7 @@ def test_sigterm_drains_saves_and_exits_0(serve, threads):
         waiting = threads.submit(swapper.post, "b")
         swapper.wait_for("b", queued=1)
         children = swapper.descendants()
+        assert children
         swapper.process.send_signal(signal.SIGTERM)
         assert waiting.result().json()["error"]["code"] == "shutting_down"
         assert stream.rest()[-2]["timings"]["predicted_n"] == 2500

@@ -45,7 +45,9 @@ def test_a_wrapper_keeps_its_cache_through_swaps_and_restarts(serve, tmp_path, c
         reply = swapper.chat("a", prose(1, 600))
         assert (reply.cache, reply.evaluated, reply.text) == ("restored", 1, answer)
     assert swapper.model("a")["snapshots"] == {"enabled": True, "reason": ""}
-    assert not any(b"k3y" in path.read_bytes() for path in swapper.folder.glob("**/*.json"))
+    stored = list(swapper.folder.glob("**/*.json"))
+    assert stored
+    assert not any(b"k3y" in path.read_bytes() for path in stored)
 
 
 @pytest.mark.parametrize("name", ["llama-server", "renamed"])

@@ -18,7 +18,7 @@ from swapper.config.types import Config, Model
 from swapper.errors import STATUS
 from tests.support.hub import REPOSITORY
 from tests.support.newcomer import archive, engine_script, gguf
-from tests.support.servers import PATIENCE, ROOT, llama
+from tests.support.servers import MODELS, PATIENCE, ROOT, llama
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
 ASKS_THE_SERVER = re.compile(r"curl |swapper (status|logs|models|sessions|pause|resume|config re)")
@@ -108,6 +108,20 @@ def test_commands_that_ask_the_server_work(serve, tmp_path):
     assert len(asked) > 10
     for command in asked:
         shell(command.replace("curl ", "curl -H 'x-api-key: my-key' "), swapper.folder, env)
+
+
+def test_the_other_commands_work_in_a_new_interpreter(serve, newcomer):
+    """Elsewhere they run as forks, which have all of swapper imported."""
+    swapper = newcomer.serve(serve, {"a": llama()})
+    for command, expected in {
+        f"pull {REPOSITORY}:Q8_0": "is ready",
+        f"models remove {REPOSITORY} --yes": REPOSITORY,
+        "models unload --all": "Every model is unloaded",
+        "connect codex": swapper.url,
+        f"config init {MODELS}": "tiny-a.gguf",
+        "config schema": (ROOT / "configs/swapper.schema.json").read_text(),
+    }.items():
+        assert expected in shell(f"swapper {command}", newcomer.home, newcomer.env)
 
 
 def test_getting_started_leads_to_a_cached_turn_after_a_swap(newcomer, serve):

@@ -152,7 +152,7 @@ def test_a_client_that_leaves_in_mid_reply_frees_its_slot(serve):
     with swapper.stream("a", "A prompt that is worth keeping.", max_tokens=8000):
         pass
     assert swapper.chat("a", "A prompt that is worth keeping.").evaluated == 1
-    assert "client_left" in swapper.log
+    swapper.wait_for_log("client_left")
 
 
 def test_smollm2_answers_the_openai_sdk_and_keeps_its_cache_over_a_swap(serve):

@@ -97,8 +97,14 @@ def run(options):
     env = {key: on_host(value, options.v) for key, value in env.items()}
     args = [on_host(word, options.v) for word in options.args]
     argv = [image["program"], "--port", options.p.split(":")[-2], *args]
+    stdin = None
+    if options.d:  # however busy the machine is, the client has left before the server answers
+        stdin, _ = os.pipe()
+        argv = ["/bin/sh", "-c", 'read -r _; exec "$@"', "sh", *argv]
     if (pid := os.fork()) == 0:
-        server = subprocess.Popen(argv, env=env, pass_fds=[lock.fileno()], start_new_session=True)
+        server = subprocess.Popen(
+            argv, env=env, stdin=stdin, pass_fds=[lock.fileno()], start_new_session=True
+        )
         (STATE / name).write_text(str(server.pid))
         os._exit(0)
     os.waitpid(pid, 0)

@@ -26,7 +26,7 @@ def test_a_file_on_disk_gives_an_estimate_and_snapshots(serve, hub, quant, same)
     env = {"MODEL_ENDPOINT": hub.url}
     swapper = serve({"a": {"cmd": COMMAND + quant}}, env=env, budget="8GiB")
     assert swapper.model("a")["memory_source"] == "unknown"
-    swapper.chat("a", prose(1, 600))
+    swapper.chat("a", prose(1, 100))
     swapper.stop()
     swapper.write_config(
         {"models": {"a": {"cmd": f"{COMMAND}{quant} --metrics"}, "b": llama(same)}}
@@ -34,7 +34,7 @@ def test_a_file_on_disk_gives_an_estimate_and_snapshots(serve, hub, quant, same)
     swapper.start()
     ours, local = swapper.model("a"), swapper.model("b")
     assert (ours["memory_source"], ours["memory"]) == ("estimated", local["memory"])
-    assert swapper.chat("a", prose(1, 600)).evaluated == 1
+    assert swapper.chat("a", prose(1, 100)).evaluated == 1
 
 
 def test_a_download_outlasts_the_timeout_only_while_it_advances(serve, hub, threads):

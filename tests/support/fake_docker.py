@@ -98,9 +98,9 @@ def run(options):
     args = [on_host(word, options.v) for word in options.args]
     argv = [image["program"], "--port", options.p.split(":")[-2], *args]
     stdin = None
-    if options.d:  # however busy the machine is, the client has left before the server answers
+    if options.d:  # the server starts once the client has left, and does not share its output
         stdin, _ = os.pipe()
-        argv = ["/bin/sh", "-c", 'read -r _; exec "$@"', "sh", *argv]
+        argv = ["/bin/sh", "-c", 'exec >/dev/null 2>&1; read -r _; exec "$@"', "sh", *argv]
     if (pid := os.fork()) == 0:
         server = subprocess.Popen(
             argv, env=env, stdin=stdin, pass_fds=[lock.fileno()], start_new_session=True

@@ -18,7 +18,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-unit test-old test-podman test-clients test-open-webui soak bench gpu-check lint test-setup clean
+.PHONY: run test test-unit test-old test-podman test-clients test-open-webui soak simulate bench gpu-check lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(RUN_ENV) $(SMALL) $(LARGE)
@@ -49,6 +49,9 @@ test-open-webui: test-setup .local/open-webui/bin/open-webui
 
 soak: test-setup
 	$(PINNED_PATH) python -m tests.support.soak $(ARGS)
+
+simulate: test-setup
+	$(BIN)/python -m tests.simulation.world $(ARGS)
 
 bench: test-setup
 	$(PINNED_PATH) python -m benchmarks $(ARGS)

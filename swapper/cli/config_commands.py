@@ -99,7 +99,8 @@ def init(args: Namespace) -> None:
     from swapper.service.sources import catalog_of
 
     listing = catalog_of(places_of(args), budget_of(args)).read(Config(), Stock())
-    entries, notes = listing.entries, listing.notes
+    entries = listing.entries
+    notes = listing.notes
     found = {entry.model.id: entry.model for entry in entries}
     notes += fit_warnings(Config(models=found, budget=budget_of(args) or "auto"))
     for note in notes:

@@ -93,7 +93,8 @@ def budget_of(args: Namespace) -> "Size | None":
 def source_of(args: Namespace) -> "GuardedSource":
     from swapper.service.guarded_source import GuardedSource
 
-    places, config_dir = places_of(args), getattr(args, "config_dir", None)
+    places = places_of(args)
+    config_dir = getattr(args, "config_dir", None)
     file = _config_of(args) if places or config_dir else find_config(_config_of(args))
     if getattr(args, "as_llama_swap", False) and not (file or places or config_dir):
         raise CommandError("There is no config.yaml here. Name one with -config FILE.")

@@ -73,10 +73,10 @@ def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
     where = source.file or "There is no config, so the models on this machine are served"
     found = [Finding("config", "ok", f"{where}. Models: {len(config.models)}.")]
     for text in (*warnings, *fit_warnings(config)):
-        if not source.file and missing_server() and "llama-server" in text:
+        kind = source.kind_of(text)
+        if kind == "missing program" and not source.file and missing_server():
             continue  # the engine's own finding says so
-        is_harmless = any(words in text for words in ("Skipped ", "has no effect", "no GGUF model"))
-        if is_harmless:
+        if kind == "note":
             found.append(Finding("config", "note", text))
         else:
             found.append(Finding("config", "problem", text, again))

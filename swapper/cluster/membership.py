@@ -17,7 +17,7 @@ from swapper.cluster import state
 from swapper.cluster.ledger_bucket import LedgerBucket
 from swapper.cluster.node_auth import NodeAuth
 from swapper.cluster.reporting import Reporter
-from swapper.cluster.state import BOOT, FORGOTTEN_AFTER, HEARTBEAT, SILENT_AFTER, Member, NodeState
+from swapper.cluster.state import FORGOTTEN_AFTER, HEARTBEAT, SILENT_AFTER, Member, NodeState
 from swapper.config.sections import Cluster
 from swapper.system.clock import Clock
 from swapper.system.hashing import digest
@@ -34,6 +34,7 @@ class Membership:
         self,
         *,
         settings: Cluster,
+        boot: str,
         auth: NodeAuth,
         events: Events,
         clock: Clock,
@@ -42,6 +43,7 @@ class Membership:
     ) -> None:
         self._ledger = ledger
         self._settings = settings
+        self._boot = boot
         self._auth = auth
         self._events = events
         self._clock = clock
@@ -164,10 +166,10 @@ class Membership:
             known.heard_at = now
             known.sent = {}
             return
-        if self.is_connected and heard.boot != BOOT:
+        if self.is_connected and heard.boot != self._boot:
             message = f'Another node is called "{heard.name}" too. Change cluster.name.'
             self._warn_once("name", message)
-        if not self.is_connected and heard.boot == BOOT:
+        if not self.is_connected and heard.boot == self._boot:
             self.is_connected = True
             self._warned.discard("nats")
             self._events.tell(f'Joined the cluster as "{heard.name}".')

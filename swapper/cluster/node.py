@@ -50,6 +50,7 @@ class Node:
         self._ledger = LedgerBucket(settings, self.auth, runtime.events, self.forgetting)
         self.membership = Membership(
             settings=settings,
+            boot=runtime.boot,
             auth=self.auth,
             events=runtime.events,
             clock=runtime.clock,

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from swapper.cache.records import Record
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.cluster.routing import LOAD_SECONDS, REPLY_SECONDS
-from swapper.cluster.state import BOOT, NodeState, Offer
+from swapper.cluster.state import NodeState, Offer
 from swapper.config.sections import Cluster
 from swapper.runtime import Call, ModelView, Runtime
 
@@ -32,7 +32,7 @@ class Reporter:
         return NodeState(
             name=self._settings.name,
             url=self._settings.advertise,
-            boot=BOOT,
+            boot=self._runtime.boot,
             leaving=view.is_closing,
             memory=view.memory(),
             models={name: self.offer(name) for name in self._runtime.config.models},

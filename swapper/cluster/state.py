@@ -1,14 +1,11 @@
 """What a node tells the others about itself."""
 
-import secrets
-
 import msgspec
 from msgspec import Struct
 
 from swapper.telemetry.status import DeviceOnNode
 
 VERSION = 2  # of all that nodes send each other; nodes whose versions differ ignore each other
-BOOT = secrets.token_hex(8)
 HEARTBEAT = 1.0
 SILENT_AFTER = 4.0
 FORGOTTEN_AFTER = 60.0

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import secrets
 import socket
 from collections.abc import AsyncIterator
 
@@ -38,6 +39,7 @@ RAM_INTERVAL = 1
 
 class Runtime:
     def __init__(self, config: Config, machine: Machine, events: Events, tasks: TaskGroup) -> None:
+        self.boot = secrets.token_hex(8)  # tells this run of swapper from all others
         self.machine = machine
         self.clock = machine.clock
         self.events = events

@@ -200,3 +200,11 @@ def test_a_script_that_leaves_its_server_in_the_background_is_told_so(serve):
     message = swapper.post("a").json()["error"]["message"]
     assert "exited with code 0 while loading. A command must keep running" in message
     assert "end the script with `wait`" in message
+
+
+def test_a_script_that_ends_after_its_server_has_answered_is_told_so_too(serve, gate):
+    wait = f"until [ -e {gate} ]; do sleep 0.05; done"
+    swapper = serve({"a": {"cmd": f"sh -c '{fake()['cmd']} & {wait}'"}})
+    swapper.chat("a")
+    gate.touch()
+    swapper.wait_for_log("exited with code 0 while serving. A command must keep running")

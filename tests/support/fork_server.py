@@ -18,8 +18,6 @@ import socket
 import sys
 import threading
 
-# This module draws a node's id as it is imported, so a fork that needs its own imports it again.
-DRAWS_AN_ID = "swapper.cluster.state"
 # This library reads HF_ENDPOINT as it is imported, so a fork would miss its test's hub.
 READS_VARIABLES = "huggingface_hub"
 LIBRARIES = [
@@ -45,26 +43,13 @@ def import_all():
 
 
 def preload():
-    """Returns the names of the modules that know the node's id."""
     sys.modules["httpx._main"] = None  # as the command does
     gc.disable()
     sys.modules[READS_VARIABLES] = None
-    sys.modules[DRAWS_AN_ID] = None
-    import_all()
-    del sys.modules[DRAWS_AN_ID]
-    without_id = set(sys.modules)
     import_all()
     del sys.modules[READS_VARIABLES]
     gc.freeze()
     gc.enable()
-    return [name for name in sys.modules.keys() - without_id if name.startswith("swapper.")]
-
-
-def forget(modules):
-    for name in sorted(modules, reverse=True):
-        del sys.modules[name]
-        package, _, attribute = name.rpartition(".")
-        vars(sys.modules[package]).pop(attribute, None)
 
 
 def serve():
@@ -132,8 +117,5 @@ def leave(code):
 
 
 if __name__ == "__main__":
-    knowing_the_id = preload()
-    command = serve()
-    if command["needs_own_id"]:
-        forget(knowing_the_id)
-    leave(run(command))
+    preload()
+    leave(run(serve()))

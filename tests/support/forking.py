@@ -54,8 +54,7 @@ def _server(prefix, pythonpath):
 class Forked:
     """As much of `subprocess.Popen` as the tests use. All of its streams are pipes."""
 
-    def __init__(self, args, env, folder, prefix=(), *, joins_output=True, needs_own_id=False):
-        """Without `needs_own_id`, nodes and dashboards can't tell it from the other forks."""
+    def __init__(self, args, env, folder, prefix=(), *, joins_output=True):
         self.args = args
         self.returncode = None
         input_end, self.stdin = _pipe()
@@ -66,7 +65,7 @@ class Forked:
             requests, _ = _server(tuple(prefix), env.get("PYTHONPATH", ""))
             ends = [end.fileno() for end in (channel_end, input_end, output_end, error_end)]
             socket.send_fds(requests, [b"!"], ends)
-        command = {"args": args, "env": env, "folder": folder, "needs_own_id": needs_own_id}
+        command = {"args": args, "env": env, "folder": folder}
         with channel:
             channel.sendall(json.dumps(command, default=os.fspath).encode() + b"\n")
             answers = channel.makefile()

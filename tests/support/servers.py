@@ -274,10 +274,7 @@ class Swapper(Server):
 
     def _spawn(self, args):
         if forking.is_allowed(self.prefix, self.env):
-            is_told_apart = bool(self._earlier_logs or self.config.get("cluster"))
-            fork = forking.Forked(
-                args, self.env, self.folder, self.prefix, needs_own_id=is_told_apart
-            )
+            fork = forking.Forked(args, self.env, self.folder, self.prefix)
             fork.stdin.close()
             return fork
         return subprocess.Popen(

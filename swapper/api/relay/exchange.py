@@ -33,6 +33,7 @@ _HOP_BY_HOP = frozenset(
 )
 _NOT_SENT_UP = _HOP_BY_HOP | {b"host", b"expect", b"accept-encoding", b"content-type"}
 _NOT_SENT_DOWN = _HOP_BY_HOP | {b"server", b"date", CODE_HEADER.encode()}
+_UNBUFFERED = (b"x-accel-buffering", b"no")  # or nginx would hold a stream back
 _SAFE_IN_QUERY = "%&=+/:;,?@!$'()*[]"
 _LONGEST_HEADER = 8000  # that llama-server takes
 _LONGEST_READ_REPLY = 8 << 20
@@ -209,7 +210,8 @@ class Exchange:
         is_short = length and int(length) < _LONGEST_READ_REPLY and self._outbound.method != "HEAD"
         is_read_whole = self._target.is_known or self._down.started or response.is_error
         if kind.startswith(sse.CONTENT_TYPE):
-            await self._relay_events(response, [*headers, (b"x-accel-buffering", b"no")])
+            headers = [header for header in headers if header[0] != _UNBUFFERED[0]]
+            await self._relay_events(response, [*headers, _UNBUFFERED])
         elif self.reply.is_translated or (is_short and is_read_whole):
             await self._read_whole(response, headers)
         elif self._may_show_paths(response):

@@ -17,7 +17,6 @@ from swapper.api.dialects.base import Json
 from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.routes.live_feed import live_response
 from swapper.api.routes.passthrough import pass_by_query
-from swapper.cluster.state import BOOT
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
 from swapper.service.callers import Caller, reason_for_user
@@ -56,7 +55,7 @@ class Seen(NamedTuple):
 
     requests: int = 0
     until: float = 0.0
-    boot: str = BOOT
+    boot: str = ""
 
 
 async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, Seen]:
@@ -74,7 +73,7 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
     requests = activity.requests(caller.only_owner, max(0, count - seen.requests))
     requests = [caller.sees_request(record) for record in requests]
     update = {"status": context.status(caller), "requests": requests, "changes": changes}
-    return update, Seen(count, context.runtime.clock.wall())
+    return update, Seen(count, context.runtime.clock.wall(), context.runtime.boot)
 
 
 @open_to("user")
@@ -85,7 +84,8 @@ async def poll(request: Request) -> Response:
         seen = msgspec.json.decode(request.query_params.get("after", "[]"), type=Seen)
     except ValueError:
         raise Refusal("invalid_request", "Give the last reply's `next` as `after`.") from None
-    if is_first := seen.boot != BOOT or not seen.until:
+    is_first = seen.boot != context.runtime.boot or not seen.until
+    if is_first:
         await context.reloader.look_for_models(max_age=2)
     update, seen = await _update(context, caller_of(request), Seen() if is_first else seen)
     return json_response(

@@ -20,6 +20,7 @@ from swapper.telemetry.log import Tail
 SHORT_GRACE = 0.2  # llama-server ignores SIGTERM while it works for a client that has left
 SLOW_STOP = 120  # seconds for a server that no signal reaches; it holds its memory meanwhile
 SHORTEST_SECRET = 16  # a shorter key of the command's own could be an ordinary word
+LAST_OUTPUT = 12000  # characters; a debugger can print thousands after the line of an abort
 
 
 class CannotStart(Exception):
@@ -96,7 +97,7 @@ class Child:
     def explain(self) -> str:
         """The likeliest cause of its failure, in words. Once it has loaded, its last ones count."""
         output = self._output.text()
-        return self._engine.explain(output if self._readiness else output[-2000:])
+        return self._engine.explain(output if self._readiness else output[-LAST_OUTPUT:])
 
     def diagnose(self) -> failures.Cause | None:
         return self._start.diagnose(self._output.text(), self.exit_code)

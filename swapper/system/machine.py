@@ -14,7 +14,7 @@ import httpx
 
 from swapper.system import ports, transport
 from swapper.system.clock import Clock
-from swapper.system.process import Child, Command, Watchdog
+from swapper.system.process import Command, ProcessGroup, Watchdog
 
 
 class Process(Protocol):
@@ -96,7 +96,7 @@ class ThisMachine(Machine):
             yield cls(watchdog)
 
     async def spawn(self, command: Command) -> Process:
-        return await Child.spawn(command, self._watchdog)
+        return await ProcessGroup.spawn(command, self._watchdog)
 
     def remove_at_exit(self, folder: Path) -> None:
         self._watchdog.watch_folder(folder)

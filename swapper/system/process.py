@@ -1,4 +1,4 @@
-"""Child processes: each in its own group, stopped with escalation, and never orphaned."""
+"""ProcessGroup processes: each in its own group, stopped with escalation, and never orphaned."""
 
 import contextlib
 import json
@@ -96,7 +96,7 @@ class Watchdog:
             self._process.stdin.flush()
 
 
-class Child:
+class ProcessGroup:
     def __init__(self, process: Process, command: Command, guard: Watchdog) -> None:
         self._process = process
         self._command = command
@@ -106,7 +106,7 @@ class Child:
         guard.watch(self.pid, self._stop_argv or command.kill_argv, command)
 
     @classmethod
-    async def spawn(cls, command: Command, guard: Watchdog) -> "Child":
+    async def spawn(cls, command: Command, guard: Watchdog) -> "ProcessGroup":
         """Raises OSError if the program can't be run."""
         env = {**os.environ, **command.env}
         for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"):  # systemd's, for swapper
@@ -186,7 +186,7 @@ class Child:
         if not argv:
             return False
         try:
-            helper = await Child.spawn(Command(argv, self._command.env), self._guard)
+            helper = await ProcessGroup.spawn(Command(argv, self._command.env), self._guard)
         except OSError:
             return False
         try:

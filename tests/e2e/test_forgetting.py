@@ -52,7 +52,7 @@ def test_its_snapshot_is_not_restored_while_another_model_holds_that_up(serve, t
     (server,) = set(swapper.model_processes()) - {first}
     server.suspend()  # so that emptying its slot hangs
     forgetting = threads.submit(swapper.http.delete, "/api/sessions")
-    wait_until(lambda: len(swapper.http.get("/api/sessions").json()["sessions"]) == 1)
+    wait_until(lambda: swapper.http.get("/api/sessions").json()["sessions"] == [])
     reply = swapper.chat("a", SECRET)
     server.resume()
     assert (reply.cache, forgetting.result().json()) == ("miss", {"forgotten": 3})

@@ -31,10 +31,8 @@ def test_a_seed_replays_every_step_in_another_process():
     assert simulate(seed=8, requests=20).trace[:20] != trace[:20]
 
 
-def stop_without_draining(model, *_, **__):
-    if model.process:
-        model.process.life.abandon(may_miss_a_signal=False)
-    return False
+async def interrupt_replies(commands, name=None):
+    commands.hurry()
 
 
 async def do_nothing(*_):
@@ -43,7 +41,7 @@ async def do_nothing(*_):
 
 # The promise that must be found broken, what is replaced in swapper, and with what.
 BREAKS = {
-    "Nothing is cut": ("runtime.models.managed.ManagedModel.reconfigure", stop_without_draining),
+    "Nothing is cut": ("runtime.commands.Commands.unload", interrupt_replies),
     "The budget holds": ("scheduling.eviction.fits_beside", lambda *_: True),
     "Keys share nothing": ("cache.slots.state.Slot.may_hold_other_than", lambda *_: False),
     "Nothing is evaluated twice": ("cache.server_cache.ServerCache.save_before_stop", do_nothing),
@@ -62,4 +60,4 @@ def test_a_broken_rule_is_noticed(monkeypatch, promise):
     name, replacement = BREAKS[promise]
     monkeypatch.setattr(f"swapper.{name}", replacement)
     with pytest.raises(Broken, match=f"^{promise}: "):
-        simulate(seed=1, requests=1000)
+        simulate(seed=1, requests=1000, faults={"unload": 1, "pause": 1}, fault_interval=8)

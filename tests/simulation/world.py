@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import anyio
@@ -31,7 +32,8 @@ USERS = ("ann", "bob", "kids")
 CLIENTS = 12
 SHOWN_STEPS = 40
 STARVED = 1800  # seconds after which a request has waited for ever
-FAULT_INTERVAL = 25  # seconds, on average
+FAULT_INTERVAL = 20  # seconds, on average
+FAULTS = {"crash": 4, "freeze": 1, "reload": 4, "unload": 2, "pause": 1, "restart": 1}
 
 
 def command(name, weights, flags=""):
@@ -40,12 +42,21 @@ def command(name, weights, flags=""):
     return f"{NEW} --port ${{PORT}} -m {MODELS}/{weights}.gguf --alias {name} {size} {flags}"
 
 
+def dealt(counts, rng):
+    """Endless shuffled rounds, so that even a short run has every kind."""
+    deck = list(Counter(counts).elements())
+    while True:
+        yield from rng.sample(deck, len(deck))
+
+
 class World:
-    def __init__(self, folder, seed, requests):
+    def __init__(self, folder, seed, requests, faults, fault_interval):
         self.log = []
         self._folder = folder
         self._seed = seed
         self._rng = random.Random(f"{seed} faults")
+        self._faults = dealt(faults, random.Random(f"{seed} deck"))
+        self._fault_interval = fault_interval
         self._numbers = iter(range(requests))
         self._weights = dict(zip(SIZES, itertools.cycle(WEIGHTS), strict=False))
         self._reloaded_weights = dict(self._weights)  # they differ only during a reload
@@ -165,22 +176,14 @@ class World:
 
     async def _cause_faults(self):
         """Until it is time for a restart."""
-        faults = {
-            self._crash: 4,
-            self._freeze: 1,
-            self._reload: 4,
-            self._unload: 2,
-            self._pause: 1,
-            None: 1,
-        }
         while True:
-            with anyio.move_on_after(self._rng.expovariate(1 / FAULT_INTERVAL)):
+            with anyio.move_on_after(self._rng.expovariate(1 / self._fault_interval)):
                 await self._is_over.wait()
                 return
-            (fault,) = self._rng.choices(list(faults), list(faults.values()))
-            if fault is None:
+            fault = next(self._faults)
+            if fault == "restart":
                 return
-            await fault()
+            await getattr(self, f"_{fault}")()
 
     async def _crash(self):
         if processes := self._machine.processes():
@@ -223,10 +226,10 @@ class World:
         self.promises.expect(reply.status == 200, "A command works", f"{path} gave {reply.body}")
 
 
-def simulate(seed, requests):
+def simulate(seed, requests, faults=FAULTS, fault_interval=FAULT_INTERVAL):
     """Returns the promises, with their trace and their counts. Raises Broken."""
     with tempfile.TemporaryDirectory(prefix="swapper-simulation-", dir="/dev/shm") as folder:
-        world = World(Path(folder), seed, requests)
+        world = World(Path(folder), seed, requests, faults, fault_interval)
         world.run()
     return world.promises
 

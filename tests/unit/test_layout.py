@@ -10,10 +10,13 @@ from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama import flags
 from swapper.engines.llama.command import output
 from swapper.runtime.calls import Progress, Result
+from swapper.runtime.models.history import History
 from tests.support.servers import ROOT
 
 SOURCE = ROOT / "swapper"
 TREES = {str(p.relative_to(SOURCE)): ast.parse(p.read_text()) for p in SOURCE.rglob("*.py")}
+CLOCKS = r"time\.(time|monotonic|perf_counter)(_ns)?|(datetime\.)+(now|today)"
+IMPURE = r"\b(time|datetime|os|random|secrets|anyio|asyncio|httpx|psutil|clock|machine|storage)\b"
 
 
 def writers(holder, kind):
@@ -31,6 +34,56 @@ def writers(holder, kind):
 def test_each_part_of_a_requests_record_has_one_writer():
     assert writers("progress", Progress) == {"runtime/requests/leases.py"}
     assert writers("result", Result) == {"api/relay/downstream.py", "api/relay/sockets.py"}
+
+
+def test_only_its_owner_writes_a_models_history():
+    assert writers("history", History) == {"runtime/models/managed.py"}
+
+
+def callers(pattern):
+    """The files, apart from the command line's, that call a function whose name matches."""
+    return {
+        path
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and re.fullmatch(pattern, ast.unparse(node.func))
+        if not path.startswith("cli/")
+    }
+
+
+def outside_system(paths):
+    return {path for path in paths if not path.startswith("system/")}
+
+
+def test_the_clock_is_read_through_the_machine():
+    files_times = {"engines/llama/command/launching.py", "memory/learned.py"}
+    assert outside_system(callers(CLOCKS)) == {*files_times, "api/dialects/ollama.py"}
+
+
+def test_servers_are_started_through_the_machine():
+    assert outside_system(callers(r"ProcessGroup\.spawn")) == set()
+    assert callers(r".*machine\.spawn") == {"runtime/models/child.py", "runtime/chat_page.py"}
+    assert (
+        outside_system(callers(r"subprocess\.Popen|anyio\.open_process|os\.(spawn|exec).*"))
+        == set()
+    )
+    short_questions = outside_system(callers(r"subprocess\.\w+|anyio\.run_process"))
+    assert {path.partition("/")[0] for path in short_questions} == {"engines"}
+
+
+def test_requests_are_sent_through_the_machine():
+    assert callers(r"transport\.send") == {"system/machine.py"}
+    assert callers(r"httpx\.(Client|AsyncClient|get|post|stream|request)") == {"system/download.py"}
+
+
+def test_the_schedulers_do_no_io_and_read_no_clock():
+    pure = [path for path in TREES if path.startswith(("scheduling/", "cache/slots/"))]
+    assert "cache/slots/scheduler.py" in pure
+    for path in [*pure, "cluster/routing.py"]:
+        nodes = list(ast.walk(TREES[path]))
+        imported = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+        assert [line for line in imported if re.search(IMPURE, line)] == [], path
+        assert not any(isinstance(node, ast.AsyncFunctionDef) for node in nodes), path
 
 
 COMMON = {"--port", "-n"}  # which other programs have too
@@ -69,6 +122,14 @@ def test_only_the_engine_names_what_is_llama_servers(pattern):
     }
     assert naming
     assert [path for path in naming if not path.startswith("engines/")] == []
+
+
+def test_each_class_on_the_architecture_page_is_where_it_says():
+    page = (ROOT / "docs/architecture.md").read_text()
+    places = re.findall(r"`([A-Z][a-z]\w+)` (?:in|from) `([\w/]+\.py)`", page)
+    assert len(places) > 8
+    for name, path in places:
+        assert re.search(rf"^(class {name}\b|{name} =)", (SOURCE / path).read_text(), re.MULTILINE)
 
 
 def test_the_architecture_page_names_every_folder_and_only_what_exists():

@@ -115,7 +115,9 @@ def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unrepor
     settings = Cluster(name="entry", nats="nats://127.0.0.1", advertise="", secret="x" * 16)
     view, sessions = SimpleNamespace(calls=calls), SimpleNamespace(withhold=lambda covers: None)
     entry = Node(
-        SimpleNamespace(view=view, sessions=sessions, clock=Clock(), events=Events(Clock())),
+        SimpleNamespace(
+            view=view, sessions=sessions, clock=Clock(), events=Events(Clock()), boot=""
+        ),
         settings,
     )
     state = NodeState("far", "", models={"a": Offer(open=reported)})

@@ -12,6 +12,7 @@ import anyio
 from swapper.cache.conversations import Conversation, Usage
 from swapper.cache.server_cache import SlotAsk, SlotGrant
 from swapper.config.types import Config
+from swapper.engines.capabilities import Fields
 from swapper.errors import Refusal
 from swapper.system import descriptors
 from swapper.system.clock import Clock
@@ -35,6 +36,7 @@ class Progress:
     waited_for: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     slot_ask: SlotAsk | None = None
     grant: SlotGrant | None = None
+    salt: Fields = field(default_factory=dict)  # for a server whose cache swapper can't manage
     no_reuse_reason: str = ""
     is_forgotten: bool = False  # nothing of it may be kept
 

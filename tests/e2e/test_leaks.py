@@ -94,13 +94,16 @@ def test_a_transcription_shares_no_slot_with_another_key(serve, tmp_path, thread
 
 
 def test_each_key_has_its_own_part_of_vllms_cache(serve):
-    swapper = serve({"a": fake("--as vllm"), "other": fake()}, **KEYS)
+    hidden = fake(env=["OWNED_BY=sglang"])  # as in its own list of models
+    swapper = serve({"a": fake("--as vllm"), "other": fake(), "hidden": hidden}, **KEYS)
 
     def salt(model, headers, **fields):
         return swapper.chat(model, headers=headers, **fields).json["seen"]["body"].get("cache_salt")
 
     assert salt("a", ANN) == salt("a", ANN) != salt("a", BOB, cache_salt=salt("a", ANN))
     assert salt("other", ANN) is None
+    assert None not in (salt("hidden", ANN), salt("hidden", BOB))
+    assert salt("hidden", ANN) != salt("hidden", BOB)
 
 
 def test_a_server_with_more_models_gives_a_key_only_the_one_that_it_may_use(serve):

@@ -108,6 +108,8 @@ class Handler(fake_http.Handler):
             self.echo_websocket()
         elif self.path == "/health":
             self.answer({"status": "ok"})
+        elif self.path == "/v1/models" and (owner := os.environ.get("OWNED_BY")):
+            self.answer({"object": "list", "data": [{"id": "a", "owned_by": owner}]})
         elif self.path == "/props" and options.slots:
             settings = {"n_ctx": 4096}
             self.answer({"total_slots": options.slots, "default_generation_settings": settings})

@@ -16,6 +16,7 @@ from swapper.engines.base import Server, Start
 from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess
 from swapper.engines.parking import parking_for
+from swapper.engines.salting import Salting
 from swapper.runtime.models.child import CannotStart, Child
 from swapper.runtime.models.handshake import Handshake
 from swapper.runtime.models.health import patience_for_calls, wait_until_hung
@@ -42,6 +43,7 @@ class Loaded:
     cache: ServerCache | None  # None for a server without slots
     measurer: Measurer
     parker: Parker | None
+    salting: Salting
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,7 @@ class Process:
             cache=cache,
             measurer=Measurer(self._engine, server, accountant, self._report, load_seconds),
             parker=Parker(parking, server, services) if parking else None,
+            salting=Salting(model, server),
         )
 
     async def _connect(self, child: Child, start: Start, jobs: Jobs) -> tuple[Server, Handshake]:

@@ -12,7 +12,6 @@ from swapper.cache.server_cache import ServerGone
 from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
-from swapper.engines.salting import salt_fields
 from swapper.engines.settings import Setting
 from swapper.errors import Refusal, not_loaded, unknown
 from swapper.runtime.calls import Call, OpenCalls
@@ -188,6 +187,7 @@ class Requests:
         progress.phase = "queued"
         progress.granted_at = None
         progress.grant = None
+        progress.salt = {}
         queued_at = self._clock.now()
         configured = self._services.config.models
         if call.model not in configured:  # a reload has just taken it
@@ -230,6 +230,8 @@ class Requests:
             progress.phase = "slot"
             progress.grant = await loaded.cache.acquire(progress.slot_ask)
             progress.restore_seconds += progress.grant.seconds
+        elif call.conversation and not (found or call.conversation.takes_any_slot):
+            progress.salt = await loaded.salting.fields_for(call.owner)
         return loaded
 
     def _begin(
@@ -248,13 +250,11 @@ class Requests:
             fields = server.request_fields(grant.slot_to_name, grant.lora, use_cache=use_cache)
         else:
             fields = server.request_fields(None, (), use_cache=use_cache)
-        if call.conversation and not (server.capabilities or call.conversation.takes_any_slot):
-            fields = {**fields, **salt_fields(process.model, call.owner)}
         return Lease(
             model=process.model,
             server=server,
             call=call,
-            body_fields=fields,
+            body_fields={**fields, **progress.salt},
             must_pin=progress.slot is not None or not use_cache,
             runs_alone=alone,
             outcome=outcome,

@@ -19,6 +19,8 @@ _DESCRIBING_NAME = re.compile(
     re.I,
 )
 _SECRET_FLAG = re.compile(r"--api[-_]key|--hf[-_]token|-hft|--token|--password")
+# A variable that is passed on or removed, so that the next word is not its value.
+_ONLY_A_NAME = re.compile(r"(?<!\S)(-[eu]|--env|--unset|unset|export) [A-Z0-9_]+(?!\S)")
 
 _SWITCH = re.compile(
     r"true|false|none|null|never|always|auto|default|(en|dis)abled?|required|optional", re.I
@@ -37,7 +39,7 @@ def find_secrets(config: Config, environ: Mapping[str, str]) -> frozenset[str]:
     variables = list(environ.items())
     for model in config.models.values():
         variables += model.env
-        words = [part for word in model.cmd for part in re.split(r"[\s=]+", word)]
+        words = re.split(r"[\s=]+", _ONLY_A_NAME.sub("", " ".join(model.cmd)))
         for name, quoted in pairwise(words):
             value = quoted.strip("'\"")
             if _SECRET_FLAG.fullmatch(name) or (name.isupper() and _holds_secret(name, value)):

@@ -12,15 +12,17 @@ LONGEST_SCRIPT = 65536
 _ELSEWHERE = re.compile(r"\b(docker|podman|nerdctl|kubectl|toolbox|distrobox)\b(?![-_./])")
 _CONTAINER_ENGINE = re.compile(r"(?:/[^\s'\"]*/)?\b(?:docker|podman|nerdctl)\b(?![-_./])")
 _COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
+# What is only printed, and neither runs a command nor goes to a file or a pipe.
+_MESSAGE = re.compile(r"\b(echo|printf) ([^\n;&|`>$]|\$(?!\())*(?=$|[;&]|>&2)", re.MULTILINE)
 
 
 def text_of(model: Model) -> str:
-    """The command, and then the scripts that it runs, less their comments."""
+    """The command, and then the scripts that it runs, less their comments and messages."""
     program = shutil.which(model.cmd[0], path=dict(model.env).get("PATH")) if model.cmd else None
     arguments = (shell_script(model.cmd) or "").split() or model.cmd[1:]
     named = [word for word in arguments if word.endswith((".sh", ".bash"))]
     scripts = [_read(name) for name in (program, *named) if name]
-    return "\n".join([" ".join(model.cmd), *scripts])
+    return _MESSAGE.sub("", "\n".join([" ".join(model.cmd), *scripts]))
 
 
 def _read(name: str) -> str:

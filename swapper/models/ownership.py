@@ -14,7 +14,17 @@ from swapper.models import quants
 from swapper.models.mentions import Mention
 from swapper.models.pulled import Pulled
 
-NAMES_IT = "names it"  # the end of each reason that a config gives
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a file is kept."""
+
+    text: str
+    is_a_configs: bool = False  # then the user can lift it there
+
+    @classmethod
+    def named_in(cls, mention: Mention) -> "Reason":
+        return cls(f"{mention.by} names it", is_a_configs=True)
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Contents:
 @dataclass(frozen=True)
 class Verdict:
     doomed: list[str]
-    kept: dict[str, str]  # with the reason
+    kept: dict[str, Reason]
 
 
 def is_link(path: str) -> bool:
@@ -71,26 +81,29 @@ def judge(
     kept = {}
     links = [path for path in unwanted if is_link(path)]
     for link in links:
-        reason = _why_pinned(link, contents) or _why_named(link, mentions)
-        if not reason and commit and commit_of(link) != commit:
-            reason = _why_fetched_whole(commit_of(link), made, contents)
-        if reason:
-            kept[link] = reason
+        cause = _why_pinned(link, contents)
+        mention = _mention_of(link, mentions)
+        if not (cause or mention) and commit and commit_of(link) != commit:
+            cause = _why_fetched_whole(commit_of(link), made, contents)
+        if cause:
+            kept[link] = Reason(cause)
+        elif mention:
+            kept[link] = Reason.named_in(mention)
 
     staying = [p for p in contents.times if is_link(p) and (p in kept or p not in unwanted)]
     with_a_model = {commit_of(link) for link in staying if is_weights(link)}
     for link in links:
         if quants.is_projector(link) and commit_of(link) in with_a_model and link not in kept:
-            kept[link] = "another model of its revision needs it"
+            kept[link] = Reason("another model of its revision needs it")
             staying.append(link)
 
     for blob in (path for path in unwanted if not is_link(path)):
         users = [link for link in staying if contents.blobs.get(link) == blob]
         naming = [m for m in mentions if any(path.endswith(blob) for path in m.paths)]
         if users:
-            kept[blob] = kept.get(users[0], "another program has fetched it too")
+            kept[blob] = kept.get(users[0], Reason("another program has fetched it too"))
         elif naming:
-            kept[blob] = f"{naming[0].by} {NAMES_IT}"
+            kept[blob] = Reason.named_in(naming[0])
     doomed = [path for path in unwanted if path not in kept]
     return Verdict(sorted(doomed, reverse=True), kept)  # links first, so that none ever dangles
 
@@ -102,14 +115,14 @@ def _why_pinned(link: str, contents: Contents) -> str:
     return ""
 
 
-def _why_named(link: str, mentions: Sequence[Mention]) -> str:
+def _mention_of(link: str, mentions: Sequence[Mention]) -> Mention | None:
     """A container's command names the revision in a mount, and the file elsewhere."""
     first_part = shards(Path(link))[0].name
     for mention in mentions:
         has_revision = any(f"snapshots/{commit_of(link)}" in path for path in mention.paths)
         if has_revision and any(Path(path).name == first_part for path in mention.paths):
-            return f"{mention.by} {NAMES_IT}"
-    return ""
+            return mention
+    return None
 
 
 def _why_fetched_whole(commit: str, made: Collection[str], contents: Contents) -> str:

@@ -28,7 +28,8 @@ class _Clearance:
         """One for each file that stays. A blob goes by the name of its link, if that stays too."""
         kept = self.verdict.kept
         linked = {self.contents.blobs.get(path) for path in kept}
-        return [f"Kept {repository.folder / p}, as {kept[p]}." for p in kept if p not in linked]
+        named = (path for path in kept if path not in linked)
+        return [f"Kept {repository.folder / path}, as {kept[path].text}." for path in named]
 
 
 def _clearance(record: Pulled, wanted: Sequence[str], mentions: Sequence[Mention]) -> _Clearance:
@@ -97,9 +98,9 @@ def _whole(record: Pulled, mentions: Sequence[Mention]) -> _Clearance:
         reason = kept.get(link) or kept.get(clearance.contents.blobs.get(link, ""))
         if is_present and reason:
             fix = "Use `hf cache rm` to delete it all the same"
-            if reason.endswith(ownership.NAMES_IT):
+            if reason.is_a_configs:
                 fix = "Change that and have that swapper read it again, or use `hf cache rm`"
-            raise CommandError(f"{record.name} was kept, as {reason}. {fix}.")
+            raise CommandError(f"{record.name} was kept, as {reason.text}. {fix}.")
     return clearance
 
 

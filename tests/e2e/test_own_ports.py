@@ -4,7 +4,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.builds import script
+from tests.support.builds import IS_OLD, script
 from tests.support.servers import fake, llama, llama_command, wait_until
 
 PLAIN = llama_command("tiny-a")
@@ -64,7 +64,9 @@ def test_a_commands_own_key_is_never_replaced(serve, tmp_path):
     swapper = serve(models)
     for name in models:
         assert swapper.post(name).status_code == 401, name
-        assert swapper.chat(name, headers=OWN).slot == "0"
+        is_unpinned = IS_OLD and name.startswith("hidden")  # as it has no snapshots
+        reply = swapper.chat(name, headers=OWN)
+        assert (reply.cache, reply.slot) == ("miss", None if is_unpinned else "0")
         assert (directly(swapper, "/props"), directly(swapper, "/props", OWN)) == (401, 200)
 
     swapper.write_config({"models": models, "apiKeys": ["alice"]})

@@ -3,6 +3,7 @@
 RANDOM_USE_SEEDS=20 runs more of them.
 """
 
+import itertools
 import os
 import random
 import re
@@ -25,6 +26,20 @@ SEEDS = range(int(os.environ.get("RANDOM_USE_SEEDS", "1")))
 WEIGHTS = {"go on": 8, "edit": 4, "edit earlier": 1, "regenerate": 3, "new chat": 2, "title": 2}
 WEIGHTS |= {"swap": 4, "restart": 1}
 LENGTH = 30
+ALL_SET_UPS = [
+    *itertools.product(
+        ["tiny-a", "tiny-hybrid", "tiny-windowed"], ["-np 1", ""], ["direct", "wrapped"]
+    )
+]
+# Any two choices meet in one of these.
+PAIRS = [
+    ("tiny-a", "-np 1", "direct"),
+    ("tiny-a", "", "wrapped"),
+    ("tiny-hybrid", "-np 1", "wrapped"),
+    ("tiny-hybrid", "", "direct"),
+    ("tiny-windowed", "-np 1", "direct"),
+    ("tiny-windowed", "", "wrapped"),
+]
 
 
 def use(swapper, seed):
@@ -51,9 +66,7 @@ def use(swapper, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("start", ["direct", "wrapped"])
-@pytest.mark.parametrize("slots", ["-np 1", ""], ids=["one slot", "default slots"])
-@pytest.mark.parametrize("name", ["tiny-a", "tiny-hybrid", "tiny-windowed"])
+@pytest.mark.parametrize(("name", "slots", "start"), ALL_SET_UPS if len(SEEDS) > 1 else PAIRS)
 def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, seed):
     flags, seed = f"-c 4096 {slots} {SEES_MESSAGES}", f"{name} {slots} {start} {seed}"
     command = llama_command(name, flags)

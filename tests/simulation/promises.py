@@ -9,11 +9,22 @@ from tests.simulation.llama import answer_to, prompt_of, tokens_of
 from tests.simulation.machine import MachineWatcher
 
 TIME_TO_NOTICE = 60  # seconds within which swapper has seen that a server has crashed or frozen
+TIME_TO_STOP = 3  # with a load before it, which a client that has left may have caused
 SAME_MOMENT = 0.01  # requests that arrive within this many seconds have no order
 
 
 class Broken(AssertionError):
     """Its text begins with the name of the promise."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the config asks for."""
+
+    sizes: dict  # by model
+    ttls: dict
+    budget: int
+    disk: int
 
 
 @dataclass
@@ -61,19 +72,19 @@ def bytes_in(folder):
 class Promises(MachineWatcher):
     """It is told of every step, and keeps the first promise that one of them has broken."""
 
-    def __init__(self, clock, sizes, budget, ram_folder):
+    def __init__(self, clock, limits, ram_folder):
         self.broken = None
         self.trace = []
         self.counts = Counter()
         self.runtime = None  # while swapper runs
         self._clock = clock
-        self._sizes = sizes
-        self._budget = budget
+        self._limits = limits
         self._ram_folder = ram_folder
         self._processes = {}
         self._requests = {}
         self._harmed_at = {}  # by model: its last crash or freeze
-        self._changed_at = {}  # by model: when it was last given other weights
+        self._changed_at = {}  # by model: when its snapshots last became useless
+        self._wanted_at = {}  # by model: when a request for it was last open
         self._upset_at = 0  # the last crash, freeze or command of any kind
         self._refusing_until = {"paused": 0, "shutting_down": 0}
 
@@ -88,13 +99,32 @@ class Promises(MachineWatcher):
             self.trace.append(f"{self._clock.now():10.3f} {what}")
             self._check_budget()
             self._check_waits()
+            self._check_ttls()
 
     def _check_budget(self):
         names = [process.server.name for process in self._processes.values()]
         in_ram = bytes_in(self._ram_folder)
-        held = sum(self._sizes[name] for name in names) + in_ram
-        self.expect(held <= self._budget, "The budget holds", f"{names} and {in_ram} bytes run")
+        held = sum(self._limits.sizes[name] for name in names) + in_ram
+        self.expect(
+            held <= self._limits.budget, "The budget holds", f"{names} and {in_ram} bytes run"
+        )
         self.expect(len(names) == len(set(names)), "The budget holds", f"{names} run")
+
+    def _check_ttls(self):
+        now = self._clock.now()
+        for request in self._requests.values():
+            self._wanted_at[request.model] = now
+        for process in self._processes.values():
+            server = process.server
+            if server.name in self._limits.ttls and server.is_loaded and not server.is_frozen:
+                idle = now - self._wanted_at[server.name]
+                is_in_time = idle < self._limits.ttls[server.name] + TIME_TO_STOP
+                self.expect(is_in_time, "A ttl holds", f"{server.name} is idle for {idle:.0f} s")
+
+    def check_disk(self, folder):
+        """One snapshot may pass the cap for a moment."""
+        size = bytes_in(folder)
+        self.expect(size < self._limits.disk * 1.2, "Disk use has a cap", f"{size} bytes")
 
     def _check_waits(self):
         if self.runtime:
@@ -123,8 +153,11 @@ class Promises(MachineWatcher):
         self._harmed_at[model] = self._clock.now()
         self.upset(f"{what} {model}")
 
-    def change_weights(self, model, weights):
+    def lose_caches(self, model):
         self._changed_at[model] = self._clock.now()
+
+    def change_weights(self, model, weights):
+        self.lose_caches(model)
         for request in self._requests.values():
             if request.model == model:
                 request.weights.add(weights)
@@ -221,6 +254,7 @@ class Promises(MachineWatcher):
     def ended(self, request, reply):
         """Returns the reply's text, if it is whole."""
         del self._requests[request.number]
+        self._wanted_at[request.model] = self._clock.now()
         outcome = (reply.error_code() or "whole") if reply.has_ended else "left"
         self.counts[outcome] += 1
         self.step(f"{request.number} ends: {outcome}")

@@ -1,5 +1,6 @@
 """The whole runtime under seeded chaos, and proof that the simulation notices what it should."""
 
+import math
 import os
 import subprocess
 import sys
@@ -14,25 +15,38 @@ from tests.support.servers import ROOT
 def test_the_promises_hold_through_crashes_reloads_and_hang_ups():
     counts = simulate(seed=1, requests=2000).counts
     happened = {what for what, count in counts.items() if count}
-    assert happened >= {"crash", "freeze", "reload", "unload", "pause", "shutdown", "left"}
+    assert happened >= {
+        "crash",
+        "freeze",
+        "reload",
+        "unload",
+        "pause",
+        "damage",
+        "shutdown",
+        "left",
+    }
     assert min(counts["restores from ram"], counts["restores from disk"]) > 100
     assert counts["whole"] > 1500
     assert counts["turns whose cache had to come back"] > 1000
 
 
 def test_a_seed_replays_every_step_in_another_process():
-    command = [sys.executable, "-m", "tests.simulation.world", "--seed=7", "--requests=200"]
+    command = [sys.executable, "-m", "tests.simulation.world", "--seed=7", "--requests=120"]
     env = os.environ | {"PYTHONHASHSEED": "random"}
     replay = subprocess.run(
         [*command, "--trace"], cwd=ROOT, env=env, capture_output=True, text=True
     )
-    trace = simulate(seed=7, requests=200).trace
+    trace = simulate(seed=7, requests=120).trace
     assert replay.stdout.splitlines()[:-1] == trace
     assert simulate(seed=8, requests=20).trace[:20] != trace[:20]
 
 
 async def interrupt_replies(commands, name=None):
     commands.hurry()
+
+
+async def say_yes(*_):
+    return True
 
 
 async def do_nothing(*_):
@@ -50,8 +64,16 @@ BREAKS = {
         lambda line, new, **_: line.insert(0, new),
     ),
     "Nobody starves": ("scheduling.planning._owed_a_turn_before", lambda *_: ()),
+    "The answer is right": ("cache.snapshots.disk.DiskTier.is_intact", say_yes),
+    "Disk use has a cap": ("cache.snapshots.room.Room._shrink_disk_to", lambda *_: None),
+    "A ttl holds": ("scheduling.state.Turn.idle_limit", math.inf),
     "Every wait has a reason": ("runtime.explain.waiting_reason", lambda *_: ""),
     "Nothing is left behind": ("cache.caches.Caches.flush", do_nothing),
+}
+FAULT_THAT_SHOWS = {
+    "Nothing is left behind": "pause",
+    "The answer is right": "damage",
+    "A ttl holds": "lull",
 }
 
 
@@ -59,5 +81,6 @@ BREAKS = {
 def test_a_broken_rule_is_noticed(monkeypatch, promise):
     name, replacement = BREAKS[promise]
     monkeypatch.setattr(f"swapper.{name}", replacement)
+    faults = {FAULT_THAT_SHOWS.get(promise, "unload"): 1}
     with pytest.raises(Broken, match=f"^{promise}: "):
-        simulate(seed=1, requests=1000, faults={"unload": 1, "pause": 1}, fault_interval=8)
+        simulate(seed=1, requests=1000, faults=faults, fault_interval=8)

@@ -18,7 +18,7 @@ from tests.simulation import virtual_time
 from tests.simulation.in_process import isolated, serving, write_config
 from tests.simulation.llama import Speeds
 from tests.simulation.machine import FakeMachine
-from tests.simulation.promises import Conversation, Promises, Request
+from tests.simulation.promises import Conversation, Limits, Promises, Request
 from tests.support.builds import NEW
 from tests.support.servers import MODELS
 
@@ -26,14 +26,23 @@ from tests.support.servers import MODELS
 SIZES = {"a": 60 * MIB, "b": 60 * MIB, "small": 30 * MIB, "large": 130 * MIB}
 SLOTS = {"a": 2, "b": 1, "small": 3, "large": 1}
 POPULARITY = {"a": 4, "b": 3, "small": 3, "large": 1}
-BUDGET = 130 * MIB
+LIMITS = Limits(SIZES, ttls={"small": 1}, budget=130 * MIB, disk=16 * MIB)
 WEIGHTS = ("tiny-a", "tiny-b")
 USERS = ("ann", "bob", "kids")
 CLIENTS = 12
 SHOWN_STEPS = 40
 STARVED = 1800  # seconds after which a request has waited for ever
 FAULT_INTERVAL = 20  # seconds, on average
-FAULTS = {"crash": 4, "freeze": 1, "reload": 4, "unload": 2, "pause": 1, "restart": 1}
+FAULTS = {
+    "crash": 4,
+    "freeze": 1,
+    "reload": 4,
+    "unload": 2,
+    "pause": 1,
+    "damage": 1,
+    "lull": 1,
+    "restart": 1,
+}
 
 
 def command(name, weights, flags=""):
@@ -54,6 +63,7 @@ class World:
         self.log = []
         self._folder = folder
         self._seed = seed
+        self._arguments = f"--seed {seed} --requests {requests}"
         self._rng = random.Random(f"{seed} faults")
         self._faults = dealt(faults, random.Random(f"{seed} deck"))
         self._fault_interval = fault_interval
@@ -64,7 +74,7 @@ class World:
         self._config_file = folder / "swapper.yaml"
         self._swapper = None
         clock = virtual_time.VirtualClock()
-        self.promises = Promises(clock, SIZES, BUDGET, folder / "ram")
+        self.promises = Promises(clock, LIMITS, folder / "ram")
         self._machine = FakeMachine(self._speeds, self.promises)
 
     def run(self):
@@ -76,7 +86,7 @@ class World:
         if broken := self.promises.broken:
             broken.add_note("\n".join(["Its last steps:", *self.promises.trace[-SHOWN_STEPS:]]))
             broken.add_note("".join(["swapper's log:\n", *self.log[-15:]]))
-            broken.add_note(f'Replay it with: make simulate ARGS="--seed {self._seed}"')
+            broken.add_note(f'Replay it with: make simulate ARGS="{self._arguments}"')
             raise broken
 
     def _speeds(self, _command):
@@ -91,12 +101,13 @@ class World:
                 "cmd": command(name, self._weights[name], flags),
                 "vram": {"host": f"{size}B"},
             }
-        models["small"]["ttl"] = 3
+        for name, ttl in LIMITS.ttls.items():
+            models[name]["ttl"] = ttl
         snapshots = {"dir": str(self._folder / "disk"), "memoryDir": str(self._folder / "ram")}
-        snapshots |= {"memory": "2MiB", "flushAfter": "20s"}
+        snapshots |= {"memory": "2MiB", "flushAfter": "20s", "maxSize": f"{LIMITS.disk}B"}
         keys = [{"key": f"key-of-{name}", "name": name} for name in USERS]
         keys.append({"key": "key-of-admin", "role": "admin"})
-        config = {"models": models, "budget": {"host": f"{BUDGET}B"}, "snapshots": snapshots}
+        config = {"models": models, "budget": {"host": f"{LIMITS.budget}B"}, "snapshots": snapshots}
         config["routing"] = {"scheduler": {"settings": {"fifo": {"priority": {"b": 1}}}}}
         write_config(self._config_file, config | {"apiKeys": keys})
 
@@ -180,6 +191,7 @@ class World:
             with anyio.move_on_after(self._rng.expovariate(1 / self._fault_interval)):
                 await self._is_over.wait()
                 return
+            self.promises.check_disk(self._folder / "disk")
             fault = next(self._faults)
             if fault == "restart":
                 return
@@ -210,15 +222,36 @@ class World:
         await self._swapper.reloader.reload()
         self._reloaded_weights = dict(self._weights)
 
+    async def _lull(self):
+        """Nobody asks for long enough that models expire and snapshots go to the disk."""
+        self._is_up.clear()
+        await asyncio.sleep(40)
+        self.promises.step("a lull ends")
+        self._is_up.set()
+
     async def _unload(self):
         self.promises.upset("unload")
         await self._command("/api/models/unload")
 
     async def _pause(self):
+        async with self._paused():
+            self.promises.expect_nothing_left("in a pause")
+
+    async def _damage(self):
+        """A file keeps its size, and the server would accept it."""
+        async with self._paused():
+            self.promises.upset("damage")
+            for file in (self._folder / "disk").rglob("*.kv"):
+                file.write_bytes(file.read_bytes().replace(b"tiny", b"junk"))
+            for model in SIZES:
+                self.promises.lose_caches(model)
+
+    @contextlib.asynccontextmanager
+    async def _paused(self):
         self.promises.upset("pause")
         with self.promises.refusing("paused"):
             await self._command("/api/pause")
-            self.promises.expect_nothing_left("in a pause")
+            yield
             await self._command("/api/resume")
 
     async def _command(self, path):

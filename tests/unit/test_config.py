@@ -272,3 +272,5 @@ def test_secrets_are_hidden_and_what_only_has_such_a_name_is_not(read):
     assert read(model(f"env: {entries}")).config.secrets == set(SECRET.values())
     command = "env SSH_ASKPASS_REQUIRE=never MY_TOKEN=sesame run --api-key never2 ${PORT}"
     assert read(f"models: {{a: {{cmd: '{command}'}}}}").config.secrets == {"sesame", "never2"}
+    command = "env -u MY_KEY docker run -e HF_TOKEN image -e A_KEY=sesame ${PORT}"
+    assert read(f"models: {{a: {{cmd: '{command}'}}}}").config.secrets == {"sesame"}

@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import fields
+from functools import cache
 
 import pytest
 
@@ -14,9 +15,18 @@ from swapper.runtime.models.history import History
 from tests.support.servers import ROOT
 
 SOURCE = ROOT / "swapper"
-TREES = {str(p.relative_to(SOURCE)): ast.parse(p.read_text()) for p in SOURCE.rglob("*.py")}
 CLOCKS = r"time\.(time|monotonic|perf_counter)(_ns)?|(datetime\.)+(now|today)"
 IMPURE = r"\b(time|datetime|os|random|secrets|anyio|asyncio|httpx|psutil|clock|machine|storage)\b"
+
+
+@cache
+def trees():
+    return {str(p.relative_to(SOURCE)): ast.parse(p.read_text()) for p in SOURCE.rglob("*.py")}
+
+
+@cache
+def nodes():
+    return [(path, node) for path, tree in trees().items() for node in ast.walk(tree)]
 
 
 def writers(holder, kind):
@@ -24,8 +34,7 @@ def writers(holder, kind):
     names = {field.name for field in fields(kind)}
     return {
         path
-        for path, tree in TREES.items()
-        for node in ast.walk(tree)
+        for path, node in nodes()
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
         if node.attr in names and ast.unparse(node.value).endswith(holder)
     }
@@ -40,15 +49,15 @@ def test_only_its_owner_writes_a_models_history():
     assert writers("history", History) == {"runtime/models/managed.py"}
 
 
+@cache
+def calls():
+    return {(path, ast.unparse(node.func)) for path, node in nodes() if isinstance(node, ast.Call)}
+
+
 def callers(pattern):
     """The files, apart from the command line's, that call a function whose name matches."""
-    return {
-        path
-        for path, tree in TREES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and re.fullmatch(pattern, ast.unparse(node.func))
-        if not path.startswith("cli/")
-    }
+    matching = (path for path, name in calls() if re.fullmatch(pattern, name))
+    return {path for path in matching if not path.startswith("cli/")}
 
 
 def outside_system(paths):
@@ -77,13 +86,13 @@ def test_requests_are_sent_through_the_machine():
 
 
 def test_the_schedulers_do_no_io_and_read_no_clock():
-    pure = [path for path in TREES if path.startswith(("scheduling/", "cache/slots/"))]
+    pure = [path for path in trees() if path.startswith(("scheduling/", "cache/slots/"))]
     assert "cache/slots/scheduler.py" in pure
     for path in [*pure, "cluster/routing.py"]:
-        nodes = list(ast.walk(TREES[path]))
-        imported = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
+        inside = list(ast.walk(trees()[path]))
+        imported = [ast.unparse(n) for n in inside if isinstance(n, ast.Import | ast.ImportFrom)]
         assert [line for line in imported if re.search(IMPURE, line)] == [], path
-        assert not any(isinstance(node, ast.AsyncFunctionDef) for node in nodes), path
+        assert not any(isinstance(node, ast.AsyncFunctionDef) for node in inside), path
 
 
 COMMON = {"--port", "-n"}  # which other programs have too
@@ -116,7 +125,7 @@ def test_only_the_engine_names_what_is_llama_servers(pattern):
 
     naming = {
         path
-        for path, tree in TREES.items()
+        for path, tree in trees().items()
         for text in texts(tree) - EXCEPTIONS.get(path, set())
         if isinstance(text, str) and re.search(pattern, text)
     }
@@ -135,4 +144,4 @@ def test_each_class_on_the_architecture_page_is_where_it_says():
 def test_the_architecture_page_names_every_folder_and_only_what_exists():
     named = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text()))
     assert [n for n in named if not ((SOURCE / n).exists() or (ROOT / n).exists())] == []
-    assert {path.removesuffix("__init__.py") for path in TREES if "/__init__" in path} <= named
+    assert {path.removesuffix("__init__.py") for path in trees() if "/__init__" in path} <= named

@@ -34,6 +34,11 @@ OTHERS = [
     "sudo docker run --name llama-server lmsysorg/sglang python3 -m sglang.launch_server",
     "sh -c 'docker run --name a -v /llama.cpp:/m vllm/vllm-openai --model /m/a.gguf'",
     "docker run --name a --entrypoint whisper-server ghcr.io/mostlygeek/llama-swap:unified",
+    "docker run --name a my/infer:1 --model meta-llama/Llama-3-8B",
+    "docker run --name a localai/localai llama-3.2-1b-instruct",
+    "docker compose up ollama",
+    "timeout 1h vllm serve llama",
+    "bash -o pipefail -c 'exec vllm serve llama'",
 ]
 
 
@@ -66,6 +71,7 @@ MAY_HIDE_IT = [
     "/bin/sh -c 'LLAMA_ARG_PORT=1 docker compose up orpheus'",
     "docker compose -f /home/user/vllm/docker-compose.yml up",
     "docker run -v /ollama:/m my/image -m /m/a.gguf",
+    "docker run my/image -m models/a.gguf",
 ]
 
 
@@ -102,3 +108,24 @@ def test_a_figure_that_llama_servers_engine_has_stored_is_found(command):
     stored = LlamaEngine(engine.model)
     assert engine.earlier_fingerprint() == stored.fingerprint()
     assert engine.fingerprint() == stored.earlier_fingerprint()
+
+
+def test_a_script_gets_advice_for_the_server_that_has_spoken():
+    explain = engine_for(model("./start.sh")).explain
+    assert "Lower -c" in explain("ggml_cuda: cudaMalloc failed: out of memory")
+    assert "Lower -c" not in explain("torch.OutOfMemoryError: CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_container"),
+    [
+        ('echo "on $HOST, no docker needed"', False),
+        ("printf 'podman is slower' >&2", False),
+        ("echo starting; docker compose up", True),
+        ('echo "$(docker run image)"', True),
+        ("echo 'docker run image' | sh", True),
+    ],
+)
+def test_a_scripts_message_starts_no_container(tmp_path, line, is_container):
+    (tmp_path / "start.sh").write_text(f"#!/bin/sh\n{line}\nexec llama-server\n")
+    assert engine_for(model(f"sh {tmp_path}/start.sh")).may_be_in_container() == is_container

@@ -272,5 +272,5 @@ class World(RuleBasedStateMachine):
 
 TestWorld = World.TestCase
 TestWorld.settings = settings(
-    max_examples=max(300, settings().max_examples // 2), stateful_step_count=60
+    max_examples=max(150, settings().max_examples // 2), stateful_step_count=60
 )

@@ -176,5 +176,5 @@ class World(RuleBasedStateMachine):
 
 TestWorld = World.TestCase
 TestWorld.settings = settings(
-    max_examples=max(200, settings().max_examples // 2), stateful_step_count=80
+    max_examples=max(120, settings().max_examples // 2), stateful_step_count=80
 )

@@ -77,7 +77,10 @@ class LlamaEngine(Engine):
         return offload.shares(self._command, devices)
 
     def explain(self, text: str) -> str:
-        return failures.explain(text, output.FAILURES)
+        """A command that hides its server gets llama-server's advice only for its own output."""
+        if self.is_named() or not output.is_from_python(text):
+            return failures.explain(text, output.FAILURES)
+        return super().explain(text)
 
     def how_to_install(self) -> str:
         return program.how_to_install(self.model.cmd[0]) or super().how_to_install()

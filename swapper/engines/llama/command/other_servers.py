@@ -1,11 +1,12 @@
 """Telling llama-server's commands from those of other servers, by their words alone. Pure.
 
-Only a program, a Python module or an image counts, and never the name or path of a model.
+A program, a Python module, an image or the form of a model's name counts, and never that name.
 """
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -25,14 +26,17 @@ _OTHER_SCRIPT = re.compile(r"(comfy|tabbyapi)[^/]*/main\.py$", re.IGNORECASE)
 _OTHER_IMAGE = re.compile(
     r"vllm|sglang|ollama|whisper|stable-diffusion|comfyui|koboldcpp|llama-cpp-python|tabbyapi"
     r"|text-(generation|embeddings)-inference|tensorrt-llm|lmdeploy|aphrodite|kokoro|speaches"
-    r"|nvcr\.io/nim/",
+    r"|nvcr\.io/nim/|tritonserver|local-?ai|mistral\.?rs|michaelf34/infinity",
     re.IGNORECASE,
 )
 _LLAMA_IMAGE = re.compile(r"(?<!o)llama[-_.]?(cpp|server)(?!-python)", re.IGNORECASE)
 # Programs that run another one, which one of their arguments names.
 _LAUNCHER = re.compile(
-    r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|\w+=.*"
+    r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|timeout|\w+=.*"
 )
+_SHELLS = ("sh", "bash", "dash", "zsh")
+_MODEL_FLAGS = ("-m", "--model", "--model-id", "--model-path")
+_REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)")  # llama-server needs a file
 _SHELL_SEPARATOR = re.compile(r"[;&|\n]")
 
 
@@ -66,8 +70,13 @@ def _server_of_program(argv: tuple[str, ...]) -> Verdict:
     if _OTHER_PROGRAM.fullmatch(" ".join([name, *argv[1:2]])) or _OTHER_SCRIPT.search(argv[0]):
         return "another server"
     script = shell_script(argv)
+    if script is None and name in _SHELLS and "-c" in argv[:-1]:  # after other options
+        script = argv[argv.index("-c") + 1]
     if script is not None:
         return _server_of_shell(script)
+    if name in containers.TOOLS and argv[1:2] == ("compose",):
+        is_other = argv[-2] == "up" and _OTHER_IMAGE.fullmatch(argv[-1])  # by its service's name
+        return "another server" if is_other else "unknown"
     if name in containers.TOOLS:
         return _server_of_container(argv)
     return "unknown"
@@ -91,4 +100,7 @@ def _server_of_container(argv: tuple[str, ...]) -> Verdict:
         return verdict
     if _LLAMA_IMAGE.search(run.image):
         return "llama-server"
-    return "another server" if _OTHER_IMAGE.search(run.image) else "unknown"
+    models = (value for flag, value in pairwise(run.argv) if flag in _MODEL_FLAGS)
+    if _OTHER_IMAGE.search(run.image) or any(map(_REPOSITORY.fullmatch, models)):
+        return "another server"
+    return "unknown"

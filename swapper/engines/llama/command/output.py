@@ -7,6 +7,7 @@ from swapper.engines.llama.command.refused_flags import REPLACEMENTS
 
 LOADED = "model loaded"  # it loads only once the port is its own
 UNEXPANDED = "No shell expands ~ or $ here; write ${env.HOME}"
+_PYTORCH = re.compile(r"torch\.|CUDA out of memory|Traceback \(most recent call last\)")
 FAILURES = {
     "failed to open GGUF file '[~$]": UNEXPANDED,
     "failed to open GGUF file": "Check the path after -m",
@@ -27,3 +28,8 @@ _REJECTED = re.compile(r"""(got exception: .*?"message":"[^:"\n]*):.*""")
 
 def without_requests(lines: str) -> str:
     return _REJECTED.sub(r"\1 [the rest may quote a request]", lines)
+
+
+def is_from_python(text: str) -> bool:
+    """Whether the output is that of a server built on PyTorch, which llama-server is not."""
+    return "ggml" not in text and _PYTORCH.search(text) is not None

@@ -100,6 +100,7 @@ class Promises(MachineWatcher):
             self._check_budget()
             self._check_waits()
             self._check_ttls()
+            self._check_frozen()
 
     def _check_budget(self):
         names = [process.server.name for process in self._processes.values()]
@@ -120,6 +121,12 @@ class Promises(MachineWatcher):
                 idle = now - self._wanted_at[server.name]
                 is_in_time = idle < self._limits.ttls[server.name] + TIME_TO_STOP
                 self.expect(is_in_time, "A ttl holds", f"{server.name} is idle for {idle:.0f} s")
+
+    def _check_frozen(self):
+        for process in self._processes.values():
+            name = process.server.name
+            is_overdue = process.server.is_frozen and not self._was_harmed(name, self._clock.now())
+            self.expect(not is_overdue, "Nobody starves", f"{name} is frozen, and still there")
 
     def check_disk(self, folder):
         """One snapshot may pass the cap for a moment."""

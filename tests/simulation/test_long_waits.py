@@ -94,3 +94,14 @@ def test_a_conversation_goes_on_from_its_cache_an_hour_after_its_model_has_left(
         assert second.timings()["cache_n"] == first.timings()["prompt_n"] + 4
 
     simulated(story, Speeds(load=1, prompt_token=0.01), model={"ttl": 300})
+
+
+def test_a_server_that_freezes_before_it_has_saved_holds_nobody_up_for_long(simulated):
+    async def story(swapper, machine):
+        await chat(swapper, [user("Hello " * 50)])
+        machine.processes()[0].server.is_frozen = True
+        with lasting(machine, 30, 60):
+            await swapper.call("POST", "/api/models/unload", {})
+        assert machine.processes() == []
+
+    simulated(story, Speeds(load=1, prompt_token=0.01))

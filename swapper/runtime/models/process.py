@@ -248,7 +248,15 @@ class Process:
             jobs = Jobs(tasks, services.events)
             jobs.start("measuring memory", loaded.measurer.measure_before_stop)
             if loaded.cache:
-                await loaded.cache.save_before_stop()
+                await self._save_before_stop(loaded, loaded.cache)
+
+    async def _save_before_stop(self, loaded: Loaded, cache: ServerCache) -> None:
+        """A save may take minutes, so only a health check can tell soon that the server hangs."""
+        async with anyio.create_task_group() as tasks:
+            jobs = Jobs(tasks, self._services.events)
+            jobs.keep_running("checking a model's health", self._keep_checking_health, loaded)
+            await cache.save_before_stop()
+            tasks.cancel_scope.cancel()
 
     async def _take_turn(self, loaded: Loaded) -> None:
         """Until it is ordered to park or to stop."""

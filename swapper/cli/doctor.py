@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from swapper import __version__
 from swapper.cli.client import Client, NotRunning
 from swapper.cli.config_commands import fit_warnings
 from swapper.cli.configs import source_of
@@ -86,7 +87,11 @@ def _config(args: Namespace) -> tuple[Config | None, list[Finding]]:
 def _ports(client: Client, config: Config) -> Iterator[Finding]:
     try:
         version = client.ask("GET", "/api/status")["version"]
-        yield Finding("port", "ok", f"swapper {version} answers at {client.url}.")
+        answers = f"swapper {version} answers at {client.url}"
+        if version == __version__:
+            yield Finding("port", "ok", f"{answers}.")
+        else:
+            yield Finding("port", "note", f"{answers}. Restart it to run version {__version__}.")
         return
     except (NotRunning, LookupError, TypeError):
         pass

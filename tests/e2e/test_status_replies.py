@@ -22,3 +22,4 @@ def test_a_command_says_that_an_earlier_server_needs_a_restart(serve, release):
     assert (run.returncode, run.stdout) == (1, "")
     assert "is version 0.1.0" in run.stderr
     assert "restart the service" in run.stderr
+    assert "Restart it to run version" in old.cli("doctor", PYTHONPATH="").stdout

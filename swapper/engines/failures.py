@@ -40,11 +40,16 @@ class Killed:
 
 
 @dataclass(frozen=True)
+class PortTaken:
+    """Another program took the port between swapper's choice of it and the server's start."""
+
+
+@dataclass(frozen=True)
 class MountRefused:
     """A container engine has refused the RAM tier's folder, as Docker Desktop does."""
 
 
-Cause = OutOfMemory | Killed | MountRefused
+Cause = OutOfMemory | Killed | MountRefused | PortTaken
 
 
 def shortage_in(output: str, exit_code: int | None) -> OutOfMemory | Killed | None:

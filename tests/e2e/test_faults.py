@@ -208,3 +208,16 @@ def test_a_script_that_ends_after_its_server_has_answered_is_told_so_too(serve, 
     swapper.chat("a")
     gate.touch()
     swapper.wait_for_log("exited with code 0 while serving. A command must keep running")
+
+
+def test_a_port_that_is_taken_just_before_the_start_costs_no_request(serve, tmp_path):
+    """The first server finds its port held by the script's own listener."""
+    listen = "import os, socket, sys; s = socket.create_server(('127.0.0.1', int(sys.argv[1])))"
+    run = "os.set_inheritable(s.fileno(), True); os.execvp(sys.argv[2], sys.argv[2:])"
+    server = llama()["cmd"].replace("${PORT}", "$1")
+    first = f'touch {tmp_path}/tried; exec {sys.executable} -c "{listen}; {run}" $1 {server}'
+    script = tmp_path / "start.sh"
+    script.write_text(f"if [ ! -e {tmp_path}/tried ]; then {first}; fi\nexec {server}\n")
+    swapper = serve({"a": {"cmd": f"sh {script} ${{PORT}}"}})
+    assert swapper.chat("a").text
+    assert "couldn't bind" in swapper.http.get("/logs").text + swapper.log

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from anyio.to_thread import run_sync
 
+from swapper.engines import failures
 from swapper.engines.access import Access, try_port
 from swapper.engines.base import Engine, Server, Start
 from swapper.engines.capabilities import Capabilities, EngineError
@@ -36,6 +37,11 @@ class LlamaStart(Start):
             self._has_bound = True
             return True
         return super().hear(lines)
+
+    def diagnose(self, text: str, exit_code: int | None) -> failures.Cause | None:
+        if output.PORT_TAKEN in text:
+            return failures.PortTaken()
+        return super().diagnose(text, exit_code)
 
     def downloads(self, pid: int) -> dict[Path, int]:
         paths = {*hub.unfinished_files(self._plan.command)}

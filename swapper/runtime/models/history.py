@@ -24,6 +24,7 @@ class History:
     capabilities: Capabilities | None = None  # of its latest process
     abilities: frozenset[Ability] | None = None  # by its files, if they can be read
     failure: str = ""
+    ports_lost: int = 0  # to other programs, since its last load
     chatted_at: float = 0.0  # when it last answered a request with messages
 
 

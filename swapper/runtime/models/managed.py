@@ -22,6 +22,8 @@ from swapper.scheduling import messages
 from swapper.system.devices import Memory
 from swapper.telemetry.log import Tail
 
+MOST_PORTS_LOST = 2  # in a row, after which another port is unlikely to help
+
 
 class ManagedModel:
     """It outlasts changes of the model's config, and even its removal."""
@@ -191,6 +193,7 @@ class ManagedModel:
         history = process.history
         history.capabilities = server.capabilities
         history.previous_sizing = None
+        history.ports_lost = 0
         history.sizing.note_load(process.model, self._services.accountant)
         self._tag_slots(process)
         if process.cache and not self.loads:
@@ -238,7 +241,11 @@ class ManagedModel:
         history = self.history
         accountant = self._services.accountant
         cause = failure.cause
-        if isinstance(cause, failures.MountRefused):
+        if isinstance(cause, failures.PortTaken):
+            history.ports_lost += 1
+            if started.port and history.ports_lost <= MOST_PORTS_LOST:
+                return True
+        elif isinstance(cause, failures.MountRefused):
             if history.cache.stop_mounting_ram():
                 return True
         elif cause and (

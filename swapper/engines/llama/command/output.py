@@ -6,6 +6,7 @@ from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama.command.refused_flags import REPLACEMENTS
 
 LOADED = "model loaded"  # it loads only once the port is its own
+PORT_TAKEN = "couldn't bind HTTP server socket"
 UNEXPANDED = "No shell expands ~ or $ here; write ${env.HOME}"
 _PYTORCH = re.compile(r"torch\.|CUDA out of memory|Traceback \(most recent call last\)")
 FAILURES = {
@@ -17,7 +18,7 @@ FAILURES = {
     **{f"invalid argument: {flag}$": advice for flag, advice in REPLACEMENTS.items()},
     "failed to parse server config file": "Correct that file",
     "invalid argument: |error while handling argument": "Check that flag in `cmd`",
-    "couldn't bind HTTP server socket": "Another program holds its port",
+    PORT_TAKEN: "Another program holds its port",
     OUT_OF_MEMORY.pattern: "Lower -c or -ngl, or free some memory",
 }
 

@@ -7,6 +7,7 @@ import sys
 
 from swapper.cli.serve import exposure_warnings
 from swapper.config.types import Config
+from tests.support.builds import NEW
 from tests.support.servers import (
     FAKE,
     fake,
@@ -214,7 +215,8 @@ def test_a_port_that_is_taken_just_before_the_start_costs_no_request(serve, tmp_
     """The first server finds its port held by the script's own listener."""
     listen = "import os, socket, sys; s = socket.create_server(('127.0.0.1', int(sys.argv[1])))"
     run = "os.set_inheritable(s.fileno(), True); os.execvp(sys.argv[2], sys.argv[2:])"
-    server = llama()["cmd"].replace("${PORT}", "$1")
+    # Build 9222 at times exits here with no output, and then the cause can't be told.
+    server = llama()["cmd"].replace("${PORT}", "$1").replace("llama-server", str(NEW))
     first = f'touch {tmp_path}/tried; exec {sys.executable} -c "{listen}; {run}" $1 {server}'
     script = tmp_path / "start.sh"
     script.write_text(f"if [ ! -e {tmp_path}/tried ]; then {first}; fi\nexec {server}\n")

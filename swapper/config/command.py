@@ -6,6 +6,7 @@ from pathlib import Path
 
 # shlex differs in two ways that real configs lean on: it keeps the backslash of "\$", and it
 # refuses an unclosed quote, which here takes the rest of the text.
+SHELLS = ("sh", "bash", "dash", "zsh")
 _PIECE = re.compile(
     r"""(?P<space>\s+) | '(?P<single>[^']*)'? | "(?P<double>(?:[^"\\]|\\.?)*+)"?
       | \\(?P<escaped>.?) | (?P<bare>[^\s'"\\]+)""",
@@ -37,5 +38,5 @@ def split_command(text: str) -> tuple[str, ...]:
 
 def shell_script(argv: Sequence[str]) -> str | None:
     """What `sh -c` is given to run, if the command is that."""
-    is_shell = len(argv) > 2 and Path(argv[0]).name in ("sh", "bash", "dash", "zsh")
+    is_shell = len(argv) > 2 and Path(argv[0]).name in SHELLS
     return argv[2] if is_shell and re.fullmatch(r"-\w*c", argv[1]) else None

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
-from swapper.config.command import shell_script, split_command
+from swapper.config.command import SHELLS, shell_script, split_command
 from swapper.engines import containers
 from swapper.engines.llama import flags
 
@@ -34,7 +34,6 @@ _LLAMA_IMAGE = re.compile(r"(?<!o)llama[-_.]?(cpp|server)(?!-python)", re.IGNORE
 _LAUNCHER = re.compile(
     r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|timeout|\w+=.*"
 )
-_SHELLS = ("sh", "bash", "dash", "zsh")
 _MODEL_FLAGS = ("-m", "--model", "--model-id", "--model-path")
 _REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)")  # llama-server needs a file
 _SHELL_SEPARATOR = re.compile(r"[;&|\n]")
@@ -70,7 +69,7 @@ def _server_of_program(argv: tuple[str, ...]) -> Verdict:
     if _OTHER_PROGRAM.fullmatch(" ".join([name, *argv[1:2]])) or _OTHER_SCRIPT.search(argv[0]):
         return "another server"
     script = shell_script(argv)
-    if script is None and name in _SHELLS and "-c" in argv[:-1]:  # after other options
+    if script is None and name in SHELLS and "-c" in argv[:-1]:  # after other options
         script = argv[argv.index("-c") + 1]
     if script is not None:
         return _server_of_shell(script)

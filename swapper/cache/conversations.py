@@ -1,5 +1,6 @@
 """What a request asks of the cache, and what the cache is told of its reply."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +15,7 @@ class Conversation:
 
     prompt: Prompt
     source: Fields | None = None  # the request, where the server can turn it into tokens
+    as_chat: Callable[[], Fields] | None = None  # the chat request that the server makes of it
     session: str | None = None
     hint: str | None = None
     tag: str | None = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from anyio.to_thread import run_sync
 
+from swapper.cache.evaluator import Evaluator, Running
 from swapper.cache.prompts import Prompt
 from swapper.cache.records import Record, Snapshot
 from swapper.cache.server_cache import ServerCache
@@ -52,6 +53,7 @@ class ModelCache:
         self._store = store
         self._accountant = accountant
         self._stats = CacheStats()
+        self.evaluator = Evaluator(self._stats, clock)
         self.identity: str | None = None  # of the snapshots that its latest process could take
         self._inability: _Inability | None = None
         self._why_none_last: str | None = None  # why its latest process had no snapshots
@@ -109,6 +111,7 @@ class ModelCache:
         model = engine.model
         if self._inability and self._inability.fingerprint != await run_sync(engine.fingerprint):
             self._inability = None  # a new script or a new build gets another try
+        cleanup.callback(self.evaluator.attach, None)
         why_none = self.why_no_snapshots_next(model, config)
         folder = None
         if not why_none or uses_slot_dir(model):
@@ -151,9 +154,11 @@ class ModelCache:
                 stats=self._stats,
             )
         scheduler = SlotScheduler(server.capabilities, self._stats)
+        driver = SlotDriver(scheduler, server.slots, mover, jobs, self._clock)
+        self.evaluator.attach(Running(driver, server.slots, mover))
         return ServerCache(
             model,
-            driver=SlotDriver(scheduler, server.slots, mover, jobs, self._clock),
+            driver=driver,
             mover=mover,
             misses=self._store.misses_for(model, has_snapshots=mover is not None),
             stats=self._stats,

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from swapper.cache.checkpoints import Checkpoints, has_lost_some
 from swapper.cache.prompts import Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
 from swapper.engines.origin import Origin
@@ -25,6 +26,15 @@ class Scope(msgspec.Struct, frozen=True):
     lora: tuple[float, ...] = ()
 
 
+class Ahead(msgspec.Struct, frozen=True):
+    """What marks a cache that holds its conversation as the next turn will lay it out."""
+
+    fork: int  # the tokens that it shares with the cache of the turn as that was answered
+    tokens: int  # once all has been evaluated
+    lacks_reasoning: bool = False  # which the template would keep, if the client sent it back
+    is_beside: bool = False  # the cache of the answered turn is in another slot, and not in RAM
+
+
 class Record(msgspec.Struct, frozen=True, weakref=True):
     scope: Scope
     text: bytes  # the prompt, then the reply
@@ -38,9 +48,18 @@ class Record(msgspec.Struct, frozen=True, weakref=True):
     # Where its file holds only the model's last window: a prompt must start with these very tokens.
     token_digest: str | None = None
     begun_at: float = 0  # the wall-clock time of its conversation's first request, if known
+    checkpoints: Checkpoints | None = None  # None where it needs none, or they are not known
+    ahead: Ahead | None = None  # then its text is that of the answered turn. It is never stored
 
     def tokens_in(self, length: int) -> int:
         return self.tokens * length // max(1, len(self.text))
+
+    def serves_edits_beyond(self, newer: "Record") -> bool:
+        """Whether it has a checkpoint that the server has since dropped, as it had too many."""
+        if not self.checkpoints:
+            return False
+        shared = shared_length(self.text, newer.text)
+        return has_lost_some(self.checkpoints, newer.checkpoints, shared)
 
     def begun_by(self, latest: float) -> "Record":
         """This record with that time for its beginning, if its release noted none."""
@@ -95,6 +114,7 @@ class Snapshot:
     origin: Origin | None = None  # None where the release or the node that made it didn't say
     maker: str | None = None  # only in the folders that earlier releases shared
     superseded: bool = False
+    is_spare: bool = False  # saved only so that its slot could work ahead, so it needs no disk yet
     failed_restores: int = 0  # in a row
     tier: TierName = "disk"
 

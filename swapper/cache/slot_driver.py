@@ -46,10 +46,10 @@ class SlotDriver:
             raise internal_error(self._events.fault("choosing a slot", answer))
         return answer
 
-    async def ask(self, event: m.SaveAsked | m.ForgetAsked) -> set[str]:
-        """Wait for a save or a forgetting. Returns the conversations that were forgotten."""
-        forgotten: set[str] = await self._ask(id(event), event)
-        return forgotten
+    async def ask(self, event: m.Asked) -> set[str]:
+        """Wait until it has been done. Returns the conversations of its answer."""
+        conversations: set[str] = await self._ask(id(event), event)
+        return conversations
 
     async def save_all(self) -> None:
         """Save all slots before a stop. A reply whose client has left gets a moment to end."""
@@ -149,6 +149,8 @@ class SlotDriver:
                 return await self._mover.restore(work)
             case m.Rewind(slot, tokens, lora):
                 await server.rewind(slot, tokens, lora)
+            case m.Extend(slot, piece, lora):
+                await server.extend(slot, piece, lora)
             case m.MoveToRamCache(lora):
                 await server.move_to_ram_cache(lora)
             case m.Erase(slot):

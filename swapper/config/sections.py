@@ -48,6 +48,11 @@ class Snapshots(Section):
     )
 
 
+class Ahead(Section):
+    evaluate: bool = key(True, "Evaluate a conversation's next turn while its user reads.")
+    swap: bool = key(True, "Bring back the model that a caller usually asks for next.")
+
+
 class Discovered(Section):
     context: Context | None = key(None, "Its context in tokens. Default: what fits, up to 32768.")
     args: Command | tuple[str, ...] = key((), "More arguments for its llama-server.")

@@ -12,6 +12,7 @@ from swapper.config.decoding import Section, key
 from swapper.config.macros import PORT
 from swapper.config.sections import (
     Advertised,
+    Ahead,
     ApiKey,
     Cluster,
     Compat,
@@ -176,6 +177,7 @@ class Config(Section):
     ollama: Ollama = key(Ollama(), "Ollama's API, which is always served under /ollama.")
     session_cookie: bool = key(False, "Hand out the cookie swapper_session.")
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
+    ahead: Ahead | bool = key(Ahead(), "Work that is done while users read; false turns it off.")
     log_format: Literal["text", "json"] = key("text", "How the log is printed.")
     limits: Limits = key(Limits(), "Caps on sizes and counts, well above real use.")
     cluster: Cluster | None = key(None, "Join other machines, through NATS.")
@@ -229,6 +231,12 @@ class Config(Section):
     def snapshot_settings(self) -> Snapshots:
         """The defaults, where `snapshots` is only true or false."""
         return self.snapshots if isinstance(self.snapshots, Snapshots) else Snapshots()
+
+    @property
+    def ahead_settings(self) -> Ahead:
+        if isinstance(self.ahead, Ahead):
+            return self.ahead
+        return Ahead(evaluate=self.ahead, swap=self.ahead)
 
     @property
     def why_no_snapshots(self) -> str | None:

@@ -1,6 +1,6 @@
 """What a running server can do with its KV cache, as found by trying it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -40,6 +40,7 @@ class Capabilities:
     file_sizes: FileSizes | None = None
     window_reason: str = ""  # of a miss that comes from such a file
     has_window: bool = False  # a live slot then goes back further than its copy
+    is_recurrent: bool = False  # in some layers at least, as a hybrid is
     clears_idle_slots: bool = False
     # Where windows share a pool and are saved whole, idle ones leave no room to put one back. The
     # server then refuses a snapshot, and aborts on a checkpoint of its own.
@@ -59,6 +60,16 @@ class Capabilities:
     @property
     def has_ram_cache(self) -> bool:
         return self.ram_cache != "off" or self.clears_idle_slots
+
+    @property
+    def empties_idle_slots(self) -> bool:
+        """Whether a request in one slot costs the others their caches."""
+        return self.clears_idle_slots or self.needs_idle_slots_erased
+
+    @property
+    def goes_back_by_checkpoints(self) -> bool:
+        """Whether a change in a prompt may cost more than the tokens that come after it."""
+        return self.is_recurrent or self.has_window
 
     @property
     def needs_ram_cache(self) -> bool:
@@ -88,8 +99,14 @@ class Slots(Protocol):
     async def rewind(self, slot: int, tokens: list[int], lora: Lora) -> None:
         """Cut a slot that has checkpoints back to `tokens`, with which it starts."""
 
+    async def extend(self, slot: int, tokens: Sequence[int], lora: Lora) -> None:
+        """Leave exactly these tokens in the slot."""
+
     async def look(self) -> tuple[set[int], dict[int, int]]:
         """The busy slots, and the tokens in each idle one if the server tells them."""
+
+    async def layout(self, request: Fields) -> str:
+        """The prompt of a chat request, as the server's template lays it out."""
 
     async def tokens(self, request: Fields) -> list[int]:
         """The prompt of a chat or completion request, as the server would evaluate it."""

@@ -13,6 +13,7 @@ from swapper.cache.caches import Caches
 from swapper.config.types import Config
 from swapper.memory.accountant import Accountant
 from swapper.memory.fit_warnings import fit_warnings, order_warnings
+from swapper.runtime.ahead import Ahead
 from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.chat_page import ChatPage
 from swapper.runtime.commands import Commands
@@ -61,8 +62,11 @@ class Runtime:
         turns = self._turns = Turns(services, models, calls)
         pauses = self._pauses = Pauses(events, machine.clock, turns)
         node = config.cluster.name if config.cluster else socket.gethostname()
+        ahead = self._ahead = Ahead(services, models, turns)
 
-        self.requests = Requests(services, calls, models, turns, pauses)
+        self.requests = Requests(
+            services=services, calls=calls, models=models, turns=turns, pauses=pauses, ahead=ahead
+        )
         self.sessions = Sessions(services, models, turns, self.requests)
         self.chat_page = ChatPage(services)
         self.commands = Commands(
@@ -71,6 +75,7 @@ class Runtime:
             turns=turns,
             calls=calls,
             requests=self.requests,
+            ahead=ahead,
             pauses=pauses,
         )
         self.view = View(
@@ -168,6 +173,7 @@ class Runtime:
         preloader = Preloader(self._services, self._models, self._turns)
         self.jobs.keep_running("preloading", preloader.run)
         self.jobs.keep_running("maintaining the snapshots", self._keep_ram)
+        self.jobs.keep_running("working ahead", self._ahead.run)
         self.jobs.keep_running("keeping time", self._turns.keep_time)
         self.jobs.keep_running("housekeeping", self._keep_house)
 
@@ -185,6 +191,7 @@ class Runtime:
             ttl = self.config.snapshot_settings.ttl or math.inf
             await anyio.sleep(min(HOUSEKEEPING_INTERVAL, max(ttl, 0.5)))
             self._pauses.end_if_due()
+            self._ahead.tidy()
             with self.events.containing_faults("restarting the watchdog"):
                 self.machine.keep_guard()
             with self.events.containing_faults("maintaining the snapshots"):

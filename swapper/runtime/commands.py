@@ -5,6 +5,7 @@ import anyio
 from swapper.config.types import Model
 from swapper.engines.base import Size
 from swapper.errors import Refusal
+from swapper.runtime.ahead import Ahead
 from swapper.runtime.calls import LOAD, Call, OpenCalls
 from swapper.runtime.models.managed import Models
 from swapper.runtime.pauses import Pauses
@@ -23,8 +24,10 @@ class Commands:
         turns: Turns,
         calls: OpenCalls,
         requests: Requests,
+        ahead: Ahead,
         pauses: Pauses,
     ) -> None:
+        self._ahead = ahead
         self._services = services
         self._models = models
         self._turns = turns
@@ -60,6 +63,7 @@ class Commands:
         def is_meant(model: str) -> bool:
             return name is None or model == name
 
+        self._ahead.note_unload()
         refusal = Refusal("cancelled", "The model was unloaded before it had loaded.")
         for call in self._calls:
             if call.route == LOAD and is_meant(call.model) and not call.is_running:

@@ -1,5 +1,6 @@
 """What the scheduler is told (events, in the past tense) and what it answers (actions)."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -39,6 +40,14 @@ class PreloadAsked(Event):
     """It starts only if that costs nobody anything."""
 
     model: str
+    until: float = math.inf  # when it must go, unless a request has come for it
+
+
+class MakeWayAsked(Event):
+    """Idle models are to leave for one that is expected, unless they have been asked for since."""
+
+    model: str
+    victims: Sequence[str]
 
 
 class Measured(Event):

@@ -33,6 +33,13 @@ class Scheduler(Schedule):
         """When TimePassed is next due."""
         return min((self._idle_until(name) for name in self.turns), default=math.inf)
 
+    def expires_at(self, name: str) -> float:
+        """When the model's ttl ends its turn, if no request comes for it."""
+        model = self.models[name]
+        turn = self.turns[name]
+        until = turn.unasked_until if turn.is_unasked else math.inf
+        return min(until, model.last_used + turn.idle_limit)
+
     def used(self) -> dict[str, int]:
         return eviction.usage(turn.spec for turn in self.turns.values())
 
@@ -61,11 +68,26 @@ class Scheduler(Schedule):
 
     def may_preload(self, name: str) -> bool:
         """Whether the model could start now, unasked, with nobody waiting or leaving for it."""
-        model = self.models[name]
         is_loading = any(t.phase == "starting" for t in self.turns.values())
+        is_free = self._may_start_unasked(name) and not (self.waits or is_loading)
+        return is_free and planning.fits_now(self, self.spec_to_start(name), [], {})
+
+    def may_start_ahead(self, name: str) -> bool:
+        """Whether the model could start unasked, once idle ones have left."""
+        return self.is_idle and self._may_start_unasked(name)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request is open, and no model is on its way in or out."""
+        is_settled = all(
+            t.phase in ("ready", "parked") and not t.leaving for t in self.turns.values()
+        )
+        return is_settled and not (self.model_of or self.refusing)
+
+    def _may_start_unasked(self, name: str) -> bool:
+        model = self.models[name]
         is_wanted = not (self.refusing or model.removed or model.failures or name in self.dismissed)
-        is_free = self.can_start(name) and not (self.waits or is_loading)
-        return is_wanted and is_free and planning.fits_now(self, self.spec_to_start(name), [], {})
+        return is_wanted and self.can_start(name)
 
     # Events
 
@@ -98,8 +120,13 @@ class Scheduler(Schedule):
                     if is_doomed and name not in self.turns:
                         self.models[name].failed_at = now
                         yield from self.reject(name, "failed")
-            case m.PreloadAsked(name) if self.may_preload(name):
-                yield self.start(name, now)
+            case m.PreloadAsked(name, until) if self.may_preload(name):
+                action = self.start(name, now)
+                self.turns[name].unasked_until = until
+                yield action
+            case m.MakeWayAsked(name, victims) if self.may_start_ahead(name):
+                for victim in victims:
+                    self.turns[victim].unload_reason = f'"{name}" is expected next'
             case m.Measured(name, need, budget) if self.turns[name].phase != "parking":
                 self.limits = replace(self.limits, budget=budget)
                 self.turns[name].spec = replace(self.turns[name].spec, need=need)
@@ -282,7 +309,7 @@ class Scheduler(Schedule):
         if turn.phase not in ("ready", "parked") or turn.admitted:
             return math.inf
         if not turn.leaving:
-            return math.inf if name in self.waits else model.last_used + turn.idle_limit
+            return math.inf if name in self.waits else self.expires_at(name)
         if turn.phase == "parked" or turn.is_unasked:
             return 0.0
         wait = self.waits.get(turn.claimed_by or "")

@@ -31,6 +31,7 @@ class Turn:
     is_woken: bool = False
     ttl: float | None = None  # as its latest request asked
     is_unasked: bool = False  # preloaded, and no request has come for it yet
+    unasked_until: float = math.inf  # when it goes, unless one has come by then
     parked_need: Memory | None = None  # as far as that is known; None if it can't park
 
     @property

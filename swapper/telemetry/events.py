@@ -14,6 +14,7 @@ Kind = Literal[
     "request",
     "refusal",
     "snapshot",
+    "ahead",
     "pause",
     "forgetting",
     "output",

@@ -26,6 +26,8 @@ def line_for(event: Event) -> Line | None:
             return _model(data)
         case "snapshot":
             return _snapshot(data)
+        case "ahead":
+            return _ahead(data)
         case "warning":
             return Line("warn", data["message"])
         case "fault":
@@ -53,6 +55,20 @@ def _snapshot(data: dict[str, Any]) -> Line:
     took = format_duration(data["seconds"])
     what = f"{data['tokens']} tokens, {size}, {took}, {data['tier']}"
     return Line(level, f"{data['model']}: snapshot {data['action']} ({what})")
+
+
+def _ahead(data: dict[str, Any]) -> Line:
+    match data["action"]:
+        case "evaluated":
+            took = format_duration(data["seconds"])
+            what = f"evaluated {data['tokens']} tokens of a next turn ahead, in {took}"
+        case "tokens_used":
+            what = f"a request used {data['tokens']} tokens that were evaluated ahead"
+        case "load":
+            what = "loading ahead, as its caller usually asks for it next"
+        case _:
+            what = "a request found it loaded ahead"
+    return Line("info", f"{data['model']}: {what}")
 
 
 def _for_key(data: dict[str, Any]) -> str:

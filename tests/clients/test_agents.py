@@ -3,7 +3,6 @@
 The model is scripted, as no model that is small enough for a test calls a tool reliably.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -14,26 +13,8 @@ from tests.support import scripted
 from tests.support.servers import MODELS, ROOT, free_port, wait_until
 
 PROGRAMS = ROOT / ".local/agents/node_modules/.bin"
-TEMPLATES = ROOT / ".local/llama.cpp-1.0.0/source/models/templates"
-OPENING = "<|im_start|>assistant\n"
 COMMAND = "cat note.txt"
 NOTE = "The key is under the mat."
-
-
-def qwen_2_5(path, tool, arguments):
-    call = ["<tool_call>\n", json.dumps({"name": tool, "arguments": arguments}), "\n</tool_call>"]
-    template = (TEMPLATES / "Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
-    scripted.write(path, template, OPENING, call, ["Done."])
-
-
-def qwen_3_5(path, tool, arguments):
-    given = [f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in arguments.items()]
-    call = ["Look.", "\n</think>\n\n", "<tool_call>\n", f"<function={tool}>\n", *given]
-    done = ["Seen.\n</think>\n\n", "Done."]
-    template = (TEMPLATES / "Qwen3.5-4B.jinja").read_text()
-    script = [*call, "</function>\n</tool_call>"], done
-    scripted.write(path, template, f"{OPENING}<think>\n", *script, hybrid=True)
-
 
 AGENTS = {  # its tool, where the settings go, and the commands for a first and a second turn
     "opencode": (
@@ -58,7 +39,7 @@ AGENTS = {  # its tool, where the settings go, and the commands for a first and 
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("write_model", [qwen_2_5, qwen_3_5])
+@pytest.mark.parametrize("write_model", [scripted.qwen_2_5, scripted.qwen_3_5])
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_tool_call_and_reuse_after_a_swap(serve, tmp_path, agent, write_model):
     call, settings, turns = AGENTS[agent]

@@ -17,13 +17,16 @@ BYTES_PER_TOKEN = 528  # of the tiny test models' caches
 TEMPLATE = "{% for m in messages %}[{{ m['role'] }}]{{ m['content'] }}\n{% endfor %}"
 
 
-def prompt_of(messages):
-    """A last message from the assistant is left open, to be continued."""
-    *earlier, last = messages
-    lines = "".join(f"[{message['role']}]{message['content']}\n" for message in earlier)
-    if last["role"] == "assistant":
-        return f"{lines}[assistant]{last['content']}"
-    return f"{lines}[{last['role']}]{last['content']}\n[assistant]"
+def prompt_of(messages, *, thinks=False):
+    """A last message from the assistant is left open. `thinks` is for support/thinking.jinja."""
+    question = max(at for at, message in enumerate(messages) if message["role"] == "user")
+    if messages[-1]["role"] != "assistant":
+        messages = [*messages, {"role": "assistant", "content": ""}]
+    lines = []
+    for at, message in enumerate(messages):
+        mark = "~" * (thinks and message["role"] == "assistant" and at > question)
+        lines.append(f"[{message['role']}]{mark}{message['content']}")
+    return "\n".join(lines)
 
 
 def tokens_of(text):
@@ -87,16 +90,17 @@ class Connection(httpx.AsyncByteStream):
         self.has_left = False
         self._pieces = asyncio.Queue()
 
-    def begin(self, status, content_type):
-        self._pieces.put_nowait((status, {"content-type": content_type}))
+    def begin(self, status, content_type, headers=None):
+        self._pieces.put_nowait((status, {"content-type": content_type, **(headers or {})}))
 
     def event(self, data):
         text = data if isinstance(data, str) else json.dumps(data)
         self._pieces.put_nowait(f"data: {text}\n\n".encode())
 
     def answer(self, content, status=200):
-        self.begin(status, "application/json; charset=utf-8")
-        self._pieces.put_nowait(json.dumps(content).encode())
+        data = json.dumps(content).encode()
+        self.begin(status, "application/json; charset=utf-8", {"content-length": str(len(data))})
+        self._pieces.put_nowait(data)
         self.end()
 
     def end(self):
@@ -153,6 +157,7 @@ class StandIn:
         self.port = int(flag("--port"))
         self.model_path = flag("-m")
         self.weights = Path(self.model_path).stem
+        self.thinks = "--chat-template-file" in argv
         self.slots = [Slot() for _ in range(int(flag("-np")))]
         self.started_at = asyncio.get_running_loop().time()
         self.is_loaded = False
@@ -214,14 +219,14 @@ class StandIn:
             case ["slots", number]:
                 return await self._act(int(number), request.url.params["action"], body)
             case ["apply-template"]:
-                return {"prompt": prompt_of(body["messages"])}
+                return {"prompt": prompt_of(body["messages"], thinks=self.thinks)}
             case ["tokenize"]:
                 return {"tokens": list(tokens_of(body["content"]))}
             case ["v1", "chat", "completions"]:
                 self.chats[connection] = body
                 return await self._chat(connection, body)
             case ["completion"] if body["n_predict"] == 1:
-                return await self._evaluate(self.slots[body["id_slot"]], bytes(body["prompt"]))
+                return await self._evaluate(self.slots[body["id_slot"]], body)
             case ["v1", "stream"]:
                 raise Refused(400, "Missing conversation id in path")
         self._watcher.lacks(path)
@@ -268,11 +273,15 @@ class StandIn:
             raise Refused(400, "Unable to restore slot") from None
         return {"n_restored": len(slot.cache.tokens)}
 
-    async def _evaluate(self, slot, tokens):
+    async def _evaluate(self, slot, body):
+        tokens = bytes(body["prompt"])
         async with slot.turn:
-            await self._take(self._speeds.prompt_token * len(tokens))
-            slot.cache = Cache(tokens, self.weights)
-            return {}
+            usable = slot.cache if body.get("cache_prompt", True) else Cache()
+            reused = min(shared_start(usable.tokens, tokens), len(tokens) - 1)
+            await self._take(self._speeds.prompt_token * (len(tokens) - reused))
+            kept = usable if reused else Cache(weights=self.weights)
+            slot.cache = replace(kept, tokens=tokens)
+            return {"timings": {"cache_n": reused, "prompt_n": len(tokens) - reused}}
 
     async def _chat(self, connection, body):
         idle = (slot for slot in self.slots if not slot.turn.locked())
@@ -285,7 +294,7 @@ class StandIn:
                 slot.is_processing = False
 
     async def _generate(self, slot, connection, body):
-        prompt = tokens_of(prompt_of(body["messages"]))
+        prompt = tokens_of(prompt_of(body["messages"], thinks=self.thinks))
         usable = slot.cache.tokens if body.get("cache_prompt", True) else b""
         reused = min(shared_start(usable, prompt), len(prompt) - 1)
         self._watcher.began(self, body, replace(slot.cache, tokens=prompt[:reused]))

@@ -4,18 +4,20 @@ import json
 
 import anyio
 import httpx
+import pytest
 
 from tests.simulation.llama import StandIn
 from tests.support.builds import NEW
 from tests.support.servers import MODELS, assistant, stream_events, streamed_text, system, user
+from tests.support.texts import THINKS, tool_loop
 
 ENV = {"LLAMA_API_KEY": "k", "LLAMA_ARG_CACHE_RAM": "0"}
 FIRST = [system("Be brief."), user("Hello there")]
 
 
-def command(folder):
+def command(folder, template):
     folder.mkdir()
-    flags = f"-t 1 -np 2 -c 4096 --alias a --slot-save-path {folder}"
+    flags = f"-t 1 -np 2 -c 4096 --alias a --slot-save-path {folder} {template}"
     return f"{NEW} --port ${{PORT}} -m {MODELS}/tiny-a.gguf {flags}"
 
 
@@ -40,7 +42,8 @@ class Visit:
             text = last["choices"][0]["message"]["content"]
         counts = [last["timings"][name] for name in ("cache_n", "prompt_n", "predicted_n")]
         ending = last["choices"][0]["finish_reason"]
-        self.seen[what] = reply.headers["content-type"], len(text), ending, counts
+        form = reply.headers["content-type"], "content-length" in reply.headers
+        self.seen[what] = form, len(text), ending, counts
         return text
 
     async def act(self, what, slot, action, filename="a.kv"):
@@ -63,7 +66,13 @@ class Visit:
         props = (await http.get("/props")).json()
         self.seen["size"] = props["total_slots"], props["default_generation_settings"]["n_ctx"]
         self.seen["names"] = props["model_path"], props["model_alias"]
-        for messages in (FIRST, [*FIRST, assistant("Hi")]):
+        loop = [*FIRST, *tool_loop(1, 20)]
+        for messages in (
+            FIRST,
+            [*FIRST, assistant("Hi")],
+            loop,
+            [*loop, assistant("A"), user("B")],
+        ):
             prompt = (await http.post("/apply-template", json={"messages": messages})).json()
             body = {"content": prompt["prompt"], "add_special": True}
             tokens = (await http.post("/tokenize", json=body)).json()["tokens"]
@@ -86,6 +95,11 @@ class Visit:
         reset = {"prompt": [0], "n_predict": 1, "id_slot": 0, "cache_prompt": False}
         (await self._http.post("/completion", json=reset)).raise_for_status()
         await self.look("after a reset")
+        for length in (5, 9, 7):
+            piece = {"prompt": list(range(40, 40 + length)), "n_predict": 1, "id_slot": 0}
+            timings = (await self._http.post("/completion", json=piece)).json()["timings"]
+            self.seen[f"a piece of {length}"] = timings["cache_n"], timings["prompt_n"]
+        await self.look("after the pieces")
         await self.act("a missing file", 1, "restore", "c.kv")
         (self._folder / "cut.kv").write_bytes(file[:30])
         await self.act("a cut file", 1, "restore", "cut.kv")
@@ -99,15 +113,16 @@ async def visit(folder, **client):
     return json.loads(json.dumps(visitor.seen, default=repr))
 
 
-def test_the_stand_in_answers_as_llama_server_does(bare, tmp_path):
-    real = bare(command=command(tmp_path / "real"), env=ENV)
+@pytest.mark.parametrize("template", ["", THINKS], ids=["plain", "thinking"])
+def test_the_stand_in_answers_as_llama_server_does(bare, tmp_path, template):
+    real = bare(command=command(tmp_path / "real", template), env=ENV)
 
     async def visit_stand_in():
-        server = StandIn(command(tmp_path / "fake").replace("${PORT}", "1").split(), ENV)
+        server = StandIn(command(tmp_path / "fake", template).replace("${PORT}", "1").split(), ENV)
         await server.load()
         transport = httpx.MockTransport(server.send)
         return await visit(tmp_path / "fake", base_url="http://127.0.0.1:1", transport=transport)
 
     expected = anyio.run(lambda: visit(tmp_path / "real", base_url=real.url, trust_env=False))
     assert anyio.run(visit_stand_in) == expected
-    assert expected["the next turn"][-1][0] > expected["a first turn"][-1][1]
+    assert expected["the next turn"][-1][0] > expected["a first turn"][-1][1] - 3 * bool(template)

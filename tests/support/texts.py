@@ -1,5 +1,8 @@
 import base64
 import random
+from pathlib import Path
+
+THINKS = f"--chat-template-file {Path(__file__).with_name('thinking.jinja')}"
 
 WORDS = (  # noqa: SIM905
     "river stone garden window paper yellow market winter engine letter forest silver "
@@ -24,3 +27,9 @@ def image(shade):
         "type": "image_url",
         "image_url": {"url": f"data:image/x-portable-pixmap;base64,{data}"},
     }
+
+
+def tool_loop(seed, length):
+    """The messages between a question and its answer, when a file of this length was read."""
+    call = {"role": "assistant", "content": "I will read it."}
+    return [call, {"role": "tool", "tool_call_id": "c", "content": prose(seed, length)}]

@@ -1,5 +1,7 @@
 """What a request says about the slot and cache that it wants."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -7,9 +9,11 @@ from starlette.requests import cookie_parser
 
 from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
+from swapper.api.dialects.responses_as_chat import chat_request
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import Format, read_prompt
 from swapper.engines import sampling
+from swapper.engines.capabilities import Fields
 from swapper.system.hashing import digest
 
 SESSION_COOKIE = "swapper_session"
@@ -50,8 +54,12 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
     hints = [headers.get(name) for name in _HINT_HEADERS]
     hints += [body.get("prompt_cache_key"), body.get("user")]
     source = None
+    as_chat: Callable[[], Fields] | None = None
     if kind == "chat":
         source = body.fields
+        as_chat = body.fields.copy
+    elif kind == "responses":
+        as_chat = partial(chat_request, body)
     elif kind == "completion" and isinstance(body.get("prompt"), str):
         source = {"prompt": body.fields["prompt"]}
     limit = _limit(body, kind)
@@ -60,6 +68,7 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
     return Conversation(
         prompt=read_prompt(kind, body.get),
         source=source,
+        as_chat=as_chat,
         session=session_of(headers),
         hint=digest(hints)[:16] if any(hints) else None,
         tag=tag_of(headers),

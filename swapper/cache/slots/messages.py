@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from swapper.cache.conversations import Conversation, Outcome
 from swapper.cache.records import Record, Snapshot, ToForget
+from swapper.cache.slots.ahead import Forecast
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import SlotRequest
 from swapper.engines.capabilities import Fields, Lora
@@ -60,8 +61,18 @@ class RestoreAsked(Event):
     snapshot: Snapshot
 
 
+class AheadAsked(Event):
+    """One step towards the forecast. Its answer names the conversation if one could be taken."""
+
+    forecast: Forecast
+    size: int  # of a piece, in tokens
+
+
 class ForgetAsked(Event):
     to_forget: ToForget
+
+
+Asked = SaveAsked | AheadAsked | ForgetAsked  # each gets an `Answer`
 
 
 class Closed(Event):
@@ -98,8 +109,8 @@ class Refused(Action):
 
 
 class Answer(Action):
-    asked: SaveAsked | ForgetAsked
-    conversations: set[str]  # that were forgotten
+    asked: Asked
+    conversations: set[str]  # that were forgotten, or worked on
 
 
 class Poll(Action):
@@ -136,6 +147,7 @@ class Save(Work):
     record: Record
     can_rewind: bool
     is_ahead: bool = False  # nobody needs it yet
+    is_spare: bool = False  # as in `Snapshot`
     next_up: Snapshot | None = None  # to be restored right afterwards
     replaces: Snapshot | None = None  # saved ahead of a swap that never came
 
@@ -143,6 +155,12 @@ class Save(Work):
 class Rewind(Work):
     slot: int
     tokens: list[int]
+    lora: Lora
+
+
+class Extend(Work):
+    slot: int
+    tokens: Sequence[int]
     lora: Lora
 
 

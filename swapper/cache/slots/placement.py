@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
+from swapper.cache import checkpoints, next_turn
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
@@ -24,6 +27,7 @@ class Match:
     record: Record
     shared: int
     own: bool  # the same conversation, and not a sibling
+    reusable: int  # of the shared bytes, those whose tokens the server would really reuse
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ class Placer:
             return Blocked(Wait.POOL_ROOM, by_pool=True)
 
         erase = _to_erase(others, room - reserved) if crowded else []
-        if self.limits.clears_idle_slots or self.limits.needs_idle_slots_erased:
+        if self.limits.empties_idle_slots:
             erase = others
         if match and match.source in erase and match.source in free and not asks.session:
             # The sibling would have to leave anyway, so take its place and spare a restore.
@@ -127,7 +131,7 @@ class Placer:
         at_risk = [*erase, *borrowed]
         if reserved < reservation.most and pool and wanted > room / 2:
             at_risk += others  # a long reply makes the server drop them without a word
-        if self._would_lose(target.record):
+        if self._would_lose(target.record, match):
             at_risk.append(target)
         save = [slot for slot in dict.fromkeys(at_risk) if can_save and slot.record]
         if request.alone and pool:
@@ -161,10 +165,41 @@ class Placer:
         shared = shared_length(record.text, asks.prompt.text)
         if not is_useful(asks.prompt, shared):
             return None
+        if record.ahead:
+            return self._match_ahead(source, record, shared)
+        is_own = (asks.transient and record.transient) or shared >= asks.prompt.opening_end
         if asks.session and record.session:
-            return Match(source, record, shared, asks.session == record.session)
-        editing = asks.transient and record.transient
-        return Match(source, record, shared, editing or shared >= asks.prompt.opening_end)
+            is_own = asks.session == record.session
+        return Match(source, record, shared, is_own, self._reusable(source, record, shared))
+
+    def _match_ahead(self, source: Slot | Stored, record: Record, shared: int) -> Match | None:
+        """A cache that was evaluated ahead serves its next turn. The answered one serves others."""
+        asks = self.request.asks
+        text = asks.prompt.text
+        ahead = record.ahead
+        assert ahead
+        is_here = isinstance(source, Slot) and source.id in self.request.allowed
+        is_others = asks.session and record.session not in (None, asks.session)
+        if is_others or not (is_here or isinstance(source, Snapshot)):
+            return None
+        start = next_turn.start_of_next_turn(record.text, text)
+        has_other_reasoning = ahead.lacks_reasoning and shared == len(record.text)
+        if start and record.tokens > ahead.fork and not has_other_reasoning:
+            retold = replace(record, text=text[:start], prompt_end=start)
+            return Match(source, retold, start, own=True, reusable=start + 1)
+        if not is_here or ahead.is_beside or shared < asks.prompt.opening_end:
+            return None
+        before_fork = min(shared, next_turn.start_of_replies(record.text))
+        unchanged = before_fork * min(record.tokens, ahead.fork) // max(1, ahead.fork)
+        return Match(source, record, shared, True, self._reusable(source, record, unchanged))
+
+    def _reusable(self, source: Slot | Stored, record: Record, shared: int) -> int:
+        if record.checkpoints is None or shared == len(record.text):
+            return shared
+        is_live_window = self.limits.has_window and isinstance(source, Slot)
+        if is_live_window and record.tokens_in(len(record.text) - shared) < checkpoints.BATCH:
+            return shared  # it keeps the cells of one batch beyond its window
+        return checkpoints.last_within(record.checkpoints, shared).place
 
     def _pays_to_wait(self, slot: Slot, pause: float) -> bool:
         match = self._match(slot)  # a cut reply gives no count, so take four bytes for a token
@@ -191,10 +226,17 @@ class Placer:
             hinted = match.record.hint is not None and match.record.hint == self.request.asks.hint
             nearness = is_here(match), isinstance(match.source, InRamCache)
             lead = CHANCE_MATCH if self.limits.has_window and is_here(match) else 0
-            return match.shared + lead, match.own, *nearness, hinted, -match.record.tokens
+            return (
+                match.reusable + lead,
+                match.own,
+                *nearness,
+                match.shared,
+                hinted,
+                -match.record.tokens,
+            )
 
         found = list(filter(None, (*map(self._match, slots), *map(self._match, snapshots))))
-        at_hand = max((match.shared for match in found if is_here(match)), default=0)
+        at_hand = max((match.reusable for match in found if is_here(match)), default=0)
         fitting = (m for m in found if is_here(m) or m.record.tokens <= self.limits.context)
         usable = (m for m in fitting if is_here(m) or self._pays_to_restore(m, at_hand))
         return max(usable, key=quality, default=None)
@@ -202,6 +244,8 @@ class Placer:
     def _target(self, free: Sequence[Slot], match: Match | None) -> Slot:
         session = self.request.asks.session
         owner = self.request.scope.owner
+        if match and match.record.ahead and isinstance(match.source, Slot):
+            return match.source
         for slot in free if session else ():
             if slot.record and (slot.record.scope.owner, slot.record.session) == (owner, session):
                 return slot
@@ -211,13 +255,15 @@ class Placer:
                 return source
             if self.can_save and not self._pays_to_restore(match, must_save=not source.is_saved):
                 return source
-        return min(free, key=_worth)
+        return min(free, key=lambda slot: (not _is_undone_by(match, slot), _worth(slot)))
 
     def _reservation(self, match: Match | None) -> Reservation:
         asks = self.request.asks
         exact = self.request.exact_tokens
         context = self.limits.context
-        spared = max(0, match.shared - match.record.tokens) if match else 0
+        spared = 0
+        if match and not match.record.ahead:  # whose tokens may cover only a part of its text
+            spared = max(0, match.shared - match.record.tokens)
         tokens = asks.prompt.most_tokens - spared if exact is None else exact
         limit = asks.max_tokens or self.limits.longest_reply or context
         usual = min(limit, self.stats.generous_reply(context))
@@ -232,13 +278,15 @@ class Placer:
         most = context if asks.prompt.media else with_prompt(limit)  # an image may take any number
         return Reservation(with_prompt(expected), most, survives)
 
-    def _would_lose(self, record: Record | None) -> bool:
+    def _would_lose(self, record: Record | None, match: Match | None) -> bool:
         """Whether the request would overwrite a part of this record that may be needed again."""
         text = self.request.asks.prompt.text
         if record is None or (record.transient and self.request.asks.transient):
             return False
         if record.scope != self.request.scope:
             return True
+        if record.ahead:  # of use only to a next turn, which its conversation has now had
+            return not (match and match.own and match.record.conversation == record.conversation)
         shared = shared_length(record.text, text)
         if shared == len(text) == record.prompt_end:
             # Regenerating. Saving also rewinds a hybrid, which would abort on a cache of just this.
@@ -288,9 +336,21 @@ def _to_erase(idle: list[Slot], spare: int) -> list[Slot]:
     return [slot for at, slot in enumerate(idle) if sum(s.tokens for s in idle[at:]) > spare]
 
 
-def _worth(slot: Slot) -> tuple[bool, bool, float]:
-    """The order of taking slots: empty ones first, and those that a session keeps last."""
-    return slot.record is not None, bool(slot.record and slot.record.session), slot.used_at
+def _worth(slot: Slot) -> tuple[bool, bool, bool, float]:
+    """The order of taking slots: empty ones, those that were empty, and last a session's."""
+    record = slot.record
+    if record is None:
+        return False, False, False, slot.used_at
+    was_empty = record.ahead is not None and record.ahead.is_beside
+    return True, not was_empty, bool(record.session), slot.used_at
+
+
+def _is_undone_by(match: Match | None, slot: Slot) -> bool:
+    """Whether the slot has worked ahead for a turn that the request asks for in another way."""
+    record = slot.record
+    if not (match and match.own and record and record.ahead):
+        return False
+    return record.conversation == match.record.conversation
 
 
 def _cache_use(match: Match | None, target: Slot) -> CacheUse:

@@ -16,12 +16,16 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from swapper.cache.conversations import Outcome
-from swapper.cache.records import Scope
+import msgspec
+
+from swapper.cache import checkpoints
+from swapper.cache.conversations import Outcome, Usage
+from swapper.cache.records import Record, Scope
 from swapper.cache.slots import messages as m
+from swapper.cache.slots.ahead import Piece, Planner, slot_for_return
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
-from swapper.cache.slots.state import Reservation, Slot, SlotRequest, Wait
+from swapper.cache.slots.state import Cached, Contents, Reservation, Slot, SlotRequest, Wait
 from swapper.cache.slots.stock import Stock
 from swapper.cache.slots.transfers import Transfers
 from swapper.cache.stats import CacheStats
@@ -51,7 +55,7 @@ class SlotScheduler:
         self._queues: defaultdict[object, list[SlotRequest]] = defaultdict(list)
         self._preparing: Grant | None = None
         self._counting: SlotRequest | None = None
-        self._asked: deque[m.SaveAsked | m.ForgetAsked] = deque()
+        self._asked: deque[m.Asked] = deque()
         self._answer: m.Answer | None = None  # due when the steps are done
         self._forgotten: set[Slot] = set()  # to be overwritten as soon as they are free
         self._scopes: set[Scope] = set()
@@ -107,6 +111,8 @@ class SlotScheduler:
                 yield m.Refused(request.number, self._closed)
             case m.Arrived(request):
                 self._stop_saving_ahead()
+                if self._is_stepping_ahead:
+                    request.waits_for = Wait.WORK_AHEAD
                 self.waiting[request.number] = request
                 insort(self._queue_of(request), request, key=lambda other: other.number)
             case m.Left(number, outcome, is_forgotten) if grant := self._running.pop(number, None):
@@ -129,11 +135,12 @@ class SlotScheduler:
                 self._is_draining = is_draining
             case m.RivalsChanged(has_rival):
                 self.has_rival = has_rival
-            case m.SaveAsked() | m.ForgetAsked():
+            case m.SaveAsked() | m.AheadAsked() | m.ForgetAsked():
                 self._asked.append(event)
-            case m.RestoreAsked(snapshot) if not (self._scopes or self._closed):
-                self._scopes.add(snapshot.record.scope)
-                self.transfers.restore_ahead(min(self.slots, key=lambda s: len(s.tags)), snapshot)
+            case m.RestoreAsked(snapshot) if not self._is_working and self.may_work_ahead(now):
+                if empty := slot_for_return(snapshot.record, self.slots, self._limits):
+                    self._scopes.add(snapshot.record.scope)
+                    self.transfers.restore_ahead(empty, snapshot)
             case m.TimePassed() if now >= self._idle_at:
                 self._idle_at = math.inf
                 # On the disk, saving ahead would write every turn of a conversation.
@@ -167,6 +174,10 @@ class SlotScheduler:
         self._is_saving_ahead = False
 
     @property
+    def _is_stepping_ahead(self) -> bool:
+        return self._answer is not None and isinstance(self._answer.asked, m.AheadAsked)
+
+    @property
     def _is_gone(self) -> bool:
         return isinstance(self._closed, ServerGone)
 
@@ -198,6 +209,8 @@ class SlotScheduler:
             self._preparing = None
             return self._hand_over(grant, now)
         if answer := self._answer:
+            for request in self.waiting.values() if self._is_stepping_ahead else ():
+                request.waits_for = Wait.FREE_SLOT
             self._answer = None
             return [answer]
         if self._asked:
@@ -216,7 +229,9 @@ class SlotScheduler:
             return None
         return []
 
-    def _take_up(self, asked: m.SaveAsked | m.ForgetAsked, now: float) -> m.Answer:
+    def _take_up(self, asked: m.Asked, now: float) -> m.Answer:
+        if isinstance(asked, m.AheadAsked):
+            return m.Answer(asked, self._step_ahead(asked, now))
         if isinstance(asked, m.SaveAsked):
             self._save_idle(asked.slots)
             return m.Answer(asked, set())
@@ -235,6 +250,36 @@ class SlotScheduler:
         if slots and not self._closed:  # a request would hold up the server's exit
             self._tidy(now)
         return m.Answer(asked, found)
+
+    def _step_ahead(self, asked: m.AheadAsked, now: float) -> set[str]:
+        forecast = asked.forecast
+        transfers = self.transfers
+        if not self.may_work_ahead(now):
+            return set()
+        planner = Planner(
+            forecast=forecast,
+            slots=self.slots,
+            limits=self._limits,
+            copies=transfers.copies_of(forecast),
+            may_work_in_place=transfers.can_save_ahead,
+            fits_in_ram=transfers.can_write and transfers.fits_in_ram(len(forecast.tokens)),
+        )
+        step = planner.next_step(asked.size)
+        if step is None:
+            return set()
+        self._scopes.add(forecast.scope)
+        transfers.take_step_ahead(step)
+        is_last = isinstance(step, Piece) and len(step.tokens) == len(forecast.tokens)
+        if is_last and self.has_rival and transfers.can_save_ahead:
+            self._unsaved.append(step.slot)
+        return {forecast.conversation}
+
+    def may_work_ahead(self, now: float) -> bool:
+        """Whether all slots are idle, and the server is neither leaving nor about to sleep."""
+        sleeps_after = self._limits.sleeps_after or math.inf
+        is_awake = now - self._active_at < sleeps_after / 2
+        is_wanted = self.waiting or any(slot.busy for slot in self.slots)
+        return is_awake and not (is_wanted or self._closed or self._is_draining)
 
     def _save_idle(self, among: Collection[int] | None) -> None:
         """Save the idle slots with these ids, or with None all of them."""
@@ -390,6 +435,9 @@ class SlotScheduler:
         limits = self._limits
         may_rewind = limits.rewind_limit is not None or limits.file_sizes is not None
         contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
+        if limits.goes_back_by_checkpoints and not may_rewind:
+            contents = _with_checkpoints(contents, slot.record, outcome.usage)
+        self._forget(self._twins_of(slot, grant.conversation))
         for changed in grant.held:
             changed.contents = "unknown"
             changed.used = True
@@ -404,6 +452,19 @@ class SlotScheduler:
             for other in self.slots:  # the reply outgrew its room, and the server made more
                 if other.is_saved and not other.busy:
                     other.contents = "unknown"
+
+    def _twins_of(self, used: Slot, conversation: str) -> list[Slot]:
+        """The slots that are outdated, now that one of the two that held a turn has gone on."""
+        before = used.record
+        twins = []
+        for slot in self.slots:
+            record = slot.record
+            if record is None or slot.busy or record.conversation != conversation:
+                continue
+            is_overtaken = before is not None and before.ahead and before.text == record.text
+            if (record.ahead and record.ahead.is_beside) or is_overtaken:
+                twins.append(slot)
+        return twins
 
     def _keep_polling(self, grant: Grant, polls: int, busy: set[int] | None) -> Iterator[m.Poll]:
         """Poll until the server has stopped working for the request, and then free its slots."""
@@ -421,3 +482,19 @@ class SlotScheduler:
             is_idle = not self.waiting and not any(slot.busy for slot in self.slots)
             if is_idle and self.transfers.can_save_ahead:
                 self._idle_at = self._active_at + self._stats.idle_before_saving
+
+
+def _with_checkpoints(contents: Contents, before: Record | None, usage: Usage | None) -> Contents:
+    """A slot's contents after a request, with the checkpoints that the server now has of them."""
+    if not (usage and isinstance(contents, Cached)):
+        return contents
+    if before and before.checkpoints is None and usage.reused:
+        return contents
+    record = contents.record
+    found = checkpoints.after_prompt(
+        (before and before.checkpoints) or (),
+        record.text[: record.prompt_end],
+        reused=usage.reused,
+        tokens=usage.reused + usage.evaluated,
+    )
+    return replace(contents, record=msgspec.structs.replace(record, checkpoints=found))

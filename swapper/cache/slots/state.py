@@ -19,6 +19,7 @@ class Wait(StrEnum):
     POOL_ROOM = "room in the shared KV pool"
     OTHER_SLOTS = "the other slots to finish, as it needs them too"
     LAST_REPLY = "the server to stop its last reply, whose slot holds its cache"
+    WORK_AHEAD = "a piece of work that was begun ahead"
     PREPARING = "its cache to be put in a slot"
 
 

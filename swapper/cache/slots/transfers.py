@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from swapper.cache.prompts import CALL, MEDIA, REASONING, shared_length
 from swapper.cache.records import Record, Scope, Snapshot, ToForget, is_safe
 from swapper.cache.slots import messages as m
+from swapper.cache.slots.ahead import Bring, Forecast, Keep, Piece
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot
 from swapper.cache.slots.stock import Stock
@@ -28,6 +29,9 @@ Step = Literal[
     "save",  # unless a snapshot holds it. It takes the next three, as far as they are needed
     "write",
     "write ahead",  # of a swap that may come
+    "write spare",  # so that the slot can work ahead
+    "extend",  # by a piece of its next turn
+    "need spare",  # the slot that worked ahead is given up, so the turn's snapshot counts as saved
     "tokenize",
     "rewind",
     "copy",  # write it as it is, for another slot
@@ -40,6 +44,8 @@ Step = Literal[
     "check window",
     "reset",
 ]
+
+_WRITING: tuple[Step, ...] = ("save", "write", "write ahead", "write spare", "copy")
 
 
 class Transfers:
@@ -56,6 +62,7 @@ class Transfers:
         self._kept: list[int] = []  # the tokens to rewind to
         self._whole: Record | None = None  # what they were cut from, if that may be put back
         self._next_up: Snapshot | None = None
+        self._piece: Piece
         self._ahead: dict[Slot, Record] = {}  # saved ahead, and not yet needed
 
     @property
@@ -82,9 +89,27 @@ class Transfers:
         self._next_up = snapshot
         self.add("restore ahead", [slot])
 
+    def take_step_ahead(self, step: Bring | Keep | Piece) -> None:
+        match step:
+            case Bring(slot, snapshot):
+                self.restore_ahead(slot, snapshot)
+            case Keep(slot):
+                self.add("write spare", [slot])
+            case Piece(slot):
+                self._piece = step
+                if slot.record is None:  # it may hold another key's cells, or other scales
+                    self.add("reset", [slot])
+                self.add("extend", [slot])
+
+    def copies_of(self, forecast: Forecast) -> list[Snapshot]:
+        near = self._near(forecast.scope, forecast.text) if self.is_on else []
+        return [snapshot for snapshot in near if snapshot.record.text == forecast.text]
+
     def candidates(self, scope: Scope, text: bytes) -> list[Snapshot]:
         found = self._near(scope, text) if self.is_on else []
-        return [s for s in found if s.record.rewound and self._stats.whole_replies_fail] or found
+        if self._stats.whole_replies_fail and any(snapshot.record.rewound for snapshot in found):
+            return [s for s in found if s.record.rewound or s.record.ahead]
+        return found
 
     def add(self, step: Step, slots: Iterable[Slot]) -> None:
         self.steps.extend((step, slot) for slot in slots)
@@ -129,8 +154,18 @@ class Transfers:
         held = slot.contents
         self._doing = step, slot, held
         match step, held:
+            case "save", Cached(record) if record.ahead:
+                self._do_next(slot, "need spare")
+                return self._write_worked_ahead(slot, record)
+            case "write ahead", Cached(record) if record.ahead:
+                return self._write_worked_ahead(slot, record)
             case "save", Cached(record, is_saved=True) if self._copies(record):
+                self._do_next(slot, "need spare")
+            case "need spare", Cached(record):
                 self._ahead.pop(slot, None)
+                answered = self._copy_of(replace(record, ahead=None))
+                if answered and answered.is_spare:
+                    return m.Touch(answered)
             case "save", Cached() if self.is_on:
                 self._do_next(slot, "tokenize")
                 if not self._must_rewind(held):  # though that write may show that it must
@@ -139,6 +174,10 @@ class Transfers:
                 return self._write(slot, record)
             case "write ahead", Cached(record, is_saved=False):
                 return self._write(slot, record, is_ahead=True)
+            case "write spare", Cached(record):
+                return self._write(slot, record, is_ahead=True, is_spare=True)
+            case "extend", _:
+                return self._extend(slot)
             case "tokenize", Cached(record, request=request) if request and self._must_rewind(held):
                 # An image's tokens can't be compared with a later prompt's.
                 if not (self._stats.saves_only_window and MEDIA in record.text):
@@ -176,16 +215,16 @@ class Transfers:
     def finish(self, result: m.Finished) -> None:
         step, slot, before = self._doing
         match step, before, result.is_done:
-            case (("write" | "write ahead" | "copy"), Cached(record), True) if (
-                slot.contents is before
-            ):
+            case _, Cached(record), True if step in _WRITING and slot.contents is before:
                 self._stats.saves_only_window |= result.is_partial
                 if not result.count:  # the server has dropped it
                     slot.contents = "empty"
                 elif not record.token_digest or result.count == record.tokens:
                     self._mark(replace(record, tokens=result.count), is_saved=result.is_stored)
-                if step == "write ahead" and result.is_stored:
+                if step in ("write ahead", "write spare") and result.is_stored and not record.ahead:
                     self._ahead[slot] = record
+            case "extend", _, True:
+                self._note_piece(slot)
             case "tokenize", Cached(record), True:
                 self._plan_rewind(slot, record, list(result.tokens), result.count)
             case "tokenize", _, False:
@@ -218,7 +257,7 @@ class Transfers:
 
     def let_go(self) -> None:
         """Drop what only the finished steps needed, as it holds their conversations' text."""
-        for name in ("_grant", "_doing", "_restoring"):
+        for name in ("_grant", "_doing", "_restoring", "_piece"):
             vars(self).pop(name, None)
         self._kept = []
         self._whole = None
@@ -238,7 +277,8 @@ class Transfers:
         return [s for s in found if is_safe(s.record, s.size, self._limits.file_sizes)]
 
     def _copies(self, record: Record) -> list[Snapshot]:
-        return [s for s in self._near(record.scope, record.text) if s.record.text == record.text]
+        same = (s for s in self._near(record.scope, record.text) if s.record.text == record.text)
+        return [s for s in same if bool(s.record.ahead) == bool(record.ahead)]
 
     def _copy_of(self, record: Record) -> Snapshot | None:
         return next((s for s in self._copies(record) if s.record.rewound == record.rewound), None)
@@ -248,7 +288,9 @@ class Transfers:
     def _must_rewind(self, held: Cached) -> bool:
         return self.rewind_limit is not None and bool(held.request) and not held.record.rewound
 
-    def _write(self, slot: Slot, record: Record, *, is_ahead: bool = False) -> m.Action | None:
+    def _write(
+        self, slot: Slot, record: Record, *, is_ahead: bool = False, is_spare: bool = False
+    ) -> m.Action | None:
         stats = self._stats
         can_rewind = self.rewind_limit is None
         if stats.saves_only_window and not record.token_digest:
@@ -264,15 +306,25 @@ class Transfers:
         kept = max((shared_length(other.record.text, record.text) for other in others), default=0)
         if is_ahead or stats.worth_saving(record.tokens, record.tokens - record.tokens_in(kept)):
             earlier = self._ahead.pop(slot, None)
+            if earlier and earlier.serves_edits_beyond(record):
+                earlier = None
             return m.Save(
                 slot=slot.id,
                 record=record,
                 can_rewind=can_rewind,
                 is_ahead=is_ahead,
+                is_spare=is_spare,
                 next_up=self._next_up,
                 replaces=self._copy_of(earlier) if earlier else None,
             )
         return m.Skip(record, stats.size_of(record.tokens))
+
+    def _write_worked_ahead(self, slot: Slot, record: Record) -> m.Save | None:
+        """It goes only to RAM. One that is unfinished is not worth making anybody wait."""
+        is_whole = record.ahead is not None and record.tokens >= record.ahead.tokens
+        if not (is_whole and self.can_write) or self._limits.file_sizes or self._copies(record):
+            return None
+        return m.Save(slot.id, record, self.rewind_limit is None, is_ahead=True)
 
     def _mark(self, record: Record, *, is_saved: bool) -> None:
         step, slot, before = self._doing
@@ -293,6 +345,22 @@ class Transfers:
         repeatable = CALL in reply or (lasting == len(tokens) and REASONING not in reply)
         if reply and repeatable and not self._stats.whole_replies_fail:
             self._do_next(slot, "write")
+
+    # Evaluating ahead
+
+    def _extend(self, slot: Slot) -> m.Extend:
+        piece = self._piece
+        lora = piece.record.scope.lora
+        slot.contents = "unknown"
+        slot.lora = None
+        slot.used = True
+        return m.Extend(slot.id, piece.tokens, lora)
+
+    def _note_piece(self, slot: Slot) -> None:
+        piece = self._piece
+        slot.contents = Cached(piece.record)
+        slot.lora = piece.record.scope.lora
+        slot.restored = 0
 
     # Restoring
 

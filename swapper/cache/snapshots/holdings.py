@@ -129,7 +129,11 @@ class Holdings:
         for older in self.index.superseded_by(snapshot):
             outlasts_a_crash = self.tier_of(older).is_durable and not tier.is_durable
             # A cache that can't be cut back needs the previous turn's for an edit.
-            if (can_rewind or older.superseded) and not outlasts_a_crash:
+            is_needless = (can_rewind or older.superseded) and not outlasts_a_crash
+            is_in_ram = not self.tier_of(older).is_durable
+            if is_needless and not (
+                is_in_ram and older.record.serves_edits_beyond(snapshot.record)
+            ):
                 self.discard(older)
             self.index.note_superseded(older)
         self.index.add([snapshot])
@@ -163,7 +167,7 @@ class Holdings:
 
     def evict(self, snapshot: Snapshot, cause: str) -> None:
         """Discard a snapshot, and remember why for its conversation's next miss."""
-        if snapshot in self and not snapshot.superseded:
+        if snapshot in self and not (snapshot.superseded or snapshot.record.ahead):
             if unusable := self.usability.why_not(snapshot):
                 cause = f"its snapshot couldn't be used, as {unusable}, and has been deleted"
             self.losses.note(self.usability.folder_for(snapshot), snapshot.record, cause)

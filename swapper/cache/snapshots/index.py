@@ -180,6 +180,10 @@ def _used_at(snapshot: Snapshot) -> float:
 
 
 def _supersedes(newer: Record, older: Record) -> bool:
+    if older.ahead:
+        return newer.conversation == older.conversation and newer.text != older.text
+    if newer.ahead:  # it serves no regeneration, and never goes to the disk
+        return False
     if newer.rewound != older.rewound or older.session not in (None, newer.session):
         return False
     shared = shared_length(older.text, newer.text)

@@ -60,17 +60,19 @@ class SnapshotMover:
             offer=holdings.offer(),
         )
 
-    def latest(self) -> Snapshot | None:
-        """The snapshot of the conversation that this server's model had last."""
+    def latest(self, owner: str | None = None) -> Snapshot | None:
+        """The snapshot of the conversation that the model had last, with one key or with any."""
         holdings = self._holdings
         own = (s for s in holdings.index.in_folder(self._folder) if s.identity == self._identity)
-        lasting = (s for s in own if not (s.superseded or s.record.transient))
+        meant = (s for s in own if owner in (None, s.record.scope.owner))
+        lasting = (s for s in meant if not (s.superseded or s.record.transient))
         safe = (s for s in lasting if is_safe(s.record, s.size, self._file_sizes))
         usable = (s for s in safe if not holdings.usability.why_not(s))
         return next(filter(holdings.offer().includes, usable), None)
 
     def touch(self, snapshot: Snapshot) -> None:
         """Count a snapshot as used, as it has spared a save."""
+        snapshot.is_spare = False
         self._holdings.touch(snapshot)
 
     def note_skip(self, skip: m.Skip) -> None:
@@ -136,6 +138,7 @@ class SnapshotMover:
         """Returns None if the disk must be tried. Raises EngineError if the server is silent."""
         ram = self._holdings.ram
         planned = self._plan(work.record, self._stats.room_for(work.record.tokens), "ram")
+        planned.is_spare = work.is_spare
         if work.next_up:
             ram.expect(work.next_up)
         has_room = self._reaches_ram and await self._room.make_in_ram(
@@ -219,6 +222,7 @@ class SnapshotMover:
         holdings = self._holdings
         snapshot = work.snapshot
         began = self._clock.now()
+        snapshot.is_spare = False
         if snapshot in holdings:  # so that it is the last to make room meanwhile
             holdings.index.note_use(snapshot, self._clock.wall())
         if not await holdings.verify(snapshot):

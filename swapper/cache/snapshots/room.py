@@ -110,7 +110,7 @@ class Room:
                 if older in self._in_ram and (can_rewind or older.superseded):
                     self._holdings.discard(older)
             movable = [s for s in self._leaving_order() if not ram.is_awaited(s)]
-            movable = [s for s in movable if pushes_out or s.superseded]
+            movable = [s for s in movable if pushes_out or _is_never_written(s)]
             if ram.kept - sum(snapshot.size for snapshot in movable) > most:
                 return False
             await self._push_out(movable, most)
@@ -129,7 +129,7 @@ class Room:
     async def write_out_idle(self) -> None:
         holdings = self._holdings
         idle_since = holdings.clock.wall() - holdings.settings.flush_after
-        for snapshot in [s for s in self._in_ram if s.used_at < idle_since]:
+        for snapshot in [s for s in self._in_ram if s.used_at < idle_since and not s.is_spare]:
             if not holdings.problem(snapshot.path.parent):  # else it is better off where it is
                 await self._write_out(snapshot, must_leave=False)
 
@@ -143,7 +143,7 @@ class Room:
             if snapshot.size > room:
                 self._holdings.evict(snapshot, NO_ROOM)
                 continue
-            if not snapshot.superseded:
+            if not _is_never_written(snapshot):
                 room -= snapshot.size
             await self._write_out(snapshot, must_leave=True)
         await self._ram.settle()
@@ -154,7 +154,7 @@ class Room:
         def worth(snapshot: Snapshot) -> tuple[bool, bool, bool, float]:
             was_expected = self._ram.was_expected(snapshot)
             is_usable = not self._holdings.usability.why_not(snapshot)
-            return was_expected, is_usable, not snapshot.superseded, snapshot.used_at
+            return was_expected, is_usable, not _is_never_written(snapshot), snapshot.used_at
 
         return sorted(self._in_ram, key=worth)
 
@@ -169,7 +169,7 @@ class Room:
         async with self.moving:
             if snapshot not in self._in_ram:
                 return
-            if snapshot.superseded or not holdings.is_on:
+            if _is_never_written(snapshot) or not holdings.is_on:
                 holdings.discard(snapshot)
                 return
             try:
@@ -200,3 +200,8 @@ class Room:
             if older.superseded and older in self._on_disk:
                 holdings.discard(older)
         holdings.commit(snapshot)
+
+
+def _is_never_written(snapshot: Snapshot) -> bool:
+    """Whether it is dropped when it leaves RAM, as another snapshot holds its conversation."""
+    return snapshot.superseded or snapshot.record.ahead is not None

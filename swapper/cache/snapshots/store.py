@@ -226,10 +226,10 @@ class Store:
             self._holdings.tier_of(snapshot).expect(snapshot)
 
     def current(self, model: Model) -> Iterator[Snapshot]:
-        """The model's snapshots on offer that no later turn has replaced, the latest first."""
+        """The model's snapshots on offer that hold a conversation's last turn, the latest first."""
         offer = self._holdings.offer()
         found = self._holdings.index.in_folder(self.folder_of(model))
-        return (s for s in found if not s.superseded and offer.includes(s))
+        return (s for s in found if not (s.superseded or s.record.ahead) and offer.includes(s))
 
     async def export(self, snapshot: Snapshot) -> AsyncIterator[bytes] | None:
         """A snapshot as a stream for another node, or None if it is damaged or gone."""

@@ -281,6 +281,9 @@ class Models:
         """For a name that has never been a model here, such as a peer's, it gives a blank one."""
         return self._all.get(name) or ManagedModel(Model(id=name), self._services)
 
+    def all(self) -> Collection[ManagedModel]:
+        return self._all.values()
+
     def configured(self) -> list[ManagedModel]:
         return [self._all[name] for name in self._services.config.models]
 

@@ -21,6 +21,7 @@ class Use:
     def __init__(self) -> None:
         self.owners: set[str] = set()  # whose prompts the process has seen
         self.has_served = False
+        self.is_held = False  # someone has asked for the model to be loaded
         self._leases = 0
         self._leased = anyio.Event()
 
@@ -30,8 +31,14 @@ class Use:
 
     @contextlib.contextmanager
     def leased(self) -> Iterator[None]:
-        self._leases += 1
         self.has_served = True
+        with self.working():
+            yield
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """For a request, or ahead of one."""
+        self._leases += 1
         self._leased.set()
         try:
             yield

@@ -14,7 +14,8 @@ from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
 from swapper.engines.settings import Setting
 from swapper.errors import Refusal, not_loaded, unknown
-from swapper.runtime.calls import Call, OpenCalls
+from swapper.runtime.ahead import Ahead
+from swapper.runtime.calls import LOAD, Call, OpenCalls
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Loaded, Process
 from swapper.runtime.pauses import Pauses
@@ -65,8 +66,16 @@ class Lease(Served):
 
 class Requests:
     def __init__(
-        self, services: Services, calls: OpenCalls, models: Models, turns: Turns, pauses: Pauses
+        self,
+        *,
+        services: Services,
+        calls: OpenCalls,
+        models: Models,
+        turns: Turns,
+        pauses: Pauses,
+        ahead: Ahead,
     ) -> None:
+        self._ahead = ahead
         self._services = services
         self._clock = services.clock
         self._calls = calls
@@ -99,6 +108,7 @@ class Requests:
 
     def forget(self, to_forget: ToForget) -> None:
         """Nothing is to be kept of the open requests that this covers."""
+        self._ahead.forget(to_forget)
         for call in self._calls:
             asks = call.conversation
             if asks and to_forget.covers(call.owner, None, asks.session, call.started):
@@ -139,6 +149,7 @@ class Requests:
         while True:
             outcome = Outcome()
             with contextlib.ExitStack() as held:
+                self._ahead.note_arrival(call)
                 held.callback(self._leave, call, outcome)
                 held.enter_context(self._sampling_waits(call))
                 process = await self._wait_for_turn(call)
@@ -240,6 +251,7 @@ class Requests:
         progress = call.progress
         progress.phase = "running"
         progress.granted_at = self._clock.now()
+        process.use.is_held |= call.route == LOAD
         if call.conversation:
             progress.no_reuse_reason = server.why_no_reuse(is_shared=len(process.use.owners) > 1)
         outcome.could_reuse = not progress.no_reuse_reason
@@ -268,9 +280,11 @@ class Requests:
         if cache := process.cache:
             with self._services.events.containing_faults("freeing a slot"):
                 cache.release(progress.number, outcome, is_forgotten=progress.is_forgotten)
+                self._ahead.note_reply(call, process, outcome)
             spared = cache.seconds_to_evaluate(outcome.usage.reused if outcome.usage else 0)
             progress.saved_seconds = max(0.0, spared - progress.restore_seconds)
 
     def _leave(self, call: Call, outcome: Outcome) -> None:
         was_answered = outcome.end == "answered"
         self._turns.dispatch(messages.Left(call.progress.number, was_answered, call.ttl))
+        self._ahead.note_end(call)

@@ -1,6 +1,7 @@
 """llama-server's own routes: slots, snapshots and tokens."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -94,6 +95,9 @@ class LlamaClient:
         await self.evaluate(slot, old_builds.prompt_before_rewind(tokens), lora)
         await self.evaluate(slot, tokens, lora)
 
+    async def extend(self, slot: int, tokens: Sequence[int], lora: Lora) -> None:
+        await self.evaluate(slot, list(tokens), lora, response_fields=["stop"])
+
     async def reset(self, slot: int, lora: Lora) -> None:
         await self.evaluate(slot, [0], lora, cache_prompt=False)
 
@@ -109,10 +113,14 @@ class LlamaClient:
         idle = {slot.id: slot.n_prompt_tokens for slot in slots if not slot.is_processing}
         return {slot.id for slot in slots} - idle.keys(), idle
 
+    async def layout(self, request: Fields) -> str:
+        request = {**request, "messages": await self._as_sent(request["messages"])}
+        answer: _Layout = await self.call("/apply-template", request, _Layout)
+        return answer.prompt
+
     async def tokens(self, request: Fields) -> list[int]:
         if "messages" in request:
-            request = {**request, "messages": await self._as_sent(request["messages"])}
-            request = await self.call("/apply-template", request, dict[str, Any])
+            request = {"prompt": await self.layout(request)}
         body = {"content": request.get("prompt"), "add_special": True}
         answer: _Tokens = await self.call("/tokenize", body, _Tokens)
         return answer.tokens
@@ -149,6 +157,10 @@ class _Slot(msgspec.Struct):
     id: int
     is_processing: bool
     n_prompt_tokens: int = 0  # all that it holds, if the server tells that
+
+
+class _Layout(msgspec.Struct):
+    prompt: str
 
 
 class _Tokens(msgspec.Struct):

@@ -166,7 +166,9 @@ class SnapshotProbe:
             lambda: gguf.header_if_readable(_model_file(props, command))
         )
         found = replace(
-            found, has_window=bool(header and header.number("attention.sliding_window"))
+            found,
+            has_window=bool(header and header.number("attention.sliding_window")),
+            is_recurrent=bool(header and header.recurrent),
         )
         if earlier and (earlier.fingerprint, earlier.identity) == (found.fingerprint, identity):
             limit = earlier.rewind_limit

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import agents, contenders, full_size, growth, overhead, report, swapping
+from benchmarks import agents, ahead, contenders, full_size, growth, overhead, report, swapping
 from swapper import __version__
 
 WORKLOADS = {
@@ -18,6 +18,10 @@ WORKLOADS = {
     for workload in (
         swapping.architect_and_editor,
         swapping.hybrid_models,
+        ahead.after_a_tool_loop,
+        ahead.architect_after_reading,
+        ahead.no_habit,
+        ahead.no_reading,
         full_size.full_size_swap,
         swapping.uncached_swap,
         swapping.cold_swap,

@@ -54,12 +54,14 @@ def _random_pair(kind: str, write: Callable[[Path, int], None]) -> Files:
     return files
 
 
-def entries(files: Files) -> dict[str, dict[str, str]]:
-    return {name: llama(path, f"-c {CONTEXT}") for name, path in files.items()}
+def entries(files: Files, flags: str = "") -> dict[str, dict[str, str]]:
+    return {name: llama(path, f"-c {CONTEXT} {flags}") for name, path in files.items()}
 
 
 @contextlib.contextmanager
 def running_swapper(models: dict[str, Any], **config: Any) -> Iterator[Swapper]:
+    """Unless told to, it doesn't swap ahead: it would take others' turns for its user's reading."""
+    config.setdefault("ahead", {"swap": False})
     with (
         _scratch_folder() as folder,
         contextlib.closing(Swapper(Path(folder), {"models": models, **config})) as server,
@@ -85,9 +87,10 @@ def running(
 
 
 @contextlib.contextmanager
-def never_swapped(files: Files) -> Iterator[dict[str, Bare]]:
+def never_swapped(files: Files, flags: str = "") -> Iterator[dict[str, Bare]]:
+    models = entries(files, flags)
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(running(e["cmd"])) for name, e in entries(files).items()}
+        yield {name: stack.enter_context(running(entry["cmd"])) for name, entry in models.items()}
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ def test_a_short_soak(tmp_path):
     assert report["problems"] == []
     assert report["whole"] > 350
     assert report["loads"] > 10
+    assert report["lulls"] > 0
 
 
 def test_a_model_that_is_never_ready(serve, gate):

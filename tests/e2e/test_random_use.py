@@ -1,16 +1,18 @@
 """Chats, edits, regenerations, swaps and restarts in a seeded random order, against real servers.
 
-RANDOM_USE_SEEDS=20 runs more of them.
+With a reasoning template, the user also stops to read. RANDOM_USE_SEEDS=20 runs more of them.
 """
 
 import itertools
 import os
 import random
 import re
+import time
 
 import pytest
 
 from tests.support.builds import IS_OLD
+from tests.support.reading import evaluated_ahead
 from tests.support.servers import (
     SEES_MESSAGES,
     assistant,
@@ -20,29 +22,33 @@ from tests.support.servers import (
     system,
     user,
 )
-from tests.support.texts import prose
+from tests.support.texts import THINKS, prose, tool_loop
 
 SEEDS = range(int(os.environ.get("RANDOM_USE_SEEDS", "1")))
 WEIGHTS = {"go on": 8, "edit": 4, "edit earlier": 1, "regenerate": 3, "new chat": 2, "title": 2}
 WEIGHTS |= {"swap": 4, "restart": 1}
 LENGTH = 30
+READING = (0, 0, 0.55, 0.8)  # seconds: none, up to the middle of the work ahead, and beyond its end
 ALL_SET_UPS = [
     *itertools.product(
-        ["tiny-a", "tiny-hybrid", "tiny-windowed"], ["-np 1", ""], ["direct", "wrapped"]
+        ["tiny-a", "tiny-hybrid", "tiny-windowed"],
+        ["-np 1", ""],
+        ["direct", "wrapped"],
+        ["hurries", "reads"],
     )
 ]
 # Any two choices meet in one of these.
 PAIRS = [
-    ("tiny-a", "-np 1", "direct"),
-    ("tiny-a", "", "wrapped"),
-    ("tiny-hybrid", "-np 1", "wrapped"),
-    ("tiny-hybrid", "", "direct"),
-    ("tiny-windowed", "-np 1", "direct"),
-    ("tiny-windowed", "", "wrapped"),
+    ("tiny-a", "-np 1", "direct", "reads"),
+    ("tiny-a", "", "wrapped", "hurries"),
+    ("tiny-hybrid", "-np 1", "wrapped", "hurries"),
+    ("tiny-hybrid", "", "direct", "reads"),
+    ("tiny-windowed", "-np 1", "direct", "hurries"),
+    ("tiny-windowed", "", "wrapped", "reads"),
 ]
 
 
-def use(swapper, seed):
+def use(swapper, seed, *, reads):
     """Yields each request's messages with its reply."""
     rng, chats = random.Random(seed), []
     systems = [system(prose(number, 700)) for number in range(2)]
@@ -58,33 +64,44 @@ def use(swapper, seed):
         if step == "regenerate":
             del chat[-1]
         else:
-            dropped = {"edit": 2, "edit earlier": 4}.get(step, 0)
-            chat[max(1, len(chat) - dropped) :] = [said]
+            questions = [at for at, message in enumerate(chat) if message["role"] == "user"]
+            dropped = {"edit": questions[-1:], "edit earlier": questions[-2:]}.get(step)
+            chat[dropped[0] if dropped else len(chat) :] = [said]
+            if reads and step != "title":
+                chat += tool_loop(rng.random(), 60)
         reply = swapper.chat("a", chat)
+        time.sleep(rng.choice(READING) if reads else 0)  # whatever it meets must be right
         yield list(chat), reply
         chat.append(assistant(reply.text))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("name", "slots", "start"), ALL_SET_UPS if len(SEEDS) > 1 else PAIRS)
-def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, seed):
-    flags, seed = f"-c 4096 {slots} {SEES_MESSAGES}", f"{name} {slots} {start} {seed}"
+@pytest.mark.parametrize(
+    ("name", "slots", "start", "pace"), ALL_SET_UPS if len(SEEDS) > 1 else PAIRS
+)
+def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, pace, seed):
+    reads = pace == "reads"
+    flags = f"-c {4096 * (1 + reads)} {slots} {SEES_MESSAGES} {THINKS * reads}"
+    seed = f"{name} {slots} {start} {seed}"
     command = llama_command(name, flags)
     if start == "wrapped":  # an old build can't take its folder from a variable
         command = f"bash -c '{command} {'--slot-save-path ${SLOT_DIR}' * IS_OLD} 2>&1 | tee log'"
     models = {"a": {"cmd": command}, "other": llama("tiny-b")}
     never_swapped, ours, theirs = bare(name, flags), 0, 0
     has_dropped_some = False
-    for messages, reply in use(swapper := serve(models), seed):
+    for messages, reply in use(swapper := serve(models), seed, reads=reads):
         assert not re.search("ERROR|WARN", swapper.log)  # a crash would be hidden by the retry
         expected = never_swapped.chat("a", messages, logprobs=True, top_logprobs=4)
         assert follows_steps(reply.text, expected.json["choices"][0]["logprobs"]["content"])
         # So that gains can't hide a loss. After a numerical tie, it has the last reply to redo.
         # A slot keeps 32 checkpoints, and the two servers needn't drop the same ones.
-        has_dropped_some |= len(messages) >= 16
-        assert IS_OLD or has_dropped_some or reply.evaluated <= expected.evaluated + 24
+        has_dropped_some |= len(messages) >= 16 * (1 + reads)
+        is_as_good = reply.evaluated <= expected.evaluated + 24
+        assert IS_OLD or has_dropped_some or is_as_good, swapper.last_request()
         ours, theirs = ours + reply.evaluated, theirs + expected.evaluated
     if IS_OLD:
-        theirs = sum(reply.evaluated for _, reply in use(serve(models, snapshots=False), seed))
+        plain = serve(models, snapshots=False, ahead=False)
+        theirs = sum(reply.evaluated for _, reply in use(plain, seed, reads=reads))
+    assert IS_OLD or bool(evaluated_ahead(swapper)) == reads
     print(f"evaluated {ours} tokens against {theirs}: {ours / theirs:.3f}")
     assert ours <= theirs * (1 if IS_OLD else 1.02)

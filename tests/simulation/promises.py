@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.simulation.llama import answer_to, prompt_of, tokens_of
+from tests.simulation.llama import answer_to, prompt_of, shared_start, tokens_of
 from tests.simulation.machine import MachineWatcher
 
 TIME_TO_NOTICE = 60  # seconds within which swapper has seen that a server has crashed or frozen
@@ -39,7 +39,7 @@ class Conversation:
 class Cached:
     """What a conversation's last whole turn has left in a slot."""
 
-    tokens: int
+    tokens: bytes
     weights: str
     asked_at: float
 
@@ -146,6 +146,8 @@ class Promises(MachineWatcher):
         self.expect(event.kind != "fault", "swapper has no fault", facts)
         if event.kind == "snapshot" and facts["action"] == "restored":
             self.counts[f"restores from {facts['tier']}"] += 1
+        if event.kind == "ahead":
+            self.counts[f"ahead: {facts['action']}"] += 1
         if event.kind == "request" and facts["cache"] == "miss":
             self.expect(facts["reason"], "Every miss has a reason", facts)
 
@@ -283,7 +285,8 @@ class Promises(MachineWatcher):
         conversation = request.conversation
         number = request.number
         weights = request.server.weights
-        prompt = tokens_of(prompt_of(request.body["messages"]))
+        messages = request.body["messages"]
+        prompt = tokens_of(prompt_of(messages, thinks=request.server.thinks))
         right = answer_to(prompt, weights, request.body["max_tokens"])
         self.expect(reply.text() == right, "The answer is right", f"{number} got {reply.text()!r}")
         self.expect(weights in request.weights, "The answer is right", f"{weights} ran {number}")
@@ -291,10 +294,10 @@ class Promises(MachineWatcher):
         reused = reply.timings()["cache_n"]
         if self._must_be_cached(conversation, weights):
             self.counts["turns whose cache had to come back"] += 1
-            held = conversation.cached.tokens
+            held = shared_start(conversation.cached.tokens, prompt)
             what = f"{number} reused {reused} of {held}"
             self.expect(reused >= held, "Nothing is evaluated twice", what)
-        conversation.cached = Cached(len(prompt) + len(right) - 1, weights, request.asked_at)
+        conversation.cached = Cached(prompt + right[:-1].encode(), weights, request.asked_at)
 
     def _must_be_cached(self, conversation, weights):
         cached = conversation.cached

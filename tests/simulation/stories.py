@@ -50,7 +50,6 @@ class Home:
     async def command(self, path, body=None, method="POST"):
         reply = await self.swapper.call(method, path, body or {}, key="ann")
         assert reply.status == 200, reply.body
-        return reply.json()
 
 
 @dataclass

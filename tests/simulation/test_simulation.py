@@ -30,6 +30,12 @@ def test_the_promises_hold_through_crashes_reloads_and_hang_ups():
     assert counts["turns whose cache had to come back"] > 1000
 
 
+def test_they_hold_for_a_user_who_reads_between_turns():
+    counts = simulate(seed=1, requests=300, is_calm=True).counts
+    actions = ("evaluated", "tokens_used", "load", "load_used")
+    assert min(counts[f"ahead: {action}"] for action in actions) > 10
+
+
 def test_a_seed_replays_every_step_in_another_process():
     command = [sys.executable, "-m", "tests.simulation.world", "--seed=7", "--requests=120"]
     env = os.environ | {"PYTHONHASHSEED": "random"}

@@ -21,6 +21,7 @@ from tests.simulation.machine import FakeMachine
 from tests.simulation.promises import Conversation, Limits, Promises, Request
 from tests.support.builds import NEW
 from tests.support.servers import MODELS
+from tests.support.texts import THINKS, tool_loop
 
 # Two of the middle ones fit together, and the large one leaves no room even for a snapshot.
 SIZES = {"a": 60 * MIB, "b": 60 * MIB, "small": 30 * MIB, "large": 130 * MIB}
@@ -30,6 +31,8 @@ LIMITS = Limits(SIZES, ttls={"small": 1}, budget=130 * MIB, disk=16 * MIB)
 WEIGHTS = ("tiny-a", "tiny-b")
 USERS = ("ann", "bob", "kids")
 CLIENTS = 12
+THINKING = ("a", "large")
+HABIT = ("a", "large")  # of a user who has the machine alone
 SHOWN_STEPS = 40
 STARVED = 1800  # seconds after which a request has waited for ever
 FAULT_INTERVAL = 20  # seconds, on average
@@ -47,7 +50,7 @@ FAULTS = {
 
 def command(name, weights, flags=""):
     """swapper reads the real program's `--help` and the real file's header."""
-    size = f"-np {SLOTS[name]} -c {SLOTS[name] * 2048}"
+    size = f"-np {SLOTS[name]} -c {SLOTS[name] * 2048} {THINKS * (name in THINKING)}"
     return f"{NEW} --port ${{PORT}} -m {MODELS}/{weights}.gguf --alias {name} {size} {flags}"
 
 
@@ -59,11 +62,12 @@ def dealt(counts, rng):
 
 
 class World:
-    def __init__(self, folder, seed, requests, faults, fault_interval):
+    def __init__(self, folder, seed, requests, faults, fault_interval, is_calm):
         self.log = []
+        self._is_calm = is_calm
         self._folder = folder
         self._seed = seed
-        self._arguments = f"--seed {seed} --requests {requests}"
+        self._arguments = f"--seed {seed} --requests {requests}" + " --calm" * is_calm
         self._rng = random.Random(f"{seed} faults")
         self._faults = dealt(faults, random.Random(f"{seed} deck"))
         self._fault_interval = fault_interval
@@ -117,7 +121,9 @@ class World:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_serving)
             async with anyio.create_task_group() as clients:
-                for number in range(CLIENTS):
+                if self._is_calm:
+                    clients.start_soon(self._reader)
+                for number in range(0 if self._is_calm else CLIENTS):
                     clients.start_soon(self._client, number)
             self._is_over.set()
 
@@ -139,11 +145,28 @@ class World:
                 conversations.append(Conversation(user, model, [system]))
             await self._take_turn(rng.choice(conversations), request_number, rng)
 
+    async def _reader(self):
+        """One user, who mostly asks two models in turn and then reads."""
+        rng = random.Random(f"{self._seed} reader")
+        conversations = {}
+        for number, usual in zip(self._numbers, itertools.cycle(HABIT), strict=False):
+            await self._is_up.wait()
+            if self.promises.broken:
+                return
+            model = usual if rng.random() < 0.93 else rng.choice(list(SIZES))
+            if model not in conversations or len(conversations[model].messages) > 20:
+                system = {"role": "system", "content": f"You are assistant {number}." * 3}
+                conversations[model] = Conversation(USERS[0], model, [system])
+            await self._take_turn(conversations[model], number, rng)
+            await asyncio.sleep(rng.uniform(1.9, 6) if usual == HABIT[-1] else rng.uniform(0, 1))
+
     async def _take_turn(self, conversation, number, rng):
-        question = {"role": "user", "content": rng.randbytes(rng.randrange(10, 40)).hex()}
+        asked = [{"role": "user", "content": rng.randbytes(rng.randrange(10, 40)).hex()}]
+        if conversation.model in THINKING and rng.random() < 0.5:
+            asked += tool_loop(number, 60)
         body = {
             "model": conversation.model,
-            "messages": [*conversation.messages, question],
+            "messages": [*conversation.messages, *asked],
             "max_tokens": rng.randrange(1, 8),
             "stream": rng.random() < 0.5,
             "user": conversation.user,
@@ -163,7 +186,7 @@ class World:
         if waiting.cancel_called:
             return
         if text := self.promises.ended(request, reply):
-            conversation.messages += [question, {"role": "assistant", "content": text}]
+            conversation.messages += [*asked, {"role": "assistant", "content": text}]
         elif reply.status == 503:
             await asyncio.sleep(5)
 
@@ -259,10 +282,10 @@ class World:
         self.promises.expect(reply.status == 200, "A command works", f"{path} gave {reply.body}")
 
 
-def simulate(seed, requests, faults=FAULTS, fault_interval=FAULT_INTERVAL):
+def simulate(seed, requests, faults=FAULTS, fault_interval=FAULT_INTERVAL, *, is_calm=False):
     """Returns the promises, with their trace and their counts. Raises Broken."""
     with tempfile.TemporaryDirectory(prefix="swapper-simulation-", dir="/dev/shm") as folder:
-        world = World(Path(folder), seed, requests, faults, fault_interval)
+        world = World(Path(folder), seed, requests, faults, fault_interval, is_calm)
         world.run()
     return world.promises
 
@@ -272,10 +295,11 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seeds", type=int, default=1, help="how many to run, from that one on")
     parser.add_argument("--requests", type=int, default=3000)
+    parser.add_argument("--calm", action="store_true", help="one user, who reads between turns")
     parser.add_argument("--trace", action="store_true", help="print every step")
     args = parser.parse_args()
     for seed in range(args.seed, args.seed + args.seeds):
-        promises = simulate(seed, args.requests)
+        promises = simulate(seed, args.requests, is_calm=args.calm)
         if args.trace:
             sys.stdout.writelines(f"{step}\n" for step in promises.trace)
         print(f"seed {seed}: {dict(sorted(promises.counts.items()))}", flush=True)

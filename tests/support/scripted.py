@@ -48,9 +48,8 @@ def qwen_3_5(path, tool, arguments, *, answer="Done.", template=None, **model):
     write(path, template, f"{OPENING}<think>\n", call, done, **{"layers": "hybrid", **model})
 
 
-def write(path, template, opening, call, done, *, layers="dense", hybrid=False, depth=1):
+def write(path, template, opening, call, done, *, layers="dense", depth=1):
     """`opening` ends each prompt of the template. `call` and `done` are lists of tokens."""
-    layers = "hybrid" if hybrid else layers
     scripts = {
         opening: call,
         f"</tool_response>{END}\n{opening}": done,

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 import random
@@ -18,6 +19,7 @@ import httpx
 import psutil
 
 from tests.support.disks import ram_taken, small_disk
+from tests.support.reading import evaluated_ahead
 from tests.support.servers import (
     FAULT,
     Bare,
@@ -34,22 +36,31 @@ from tests.support.servers import (
     user,
     wait_until,
 )
-from tests.support.texts import prose
+from tests.support.texts import THINKS, prose, tool_loop
 
 MODELS = {"a": "tiny-a", "b": "tiny-b", "c": "tiny-hybrid", "d": "tiny-a"}
 PARKING = ("p", "q")  # stand-ins for vLLM
 RUNNING_AT_ONCE, RAM_TIER = 2, 1 << 20
 CONVERSATIONS, TURNS, TOKENS = 8, 3, 6
+READERS_CONVERSATIONS = range(CONVERSATIONS, CONVERSATIONS + 4)
+READING = 0.4, 1.0  # seconds, at least and at most
 STALL_TIMEOUT = 4
 HANG = 120  # seconds after which a request counts as hung
 USERS = {"ann": [*MODELS, *PARKING], "bob": [*MODELS, *PARKING], "kids": ["a", "b", "p"]}
 FAULTS = {"kill": 5, "freeze": 1, "reload": 3, "unload": 3, "fill the disk": 2, "pause": 1}
 
 
-def chat_of(conversation, turn):
+def chat_of(references, file, conversation, turn):
+    """A reader's has tool loops and the model's true replies, so that it can be evaluated ahead."""
     messages = [system(prose(conversation % 2, 80))]
     for number in range(turn + 1):
-        messages += [user(prose(f"{conversation} {number}", 30)), assistant("Noted.")]
+        messages.append(user(prose(f"{conversation} {number}", 30)))
+        reply = "Noted."
+        if conversation in READERS_CONVERSATIONS:
+            messages += tool_loop(number, 100)
+            steps = references.get((file, conversation, number), ())
+            reply = "".join(step["token"] for step in steps)
+        messages.append(assistant(reply))
     return messages[:-1]
 
 
@@ -60,10 +71,11 @@ def key_of(name):
 def references():
     found = {}
     for file in set(MODELS.values()):
-        with contextlib.closing(Bare(llama_command(file))) as server:
+        with contextlib.closing(Bare(llama_command(file, THINKS))) as server:
             server.ready()
-            for key in ((c, t) for c in range(CONVERSATIONS) for t in range(TURNS)):
-                found[file, *key] = server.steps("any", chat_of(*key), TOKENS, cache_prompt=False)
+            for key in itertools.product(range(READERS_CONVERSATIONS.stop), range(TURNS)):
+                chat = chat_of(found, file, *key)
+                found[file, *key] = server.steps("any", chat, TOKENS, cache_prompt=False)
     return found
 
 
@@ -71,6 +83,9 @@ class Soak:
     def __init__(self, folder, seed, requests, clients, faults_every):
         self.rng, self.seed = random.Random(seed), seed
         self.left, self.clients, self.faults_every = requests, clients, faults_every
+        self.lull_every = max(300, requests // 20)
+        self.one_lull = asyncio.Lock()  # no client begins a request while it is held
+        self.open = 0  # requests
         self.counts, self.problems = Counter(), []
         self.harmed = []  # (model, when) for each kill and freeze
         self.samples = []  # swapper's resident memory
@@ -88,7 +103,9 @@ class Soak:
 
     def config(self):
         models = {
-            name: llama(file, f"--alias {name} --seed {self.variants[name]}", vram="600MiB")
+            name: llama(
+                file, f"--alias {name} --seed {self.variants[name]} {THINKS}", vram="600MiB"
+            )
             for name, file in MODELS.items()
         }
         for name in PARKING:
@@ -99,6 +116,7 @@ class Soak:
         snapshots |= {"memory": RAM_TIER, "memoryDir": str(self.ram)}
         limits = {"stallTimeout": STALL_TIMEOUT, "metricsMaxInMemory": 100}
         keys = [{"key": f"key-of-{n}", "name": n, "models": own} for n, own in USERS.items()]
+        keys.append({"key": "key-of-reader", "name": "reader"})
         limits["apiKeys"] = [{"key": "key-of-admin", "name": "admin", "role": "admin"}, *keys]
         return {"models": models, "budget": "1300MiB", "snapshots": snapshots, **limits}
 
@@ -106,36 +124,53 @@ class Soak:
         rng = random.Random(f"{self.seed} {number}")
         name = [*USERS, "admin"][number % 4]
         while self.left > 0:
-            self.left -= 1
-            model, key = (
-                rng.choice(USERS.get(name, USERS["ann"])),
-                (rng.randrange(CONVERSATIONS), rng.randrange(TURNS)),
-            )
-            body = self.swapper.body(
-                model, chat_of(*key), max_tokens=TOKENS, stream=rng.random() < 0.5
-            )
-            hangs_up, began = rng.random() < 0.03, time.monotonic()
-            try:
-                async with asyncio.timeout(rng.uniform(0, 2) if hangs_up else HANG):
-                    session = {"x-swapper-session": f"{name} {key[0]}"} if key[0] % 2 else {}
-                    headers = key_of(name) | session
-                    reply = await http.post("/v1/chat/completions", json=body, headers=headers)
-                steps = self.expected[MODELS[model], *key] if model in MODELS else None
-                outcome = self.judge(reply, body, steps)
-            except TimeoutError:
-                outcome = "hung up" if hangs_up else "hung"
-            except (httpx.HTTPError, ValueError) as error:
-                outcome = f"unreadable: {error!r}"
-            if outcome == "failed" and not self.is_accounted_for(model, began):
-                outcome = f"failed without a fault: {reply.text[-300:]}"
-            if outcome == "paused":
-                if not any(until > began for _, until in self.pauses):
-                    outcome = "refused outside a pause"
+            async with self.one_lull:
+                self.left -= 1
+                if self.left > 0 and self.left % self.lull_every == 0:
+                    await self.lull(http, rng)
+            model = rng.choice(USERS.get(name, USERS["ann"]))
+            key = rng.randrange(CONVERSATIONS), rng.randrange(TURNS)
+            self.open += 1
+            if await self.ask(http, rng, name, model, key) == "paused":
                 self.left += 1
                 await asyncio.sleep(0.5)
-            self.counts[outcome.partition(":")[0]] += 1
-            if outcome not in ("whole", "hung up", "failed", "paused"):
-                self.problems.append(f"{model} {key}: {outcome}")
+            self.open -= 1
+
+    async def lull(self, http, rng):
+        """One user has the machine, and reads between turns. The faults go on."""
+        while self.open:
+            await asyncio.sleep(0.05)
+        self.counts["lulls"] += 1
+        model = rng.choice(list(MODELS))
+        conversation = rng.choice(READERS_CONVERSATIONS)
+        for turn in range(TURNS):
+            await self.ask(http, rng, "reader", model, (conversation, turn))
+            await asyncio.sleep(rng.uniform(*READING))
+
+    async def ask(self, http, rng, name, model, key):
+        """Returns the outcome, which it has counted."""
+        chat = chat_of(self.expected, MODELS.get(model), *key)
+        body = self.swapper.body(model, chat, max_tokens=TOKENS, stream=rng.random() < 0.5)
+        hangs_up, began = rng.random() < 0.03, time.monotonic()
+        try:
+            async with asyncio.timeout(rng.uniform(0, 2) if hangs_up else HANG):
+                session = {"x-swapper-session": f"{name} {key[0]}"} if key[0] % 2 else {}
+                headers = key_of(name) | session
+                reply = await http.post("/v1/chat/completions", json=body, headers=headers)
+            steps = self.expected[MODELS[model], *key] if model in MODELS else None
+            outcome = self.judge(reply, body, steps)
+        except TimeoutError:
+            outcome = "hung up" if hangs_up else "hung"
+        except (httpx.HTTPError, ValueError) as error:
+            outcome = f"unreadable: {error!r}"
+        if outcome == "failed" and not self.is_accounted_for(model, began):
+            outcome = f"failed without a fault: {reply.text[-300:]}"
+        if outcome == "paused" and not any(until > began for _, until in self.pauses):
+            outcome = "refused outside a pause"
+        self.counts[outcome.partition(":")[0]] += 1
+        if outcome not in ("whole", "hung up", "failed", "paused"):
+            self.problems.append(f"{model} {key}: {outcome}")
+        return outcome
 
     @staticmethod
     def judge(reply, body, steps):
@@ -306,6 +341,8 @@ class Soak:
             "seconds": round(seconds),
             "loads": status["totals"]["loads"],
             "wakes": self.record.read_text().count("wake"),
+            "turns evaluated ahead": len(evaluated_ahead(self.swapper)),
+            "of those, used": self.swapper.log.count("that were evaluated ahead"),
             "MiB written to the disk": status["snapshots"]["bytes_written"] >> 20,
             **dict(sorted(self.counts.items())),
             "MiB by quarter": [max(self.samples[n * quarter :][:quarter]) >> 20 for n in range(4)],

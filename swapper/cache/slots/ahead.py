@@ -89,13 +89,19 @@ class Planner:
         gain = len(forecast.tokens) - self._reused_of(record)
         if gain < LEAST_GAIN or len(forecast.tokens) <= forecast.fork:
             return None
-        if self.may_work_in_place and has_copy:
+        may_overwrite = self.may_work_in_place and not self._is_window_worth_more(slot, record)
+        if may_overwrite and has_copy:
             return self._piece(slot, record, size)
-        if self.may_work_in_place and self.fits_in_ram:
+        if may_overwrite and self.fits_in_ram:
             return Keep(slot)
         if empty and len(forecast.tokens) <= MOST_WORK_PER_GAIN * gain:
             return self._piece(empty, record, size)
         return None
+
+    def _is_window_worth_more(self, slot: Slot, record: Record) -> bool:
+        """A live sliding window serves an edit within its last batch better than its snapshot."""
+        is_live = self.limits.has_window and slot.restored < len(record.text)
+        return is_live and len(self.forecast.tokens) - self.forecast.fork < checkpoints.BATCH
 
     def _bring(self) -> Bring | None:
         best = max(self.copies, key=lambda snapshot: bool(snapshot.record.ahead), default=None)

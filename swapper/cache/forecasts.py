@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from swapper.cache import next_turn
 from swapper.cache.conversations import Conversation, Usage
 from swapper.cache.next_turn import Said, SentBack
-from swapper.cache.prompts import REASONING
+from swapper.cache.prompts import REASONING, shared_length
 from swapper.cache.records import Scope
 from swapper.cache.returns import Manner
 from swapper.cache.slots.ahead import Forecast
@@ -46,6 +46,8 @@ async def forecast(turn: EndedTurn, server: Slots, allowed: frozenset[int]) -> F
         return None  # the server has laid the request out in some other way
     tokens = await server.tokens({"prompt": later})
     pairs = enumerate(zip(before, tokens, strict=False))
+    # The template only adds to the text, so no more of that has changed than of its prompt.
+    changed = len(answered.encode()) - shared_length(answered.encode(), later.encode())
     return Forecast(
         scope=turn.scope,
         conversation=turn.conversation,
@@ -53,6 +55,7 @@ async def forecast(turn: EndedTurn, server: Slots, allowed: frozenset[int]) -> F
         allowed=allowed,
         tokens=tokens,
         fork=next((place for place, (old, new) in pairs if old != new), len(before)),
+        fork_place=max(0, len(turn.asks.prompt.text) - changed),
         lacks_reasoning=later != with_reasoning,
     )
 

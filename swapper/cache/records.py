@@ -30,6 +30,7 @@ class Ahead(msgspec.Struct, frozen=True):
     """What marks a cache that holds its conversation as the next turn will lay it out."""
 
     fork: int  # the tokens that it shares with the cache of the turn as that was answered
+    fork_place: int  # the bytes of its text that those are sure to cover
     tokens: int  # once all has been evaluated
     lacks_reasoning: bool = False  # which the template would keep, if the client sent it back
     is_beside: bool = False  # the cache of the answered turn is in another slot, and not in RAM

@@ -3,8 +3,9 @@
 import re
 import signal
 
-from tests.support.servers import ROOT, fake, llama, wait_until
-from tests.support.texts import prose
+from tests.support.reading import Reader
+from tests.support.servers import ROOT, fake, llama, user, wait_until
+from tests.support.texts import THINKS, prose, tool_loop
 
 WORD = "xylophone"
 SEARCHABLE = {"PYTHONPATH": str(ROOT / "tests/support/heap"), "HEAP_WORD": WORD}
@@ -45,3 +46,15 @@ def test_on_either_node_of_a_cluster(cluster, gate):
     assert "Record" in holders(worker)
     assert door.http.delete("/api/sessions").json()["forgotten"] >= 4
     assert (holders(door), holders(worker)) == ("[]", "[]")
+
+
+def test_of_a_turn_that_is_evaluated_ahead(serve):
+    swapper = serve({"a": llama(flags=f"-np 1 {THINKS}"), "b": llama()}, env=SEARCHABLE)
+    reader = Reader(swapper)
+    swapper.chat("a", [user(secret(0)), *tool_loop(0, 100)])
+    reader.wait()
+    swapper.chat("a", [user(secret(1)), *tool_loop(1, 100)])
+    swapper.chat("b")  # so that this turn still waits for its work
+    assert holders(swapper) != "[]"
+    swapper.http.delete("/api/sessions").raise_for_status()
+    assert holders(swapper) == "[]"

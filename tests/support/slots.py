@@ -9,6 +9,7 @@ from swapper.cache.conversations import Conversation, Outcome, Usage
 from swapper.cache.prompts import read_prompt, shared_length
 from swapper.cache.records import Offer, PrefixIndex, Scope, Snapshot
 from swapper.cache.slots import messages as m
+from swapper.cache.slots.ahead import Forecast
 from swapper.cache.slots.scheduler import SlotScheduler
 from swapper.cache.slots.state import SlotRequest
 from swapper.cache.slots.stock import Stock
@@ -37,6 +38,7 @@ class Bench:
         self.has_snapshots = snapshots
         self.is_writable = True
         self.ram_limit = 0
+        self.working_for = None  # the scope of the last step ahead
 
     def offer(self):
         return Offer()
@@ -93,6 +95,8 @@ class Bench:
                 self.cells[slot] = self.files[snapshot]
             case m.Rewind(slot, tokens):
                 self.cells[slot] = self.cells[slot] and (self.cells[slot][0], bytes(tokens))
+            case m.Extend(slot, tokens):
+                self.cells[slot] = self.working_for, bytes(tokens)
             case m.Erase(slot) | m.Reset(slot):
                 self.cells[slot] = None
         return None
@@ -110,6 +114,22 @@ class Bench:
         number = next(self.numbers)
         request = SlotRequest(number, conversation, Scope(owner, lora), f"id{number}", alone)
         return m.Arrived(request)
+
+    def step_ahead(self, record, size):
+        """The event for a template that lays the last hundred bytes out in another way."""
+        fork = len(record.text) - 100
+        self.working_for = record.scope
+        forecast = Forecast(
+            scope=record.scope,
+            conversation=record.conversation,
+            text=record.text,
+            allowed=frozenset(self.cells),
+            tokens=list(record.text[:fork] + b"~" * 100),
+            fork=fork,
+            fork_place=fork,
+            lacks_reasoning=False,
+        )
+        return m.AheadAsked(forecast, size)
 
     def ask(self, text, **asks):
         return self.settle(self.arrival(text, **asks))

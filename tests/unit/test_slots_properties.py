@@ -55,6 +55,11 @@ class Checked(Bench):
                 assert self.cells[slot][0] == record.scope, "saved under another key"
             case m.Refused():
                 raise action.error
+            case m.Extend(slot):
+                cells = self.cells[slot]
+                assert not cells or cells[0] == self.working_for, "it extends another key's cache"
+            case m.Answer(m.AheadAsked()):
+                self.asked -= 1
             case m.Answer(asked, conversations):
                 self.asked -= 1
                 self.forgettings -= isinstance(asked, m.ForgetAsked)
@@ -76,9 +81,10 @@ class Checked(Bench):
 
 
 class World(RuleBasedStateMachine):
-    @initialize(server=servers)
-    def begin(self, server):
+    @initialize(server=servers, has_ram=st.booleans())
+    def begin(self, server, has_ram):
         self.bench = Checked(**server)
+        self.bench.ram_limit = has_ram << 30
         self.texts, self.open = {}, {}  # each conversation so far; its open request
         self.polls = Counter()  # that found a request still running after its client had left
         self.has_tags = server["slots"] > 1
@@ -148,6 +154,17 @@ class World(RuleBasedStateMachine):
         self.bench.keeps_everything &= self.polls[number] < len(POLL_PAUSES)  # nobody waits longer
         self.tell(m.Polled(number, self.bench.in_use()))
 
+    @rule(pick=picks, size=st.sampled_from([60, 1000]), steps=st.integers(1, 4))
+    def read(self, pick, size, steps):
+        """All replies end, and steps are taken ahead. The last is left under way."""
+        self.settle()
+        bench = self.bench
+        records = [slot.record for slot in bench.scheduler.slots if slot.record]
+        for _ in range(steps if records else 0):
+            self.settle()
+            bench.asked += 1
+            self.tell(bench.step_ahead(records[pick % len(records)], size))
+
     @rule(is_draining=st.booleans())
     def drain(self, is_draining):
         self.tell(m.DrainChanged(is_draining))
@@ -161,6 +178,9 @@ class World(RuleBasedStateMachine):
         self.tell(m.SaveAsked() if what == "save" else m.ForgetAsked(forgetting))
 
     def teardown(self):
+        self.settle()
+
+    def settle(self):
         """With no more arrivals or failures, everyone who still waits is served."""
         while bench := getattr(self, "bench", None):
             if bench.work:

@@ -30,6 +30,7 @@ class Forecast:
     allowed: frozenset[int]  # the slots that its next turn may use
     tokens: Sequence[int]
     fork: int  # as in `Ahead`
+    fork_place: int  # likewise
     lacks_reasoning: bool
 
     def is_of(self, record: Record | None) -> bool:
@@ -123,7 +124,13 @@ class Planner:
         start = source.tokens
         if ahead is None:
             is_beside = slot.record is None
-            ahead = Ahead(forecast.fork, whole, forecast.lacks_reasoning, is_beside)
+            ahead = Ahead(
+                fork=forecast.fork,
+                fork_place=forecast.fork_place,
+                tokens=whole,
+                lacks_reasoning=forecast.lacks_reasoning,
+                is_beside=is_beside,
+            )
             start = 0 if is_beside else self._reused_of(source)
         if start >= whole or not _has_room(slot, whole, self.slots, self.limits):
             return None

@@ -189,7 +189,7 @@ class Placer:
             return Match(source, retold, start, own=True, reusable=start + 1)
         if not is_here or ahead.is_beside or shared < asks.prompt.opening_end:
             return None
-        before_fork = min(shared, next_turn.start_of_replies(record.text))
+        before_fork = min(shared, ahead.fork_place)
         unchanged = before_fork * min(record.tokens, ahead.fork) // max(1, ahead.fork)
         return Match(source, record, shared, True, self._reusable(source, record, unchanged))
 

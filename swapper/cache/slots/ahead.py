@@ -164,6 +164,20 @@ def slot_for_return(record: Record, slots: Sequence[Slot], limits: Capabilities)
     return slot if slot and _has_room(slot, record.tokens, slots, limits) else None
 
 
+def outdated_twins(used: Slot, conversation: str, slots: Sequence[Slot]) -> list[Slot]:
+    """The slots that are outdated, now that one of the two that held a turn has gone on."""
+    before = used.record
+    twins = []
+    for slot in slots:
+        record = slot.record
+        if record is None or slot.busy or record.conversation != conversation:
+            continue
+        is_overtaken = before is not None and before.ahead and before.text == record.text
+        if (record.ahead and record.ahead.is_beside) or is_overtaken:
+            twins.append(slot)
+    return twins
+
+
 def _has_room(slot: Slot, tokens: int, slots: Sequence[Slot], limits: Capabilities) -> bool:
     """Whether the slot can hold the tokens and one more, while all others keep theirs."""
     others = sum(other.tokens for other in slots if other is not slot)

@@ -22,7 +22,7 @@ from swapper.cache import checkpoints
 from swapper.cache.conversations import Outcome, Usage
 from swapper.cache.records import Record, Scope
 from swapper.cache.slots import messages as m
-from swapper.cache.slots.ahead import Piece, Planner, slot_for_return
+from swapper.cache.slots.ahead import Piece, Planner, outdated_twins, slot_for_return
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
 from swapper.cache.slots.state import Cached, Contents, Reservation, Slot, SlotRequest, Wait
@@ -437,7 +437,7 @@ class SlotScheduler:
         contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
         if limits.goes_back_by_checkpoints and not may_rewind:
             contents = _with_checkpoints(contents, slot.record, outcome.usage)
-        self._forget(self._twins_of(slot, grant.conversation))
+        self._forget(outdated_twins(slot, grant.conversation, self.slots))
         for changed in grant.held:
             changed.contents = "unknown"
             changed.used = True
@@ -452,19 +452,6 @@ class SlotScheduler:
             for other in self.slots:  # the reply outgrew its room, and the server made more
                 if other.is_saved and not other.busy:
                     other.contents = "unknown"
-
-    def _twins_of(self, used: Slot, conversation: str) -> list[Slot]:
-        """The slots that are outdated, now that one of the two that held a turn has gone on."""
-        before = used.record
-        twins = []
-        for slot in self.slots:
-            record = slot.record
-            if record is None or slot.busy or record.conversation != conversation:
-                continue
-            is_overtaken = before is not None and before.ahead and before.text == record.text
-            if (record.ahead and record.ahead.is_beside) or is_overtaken:
-                twins.append(slot)
-        return twins
 
     def _keep_polling(self, grant: Grant, polls: int, busy: set[int] | None) -> Iterator[m.Poll]:
         """Poll until the server has stopped working for the request, and then free its slots."""

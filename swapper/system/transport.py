@@ -27,7 +27,10 @@ def _as_httpx_errors() -> Iterator[None]:
         yield
     except (httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError) as error:
         raise getattr(httpx, type(error).__name__)(str(error)) from error
-    except AttributeError as error:  # anyio on uvloop, when a new connection is reset at once
+    except AttributeError as error:
+        # uvloop has no socket for a connection that was reset as it opened, and anyio asks it.
+        if error.obj is not None or error.name != "getpeername":
+            raise
         raise httpx.ConnectError("the connection was reset") from error
 
 

@@ -3,10 +3,12 @@
 import contextlib
 import re
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 from swapper.config.command import shell_script
 from swapper.config.types import Model
+from swapper.system.storage import stamps
 
 LONGEST_SCRIPT = 65536
 _ELSEWHERE = re.compile(r"\b(docker|podman|nerdctl|kubectl|toolbox|distrobox)\b(?![-_./])")
@@ -21,8 +23,13 @@ def text_of(model: Model) -> str:
     program = shutil.which(model.cmd[0], path=dict(model.env).get("PATH")) if model.cmd else None
     arguments = (shell_script(model.cmd) or "").split() or model.cmd[1:]
     named = [word for word in arguments if word.endswith((".sh", ".bash"))]
-    scripts = [_read(name) for name in (program, *named) if name]
-    return _MESSAGE.sub("", "\n".join([" ".join(model.cmd), *scripts]))
+    names = tuple(name for name in (program, *named) if name)
+    return _text(model.cmd, names, tuple(stamps(map(Path, names))))
+
+
+@lru_cache(maxsize=256)
+def _text(cmd: tuple[str, ...], names: tuple[str, ...], _stamps: object) -> str:
+    return _MESSAGE.sub("", "\n".join([" ".join(cmd), *map(_read, names)]))
 
 
 def _read(name: str) -> str:

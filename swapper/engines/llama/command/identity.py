@@ -57,8 +57,9 @@ def files_in(words: Iterable[str], programs: Sequence[str] = ()) -> list[Path]:
     return list(filter(isfile, paths))  # Path.is_file raises for a word that is too long
 
 
-def launch_identity(model: Model) -> str:
-    server = program.inspect(model)
+def launch_identity(model: Model, written: Flags | None = None) -> str:
+    """`written` is the command's flags, if they have just been inspected."""
+    server = written or program.inspect(model)
     files = stamps(named_files(model, server))
     return digest(model.cmd, settings(model), files, *server.config_texts)
 

@@ -38,7 +38,7 @@ def best_guess(model: Model) -> Flags:
 def fingerprint(model: Model, server: Flags | None) -> str:
     """A hash of the command and its files, and of the `server` that a wrapper was seen to start."""
     if server is None or server.shows_everything:
-        return identity.launch_identity(model)
+        return identity.launch_identity(model, server)
     return digest(model.cmd, model.env, cache_parts(model, server))
 
 

@@ -1,5 +1,7 @@
 """Whether a command's llama-server will save slots where swapper looks, and what to change."""
 
+from functools import lru_cache
+
 from swapper.config.macros import SLOT_DIR
 from swapper.config.types import Model
 from swapper.engines.launch import uses_slot_dir
@@ -17,6 +19,14 @@ _IN_CONTAINER = "--slot-save-path /slots --cache-ram 0"
 
 def why_not(model: Model) -> str | None:
     """Why the model has no snapshots, as far as the words of its command settle that."""
+    return _why_not(model.cmd, model.env, model.rewrite_container)
+
+
+@lru_cache(maxsize=4096)  # every status asks this of every model
+def _why_not(
+    cmd: tuple[str, ...], env: tuple[tuple[str, str], ...], rewrite_container: bool
+) -> str | None:
+    model = Model(cmd=cmd, env=env, rewrite_container=rewrite_container)
     if not Flags.of(model).generates:
         return "an embedding or reranking model has no conversations"
     run = None if uses_slot_dir(model) else in_container.run_of(model)

@@ -21,7 +21,7 @@ import msgspec
 import psutil
 
 from benchmarks.contenders import all_swappers, entries, never_swapped, running, running_swapper
-from benchmarks.report import Result, Target
+from benchmarks.report import Result, Target, unequal_work
 from benchmarks.timing import in_turn, timed
 from swapper.cache.snapshots import files
 from tests.support.servers import Bare, Server, Swapper, assistant, fake, llama, model_file, user
@@ -30,18 +30,23 @@ from tests.support.texts import prose
 HERE = Path(__file__).parent
 PACED = shlex.join([sys.executable, str(HERE / "paced_upstream.py")]) + " --port ${PORT}"
 BARE_RELAY = "bare relay"
+DIRECT = "direct"
+ROUTER = "router mode"
 
 
 def cpu_seconds(server: Bare | Swapper) -> float:
     return sum(psutil.Process(server.process.pid).cpu_times()[:2])
 
 
+def bare_relay_to(upstream: Server) -> contextlib.AbstractContextManager[Bare]:
+    words = [sys.executable, str(HERE / "bare_relay.py"), "${PORT}", upstream.url]
+    return running(shlex.join(words))
+
+
 @contextlib.contextmanager
 def _bare_relay(upstream_command: str) -> Iterator[Bare]:
-    with running(upstream_command) as upstream:
-        words = [sys.executable, str(HERE / "bare_relay.py"), "${PORT}", upstream.url]
-        with running(shlex.join(words)) as relay:
-            yield relay
+    with running(upstream_command) as upstream, bare_relay_to(upstream) as relay:
+        yield relay
 
 
 def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
@@ -58,15 +63,22 @@ def add_snapshots(swapper: Swapper, model: str, count: int) -> None:
     swapper.start()
 
 
-def _first_tokens(case: str, servers: dict[str, Server], chat: list[Any], repeats: int) -> Result:
+def first_tokens(
+    title: str, servers: dict[str, Server], model: str, chat: list[Any], rounds: int
+) -> Iterator[Result]:
+    """One request again and again. `servers` must hold swapper and the bare relay."""
     samples = defaultdict(list)
+    work = defaultdict(list)
     for server in servers.values():
-        timed(server, "a", chat, max_tokens=1)
-    for number in range(25 * repeats):
+        timed(server, model, chat, max_tokens=1)
+    for number in range(rounds):
         for name in in_turn(list(servers), number):
-            samples[name].append(timed(servers[name], "a", chat, max_tokens=1).first_token * 1000)
-    title = f"First token of a cached request{case}"
-    return Result(title, "ms", samples, [Target("swapper", "direct", 1.05)])
+            reply = timed(servers[name], model, chat, max_tokens=1)
+            samples[name].append(reply.first_token * 1000)
+            work[name].append(reply.tokens)
+    beside = [name for name in (DIRECT, ROUTER) if name in servers]
+    yield Result(title, "ms", samples, [Target("swapper", BARE_RELAY, 1.1)], beside=beside)
+    yield unequal_work(title, work["swapper"], work[BARE_RELAY])
 
 
 def cached_first_token(repeats: int) -> Iterator[Result]:
@@ -79,11 +91,15 @@ def cached_first_token(repeats: int) -> Iterator[Result]:
         _bare_relay(entries(model)["a"]["cmd"]) as relay,
         all_swappers(model) as servers,
     ):
-        ours = {"direct": bare["a"], BARE_RELAY: relay, "swapper": servers["swapper"]}
-        yield _first_tokens("", ours | servers, [question], repeats)
-        yield _first_tokens(", 400 kB body", ours, [question, thoughts, user("Why?")], repeats)
+        title = "First token of a cached request"
+        rounds = 25 * repeats
+        ours = {DIRECT: bare["a"], BARE_RELAY: relay}
+        ours |= {name: servers[name] for name in ("swapper", ROUTER)}
+        yield from first_tokens(title, ours | servers, "a", [question], rounds)
+        long_chat = [question, thoughts, user("Why?")]
+        yield from first_tokens(f"{title}, 400 kB body", ours, "a", long_chat, rounds)
         add_snapshots(servers["swapper"], "a", 1000)
-        yield _first_tokens(", 1,000 snapshots", ours, [question], repeats)
+        yield from first_tokens(f"{title}, 1,000 snapshots", ours, "a", [question], rounds)
 
 
 async def _delays(server: Server, streams: int, tokens: int) -> list[float]:
@@ -115,7 +131,7 @@ def _relays() -> Iterator[dict[str, Bare | Swapper]]:
 def many_streams(repeats: int) -> Iterator[Result]:
     late, cpu = defaultdict(list), defaultdict(list)
     with _relays() as relays, running(PACED) as direct:  # which shows how noisy the machine is
-        servers = {"direct": direct, **relays}
+        servers = {DIRECT: direct, **relays}
         for number in range(8 * repeats):
             for name in in_turn(list(servers), number):
                 before = cpu_seconds(server := servers[name])

@@ -1,5 +1,6 @@
 """Samples in; JSON, a table and a chart out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -7,6 +8,8 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import msgspec
+
+SLOWEST_FLOOR = 1.15  # times swapper; the rest is for noise
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Result:
     samples: dict[str, list[float]]
     targets: Sequence[Target] = ()
     headline: bool = False  # the chart shows these, or everything in a run that has none
+    beside: Sequence[str] = ()  # others to which swapper's ratio is shown, with no target
 
     def ratio(self, target: Target) -> float:
         scale = median(self.samples[target.reference]) if target.reference else 1
@@ -33,6 +37,20 @@ class Result:
     @property
     def heading(self) -> str:
         return f"{self.title}, {self.unit}" if self.unit else self.title
+
+
+def near_floor(floor: str, most: float) -> list[Target]:
+    """swapper's target, and one for the floor, which is none if swapper clearly beats it."""
+    return [Target("swapper", floor, most), Target(floor, "swapper", SLOWEST_FLOOR)]
+
+
+def unequal_work(title: str, ours: Sequence[object], floors: Sequence[object]) -> Result:
+    """The check of a floor: request by request, it must have done what swapper did."""
+    unequal = [pair for pair in zip(ours, floors, strict=True) if pair[0] != pair[1]]
+    for pair in unequal:
+        print("{}: swapper did {}, and its floor {}.".format(title, *pair))
+    heading = f"{title}: requests for which swapper and its floor did different work"
+    return Result(heading, "", {"swapper": [len(unequal)]}, [Target("swapper", None, 0)])
 
 
 def _number(value: float) -> str:
@@ -59,7 +77,8 @@ def table(results: Sequence[Result]) -> str:
     lines = ["| workload | median (spread) | ratio | target |", "| --- | --- | --- | --- |"]
     for result in results:
         figures = "<br>".join(f"{name}: {_summary(s)}" for name, s in result.samples.items() if s)
-        ratios = "<br>".join(_ratio(result, t) for t in result.targets if t.reference)
+        compared = [*result.targets, *(Target("swapper", name, math.inf) for name in result.beside)]
+        ratios = "<br>".join(_ratio(result, t) for t in compared if t.reference)
         verdicts = "<br>".join(
             f"≤ {t.most:.3g}, {'met' if result.ratio(t) <= t.most else '**missed**'}"
             for t in result.targets

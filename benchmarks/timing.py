@@ -23,7 +23,13 @@ class Timed:
     first_token: float  # seconds
     text: str
     evaluated: int | None  # Ollama doesn't say
+    reused: int | None
     server_timing: dict[str, float]  # seconds, from swapper
+
+    @property
+    def tokens(self) -> dict[str, int | None]:
+        """The server's work on the prompt."""
+        return {"reused": self.reused, "evaluated": self.evaluated}
 
 
 def timed(server: Server, model: str, messages: Any, **fields: Any) -> Timed:
@@ -37,11 +43,13 @@ def timed(server: Server, model: str, messages: Any, **fields: Any) -> Timed:
     if events[-1:] != ["[DONE]"]:
         raise Unfinished(events[-1:])
     parts = (part.split(";dur=") for part in reply.headers.get_list("server-timing", True))
+    timings = events[-2].get("timings", {})
     return Timed(
-        first_token,
-        streamed_text(events),
-        events[-2].get("timings", {}).get("prompt_n"),
-        {name: float(milliseconds) / 1000 for name, milliseconds in parts},
+        first_token=first_token,
+        text=streamed_text(events),
+        evaluated=timings.get("prompt_n"),
+        reused=timings.get("cache_n"),
+        server_timing={name: float(milliseconds) / 1000 for name, milliseconds in parts},
     )
 
 

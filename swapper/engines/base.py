@@ -249,6 +249,14 @@ class Start:
         """Read output during the load. Returns whether the server may be ready now."""
         return "listening" in lines or "running on" in lines
 
+    def will_announce_load(self) -> bool:
+        """Whether a line is yet to come that `hear` knows for the end of the load."""
+        return False
+
+    def announced_url(self) -> str | None:
+        """Where the server has said that it is ready, if that is as good as a health check."""
+        return None
+
     def without_requests(self, lines: str) -> str:
         """The server's output less its quotes of requests, which forgetting could not reach."""
         return lines

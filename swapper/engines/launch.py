@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,6 +10,7 @@ import anyio
 
 from swapper.config.macros import PORT, SLOT_DIR
 from swapper.config.types import Model
+from swapper.engines.answers import Answers
 from swapper.engines.capabilities import Capabilities
 from swapper.system.hashing import digest
 from swapper.system.machine import Machine
@@ -29,7 +30,9 @@ class Setup:
     is_shared: bool = False  # by several API keys
     spare_ram: int | None = None  # for a cache of the server's own; None with no limit
     skips_warm_up: bool = False
+    is_awaited: bool = False  # by a request, which the server gets as soon as it is ready
     earlier: Capabilities | None = None  # of the model's last process
+    answers: Answers = field(default_factory=Answers)  # which this start adds to
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,11 @@ import anyio
 import httpx
 
 from swapper.engines.access import bearer
+from swapper.engines.base import Start
 from swapper.engines.launch import Launch
 from swapper.system.machine import Machine
+
+QUIET_PAUSE = 0.5  # seconds between looks at a server that is expected to say when it has loaded
 
 
 def local_forms(url: str) -> list[str]:
@@ -19,8 +22,10 @@ def local_forms(url: str) -> list[str]:
 class Readiness:
     """Polling slows the load that it waits for, so it backs off. Output cuts a pause short."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, start: Start | None = None) -> None:
+        """`start` hears the server's output, which may spare the polls."""
         self._machine = machine
+        self._start = start
         self._hint = anyio.Event()
 
     def look_now(self) -> None:
@@ -31,7 +36,13 @@ class Readiness:
         clock = self._machine.clock
         began = clock.now()
         candidates = local_forms(launch.url)
+        start = self._start
         while launch.health_path is not None:
+            if start and start.will_announce_load():
+                await self._pause(QUIET_PAUSE)
+            announced = start.announced_url() if start else None
+            if announced and announced in candidates:
+                return announced
             self._hint = anyio.Event()
             for candidate in candidates:
                 url = candidate + launch.health_path
@@ -41,7 +52,9 @@ class Readiness:
                 if status is not None:
                     candidates = [candidate]
                     break
-            pause = min(0.1, max(0.01, (clock.now() - began) / 4))
-            with anyio.move_on_after(pause):
-                await self._hint.wait()
+            await self._pause(min(0.1, max(0.01, (clock.now() - began) / 4)))
         return launch.url
+
+    async def _pause(self, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            await self._hint.wait()

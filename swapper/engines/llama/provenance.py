@@ -12,13 +12,12 @@ from swapper.config.types import Model
 from swapper.engines.base import Provenance
 from swapper.engines.launch import command_key
 from swapper.engines.llama import flags
-from swapper.engines.llama.command import harmless, identity, processes, resolve, wrapped
+from swapper.engines.llama.command import harmless, identity, resolve, wrapped
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.server.probe import server_identity, server_parts
 from swapper.engines.llama.server.sighting import Sighting
 from swapper.engines.origin import IMAGE, Origin, Parts
 from swapper.system.hashing import digest
-from swapper.system.process import family_of
 from swapper.system.storage import stamps
 
 MOST_EARLIER_COMMANDS = 4096
@@ -33,8 +32,7 @@ class LlamaProvenance(Provenance):
         plan = self.sighting.plan
         if server and not server.shows_everything:  # its files were unknown before it ran
             now = wrapped.stamps_of(resolve.input_files(server))
-            newer = (name for name, stamp in now.items() if stamp and stamp[2] > plan.made_at)
-            return next(newer, "")
+            return next(iter(wrapped.changed_after(now, plan.made_at)), "")
         changed = wrapped.changed_files(plan.inputs)
         if changed:
             return changed[0]
@@ -44,7 +42,7 @@ class LlamaProvenance(Provenance):
         sighting = self.sighting
         parts = server_parts(self.capabilities, sighting.command)
         if sighting.command.options is not None:
-            parts["llama.cpp"] = digest(parts["llama.cpp"], self._stamps_of_libraries())
+            parts["llama.cpp"] = digest(parts["llama.cpp"], stamps(sighting.libraries))
         if not sighting.is_in_sight():
             hidden = sighting.hidden
             parts |= self._hidden_parts
@@ -90,12 +88,6 @@ class LlamaProvenance(Provenance):
         if self.sighting.is_in_sight():
             return {}
         return self.sighting.hidden.parts(self._model_path)
-
-    def _stamps_of_libraries(self) -> object:
-        pids = [self.sighting.started.pid]
-        if not self.sighting.command.shows_everything:
-            pids += [process.pid for process in family_of(pids[0])]
-        return stamps(processes.libraries(pids))
 
 
 def _with_fewer_flags(model: Model) -> Iterator[Model]:

@@ -35,7 +35,7 @@ class Child:
         self._services = services
         self._output = Tail()
         self._output_ended = anyio.Event()
-        self._readiness: Readiness | None = Readiness(services.machine)  # until it has loaded
+        self._readiness: Readiness | None = Readiness(services.machine, start)  # until it has loaded
         self.pid = process.pid
         self.download = Download(services.clock)
         self.exit_code: int | None = None  # if it has ended by itself

@@ -5,6 +5,7 @@ import contextlib
 import anyio
 
 from swapper.config.types import Model
+from swapper.engines.answers import Answers
 from swapper.engines.base import Server, Start
 from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess
@@ -21,6 +22,7 @@ class Standing:
         self._events = events
         self.settings: list[Setting] = []  # that clients have given it
         self.is_port_open: bool | None = None  # to anyone, at its latest start
+        self.answers = Answers()
 
     async def keep(self, setting: Setting, server: Server) -> None:
         """The server has accepted it, so the model's later processes must get it too."""

@@ -68,7 +68,7 @@ class Process:
         self.model = model
         self.port = port
         self.purpose = purpose
-        self.history = history  # of the command that it runs; it only reads that
+        self.history = history  # of the command that it runs; it sets none of its fields
         self.use = Use()
         self.life = Life(model.id, services, report)
         self.child: Child | None = None
@@ -132,6 +132,8 @@ class Process:
                 await self._services.accountant.close(self.model.id)
 
     async def _stop(self) -> None:
+        if self.life.failure:  # a server that was already dying may have answered wrongly
+            self.history.standing.answers.forget()
         is_stuck = self.life.may_be_stuck
         if cache := self.cache:
             is_stuck |= cache.works_for_nobody
@@ -171,9 +173,15 @@ class Process:
         prepared = await history.cache.prepare(
             self._engine, self.port, services.config, around.cleanup
         )
-        # A first load keeps its warm-up, which shows whether it fits and what it takes.
-        skips_warm_up = self.purpose == "request" and accountant.has_measured(model)
-        setup = replace(prepared.setup, skips_warm_up=skips_warm_up, earlier=history.capabilities)
+        is_awaited = self.purpose == "request"
+        setup = replace(
+            prepared.setup,
+            # A first load keeps its warm-up, which shows whether it fits and what it takes.
+            skips_warm_up=is_awaited and accountant.has_measured(model),
+            is_awaited=is_awaited,
+            earlier=history.capabilities,
+            answers=history.standing.answers,
+        )
         start = await run_sync(self._engine.plan, setup)
 
         child = self.child = await Child.spawn(self._engine, start, services)

@@ -15,7 +15,7 @@ from swapper.engines.llama import flags
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
 
-_LIBRARY = re.compile(r" (/.*/lib(?:llama|ggml|mtmd)[^/]*?)(?: \(deleted\))?$", re.MULTILINE)
+_LIBRARY = re.compile(r"(/.*/lib(?:llama|ggml|mtmd)[^/]*?)(?: \(deleted\))?")
 
 
 def _read(pid: int, name: str) -> str:
@@ -27,7 +27,9 @@ def _read(pid: int, name: str) -> str:
 
 def libraries(pids: Iterable[int]) -> list[Path]:
     """The libraries of llama.cpp that the processes have loaded, which hold most of its code."""
-    return sorted({Path(name) for pid in pids for name in _LIBRARY.findall(_read(pid, "maps"))})
+    mapped = {line.partition(" /")[2] for pid in pids for line in _read(pid, "maps").split("\n")}
+    found = (_LIBRARY.fullmatch(f"/{name}") for name in mapped)
+    return sorted({Path(library[1]) for library in found if library})
 
 
 def holds_a_model(pid: int) -> bool:

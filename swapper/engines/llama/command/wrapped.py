@@ -108,6 +108,10 @@ def changed_files(before: Stamps) -> list[str]:
     return [name for name in before if now[name] != before[name]]
 
 
+def changed_after(files: Stamps, time_ns: int) -> list[str]:
+    return [name for name, stamp in files.items() if stamp and stamp[2] > time_ns]
+
+
 def _path(model: Model) -> Path:
     return state_home() / "wrapped-servers" / f"{command_key(model)}.json"
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from swapper.engines import message_order
+from swapper.engines.answers import Answers
 from swapper.engines.capabilities import CONTINUE_FINAL_MESSAGE, EngineError, Fields
 from swapper.engines.message_order import Message, Order
 
@@ -22,36 +23,38 @@ class ChatProbe:
 
     def __init__(self, call: Callable[[str, Fields], Awaitable[Any]]) -> None:
         self._call = call
-        self._refused: frozenset[Order] | None = None
-        self._takes_extra_params: bool | None = None
+        self.answers = Answers()
 
     async def refused_orders(self) -> frozenset[Order]:
-        if self._refused is None:
-            with contextlib.suppress(EngineError):
-                examples = message_order.EXAMPLES.items()
-                refused = {order for order, roles in examples if await self._loses(_chat(roles))}
-                if await self._loses(_TOOL_LOOP) and not await self._loses(_TOOL_LOOP[:-1]):
-                    refused.add("user after tool")
-                self._refused = frozenset(refused)
-        return self._refused or frozenset()
+        with contextlib.suppress(EngineError):
+            return await self.answers.to("refused orders", self._try_orders)
+        return frozenset()
 
     async def takes_extra_params(self) -> bool:
-        if self._takes_extra_params is None:
-            short, long = ({"messages": [{"role": "user", "content": "a " * n}]} for n in (1, 9))
-            with contextlib.suppress(EngineError):
-                counts = [
-                    await self._count(short),
-                    await self._count(short | {"extra_params": long}),
-                ]
-                self._takes_extra_params = counts[0] != counts[1]
-        return bool(self._takes_extra_params)
+        with contextlib.suppress(EngineError):
+            return await self.answers.to("takes extra_params", self._try_extra_params)
+        return False
 
     async def continues_replies(self) -> bool:
-        messages = _chat(("user", "assistant"))
         with contextlib.suppress(EngineError):
-            prompt = await self._prompt({"messages": messages, **CONTINUE_FINAL_MESSAGE})
-            return prompt.endswith(messages[-1]["content"])
+            return await self.answers.to("continues replies", self._try_continuing)
         return False
+
+    async def _try_orders(self) -> frozenset[Order]:
+        examples = message_order.EXAMPLES.items()
+        refused = {order for order, roles in examples if await self._loses(_chat(roles))}
+        if await self._loses(_TOOL_LOOP) and not await self._loses(_TOOL_LOOP[:-1]):
+            refused.add("user after tool")
+        return frozenset(refused)
+
+    async def _try_extra_params(self) -> bool:
+        short, long = ({"messages": [{"role": "user", "content": "a " * n}]} for n in (1, 9))
+        return await self._count(short) != await self._count(short | {"extra_params": long})
+
+    async def _try_continuing(self) -> bool:
+        messages = _chat(("user", "assistant"))
+        prompt = await self._prompt({"messages": messages, **CONTINUE_FINAL_MESSAGE})
+        return prompt.endswith(messages[-1]["content"])
 
     async def _loses(self, messages: list[Message]) -> bool:
         try:

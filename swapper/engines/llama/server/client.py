@@ -62,10 +62,12 @@ class LlamaClient:
         return False
 
     async def whole_context(self) -> int | None:
-        """The tokens of all slots together, from a build that reports its memory."""
+        """The tokens of all slots together. 0 if the build lacks the route, None with no answer."""
         request = httpx.Request("GET", f"{self.started.url}/models/sse", headers=self.auth)
         with anyio.move_on_after(1), contextlib.suppress(httpx.HTTPError, *_UNREADABLE):
             async with contextlib.aclosing(await self.started.machine.send(request)) as response:
+                if response.status_code == 404:
+                    return 0
                 async for line in response.aiter_lines():
                     if line.startswith("data:") and '"memory"' in line:
                         return int(msgspec.json.decode(line[5:])["data"]["memory"]["n_ctx"])

@@ -1,7 +1,8 @@
 """Finding out what a server that has just started can do."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import anyio
 import msgspec
 
 from swapper.config.types import Model
+from swapper.engines.answers import Answers
 from swapper.engines.capabilities import (
     Ability,
     Capabilities,
@@ -27,6 +29,7 @@ from swapper.system.hashing import digest
 from swapper.system.storage import stamps
 
 REWIND_IN_WINDOW = 128  # tokens that a restored sliding-window cache is trusted to go back
+_HAS_SLOT_ROUTES = "has slot routes"
 
 
 class _Settings(msgspec.Struct):
@@ -52,11 +55,15 @@ class _Props(msgspec.Struct):
         return frozenset(ability for ability, has in able.items() if has)
 
 
-async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> Capabilities | None:
+async def probe(
+    server: LlamaClient, command: Flags, answers: Answers | None = None, *, ram_cache_off: bool
+) -> Capabilities | None:
     """What a server can do. None if it is not llama-server, which is then only relayed to.
 
+    Every server is asked for its properties, as --fit may change its context at each start.
     Raises EngineError if it has stopped answering.
     """
+    answers = answers or Answers()
     try:
         with anyio.fail_after(None if command.runs_llama_here else 5):
             answer = await server.call("/props")
@@ -69,14 +76,17 @@ async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> 
         return None
     if props.total_slots < 1:
         return None
+    described = (props.build_info, props.model_path, props.chat_template, props.total_slots)
+    answers.compare("properties", described)
     default_lora: Lora = ()
     if not command.shows_everything or command.mentions("lora"):
         with contextlib.suppress(EngineError):
-            default_lora = await server.default_lora()
+            default_lora = await answers.to("default LoRA scales", server.default_lora)
     ram_cache: RamCache = "off" if ram_cache_off else "on"
     if ram_cache_off and command.generates and not command.shows_everything:
+        trial = CacheProbe(server, default_lora)
         with contextlib.suppress(EngineError):
-            if await CacheProbe(server, default_lora).fills_slots_from_ram():
+            if await answers.to("fills slots from RAM", trial.fills_slots_from_ram):
                 ram_cache = "stuck on"
     context = props.default_generation_settings.n_ctx
     sleep = command.number(flags.SLEEP) or 0
@@ -84,11 +94,11 @@ async def probe(server: LlamaClient, command: Flags, *, ram_cache_off: bool) -> 
     return Capabilities(
         slots=props.total_slots,
         context=context,
-        pool=await _shared_pool(server, command, props.total_slots, context),
+        pool=await _shared_pool(server, command, answers, props.total_slots, context),
         default_lora=default_lora,
         ram_cache=ram_cache,
         window_reason="with --swa-full, this build's snapshots can only be continued",
-        resumes_streams=await server.resumes_streams(),
+        resumes_streams=await answers.to("resumes streams", server.resumes_streams),
         abilities=props.abilities(),
         sleeps_after=sleep if sleep > 0 else None,
         longest_reply=predict if predict > 0 else None,
@@ -105,13 +115,20 @@ async def continues_replies(
     return command.generates and not has_grammar and await server.chat.continues_replies()
 
 
-async def _shared_pool(server: LlamaClient, command: Flags, slots: int, context: int) -> int | None:
+async def _shared_pool(
+    server: LlamaClient, command: Flags, answers: Answers, slots: int, context: int
+) -> int | None:
     """The tokens that the slots share, if they do. Asking delays the server's exit by a second."""
     if slots == 1:
         return None
     is_capped = (command.number(flags.CONTEXT) or 0) > context and command.shares_pool
     in_doubt = is_capped or command.value(flags.CONTEXT_PER_SLOT) or not command.shows_everything
-    if in_doubt and (whole := await server.whole_context()):
+    whole = None
+    if in_doubt and command.fits_itself and not command.number(flags.CONTEXT):
+        whole = await server.whole_context()  # it depends on the memory that is free
+    elif in_doubt:
+        whole = await answers.to("whole context", server.whole_context)
+    if whole:
         return whole if whole < slots * context else None
     return context if command.shares_pool else None
 
@@ -123,6 +140,8 @@ class SnapshotProbe:
     folder: Path
     earlier: Capabilities | None  # of the model's last process
     model: Model
+    answers: Answers = field(default_factory=Answers)
+    is_awaited: bool = False  # by a request
 
     async def run(self, found: Capabilities) -> Capabilities:
         """Add what trying the slot routes shows. Raises EngineError if the server is silent."""
@@ -150,21 +169,22 @@ class SnapshotProbe:
         command = self.command
         earlier = self.earlier
         behaviour = None
-        await self.server.erase(0)
+        # A SIGTERM is lost until the server's main loop runs, which an erasure or a request shows.
+        if not (self.is_awaited and self.answers.get(_HAS_SLOT_ROUTES)):
+            await self.server.erase(0)
+            self.answers.note(_HAS_SLOT_ROUTES, True)
         # `llama serve` could once opt in as a wrapper, and its snapshots keep the identity of one.
         opted_in = command.subcommand and command.has(flags.SLOT_SAVE_PATH)
         is_wrapper = command.program is None or opted_in
         if is_wrapper or command.has(flags.CACHE_IDLE_SLOTS) or command.may_have_projector:
             # The command doesn't tell all, as a wrapper hides flags and files. So try it out.
-            behaviour = await trial.likeliest_tokens()
-            await trial.saved_size(self.folder)
-            found = replace(found, clears_idle_slots=await trial.clears_idle_slots(found.slots))
+            try_out = partial(self._try_out, trial, found.slots)
+            behaviour, clears_idle_slots = await self.answers.to("trial of the slots", try_out)
+            found = replace(found, clears_idle_slots=clears_idle_slots)
 
         props = msgspec.convert(found.props, _Props)
         identity = server_identity(found, behaviour)
-        header = await anyio.to_thread.run_sync(
-            lambda: gguf.header_if_readable(_model_file(props, command))
-        )
+        header = await self.answers.to("header", partial(self._read_header, props))
         found = replace(
             found,
             has_window=bool(header and header.number("attention.sliding_window")),
@@ -177,6 +197,17 @@ class SnapshotProbe:
             limit, sizes = await self._limits(trial, header)
         found = replace(found, rewind_limit=limit, file_sizes=sizes, identity=identity)
         return old_builds.with_crowded_windows(found)
+
+    async def _try_out(self, trial: CacheProbe, slots: int) -> tuple[object, bool]:
+        """The server's likeliest tokens, and whether it clears idle slots. A save must work too."""
+        behaviour = await trial.likeliest_tokens()
+        await trial.saved_size(self.folder)
+        return behaviour, await trial.clears_idle_slots(slots)
+
+    async def _read_header(self, props: _Props) -> gguf.Header | None:
+        return await anyio.to_thread.run_sync(
+            lambda: gguf.header_if_readable(_model_file(props, self.command))
+        )
 
     async def _limits(
         self, trial: CacheProbe, header: gguf.Header | None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import httpx
 
@@ -10,10 +11,20 @@ from swapper.engines.access import Keys
 from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess
 from swapper.engines.llama import flags
-from swapper.engines.llama.command import in_container, port_key, program, resolve, wrapped
+from swapper.engines.llama.command import (
+    hub,
+    identity,
+    in_container,
+    port_key,
+    processes,
+    program,
+    resolve,
+    wrapped,
+)
 from swapper.engines.llama.command.launching import Plan
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.server.hidden import Hidden
+from swapper.system.process import family_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Sighting:
     command: Flags  # the server's flags, or else the command's as it is written
     fingerprint: str  # of the command and its files, with what has been seen
     is_among_processes: bool = False  # it was found among those of a command that hides it
+    lost_variables: frozenset[str] = frozenset()  # that swapper added, and that command kept back
 
     @classmethod
     def as_planned(cls, plan: Plan, started: ReadyProcess) -> "Sighting":
@@ -36,7 +48,9 @@ class Sighting:
         model = plan.model
         process = wrapped.find(started.pid, httpx.URL(started.url).port)
         server: Flags | None
+        lost: frozenset[str] = frozenset()
         if process:
+            lost = frozenset(name for name, _ in plan.variables.items() - process.env.items())
             process = process.without(_added_variables(plan))
             if plan.pipes_key:
                 process = process.without_argument(port_key.FROM_INPUT)
@@ -52,6 +66,7 @@ class Sighting:
             command=server or program.inspect(model),
             fingerprint=resolve.fingerprint(model, resolve.server_of(model)),
             is_among_processes=process is not None,
+            lost_variables=lost,
         )
 
     def is_in_sight(self) -> bool:
@@ -65,6 +80,39 @@ class Sighting:
         """The server where it is not in sight. Finding it may ask a container engine."""
         port = httpx.URL(self.started.url).port
         return Hidden.find(self.plan.model, self.plan.container, port, self.started.setup.slot_dir)
+
+    @cached_property
+    def libraries(self) -> list[Path]:
+        """The libraries of llama.cpp that the server has loaded."""
+        pids = [self.started.pid]
+        if not self.command.shows_everything:
+            pids += [process.pid for process in family_of(self.started.pid)]
+        return processes.libraries(pids)
+
+    def circumstances(self) -> object | None:
+        """All that the server's answers depend on: its program, flags, variables and files.
+
+        None if any of that is out of sight, or a file has changed since the start was planned.
+        """
+        plan = self.plan
+        server = self.server
+        if not (server and server.options and (server.shows_everything or self.is_among_processes)):
+            return None
+        server = hub.with_files(server)
+        if not server.value(flags.MODEL):
+            return None
+        files = wrapped.stamps_of([*identity.named_files(plan.model, server), *self.libraries])
+        if (
+            wrapped.changed_after(files, plan.made_at)
+            or server.config_texts != plan.command.config_texts
+        ):
+            return None
+        # The port, the key and the size of the RAM cache differ from start to start.
+        words = [group for group in flags.groups(server.words) if group[0] not in flags.PORT.names]
+        variables = {name: text for name, text in server.env.items() if name != flags.PORT.variable}
+        added = (plan.variables.keys() - self.lost_variables, plan.pipes_key, plan.is_ram_cache_off)
+        setup = self.started.setup
+        return words, variables, server.config_texts, files, added, setup.snapshots, setup.slot_dir
 
     def keys(self) -> Keys:
         """The keys that the server may ask for. Raises EngineError."""

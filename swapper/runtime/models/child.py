@@ -35,7 +35,9 @@ class Child:
         self._services = services
         self._output = Tail()
         self._output_ended = anyio.Event()
-        self._readiness: Readiness | None = Readiness(services.machine, start)  # until it has loaded
+        self._readiness: Readiness | None = Readiness(
+            services.machine, start
+        )  # until it has loaded
         self.pid = process.pid
         self.download = Download(services.clock)
         self.exit_code: int | None = None  # if it has ended by itself
@@ -100,7 +102,12 @@ class Child:
         return self._engine.explain(output if self._readiness else output[-LAST_OUTPUT:])
 
     def diagnose(self) -> failures.Cause | None:
-        return self._start.diagnose(self._output.text(), self.exit_code)
+        """Why its load has failed. Ask once its processes have ended."""
+        cause = self._start.diagnose(self._output.text(), self.exit_code)
+        # An old build that finds its port taken may exit before it has written that.
+        if cause is None and self.exit_code and self.has_listener():
+            return failures.PortTaken()
+        return cause
 
     async def stop(self, *, is_stuck: bool) -> None:
         """Return once its server has ended, which may live outside the command's processes."""
@@ -115,6 +122,8 @@ class Child:
     def _is_elsewhere(self) -> bool:
         if self._engine.may_be_in_container():
             return True
+        if self.exit_code and self._readiness and not self._engine.model.cmd_stop:
+            return False  # its load has failed, so whoever listens there is another program
         port = self._start.launch.own_port
         return bool(port and self.has_listener() and not is_listening_in(family_of(self.pid), port))
 

@@ -52,16 +52,6 @@ class Prompt:
         """No tokenizer makes more than one token of a byte."""
         return len(self.text) + self.overhead
 
-    def describe_change(self, shared: int) -> str:
-        if not self.messages:
-            return f"prompt changed after {shared - self.content_start} bytes"
-        start = self.text.rfind(MESSAGE, 0, shared + 1)
-        if self.text.startswith(b"tools", start + 1):
-            return "the tool definitions changed"
-        before = self.text[: shared + 1]
-        number = before.count(MESSAGE) - before.count(MESSAGE + b"tools" + CONTENT)
-        return f"prompt changed in message {max(1, min(number, self.messages))}"
-
 
 def shared_length(a: bytes, b: bytes) -> int:
     """The length of the common prefix, by halving, so that memcmp does the work."""

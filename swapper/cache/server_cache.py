@@ -5,10 +5,12 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from swapper.cache.conversations import Conversation, Outcome
+from swapper.cache.reasons import Explanation, Reason
 from swapper.cache.records import Record, Scope, ToForget
 from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots import messages
 from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.reuse import Habits
 from swapper.cache.slots.scheduler import ServerGone
 from swapper.cache.slots.state import Cached, Slot, SlotRequest, Wait
 from swapper.cache.snapshots.misses import Misses
@@ -16,6 +18,7 @@ from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.cache.stats import CacheStats
 from swapper.config.types import Model
 from swapper.engines.capabilities import Capabilities, Lora
+from swapper.engines.chat_templates import drops_reasoning
 from swapper.errors import Refusal
 from swapper.telemetry.events import Events
 from swapper.telemetry.status import SlotStatus
@@ -28,6 +31,7 @@ class SlotAsk:
     """A request that waits for a slot."""
 
     _request: SlotRequest
+    _habits: Habits
 
     @property
     def is_in_line(self) -> bool:
@@ -37,7 +41,7 @@ class SlotAsk:
 
 @dataclass(frozen=True)
 class SlotGrant:
-    """A slot that a request has been given. Its reply may still correct `cache` and `reason`."""
+    """A slot that a request has been given. Its reply may correct `cache` and `explanation`."""
 
     _grant: Grant
 
@@ -64,10 +68,9 @@ class SlotGrant:
     def cache(self) -> str | None:
         return self._grant.cache
 
-    @property
-    def reason(self) -> str:
-        """Why some of its prompt is evaluated again, if so."""
-        return self._grant.reason
+    def explanation(self) -> Explanation:
+        """Why some of its prompt is evaluated again, if so. The first call may compare texts."""
+        return self._grant.explanation()
 
     @property
     def conversation(self) -> str:
@@ -84,7 +87,11 @@ class SlotGrant:
         return self._grant.seconds
 
     def note_overflow(self) -> None:
-        self._grant.reason = "the shared KV pool overflowed, which emptied its slot"
+        self._grant.reason = Reason("the shared KV pool overflowed, which emptied its slot")
+
+    def forget(self, to_forget: ToForget) -> None:
+        """Its explanation is to quote none of these conversations."""
+        self._grant.stop_quoting(to_forget)
 
 
 @dataclass(frozen=True)
@@ -147,12 +154,12 @@ class ServerCache:
             all_models=all_models,
             started=started,
         )
-        return SlotAsk(request)
+        return SlotAsk(request, _habits_of(capabilities))
 
     async def acquire(self, ask: SlotAsk) -> SlotGrant:
         """Wait for a slot. Raises Refusal or ServerGone. However it ends, `release` must follow."""
         grant = await self._driver.acquire(ask._request)  # noqa: SLF001
-        self._misses.explain(grant)
+        self._misses.explain(grant, self._slots, ask._habits, self._stats.token_counts)  # noqa: SLF001
         return SlotGrant(grant)
 
     def waiting_reason(self, ask: SlotAsk) -> str:
@@ -268,6 +275,14 @@ def _lora_for(asks: Conversation, model: Model, capabilities: Capabilities) -> L
     if scales is None:
         return capabilities.default_lora
     return tuple(scales.get(index, 0.0) for index in range(len(capabilities.default_lora)))
+
+
+def _habits_of(server: Capabilities) -> Habits:
+    is_tried = bool(server.identity)  # its model's layers are looked at only for snapshots
+    return Habits(
+        needs_checkpoints=server.goes_back_by_checkpoints if is_tried else None,
+        drops_reasoning=drops_reasoning(server.props),
+    )
 
 
 def _describe(slot: Slot, owner: str | None) -> SlotStatus:

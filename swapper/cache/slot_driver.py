@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from swapper.cache.reasons import Reason
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.scheduler import POLL_PAUSES, ServerGone, SlotScheduler
@@ -128,7 +129,8 @@ class SlotDriver:
                 self._mover.note_failure(f"its server failed: {error}")
             return m.Finished(is_done=False)
         except Exception as error:
-            return m.Finished(is_done=False, fault=self._events.fault("moving a cache", error))
+            fault = Reason(self._events.fault("moving a cache", error))
+            return m.Finished(is_done=False, fault=fault)
 
     async def _perform(self, work: m.Work) -> m.Finished | None:
         server = self._server

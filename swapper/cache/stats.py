@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from swapper.cache.token_counts import TokenCounts
 from swapper.config.units import MIB
 
 ALWAYS_WORTH_IT = 64 * MIB
@@ -42,6 +43,7 @@ class CacheStats:
     estimated_bytes_per_token: float = 0
     idle_before_saving: float = SHORTEST_IDLE
     reply_lengths: deque[int] = field(default_factory=lambda: deque(maxlen=50))
+    token_counts: TokenCounts = field(default_factory=TokenCounts)
 
     @property
     def never_helps(self) -> bool:

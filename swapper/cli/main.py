@@ -153,6 +153,11 @@ def build_parser() -> argparse.ArgumentParser:
     logs.add_argument("name", nargs="?", metavar="NAME", help="a model, or `upstream` for all")
     logs.add_argument("--follow", "-f", action="store_true", help="keep showing new lines")
 
+    summary = "show the latest requests, why each missed its cache, and what had changed"
+    requests = _command(commands, "requests", summary, "requests:list_requests", "url json")
+    requests.add_argument("--last", type=int, default=20, metavar="N", help="default: 20")
+    requests.add_argument("--misses", action="store_true", help="only those that have a reason")
+
     summary = "finish running replies, free all memory, and refuse requests until resumed"
     pause = _command(commands, "pause", summary, "pausing:pause", "url")
     summary = "resume by itself after this long, such as 90m or 2h"
@@ -202,9 +207,12 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("paths", **_SHARED["paths"] | {"nargs": "+"})
     init.add_argument("--output", "-o", type=Path, metavar="FILE", help="write it to a new file")
 
-    sessions = _group(commands, "sessions", "list or forget cached conversations")
+    sessions = _group(commands, "sessions", "list, show or forget cached conversations")
     summary = "show the cached conversations"
     listing = _command(sessions, "list", summary, "sessions:list_sessions", "url json")
+    summary = "print the text of a cached conversation of your own key"
+    show = _command(sessions, "show", summary, "sessions:show_session", "url json")
+    show.add_argument("id", metavar="ID", help="an id or a session's name")
     summary = "erase conversations from slots, RAM and the disk"
     forget = _command(sessions, "forget", summary, "sessions:forget_sessions", "url")
     forget.add_argument("ids", nargs="*", metavar="ID", help="an id or a session's name")

@@ -91,6 +91,7 @@ def claude_code(setup: Setup) -> str:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": main.context,
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": main.longest_reply,
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # it changes the very start of the prompt
+        "CLAUDE_CODE_TOTAL_TOKENS_REMINDER": "off",  # it counts down in the prompt
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "ENABLE_TOOL_SEARCH": "false",  # older builds drop what it finds
         "API_TIMEOUT_MS": TIMEOUT_MS,

@@ -13,7 +13,7 @@ from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, printable
 
 if TYPE_CHECKING:
-    from swapper.telemetry.status import Session
+    from swapper.telemetry.status import Session, ShownMessage, ShownSession
 
 
 def _query(args: Namespace) -> str:
@@ -49,6 +49,39 @@ def _row(session: "Session") -> list[object]:
         f"{format_duration(max(1, time.time() - session.last_used))} ago",
         (session.opening or "")[:40],
     ]
+
+
+def show_session(args: Namespace) -> None:
+    path = f"/api/sessions/{quote(args.id, safe='')}"
+    session: ShownSession = Client(args.url).ask("GET", path)
+    if args.json:
+        print_json(session)
+        return
+    model = session.model or "an earlier command"
+    print(printable(f"Conversation {session.id} of {model}, {session.tokens} tokens"))
+    for message in session.messages:
+        print(f"\n{printable(_heading(message))}")
+        if message.reasoning:
+            print(_indented(f"[reasoning] {message.reasoning}"))
+        if message.text:
+            print(_indented(message.text))
+        for call in message.tool_calls:
+            print(_indented(f"[call] {call}"))
+
+
+def _heading(message: "ShownMessage") -> str:
+    if message.message is None:
+        return message.role or "prompt"
+    return f"{message.message}. {message.role}"
+
+
+def _indented(text: str) -> str:
+    """The text with its lines and tabs, and other control characters spelled out.
+
+    It is indented, so that none of its lines passes for a heading.
+    """
+    lines = ("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+    return "\n".join(f"    {line}" for line in lines)
 
 
 def forget_sessions(args: Namespace) -> None:

@@ -17,6 +17,7 @@ from swapper.runtime.ahead import Ahead
 from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.chat_page import ChatPage
 from swapper.runtime.commands import Commands
+from swapper.runtime.differences import Differences
 from swapper.runtime.models.managed import Models
 from swapper.runtime.pauses import Pauses
 from swapper.runtime.preloading import Preloader
@@ -64,10 +65,17 @@ class Runtime:
         node = config.cluster.name if config.cluster else socket.gethostname()
         ahead = self._ahead = Ahead(services, models, turns)
 
+        self.differences = Differences(services, calls)
         self.requests = Requests(
-            services=services, calls=calls, models=models, turns=turns, pauses=pauses, ahead=ahead
+            services=services,
+            calls=calls,
+            models=models,
+            turns=turns,
+            pauses=pauses,
+            ahead=ahead,
+            differences=self.differences,
         )
-        self.sessions = Sessions(services, models, turns, self.requests)
+        self.sessions = Sessions(services, models, turns, self.requests, self.differences)
         self.chat_page = ChatPage(services)
         self.commands = Commands(
             services=services,
@@ -127,6 +135,7 @@ class Runtime:
         services.accountant.setting = config.budget
         services.caches.configure(config)
         self.activity.kept_requests = config.metrics_max_in_memory
+        self.differences.forget_removed_keys()
         self._turns.reconfigure(outdated=self._models.reconfigure())
         self._tell_caches_of_models()
         self.jobs.start("sizing a model", self.estimate_memory)

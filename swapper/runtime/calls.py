@@ -10,6 +10,7 @@ from typing import Literal
 import anyio
 
 from swapper.cache.conversations import Conversation, Usage
+from swapper.cache.reasons import Explanation, Reason
 from swapper.cache.server_cache import SlotAsk, SlotGrant
 from swapper.config.types import Config
 from swapper.engines.capabilities import Fields
@@ -50,10 +51,6 @@ class Progress:
         if self.no_reuse_reason:
             return "miss"
         return self.grant.cache if self.grant else None
-
-    @property
-    def miss_reason(self) -> str:
-        return self.no_reuse_reason or (self.grant.reason if self.grant else "")
 
 
 @dataclass
@@ -149,6 +146,19 @@ class Call:
         total = now - self.arrived_at
         return Stages(**self.waits(), prompt=prompt, generation=generation, total=total)
 
+    @property
+    def _was_refused(self) -> bool:
+        return self.result.status >= 400 or bool(self.result.message and not self.result.usage)
+
+    def explanation(self) -> Explanation:
+        """Why some of its prompt was evaluated again, if so."""
+        progress = self.progress
+        if self._was_refused:
+            return Explanation(Reason())
+        if progress.no_reuse_reason or progress.grant is None:
+            return Explanation(Reason(progress.no_reuse_reason))
+        return progress.grant.explanation()
+
     def describe(self) -> RequestRecord:
         progress = self.progress
         result = self.result
@@ -159,7 +169,7 @@ class Call:
         error = result.error
         if error is None and result.status >= 400:
             error = f"upstream_{result.status // 100}xx"
-        was_refused = result.status >= 400 or (result.message and not usage)
+        reason = self.explanation().reason
         return RequestRecord(
             id=progress.number,
             model=self.model,
@@ -172,8 +182,9 @@ class Call:
             error_message=result.message,
             waited_for=max(progress.waited_for, key=progress.waited_for.__getitem__, default=""),
             slot=progress.slot,
-            cache=None if was_refused else progress.cache,
-            reason="" if was_refused else progress.miss_reason,
+            cache=None if self._was_refused else progress.cache,
+            reason=str(reason),
+            reason_detail=reason.detail,
             tokens_reused=usage.reused if usage else None,
             tokens_evaluated=usage.evaluated if usage else None,
             tokens_generated=usage.generated if usage else None,

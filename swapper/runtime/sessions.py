@@ -6,17 +6,20 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 import anyio
+import msgspec
 
 from swapper.cache.caches import Stored
 from swapper.cache.prompts import opening_words
 from swapper.cache.records import Left, Record, ToForget
 from swapper.cache.server_cache import InSlot
+from swapper.cache.transcripts import Transcript
+from swapper.runtime.differences import Differences
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Process
 from swapper.runtime.requests.leases import Requests
 from swapper.runtime.services import Services
 from swapper.runtime.turns import Turns
-from swapper.telemetry.status import Session
+from swapper.telemetry.status import Session, ShownSession
 
 
 @dataclass
@@ -33,6 +36,16 @@ class _Copies:
         if used_at >= self.used_at:
             self.record = record
             self.used_at = used_at
+
+    def with_reply(self) -> Record:
+        """The latest record, or the whole one that it was cut back from."""
+        assert self.record
+        if self.record.rewound:
+            for stored in self.snapshots:
+                other = stored.record
+                if not other.rewound and other.text[: other.prompt_end] == self.record.text:
+                    return other
+        return self.record
 
     def describe(self, model: str | None, *, with_text: bool) -> Session:
         assert self.record
@@ -59,8 +72,14 @@ class _Copies:
 
 class Sessions:
     def __init__(
-        self, services: Services, models: Models, turns: Turns, requests: Requests
+        self,
+        services: Services,
+        models: Models,
+        turns: Turns,
+        requests: Requests,
+        differences: Differences,
     ) -> None:
+        self._differences = differences
         self._services = services
         self._caches = services.caches
         self._models = models
@@ -69,6 +88,20 @@ class Sessions:
 
     def of(self, owner: str, *, with_text: bool, limit: int | None = None) -> list[Session]:
         """One key's conversations, the latest first."""
+        latest = self._latest(owner, limit)
+        return [copies.describe(model, with_text=with_text) for model, copies in latest]
+
+    def show(self, owner: str, name: str) -> ShownSession | None:
+        """One key's latest conversation with this id or session name, and its text."""
+        for model, copies in self._latest(owner, None):
+            record = copies.with_reply()
+            if name in (record.conversation, record.session):
+                listed = msgspec.structs.asdict(copies.describe(model, with_text=True))
+                return ShownSession(**listed, messages=Transcript.of(record.text).shown())
+        return None
+
+    def _latest(self, owner: str, limit: int | None) -> list[tuple[str | None, _Copies]]:
+        """Each conversation's model and copies."""
         found: defaultdict[tuple[str | None, str], _Copies] = defaultdict(_Copies)
         models = (model.as_run for model in self._models.configured())
         for stored in self._caches.stored_for(owner, models, limit):
@@ -82,7 +115,7 @@ class Sessions:
                     copies.in_slot = held
                     copies.note(held.record, self._services.clock.wall_at(held.used_at))
         latest = sorted(found.items(), key=lambda item: -item[1].used_at)[:limit]
-        return [copies.describe(model, with_text=with_text) for (model, _), copies in latest]
+        return [(model, copies) for (model, _), copies in latest]
 
     # Forgetting
 
@@ -96,9 +129,11 @@ class Sessions:
         Raises OSError if a copy may be left on the disk.
         """
         self._requests.forget(to_forget)
+        self._differences.forget(to_forget)
         caches = {process: process.cache for process in self._turns.processes() if process.cache}
         with self._caches.withholding(to_forget), anyio.CancelScope(shield=True):
             in_slots = {process: await cache.forget(to_forget) for process, cache in caches.items()}
+            self._differences.forget(to_forget)  # of requests that have got a slot meanwhile
             stored = await self._caches.forget(to_forget, (process.model for process in caches))
         for process, conversations in in_slots.items():
             had_some = bool(conversations) or process.model.id in stored.models

@@ -71,7 +71,7 @@ class Caller:
         """A finished request's record, as this caller may see it."""
         if self.is_admin:
             return record
-        return record | {"reason": _without_details(record["reason"])}
+        return record | _without_detail(record["reason"], record["reason_detail"])
 
     def is_valid_under(self, config: Config) -> bool:
         return self in ([*map(Caller.of, config.api_keys.values())] or [Caller()])
@@ -100,7 +100,10 @@ def without_paths(value: Any, name: str) -> Any:
 
 def status_for_user(status: Status, may_use: Callable[[str], bool]) -> Status:
     """The status with only the user's own models, and with no path of the machine."""
-    running = [replace(record, reason=_without_details(record.reason)) for record in status.running]
+    running = [
+        replace(record, **_without_detail(record.reason, record.reason_detail))
+        for record in status.running
+    ]
     shown = replace(
         status,
         models=[_model_for_user(model) for model in status.models if may_use(model.id)],
@@ -114,9 +117,10 @@ def status_for_user(status: Status, may_use: Callable[[str], bool]) -> Status:
     return shown
 
 
-def _without_details(miss_reason: str) -> str:
-    """After a colon, the reason for a miss gives details of the machine."""
-    return miss_reason.partition(": ")[0]
+def _without_detail(reason: str, detail: str) -> Json:
+    """The fields of a request's reason, less the detail that tells of the machine."""
+    cause = reason.removesuffix(f": {detail}") if detail else reason
+    return {"reason": cause, "reason_detail": ""}
 
 
 def _model_for_user(model: ModelStatus) -> ModelStatus:

@@ -96,12 +96,28 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     slot: int | None
     cache: str | None
     reason: str
+    reason_detail: str  # the end of `reason` that tells of the machine, and is only for admins
     tokens_reused: int | None
     tokens_evaluated: int | None
     tokens_generated: int | None
     tokens_per_second: float | None
     seconds_saved: float
     seconds: Stages
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    """The text around the place where a prompt left its cache. Only its own key may see it."""
+
+    message: int | None  # from 1; None in the tool definitions, and in a plain prompt
+    role: str | None  # "tools" for the tool definitions; None in a plain prompt
+    before: str  # in the cache
+    after: str  # in the prompt
+
+
+class FinishedRequest(RequestRecord, frozen=True, kw_only=True):
+    """A record as /api/requests gives it."""
+
+    difference: Difference | None
 
 
 class Totals(Struct, frozen=True, kw_only=True):
@@ -222,3 +238,19 @@ class Session(Struct, frozen=True, kw_only=True):
     memory_bytes: int
     last_used: float
     unusable: str
+
+
+class ShownMessage(Struct, frozen=True, kw_only=True):
+    """A message of a cached conversation, its tool definitions, or a plain prompt."""
+
+    message: int | None  # as in `Difference`
+    role: str | None
+    reasoning: str
+    text: str
+    tool_calls: list[str]  # each a name and its arguments, without white space
+
+
+class ShownSession(Session, frozen=True, kw_only=True):
+    """A cached conversation with its text. Only its own key may see it."""
+
+    messages: list[ShownMessage]

@@ -136,3 +136,38 @@ def test_sessions_can_be_listed_and_forgotten(serve):
     assert list(swapper.snapshot_dir.glob("*/*")) == []
     assert swapper.chat("b", prose(2, 300)).reused == 0
     assert swapper.chat("a", prose(1, 300)).reused == 0
+
+
+def test_a_conversation_is_shown_to_its_own_key_from_a_slot_or_a_snapshot(serve):
+    keys = [{"key": "anns-key", "name": "ann"}, {"key": "boss-key", "role": "admin"}]
+    swapper = serve({"a": llama("tiny-hybrid")}, apiKeys=keys, key="anns-key")
+    boss = {"authorization": "Bearer boss-key"}
+    question = f"Two\nlines \x1b[2J é {prose(1, 200)}"
+    reply = swapper.chat("a", [system("Be brief."), user(question)], session("work/1"))
+    said = [("system", "Be brief."), ("user", question), ("assistant", reply.text)]
+
+    def shown(name):
+        found = json.loads(swapper.cli("sessions", "show", name, "--json").stdout)
+        return found, [(message["role"], message["text"]) for message in found["messages"]]
+
+    in_slot, messages = shown("work/1")
+    assert (in_slot["slot"], messages) == (0, said)
+    printed = swapper.cli("sessions", "show", in_slot["id"]).stdout
+    assert "\n2. user\n    Two\n    lines \\x1b[2J é " in printed
+    swapper.restart()
+    stored, messages = shown(in_slot["id"])
+    assert (stored["slot"], messages, swapper.loads()) == (None, said, 0)
+
+    path = f"/api/sessions/{stored['id']}"
+    assert swapper.http.get(path, headers=boss).status_code == 404
+    assert swapper.http.get(f"{path}?key=ann", headers=boss).status_code == 403
+    swapper.http.delete(path).raise_for_status()
+    assert "There is no session" in swapper.cli("sessions", "show", stored["id"]).stderr
+
+
+def test_without_keys_a_conversation_is_shown_only_on_its_own_machine(serve):
+    swapper = serve({"a": fake("--slots 1")})
+    swapper.chat("a", "A question.", session("s"))
+    assert swapper.http.get("/api/sessions/s").json()["messages"][0]["text"] == "A question."
+    refused = swapper.http.get("/api/sessions/s", headers={"x-forwarded-for": "192.0.2.1"})
+    assert (refused.status_code, "own machine" in refused.text) == (403, True)

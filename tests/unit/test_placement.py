@@ -12,7 +12,7 @@ from swapper.cache.slots.state import Cached, Reservation, Slot, SlotRequest
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
 from swapper.engines.capabilities import Capabilities
-from tests.support.servers import assistant, system, user
+from tests.support.servers import system, user
 from tests.support.texts import prose
 
 texts = st.text("ab", max_size=8).map(str.encode)
@@ -59,19 +59,6 @@ def test_the_index_finds_the_longest_match_and_every_prefix(stored, text):
 def test_any_json_has_a_fingerprint(kind, value):
     prompt = read_prompt(kind, lambda name: value)
     assert 0 < prompt.content_start <= len(prompt.text)
-
-
-def test_a_change_is_named_by_its_message():
-    before = chat(system("s"), user("one"), assistant("two"), user("three"), tools=[1])
-
-    def change(after):
-        return after.describe_change(shared_length(before.text, after.text))
-
-    assert (
-        change(chat(system("s"), user("one"), assistant("2"), tools=[1]))
-        == "prompt changed in message 3"
-    )
-    assert change(chat(system("s"), user("one"), tools=[2])) == "the tool definitions changed"
 
 
 def placed(slots, prompt, max_tokens, **want):

@@ -142,7 +142,7 @@ def test_a_failed_restore_is_erased_and_explained():
     bench.run(B)
     assert bench.tell(bench.arrival(A_AGAIN)) + bench.finish() == ["save 0", "restore 0"]
     assert bench.finish(fails=True) + bench.finish() == ["erase 0", "3 in 0: miss"]
-    assert "damaged" in bench.grants[3].reason
+    assert "damaged" in bench.grants[3].reason.cause
 
 
 def test_where_another_keys_cache_cannot_be_erased_none_is_used():

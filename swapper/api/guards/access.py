@@ -56,17 +56,25 @@ _EXPOSED += ", X-Swapper-Ignored"
 def check_may_manage(request: HTTPConnection) -> None:
     """Raise Refusal unless the caller may fill the disk or delete from it."""
     check_is_admin(request)
-    if caller_of(request).owner:
-        return
+    if not (caller_of(request).owner or _is_from_own_machine(request)):
+        cause = "Without apiKeys, only programs on swapper's own machine may pull or delete models"
+        raise Refusal("not_allowed", f"{cause}. Run `swapper pull` there, or set apiKeys.")
+
+
+def may_read_text(request: HTTPConnection) -> bool:
+    """Whether the caller may read its own conversations. Without keys, those are everybody's."""
+    return bool(caller_of(request).owner) or _is_from_own_machine(request)
+
+
+def _is_from_own_machine(request: HTTPConnection) -> bool:
+    """Whether it comes from a program here, and not through a proxy or from another site's page."""
     headers = request.headers
     address = ipaddress.ip_address(request.scope["client"][0])
     is_local = (getattr(address, "ipv4_mapped", None) or address).is_loopback
     is_passed_on = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
     origin = headers.get("origin")
     is_from_page = origin is not None and origin.partition("://")[2] != headers.get("host")
-    if not is_local or is_passed_on or is_from_page:
-        cause = "Without apiKeys, only programs on swapper's own machine may pull or delete models"
-        raise Refusal("not_allowed", f"{cause}. Run `swapper pull` there, or set apiKeys.")
+    return is_local and not is_passed_on and not is_from_page
 
 
 def changes_state(method: str, path: str) -> bool:

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from swapper.api.context import Context, context_of, runtime_of
 from swapper.api.dialects import json_response, sse
 from swapper.api.dialects.base import Json
+from swapper.api.guards.access import may_read_text
 from swapper.api.guards.roles import caller_of, open_to
 from swapper.api.routes.live_feed import live_response
 from swapper.api.routes.passthrough import pass_by_query
@@ -56,6 +57,16 @@ class Seen(NamedTuple):
     requests: int = 0
     until: float = 0.0
     boot: str = ""
+    erased: int = 0  # differences, of which the reader may keep copies
+
+
+def _with_differences(request: Request, records: list[Json]) -> list[Json]:
+    """The records, with the difference of each that is the caller's own."""
+    differences = runtime_of(request).differences
+    owner = caller_of(request).owner
+    if not may_read_text(request):
+        return [record | {"difference": None} for record in records]
+    return [record | {"difference": differences.of(record["id"], owner)} for record in records]
 
 
 async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, Seen]:
@@ -84,13 +95,15 @@ async def poll(request: Request) -> Response:
         seen = msgspec.json.decode(request.query_params.get("after", "[]"), type=Seen)
     except ValueError:
         raise Refusal("invalid_request", "Give the last reply's `next` as `after`.") from None
-    is_first = seen.boot != context.runtime.boot or not seen.until
+    caller = caller_of(request)
+    erased = context.runtime.differences.erased_for(caller.owner)
+    is_first = seen.boot != context.runtime.boot or not seen.until or seen.erased != erased
     if is_first:
         await context.reloader.look_for_models(max_age=2)
-    update, seen = await _update(context, caller_of(request), Seen() if is_first else seen)
-    return json_response(
-        update | {"is_first": is_first, "next": msgspec.json.encode(seen).decode()}
-    )
+    update, seen = await _update(context, caller, Seen() if is_first else seen)
+    update["requests"] = _with_differences(request, update["requests"])
+    after = msgspec.json.encode(seen._replace(erased=erased)).decode()
+    return json_response(update | {"is_first": is_first, "next": after})
 
 
 @open_to("user")
@@ -123,7 +136,8 @@ async def live(request: Request) -> Response:
 async def recent_requests(request: Request) -> Response:
     caller = caller_of(request)
     records = runtime_of(request).activity.requests(caller.only_owner)
-    return json_response({"requests": [caller.sees_request(record) for record in records]})
+    records = [caller.sees_request(record) for record in records]
+    return json_response({"requests": _with_differences(request, records)})
 
 
 async def get_metrics(request: Request) -> ASGIApp:

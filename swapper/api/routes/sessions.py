@@ -1,4 +1,4 @@
-"""Listing and forgetting cached conversations."""
+"""Listing, showing and forgetting cached conversations."""
 
 import shlex
 
@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from swapper.api.context import context_of, count_in_query, runtime_of
 from swapper.api.dialects import json_response
+from swapper.api.guards.access import may_read_text
 from swapper.api.guards.roles import caller_of, check_is_admin, open_to, token_of
 from swapper.cache.records import Left, ToForget
 from swapper.cluster.node import SESSIONS_PATH
@@ -40,6 +41,26 @@ async def list_sessions(request: Request) -> Response:
     owners = (key.owner for key in _meant(request))
     found = [s for o in owners for s in sessions.of(o, with_text=o == own, limit=limit)]
     return json_response({"sessions": found})
+
+
+@open_to("user")
+async def show_session(request: Request) -> Response:
+    caller = caller_of(request)
+    if not may_read_text(request):
+        cause = "Without apiKeys, only programs on swapper's own machine may read a conversation"
+        raise Refusal("not_allowed", f"{cause}. Run `swapper sessions show` there, or set apiKeys.")
+    if request.query_params.get("key", caller.name) != caller.name:
+        raise Refusal("not_allowed", "Only a conversation's own key may read it. Leave out `key`.")
+    name = request.path_params["name"]
+    found = runtime_of(request).sessions.show(caller.owner, name)
+    if found is None:
+        message = f"There is no session {quote(name)}. `swapper sessions list` shows them."
+        if context_of(request).node:
+            message += " Each node shows only those that it holds."
+        raise Refusal("not_found", message)
+    response = json_response(found)
+    response.headers["cache-control"] = "no-store"
+    return response
 
 
 @open_to("user", "node")
@@ -120,5 +141,6 @@ def _how_to_erase(left: Left) -> str:
 routes = [
     Route(SESSIONS_PATH, list_sessions),
     Route(SESSIONS_PATH, forget_sessions, methods=["DELETE"]),
+    Route(SESSIONS_PATH + "/{name:path}", show_session),
     Route(SESSIONS_PATH + "/{name:path}", forget_sessions, methods=["DELETE"]),
 ]

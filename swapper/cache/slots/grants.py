@@ -1,12 +1,16 @@
 """A slot as it was given to one request, what is in it afterwards, and what it was worth. Pure."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from swapper.cache.conversations import Outcome
-from swapper.cache.records import Record, Snapshot
+from swapper.cache.reasons import Explanation, Reason
+from swapper.cache.records import Record, Snapshot, ToForget
+from swapper.cache.slots.inquiry import Inquiry
 from swapper.cache.slots.placement import CacheUse, Placement
+from swapper.cache.slots.reuse import LITTLE_TO_REUSE, UNUSED
 from swapper.cache.slots.state import Cached, Contents, InRamCache, Slot, SlotRequest
 from swapper.cache.stats import CacheStats
+from swapper.cache.token_counts import SLACK, Count
 
 SHORTEST_TIMED_PROMPT = 16  # tokens; shorter ones say more about overhead than about speed
 
@@ -24,16 +28,19 @@ class Grant:
     conversation: str = ""
     begun_at: float = 0  # as in `Record`
     cache: CacheUse | None = None
-    reason: str = ""
-    has_failed_restore: bool = False  # then `reason` says why, and not the placement
+    reason: Reason = field(default_factory=Reason)  # if it is known without an inquiry
+    has_failed_restore: bool = False  # then `reason` says why
     use_cache: bool = True
     seconds: float = 0.0  # that its saves and its restore took
+    inquiry: Inquiry | None = None  # into its reuse, where swapper knows its cache
+    may_quote: bool = True  # until its conversation, or the cache that it got, is forgotten
+    _explained: tuple[Inquiry, Explanation] | None = None
 
     @property
     def held(self) -> list[Slot]:
         return [self.placement.slot, *self.placement.borrowed]
 
-    def begin(self, miss: str, now: float) -> None:
+    def begin(self, miss: Reason, now: float) -> None:
         """Complete the grant for a prepared slot. `miss` says why it lacks the planned cache."""
         plan = self.placement
         session = self.request.asks.session
@@ -62,7 +69,33 @@ class Grant:
                 self.reason = miss
             else:
                 self.cache = plan.cache
-                self.reason = plan.reason
+            if not self.request.asks.use_cache:
+                self.reason = Reason("the request set cache_prompt to false")
+
+    def explanation(self) -> Explanation:
+        """Why some of the prompt is evaluated again, if so. The reply's counts may correct it."""
+        if self.reason or self.inquiry is None:
+            return Explanation(self.reason)
+        if self._explained is None or self._explained[0] is not self.inquiry:
+            self._explained = self.inquiry, self.inquiry.explain()
+        found = self._explained[1]
+        if self.cache == "miss" and not found.reason:
+            return Explanation(Reason(UNUSED if self.pinned else LITTLE_TO_REUSE))
+        return found if self.may_quote else Explanation(found.reason)
+
+    def stop_quoting(self, to_forget: ToForget) -> None:
+        """Its explanation is to hold no text of the conversations that are being forgotten."""
+        plan = self.placement
+        used = [found.record for found in (plan.match, plan.obstacle) if found]
+        owner = self.request.scope.owner
+        is_own = to_forget.covers(
+            owner, self.conversation, self.request.asks.session, self.begun_at
+        )
+        if is_own or any(map(to_forget.covers_record, used)):
+            self.may_quote = False
+        if self.inquiry:
+            self.inquiry = self.inquiry.without(to_forget)
+            self._explained = None
 
     def contents_after(self, outcome: Outcome, context: int, *, keep_request: bool) -> Contents:
         slot = self.placement.slot
@@ -95,22 +128,24 @@ class Grant:
     def record_reuse(self, outcome: Outcome, stats: CacheStats) -> None:
         """Learn from the reply's token counts what the cache was really worth."""
         usage = outcome.usage
+        self._note_count(outcome, stats)
         if usage is None:
             return
+        if self.inquiry:
+            self.inquiry = replace(self.inquiry, usage=usage)
         stats.reply_lengths.append(usage.generated)
         if usage.prompt_seconds and usage.evaluated >= SHORTEST_TIMED_PROMPT:
             stats.evaluating.add(usage.evaluated, usage.prompt_seconds)
         match = self.placement.match
         if not self.pinned:
             self.cache = "slot" if usage.reused > usage.evaluated else "miss"
-            if self.cache == "miss":
-                self.reason = "this model has no snapshots, and the server had little to reuse"
+            if self.cache == "miss" and not (self.inquiry and usage.reused > SLACK):
+                self.reason = Reason(LITTLE_TO_REUSE)
         elif match and self.cache != "miss" and outcome.could_reuse:
             expected = min(match.record.tokens_in(match.shared), usage.reused + usage.evaluated)
             useless = usage.reused < expected // 10
             if useless:
                 self.cache = "miss"
-                self.reason = self.reason or "the server could not use the cache that it was given"
             # After an edit, a hybrid may have no checkpoint to go back to, restored or not.
             is_next_turn = match.shared >= match.record.prompt_end
             was_restored = (
@@ -118,3 +153,12 @@ class Grant:
             )
             if was_restored and is_next_turn:
                 stats.note_restore(useless, rewound=match.record.rewound)
+
+    def _note_count(self, outcome: Outcome, stats: CacheStats) -> None:
+        usage = outcome.usage
+        count = Count(None, None)
+        if usage:
+            prompt = usage.reused + usage.evaluated
+            count = Count(prompt, prompt + usage.generated)
+        if usage or outcome.end == "abandoned":
+            stats.token_counts.note(self.request.scope.owner, self.request.asks.prompt.text, count)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 
 from swapper.cache.conversations import Conversation, Outcome
+from swapper.cache.reasons import Reason
 from swapper.cache.records import Record, Snapshot, ToForget
 from swapper.cache.slots.ahead import Forecast
 from swapper.cache.slots.grants import Grant
@@ -88,7 +89,7 @@ class Finished(Event):
     """The end of a piece of `Work`, with what it has found."""
 
     is_done: bool = True
-    fault: str = ""
+    fault: Reason | None = None
     tokens: Sequence[int] = ()  # of Tokenize
     count: int = 0  # of tokens: those that Count found or Save wrote, or that last to the next turn
     is_stored: bool = False

@@ -10,6 +10,7 @@ from swapper.cache import checkpoints, next_turn
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
+from swapper.cache.slots.obstacles import Obstacle, find_obstacle
 from swapper.cache.slots.state import InRamCache, Reservation, Slot, SlotRequest, Wait
 from swapper.cache.stats import CacheStats
 from swapper.engines.capabilities import Capabilities
@@ -34,7 +35,7 @@ class Match:
 class Placement:
     slot: Slot
     cache: CacheUse
-    reason: str  # why some of the prompt must be evaluated again, if so
+    obstacle: Obstacle | None  # to a cache that holds more of the prompt
     reserved: Reservation
     match: Match | None = None
     save: Sequence[Slot] = ()  # unless a snapshot holds them already
@@ -139,7 +140,7 @@ class Placer:
         return Placement(
             slot=target,
             cache=_cache_use(match, target),
-            reason=self._reason(match, snapshots),
+            obstacle=self._obstacle(match, snapshots),
             reserved=reservation,
             match=match,
             save=save,
@@ -155,7 +156,7 @@ class Placer:
         if not idle or (busy and self.request.alone):
             return Blocked(Wait.FREE_SLOT, by_pool=True)
         save = [slot for slot in idle if self.can_save and slot.record and not busy]
-        return Placement(idle[0], "miss", "", Reservation(), save=save)
+        return Placement(idle[0], "miss", None, Reservation(), save=save)
 
     def _match(self, source: Slot | Stored) -> Match | None:
         asks = self.request.asks
@@ -293,42 +294,11 @@ class Placer:
             return self.limits.rewind_limit == 0 or 2 * shared < len(record.text)
         return not is_continued(record, text, shared)
 
-    def _why_passed_over(self, match: Match) -> str:
-        record = match.record
-        prompt = self.request.asks.prompt
-        if record.tokens > self.limits.context:
-            return "its snapshot is longer than a slot's context is now"
-        if can_restore(record, prompt.text, match.shared, self.limits.rewind_limit):
-            return "evaluating it was quicker than restoring its snapshot"
-        return f"{prompt.describe_change(match.shared)}, and this snapshot can't be cut back"
-
-    def _reason(self, match: Match | None, snapshots: Sequence[Stored]) -> str:
-        asks = self.request.asks
-        prompt = self.request.asks.prompt
-        scope = self.request.scope
-        if not asks.use_cache:
-            return "the request set cache_prompt to false"
-        passed_over = () if match and match.own else snapshots
-        found = (self._match(stored) for stored in passed_over if isinstance(stored, Snapshot))
-        best = max(filter(None, found), key=lambda other: other.shared, default=None)
-        if best and best.own:
-            return self._why_passed_over(best)
-        if match:
-            whole = match.shared in (len(match.record.text), len(prompt.text))
-            return "" if whole else prompt.describe_change(match.shared)
-        records = (slot.record for slot in self.slots if slot.record)
-        for record in (record for record in records if record.scope.owner == scope.owner):
-            shared = shared_length(record.text, prompt.text)
-            if is_useful(prompt, shared):
-                if record.scope != scope:
-                    return "its cache was made with other LoRA scales"
-                return "the slot that holds its prefix was busy or not open to it"
-            is_same_session = asks.session and record.session == asks.session
-            if is_same_session or (asks.hint and record.hint == asks.hint):
-                return prompt.describe_change(max(shared, prompt.content_start))
-        if best:
-            return self._why_passed_over(best)
-        return f"no earlier prompt {'with this API key ' * bool(scope.owner)}starts the same way"
+    def _obstacle(self, match: Match | None, stored: Sequence[Stored]) -> Obstacle | None:
+        if match and match.source in self.slots and match.shared >= match.record.prompt_end:
+            return None  # the usual request, which goes on in its slot
+        snapshots = (self._match(source) for source in stored if isinstance(source, Snapshot))
+        return find_obstacle(self.request, self.slots, self.limits, match, snapshots)
 
 
 def _to_erase(idle: list[Slot], spare: int) -> list[Slot]:

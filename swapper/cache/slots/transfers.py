@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from swapper.cache.prompts import CALL, MEDIA, REASONING, shared_length
+from swapper.cache.reasons import Reason
 from swapper.cache.records import Record, Scope, Snapshot, ToForget, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.ahead import Bring, Forecast, Keep, Piece
@@ -23,7 +24,7 @@ from swapper.system.hashing import digest
 # The server keeps a checkpoint 4 tokens before a prompt's end, so going back 3 costs little.
 CHEAP_REWIND = 3
 MOST_IN_RAM = 64
-LOST = "its snapshot was damaged or could not be kept"
+LOST = Reason("its snapshot was damaged or could not be kept")
 
 Step = Literal[
     "save",  # unless a snapshot holds it. It takes the next three, as far as they are needed
@@ -54,7 +55,7 @@ class Transfers:
         self._stats = stats
         self.stock: Stock | None = None  # at the latest event; None for a server without snapshots
         self.steps: deque[tuple[Step, Slot]] = deque()
-        self.miss = ""  # why the slot that was last prepared lacks its cache, if so
+        self.miss = Reason()  # why the slot that was last prepared lacks its cache, if so
         self._grant: Grant  # that one
         self.in_ram: deque[InRamCache] = deque(maxlen=MOST_IN_RAM)  # unless the server needed room
         self._doing: tuple[Step, Slot, Contents]  # with what the slot held before
@@ -120,7 +121,7 @@ class Transfers:
 
     def prepare(self, grant: Grant) -> None:
         self._grant = grant
-        self.miss = ""
+        self.miss = Reason()
         plan = grant.placement
         source = plan.match.source if plan.match else plan.slot
         self._next_up = source if isinstance(source, Snapshot) else None
@@ -250,7 +251,7 @@ class Transfers:
             # Unless the prompt extends the window, the server goes back into cells that it lacks.
             case "check window", _, _ if window := slot.window:
                 if digest(result.tokens[: window.tokens]) != window.token_digest:
-                    self.miss = self.miss or self._limits.window_reason
+                    self.miss = self.miss or Reason(self._limits.window_reason)
                     self._do_next(slot, "erase")
             case "reset", _, True:
                 slot.lora = self._limits.default_lora

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import xxhash
 
 from swapper.cache.prompts import CONTENT, LONG_OPENING, MESSAGE
+from swapper.cache.reasons import Reason
 from swapper.cache.records import Record, Scope
 
 MOST_KEPT = 4096
@@ -13,7 +14,7 @@ _USER = MESSAGE + b"user" + CONTENT
 
 
 class Loss(NamedTuple):
-    cause: str
+    reason: Reason
     length: int  # of the prompt
     hash: int
 
@@ -25,11 +26,11 @@ class Losses:
     def __init__(self) -> None:
         self._losses: dict[tuple[Path, Scope, int], Loss] = {}  # oldest first
 
-    def note(self, folder: Path, record: Record, cause: str) -> None:
-        """The first cause that is given for a prompt stands."""
+    def note(self, folder: Path, record: Record, cause: str, detail: str = "") -> None:
+        """The first cause that is given for a prompt stands. Only admins may see a `detail`."""
         key = _key(folder, record.scope, record.text)
         prompt = record.text[: record.prompt_end]
-        loss = Loss(cause, len(prompt), xxhash.xxh3_64_intdigest(prompt))
+        loss = Loss(Reason(cause, detail), len(prompt), xxhash.xxh3_64_intdigest(prompt))
         if (earlier := self._losses.pop(key, None)) and earlier.hash == loss.hash:
             loss = earlier
         self._losses[key] = loss

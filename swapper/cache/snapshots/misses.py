@@ -1,11 +1,21 @@
 """The cause of a miss, where that lies beyond the slots and snapshots that a server can use."""
 
+from dataclasses import replace
+from itertools import islice
+
 from swapper.cache.prompts import shared_length
-from swapper.cache.records import is_useful
+from swapper.cache.reasons import Reason
+from swapper.cache.records import Record, is_useful
 from swapper.cache.slots.grants import Grant
+from swapper.cache.slots.inquiry import Inquiry
+from swapper.cache.slots.reuse import Habits
 from swapper.cache.slots.state import Slot
 from swapper.cache.snapshots.holdings import Holdings
+from swapper.cache.token_counts import TokenCounts
 from swapper.config.types import Model
+
+MOST_COMPARED = 6  # of the slots, and of the snapshots
+MOST_LOOKED_AT = 64  # of all keys' latest snapshots
 
 
 class Misses:
@@ -16,11 +26,23 @@ class Misses:
         self._holdings = holdings
         self._has_snapshots = has_snapshots
 
-    def explain(self, grant: Grant) -> None:
-        """Correct the grant's reason, and note what its request is about to overwrite."""
+    def explain(self, grant: Grant, slots: list[Slot], habits: Habits, counts: TokenCounts) -> None:
+        """Give the grant its reason or the facts for one, and note what it will overwrite."""
         plan = grant.placement
-        if grant.request.asks.use_cache and grant.pinned and not grant.has_failed_restore:
-            grant.reason = self._why_lost(grant) or self._why_unusable(grant) or grant.reason
+        has_own = plan.match is not None and plan.match.own
+        if grant.request.asks.use_cache and not grant.has_failed_restore:
+            if grant.pinned:
+                grant.reason = self._why_lost(grant) or self._why_unusable(grant)
+            if grant.pinned or has_own:
+                grant.inquiry = Inquiry(
+                    asks=grant.request.asks,
+                    has_key=bool(grant.request.scope.owner),
+                    given=plan.match.record if plan.match else None,
+                    obstacle=plan.obstacle if grant.pinned else None,
+                    others=[] if has_own else self._latest_of_scope(grant, slots),
+                    habits=replace(habits, chooses_cache=not grant.pinned),
+                    counts=counts,
+                )
         goes_on_in_its_slot = plan.match and plan.match.own and plan.match.source is plan.slot
         if not goes_on_in_its_slot:
             self._note_unsaved([plan.slot], self._why_unsaved())
@@ -28,42 +50,57 @@ class Misses:
     def note_end(self, slots: list[Slot], *, has_crashed: bool) -> None:
         """The server is ending. Note why each unsaved conversation will miss its cache."""
         if has_crashed:
-            self._note_unsaved(slots, "its server ended before its cache was saved")
+            self._note_unsaved(slots, Reason("its server ended before its cache was saved"))
         else:
             self._note_unsaved(slots, self._why_unsaved())
 
-    def _why_unsaved(self) -> str:
-        if not self._has_snapshots:
-            return "its slot was taken or its model unloaded, and this model has no snapshots"
-        problem = self._holdings.problem(self._holdings.folder_of(self._model))
-        return f"its cache could not be saved: {problem}" if problem else ""
+    def _latest_of_scope(self, grant: Grant, slots: list[Slot]) -> list[Record]:
+        """The caches among which a prompt that matches none of its own may find its former self."""
+        scope = grant.request.scope
+        by_use = sorted(slots, key=lambda slot: -slot.used_at)
+        live = [slot.record for slot in by_use if slot.record and slot.record.scope == scope]
+        in_folder = self._holdings.index.in_folder(self._holdings.folder_of(self._model))
+        recent = (snapshot.record for snapshot in islice(in_folder, MOST_LOOKED_AT))
+        stored = [record for record in recent if record.scope == scope]
+        offer = self._holdings.offer()
+        latest = live[:MOST_COMPARED] + stored[:MOST_COMPARED]
+        return [record for record in latest if not offer.withholds(record)]
 
-    def _note_unsaved(self, slots: list[Slot], cause: str) -> None:
+    def _why_unsaved(self) -> Reason:
+        if not self._has_snapshots:
+            return Reason(
+                "its slot was taken or its model unloaded, and this model has no snapshots"
+            )
+        problem = self._holdings.problem(self._holdings.folder_of(self._model))
+        return Reason("its cache could not be saved", problem) if problem else Reason()
+
+    def _note_unsaved(self, slots: list[Slot], reason: Reason) -> None:
         holdings = self._holdings
         for slot in slots:
-            if cause and slot.record and not slot.is_saved:
-                holdings.losses.note(holdings.folder_of(self._model), slot.record, cause)
+            if reason and slot.record and not slot.is_saved:
+                folder = holdings.folder_of(self._model)
+                holdings.losses.note(folder, slot.record, reason.cause, reason.detail)
 
-    def _why_lost(self, grant: Grant) -> str:
+    def _why_lost(self, grant: Grant) -> Reason:
         """What took the conversation's latest cache, if that was noted."""
         text = grant.request.asks.prompt.text
         folder = self._holdings.folder_of(self._model)
         loss = self._holdings.losses.take(folder, grant.request.scope, text)
         if loss is None:
-            return ""
+            return Reason()
         match = grant.placement.match
         if match is None or not match.own:
-            return loss.cause
+            return loss.reason
         is_newer = loss.length > match.shared and loss.is_start_of(text)
-        return loss.cause if is_newer else ""
+        return loss.reason if is_newer else Reason()
 
-    def _why_unusable(self, grant: Grant) -> str:
+    def _why_unusable(self, grant: Grant) -> Reason:
         """Why a snapshot that matches more of the prompt can't be used, if there is one."""
         match = grant.placement.match
-        if match and not grant.reason:
-            return ""
         scope = grant.request.scope
         prompt = grant.request.asks.prompt
+        if match and match.shared in (len(match.record.text), len(prompt.text)):
+            return Reason()
         usability = self._holdings.usability
         folder = self._holdings.folder_of(self._model)
         near = self._holdings.index.near_in_any(prompt.text)
@@ -72,7 +109,7 @@ class Misses:
         )
 
         best = match.shared if match else 0
-        reason = ""
+        reason = Reason()
         for snapshot in sorted(own, key=lambda found: -found.used_at):
             record = snapshot.record
             shared = shared_length(record.text, prompt.text)
@@ -89,5 +126,5 @@ class Misses:
                 cause = cause or "it was made with other LoRA scales"
             if cause:
                 best = shared
-                reason = f"its snapshot can't be used, as {cause}"
+                reason = Reason(f"its snapshot can't be used, as {cause}")
         return reason

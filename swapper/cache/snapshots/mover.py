@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from swapper.cache.reasons import Reason
 from swapper.cache.records import Record, Snapshot, TierName, is_safe
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.stock import Stock
@@ -204,8 +205,7 @@ class SnapshotMover:
         holdings = self._holdings
         await holdings.look()
         problem = holdings.problem(holdings.folder_of(self._model))
-        lost = f"its cache could not be saved: {problem or cause}"
-        holdings.losses.note(self._folder, record, lost)
+        holdings.losses.note(self._folder, record, "its cache could not be saved", problem or cause)
         if not problem:
             self.note_failure(cause)
 
@@ -236,7 +236,7 @@ class SnapshotMover:
                 await self._read(snapshot, path, work.slot)
         except OSError as error:
             cause = f"none can be made in {self._folder} ({error.strerror})"
-            fault = f"its snapshot in RAM needs a link: {cause}"
+            fault = Reason("its snapshot in RAM needs a link", cause)
             return m.Finished(is_done=False, is_untouched=True, fault=fault)
         seconds = self._clock.now() - began
         self._stats.restoring.add(snapshot.size, seconds)

@@ -16,6 +16,7 @@ from swapper.engines.settings import Setting
 from swapper.errors import Refusal, not_loaded, unknown
 from swapper.runtime.ahead import Ahead
 from swapper.runtime.calls import LOAD, Call, OpenCalls
+from swapper.runtime.differences import Differences
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Loaded, Process
 from swapper.runtime.pauses import Pauses
@@ -74,8 +75,10 @@ class Requests:
         turns: Turns,
         pauses: Pauses,
         ahead: Ahead,
+        differences: Differences,
     ) -> None:
         self._ahead = ahead
+        self._differences = differences
         self._services = services
         self._clock = services.clock
         self._calls = calls
@@ -101,6 +104,7 @@ class Requests:
             self._calls.remove(call.progress.number)
             if publish:
                 record = msgspec.to_builtins(call.describe())
+                self._differences.note(call)
                 self._services.events.publish("request", call.owner, **record)
 
     def find(self, number: int) -> Call | None:

@@ -87,9 +87,26 @@ export function nodes({ nodes, nats_connected }) {
   ];
 }
 
-function outcome({ error, error_message: message, cache, node, reason }) {
+function outcome({ error, error_message: message, cache, node, reason, difference }) {
   if (error) return STOPPED[error] ? h("span.quiet", {}, STOPPED[error]) : h("span.bad", {}, joined(`Failed (${error})`, message));
-  return [CACHE_USES[cache] ?? (node ? `Sent to ${node}` : "–"), reason && h("span.quiet", {}, ` · ${reason}`)];
+  return [CACHE_USES[cache] ?? (node ? `Sent to ${node}` : "–"), reason && h("span.quiet", {}, ` · ${reason}`), difference && changed(difference)];
+}
+
+// Control characters are spelled out, as they may be all that differs, and some would turn the text around.
+const spelled = (text) => text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (character) =>
+  ({ "\n": "\\n", "\t": "\\t", "\r": "\\r" })[character] ?? `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+// Both texts, with what lies between their common start and their common end marked.
+function changed({ message, role, before, after }) {
+  const old = [...spelled(before)], now = [...spelled(after)];
+  const shorter = Math.min(old.length, now.length);
+  let start = 0, end = 0;
+  while (start < shorter && old[start] === now[start]) start++;
+  while (start + end < shorter && old.at(-1 - end) === now.at(-1 - end)) end++;
+  const line = (label, tag, text) => [h("dt", {}, label), h("dd", {},
+    text.slice(0, start).join(""), h(tag, {}, text.slice(start, text.length - end).join("")), text.slice(text.length - end).join(""))];
+  const place = joined(message && `message ${message}`, role && spelled(role));
+  return h("dl.difference", { title: place || null }, ...(before === after ? [line("At", "span", old)] : [line("Before", "del", old), line("After", "ins", now)]));
 }
 
 export function requests(requests) {

@@ -146,8 +146,10 @@ def _changes_of_messages(cached: Transcript, prompt: Transcript) -> Iterator[Cha
             cause = _how_history_changed(cached, prompt, index)
             yield Change(cause, new, _head_of(old), _head_of(new))
             return
+        if old.content == new.content:
+            continue
         alike = shared_length(old.content, new.content)
-        if old.content == new.content or _only_ends_elsewhere(cached, prompt, old, new, alike):
+        if _only_ends_elsewhere(cached, prompt, old, new, alike):
             continue
         is_of_reasoning = old.identity == new.identity
         if not cached.is_chat:
@@ -216,7 +218,7 @@ def _how_history_changed(cached: Transcript, prompt: Transcript, index: int) -> 
     if old[0].role != new[0].role:
         return f"prompt changed in message {new[0].number}, which has another role"
     if _opens_conversation(prompt, index) and not _is_edit(old[0], new[0]):
-        return f"it is a new conversation, which leaves another in message {new[0].number}"
+        return f"it is a new conversation, which differs from another in message {new[0].number}"
     return _how_message_changed(old[0], new[0])
 
 

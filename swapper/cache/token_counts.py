@@ -92,12 +92,15 @@ class Ruler:
             before = self._weights[-1] + MESSAGE_WEIGHT
             self._positions += [part.start, part.end]
             self._weights += [before, before + weight]
+        self._marked_weights = [self._weight_at(mark.position) for mark in self._marks]
+        self._marked_tokens = [mark.tokens for mark in self._marks]
 
     def at(self, position: int) -> Estimate:
-        weights = [self._weight_at(mark.position) for mark in self._marks]
-        counts = [mark.tokens for mark in self._marks]
-        tokens = _interpolated(self._weight_at(position), weights, counts)
-        return Estimate(tokens, SLACK + min(abs(tokens - count) for count in counts) / 3)
+        counts = self._marked_tokens
+        tokens = _interpolated(self._weight_at(position), self._marked_weights, counts)
+        after = bisect_right(counts, tokens)
+        to_nearest = min(abs(tokens - count) for count in counts[after - 1 : after + 1])
+        return Estimate(tokens, SLACK + to_nearest / 3)
 
     def least_at(self, position: int) -> int:
         """The tokens that are sure to stand before a position."""
@@ -112,8 +115,7 @@ class Ruler:
         nearest = min(self._marks, key=lambda mark: abs(mark.tokens - tokens))
         if abs(nearest.tokens - tokens) <= SLACK and nearest is not self._marks[-1]:
             return nearest.position, True
-        weights = [self._weight_at(mark.position) for mark in self._marks]
-        weight = _interpolated(tokens, [mark.tokens for mark in self._marks], weights)
+        weight = _interpolated(tokens, self._marked_tokens, self._marked_weights)
         return int(_interpolated(weight, self._weights, self._positions)), False
 
     def _weight_at(self, position: int) -> float:

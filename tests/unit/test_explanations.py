@@ -3,11 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from swapper.cache.changes import SHOWN_AFTER, SHOWN_BEFORE
 from swapper.cache.conversations import Conversation, Usage
 from swapper.cache.prompts import read_prompt
-from swapper.cache.records import Record, Scope
+from swapper.cache.records import Ahead, Record, Scope
 from swapper.cache.slots.inquiry import Inquiry
 from swapper.cache.slots.reuse import Habits
 from swapper.service.callers import Caller
@@ -100,6 +101,27 @@ def test_a_change_of_reasoning_that_the_server_has_passed_is_not_the_cause():
     assert found.reason.cause == "prompt changed in message 5, which was edited"
 
 
+def test_a_cache_that_was_evaluated_ahead_is_judged_by_what_it_was_made_for():
+    loop = [RULES, ASKED, assistant(SAID), {"role": "tool", "content": prose(4, 2000)}]
+    ahead = Ahead(fork=300, fork_place=1200, tokens=900)
+    answered = cache_of(chat(*loop), b"Done.", 900, ahead=ahead)
+    retold = replace(answered, prompt_end=len(answered.text))
+    next_turn = chat(*loop, assistant("Done."), MORE)
+
+    def cause(record, prompt, reused):
+        return explained(record, prompt, Usage(reused, 910 - reused, 1)).reason.cause
+
+    assert cause(retold, next_turn, 900) == ""
+    assert cause(retold, next_turn, 310) == (
+        "the last turn came back in another form than was evaluated ahead, from message 3 on"
+    )
+    assert cause(retold, next_turn, 100).endswith("lays out the same messages differently")
+    assert cause(answered, chat(RULES, ASKED), 299) == ""
+    assert cause(answered, chat(*loop), 300) == (
+        "its cache had been evaluated ahead for another next turn, from message 3 on"
+    )
+
+
 def test_a_plain_prompt_is_measured_in_bytes():
     before, after = (read_prompt("completion", {"prompt": f"Once {w}"}.get) for w in ("é", "è"))
     found = explained(cache_of(before), after)
@@ -139,8 +161,10 @@ def test_any_two_prompts_get_a_reason_without_their_text_and_a_short_difference(
 ):
     cached = cache_of(chat(*start, *old, tools=old_tools), reply.encode(), tokens, rewound=rewound)
     plain = read_prompt("completion", {"prompt": reply}.get)
+    ahead = replace(cached, ahead=Ahead(fork=reused // 2, fork_place=0, tokens=2000))
+    cases = (cached, []), (ahead, []), (None, [cached]), (cache_of(plain), [cached])
     for prompt in (chat(*start, *new, tools=new_tools), plain):
-        for record, others in ((cached, []), (None, [cached]), (cache_of(plain), [cached])):
+        for record, others in cases:
             found = explained(
                 record, prompt, Usage(reused, tokens, 1), habits=habits, others=others
             )

@@ -14,6 +14,7 @@ from swapper.cache.reasons import Explanation, Reason
 from swapper.cache.records import Record, ToForget
 from swapper.cache.slots.obstacles import Cause, Obstacle
 from swapper.cache.slots.reuse import Finding, Habits, Reuse, holds_its_text
+from swapper.cache.slots.reuse_ahead import explain_ahead
 from swapper.cache.token_counts import SLACK, TokenCounts, most_tokens
 from swapper.cache.transcripts import Transcript
 
@@ -43,7 +44,9 @@ class Inquiry:
         if self.obstacle and self._was_hindered_by(self.obstacle):
             return _passed_over(self.obstacle, prompt)
         found = Finding()
-        if self.given:
+        if self.given and self.given.ahead:
+            found = explain_ahead(self.given, prompt, self.usage, self.habits, self.counts)
+        elif self.given:
             found = Reuse(self.given, prompt, self.usage, self.habits, self.counts).explain()
         former = self._former_self(prompt)
         if former:
@@ -60,6 +63,8 @@ class Inquiry:
         """Whether it is the usual request, which goes on from its cache. This is quick to tell."""
         given = self.given
         if given is None or not holds_its_text(given) or self.obstacle or self.others:
+            return False
+        if given.ahead and given.tokens < given.ahead.tokens:
             return False
         if self.usage and self.usage.reused < given.tokens - SLACK:
             return False

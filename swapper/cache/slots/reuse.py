@@ -15,6 +15,8 @@ from swapper.cache.token_counts import SLACK, Mark, Ruler, TokenCounts, most_tok
 from swapper.cache.transcripts import Message, Transcript
 
 UNUSED = "the server could not use the cache that it was given"
+DROPS_REASONING = "the chat template drops the reasoning of earlier turns"
+SAME_MESSAGES_DIFFER = "the chat template lays out the same messages differently"
 LITTLE_TO_REUSE = "this model has no snapshots, and the server had little to reuse"
 
 
@@ -41,7 +43,7 @@ def holds_its_text(record: Record) -> bool:
 class Finding:
     cause: str = ""
     change: Change | None = None  # the place, if the cause has one
-    lack: str = ""  # of a checkpoint at that place, in words
+    lack: str = ""  # of a checkpoint or of work ahead at that place, in words
 
     @property
     def words(self) -> str:
@@ -115,7 +117,6 @@ class Reuse:
         counts = dict(self.counts.within(record.scope.owner, record.text, ends))
         latest = counts.get(record.prompt_end)
         was_cut = latest is not None and latest.with_reply is None
-        # Else its last turn has since been evaluated as the next one lays it out.
         is_as_answered = record.rewound or (
             latest is not None and abs((latest.with_reply or 0) - record.tokens) <= 1
         )
@@ -189,8 +190,10 @@ class Reuse:
         return not may_lack_checkpoint and self._ruler.at(end).is_above(reused)
 
     def _falls_short(self, reused: int, change: Change | None, end: int) -> bool:
+        if not self._ruler.at(end).is_above(reused):
+            return False
         if change is None or self.habits.may_need_checkpoints:
-            return self._ruler.at(end).is_above(reused)
+            return True
         # Templates put the system prompt and the tools in either order, with words of their own.
         is_in_head = change.part.number in (None, 1)
         return not is_in_head and reused < self._ruler.least_at(end) - SLACK
@@ -201,7 +204,7 @@ class Reuse:
         assert self._turn
         cause = "the chat template lays out earlier turns differently"
         if self._drops_reasoning_now:
-            cause = "the chat template drops the reasoning of earlier turns"
+            cause = DROPS_REASONING
         cause += f", from message {self._turn.number} on"
         lack = ""
         if self._ruler.at(self._turn.start).is_above(reused):
@@ -228,7 +231,7 @@ class Reuse:
         if position >= self.record.prompt_end:
             cause = "the last reply is read back as other tokens than the model wrote"
         elif self.cached.is_chat:
-            cause = "the chat template lays out the same messages differently"
+            cause = SAME_MESSAGES_DIFFER
             cause += f", from {self._place_after(reused)} on"
         else:
             cause = f"the same text makes other tokens, from {self._place_after(reused)} on"

@@ -131,6 +131,7 @@ def opencode(setup: Setup) -> str:
     settings = {
         "model": f"swapper/{setup.main.name}",
         "small_model": f"swapper/{setup.side.name}",
+        "compaction": {"prune": False},  # it clears old tool results in the middle of the prompt
         "provider": {"swapper": provider},
     }
     return json.dumps(settings, indent=2, ensure_ascii=False) + "\n"

@@ -62,7 +62,7 @@ def describe(status: "Status", url: str) -> str:
         parts.append(_nodes(status.nodes, is_connected=bool(status.nats_connected)))
     if status.queue:
         parts.append(_queue(status))
-    lines = _totals(status.totals) + _snapshots(status.snapshots)
+    lines = _totals(status.totals) + _ahead(status.totals) + _snapshots(status.snapshots)
     problem = status.snapshots.problem
     if problem and not any(problem in said for said in parts + lines):
         lines.append(f"Something is wrong with the snapshots: {printable(problem)}.")
@@ -125,6 +125,17 @@ def _totals(totals: "Totals") -> list[str]:
         f"Requests: {totals.requests}, of which {totals.errors} failed. Loads: {totals.loads}.",
         f"Prompt tokens: {tokens}. The cache has saved {format_duration(totals.seconds_saved)}.",
     ]
+
+
+def _ahead(totals: "Totals") -> list[str]:
+    lines = []
+    if totals.tokens_ahead:
+        done = f"{totals.tokens_ahead} tokens in {format_duration(totals.seconds_ahead)}"
+        lines.append(f"Evaluated ahead: {done}, of which requests used {totals.tokens_ahead_used}.")
+    if totals.loads_ahead:
+        used = totals.loads_ahead_used
+        lines.append(f"Loads ahead: {totals.loads_ahead}, of which requests used {used}.")
+    return lines
 
 
 def _snapshots(snapshots: "SnapshotsStatus") -> list[str]:

@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from swapper.runtime import Runtime
+from swapper.telemetry.activity import counts_of, work_ahead_in
 from swapper.telemetry.events import Event
 from swapper.telemetry.status import ModelStatus
 
@@ -45,6 +46,13 @@ class Metrics(Collector):
         self._written = self._counter("snapshot_written_bytes", "Bytes written to the disk.")
         kinds = ("reused", "evaluated", "generated")
         self._tokens = {kind: self._counter(f"tokens_{kind}", f"Tokens {kind}.") for kind in kinds}
+        self._ahead = {  # by the field of the status's totals
+            "tokens_ahead": self._counter("tokens_ahead", "Tokens evaluated ahead."),
+            "tokens_ahead_used": self._counter("tokens_ahead_used", "Those that were reused."),
+            "seconds_ahead": self._counter("evaluating_ahead_seconds", "The time that they took."),
+            "loads_ahead": self._counter("loads_ahead", "Loads ahead of a request."),
+            "loads_ahead_used": self._counter("loads_ahead_used", "Those whose request came."),
+        }
         self._key_requests = self._counter("key_requests", "Requests by named key.", "key model")
         self._key_errors = self._counter("key_errors", "Errors by named key.", "key code")
         self._key_tokens = self._counter("key_tokens", "Tokens by named key.", "key kind")
@@ -55,8 +63,9 @@ class Metrics(Collector):
         runtime.events.listen(self._record)
 
     def render(self) -> bytes:
+        counters = [self._requests, self._loads, *self._tokens.values(), *self._ahead.values()]
         for name in self._runtime.config.models:  # so that a rate has a zero to start from
-            for counter in (self._requests, self._loads, *self._tokens.values()):
+            for counter in counters:
                 counter.labels(name)
         return prometheus.generate_latest(self._registry)
 
@@ -75,6 +84,9 @@ class Metrics(Collector):
             self._record_key(data["key"], data)
         if event.kind == "request":
             self._record_request(model, data)
+        elif event.kind == "ahead":
+            for name, count in counts_of(work_ahead_in(event)).items():
+                self._ahead[name].labels(model).inc(count)
         elif event.kind == "fault":
             self._faults.labels(data["job"]).inc()
         elif event.kind == "refusal":

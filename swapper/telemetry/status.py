@@ -132,6 +132,22 @@ class Totals(Struct, frozen=True, kw_only=True):
     tokens_evaluated: int = 0
     tokens_generated: int = 0
     seconds_saved: float = 0
+    # Work done ahead is no request, so its tokens are not among those that were evaluated.
+    tokens_ahead: int = 0
+    tokens_ahead_used: int = 0
+    seconds_ahead: float = 0  # of evaluating
+    loads_ahead: int = 0
+    loads_ahead_used: int = 0
+
+
+class WorkAhead(Struct, frozen=True, kw_only=True):
+    """Work that was done while a user read, or a request's use of it."""
+
+    model: str
+    action: Literal["evaluated", "tokens_used", "load", "load_used"]
+    at: float  # an evaluation's end, and the moment at which a load was decided
+    tokens: int = 0
+    seconds: float = 0
 
 
 class RamTierStatus(Struct, frozen=True, kw_only=True):

@@ -1,13 +1,15 @@
 """Every large miss has its true reason, and its owner can see what has changed."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import scripted
+from tests.support import agents, scripted
+from tests.support.builds import IS_OLD
+from tests.support.pages import check_layout
 from tests.support.servers import (
-    ROOT,
     SEES_MESSAGES,
     assistant,
     fake,
@@ -18,8 +20,6 @@ from tests.support.servers import (
 )
 from tests.support.texts import prose
 
-TEMPLATES = ROOT / ".local/llama.cpp-1.0.0/source/models/templates"
-OPENING = "<|im_start|>assistant\n"
 KEEPS_REASONING = "{%- if loop.index0 > ns.last_query_index %}", "{%- if true %}"
 ANN, BOSS = ({"authorization": f"Bearer {key}"} for key in ("anns-key", "boss-key"))
 NEW = {"x-swapper-session": "new"}
@@ -32,82 +32,96 @@ def tool(name, description="It does a thing."):
     return {"type": "function", "function": function}
 
 
-def qwen_3_5(path, *, hybrid, edit=("", "")):
-    call = ["Look.", "\n</think>\n\n", "<tool_call>\n", "<function=run>\n"]
-    call += ["<parameter=cmd>\nls\n</parameter>\n", "</function>\n</tool_call>"]
-    done = ["Seen.\n</think>\n\n", "Done."]
-    template = (TEMPLATES / "Qwen3.5-4B.jinja").read_text().replace(*edit)
-    scripted.write(path, template, f"{OPENING}<think>\n", call, done, hybrid=hybrid)
-    return llama(path, "-c 16384 -np 1")
+def scripted_model(folder, write=scripted.qwen_3_5, **model):
+    write(folder / "a.gguf", *agents.TOOL, **model)
+    return {"a": llama(folder / "a.gguf", "-c 16384 -np 1")}
 
 
-def qwen_3(path):
-    call = ["<think>\nLook.\n</think>\n\n", "<tool_call>\n"]
-    call += ['{"name": "run", "arguments": {"cmd": "ls"}}', "\n</tool_call>"]
-    template = (TEMPLATES / "Qwen-Qwen3-0.6B.jinja").read_text()
-    scripted.write(path, template, OPENING, call, ["<think>\nSeen.\n</think>\n\n", "Done."])
-    return llama(path, "-c 16384 -np 1")
-
-
-def tool_loop(swapper, chat, *, sends_reasoning=True):
-    """One turn: a call, its long result, and an answer. Returns the record of its first request."""
-    records = []
-    for _ in range(2):
-        reply = swapper.chat("a", chat, tools=[tool("run")], max_tokens=99).json
-        records.append(swapper.last_request())
-        message = reply["choices"][0]["message"]
-        if not sends_reasoning:
-            del message["reasoning_content"]
-        chat.append(message)
-        for call in message.get("tool_calls", ()):
-            result = prose(len(chat), 1500)
-            chat.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-    assert chat[-1]["content"] == "Done."
-    return records[0]
+def first_of_turn(swapper, agent, question):
+    """The record of a turn's first request."""
+    agent.ask(question)
+    last = swapper.last_request()["id"]
+    records = swapper.http.get("/api/requests").json()["requests"]
+    return next(found for found in records if found["id"] == last + 1 - len(agent.evaluated))
 
 
 REASONING_MODELS = {
-    "Qwen 3": qwen_3,
-    "Qwen 3.5, dense": lambda path: qwen_3_5(path, hybrid=False),
-    "Qwen 3.5, hybrid": lambda path: qwen_3_5(path, hybrid=True),
+    "Qwen 3": {"write": scripted.qwen_3},
+    "Qwen 3.5, dense": {"layers": "dense"},
+    "Qwen 3.5, hybrid": {},
 }
 
 
 @pytest.mark.parametrize("kind", REASONING_MODELS)
 def test_the_turn_after_a_tool_loop_is_put_down_to_the_template(serve, tmp_path, kind):
-    swapper = serve({"a": REASONING_MODELS[kind](tmp_path / "a.gguf")})
-    for sends_reasoning in (True,) if kind == "Qwen 3" else (True, False):
-        chat = [system(prose(sends_reasoning, 600)), user("Look around.")]
-        tool_loop(swapper, chat, sends_reasoning=sends_reasoning)
-        for upset in (None, swapper.unload, swapper.restart):
-            first_reply = len(chat) - 2
-            if upset:
-                upset()
-            chat.append(user("And again."))
-            record = tool_loop(swapper, chat, sends_reasoning=sends_reasoning)
-            assert record["tokens_evaluated"] > 1500
-            assert record["reason"].startswith("the chat template "), upset
-            assert record["reason"].endswith(f", from message {first_reply} on"), upset
-            place = record["difference"]
-            assert (place["message"], place["role"]) == (first_reply, "assistant")
+    swapper = serve(scripted_model(tmp_path, **REASONING_MODELS[kind]), ahead=False)
+
+    def check(agent, first_reply):
+        record = first_of_turn(swapper, agent, "And again.")
+        assert record["tokens_evaluated"] > 600
+        cause = "the chat template drops the reasoning of earlier turns"
+        if IS_OLD:  # which doesn't tell what its template keeps
+            cause = "the chat template lays out earlier turns differently"
+        assert record["reason"] == f"{cause}, from message {first_reply} on"
+        place = record["difference"]
+        assert (place["message"], place["role"]) == (first_reply, "assistant")
+
+    for seed, dialect in enumerate(reversed(agents.DIALECTS)):
+        agent = dialect(swapper, seed=seed)
+        agent.ask("Look around.")
+        check(agent, 3)
+    swapper.unload()
+    check(agent, 7)
+    swapper.restart()
+    check(agent, 11)
+    if kind != "Qwen 3":  # whose template then loses only the reply
+        agent = agents.Agent(swapper, seed="silent", sends_reasoning=False)
+        agent.ask("Look around.")
+        check(agent, 3)
     assert "Look" not in swapper.log
 
 
+# On the old build, a hybrid's only slot can't work ahead.
+@pytest.mark.parametrize("layers", ["dense"] if IS_OLD else ["dense", "hybrid"])
+def test_work_ahead_leaves_no_false_reason(serve, tmp_path, layers):
+    swapper = serve(scripted_model(tmp_path, layers=layers))
+    agent = agents.Agent(swapper)
+
+    def wait_for_work_ahead(turns):
+        wait_until(lambda: swapper.status()["totals"]["tokens_ahead"] > 700 * turns)
+
+    agent.ask("Look around.")
+    wait_for_work_ahead(1)
+    record = first_of_turn(swapper, agent, "And again.")
+    assert (record["reason"], record["difference"]) == ("", None)
+    assert record["tokens_evaluated"] < 30
+    assert swapper.status()["totals"]["tokens_ahead_used"] > 600
+
+    wait_for_work_ahead(2)
+    del agent.history[-1]
+    agent.step()
+    assert (swapper.last_reason(), agent.evaluated[-1] < 30) == ("", True)
+
+    wait_for_work_ahead(3)
+    agent.history[-4:] = []
+    reason = first_of_turn(swapper, agent, "And once more.")["reason"]
+    assert reason == "prompt changed in message 6, which was edited"
+
+
 def test_reasoning_that_the_template_keeps_is_the_clients_to_lose(serve, tmp_path):
-    swapper = serve({"a": qwen_3_5(tmp_path / "a.gguf", hybrid=False, edit=KEEPS_REASONING)})
-    chat = [system(prose(1, 600)), user("Look around.")]
-    tool_loop(swapper, chat)
-    chat.append(user("And again."))
-    record = tool_loop(swapper, chat)
+    template = scripted.QWEN_3_5.read_text().replace(*KEEPS_REASONING)
+    swapper = serve(scripted_model(tmp_path, layers="dense", template=template), ahead=False)
+    agent = agents.Agent(swapper)
+    agent.ask("Look around.")
+    record = first_of_turn(swapper, agent, "And again.")
     assert (record["reason"], record["difference"]) == ("", None)
 
     def reason_with(reasoning):
-        changed = [*chat[:2], chat[2] | {"reasoning_content": reasoning}, *chat[3:], user("So?")]
-        swapper.chat("a", changed, tools=[tool("run")])
-        return swapper.last_reason()
+        agent.history[1]["reasoning_content"] = reasoning
+        return first_of_turn(swapper, agent, "So??")["reason"]
 
-    assert reason_with("") == "the client left out the reasoning of message 3"
     assert reason_with("Stare.") == "the client changed the reasoning of message 3"
+    assert reason_with("") == "the client left out the reasoning of message 3"
 
 
 def history(seed):
@@ -161,7 +175,7 @@ EDITS = {  # the message that it names, and how a chat is changed
         2,
         lambda chat: [chat[0], user("We have looked around."), *chat[6:]],
     ),
-    "it is a new conversation, which leaves another in message 2": (
+    "it is a new conversation, which differs from another in message 2": (
         2,
         lambda chat: [chat[0], user("Something else.")],
     ),
@@ -169,7 +183,7 @@ EDITS = {  # the message that it names, and how a chat is changed
 
 
 def test_each_change_is_named_and_shown(serve, tmp_path):
-    swapper = serve({"a": qwen_3_5(tmp_path / "a.gguf", hybrid=False)})
+    swapper = serve(scripted_model(tmp_path, layers="dense"))
 
     def after(seed, edit, tools):
         chat = history(seed)
@@ -334,9 +348,29 @@ def test_without_keys_only_its_own_machine_sees_it_and_the_page_shows_it_as_text
         assert differences(swapper, {"x-forwarded-for": "192.0.2.1"}, route) == []
 
     page = visit(swapper.url)
-    expect(page.locator("#requests del")).to_contain_text("Monday")
+    expect(page.locator("#requests del")).to_have_text("Monday")
     expect(page.locator("#requests ins")).to_contain_text(r"onerror=alert(1)>\u001b[2J\u202e")
     expect(page.locator("#requests img")).to_have_count(0)
     swapper.http.delete("/api/sessions").raise_for_status()
     expect(page.locator("#requests")).not_to_contain_text("Monday")
     expect(page.locator("#requests tbody tr")).to_have_count(2)
+
+
+def test_the_timeline_shows_work_ahead_and_its_use(serve, tmp_path, visit):
+    swapper = serve(scripted_model(tmp_path, layers="dense"))
+    page = visit(swapper.url)
+    agent = agents.Agent(swapper)
+    agent.ask("Look around.")
+    expect(page.locator("#timeline .call.ahead").first).to_have_attribute(
+        "title", re.compile(r"evaluated \d+ tokens ahead in ")
+    )
+    agent.ask("And now??")
+    swapper.last_request()
+    used = swapper.status()["totals"]["tokens_ahead_used"]
+    title = f"a request used {used} tokens that had been evaluated ahead"
+    expect(page.locator("#timeline .ahead-used")).to_have_attribute("title", title)
+    expect(page.locator("#done-ahead")).to_contain_text(f"evaluated ahead, {used} used")
+    agent.system = f"Today is Friday. {agent.system}"
+    agent.ask("And now??")
+    expect(page.locator("#requests ins")).to_have_text("Today is Friday.")
+    check_layout(page, "ahead")

@@ -68,8 +68,10 @@ def may_read_text(request: HTTPConnection) -> bool:
 
 def _is_from_own_machine(request: HTTPConnection) -> bool:
     """Whether it comes from a program here, and not through a proxy or from another site's page."""
+    if request.client is None:  # it has left already
+        return False
     headers = request.headers
-    address = ipaddress.ip_address(request.scope["client"][0])
+    address = ipaddress.ip_address(request.client.host)
     is_local = (getattr(address, "ipv4_mapped", None) or address).is_loopback
     is_passed_on = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
     origin = headers.get("origin")

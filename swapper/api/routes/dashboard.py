@@ -70,7 +70,7 @@ def _with_differences(request: Request, records: list[Json]) -> list[Json]:
 
 
 async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, Seen]:
-    """The whole status, and the requests and changes that are new."""
+    """The whole status, and the requests, changes and work ahead that are new."""
     await context.runtime.view.refresh(max_age=2)
     activity = context.runtime.activity
     changes = [change for change in activity.changes if change["at"] > seen.until]
@@ -83,7 +83,12 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
     count = activity.totals["requests"]
     requests = activity.requests(caller.only_owner, max(0, count - seen.requests))
     requests = [caller.sees_request(record) for record in requests]
-    update = {"status": context.status(caller), "requests": requests, "changes": changes}
+    update = {
+        "status": context.status(caller),
+        "requests": requests,
+        "changes": changes,
+        "ahead": activity.ahead(caller.only_owner, seen.until),
+    }
     return update, Seen(count, context.runtime.clock.wall(), context.runtime.boot)
 
 
@@ -116,7 +121,7 @@ async def live(request: Request) -> Response:
         seen = Seen()
 
         def on_event(event: Event) -> None:
-            if event.kind in ("model", "request"):
+            if event.kind in ("model", "request", "ahead"):
                 news.set()
 
         with runtime.events.listening(on_event):

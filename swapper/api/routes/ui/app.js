@@ -9,7 +9,7 @@ import { tell } from "./notice.js";
 import * as panels from "./panels.js";
 import { NO_ANSWER, explain, hasKey, useKey } from "./server.js";
 import { leave, signOut } from "./sign-out.js";
-import { timeline } from "./timeline.js";
+import { doneAhead, timeline } from "./timeline.js";
 
 const isAdmin = () => seen.status.key.role === "admin";
 
@@ -26,6 +26,7 @@ function render() {
   show(byId("paused"), panels.pause(status));
   show(byId("totals"), panels.totals(status));
   show(byId("timeline"), timeline(seen, byId("span").value));
+  byId("done-ahead").textContent = doneAhead(status);
   show(byId("queue"), panels.queue(status));
   show(byId("memory"), panels.memory(status), panels.snapshots(status));
   if (status.nodes) show(byId("nodes"), panels.nodes(status));

@@ -5,7 +5,7 @@ import { address, read } from "./server.js";
 const KEPT_REQUESTS = 1000, KEPT_CHANGES = 2000, LISTED_SESSIONS = 100;
 const BUSY_INTERVAL = 0.25, IDLE_INTERVAL = 1, HIDDEN_INTERVAL = 5; // seconds
 
-export const seen = { status: null, requests: [], changes: [], sessions: [], isStale: false };
+export const seen = { status: null, requests: [], changes: [], ahead: [], sessions: [], isStale: false };
 let next = "[]", caches = null, wake = () => {}, isDue = false;
 
 // Returns whether the server is new to this page, as it is after a restart.
@@ -19,6 +19,7 @@ export async function update() {
     status,
     requests: [...(isFirst ? [] : seen.requests), ...news.requests].slice(-KEPT_REQUESTS),
     changes: [...(isFirst ? [] : seen.changes), ...news.changes].slice(-KEPT_CHANGES),
+    ahead: [...(isFirst ? [] : seen.ahead), ...news.ahead].slice(-KEPT_CHANGES),
   });
   [next, caches] = [news.next, now];
   return isFirst;

@@ -11,6 +11,7 @@ const CACHE_USES = {
   seeded: "Reused another chat's opening",
   miss: "Read from the start",
 };
+const ALIKE_ENDING = 24; // characters
 export const STOPPED = { cancelled: "Cancelled", client_left: "Stopped by its client" };
 
 export function totals({ totals, models, snapshots, key }) {
@@ -96,17 +97,30 @@ function outcome({ error, error_message: message, cache, node, reason, differenc
 const spelled = (text) => text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (character) =>
   ({ "\n": "\\n", "\t": "\\t", "\r": "\\r" })[character] ?? `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
+// Both texts are cut at one length, so after an insertion one goes on further. Returns where each has got to at the other's end.
+function commonEnds(old, now, start) {
+  const endWithin = (text, other) => {
+    const tail = other.slice(-ALIKE_ENDING);
+    for (let end = text.length; end - ALIKE_ENDING >= start; end--) {
+      if (tail.every((character, at) => character === text[end - ALIKE_ENDING + at])) return end;
+    }
+    return 0;
+  };
+  const inOld = endWithin(old, now);
+  return inOld ? [inOld, now.length] : [old.length, endWithin(now, old) || now.length];
+}
+
 // Both texts, with what lies between their common start and their common end marked.
 function changed({ message, role, before, after }) {
   const old = [...spelled(before)], now = [...spelled(after)];
-  const shorter = Math.min(old.length, now.length);
-  let start = 0, end = 0;
-  while (start < shorter && old[start] === now[start]) start++;
-  while (start + end < shorter && old.at(-1 - end) === now.at(-1 - end)) end++;
-  const line = (label, tag, text) => [h("dt", {}, label), h("dd", {},
-    text.slice(0, start).join(""), h(tag, {}, text.slice(start, text.length - end).join("")), text.slice(text.length - end).join(""))];
+  let start = 0;
+  while (start < old.length && old[start] === now[start]) start++;
+  let [oldEnd, nowEnd] = commonEnds(old, now, start);
+  while (Math.min(oldEnd, nowEnd) > start && old[oldEnd - 1] === now[nowEnd - 1]) [oldEnd, nowEnd] = [oldEnd - 1, nowEnd - 1];
+  const line = (label, tag, text, end) => [h("dt", {}, label), h("dd", {},
+    text.slice(0, start).join(""), h(tag, {}, text.slice(start, end).join("")), text.slice(end).join(""))];
   const place = joined(message && `message ${message}`, role && spelled(role));
-  return h("dl.difference", { title: place || null }, ...(before === after ? [line("At", "span", old)] : [line("Before", "del", old), line("After", "ins", now)]));
+  return h("dl.difference", { title: place || null }, ...(before === after ? [line("At", "span", old, start)] : [line("Before", "del", old, oldEnd), line("After", "ins", now, nowEnd)]));
 }
 
 export function requests(requests) {

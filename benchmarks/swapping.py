@@ -7,14 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from benchmarks import contenders
 from benchmarks.contenders import ByHand, Files, hybrids, never_swapped, twins
 from benchmarks.report import Result, Target, near_floor, unequal_work
 from benchmarks.timing import Timed, in_turn, model_pids, timed
-from tests.support.servers import Server, Swapper, assistant, drop_from_page_cache, system, user
+from tests.support.servers import Swapper, assistant, drop_from_page_cache, system, user
 from tests.support.texts import prose
 
 NEVER = "never swapped"
@@ -31,22 +30,13 @@ class Session:
     pids: set[int] = field(default_factory=set)
 
 
-@contextlib.contextmanager
-def _swapping_on_demand(files: Files, *, others: bool = True) -> Iterator[dict[str, Server]]:
-    """Every contender. swapper does nothing ahead, or it would swap during the others' turns."""
-    starts = contenders.swappers() | {"swapper": partial(contenders.swapper, ahead=False)}
-    names = [name for name in starts if others or name not in contenders.OPTIONAL]
-    with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(starts[name](files)) for name in names}
-
-
 def converse(
     files: Files, prefix: int, turns: int, *, is_hybrid: bool = False
 ) -> tuple[dict[str, Session], list[float]]:
     """Each contender's session, and the seconds of a bare load beside each turn."""
     with (
         never_swapped(files) as bare,
-        _swapping_on_demand(files, others=not is_hybrid) as servers,
+        contenders.all_swappers(files, others=not is_hybrid) as servers,
         contextlib.closing(ByHand(files)) as by_hand,
     ):
         sessions, loads = {name: Session() for name in (NEVER, *servers)}, []
@@ -102,7 +92,7 @@ def uncached_swap(repeats: int) -> Iterator[Result]:
 def swap_uncached(files: Files, rounds: int) -> Iterator[Result]:
     swaps = defaultdict(list)
     work = defaultdict(list)
-    with _swapping_on_demand(files) as servers, contextlib.closing(ByHand(files)) as by_hand:
+    with contenders.all_swappers(files) as servers, contextlib.closing(ByHand(files)) as by_hand:
         for number, model in enumerate([*files] * (1 + rounds)):
             for name in in_turn([BY_HAND, *servers], number):
                 stop, load = by_hand.swap_to(model) if name == BY_HAND else (0, 0)
@@ -150,7 +140,7 @@ def cold_swap(repeats: int) -> Iterator[Result]:
         "cold": (40, files["editor"]),
         "cold, with no drain": (1, files["editor"]),
     }
-    with contenders.swapper(files, holdTurns=False, ahead=False) as swapper:
+    with contenders.swapper(files, holdTurns=False) as swapper:
         _swap_behind(swapper, 1, None)
         for number in range(4 * repeats):
             for name in in_turn(list(cases), number):

@@ -49,10 +49,13 @@ class Habits:
         last = caller.last_model
         if last is not None and not caller.open_requests:
             gap = now - caller.replied_at
-            if gap >= self._pause_after(last):
+            has_paused = gap >= self._pause_after(last)
+            habit = caller.habits.get(last)
+            was_guessed = has_paused and habit is not None and habit.shown >= SHOWN_ENOUGH
+            if has_paused:
                 _note_choice(caller.habits, last, model)
             follow_ups = self._follow_ups.setdefault(last, deque(maxlen=RECENT_REPLIES))
-            follow_ups.append(gap if model == last else 0.0)
+            follow_ups.append(gap if model == last and not was_guessed else 0.0)
         caller.open_requests += 1
 
     def note_end(self, owner: str, model: str, now: float) -> Guess | None:

@@ -66,6 +66,19 @@ def test_without_it_the_whole_loop_is_evaluated_again(serve, tmp_path):
     assert agent.ask(QUESTION) > FILE
 
 
+@pytest.mark.skipif(IS_OLD, reason="its snapshots hold no checkpoints")
+@pytest.mark.parametrize("question", [2, 3])
+def test_an_edited_question_keeps_the_turns_before_it(serve, tmp_path, question):
+    swapper = serve(coder(tmp_path))
+    agent = Agent(swapper, file=FILE)
+    reader = Reader(swapper)
+    for number in range(3):
+        agent.ask(f"Look {number}")
+        reader.wait()
+    del agent.history[4 * (question - 1) :]
+    assert agent.ask(QUESTION) <= MOST
+
+
 def keeps_reasoning():
     drops = "{%- if loop.index0 > ns.last_query_index %}"
     template = scripted.QWEN_3_5.read_text()

@@ -1,7 +1,9 @@
 """What evaluating ahead may cost, and who gets none. The real server's tests show the gain."""
 
 import pytest
+import yaml
 
+from tests.simulation.in_process import write_config
 from tests.simulation.stories import model, read, tell
 from tests.support.servers import user
 
@@ -246,3 +248,16 @@ def test_it_can_be_turned_off(tmp_path, setting):
         assert ((await chat.ask()).evaluated > 2000, home.ahead) == (True, [])
 
     tell(tmp_path, story, {"a": model("a")}, ahead=setting)
+
+
+def test_a_reload_that_turns_it_off_ends_it_after_one_piece(tmp_path):
+    async def story(home):
+        await home.chat().ask("Look", reads=2000)
+        await read(3)
+        config = yaml.safe_load((tmp_path / "swapper.yaml").read_text())
+        write_config(tmp_path / "swapper.yaml", config | {"ahead": False})
+        await home.swapper.reloader.reload()
+        await read(40)
+        assert 0 < home.status.totals.tokens_ahead < 500
+
+    tell(tmp_path, story, {"a": model("a")})

@@ -197,3 +197,19 @@ def test_each_key_gets_its_own_conversation_back(tmp_path):
         assert (answer.evaluated, answer.waited < 0.01) == (NEW_MESSAGE, True)
 
     tell(tmp_path, story, MODELS | {"architect": model("architect", slots=2)})
+
+
+@pytest.mark.parametrize("event", ["a load", "a wrong guess"])
+def test_an_old_habit_is_followed_again_after(tmp_path, event):
+    async def story(home):
+        aider = Aider(home)
+        for _ in range(6):
+            await aider.turn()
+        if event == "a load":
+            await home.command("/api/models/load/editor")
+        else:
+            await aider.editor.ask()
+        await aider.turn()
+        assert home.loaded == ["architect"]
+
+    tell(tmp_path, story, MODELS)

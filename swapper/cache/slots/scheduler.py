@@ -16,16 +16,14 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-import msgspec
-
-from swapper.cache import checkpoints
-from swapper.cache.conversations import Outcome, Usage
-from swapper.cache.records import Record, Scope
+from swapper.cache.conversations import Outcome
+from swapper.cache.records import Scope
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.ahead import Piece, Planner, outdated_twins, slot_for_return
+from swapper.cache.slots.checkpoint_notes import with_checkpoints
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placement, Placer, allowed_slots
-from swapper.cache.slots.state import Cached, Contents, Reservation, Slot, SlotRequest, Wait
+from swapper.cache.slots.state import Reservation, Slot, SlotRequest, Wait
 from swapper.cache.slots.stock import Stock
 from swapper.cache.slots.transfers import Transfers
 from swapper.cache.stats import CacheStats
@@ -436,7 +434,7 @@ class SlotScheduler:
         may_rewind = limits.rewind_limit is not None or limits.file_sizes is not None
         contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
         if limits.goes_back_by_checkpoints and not may_rewind:
-            contents = _with_checkpoints(contents, slot.record, outcome.usage)
+            contents = with_checkpoints(contents, slot.record, outcome.usage)
         self._forget(outdated_twins(slot, grant.conversation, self.slots))
         for changed in grant.held:
             changed.contents = "unknown"
@@ -469,19 +467,3 @@ class SlotScheduler:
             is_idle = not self.waiting and not any(slot.busy for slot in self.slots)
             if is_idle and self.transfers.can_save_ahead:
                 self._idle_at = self._active_at + self._stats.idle_before_saving
-
-
-def _with_checkpoints(contents: Contents, before: Record | None, usage: Usage | None) -> Contents:
-    """A slot's contents after a request, with the checkpoints that the server now has of them."""
-    if not (usage and isinstance(contents, Cached)):
-        return contents
-    if before and before.checkpoints is None and usage.reused:
-        return contents
-    record = contents.record
-    found = checkpoints.after_prompt(
-        (before and before.checkpoints) or (),
-        record.text[: record.prompt_end],
-        reused=usage.reused,
-        tokens=usage.reused + usage.evaluated,
-    )
-    return replace(contents, record=msgspec.structs.replace(record, checkpoints=found))

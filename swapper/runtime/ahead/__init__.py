@@ -119,7 +119,6 @@ class Ahead:
 
     async def _evaluate(self, process: Process) -> None:
         """Work on one conversation, until that is done or anything else needs the machine."""
-        evaluator = process.history.cache.evaluator
         idle_since = self._idle_since
         began = self._clock.now()
         tokens = 0
@@ -128,7 +127,7 @@ class Ahead:
             tokens += progress.tokens
             is_free = self._turns.scheduler.is_idle and self._idle_since == idle_since
             is_swap_due = self._clock.now() >= self._swap.due_at
-            if progress.is_last or is_swap_due or not (is_free and evaluator.has_work):
+            if progress.is_last or is_swap_due or not (is_free and self._has_work(process)):
                 break
         if tokens:
             self._services.events.publish(

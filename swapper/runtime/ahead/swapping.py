@@ -65,9 +65,10 @@ class SwapAhead:
         if ttl is None:
             ttl = model.configured.ttl or math.inf
         self._expires_at[call.model] = now + ttl
-        self._used_at[call.model][call.owner] = now
         if call.route == LOAD:
             self.drop_guesses()
+        else:
+            self._used_at[call.model][call.owner] = now
         if call in self._open:
             self._open.remove(call)
             guess = self._habits.note_end(call.owner, call.model, now)

@@ -13,6 +13,7 @@ import json
 import os
 import pkgutil
 import runpy
+import select
 import signal
 import socket
 import sys
@@ -52,23 +53,28 @@ def preload():
     gc.enable()
 
 
+def report_exits(channels):
+    for pid in list(channels):
+        has_ended, status = os.waitpid(pid, os.WNOHANG)
+        if has_ended:
+            with channels.pop(pid) as channel, contextlib.suppress(OSError):
+                channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
+
+
 def serve():
     """Returns only in a fork, with the command that it is to run."""
     channels = {}
-
-    def report_exits(number, frame):
-        for pid in list(channels):
-            has_ended, status = os.waitpid(pid, os.WNOHANG)
-            if has_ended:
-                with channels.pop(pid) as channel, contextlib.suppress(OSError):
-                    channel.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
-
     requests = socket.socket(fileno=os.dup(0))
+    exits, exits_writer = socket.socketpair()
+    exits_writer.setblocking(False)
+    signal.set_wakeup_fd(exits_writer.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # a handler that did the work could nest
     while True:
-        signal.signal(signal.SIGCHLD, report_exits)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        if exits in select.select([requests, exits], [], [])[0]:
+            exits.recv(4096)
+            report_exits(channels)
+            continue
         descriptors = socket.recv_fds(requests, 1, 4)[1]
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until the fork is noted
         if not descriptors:
             os._exit(0)
         channel = socket.socket(fileno=descriptors.pop(0))
@@ -76,10 +82,10 @@ def serve():
             command = json.loads(lines.readline())
         pid = os.fork()
         if pid == 0:
-            for inherited in (requests, channel, *channels.values()):
-                inherited.close()
+            signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+            for inherited in (requests, exits, exits_writer, channel, *channels.values()):
+                inherited.close()
             for number, descriptor in enumerate(descriptors):
                 os.dup2(descriptor, number)
                 os.close(descriptor)

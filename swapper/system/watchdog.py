@@ -3,7 +3,12 @@
 It runs as a script in its own session, with the standard library only. Each line of its input is
 JSON that adds or drops a process group, or names a folder. The input ends when swapper does,
 however that happens. Given a folder as its argument, it only sweeps that.
+
+It starts beside every swapper. Importing pathlib and subprocess would be a third of its work, so
+it does without the first, and imports the second only for a stop command.
 """
+
+# ruff: noqa: PTH106, PTH108, PTH114, PTH116, PTH118, PTH208
 
 import contextlib
 import fcntl
@@ -11,10 +16,8 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 FOLDER_PREFIX = "swapper-snapshots-"
 
@@ -28,28 +31,24 @@ def main() -> None:
         with contextlib.suppress(ValueError):  # swapper may have died in mid-line
             entry = json.loads(line)
             if "folder" in entry:
-                folders.append(Path(entry["folder"]))
+                folders.append(entry["folder"])
                 continue
             groups[entry["group"]] = entry
             if entry.get("gone"):
                 del groups[entry["group"]]
+            elif entry["stop"]:
+                import subprocess  # noqa: F401  # by the end, an upgrade may have removed it
 
     for folder in folders:
         remove(folder)
-    stopping = []
+    stop_commands = []
     for group, entry in groups.items():
-        if not entry["stop"]:
+        if entry["stop"]:
+            stop_commands.append((entry["stop"], entry["env"], entry["grace"]))
+        else:
             kill(group)
-            continue
-        with contextlib.suppress(OSError):
-            env = {**os.environ, **entry["env"]}
-            command = subprocess.Popen(entry["stop"], env=env, start_new_session=True)
-            stopping.append((command, time.monotonic() + entry["grace"]))
-    for command, deadline in stopping:
-        try:
-            command.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            kill(command.pid)
+    if stop_commands:
+        run_together(stop_commands)
     for group, entry in groups.items():
         if entry["stop"]:
             kill(group)
@@ -57,29 +56,54 @@ def main() -> None:
         remove(folder)
 
 
-def remove(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
-            return
-        for part in folder.iterdir():
-            for file in part.glob("[0-9a-f]" * 16 + ".kv"):
-                file.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                part.rmdir()
-        folder.rmdir()
+def run_together(commands: list[tuple[list[str], dict[str, str], float]]) -> None:
+    """Each command has its words, its variables, and the seconds after which it is killed."""
+    import subprocess
 
-
-def sweep(base: Path) -> None:
-    """Remove the folders of swappers that were killed together with their watchdogs."""
-    for folder in base.glob(f"{FOLDER_PREFIX}*"):
+    running = []
+    for argv, variables, grace in commands:
         with contextlib.suppress(OSError):
-            if re.fullmatch(f"{FOLDER_PREFIX}[0-9a-f]{{8}}", folder.name):
-                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    remove(folder)
-                finally:
-                    os.close(descriptor)
+            process = subprocess.Popen(argv, env=os.environ | variables, start_new_session=True)
+            running.append((process, time.monotonic() + grace))
+    for process, deadline in running:
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            kill(process.pid)
+
+
+def remove(folder: str | os.PathLike[str]) -> None:
+    with contextlib.suppress(OSError):
+        if os.path.islink(folder) or os.stat(folder).st_uid != os.geteuid():
+            return
+        for part in paths_in(folder, ".*"):
+            for file in paths_in(part, r"[0-9a-f]{16}\.kv"):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(file)
+            with contextlib.suppress(OSError):
+                os.rmdir(part)
+        os.rmdir(folder)
+
+
+def sweep(base: str | os.PathLike[str]) -> None:
+    """Remove the folders of swappers that were killed together with their watchdogs."""
+    for folder in paths_in(base, f"{FOLDER_PREFIX}[0-9a-f]{{8}}"):
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove(folder)
+            finally:
+                os.close(descriptor)
+
+
+def paths_in(folder: str | os.PathLike[str], pattern: str) -> list[str]:
+    """Those whose names match. What can't be listed has none."""
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    return [os.path.join(folder, name) for name in names if re.fullmatch(pattern, name)]
 
 
 def kill(group: int) -> None:
@@ -88,4 +112,5 @@ def kill(group: int) -> None:
 
 
 if __name__ == "__main__":
-    sweep(Path(sys.argv[1])) if sys.argv[1:] else main()
+    sweep(sys.argv[1]) if sys.argv[1:] else main()
+    os._exit(0)  # swapper waits for this, and nothing is left to tidy

@@ -4,29 +4,34 @@ The server is no child of the client, gets only its image's variables and those 
 outlives a client that is killed, and keeps its name until it has ended. Mounts are imitated by
 rewriting paths. As for an ordinary user, only `exec` shows what a named volume holds.
 `make test-podman` holds the same tests to a real container engine.
+
+A test starts it dozens of times, so each command imports only the slow modules that it needs.
 """
 
-import argparse
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 STATE = Path(os.environ["FAKE_DOCKER_STATE"])
-parser = argparse.ArgumentParser()
-for repeated in ("-v", "-e", "--env-file"):
-    parser.add_argument(repeated, action="append", default=[])
-for single in ("--name", "-p", "--user"):
-    parser.add_argument(single, default="")
-for switch in ("--rm", "-d"):
-    parser.add_argument(switch, action="store_true")
-parser.add_argument("image")
-parser.add_argument("args", nargs=argparse.REMAINDER)
+
+
+def parse_run(words):
+    import argparse
+
+    parser = argparse.ArgumentParser()
+    for repeated in ("-v", "-e", "--env-file"):
+        parser.add_argument(repeated, action="append", default=[])
+    for single in ("--name", "-p", "--user"):
+        parser.add_argument(single, default="")
+    for switch in ("--rm", "-d"):
+        parser.add_argument(switch, action="store_true")
+    parser.add_argument("image")
+    parser.add_argument("args", nargs=argparse.REMAINDER)
+    return parser.parse_args(words)
 
 
 def read_image(name):
@@ -68,6 +73,8 @@ def variables(options):
 
 
 def describe(name, options, env):
+    import hashlib
+
     def mount(source, target, *_):
         return {"Source": str(Path("/var/lib/docker/volumes", source)), "Destination": target}
 
@@ -83,6 +90,8 @@ def describe(name, options, env):
 
 
 def run(options):
+    import subprocess
+
     name = options.name or f"unnamed{os.getpid()}"
     lock = (STATE / name).open("a")
     try:
@@ -121,6 +130,8 @@ def container(name):
 
 
 def execute(name, program, *args):
+    import subprocess
+
     found = container(name)
     if not found["image"]["has_tools"]:
         print(f'exec: "{program}": executable file not found in $PATH')
@@ -135,7 +146,7 @@ def execute(name, program, *args):
 
 match sys.argv[1:]:
     case ["run", *words]:
-        run(parser.parse_args(words))
+        run(parse_run(words))
     case ["ps", "--quiet"]:
         print(*(path.stem for path in STATE.glob("*.container") if is_running(path.stem)))
     case ["container", "inspect", *names]:

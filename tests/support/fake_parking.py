@@ -13,8 +13,6 @@ import os
 import sys
 import threading
 import time
-from pathlib import Path
-from urllib.parse import urlsplit
 
 
 class Engine:
@@ -37,7 +35,8 @@ class Engine:
 
     def answer(self, method, target, body):
         """The status and the JSON reply, or None for a route that isn't one of these."""
-        return self.route(f"{method} {urlsplit(target).path}", urlsplit(target).query, body)
+        path, _, query = target.partition("?")
+        return self.route(f"{method} {path}", query, body)
 
     def route(self, call, query, body):
         if call in ("POST /rest", "PUT /rise"):
@@ -83,7 +82,7 @@ class ComfyUi(Engine):
         if call == "POST /prompt":
             self.before_work()
             self.running += 1
-            threading.Thread(target=self.work, args=[Path(body["gate"])], daemon=True).start()
+            threading.Thread(target=self.work, args=[body["gate"]], daemon=True).start()
             return 200, {"prompt_id": "job", "number": 0, "node_errors": {}}
         if call == "POST /free":
             if body["unload_models"] and body["free_memory"]:
@@ -96,7 +95,7 @@ class ComfyUi(Engine):
             self.set_asleep(False)
 
     def work(self, gate):
-        while not gate.exists():
+        while not os.path.exists(gate):  # noqa: PTH110
             time.sleep(0.005)
         self.record("job done")
         self.running -= 1

@@ -3,45 +3,68 @@ it to the real one.
 
 A request steers it through its body: `gate` names a file that must exist before the reply goes
 past its first token, and `fault` says what goes wrong.
+
+The tests start it hundreds of times, so it does without argparse and pathlib, which are slow.
 """
 
-import argparse
+# ruff: noqa: PTH110, PTH123
+
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from pathlib import Path
+from types import SimpleNamespace
 
 import fake_http
 from fake_parking import KINDS
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--port", type=int, required=True)
-parser.add_argument("--slots", type=int, default=0, help="answer like llama-server")
-parser.add_argument("--load-gate", type=Path, help="be loading until this file exists")
-parser.add_argument("--fail-while", type=Path, help="exit at once while this file exists")
-parser.add_argument("--say", default="")
-parser.add_argument("--ignore-sigterm", action="store_true")
-parser.add_argument("--resumes", action="store_true", help="have the route /v1/stream")
-parser.add_argument("--ping", action="store_true", help="send comments while a stream waits")
-parser.add_argument("--flood", action="store_true")
-parser.add_argument("--hold", type=int, default=0, help="MiB to allocate")
-parser.add_argument("--vram", default="", help="MiB to take on each fake GPU, as 4000,0")
-parser.add_argument("--record", type=Path, help="append a line here at each start and request")
-parser.add_argument("--parks", default="routes", help="the engine whose routes it has")
-parser.add_argument("--remains", type=int, default=0, help="MiB left on the fake GPU when parked")
-parser.add_argument("--refuse", default="", help="a path that it answers with 500")
-parser.add_argument("--die-at", default="", help="a path at which it exits")
-options, _ = parser.parse_known_args()
+# Each flag with its default, which gives its type.
+FLAGS = {
+    "port": 0,
+    "slots": 0,  # answer like llama-server
+    "load-gate": "",  # be loading until this file exists
+    "fail-while": "",  # exit at once while this file exists
+    "say": "",
+    "ignore-sigterm": False,
+    "resumes": False,  # have the route /v1/stream
+    "ping": False,  # send comments while a stream waits
+    "flood": False,
+    "hold": 0,  # MiB to allocate
+    "vram": "",  # MiB to take on each fake GPU, as 4000,0
+    "record": "",  # append a line to this file at each start and request
+    "parks": "routes",  # the engine whose routes it has
+    "remains": 0,  # MiB left on the fake GPU when parked
+    "refuse": "",  # a path that it answers with 500
+    "die-at": "",  # a path at which it exits
+}
+
+
+def parse(words):
+    """Other words are ignored."""
+    values = dict(FLAGS)
+    rest = iter(words)
+    for word in rest:
+        name, has_value, value = word.removeprefix("--").partition("=")
+        if word.startswith("--") and name in FLAGS:
+            kind = type(FLAGS[name])
+            values[name] = kind is bool or kind(value if has_value else next(rest))
+    return SimpleNamespace(**{name.replace("-", "_"): value for name, value in values.items()})
+
+
+options = parse(sys.argv[1:])
 busy = set()
 ballast = [b""]
 
 
+def touch(path):
+    open(path, "a").close()
+
+
 def record(line):
     if options.record:
-        with options.record.open("a") as file:
+        with open(options.record, "a") as file:
             file.write(line + "\n")
 
 
@@ -58,7 +81,7 @@ def hold(everything):
 
 
 def wait_for(path, meanwhile=lambda: None):
-    while path and not Path(path).exists():
+    while path and not os.path.exists(path):
         if engine.is_asleep:
             record("violation: parked with a request running")
         meanwhile()
@@ -102,7 +125,7 @@ class Handler(fake_http.Handler):
     def do_GET(self):
         if self.is_engines():
             return
-        if options.load_gate and not options.load_gate.exists():
+        if options.load_gate and not os.path.exists(options.load_gate):
             self.answer({"error": {"code": 503, "message": "Loading model"}}, 503)
         elif self.headers.get("upgrade") == "websocket":
             self.echo_websocket()
@@ -159,13 +182,13 @@ class Handler(fake_http.Handler):
 
     def generate(self, body):
         fault, tokens = body.get("fault"), body.get("tokens") or body.get("max_tokens", 3)
-        if fault == "die first" and not Path(body["mark"]).exists():
-            Path(body["mark"]).touch()
+        if fault == "die first" and not os.path.exists(body["mark"]):
+            touch(body["mark"])
             fault = "die"
         if fault == "die":
             os._exit(3)
-        if fault == "overflow first" and not Path(body["mark"]).exists():
-            Path(body["mark"]).touch()
+        if fault == "overflow first" and not os.path.exists(body["mark"]):
+            touch(body["mark"])
             error = {"code": 500, "message": "Context size has been exceeded."}
             return self.answer({"error": error | {"type": "server_error"}}, 500)
         ballast.append(b"x" * (body.get("grow", 0) << 20))
@@ -187,7 +210,7 @@ class Handler(fake_http.Handler):
             if fault == "die in mid-event":
                 self.chunk(b'data: {"choices": [{"del')
                 os._exit(3)
-            if fault == "overflow in a call" and not Path(body["mark"]).exists():
+            if fault == "overflow in a call" and not os.path.exists(body["mark"]):
                 return self.overflow_in_a_call(body)
             if fault == "end early":
                 return self.chunk(b"")
@@ -198,7 +221,7 @@ class Handler(fake_http.Handler):
 
     def overflow_in_a_call(self, body):
         self.event(delta={"tool_calls": [{"index": 0, "function": {"name": "half"}}]})
-        Path(body["mark"]).touch()
+        touch(body["mark"])
         wait_for(body["call_gate"])
         error = {"code": 500, "message": "Context size has been exceeded.", "type": "server_error"}
         self.chunk(b"data: %s\n\n" % json.dumps({"error": error}).encode())
@@ -212,7 +235,7 @@ def flood():
 
 record("start")
 print(options.say, flush=True)
-if options.fail_while and options.fail_while.exists():
+if options.fail_while and os.path.exists(options.fail_while):
     sys.exit(1)
 hold(True)
 engine = KINDS[options.parks](hold, record)

@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import forking
 from tests.support.clusters import Cluster, Nats
 from tests.support.disks import UNPRIVILEGED
+from tests.support.garbage import lasting_objects
 from tests.support.newcomer import Newcomer
 from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
 
@@ -41,6 +42,7 @@ LEAN = [
     f"--disable-features={','.join(UNUSED_FEATURES)}",
 ]
 expect.set_options(timeout=30_000)
+gc.set_threshold(20_000)  # allocations between collections; Python's own is 700
 os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or llama.cpp's threads spin while one waits for a core
 # No test needs a public authority, and each new HTTP client would read all of their certificates.
@@ -49,7 +51,8 @@ os.environ["SSL_CERT_DIR"] = os.devnull
 # Benchmarks allow no forks, as they need the real command's memory.
 forking.allow()
 forking.allow(prefix=UNPRIVILEGED)
-forking.allow(pythonpath=FAKE_NVML)
+for _folder in ("crowded", "extended", "faulty", "hasty", "impatient", "nvml"):
+    forking.allow_patches(ROOT / "tests/support" / _folder)
 # No test may find the models or the engine of whoever runs it. Podman needs its own home.
 if "PODMAN" not in os.environ:
     _home = tempfile.TemporaryDirectory(prefix="swapper-tests-")
@@ -71,13 +74,12 @@ def pytest_sessionstart(session):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """The modules that the tests import stay to the end, so no collection looks through them."""
-    gc.disable()
-    try:
+    with lasting_objects():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.freeze()  # or pytest and Python would look through every object several times as they end
 
 
 @pytest.fixture

@@ -1,9 +1,6 @@
 """Sharing Hugging Face's cache with its own library: revisions, and whose files are whose."""
 
 import json
-import os
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -179,8 +176,7 @@ def test_a_copy_that_the_library_has_made_is_not_deleted(newcomer):
     halfway = threading.Event()
     killed = threading.Event()
     newcomer.hub.before_piece = lambda n: n == 50 and (halfway.set(), killed.wait(PATIENCE))
-    command = [sys.executable, "-m", "swapper", "pull", NAME]
-    with subprocess.Popen(command, env=os.environ | newcomer.env, cwd=newcomer.home) as first:
+    with newcomer.begin("pull", NAME) as first:
         halfway.wait(PATIENCE)
         wait_until(lambda: any(p.stat().st_size for p in newcomer.cache.rglob("*InProgress")))
         first.kill()

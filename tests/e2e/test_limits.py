@@ -7,10 +7,11 @@ import socket
 import httpx
 import pytest
 
-from tests.support.servers import fake, llama, run_command, user, wait_until
+from tests.support.forking import Limits
+from tests.support.servers import fake, llama, run_cli, user, wait_until
 
 MIB = 1 << 20
-CAPPED = ["sh", "-c", 'ulimit -d 1500000; ulimit -t 30; exec "$@"', "sh"]  # KiB; CPU seconds
+CAPPED = Limits(data_kib=1_500_000, cpu_seconds=30)
 
 
 def refusal_of(reply):
@@ -143,10 +144,7 @@ BOMBS = {
 
 @pytest.mark.parametrize(("text", "named"), BOMBS.values(), ids=BOMBS)
 def test_a_config_that_would_grow_without_bound(tmp_path, text, named):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (500 * MIB, 500 * MIB))
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-
+    capped = Limits(data_kib=500 * 1024, cpu_seconds=20)
     (tmp_path / "c.yaml").write_text(text)
-    checked = run_command("config", "check", "--config", tmp_path / "c.yaml", preexec_fn=cap)
+    checked = run_cli("config", "check", "--config", tmp_path / "c.yaml", prefix=capped)
     assert (checked.returncode, named in checked.stdout, checked.stderr) == (1, True, "")

@@ -12,6 +12,7 @@ from collections import Counter
 import httpx
 import pytest
 
+from tests.support.forking import Limits
 from tests.support.servers import ROOT, Swapper, fake, is_running, llama, wait_until
 from tests.support.texts import prose
 
@@ -86,7 +87,7 @@ def test_the_request_concerned_gets_a_clear_error(faulty, gate, function, route,
 def test_more_clients_than_descriptors_behind_a_swap(serve, gate, waiting):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
-    limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
+    limited = Limits(descriptors=1024)
     swapper = serve({"a": fake(), "b": waiting}, prefix=limited)
     swapper.expected_fault = "Too many open files"
 
@@ -113,7 +114,7 @@ def test_more_clients_than_descriptors_behind_a_swap(serve, gate, waiting):
 
 
 def test_idle_connections_that_take_every_descriptor_end_nothing(serve, gate):
-    limited = ["sh", "-c", 'ulimit -n 128 && exec "$@"', "sh"]
+    limited = Limits(descriptors=128)
     swapper = serve({"a": fake(), "b": llama()}, prefix=limited)
     swapper.expected_fault = "Too many open files"
     with swapper.stream("a", gate=str(gate)) as stream, swapper.send_only("b") as waiting:

@@ -76,8 +76,7 @@ def test_with_no_quant_it_takes_the_best_that_fits_and_says_why(newcomer):
 def test_an_interrupted_pull_goes_on_where_it_was(newcomer):
     hub, halfway, killed = newcomer.hub, threading.Event(), threading.Event()
     hub.before_piece = lambda number: number == 50 and (halfway.set(), killed.wait(PATIENCE))
-    command, env = [sys.executable, "-m", "swapper", "pull", NAME], os.environ | newcomer.env
-    with subprocess.Popen(command, env=env, cwd=newcomer.home) as first:
+    with newcomer.begin("pull", NAME) as first:
         halfway.wait(PATIENCE)
         wait_until(lambda: any(p.stat().st_size for p in newcomer.cache.rglob("*InProgress")))
         assert "is being fetched already" in newcomer.cli("pull", NAME).stderr

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.support import forking
 from tests.support.disks import UNPRIVILEGED, WITHOUT_ACCOUNT, closed
 from tests.support.hub import REPOSITORY
 from tests.support.newcomer import archive, engine_script
@@ -23,16 +24,27 @@ SERVE = "serve --listen 127.0.0.1:0"
 
 def run(command, env, folder, prefix=UNPRIVILEGED, python=sys.executable):
     """Its exit code and its output, which is no traceback. A server stops once it is up."""
-    argv = [*prefix, python, "-P", "-m", "swapper", *command.split()]
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    if python == sys.executable and forking.is_allowed(prefix, env):
+        process = forking.Forked(command.split(), env, folder, prefix)
+        process.stdin.close()
+    else:
+        process = subprocess.Popen(
+            [*prefix, python, "-P", "-m", "swapper", *command.split()],
+            env=env,
+            cwd=folder,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
     said = ""
-    with subprocess.Popen(argv, env=env, cwd=folder, text=True, **streams) as process:
+    with process.stdout:
         for line in process.stdout:
             said += line
             if "is listening" in line:
                 process.terminate()
     assert FAULT.search(said) is None, said
-    return process.returncode, said
+    return process.wait(), said
 
 
 @pytest.fixture

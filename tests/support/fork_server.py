@@ -7,13 +7,16 @@ process id, and later the exit code. It ends with its input.
 
 import atexit
 import contextlib
+import functools
 import gc
 import importlib
 import json
 import os
 import pkgutil
+import resource
 import runpy
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -21,12 +24,20 @@ import threading
 
 # This library reads HF_ENDPOINT as it is imported, so a fork would miss its test's hub.
 READS_VARIABLES = "huggingface_hub"
+CHOOSES_LIBRARIES = ("LD_", "DYLD_", "GGML_")
+SERVER_PID = os.getpid()
 LIBRARIES = [
     "anyio._backends._asyncio",
+    "anyio._core._fileio",
+    "anyio._core._signals",
+    "anyio._core._subprocesses",
+    "encodings.idna",
     "filelock",
     "httpcore",
+    "httpcore2",
+    "httpx2",
     "tqdm.auto",
-    "uvicorn.lifespan.on",
+    "uvicorn.lifespan.off",
     "uvicorn.protocols.http.httptools_impl",
     "uvicorn.protocols.websockets.auto",
     "uvloop",
@@ -43,12 +54,47 @@ def import_all():
                 importlib.import_module(name)
 
 
+def share_parser():
+    main = sys.modules["swapper.cli.main"]
+    main.build_parser = functools.cache(main.build_parser)
+    main.build_parser()
+
+
+def share_help():
+    """The llama-server on PATH is asked for its help here, and not again by each fork.
+
+    A fork still asks any other program, and this one with a config.ini or with other libraries.
+    """
+    program = sys.modules["swapper.engines.llama.command.program"]
+    ask = program._help
+    answers = {}
+
+    def help_of(asked, config):
+        argv, variables, stamp = asked
+        for_loader = tuple(item for item in variables if item[0].startswith(CHOOSES_LIBRARIES))
+        key = (argv, for_loader, stamp, config)
+        if key in answers:
+            return answers[key]
+        text = ask(asked, config)
+        if os.getpid() == SERVER_PID:
+            answers[key] = text
+        return text
+
+    program._help = help_of
+    program.parse_help = functools.cache(program.parse_help)
+    if server := shutil.which("llama-server"):
+        program.options_of([server], os.environ)
+
+
 def preload():
     sys.modules["httpx._main"] = None  # as the command does
     gc.disable()
     sys.modules[READS_VARIABLES] = None
     import_all()
     del sys.modules[READS_VARIABLES]
+    for share in (share_parser, share_help):
+        with contextlib.suppress(KeyError, AttributeError):  # an earlier release has other modules
+            share()
     gc.freeze()
     gc.enable()
 
@@ -102,6 +148,12 @@ def run(command):
     os.chdir(command["folder"])
     os.environ.clear()
     os.environ.update(command["env"])
+    for kind, limit in command["limits"]:
+        resource.setrlimit(kind, (limit, limit))
+    if command["patches"]:
+        sys.path.insert(0, command["patches"])
+        sys.modules.pop("sitecustomize", None)
+        importlib.import_module("sitecustomize")
     sys.argv[1:] = command["args"]
     try:
         runpy.run_module("swapper", run_name="__main__", alter_sys=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 import huggingface_hub
 
 from tests.support.disks import UNPRIVILEGED
+from tests.support.forking import Forked
 from tests.support.hub import REPOSITORY, Hub, sha256
 from tests.support.servers import MODELS, free_port, run_cli
 
@@ -66,6 +67,10 @@ class Newcomer:
 
     def cli(self, *args, input="", **env):
         return run_cli(*args, input=input, env={**os.environ, **self.env, **env}, cwd=self.home)
+
+    def begin(self, *args):
+        """A command that runs until its `with` block is left."""
+        return Forked(args, os.environ | self.env, self.home)
 
     def unprivileged_cli(self, *args):
         return run_cli(*args, env=os.environ | self.env, cwd=self.home, prefix=UNPRIVILEGED)

@@ -12,6 +12,7 @@ from swapper.engines.llama import flags
 from swapper.engines.llama.command import output
 from swapper.runtime.calls import Progress, Result
 from swapper.runtime.models.history import History
+from tests.support.garbage import lasting_objects
 from tests.support.servers import ROOT
 
 SOURCE = ROOT / "swapper"
@@ -21,12 +22,16 @@ IMPURE = r"\b(time|datetime|os|random|secrets|anyio|asyncio|httpx|psutil|clock|m
 
 @cache
 def trees():
-    return {str(p.relative_to(SOURCE)): ast.parse(p.read_text()) for p in SOURCE.rglob("*.py")}
+    """All nodes of each file."""
+    with lasting_objects():
+        return {
+            str(file.relative_to(SOURCE)): list(ast.walk(ast.parse(file.read_text())))
+            for file in SOURCE.rglob("*.py")
+        }
 
 
-@cache
 def nodes():
-    return [(path, node) for path, tree in trees().items() for node in ast.walk(tree)]
+    return ((path, node) for path, tree in trees().items() for node in tree)
 
 
 def writers(holder, kind):
@@ -89,7 +94,7 @@ def test_the_schedulers_do_no_io_and_read_no_clock():
     pure = [path for path in trees() if path.startswith(("scheduling/", "cache/slots/"))]
     assert "cache/slots/scheduler.py" in pure
     for path in [*pure, "cluster/routing.py"]:
-        inside = list(ast.walk(trees()[path]))
+        inside = trees()[path]
         imported = [ast.unparse(n) for n in inside if isinstance(n, ast.Import | ast.ImportFrom)]
         assert [line for line in imported if re.search(IMPURE, line)] == [], path
         assert not any(isinstance(node, ast.AsyncFunctionDef) for node in inside), path
@@ -119,8 +124,8 @@ EXCEPTIONS["api/guards/access.py"] = {"/lora-adapters"}
 @pytest.mark.parametrize("pattern", LLAMA_SERVERS_OWN.values(), ids=LLAMA_SERVERS_OWN)
 def test_only_the_engine_names_what_is_llama_servers(pattern):
     def texts(tree):
-        described = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
-        constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+        described = {node.value for node in tree if isinstance(node, ast.Expr)}
+        constants = (node for node in tree if isinstance(node, ast.Constant))
         return {node.value for node in constants if node not in described}
 
     naming = {

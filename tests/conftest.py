@@ -51,7 +51,8 @@ os.environ["SSL_CERT_DIR"] = os.devnull
 # Benchmarks allow no forks, as they need the real command's memory.
 forking.allow()
 forking.allow(prefix=UNPRIVILEGED)
-for _folder in ("crowded", "extended", "faulty", "hasty", "impatient", "nvml"):
+forking.allow(pythonpath=str(ROOT / "tests/support/extended"))  # routes are made at import
+for _folder in ("crowded", "faulty", "hasty", "impatient", "nvml"):
     forking.allow_patches(ROOT / "tests/support" / _folder)
 # No test may find the models or the engine of whoever runs it. Podman needs its own home.
 if "PODMAN" not in os.environ:

@@ -22,7 +22,7 @@ def simulated(tmp_path):
     def run(story, speeds, model=None, **config):
         (tmp_path / "ram").mkdir()
         folders = {"dir": str(tmp_path / "disk"), "memoryDir": str(tmp_path / "ram")}
-        models = {"a": {"cmd": command("a", "tiny-a"), **(model or {})}}
+        models = {"a": {"cmd": command("small", "tiny-a"), **(model or {})}}
         write_config(tmp_path / "swapper.yaml", {"models": models, "snapshots": folders, **config})
 
         async def main():

@@ -18,8 +18,8 @@ DIGEST = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 TARGETS = ("llama-server", "llama-fit-params", "llama-app")  # the last is `llama`
 OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
-    # -O1 halves the build; the arithmetic is in ggml's C files and intrinsics.
-    "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG",
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG",  # which halves the build
+    f"-DCMAKE_PROJECT_ggml_INCLUDE={Path(__file__).with_name('ggml.cmake')}",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES")),
     "-DLLAMA_BUILD_APP=ON",

@@ -11,7 +11,8 @@ from typing import Literal
 import msgspec
 
 from swapper.cache.checkpoints import Checkpoints, has_lost_some
-from swapper.cache.prompts import Prompt, shared_length
+from swapper.cache.next_turn import ASSISTANT
+from swapper.cache.prompts import CALL, Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
 from swapper.engines.origin import Origin
 
@@ -51,6 +52,17 @@ class Record(msgspec.Struct, frozen=True, weakref=True):
     begun_at: float = 0  # the wall-clock time of its conversation's first request, if known
     checkpoints: Checkpoints | None = None  # None where it needs none, or they are not known
     ahead: Ahead | None = None  # then its text is that of the answered turn. It is never stored
+
+    @property
+    def awaits_tool(self) -> bool:
+        """Whether its reply has called a tool, whose result is about to come."""
+        return self.text.find(CALL, self.prompt_end) >= 0
+
+    @property
+    def is_first_turn(self) -> bool:
+        """Whether nothing shows yet that its conversation will go on."""
+        has_history = self.text.count(ASSISTANT, 0, self.prompt_end) > 1
+        return not (has_history or self.session or self.awaits_tool)
 
     def tokens_in(self, length: int) -> int:
         return self.tokens * length // max(1, len(self.text))

@@ -2,8 +2,9 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
 from swapper.cache.prompts import Prompt, shared_length
@@ -17,13 +18,18 @@ from swapper.cache.records import (
     is_useful,
 )
 
+FIRST_TURNS_SHARE = 0.1  # of a tier, in which a key's latest first turns count as conversations
+_Sized = tuple[Iterable[Snapshot], int]  # with their bytes
+
 
 @dataclass
 class Group:
     """Snapshots that are alike in all that decides who can use them."""
 
     by_use: dict[Snapshot, None] = field(default_factory=dict)  # least recently used first
+    first_turns: dict[Snapshot, None] = field(default_factory=dict)  # those of them, likewise
     size: int = 0
+    size_of_first_turns: int = 0
 
     @property
     def first(self) -> Snapshot:
@@ -52,6 +58,20 @@ class Index:
     def oldest_first(self) -> Iterator[Snapshot]:
         return iter(self._by_use)
 
+    def one_offs(self, limit: int) -> Iterator[Snapshot]:
+        """The first turns that look like a batch's, in the order in which they should go."""
+        return _fullest_first(((g.first_turns, g.size_of_first_turns) for g in self.groups), limit)
+
+    def one_offs_in(self, tier: TierName, limit: int) -> Iterator[Snapshot]:
+        """The same within one tier, at a cost that doesn't grow with the others."""
+        by_group: defaultdict[object, list[Snapshot]] = defaultdict(list)
+        for snapshot in sorted(self.in_tier(tier), key=_used_at):
+            group = _group_of(snapshot)
+            if snapshot in self._groups[group].first_turns:
+                by_group[group].append(snapshot)
+        sized = ((found, sum(s.size for s in found)) for found in by_group.values())
+        return _fullest_first(sized, limit)
+
     @property
     def groups(self) -> Collection[Group]:
         return self._groups.values()
@@ -78,6 +98,9 @@ class Index:
             group = self._groups[_group_of(snapshot)]
             group.by_use[snapshot] = None
             group.size += snapshot.size
+            if snapshot.record.is_first_turn:
+                group.first_turns[snapshot] = None
+                group.size_of_first_turns += snapshot.size
             if snapshot.superseded:
                 self.superseded[snapshot] = None
             by_scope = self._by_text.setdefault(_place_of(snapshot), {})
@@ -87,6 +110,7 @@ class Index:
             self._by_use = dict.fromkeys(sorted(self._by_use, key=_used_at))
             for group in (self._groups[key] for key in set(map(_group_of, snapshots))):
                 group.by_use = dict.fromkeys(sorted(group.by_use, key=_used_at))
+                group.first_turns = dict.fromkeys(sorted(group.first_turns, key=_used_at))
 
     def remove(self, snapshot: Snapshot) -> None:
         del self._by_use[snapshot]
@@ -95,6 +119,9 @@ class Index:
 
         group = self._groups[_group_of(snapshot)]
         del group.by_use[snapshot]
+        if snapshot in group.first_turns:
+            del group.first_turns[snapshot]
+            group.size_of_first_turns -= snapshot.size
         group.size -= snapshot.size
         if not group.by_use:
             del self._groups[_group_of(snapshot)]
@@ -116,8 +143,10 @@ class Index:
 
     def note_use(self, snapshot: Snapshot, now: float) -> None:
         snapshot.used_at = now
-        for by_use in self._by_use, self._groups[_group_of(snapshot)].by_use:
-            by_use[snapshot] = by_use.pop(snapshot)
+        group = self._groups[_group_of(snapshot)]
+        for by_use in self._by_use, group.by_use, group.first_turns:
+            if snapshot in by_use:
+                by_use[snapshot] = by_use.pop(snapshot)
 
     def note_superseded(self, snapshot: Snapshot) -> None:
         snapshot.superseded = True
@@ -164,6 +193,23 @@ class Index:
             return []
         near = by_text.candidates(newer.record.text)
         return [s for s in near if s is not newer and _supersedes(newer.record, s.record)]
+
+
+def _fullest_first(groups: Iterable[_Sized], limit: int) -> Iterator[Snapshot]:
+    """Always the oldest of the group that takes the most, until each is down to its share."""
+    surpluses = (_surplus(*group, share=limit * FIRST_TURNS_SHARE) for group in groups)
+    return (snapshot for _, snapshot in heapq.merge(*surpluses, key=itemgetter(0), reverse=True))
+
+
+def _surplus(
+    oldest_first: Iterable[Snapshot], size: int, *, share: float
+) -> Iterator[tuple[int, Snapshot]]:
+    """Those whose newer ones alone fill the share, each with the size that was left before it."""
+    for snapshot in oldest_first:
+        if size - snapshot.size <= share:
+            return
+        yield size, snapshot
+        size -= snapshot.size
 
 
 def _place_of(snapshot: Snapshot) -> tuple[Path, str]:

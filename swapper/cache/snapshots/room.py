@@ -62,6 +62,7 @@ class Room:
         in_order = itertools.chain(
             heapq.merge(*unusable, key=lambda snapshot: snapshot.used_at),
             self._index.superseded,
+            self._index.one_offs(limit),
             self._index.oldest_first(),
         )
         doomed: dict[Snapshot, None] = {}
@@ -150,11 +151,15 @@ class Room:
 
     def _leaving_order(self) -> list[Snapshot]:
         """The snapshots in RAM, the least valued first."""
+        in_order = self._index.one_offs_in("ram", self._ram.limit)
+        one_offs = {snapshot: at for at, snapshot in enumerate(in_order)}
 
-        def worth(snapshot: Snapshot) -> tuple[bool, bool, bool, float]:
+        def worth(snapshot: Snapshot) -> tuple[float, ...]:
             was_expected = self._ram.was_expected(snapshot)
             is_usable = not self._holdings.usability.why_not(snapshot)
-            return was_expected, is_usable, not _is_never_written(snapshot), snapshot.used_at
+            is_needed = not _is_never_written(snapshot)
+            among_one_offs = one_offs.get(snapshot, len(one_offs))
+            return was_expected, is_usable, is_needed, among_one_offs, snapshot.used_at
 
         return sorted(self._in_ram, key=worth)
 

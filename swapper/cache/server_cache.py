@@ -11,7 +11,7 @@ from swapper.cache.slot_driver import SlotDriver
 from swapper.cache.slots import messages
 from swapper.cache.slots.grants import Grant
 from swapper.cache.slots.reuse import Habits
-from swapper.cache.slots.scheduler import ServerGone
+from swapper.cache.slots.scheduler import SentBack, ServerGone
 from swapper.cache.slots.state import Cached, Slot, SlotRequest, Wait
 from swapper.cache.snapshots.misses import Misses
 from swapper.cache.snapshots.mover import SnapshotMover
@@ -23,7 +23,7 @@ from swapper.errors import Refusal
 from swapper.telemetry.events import Events
 from swapper.telemetry.status import SlotStatus
 
-__all__ = ["InSlot", "ServerCache", "ServerGone", "SlotAsk", "SlotGrant"]
+__all__ = ["InSlot", "SentBack", "ServerCache", "ServerGone", "SlotAsk", "SlotGrant"]
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,7 @@ class ServerCache:
         all_models: Container[str],
         started: float,
         alone: bool,
+        place: int,
     ) -> SlotAsk:
         """Describe a request for a slot. `started` is its Unix time of arrival. Raises Refusal."""
         if conversation.choices > capabilities.slots:  # the server will refuse it
@@ -153,11 +154,12 @@ class ServerCache:
             model=self._model.id,
             all_models=all_models,
             started=started,
+            place=place,
         )
         return SlotAsk(request, _habits_of(capabilities))
 
     async def acquire(self, ask: SlotAsk) -> SlotGrant:
-        """Wait for a slot. Raises Refusal or ServerGone. However it ends, `release` must follow."""
+        """Wait for a slot. Raises Refusal, ServerGone or SentBack. `release` must always follow."""
         grant = await self._driver.acquire(ask._request)  # noqa: SLF001
         self._misses.explain(grant, self._slots, ask._habits, self._stats.token_counts)  # noqa: SLF001
         return SlotGrant(grant)
@@ -208,6 +210,10 @@ class ServerCache:
     def turn_away(self, refusal: Refusal) -> None:
         """Refuse the requests that have no slot yet."""
         self._driver.tell(messages.Closed(refusal))
+
+    def send_back(self) -> None:
+        """The requests that still wait for a slot are to wait for the model's next turn."""
+        self._driver.tell(messages.RecallAsked())
 
     def restore_last_conversation(self) -> str | None:
         """Restore the latest snapshot before any request. Returns its owner, if there is one."""

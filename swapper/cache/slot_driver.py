@@ -10,7 +10,7 @@ import anyio
 from swapper.cache.reasons import Reason
 from swapper.cache.slots import messages as m
 from swapper.cache.slots.grants import Grant
-from swapper.cache.slots.scheduler import POLL_PAUSES, ServerGone, SlotScheduler
+from swapper.cache.slots.scheduler import POLL_PAUSES, SentBack, ServerGone, SlotScheduler
 from swapper.cache.slots.state import SlotRequest
 from swapper.cache.snapshots.mover import SnapshotMover
 from swapper.engines.capabilities import EngineError, Slots
@@ -39,9 +39,9 @@ class SlotDriver:
         self._wake = anyio.Event()
 
     async def acquire(self, request: SlotRequest) -> Grant:
-        """Wait for a slot. Raises Refusal or ServerGone. However it ends, `Left` must be told."""
+        """Wait for a slot. Raises Refusal, ServerGone or SentBack. `Left` must always be told."""
         answer: Grant | Exception = await self._ask(request.number, m.Arrived(request))
-        if isinstance(answer, Refusal | ServerGone):
+        if isinstance(answer, Refusal | ServerGone | SentBack):
             raise answer.with_traceback(None)
         if isinstance(answer, Exception):
             raise internal_error(self._events.fault("choosing a slot", answer))

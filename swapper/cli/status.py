@@ -15,7 +15,14 @@ from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, pause_end, printable
 
 if TYPE_CHECKING:
-    from swapper.telemetry.status import DeviceStatus, NodeStatus, SnapshotsStatus, Status, Totals
+    from swapper.telemetry.status import (
+        DeviceStatus,
+        NodeStatus,
+        SnapshotsStatus,
+        Status,
+        Totals,
+        WaitingRequest,
+    )
 
 SHOWN_WAITING = 15
 BAR_WIDTH = 20
@@ -109,7 +116,7 @@ def _node_row(node: "NodeStatus") -> list[object]:
 
 def _queue(status: "Status") -> str:
     rows = [
-        (request.id, request.model, format_duration(request.seconds), request.waiting_for)
+        (request.id, request.model, format_duration(request.seconds), _wait_of(request))
         for request in status.queue[:SHOWN_WAITING]
     ]
     text = table(("REQUEST", "MODEL", "WAITED", "WAITING FOR"), rows)
@@ -117,6 +124,12 @@ def _queue(status: "Status") -> str:
     if more > 0:
         text += f"\n... and {more} more"
     return text
+
+
+def _wait_of(request: "WaitingRequest") -> str:
+    if not request.turn_of:
+        return request.waiting_for
+    return f"{request.waiting_for}; it is the turn of {' and '.join(request.turn_of)}"
 
 
 def _totals(totals: "Totals") -> list[str]:

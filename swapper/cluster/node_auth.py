@@ -10,6 +10,7 @@ import msgspec
 
 from swapper.cluster.state import VERSION
 from swapper.config.sections import Role
+from swapper.scheduling.callers import Priority
 from swapper.service.callers import Caller
 from swapper.system.clock import Clock
 
@@ -27,6 +28,8 @@ class NodeToken(msgspec.Struct, frozen=True, kw_only=True):
     owner: str  # its digest
     key_name: str
     role: Role
+    priority: Priority | None
+    concurrency: int
     model: str  # empty unless it asks a model
     content: str  # a digest of the method, query and body, which `NodeAuth.sign` fills in
     at: float
@@ -63,6 +66,8 @@ class NodeAuth:
             owner=caller.owner,
             key_name=caller.name,
             role=caller.role,
+            priority=caller.priority,
+            concurrency=caller.concurrency,
             model=model,
             content="",
             at=self._clock.wall(),

@@ -199,6 +199,8 @@ class ApiKey(Section):
     name: str = key("", "What logs, metrics and request records call it.")
     role: Role = key("user", "A user may call its models. An admin may do everything.")
     models: tuple[str, ...] | None = key(None, "The models of a user. Default: all.")
+    priority: Literal["low", "normal", "high"] = key("normal", "A higher one goes first.")
+    concurrency: Positive | None = key(None, "Its requests that are served at once; more wait.")
 
     @classmethod
     def of(cls, entry: "str | ApiKey") -> "ApiKey":
@@ -215,7 +217,7 @@ class Limits(Section):
     body_timeout: Seconds = key(600, "The time in which a body must arrive. 0: any.")
     queued_requests: Positive = key(10_000, "Open requests, waiting or running.")
     queued_bytes: Size = key(2 * GIB, "Their JSON bodies together.")
-    user_requests: Positive = key(128, "Open requests of one key with the role user.")
+    user_requests: Positive = key(1000, "Open requests of one key with the role user.")
     user_bytes: Size = key(256 * MIB, "Their JSON bodies together.")
     matrix_combinations: Positive = key(100_000, "Steps in writing out a matrix's combinations.")
 

@@ -177,11 +177,14 @@ class Config(Section):
     ollama: Ollama = key(Ollama(), "Ollama's API, which is always served under /ollama.")
     session_cookie: bool = key(False, "Hand out the cookie swapper_session.")
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
+    fair_share: bool = key(True, "Callers take turns; false keeps one queue for each model.")
     ahead: Ahead | bool = key(Ahead(), "Work that is done while users read; false turns it off.")
     log_format: Literal["text", "json"] = key("text", "How the log is printed.")
     limits: Limits = key(Limits(), "Caps on sizes and counts, well above real use.")
     cluster: Cluster | None = key(None, "Join other machines, through NATS.")
-    hold_turns: bool = key(True, "Let a turn earn its swap. false: strict first in, first out.")
+    hold_turns: bool = key(
+        True, "Let a turn earn its swap. false: it gives way once it has drained."
+    )
     keep_alive_after: Seconds = key(30, "Send a waiting stream its 200 and keep-alives after this.")
     stall_timeout: Seconds = key(600, "End a stream that has stopped moving for this long.")
     shutdown_timeout: Seconds = key(300, "How long a shutdown waits for running replies.")

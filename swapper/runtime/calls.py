@@ -15,6 +15,7 @@ from swapper.cache.server_cache import SlotAsk, SlotGrant
 from swapper.config.types import Config
 from swapper.engines.capabilities import Fields
 from swapper.errors import Refusal
+from swapper.scheduling.callers import Lane, Priority
 from swapper.system import descriptors
 from swapper.system.clock import Clock
 from swapper.telemetry.status import RequestRecord, Stages
@@ -27,7 +28,9 @@ class Progress:
     """What the runtime has done for a request. Only `Requests` writes it."""
 
     number: int = 0
-    phase: Literal["queued", "fetching", "slot", "running"] = "queued"
+    phase: Literal["held", "queued", "fetching", "slot", "running"] = "queued"
+    was_held_back: bool = False  # by its key's concurrency, or to let others go first
+    place: int = 0  # in the order of admissions
     node: str | None = None  # another node that has it
     granted_at: float | None = None
     load_seconds: float = 0.0
@@ -99,6 +102,9 @@ class Call:
     owner: str = ""  # a digest of its API key
     key_name: str = ""
     is_admins: bool = False  # else it is told no path, and nothing of a server's output
+    priority: Priority = Priority.NORMAL
+    concurrency: int = 0  # its key's, or 0 for any
+    takes_slot: bool = False  # as an embedding does, though it has no conversation
     conversation: Conversation | None = None
     ttl: float | None = None  # how long its model is to stay loaded afterwards
     progress: Progress = field(default_factory=Progress)
@@ -114,6 +120,13 @@ class Call:
     @property
     def tag(self) -> str:
         return (self.conversation and self.conversation.tag) or ""
+
+    @property
+    def lane(self) -> Lane | None:
+        asks = self.conversation
+        if asks:
+            return Lane(asks.tag, asks.slot)
+        return Lane() if self.takes_slot else None
 
     @property
     def is_running(self) -> bool:

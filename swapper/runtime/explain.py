@@ -1,5 +1,7 @@
 """The scheduler's state and decisions, in words."""
 
+from collections.abc import Iterable
+
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.errors import Refusal, model_failed, shutting_down, unknown
@@ -50,6 +52,8 @@ def is_in_line(call: Call, scheduler: Scheduler) -> bool:
     progress = call.progress
     if progress.phase == "slot" and progress.slot_ask:
         return progress.slot_ask.is_in_line
+    if progress.phase == "held":
+        return True
     turn = scheduler.turns.get(call.model)
     return not (turn and (turn.phase == "starting" or progress.number in turn.admitted))
 
@@ -58,10 +62,15 @@ def waiting_reason(call: Call, scheduler: Scheduler, models: Models) -> str:
     """What the call waits for. It completes the words "waiting for"."""
     progress = call.progress
     process = models[call.model].process
+    if progress.phase == "held":
+        return f"its key's other requests, as its concurrency is {call.concurrency}"
     if progress.phase == "fetching":
         return "its cache to come from another node"
     if progress.phase == "slot" and progress.slot_ask and process and process.cache:
         return process.cache.waiting_reason(progress.slot_ask)
+
+    if scheduler.waits_for_slot(progress.number):
+        return "a free slot"
 
     turn = scheduler.turns.get(call.model)
     if turn is None or (turn.phase == "parked" and not turn.leaving):
@@ -76,6 +85,25 @@ def waiting_reason(call: Call, scheduler: Scheduler, models: Models) -> str:
     if turn.claimed_by:
         return f'its model\'s next turn, after "{turn.claimed_by}"'
     return "its model to stop and start again"
+
+
+def models_in_the_way(call: Call, scheduler: Scheduler) -> tuple[str, ...]:
+    """Those whose running replies the call waits for."""
+    if call.progress.phase not in ("queued", "slot"):
+        return ()
+    wait = scheduler.waits.get(call.model)
+    return (call.model, *(wait.behind if wait else ()))
+
+
+def whose_turn(call: Call, running: Iterable[Call], *, may_name: bool) -> list[str]:
+    """The other callers among these, in words."""
+    names = set()
+    for other in running:
+        if other.owner != call.owner:
+            names.add((may_name and other.key_name) or "another caller")
+        elif other.priority != call.priority:
+            names.add(f"requests of {other.priority.name.lower()} priority")
+    return sorted(names)
 
 
 def _behind(others: list[str], scheduler: Scheduler, models: Models) -> str:

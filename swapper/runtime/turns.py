@@ -60,18 +60,18 @@ class Turns:
 
     # Events
 
-    async def admit(self, request: int, name: str) -> Process:
+    async def admit(self, arrived: messages.Arrived) -> Process:
         """Wait for the model's turn. Raises Refusal. However it ends, `Left` must be dispatched."""
         admission = asyncio.get_running_loop().create_future()
-        self._admissions[request] = admission
+        self._admissions[arrived.request] = admission
         try:
-            self.dispatch(messages.Arrived(request, name))
+            self.dispatch(arrived)
             result: Process | Refusal = await admission
             if isinstance(result, Refusal):
                 raise result.with_traceback(None)
             return result
         finally:
-            del self._admissions[request]
+            del self._admissions[arrived.request]
 
     def restart(self, name: str, reason: str) -> None:
         """Its running replies finish, and all other requests wait for its next process."""
@@ -135,6 +135,10 @@ class Turns:
                 if name not in refusals:
                     refusals[name] = self._refusal(why, self._models[name], now)
                 self._decide(request, refusals[name])
+            case messages.Recall(name):
+                process = self._models[name].process
+                if process and process.cache:
+                    process.cache.send_back()
             case messages.Assess(name):
                 self._services.jobs.start("sizing a model", self.assess, name)
             case messages.Prepare(name) if self._models[name].process is None:
@@ -166,10 +170,9 @@ class Turns:
         self._services.jobs.start("running a model", self._run, model, process)
 
     def _purpose(self, name: str) -> Purpose:
-        wait = self.scheduler.waits.get(name)
-        if wait is None:
+        if name not in self.scheduler.waits:
             return "preload"
-        calls = filter(None, map(self._calls.get, wait.requests))
+        calls = filter(None, map(self._calls.get, self.scheduler.waiting_for(name)))
         return "load" if all(call.route == LOAD for call in calls) else "request"
 
     async def _run(self, model: ManagedModel, process: Process) -> None:

@@ -3,10 +3,16 @@
 The constants were chosen with `python -m benchmarks.turns`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from swapper.scheduling.callers import Demand
 
 # A client can see its reply's last event, and ask the next model, just before the reply ends here.
 HANDOVER_MARGIN = 0.02
+# In swap costs. Either way, swaps between two backlogs take less than a tenth of the time.
+AMONG_BACKLOGS = 10.0
+ABOVE_ALL_WAITERS = 20.0
 
 
 @dataclass(frozen=True)
@@ -14,17 +20,26 @@ class HoldPolicy:
     turn: float = 2.0  # swap costs after its load for which it still admits arrivals
     idle: float = 0.1  # swap costs for which it waits for its client's next request
 
-    def closes_at(self, ready_at: float, cost: float) -> float:
-        return ready_at + self.turn * cost
-
     def held_until(
-        self, ready_at: float, cost: float, replied_at: float, gap: float | None, wanted_at: float
+        self, closes_at: float, cost: float, replied_at: float, gap: float | None, wanted_at: float
     ) -> float:
         """`gap` is how long its client last paused, and `wanted_at` when the other's wait began."""
         is_handover = wanted_at > replied_at - HANDOVER_MARGIN
         if is_handover or (gap is not None and gap > self.idle * cost):
             return 0.0
-        return min(replied_at + self.idle * cost, self.closes_at(ready_at, cost))
+        return min(replied_at + self.idle * cost, closes_at)
+
+
+def long_turn(ours: Demand, waiting: Iterable[Demand]) -> float:
+    """The swap costs for which a turn goes on among several callers. 0 if it gets no long one."""
+    length = ABOVE_ALL_WAITERS
+    for theirs in waiting:
+        if theirs.priority < ours.priority:
+            continue
+        if theirs.light >= ours.backlog or theirs.backlog > ours.backlog:
+            return 0.0
+        length = AMONG_BACKLOGS
+    return length
 
 
 STRICT = HoldPolicy(0, 0)

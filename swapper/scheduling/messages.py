@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from swapper.scheduling.callers import Ticket
 from swapper.scheduling.eviction import Limits, Spec
 from swapper.system.devices import Memory
 
@@ -18,6 +19,8 @@ class Arrived(Event):
 
     request: int
     model: str
+    ticket: Ticket = Ticket()
+    was_held_back: bool = False  # then its model has not waited for as long as its number says
 
 
 class Left(Event):
@@ -60,6 +63,7 @@ class Started(Event):
     model: str
     download_seconds: float = 0  # of the time that it took; the next start won't need them
     parked_need: Memory | None = None  # None if it can't park
+    slots: int | None = None  # None if it doesn't tell how many requests it runs at once
 
 
 class Parked(Event):
@@ -144,6 +148,12 @@ class Wake(Action):
 
 class Admit(Action):
     request: int
+    model: str
+
+
+class Recall(Action):
+    """Its turn has closed. Admitted requests that still wait for a slot are to arrive again."""
+
     model: str
 
 

@@ -22,7 +22,7 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
     claims: Claims = {}
     promised: list[Spec] = []  # models further up the line, whose room is spoken for
     line = [name for name in waits if schedule.can_start(name)]
-    line.sort(key=lambda name: (-schedule.models[name].spec.priority, waits[name].since))
+    line.sort(key=lambda name: _place_in_line(schedule, name))
     for name in line:
         if waits[name].assessment == "due":
             waits[name].assessment = "running"
@@ -42,7 +42,7 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
             if name in turns:
                 turns[name].unload_reason = "it can't wake within the budget"
             else:
-                yield from schedule.reject(name, "never_fits")
+                yield from schedule.reject(name, "never_fits", now)
             continue
         if name in claims:  # even what it holds while parked is needed
             continue
@@ -71,6 +71,11 @@ def plan(schedule: Schedule, now: float) -> Iterator[m.Action]:
             turn.claimed_by = claims.get(name)
         if line and turn.is_unasked and turn.phase == "starting":  # it would slow their loads
             turn.unload_reason = turn.unload_reason or f'"{line[0]}" was asked for'
+
+
+def _place_in_line(schedule: Schedule, name: str) -> tuple[float, ...]:
+    model = schedule.models[name]
+    return -model.crowd.demand.priority, -model.spec.priority, schedule.waits[name].since
 
 
 def _never_fits(schedule: Schedule, spec: Spec) -> bool:
@@ -102,8 +107,7 @@ def victims_of(
     spoken_for = {spec.id, *claims, *(other.id for other in promised)}
     unclaimed = [turn for name, turn in schedule.turns.items() if name not in spoken_for]
     residents = [t.spec for t in unclaimed if t.spec.resident and not t.must_go]
-    candidates = [t for t in unclaimed if not t.spec.resident or t.must_go]
-    candidates.sort(key=schedule.worth_keeping, reverse=True)
+    candidates = schedule.best_first(t for t in unclaimed if not t.spec.resident or t.must_go)
     leaving = frozenset(t.spec.id for t in candidates if t.leaving or t.must_go)
     specs = [turn.spec for turn in candidates]
     return eviction.choose_victims(spec, promised + residents, specs, schedule.limits, leaving)

@@ -6,17 +6,18 @@ Invariants, which the property test checks after every event:
 2. While a model waits, any other that could be in its way gets at most one turn.
 3. A model counts against the budget from Start until Exited, if parked with what it still holds.
 
-A turn admits every request at once; they then queue for the model's slots in `cache`.
+A turn accepts requests into the model's backlog, and admits as many of those as the model has
+slots. `cache` then chooses the slot.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from swapper.scheduling import eviction, planning
+from swapper.scheduling import eviction, planning, turn_ends
 from swapper.scheduling import messages as m
 from swapper.scheduling.eviction import Limits, Spec
-from swapper.scheduling.state import ModelState, Schedule, Turn, Wait
+from swapper.scheduling.state import ModelState, Schedule, Turn
 from swapper.system.devices import Memory, larger
 
 
@@ -31,14 +32,15 @@ class Scheduler(Schedule):
 
     def next_deadline(self) -> float:
         """When TimePassed is next due."""
-        return min((self._idle_until(name) for name in self.turns), default=math.inf)
+        return min((turn_ends.next_change(self, name) for name in self.turns), default=math.inf)
 
-    def expires_at(self, name: str) -> float:
-        """When the model's ttl ends its turn, if no request comes for it."""
-        model = self.models[name]
-        turn = self.turns[name]
-        until = turn.unasked_until if turn.is_unasked else math.inf
-        return min(until, model.last_used + turn.idle_limit)
+    def should_give_way(self, request: int, now: float) -> bool:
+        """Whether a request that is sent on in pieces should wait again before its next one."""
+        name = self.model_of[request]
+        turn = self.turns.get(name)
+        if turn is None or turn.must_go or len(self.callers) < 2:
+            return False
+        return self.serves_backlog(name) or not turn_ends.is_open(self, turn, now)
 
     def used(self) -> dict[str, int]:
         return eviction.usage(turn.spec for turn in self.turns.values())
@@ -96,19 +98,23 @@ class Scheduler(Schedule):
         if isinstance(event, m.Arrived):
             turn = self.turns.get(event.model)
             is_serving = turn and turn.phase == "ready" and turn.admitted and not turn.leaving
-            return bool(is_serving) or event.model in self.waits
+            priority = self.models[event.model].crowd.demand.priority
+            is_in_line = event.model in self.waits and event.ticket.caller.priority <= priority
+            return bool(is_serving) or is_in_line
         if isinstance(event, m.Left) and event.request in self.model_of:
             name = self.model_of[event.request]
             turn = self.turns.get(name)
             wait = self.waits.get(name)
             lines = (turn.admitted if turn else (), wait.requests if wait else ())
-            return any(event.request in line and len(line) > 1 for line in lines)
+            queued = self.models[name].backlog.line_of(event.request)
+            is_one_of_many = queued is not None and len(queued) > 1
+            return is_one_of_many or any(event.request in line and len(line) > 1 for line in lines)
         return False
 
     def _apply(self, event: m.Event, now: float) -> Iterator[m.Action]:
         match event:
-            case m.Arrived(request, name):
-                yield from self._arrive(request, name, now)
+            case m.Arrived():
+                yield from self._arrive(event, now)
             case m.Left(request, answered, ttl):
                 self._leave(request, answered, ttl, now)
             case m.Assessed(name, need, budget, load_seconds, is_doomed):
@@ -119,7 +125,7 @@ class Scheduler(Schedule):
                     self.waits[name].assessment = "done"
                     if is_doomed and name not in self.turns:
                         self.models[name].failed_at = now
-                        yield from self.reject(name, "failed")
+                        yield from self.reject(name, "failed", now)
             case m.PreloadAsked(name, until) if self.may_preload(name):
                 action = self.start(name, now)
                 self.turns[name].unasked_until = until
@@ -135,6 +141,7 @@ class Scheduler(Schedule):
             case m.Parked(name, remains, budget) if self.turns[name].phase == "parking":
                 self.limits = replace(self.limits, budget=budget)
                 turn = self.turns[name]
+                self._note_stop(turn, now)
                 turn.phase = "parked"
                 turn.spec = turn.spec.parked(remains)
                 turn.claimed_by = None
@@ -142,6 +149,7 @@ class Scheduler(Schedule):
                     self.waits[name].assessment = "due"
             case m.Broke(name):
                 self.turns[name].phase = "stopping"
+                self.put_off_backlog(name, now, keeps_place=True)
             case m.Exited(name, failed):
                 yield from self._exit(name, failed, now)
             case m.UnloadAsked(name, reason, outdated):
@@ -156,20 +164,26 @@ class Scheduler(Schedule):
                 for name in outdated & self.turns.keys():
                     self.turns[name].unload_reason = "its config changed"
                     self.turns[name].outdated = True
-                yield from self._reconfigure(specs, limits)
+                yield from self._reconfigure(specs, limits, now)
             case m.ShutdownBegan():
-                yield from self._refuse_all("shutting_down", "swapper is shutting down")
+                yield from self._refuse_all("shutting_down", "swapper is shutting down", now)
             case m.Paused() if not self.closing:
-                yield from self._refuse_all("paused", "swapper is paused")
+                yield from self._refuse_all("paused", "swapper is paused", now)
             case m.Resumed() if not self.closing:
                 self.refusing = None
 
-    def _refuse_all(self, why: m.Rejection, reason: str) -> Iterator[m.Action]:
+    def _refuse_all(self, why: m.Rejection, reason: str, now: float) -> Iterator[m.Action]:
         self.refusing = why
-        for name in list(self.waits):
-            yield from self.reject(name, why)
-        for turn in self.turns.values():
+        for name, turn in self.turns.items():
             turn.unload_reason = reason
+            self.put_off_backlog(name, now)
+        for name in list(self.waits):
+            yield from self.reject(name, why, now)
+
+    def _note_stop(self, turn: Turn, now: float) -> None:
+        if turn.ended_at is not None:
+            self.models[turn.spec.id].stop_seconds = now - turn.ended_at
+        turn.ended_at = None
 
     def _begin_turn(self, event: m.Started, now: float) -> Iterator[m.Action]:
         model = self.models[event.model]
@@ -177,16 +191,21 @@ class Scheduler(Schedule):
         turn.phase = "ready"
         turn.ready_at = now
         turn.parked_need = event.parked_need
-        model.last_used = now
+        turn.slots = event.slots
         seconds = now - turn.started_at - event.download_seconds
+        self.loading += seconds
+        self.note_use(event.model, now)
         if turn.is_woken:
             model.wake_seconds = seconds
         else:
             model.load_seconds = seconds
         if not turn.outdated:
-            yield from self.admit(event.model)  # whoever came during the load, claimed or not
+            self.accept(event.model)  # whoever came during the load, claimed or not
+            yield from self.admit(event.model, now)
 
-    def _arrive(self, request: int, name: str, now: float) -> Iterator[m.Action]:
+    def _arrive(self, event: m.Arrived, now: float) -> Iterator[m.Action]:
+        request = event.request
+        name = event.model
         model = self.models[name]
         if self.refusing or model.removed:
             yield m.Reject(request, name, self.refusing or "removed")
@@ -197,46 +216,45 @@ class Scheduler(Schedule):
         if model.replied_at is not None:
             model.gap = now - model.replied_at
             model.replied_at = None
-        if name not in self.waits:
-            awake = {other for other, turn in self.turns.items() if turn.phase != "parked"}
-            self.waits[name] = Wait(request, now, passed_by=awake)
         if model.turn:
             model.turn.is_unasked = False
-        self.waits[name].requests.add(request)
-        self.model_of[request] = name
+        self.open_request(event, now)
 
     def _leave(self, request: int, answered: bool, ttl: float | None, now: float) -> None:
-        name = self.model_of.pop(request, None)
+        name = self.model_of.get(request)
         if name is None:
             return
         model = self.models[name]
         if answered:
             model.failures = 0
         turn = self.turns.get(name)
-        wait = self.waits.get(name)
         if turn and request in turn.admitted:
             turn.admitted.remove(request)
-            model.last_used = model.replied_at = now
+            turn.last_ticket = self.tickets[request]
             turn.ttl = ttl
-        elif wait:
-            wait.requests.discard(request)
-            if not wait.requests:
-                del self.waits[name]
+            model.replied_at = now
+            self.note_use(name, now)
+        self.close_request(request, now)
 
     def _exit(self, name: str, failed: bool, now: float) -> Iterator[m.Action]:
         model = self.models[name]
         turn = self.turns.pop(name)
         model.turn = None
+        self._note_stop(turn, now)
+        if turn.phase == "ready":
+            self.put_off_backlog(name, now, keeps_place=True)
+        if model.removed:
+            yield from self.reject(name, "removed", now)
         if failed:
             model.failures += 1
             model.failed_at = now
             # Requests that came after a crash have not had their try, unless it keeps crashing.
             if not turn.ready_at or now < model.retry_at:
-                yield from self.reject(name, "failed")
+                yield from self.reject(name, "failed", now)
         if wait := self.waits.get(name):
             wait.assessment = "due"
 
-    def _reconfigure(self, specs: Sequence[Spec], limits: Limits) -> Iterator[m.Action]:
+    def _reconfigure(self, specs: Sequence[Spec], limits: Limits, now: float) -> Iterator[m.Action]:
         self.limits = limits
         current = {spec.id: spec for spec in specs}
         for name, spec in current.items():
@@ -250,7 +268,7 @@ class Scheduler(Schedule):
                     turn.spec = turn.spec.parked(turn.spec.need or {})
         for name in self.models.keys() - current.keys():
             self.models[name].removed = True
-            yield from self.reject(name, "removed")
+            yield from self.reject(name, "removed", now)
             if name in self.turns:
                 self.turns[name].unload_reason = "it was removed from the config"
         for wait in self.waits.values():
@@ -261,16 +279,32 @@ class Scheduler(Schedule):
     def _serve(self, now: float) -> Iterator[m.Action]:
         self._shed_overgrowth()
         for name, turn in self.turns.items():
-            if turn.phase == "ready" and name in self.waits and self._is_open(turn, now):
-                yield from self.admit(name)
-                self._send_others_away(turn)
+            if turn.phase == "ready":
+                yield from self._settle_backlog(name, turn, now)
+                yield from self.admit(name, now)
         for name, turn in self.turns.items():
             if turn.phase in ("stopping", "parking") or self.is_busy(turn):
                 continue
             # A wake is short, and after it the model can park again.
             is_unwanted = turn.must_go if turn.is_woken else turn.leaving
-            if (is_unwanted and turn.phase == "starting") or now >= self._idle_until(name):
+            if (is_unwanted and turn.phase == "starting") or now >= turn_ends.idle_until(
+                self, name
+            ):
+                turn.ended_at = now
                 yield self._end_turn(name, turn)
+
+    def _settle_backlog(self, name: str, turn: Turn, now: float) -> Iterator[m.Action]:
+        """An open turn accepts all. A closed one finishes its backlog only for a single caller."""
+        if turn_ends.is_open(self, turn, now):
+            turn.has_recalled = False
+            if name in self.waits:
+                self.accept(name)
+                self._send_others_away(turn)
+        elif turn_ends.is_in_others_way(self, name):
+            self.put_off_backlog(name, now)
+            if turn.admitted and not turn.has_recalled:
+                yield m.Recall(name)
+            turn.has_recalled = True
 
     def _end_turn(self, name: str, turn: Turn) -> m.Park | m.Stop:
         wanted = turn.claimed_by and f'"{turn.claimed_by}" needs its place'
@@ -298,34 +332,6 @@ class Scheduler(Schedule):
             on_device = [turn for turn in staying if device in (turn.spec.need or ())]
             idle = [t for t in on_device if not (self.is_busy(t) or t.spec.resident)]
             if idle and len(on_device) > 1:
-                victim = min(idle, key=self.worth_keeping)
+                victim = self.best_first(idle)[-1]
                 victim.unload_reason = f"the running models outgrew the budget on {device}"
                 return
-
-    def _idle_until(self, name: str) -> float:
-        """When the model's turn ends if no further request comes for it."""
-        turn = self.turns[name]
-        model = self.models[name]
-        if turn.phase not in ("ready", "parked") or turn.admitted:
-            return math.inf
-        if not turn.leaving:
-            return math.inf if name in self.waits else self.expires_at(name)
-        if turn.phase == "parked" or turn.is_unasked:
-            return 0.0
-        wait = self.waits.get(turn.claimed_by or "")
-        if turn.unload_reason or wait is None or name in self.waits:
-            return 0.0
-        cost = self._swap_cost(turn)
-        holding = self.limits.holding
-        return holding.held_until(turn.ready_at, cost, model.last_used, model.gap, wait.began_at)
-
-    def _is_open(self, turn: Turn, now: float) -> bool:
-        """Whether the turn still admits new requests."""
-        if turn.claimed_by is None or turn.unload_reason:
-            return not turn.leaving
-        return now < self.limits.holding.closes_at(turn.ready_at, self._swap_cost(turn))
-
-    def _swap_cost(self, turn: Turn) -> float:
-        """The waiting model's load, or the loaded one's until that is known."""
-        waiting = self.models[turn.claimed_by or turn.spec.id]
-        return waiting.start_seconds or self.models[turn.spec.id].load_seconds or 0.0

@@ -12,6 +12,7 @@ from swapper.config.sections import ApiKey, Role
 from swapper.config.types import Config
 from swapper.errors import failure_for_users
 from swapper.runtime import Call
+from swapper.scheduling.callers import Priority
 from swapper.system.clock import Clock
 from swapper.system.hashing import owner_for
 from swapper.telemetry.status import ModelStatus, NodeStatus, SnapshotsStatus, Status
@@ -29,10 +30,19 @@ class Caller:
     name: str = ""
     role: Role = "admin"  # as everybody is where there are no keys
     models: tuple[str, ...] | None = None  # None for all
+    priority: Priority | None = None  # the highest that it may ask for; None with no keys
+    concurrency: int = 0
 
     @classmethod
     def of(cls, key: ApiKey) -> "Caller":
-        return cls(owner_for(key.secret), key.name, key.role, key.models)
+        return cls(
+            owner=owner_for(key.secret),
+            name=key.name,
+            role=key.role,
+            models=key.models,
+            priority=Priority[key.priority.upper()],
+            concurrency=key.concurrency or 0,
+        )
 
     @property
     def is_admin(self) -> bool:
@@ -48,6 +58,9 @@ class Caller:
         model: str,
         route: str,
         clock: Clock,
+        *,
+        priority: Priority | None = None,
+        takes_slot: bool = False,
         conversation: Conversation | None = None,
         ttl: float | None = None,
     ) -> Call:
@@ -59,6 +72,9 @@ class Caller:
             owner=self.owner,
             key_name=self.name,
             is_admins=self.is_admin,
+            priority=priority or self.priority or Priority.NORMAL,
+            concurrency=self.concurrency,
+            takes_slot=takes_slot,
             conversation=conversation,
             ttl=ttl,
         )

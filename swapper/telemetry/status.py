@@ -65,8 +65,10 @@ class WaitingRequest(Struct, frozen=True, kw_only=True):
     id: int
     model: str
     key: str | None
+    priority: str
     seconds: float
     waiting_for: str
+    turn_of: list[str]  # the other callers whose replies it waits for
 
 
 class Stages(Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ FILES = {"architect": model_file("tiny-a"), "editor": model_file("tiny-b")}
 def without_rests_or_others(monkeypatch):
     monkeypatch.setattr(timing, "SETTLING", 0)
     monkeypatch.setattr(full_size, "SETTLING", 0)
-    monkeypatch.setattr(contenders, "swappers", dict)
+    monkeypatch.setattr(contenders, "swappers", lambda: {"swapper": contenders.swapper})
 
 
 def test_an_uncached_swap_is_the_same_work_by_hand():

@@ -48,7 +48,7 @@ PAIRS = [
 ]
 
 
-def use(swapper, seed, *, reads):
+def use(swapper, seed, *, reads, pace=1):
     """Yields each request's messages with its reply."""
     rng, chats = random.Random(seed), []
     systems = [system(prose(number, 700)) for number in range(2)]
@@ -70,7 +70,7 @@ def use(swapper, seed, *, reads):
             if reads and step != "title":
                 chat += tool_loop(rng.random(), 60)
         reply = swapper.chat("a", chat)
-        time.sleep(rng.choice(READING) if reads else 0)  # whatever it meets must be right
+        time.sleep(pace * rng.choice(READING) if reads else 0)  # whatever it meets must be right
         yield list(chat), reply
         chat.append(assistant(reply.text))
 
@@ -89,6 +89,8 @@ def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, pace, seed)
     models = {"a": {"cmd": command}, "other": llama("tiny-b")}
     never_swapped, ours, theirs = bare(name, flags), 0, 0
     has_dropped_some = False
+    # A restored window goes back only to a checkpoint, and a reasoning template always goes back.
+    restores_less = IS_OLD or (reads and name == "tiny-windowed")
     for messages, reply in use(swapper := serve(models), seed, reads=reads):
         assert not re.search("ERROR|WARN", swapper.log)  # a crash would be hidden by the retry
         expected = never_swapped.chat("a", messages, logprobs=True, top_logprobs=4)
@@ -97,11 +99,11 @@ def test_nothing_is_evaluated_twice(serve, bare, name, slots, start, pace, seed)
         # A slot keeps 32 checkpoints, and the two servers needn't drop the same ones.
         has_dropped_some |= len(messages) >= 16 * (1 + reads)
         is_as_good = reply.evaluated <= expected.evaluated + 24
-        assert IS_OLD or has_dropped_some or is_as_good, swapper.last_request()
+        assert restores_less or has_dropped_some or is_as_good, swapper.last_request()
         ours, theirs = ours + reply.evaluated, theirs + expected.evaluated
-    if IS_OLD:
-        plain = serve(models, snapshots=False, ahead=False)
-        theirs = sum(reply.evaluated for _, reply in use(plain, seed, reads=reads))
+    if restores_less:
+        plain = serve(models, snapshots=not IS_OLD, ahead=False)
+        theirs = sum(reply.evaluated for _, reply in use(plain, seed, reads=reads, pace=0))
     assert IS_OLD or bool(evaluated_ahead(swapper)) == reads
     print(f"evaluated {ours} tokens against {theirs}: {ours / theirs:.3f}")
     assert ours <= theirs * (1 if IS_OLD else 1.02)

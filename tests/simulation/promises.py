@@ -239,7 +239,8 @@ class Promises(MachineWatcher):
         earlier = [
             other.number
             for other in self._still_waiting()
-            if other.model == request.model and other.asked_at < request.asked_at - SAME_MOMENT
+            if (other.model, other.body["user"]) == (request.model, request.body["user"])
+            if other.asked_at < request.asked_at - SAME_MOMENT
         ]
         is_in_order = len(earlier) < len(server.slots)  # those may be getting their caches
         self.expect(is_in_order, "First in, first out", f"{request.number} passed {earlier}")

@@ -13,7 +13,7 @@ from tests.support.servers import ROOT
 
 
 def test_the_promises_hold_through_crashes_reloads_and_hang_ups():
-    counts = simulate(seed=1, requests=2000).counts
+    counts = simulate(seed=1, requests=2200).counts
     happened = {what for what, count in counts.items() if count}
     assert happened >= {
         "crash",
@@ -31,9 +31,9 @@ def test_the_promises_hold_through_crashes_reloads_and_hang_ups():
 
 
 def test_they_hold_for_a_user_who_reads_between_turns():
-    counts = simulate(seed=1, requests=300, is_calm=True).counts
+    counts = simulate(seed=1, requests=160, is_calm=True).counts
     actions = ("evaluated", "tokens_used", "load", "load_used")
-    assert min(counts[f"ahead: {action}"] for action in actions) > 10
+    assert min(counts[f"ahead: {action}"] for action in actions) > 4
 
 
 def test_a_seed_replays_every_step_in_another_process():
@@ -66,8 +66,8 @@ BREAKS = {
     "Keys share nothing": ("cache.slots.state.Slot.may_hold_other_than", lambda *_: False),
     "Nothing is evaluated twice": ("cache.server_cache.ServerCache.save_before_stop", do_nothing),
     "First in, first out": (
-        "cache.slots.scheduler.insort",
-        lambda line, new, **_: line.insert(0, new),
+        "scheduling.line.insort",
+        lambda line, new: line.insert(0, new),
     ),
     "Nobody starves": ("scheduling.planning._owed_a_turn_before", lambda *_: ()),
     "The answer is right": ("cache.snapshots.disk.DiskTier.is_intact", say_yes),

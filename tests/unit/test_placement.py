@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swapper.cache.conversations import Conversation
-from swapper.cache.prompts import read_prompt, shared_length
+from swapper.cache.prompts import CALL, read_prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placer
 from swapper.cache.slots.state import Cached, Reservation, Slot, SlotRequest
 from swapper.cache.stats import CacheStats, Rate
 from swapper.config.units import GIB
 from swapper.engines.capabilities import Capabilities
-from tests.support.servers import system, user
+from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
 
 texts = st.text("ab", max_size=8).map(str.encode)
@@ -132,3 +132,25 @@ def test_a_short_hybrids_file_is_not_scaled_up():
         dense.note_file(tokens, tokens * 1000)
     assert hybrid.size_of(30_000) < GIB
     assert dense.size_of(30_000) == 30_000_000
+
+
+@pytest.mark.parametrize(
+    ("owner", "said", "idle", "is_spared"),
+    [
+        ("", CALL + b"read", 5, True),
+        ("", b"Done.", 5, False),
+        ("ann", b"Done.", 5, True),
+        ("ann", CALL + b"read", 500, False),
+    ],
+)
+def test_a_batch_spares_a_slot_whose_conversation_is_about_to_go_on(owner, said, idle, is_spared):
+    asked = chat(user(prose(1, 300)), assistant("Yes."), user("Go on.")).text
+    awaited = Record(Scope(owner), asked + said, len(asked), 100, "agent")
+    job = record(chat(user(prose(2, 300))).text)
+    slots = [
+        Slot(0, contents=Cached(awaited), used_at=1000 - idle),
+        Slot(1, contents=Cached(job), used_at=1000),
+    ]
+    request = SlotRequest(1, Conversation(chat(user(prose(3, 300)))), Scope(), allowed={0, 1})
+    plan = Placer(request, slots, Capabilities(2, 4096, None), CacheStats(), True).place([])
+    assert plan.slot.id == is_spared

@@ -180,7 +180,8 @@ def test_what_nodes_show_each_other():
     )
     content = hashlib.sha256(b"POST q=1\nbody").hexdigest().encode()
     assert auth.unseal(b"pass", base64.b64decode(auth.sign(token, "POST", b"q=1", [b"body"]))) == (
-        b'{"to":"n","path":"/p","owner":"owner","key_name":"kid","role":"user","model":"a",'
+        b'{"to":"n","path":"/p","owner":"owner","key_name":"kid","role":"user",'
+        b'"priority":null,"concurrency":0,"model":"a",'
         b'"content":"%s","at":1.5,"nonce":"nonce","version":2}' % content
     )
     assert auth.receipt(token) == "f5cb488b4460e3907f2e05036febff9fb211d661280157033d185e07d9d34591"

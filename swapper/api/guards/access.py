@@ -246,7 +246,13 @@ class Access:
         except ValueError as error:
             raise Refusal("not_a_node", f"This is no request of another node: {error}.") from None
         scope[TOKEN] = given
-        scope[CALLER] = Caller(owner=given.owner, name=given.key_name, role=given.role)
+        scope[CALLER] = Caller(
+            owner=given.owner,
+            name=given.key_name,
+            role=given.role,
+            priority=given.priority,
+            concurrency=given.concurrency,
+        )
         return _adding([(node_auth.HEADER.encode(), self._auth.receipt(given).encode())], send)
 
 

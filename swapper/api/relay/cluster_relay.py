@@ -115,7 +115,13 @@ class ClusterRelay(Relay):
     async def _forward(self, name: str, forwarded: Forwarded, down: Downstream) -> None:
         node = self._node
         member = node.members[name]
-        caller = Caller(owner=self._call.owner, name=self._call.key_name, role=forwarded.role)
+        caller = Caller(
+            owner=self._call.owner,
+            name=self._call.key_name,
+            role=forwarded.role,
+            priority=self._call.priority,
+            concurrency=self._call.concurrency,
+        )
         token = node.auth.token(name, forwarded.request.path, caller, forwarded.name)
         target = Target(
             machine=self._runtime.machine,

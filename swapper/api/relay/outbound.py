@@ -13,7 +13,7 @@ from swapper.api.dialects.body import Body
 from swapper.api.dialects.cache_options import read_conversation
 from swapper.api.dialects.demands import demands_of
 from swapper.api.guards.access import RawHeaders
-from swapper.api.relay import resumable
+from swapper.api.relay import pieces, resumable
 from swapper.api.relay.payloads import Payload, RawBody
 from swapper.cache.conversations import Conversation
 from swapper.config.sections import Peer
@@ -21,10 +21,13 @@ from swapper.config.types import Config
 from swapper.engines import settings
 from swapper.engines.capabilities import Ability
 from swapper.engines.settings import Setting
+from swapper.errors import Refusal, quote
 from swapper.runtime import Lease, Runtime, Served
+from swapper.scheduling.callers import Priority
 from swapper.system.machine import Machine
 
 PEERS_HEADER_TIMEOUT = 60
+PRIORITY_HEADER = "X-Swapper-Priority"
 # llama-server's other routes for audio and for embeddings empty their slot when they end.
 _TAKE_ANY_SLOT = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/systemone")
 
@@ -67,6 +70,27 @@ class Outbound:
         assert self.dialect
         assert isinstance(self.body, Body)
         return self.dialect.server_path(self.body)
+
+    @property
+    def server_path(self) -> str:
+        return self.chat_path if self.chat else unquote(self.path)
+
+    @property
+    def embeds_or_ranks(self) -> bool:
+        paths = pieces.EMBEDDING_PATHS | pieces.RANKING_PATHS
+        return self.method == "POST" and self.server_path in paths
+
+    def priority(self, of_key: Priority | None) -> Priority:
+        """A request may only lower its key's. `of_key` is None with no keys. Raises Refusal."""
+        asked = Headers(raw=self.headers).get(PRIORITY_HEADER, "").strip()
+        if asked and asked.upper() not in Priority.__members__:
+            message = f"{PRIORITY_HEADER} must be low, normal or high, and not {quote(asked)}."
+            raise Refusal("invalid_request", message)
+        if isinstance(self.body, Body) and self.body.get("service_tier") == "flex":
+            return Priority.LOW
+        if not asked:
+            return of_key or Priority.NORMAL
+        return min(Priority[asked.upper()], of_key or Priority.HIGH)
 
     @property
     def stream_name(self) -> str | None:

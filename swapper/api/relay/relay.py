@@ -17,6 +17,8 @@ from swapper.api.guards.access import RawHeaders
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.exchange import Exchange, Overflowed, ReplyFailed
 from swapper.api.relay.outbound import Outbound, Target
+from swapper.api.relay.piecewise import GaveWay, Job, PiecewiseExchange
+from swapper.api.relay.reply import Reply
 from swapper.api.relay.resumable import Stream, Streams
 from swapper.config.sections import Peer
 from swapper.errors import Refusal, internal_error, model_failed
@@ -51,6 +53,7 @@ class Relay:
         self._peer = peer
         self._client = anyio.CancelScope()  # cancelled when the client leaves
         self._stream: Stream | None = None
+        self._job: Job | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name = self._outbound.stream_name
@@ -141,7 +144,7 @@ class Relay:
         call = self._call
         said = ""
         model = self._runtime.config.models.get(call.model)
-        while model and model.send_loading_state and call.progress.phase == "queued":
+        while model and model.send_loading_state and self._runtime.view.waits_for_model(call):
             reason = self._runtime.view.waiting_reason(call)
             text = "." if reason == said else f"\nWaiting for {reason}."
             text = text if said else text.lstrip()
@@ -172,12 +175,14 @@ class Relay:
     async def _answer(self, down: Downstream) -> None:
         runtime = self._runtime
         if self._peer:
-            exchange = await self._pass_unleased(Target.of_peer(self._peer, runtime), down)
+            async with runtime.requests.within_concurrency(self._call):
+                exchange = await self._pass_unleased(Target.of_peer(self._peer, runtime), down)
         elif self._outbound.is_poll:
             served = runtime.requests.peek(self._call.model)
             exchange = await self._pass_unleased(Target.of_model(served, runtime.config), down)
         else:
-            exchange = await self._pass_leased(down)
+            async with runtime.requests.within_concurrency(self._call):
+                exchange = await self._pass_leased(down)
         await exchange.finish()
 
     async def _pass_unleased(self, target: Target, down: Downstream) -> Exchange:
@@ -194,7 +199,8 @@ class Relay:
         """Wait for the model and a slot, and pass the request on.
 
         After an overflow of the KV pool it goes on alone. If the server has failed before the
-        reply began, it is tried once more, with a new lease.
+        reply began, it is tried once more, with a new lease. So is a request in pieces that has
+        given way.
         """
         requests = self._runtime.requests
         alone = False
@@ -205,14 +211,15 @@ class Relay:
                 lease: Lease | None = first
                 while lease:
                     self._granted()
-                    target = Target.of_model(lease, self._runtime.config)
-                    exchange = Exchange(self._outbound, target, down, begun)
+                    exchange = await self._exchange(lease, down, begun)
                     try:
                         await exchange.run()
                         setting = self._outbound.as_setting()
                         if setting and lease.outcome.end == "answered":
                             await lease.keep_setting(setting)
                         return exchange
+                    except GaveWay:
+                        lease = None
                     except Overflowed:
                         alone = True
                         begun = exchange.reply if down.relaying else None
@@ -224,6 +231,16 @@ class Relay:
                         if down.relaying or has_failed_before or (cut.reached and not failure):
                             raise self._broken(cut, failure) from None
                         has_failed_before = True
+
+    async def _exchange(self, lease: Lease, down: Downstream, begun: Reply | None) -> Exchange:
+        config = self._runtime.config
+        target = Target.of_model(lease, config)
+        found = lease.server.capabilities
+        if found and config.fair_share:
+            self._job = self._job or await Job.of(self._outbound, found.slots)
+        if found and self._job:
+            return PiecewiseExchange(self._outbound, target, down, self._job)
+        return Exchange(self._outbound, target, down, begun)
 
     def _granted(self) -> None:
         """Called when the request has got its model and slot."""

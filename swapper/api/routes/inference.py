@@ -204,7 +204,8 @@ async def relay(request: Request, outbound: Outbound, target: Model | PeerModel)
     if isinstance(target, PeerModel):
         outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
         caller = caller_of(request)
-        call = caller.call(target.id, outbound.path, runtime.clock)
+        priority = outbound.priority(caller.priority)
+        call = caller.call(target.id, outbound.path, runtime.clock, priority=priority)
         return Relay(runtime, streams, call, outbound, target.peer)
     if outbound.is_poll and not runtime.view.model(target.id).is_serving:
         last_found = runtime.view.model(target.id).capabilities
@@ -236,8 +237,15 @@ async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
         outbound.reply_headers.append((b"set-cookie", cookie.encode()))
         outbound.headers = [(b"x-swapper-session", session.encode()), *outbound.headers]
     conversation = await off_loop(request, outbound.read_conversation)
-    return caller_of(request).call(
-        model.id, outbound.path, runtime_of(request).clock, conversation, outbound.ttl
+    caller = caller_of(request)
+    return caller.call(
+        model.id,
+        outbound.path,
+        runtime_of(request).clock,
+        priority=outbound.priority(caller.priority),
+        takes_slot=outbound.embeds_or_ranks,
+        conversation=conversation,
+        ttl=outbound.ttl,
     )
 
 

@@ -56,6 +56,10 @@ class SaveAsked(Event):
     slots: Collection[int] | None = None  # None for all
 
 
+class RecallAsked(Event):
+    """Those who still wait in line are to wait for the model's next turn."""
+
+
 class RestoreAsked(Event):
     """A snapshot is to be put in a slot before any request has come."""
 

@@ -19,6 +19,7 @@ from swapper.errors import Refusal, quote
 CacheUse = Literal["slot", "restored", "seeded", "miss"]
 CHANCE_MATCH = 8  # bytes with which two different messages may well both start
 MEANT_LIMIT = 2048  # tokens; agents send a larger max_tokens with every request, whatever it is
+AWAITED_FOR = 120  # seconds for which a conversation is likely to go on
 Stored = Snapshot | InRamCache
 
 
@@ -252,11 +253,25 @@ class Placer:
                 return slot
         if match and isinstance(source := match.source, Slot) and source in free:
             someone_elses = match.record.session not in (None, session)
+            someone_elses |= self.can_save and not match.own and self._is_awaited(source)
             if not someone_elses and (match.own or not self.can_save or self.limits.has_window):
                 return source
             if self.can_save and not self._pays_to_restore(match, must_save=not source.is_saved):
                 return source
-        return min(free, key=lambda slot: (not _is_undone_by(match, slot), _worth(slot)))
+
+        def worth(slot: Slot) -> tuple[object, ...]:
+            return not _is_undone_by(match, slot), self._is_awaited(slot), _worth(slot)
+
+        return min(free, key=worth)
+
+    def _is_awaited(self, slot: Slot) -> bool:
+        """Whether it holds an agent between two tool calls, or a chat of another key's."""
+        record = slot.record
+        latest = max(other.used_at for other in self.slots)
+        if record is None or slot.used_at < latest - AWAITED_FOR:
+            return False
+        is_anothers = record.scope.owner != self.request.scope.owner
+        return record.awaits_tool or (is_anothers and not record.is_first_turn)
 
     def _reservation(self, match: Match | None) -> Reservation:
         asks = self.request.asks

@@ -7,7 +7,7 @@ Invariants, which the property test checks after every event:
 1. One piece of `Work` is under way at a time, so a request never sees a cache that is half moved.
 2. A slot has one request at a time, and nothing else is done to it meanwhile.
 3. A request may reuse only what its own scope has left in the slot.
-4. Requests that may use the same slots get them in the order of their arrival.
+4. Requests that may use the same slots get them in the order of their admission.
 """
 
 import math
@@ -36,6 +36,10 @@ POLL_PAUSES = (0.01, 0.03, 0.06, 0.1, 1.25)
 
 class ServerGone(Exception):
     """The server ended before the request began, so the request queues again."""
+
+
+class SentBack(Exception):
+    """The model's turn has closed before the request began, so the request queues again."""
 
 
 class SlotScheduler:
@@ -112,7 +116,7 @@ class SlotScheduler:
                 if self._is_stepping_ahead:
                     request.waits_for = Wait.WORK_AHEAD
                 self.waiting[request.number] = request
-                insort(self._queue_of(request), request, key=lambda other: other.number)
+                insort(self._queue_of(request), request, key=_place)
             case m.Left(number, outcome, is_forgotten) if grant := self._running.pop(number, None):
                 grant.is_forgotten |= is_forgotten
                 yield from self._release(grant, outcome, now)
@@ -131,6 +135,11 @@ class SlotScheduler:
                     slot.tags = given
             case m.DrainChanged(is_draining):
                 self._is_draining = is_draining
+            case m.RecallAsked() if self._running:  # or its turn would have served nobody
+                queued = [request for queue in self._queues.values() for request in queue]
+                for request in (request for request in queued if not request.alone):
+                    self._drop(request.number)
+                    yield m.Refused(request.number, SentBack())
             case m.RivalsChanged(has_rival):
                 self.has_rival = has_rival
             case m.SaveAsked() | m.AheadAsked() | m.ForgetAsked():
@@ -193,7 +202,7 @@ class SlotScheduler:
                 self._preparing.has_left = True
             else:
                 queue = self._queue_of(request)
-                del queue[bisect_left(queue, number, key=lambda other: other.number)]
+                del queue[bisect_left(queue, _place(request), key=_place)]
 
     # What comes next
 
@@ -316,7 +325,7 @@ class SlotScheduler:
     def _serve_oldest(self, now: float) -> list[m.Action] | None:
         """Find a slot for the oldest request that can have one. None if none can."""
         self.is_pool_full = False
-        for queue in sorted(filter(None, self._queues.values()), key=lambda q: q[0].number):
+        for queue in sorted(filter(None, self._queues.values()), key=lambda q: _place(q[0])):
             request = queue[0]
             try:
                 request.allowed = allowed_slots(self.slots, request.asks)
@@ -467,3 +476,7 @@ class SlotScheduler:
             is_idle = not self.waiting and not any(slot.busy for slot in self.slots)
             if is_idle and self.transfers.can_save_ahead:
                 self._idle_at = self._active_at + self._stats.idle_before_saving
+
+
+def _place(request: SlotRequest) -> tuple[int, int]:
+    return request.place, request.number

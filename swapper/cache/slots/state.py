@@ -98,6 +98,7 @@ class SlotRequest:
     model: str = ""
     all_models: Container[str] = ()  # those that have its command share its snapshots
     started: float = 0  # wall-clock time
+    place: int = 0  # in the order in which the model's turn has admitted requests
     # The slot scheduler fills in the rest.
     allowed: frozenset[int] = frozenset()
     exact_tokens: int | None = None

@@ -66,10 +66,10 @@ class Life:
         self._download_seconds = max(0.0, downloaded_at - self.started_at)
         return self._loaded_at - self.started_at - self._download_seconds
 
-    def begin_turn(self, parked_need: Memory | None) -> None:
+    def begin_turn(self, parked_need: Memory | None, slots: int | None) -> None:
         self.stage = "serving"
         self.ready_at = self._loaded_at
-        self._report(messages.Started(self._name, self._download_seconds, parked_need))
+        self._report(messages.Started(self._name, self._download_seconds, parked_need, slots))
 
     def begin_parking(self) -> None:
         self.stage = "parked"

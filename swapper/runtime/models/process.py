@@ -269,7 +269,10 @@ class Process:
     async def _take_turn(self, loaded: Loaded) -> None:
         """Until it is ordered to park or to stop."""
         parker = loaded.parker
-        self.life.begin_turn(parked_need=parker.remains if parker else None)
+        found = loaded.server.capabilities
+        self.life.begin_turn(
+            parked_need=parker.remains if parker else None, slots=found.slots if found else None
+        )
         async with anyio.create_task_group() as tasks:
             jobs = Jobs(tasks, self._services.events)
             measuring = loaded.measurer.keep_measuring

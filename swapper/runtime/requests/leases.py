@@ -1,14 +1,16 @@
 """A request's way through the runtime: its place in line, its model's turn, and its slot."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from swapper.cache.conversations import Outcome
 from swapper.cache.records import ToForget
-from swapper.cache.server_cache import ServerGone
+from swapper.cache.server_cache import SentBack, ServerGone
 from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
@@ -20,10 +22,12 @@ from swapper.runtime.differences import Differences
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Loaded, Process
 from swapper.runtime.pauses import Pauses
+from swapper.runtime.requests.concurrency import Concurrency
 from swapper.runtime.requests.waits import WaitSampler
 from swapper.runtime.services import Services
 from swapper.runtime.turns import Turns
 from swapper.scheduling import messages
+from swapper.scheduling.callers import Caller, Ticket
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Lease(Served):
     must_pin: bool  # the server must heed those, or it may use the wrong cache
     runs_alone: bool  # so another try would have no more room
     outcome: Outcome  # for the holder to fill in
+    should_give_way: Callable[[], bool]  # between two pieces. If so, the lease is to be given up
     _process: Process
 
     @property
@@ -85,6 +90,8 @@ class Requests:
         self._models = models
         self._turns = turns
         self._pauses = pauses
+        self._concurrency = Concurrency(services.clock)
+        self._admissions = itertools.count(1)
 
     # Open requests
 
@@ -145,6 +152,20 @@ class Requests:
     # Leases
 
     @contextlib.asynccontextmanager
+    async def within_concurrency(self, call: Call) -> AsyncIterator[None]:
+        """Wait until fewer of its key's requests are under way than the key allows."""
+        if not call.concurrency:
+            yield
+            return
+        with self._concurrency.line_up(call, self._caller_of(call)) as may_go:
+            if not may_go.is_set():
+                call.progress.phase = "held"
+                call.progress.was_held_back = True
+                with self._sampling_waits(call):
+                    await may_go.wait()
+            yield
+
+    @contextlib.asynccontextmanager
     async def lease(self, call: Call, *, alone: bool = False) -> AsyncIterator[Lease]:
         """Wait for the model's turn and for a slot. Raises Refusal.
 
@@ -163,7 +184,11 @@ class Requests:
                     process.use.owners.add(call.owner)
                     held.callback(self._free_slot, call, process, outcome)
                 with contextlib.suppress(ServerGone):
-                    loaded = await self._take_slot(call, process, alone)
+                    try:
+                        loaded = await self._take_slot(call, process, alone)
+                    except SentBack:
+                        call.progress.was_held_back = True
+                        continue
                     held.enter_context(process.use.leased())
                     yield self._begin(call, process, loaded.server, alone, outcome)
                     return
@@ -210,10 +235,22 @@ class Requests:
         if call.tag and call.tag not in (tags := self._models[call.model].known_tags()):
             raise unknown("tag", call.tag, tags)
         self._pauses.end_if_due()
-        process = await self._turns.admit(progress.number, call.model)
+        caller = self._caller_of(call)
+        ticket = Ticket(caller, call.lane, self._concurrency.followers(caller, call.model))
+        arrived = messages.Arrived(progress.number, call.model, ticket, progress.was_held_back)
+        process = await self._turns.admit(arrived)
+        progress.place = next(self._admissions)
         load_began = max(process.life.started_at, queued_at)
         progress.load_seconds += max(0.0, (process.life.ready_at or 0) - load_began)
         return process
+
+    def _caller_of(self, call: Call) -> Caller:
+        return Caller(call.owner, call.priority) if self._services.config.fair_share else Caller()
+
+    def _should_give_way(self, call: Call) -> bool:
+        should = self._turns.scheduler.should_give_way(call.progress.number, self._clock.now())
+        call.progress.was_held_back |= should
+        return should
 
     def _may_share(self, process: Process, owner: str) -> bool:
         """If the server's RAM cache holds another key's prompts, it is restarted without one."""
@@ -225,7 +262,7 @@ class Requests:
         return True
 
     async def _take_slot(self, call: Call, process: Process, alone: bool) -> Loaded:
-        """Raises Refusal or ServerGone."""
+        """Raises Refusal, ServerGone or SentBack."""
         loaded = process.loaded
         assert loaded
         config = self._services.config
@@ -241,6 +278,7 @@ class Requests:
                 all_models=config.models,
                 started=call.started,
                 alone=alone,
+                place=progress.place,
             )
             progress.phase = "slot"
             progress.grant = await loaded.cache.acquire(progress.slot_ask)
@@ -274,6 +312,7 @@ class Requests:
             must_pin=progress.slot is not None or not use_cache,
             runs_alone=alone,
             outcome=outcome,
+            should_give_way=partial(self._should_give_way, call),
             _process=process,
         )
 

@@ -1,6 +1,6 @@
 """Building the status, for /api/status and all that shows it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from swapper import __version__
 from swapper.config.types import Config, Model
@@ -85,7 +85,7 @@ class Reporter:
             memory=self._describe_devices(models, snapshots.memory.bytes),
             models=models,
             unusable=self._services.config.unusable,
-            queue=[self._describe_wait(call) for call in waiting[:LISTED_CALLS]],
+            queue=self._describe_waits(waiting[:LISTED_CALLS], may_name=owner is None),
             running=[call.describe() for call in running[:LISTED_CALLS]],
             totals=self._activity.totals_of(owner),
             snapshots=snapshots,
@@ -110,14 +110,26 @@ class Reporter:
             for device in {**totals, **budget}
         }
 
-    def _describe_wait(self, call: Call) -> WaitingRequest:
-        return WaitingRequest(
-            id=call.progress.number,
-            model=call.model,
-            key=call.key_name or None,
-            seconds=call.age,
-            waiting_for=explain.waiting_reason(call, self._scheduler, self._models),
-        )
+    def _describe_waits(self, waiting: list[Call], *, may_name: bool) -> list[WaitingRequest]:
+        served: defaultdict[str, dict[object, Call]] = defaultdict(dict)  # one for each caller
+        for call in self._calls if waiting else ():
+            if call.is_running and not call.progress.node:
+                served[call.model][call.owner, call.priority] = call
+
+        def describe(call: Call) -> WaitingRequest:
+            models = explain.models_in_the_way(call, self._scheduler)
+            running = (other for model in models for other in served[model].values())
+            return WaitingRequest(
+                id=call.progress.number,
+                model=call.model,
+                key=call.key_name or None,
+                priority=call.priority.name.lower(),
+                seconds=call.age,
+                waiting_for=explain.waiting_reason(call, self._scheduler, self._models),
+                turn_of=explain.whose_turn(call, running, may_name=may_name),
+            )
+
+        return [describe(call) for call in waiting]
 
     def _describe_models(self, owner: str | None) -> list[ModelStatus]:
         """Those of the config, and any that a reload has removed but that still have a process."""

@@ -128,6 +128,10 @@ class View:
         open_calls = self.calls.count_for(name)
         return ModelView(self._models[name], self._services, self._scheduler, open_calls)
 
+    def waits_for_model(self, call: Call) -> bool:
+        is_queued = call.progress.phase == "queued"
+        return is_queued and not self._scheduler.waits_for_slot(call.progress.number)
+
     def waiting_reason(self, call: Call) -> str:
         return explain.waiting_reason(call, self._scheduler, self._models)
 

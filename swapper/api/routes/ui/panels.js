@@ -39,7 +39,9 @@ export function queue({ queue, running }) {
     h("div", {}, h("span.name", {}, call.model), h("span.quiet", {}, ` ${joined(call.key, duration(seconds))}`), h("p", {}, doing)),
     button("Cancel", `request ${call.id}`, "POST", address("api", "inflight", call.id, "cancel")));
   const entries = [
-    ...queue.map((call) => entry(call, `Waiting for ${call.waiting_for}`, call.seconds)),
+    ...queue.map((call) => entry(call, joined(
+      `Waiting for ${call.waiting_for}`, call.turn_of.length > 0 && `It is the turn of ${call.turn_of.join(" and ")}`, call.priority !== "normal" && `${call.priority} priority`,
+    ), call.seconds)),
     ...running.map((call) => entry(call, joined(
       call.seconds.generation > 0 ? "Generating" : "Running", call.node && `on ${call.node}`, call.slot !== null && `slot ${call.slot}`, CACHE_USES[call.cache],
     ), call.seconds.total)),

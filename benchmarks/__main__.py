@@ -10,7 +10,17 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import agents, ahead, contenders, full_size, growth, overhead, report, swapping
+from benchmarks import (
+    agents,
+    ahead,
+    contenders,
+    full_size,
+    growth,
+    overhead,
+    report,
+    sharing,
+    swapping,
+)
 from swapper import __version__
 
 WORKLOADS = {
@@ -27,6 +37,7 @@ WORKLOADS = {
         swapping.cold_swap,
         agents.two_agents,
         agents.two_agents_compared,
+        sharing.chat_beside_a_batch,
         overhead.cached_first_token,
         overhead.many_streams,
         overhead.scaling,

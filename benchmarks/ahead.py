@@ -158,16 +158,20 @@ def no_reading(repeats: int) -> Iterator[Result]:
     """Each session has a new swapper, as the other's session would be time for reading."""
     totals = defaultdict(list)
     models = contenders.entries(twins(), REASONS)
-    for number in range(4 * repeats):
+    done_ahead = []
+    for number in range(12 * repeats):
         for name in in_turn(["swapper", WITHOUT], number):
             with contenders.running_swapper(models, ahead=name == "swapper") as swapper:
                 totals[name].append(_seconds_of(_hurry, swapper))
-    title = "Callers that never stop to read: time in 12 requests"
-    yield Result(title, "s", totals, [Target("swapper", WITHOUT, 1.03)])
+                counts = swapper.status()["totals"]
+                done_ahead.append(counts["tokens_ahead"] + counts["loads_ahead"])
+    title = "Callers that never stop to read"
+    yield Result(f"{title}: time in 12 requests", "s", totals, [Target("swapper", WITHOUT, 1.03)])
+    yield Result(f"{title}: tokens and loads ahead", "", {"swapper": [sum(done_ahead)]})
 
 
 def _hurry(server: Server) -> None:
     chats = [Chat(server, model, text_of(model, 10)) for model in ("architect", "editor")]
     for turn in range(6):
         for chat in chats:
-            chat.ask("Look.", text_of(turn, 20))
+            chat.ask("Look.", text_of(turn, 10))

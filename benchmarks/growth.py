@@ -81,6 +81,24 @@ def _waiting_models(stack: contextlib.ExitStack, times: int) -> Measured:
     return swapper, work
 
 
+def _callers(stack: contextlib.ExitStack, times: int) -> Measured:
+    keys = [f"key-number-{number}-" for number in range(60 * times)]
+    config = {"apiKeys": [{"key": key} for key in keys]}
+    swapper = stack.enter_context(running_swapper({"a": fake("--slots 1")}, **config))
+    callers = [{"authorization": f"Bearer {key}"} for key in keys]
+    gate = _gate(stack)
+    stack.enter_context(swapper.stream("a", headers=callers[0], gate=str(gate)))
+
+    def work() -> None:
+        clients = [stack.enter_context(swapper.send_only("a", headers=key)) for key in callers * 5]
+        gate.touch()
+        for client in clients:
+            client.settimeout(None)
+            assert client.recv(12) == b"HTTP/1.1 200"
+
+    return swapper, work
+
+
 def _conversations(stack: contextlib.ExitStack, times: int) -> Measured:
     swapper = stack.enter_context(running_swapper({"a": llama(), "b": llama("tiny-b")}))
     add_snapshots(swapper, "a", 3000 * times)
@@ -95,6 +113,7 @@ def _conversations(stack: contextlib.ExitStack, times: int) -> Measured:
 
 WORKLOADS: dict[str, Workload] = {
     "30 models that wait, and are served": _waiting_models,
+    "60 callers with 5 requests each": _callers,
     "100 requests and 20 swaps among 3,000 stored conversations": _conversations,
     "3 bodies of 20,000 short messages": _bodies(20_000, 1),
     "3 bodies of 6 MB of text": _bodies(60, 100_000),

@@ -53,7 +53,7 @@ def _notes(request: "FinishedRequest") -> list[str]:
     if request.node:
         notes.append(f'sent to node "{request.node}", which has its reason')
     if request.error:
-        notes.append(f"ended with {request.error} {request.error_message}".strip())
+        notes.append(f"ended with {request.error}: {request.error_message}".removesuffix(": "))
     if request.reason:
         notes.append(request.reason)
     if request.difference:

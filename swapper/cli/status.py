@@ -115,15 +115,29 @@ def _node_row(node: "NodeStatus") -> list[object]:
 
 
 def _queue(status: "Status") -> str:
-    rows = [
-        (request.id, request.model, format_duration(request.seconds), _wait_of(request))
-        for request in status.queue[:SHOWN_WAITING]
-    ]
-    text = table(("REQUEST", "MODEL", "WAITED", "WAITING FOR"), rows)
+    """Each caller's oldest request is among those that it shows."""
+    firsts = {(request.key, request.priority): request for request in reversed(status.queue)}
+    shown = {request.id: request for request in [*firsts.values(), *status.queue]}
+    rows = sorted(
+        (
+            request.id,
+            request.model,
+            _caller_of(request),
+            format_duration(request.seconds),
+            _wait_of(request),
+        )
+        for request in list(shown.values())[:SHOWN_WAITING]
+    )
+    text = table(("REQUEST", "MODEL", "CALLER", "WAITED", "WAITING FOR"), rows)
     more = sum(model.queued for model in status.models) - len(rows)
     if more > 0:
         text += f"\n... and {more} more"
     return text
+
+
+def _caller_of(request: "WaitingRequest") -> str:
+    name = request.key or "-"
+    return name if request.priority == "normal" else f"{name} ({request.priority})"
 
 
 def _wait_of(request: "WaitingRequest") -> str:

@@ -137,6 +137,7 @@ class Runtime:
         self.activity.kept_requests = config.metrics_max_in_memory
         self.differences.forget_removed_keys()
         self._turns.reconfigure(outdated=self._models.reconfigure())
+        self.requests.take_on_new_limits()
         self._tell_caches_of_models()
         self.jobs.start("sizing a model", self.estimate_memory)
         self.jobs.start("maintaining the snapshots", self._survey_models)

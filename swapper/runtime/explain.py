@@ -63,7 +63,7 @@ def waiting_reason(call: Call, scheduler: Scheduler, models: Models) -> str:
     progress = call.progress
     process = models[call.model].process
     if progress.phase == "held":
-        return f"its key's other requests, as its concurrency is {call.concurrency}"
+        return "its key's other requests, as that has used up its concurrency"
     if progress.phase == "fetching":
         return "its cache to come from another node"
     if progress.phase == "slot" and progress.slot_ask and process and process.cache:

@@ -11,7 +11,7 @@ SLOT_LANES = 64  # among which requests that name a slot are spread
 
 class Backlog:
     def __init__(self) -> None:
-        self._lines: dict[Lane | None, Line] = {}
+        self._lines: dict[Lane | None, Line[int]] = {}
         self._lane_of: dict[int, Lane | None] = {}
 
     def __bool__(self) -> bool:
@@ -22,7 +22,7 @@ class Backlog:
         for line in self._lines.values():
             yield from line
 
-    def line_of(self, request: int) -> Line | None:
+    def line_of(self, request: int) -> Line[int] | None:
         """The one in which the request waits."""
         line = self._lines[self._lane_of[request]] if request in self._lane_of else None
         return line if line is not None and request not in line.running else None

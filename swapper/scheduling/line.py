@@ -6,30 +6,33 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from swapper.scheduling.callers import Caller, Priority
 
-MOST_PASSED = 4  # times in a row that a priority waits while higher ones go
+MOST_PASSED = 4  # times that a priority waits while the next higher one goes
+
+Request = TypeVar("Request", int, tuple[int, int])  # it sorts in its caller's order
 
 # A caller's running requests, the seconds that it has had, and when it last moved.
 _Rank = tuple[int, float, int]
 
 
 @dataclass
-class _Share:
+class _Share(Generic[Request]):
     """A caller's, for as long as it has a request in the line or running."""
 
     seconds: float
-    waiting: list[int] = field(default_factory=list)
+    waiting: list[Request] = field(default_factory=list)
     running: int = 0
     rank: _Rank | None = None  # while it waits
 
 
-class Line:
+class Line(Generic[Request]):
     def __init__(self) -> None:
-        self.running: dict[int, tuple[Caller, float]] = {}  # with its beginning
-        self._waiting: dict[int, Caller] = {}
-        self._shares: dict[Caller, _Share] = {}
+        self.running: dict[Request, tuple[Caller, float]] = {}  # with its beginning
+        self._waiting: dict[Request, Caller] = {}
+        self._shares: dict[Caller, _Share[Request]] = {}
         # Heaps, in which an entry counts only while it is its caller's rank.
         self._ranks: dict[Priority, list[tuple[_Rank, Caller]]] = {p: [] for p in Priority}
         self._passed: Counter[Priority] = Counter()
@@ -39,21 +42,21 @@ class Line:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Request]:
         return iter(self._waiting)
 
     @property
     def is_unused(self) -> bool:
         return not self._shares
 
-    def add(self, request: int, caller: Caller) -> None:
+    def add(self, request: Request, caller: Caller) -> None:
         share = self._shares.setdefault(caller, _Share(self._level[caller.priority]))
         insort(share.waiting, request)
         self._waiting[request] = caller
         if share.rank is None:
             self._rank(caller)
 
-    def take(self, now: float) -> int:
+    def take(self, now: float) -> Request:
         """Begin the request whose turn it is. The line must not be empty."""
         priority = self._next_priority()
         _, caller = heapq.heappop(self._ranks[priority])
@@ -66,7 +69,7 @@ class Line:
         self._rank(caller)
         return request
 
-    def remove(self, request: int, now: float) -> None:
+    def remove(self, request: Request, now: float) -> None:
         """It has ended, or has left the line."""
         if request in self.running:
             caller, began = self.running.pop(request)
@@ -104,6 +107,7 @@ class Line:
                 heapq.heappop(ranks)
         waiting = sorted((p for p, ranks in self._ranks.items() if ranks), reverse=True)
         chosen = next((p for p in waiting if self._passed[p] >= MOST_PASSED), waiting[0])
+        next_lower = next((p for p in waiting if p < chosen), None)
         others = (priority for priority in waiting if priority != chosen)
-        self._passed = Counter({p: self._passed[p] + (p < chosen) for p in others})
+        self._passed = Counter({p: self._passed[p] + (p == next_lower) for p in others})
         return chosen

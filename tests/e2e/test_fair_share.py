@@ -1,5 +1,7 @@
 """Callers take turns, through the real routes. tests/unit/test_taking_turns.py has the rules."""
 
+import re
+
 import pytest
 
 from tests.support.servers import fake, llama, wait_until
@@ -52,6 +54,7 @@ def test_a_chat_waits_for_the_running_replies_and_every_job_is_answered(
     (chat,) = queue_up(swapper, threads, [(model, CHAT)])
     if model == "b":
         swapper.wait_for("a", state="draining")
+    assert re.search(rf"{model} +chat +.*it is the turn of job", swapper.cli("status").stdout)
     (for_user,) = swapper.http.get("/api/status", headers=CHAT).json()["queue"]
     assert for_user["turn_of"] == ["another caller"]
     assert swapper.status()["queue"][-1]["turn_of"] == ["job"]
@@ -110,10 +113,13 @@ def test_a_keys_concurrency_makes_its_requests_wait_and_refuses_none(serve, gate
     swapper = serve({"a": fake()}, **keys(concurrency=2))
     jobs = batch_of(swapper, gate, 10)
     swapper.wait_for("a", in_flight=2, queued=8)
-    assert "its concurrency is 2" in swapper.status()["queue"][0]["waiting_for"]
+    assert "used up its concurrency" in swapper.status()["queue"][0]["waiting_for"]
     swapper.chat("a", headers=CHAT)
     jobs.pop().close()
     swapper.wait_for("a", in_flight=2, queued=7)
+    swapper.write_config(swapper.config | {"apiKeys": keys(concurrency=5)["apiKeys"]})
+    assert swapper.cli("config", "reload").returncode == 0
+    swapper.wait_for("a", in_flight=5, queued=4)
     gate.touch()
     assert sorted(record["status"] for record in finished(swapper))[-10:] == [200] * 10
     for job in jobs:

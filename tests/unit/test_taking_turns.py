@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import random
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -134,6 +135,15 @@ def test_a_higher_priority_goes_first_and_a_lower_one_gets_a_steady_share():
     assert order.startswith(("H" * MOST_PASSED + "L") * 5)
 
 
+def test_each_priority_gets_less_than_the_one_above():
+    machine = Machine(slots=1)
+    for priority in Priority:
+        machine.ask(Caller("job", priority), times=100)
+    machine.run()
+    shares = Counter(request.caller.priority for request in machine.begun[:105])
+    assert shares == {Priority.HIGH: 80, Priority.NORMAL: 20, Priority.LOW: 5}
+
+
 def test_one_lanes_backlog_holds_up_no_other():
     machine = Machine()
     machine.ask(JOB, seconds=50, times=9, lane=Lane("batch"))
@@ -253,7 +263,7 @@ def test_each_wait_is_bounded_and_each_callers_order_is_kept(seed):
             first_since = max(request.asked_at, before.began_at if before else 0)
             start = place[id(before)] + 1 if before else 0
             passed = [r for r in served[start : place[id(request)]] if r.began_at > first_since]
-            assert len(passed) <= 2 * (MOST_PASSED + 2) * slots * len(callers)
+            assert len(passed) <= (MOST_PASSED + 1) ** 2 * slots * len(callers)
             moves = [first_since, *(r.began_at for r in passed), request.began_at]
             if request.asked_at > 1 and len(own) < 10:  # it isn't behind a backlog of its own
                 assert max(b - a for a, b in itertools.pairwise(moves)) <= others_turns

@@ -59,7 +59,7 @@ async def activate_profile(request: Request) -> Response:
 async def cancel(request: Request) -> Response:
     text = request.path_params["number"]
     number = int(text) if text.isdecimal() and len(text) < 19 else 0
-    refusal = Refusal("cancelled", "The request was cancelled by an operator.")
+    refusal = Refusal("cancelled", "The request was cancelled through the dashboard or the API.")
     call = runtime_of(request).requests.find(number)
     if call is None:
         raise Refusal("not_found", f"No request {quote(text)} is open. See /api/status.")

@@ -28,6 +28,7 @@ from swapper.runtime.services import Services
 from swapper.runtime.turns import Turns
 from swapper.scheduling import messages
 from swapper.scheduling.callers import Caller, Ticket
+from swapper.system.hashing import owner_for
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,11 @@ class Requests:
                 record = msgspec.to_builtins(call.describe())
                 self._differences.note(call)
                 self._services.events.publish("request", call.owner, **record)
+
+    def take_on_new_limits(self) -> None:
+        """After a reload, for the requests that their key's concurrency holds back."""
+        keys = self._services.config.api_keys.values()
+        self._concurrency.change_limits({owner_for(key.secret): key.concurrency for key in keys})
 
     def find(self, number: int) -> Call | None:
         return self._calls.get(number)

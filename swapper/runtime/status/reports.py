@@ -48,6 +48,13 @@ def _snapshot_use(why_none: str | None) -> SnapshotUse:
     return SnapshotUse(enabled=not why_none, reason=why_none or "")
 
 
+def _listed(waiting: list[Call]) -> list[Call]:
+    """The oldest, and each caller's oldest, so that no backlog hides a chat."""
+    firsts = {(call.owner, call.priority): call for call in reversed(waiting)}
+    chosen = set([*dict.fromkeys([*firsts.values(), *waiting[:LISTED_CALLS]])][:LISTED_CALLS])
+    return sorted(chosen, key=lambda call: call.progress.number)
+
+
 class Reporter:
     def __init__(
         self,
@@ -85,7 +92,7 @@ class Reporter:
             memory=self._describe_devices(models, snapshots.memory.bytes),
             models=models,
             unusable=self._services.config.unusable,
-            queue=self._describe_waits(waiting[:LISTED_CALLS], may_name=owner is None),
+            queue=self._describe_waits(_listed(waiting), may_name=owner is None),
             running=[call.describe() for call in running[:LISTED_CALLS]],
             totals=self._activity.totals_of(owner),
             snapshots=snapshots,

@@ -1,9 +1,12 @@
 """A request with many texts goes on in pieces, and gets the reply of a bare server."""
 
+import re
+
 import pytest
 
 from swapper.api.relay.pieces import MOST_TEXTS
 from tests.e2e.test_fair_share import CHAT, JOB, finished, keys
+from tests.support.builds import IS_OLD
 from tests.support.servers import llama, wait_until
 from tests.support.texts import prose
 
@@ -30,6 +33,11 @@ def test_embeddings_are_a_bare_servers(serve, bare):
     assert vectors["embeddings"] == [pytest.approx(row["embedding"], abs=1e-6) for row in rows]
 
 
+def comparable(reply):
+    """Build 9222 gives all texts of this model one score, and ties come in any order."""
+    return re.sub(r'"index":\d+|"text":"[^"]*"', "", reply.text) if IS_OLD else reply.json()
+
+
 def test_ranks_are_a_bare_servers(serve, bare):
     flags = "-np 1 --reranking --override-kv tokenizer.ggml.seperator_token_id=int:2"
     swapper = serve({"a": llama(flags=flags)})
@@ -41,7 +49,7 @@ def test_ranks_are_a_bare_servers(serve, bare):
     ]:
         asked = {"model": "a", "query": "river", **body}
         ours, theirs = (s.http.post("/v1/rerank", json=asked) for s in (swapper, server))
-        assert (ours.status_code, ours.json()) == (200, theirs.json())
+        assert (ours.status_code, comparable(ours)) == (200, comparable(theirs))
 
 
 @pytest.mark.parametrize("model", ["a", "b"])

@@ -166,6 +166,7 @@ class Run:
         config = {
             "snapshots": {"memory": setting.tier, "memoryDir": str(ram)},
             "ahead": False,  # or it would swap back during each rest
+            "keepAliveAfter": 0,  # or a first turn's Server-Timing would come in a comment
             "logLevel": "debug",
         }
         self.setting = setting

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import importlib.util
 import ipaddress
 import os
@@ -23,7 +22,7 @@ from swapper.models.catalog import missing_server
 from swapper.runtime import Runtime
 from swapper.service.diagnosis import NEEDS_EXTRA
 from swapper.service.log import Log
-from swapper.system import descriptors
+from swapper.system import descriptors, garbage
 from swapper.system.machine import Machine, ThisMachine
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Writer
@@ -118,6 +117,6 @@ def run(args: Namespace) -> None:
             context = Context.around(runtime, source, log)
             await serve(context, listening, watch_from, args.early_signals)
 
-    gc.freeze()  # modules never go, so collections needn't stop a stream to look through them
+    garbage.put_off_full_collections()
     with contextlib.closing(Writer()) as writer, ThisMachine.guarded() as machine:
         anyio.run(main, machine, writer, backend_options={"use_uvloop": True})

@@ -27,6 +27,7 @@ from swapper.runtime.sessions import Sessions
 from swapper.runtime.status.reports import Reporter, describe_stopped
 from swapper.runtime.status.view import ModelView, View
 from swapper.runtime.turns import Turns
+from swapper.system import garbage
 from swapper.system.machine import Machine
 from swapper.telemetry.activity import Activity
 from swapper.telemetry.events import Events
@@ -202,6 +203,7 @@ class Runtime:
             await anyio.sleep(min(HOUSEKEEPING_INTERVAL, max(ttl, 0.5)))
             self._pauses.end_if_due()
             self._ahead.tidy()
+            garbage.catch_up(len(self.view.calls))
             with self.events.containing_faults("restarting the watchdog"):
                 self.machine.keep_guard()
             with self.events.containing_faults("maintaining the snapshots"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from swapper.cache.prompts import CALL, CONTENT, MEDIA, MESSAGE, shared_length
+from swapper.cache.prompts import ASSISTANT, CALL, MEDIA, shared_length
 from swapper.cache.transcripts import Message, Transcript, readable
 from swapper.telemetry.status import Difference
 
@@ -55,7 +55,7 @@ def difference_of(change: Change, cached: bytes, prompt: bytes) -> Difference:
 
 
 def _stretch(text: bytes, at: int, lead: int) -> str:
-    text = text.removesuffix(MESSAGE + b"assistant" + CONTENT)
+    text = text.removesuffix(ASSISTANT)
     shown = readable(text[max(0, at - lead) : at + SHOWN_AFTER])
     return shown[: SHOWN_BEFORE + SHOWN_AFTER]  # the words for its marks are longer than those
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from swapper.cache.prompts import CONTENT, MESSAGE
+from swapper.cache.prompts import USER
 
-USER = MESSAGE + b"user" + CONTENT
 BEFORE_THE_END = 4  # tokens
 BATCH = 512  # tokens; another checkpoint lies so far before that one
 MOST = 32

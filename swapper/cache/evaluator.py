@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from swapper.cache import next_turn
 from swapper.cache.conversations import Conversation, Outcome
 from swapper.cache.forecasts import EndedTurn, forecast
+from swapper.cache.prompts import ASSISTANT
 from swapper.cache.records import Record, Scope, ToForget
 from swapper.cache.returns import SOON, Returns
 from swapper.cache.slot_driver import SlotDriver
@@ -139,7 +140,7 @@ class Evaluator:
         tokens = 0
         if after and after.ahead:
             fork = after.ahead.fork
-            goes_on &= after.tokens < after.ahead.tokens
+            goes_on &= not after.is_all_ahead
             if before and after.tokens > fork:
                 tokens = after.tokens - max(fork, before.tokens if before.ahead else 0)
             if self._jobs.get(key) is job:
@@ -204,17 +205,9 @@ class Evaluator:
         slots = running.driver.scheduler.slots
         return all(slot.is_saved or not slot.record or slot.record.ahead for slot in slots)
 
-    def restore_latest(self, owner: str) -> bool:
-        """Put the key's last conversation into an empty slot. Returns whether it has one."""
-        running = self._running
-        snapshot = running.mover.latest(owner) if running and running.mover else None
-        if running and snapshot:
-            running.driver.tell(messages.RestoreAsked(snapshot))
-        return snapshot is not None
-
 
 def _can_foresee(asks: Conversation, reply: bytes) -> bool:
     """An image has no tokens that could be sent in pieces."""
     is_plain = asks.use_cache and asks.choices == 1 and not asks.prompt.media
-    follows_a_question = asks.prompt.text.endswith(next_turn.ASSISTANT)  # and no prefilled reply
+    follows_a_question = asks.prompt.text.endswith(ASSISTANT)  # and no prefilled reply
     return bool(asks.as_chat) and is_plain and follows_a_question and next_turn.ends_turn(reply)

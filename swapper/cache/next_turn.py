@@ -5,13 +5,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from swapper.cache.checkpoints import USER
-from swapper.cache.prompts import CALL, CONTENT, MESSAGE, REASONING
+from swapper.cache.prompts import ASSISTANT, CALL, MESSAGE, REASONING, USER
 from swapper.engines.capabilities import Fields
 
 # What a client sends back of a turn's reasoning, once its user has spoken again.
 SentBack = Literal["all", "only the tool calls'", "none"]
-ASSISTANT = MESSAGE + b"assistant" + CONTENT
 NEXT_QUESTION = "And what comes after swapper-7f3a?"  # no template or conversation holds it
 _SPACES = b" \t\r\n"
 

@@ -20,6 +20,8 @@ CONTENT = b"\x1f"
 REASONING = b"\x1d"
 MEDIA = b"\x1c"
 CALL = b"\x1a"
+USER = MESSAGE + b"user" + CONTENT
+ASSISTANT = MESSAGE + b"assistant" + CONTENT
 TOKENS_PER_MEDIA = 1024
 LONG_OPENING = 256
 
@@ -36,7 +38,7 @@ class Prompt:
     @property
     def has_history(self) -> bool:
         """Whether it holds an earlier reply."""
-        return self.text.count(MESSAGE + b"assistant" + CONTENT) > 1
+        return self.text.count(ASSISTANT) > 1
 
     @property
     def media(self) -> int:
@@ -69,9 +71,8 @@ def shared_length(a: bytes, b: bytes) -> int:
 
 def opening_words(text: bytes, most: int = 80) -> str:
     """The start of the first user message, or of a plain prompt, on one line."""
-    mark = MESSAGE + b"user" + CONTENT
-    at = text.find(mark)
-    start = at + len(mark) if at >= 0 else text.find(CONTENT) + 1
+    at = text.find(USER)
+    start = at + len(USER) if at >= 0 else text.find(CONTENT) + 1
     said = text[start : start + 16 * most].partition(MESSAGE)[0]
     words = " ".join(re.sub(MEDIA + b"[0-9a-f]{16}", b" ", said).decode(errors="ignore").split())
     return words[:most] + "…" * (len(words) > most)

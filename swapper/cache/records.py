@@ -11,8 +11,7 @@ from typing import Literal
 import msgspec
 
 from swapper.cache.checkpoints import Checkpoints, has_lost_some
-from swapper.cache.next_turn import ASSISTANT
-from swapper.cache.prompts import CALL, Prompt, shared_length
+from swapper.cache.prompts import ASSISTANT, CALL, Prompt, shared_length
 from swapper.engines.capabilities import FileSizes
 from swapper.engines.origin import Origin
 
@@ -63,6 +62,11 @@ class Record(msgspec.Struct, frozen=True, weakref=True):
         """Whether nothing shows yet that its conversation will go on."""
         has_history = self.text.count(ASSISTANT, 0, self.prompt_end) > 1
         return not (has_history or self.session or self.awaits_tool)
+
+    @property
+    def is_all_ahead(self) -> bool:
+        """Whether its next turn has been evaluated ahead, and to the end."""
+        return self.ahead is not None and self.tokens >= self.ahead.tokens
 
     def tokens_in(self, length: int) -> int:
         return self.tokens * length // max(1, len(self.text))

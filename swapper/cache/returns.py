@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from swapper.cache import next_turn
 from swapper.cache.conversations import Usage
 from swapper.cache.next_turn import SentBack
-from swapper.cache.prompts import CONTENT, MESSAGE, REASONING
+from swapper.cache.prompts import ASSISTANT, CONTENT, MESSAGE, REASONING
 
 SOON = 30 * 60  # seconds
 LEAST_GAIN = 24  # tokens that are worth evaluating ahead
@@ -113,7 +113,7 @@ def _describe(text: bytes, usage: Usage, now: float, *, has_ended: bool) -> _Tur
 
 def _reasoning_lengths(text: bytes) -> list[int]:
     """Of each reply to the text's last question."""
-    replies = text[next_turn.start_of_replies(text) :].split(next_turn.ASSISTANT)[1:]
+    replies = text[next_turn.start_of_replies(text) :].split(ASSISTANT)[1:]
     return [reply.find(REASONING, 1) * reply.startswith(REASONING) for reply in replies]
 
 

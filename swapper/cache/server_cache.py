@@ -215,9 +215,9 @@ class ServerCache:
         """The requests that still wait for a slot are to wait for the model's next turn."""
         self._driver.tell(messages.RecallAsked())
 
-    def restore_last_conversation(self) -> str | None:
-        """Restore the latest snapshot before any request. Returns its owner, if there is one."""
-        snapshot = self._mover.latest() if self._mover else None
+    def restore_last_conversation(self, owner: str | None = None) -> str | None:
+        """Restore one key's latest snapshot, or anybody's. Returns its owner, if there is one."""
+        snapshot = self._mover.latest(owner) if self._mover else None
         if snapshot is None:
             return None
         self._driver.tell(messages.RestoreAsked(snapshot))

@@ -31,7 +31,7 @@ def cut(path: str, body: Body, slots: int) -> list[Piece]:
     """Empty if the request is small, or is not understood, and so goes on as it is."""
     names = ("input", "content") if path in EMBEDDING_PATHS else ("documents", "texts")
     name = next((name for name in names if name in body.fields), None)
-    if name is None or path not in EMBEDDING_PATHS | RANKING_PATHS or not _has_plain_top_n(body):
+    if name is None or not _has_plain_top_n(body):
         return []
     try:
         texts = _items.decode(msgspec.json.encode(body.fields[name]))

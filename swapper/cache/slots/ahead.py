@@ -57,7 +57,6 @@ class Keep:
 @dataclass(frozen=True)
 class Piece:
     slot: Slot
-    start: int  # the tokens that the slot will keep
     tokens: Sequence[int]  # all that it holds afterwards
     record: Record  # likewise
 
@@ -139,7 +138,7 @@ class Planner:
         if found is not None:
             found = checkpoints.after_piece(found, self._point(start), self._point(end))
         record = replace(source, tokens=end, ahead=ahead, checkpoints=found, rewound=False)
-        return Piece(slot, start, forecast.tokens[:end], record)
+        return Piece(slot, forecast.tokens[:end], record)
 
     def _point(self, tokens: int) -> Checkpoint:
         """About where the next turn's first `tokens` end in the text of the answered one."""

@@ -31,8 +31,7 @@ def with_checkpoints(contents: Contents, before: Record | None, usage: Usage | N
 def _as_placed_in(prompt: bytes, before: Record) -> Checkpoints:
     """Work ahead ends with a checkpoint at the next question, whose place is known only now."""
     found = before.checkpoints or ()
-    is_finished = before.ahead is not None and before.tokens >= before.ahead.tokens
-    question = next_turn.start_of_next_turn(before.text, prompt) if is_finished else None
+    question = next_turn.start_of_next_turn(before.text, prompt) if before.is_all_ahead else None
     if not (found and question):
         return found
     return *found[:-1], Checkpoint(found[-1].tokens, question)

@@ -64,7 +64,7 @@ class Inquiry:
         given = self.given
         if given is None or not holds_its_text(given) or self.obstacle or self.others:
             return False
-        if given.ahead and given.tokens < given.ahead.tokens:
+        if given.ahead and not given.is_all_ahead:
             return False
         if self.usage and self.usage.reused < given.tokens - SLACK:
             return False

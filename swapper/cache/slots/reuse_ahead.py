@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from swapper.cache import next_turn
 from swapper.cache.changes import Change
 from swapper.cache.conversations import Usage
-from swapper.cache.prompts import MESSAGE, shared_length
+from swapper.cache.prompts import ASSISTANT, MESSAGE, shared_length
 from swapper.cache.records import Record
 from swapper.cache.slots.reuse import DROPS_REASONING, SAME_MESSAGES_DIFFER, Finding, Habits, Reuse
 from swapper.cache.token_counts import SLACK, TokenCounts
@@ -23,7 +23,7 @@ def explain_ahead(
         return _next_turn(record, usage, habits)
     assert record.ahead
     replies = next_turn.start_of_replies(record.text)
-    end = replies + len(next_turn.ASSISTANT)
+    end = replies + len(ASSISTANT)
     if shared_length(record.text, prompt.text) > end + SLACK:
         cause = "its cache had been evaluated ahead for another next turn"
         return _at_replies(record, cause)

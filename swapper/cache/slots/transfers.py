@@ -322,8 +322,8 @@ class Transfers:
 
     def _write_worked_ahead(self, slot: Slot, record: Record) -> m.Save | None:
         """It goes only to RAM. One that is unfinished is not worth making anybody wait."""
-        is_whole = record.ahead is not None and record.tokens >= record.ahead.tokens
-        if not (is_whole and self.can_write) or self._limits.file_sizes or self._copies(record):
+        is_wanted = record.is_all_ahead and self.can_write
+        if not is_wanted or self._limits.file_sizes or self._copies(record):
             return None
         return m.Save(slot.id, record, self.rewind_limit is None, is_ahead=True)
 

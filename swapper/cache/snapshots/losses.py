@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import xxhash
 
-from swapper.cache.prompts import CONTENT, LONG_OPENING, MESSAGE
+from swapper.cache.prompts import LONG_OPENING, MESSAGE, USER
 from swapper.cache.reasons import Reason
 from swapper.cache.records import Record, Scope
 
 MOST_KEPT = 4096
-_USER = MESSAGE + b"user" + CONTENT
 
 
 class Loss(NamedTuple):
@@ -43,6 +42,6 @@ class Losses:
 
 
 def _key(folder: Path, scope: Scope, text: bytes) -> tuple[Path, Scope, int]:
-    start = max(0, text.find(_USER))
+    start = max(0, text.find(USER))
     end = text.find(MESSAGE, start + 1, start + LONG_OPENING)
     return folder, scope, xxhash.xxh3_64_intdigest(text[: end if end > 0 else start + LONG_OPENING])

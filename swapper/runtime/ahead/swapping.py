@@ -97,8 +97,13 @@ class SwapAhead:
         if made and not made.has_restored:
             made.has_restored = True
             process = self._turns.serving(made.guess.model)
-            if process and process.history.cache.evaluator.restore_latest(made.guess.owner):
-                process.use.owners.add(made.guess.owner)
+            owner = made.guess.owner
+            if (
+                process
+                and process.cache
+                and process.cache.restore_last_conversation(owner) == owner
+            ):
+                process.use.owners.add(owner)
             return
         guess, answered = min(self._guesses.values(), key=lambda pair: pair[0].due_at)
         try:

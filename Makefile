@@ -18,7 +18,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-unit test-old test-podman test-clients test-open-webui soak simulate bench gpu-check lint test-setup clean
+.PHONY: run test test-unit test-old test-podman test-clients test-open-webui test-peers test-machine soak simulate bench gpu-check lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(RUN_ENV) $(SMALL) $(LARGE)
@@ -46,6 +46,13 @@ test-clients: test-setup $(LARGE) .local/aider/bin/aider .local/agents/package.j
 
 test-open-webui: test-setup .local/open-webui/bin/open-webui
 	$(PINNED_PATH) pytest -rP tests/clients/test_open_webui.py $(ARGS)
+
+test-peers: test-setup
+	@$(BIN)/python -m tools.install_programs .local ollama
+	$(PINNED_PATH) pytest tests/peers $(ARGS)
+
+test-machine: test-setup
+	$(PINNED_PATH) pytest tests/machine $(ARGS)
 
 soak: test-setup
 	$(PINNED_PATH) python -m tests.support.soak $(ARGS)

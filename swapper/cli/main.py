@@ -226,6 +226,9 @@ def build_parser() -> argparse.ArgumentParser:
     install.add_argument("--user", action="store_true", help="for your systemd, not the system's")
     install.add_argument("--print", action="store_true", help="print the unit, and write nothing")
     install.add_argument("--listen", default="127.0.0.1:8080", metavar="HOST:PORT")
+    summary = "stop the service, and remove its unit"
+    uninstall = _command(service, "uninstall", summary, "service:uninstall")
+    uninstall.add_argument("--user", action="store_true", help="yours, not the system's")
     return parser
 
 

@@ -1,7 +1,6 @@
 """Ollama's API. No model's server speaks it, so requests and replies are always translated."""
 
 import contextlib
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,9 +12,8 @@ from msgspec.structs import replace
 
 from swapper.api.dialects.base import Asked, Dialect, Json
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.ollama_requests import OllamaRequest
+from swapper.api.dialects.ollama_requests import TextRequest
 from swapper.api.dialects.replies import Choice, Chunk, Message, ReplyReader
-from swapper.errors import Refusal
 
 PREFIX = "/ollama"
 CONTENT_TYPE = "application/x-ndjson"
@@ -38,7 +36,7 @@ class Ollama(Dialect):
     stream_type: str = CONTENT_TYPE
 
     def as_chat(self, body: Body) -> Body:
-        return Body(OllamaRequest.of(body).as_chat())
+        return Body(TextRequest.of(body).as_chat())
 
     def wants_stream(self, body: Body) -> bool:
         return body.get("stream") is not False
@@ -77,7 +75,7 @@ class Ollama(Dialect):
 
 class Generate(Ollama):
     def as_chat(self, body: Body) -> Body:
-        asked = OllamaRequest.of(body)
+        asked = TextRequest.of(body)
         return Body(asked.as_completion() if asked.raw or asked.suffix else asked.as_chat())
 
     def server_path(self, body: Body) -> str:
@@ -87,44 +85,6 @@ class Generate(Ollama):
 
     def said(self, content: str = "", **more: Any) -> Json:
         return {"response": content, **more}
-
-
-class Embed(Ollama):
-    def as_chat(self, body: Body) -> Body:
-        asked = OllamaRequest.of(body)
-        return Body({"model": asked.model, "input": asked.input})
-
-    def server_path(self, body: Body) -> str:
-        return "/v1/embeddings"
-
-    def wants_stream(self, body: Body) -> bool:
-        return False
-
-    def empty_reply(self, model: str, reason: str) -> Json:
-        return {"model": model, "embeddings": []}
-
-    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
-        length = asked.body.integer("dimensions") or None
-        rows = sorted(_rows(reply), key=lambda row: row["index"])
-        vectors = [_normalised(row["embedding"][:length]) for row in rows]
-        tokens = {"prompt_eval_count": reply.usage.prompt_tokens if reply.usage else 0}
-        return line(
-            {"model": asked.body.get("model"), "embeddings": vectors, **_times(asked), **tokens}
-        )
-
-
-class OldEmbed(Embed):
-    """One text, whose vector is not normalised."""
-
-    def as_chat(self, body: Body) -> Body:
-        asked = OllamaRequest.of(body)
-        return Body({"model": asked.model, "input": asked.prompt, "embd_normalize": -1})
-
-    def empty_reply(self, model: str, reason: str) -> Json:
-        return {"embedding": []}
-
-    def from_chat(self, reply: Chunk, asked: Asked) -> bytes:
-        return line({"embedding": _rows(reply)[0]["embedding"]})
 
 
 def _without_prefill(reply: Chunk, request: Body) -> Chunk:
@@ -153,22 +113,11 @@ def _after(start: str, text: str) -> str:
     return next((text.removeprefix(form) for form in forms if text.startswith(form)), text)
 
 
-def _rows(reply: Chunk) -> list[Json]:
-    if not (isinstance(reply.data, list) and reply.data):
-        raise Refusal("model_failed", "The model's reply holds no embeddings.")
-    return reply.data
-
-
-def _normalised(vector: list[float]) -> list[float]:
-    length = math.hypot(*vector) or 1
-    return [value / length for value in vector]
-
-
 def _head(model: str) -> Json:
     return {"model": model, "created_at": timestamp()}
 
 
-def _times(asked: Asked) -> Json:
+def durations(asked: Asked) -> Json:
     total, waited = asked.seconds()
     return {"total_duration": int(total * 1e9), "load_duration": int(waited * 1e9)}
 
@@ -226,7 +175,7 @@ class _Translator:
         fields = {
             "done": True,
             "done_reason": "length" if is_cut else "stop",
-            **_times(self._asked),
+            **durations(self._asked),
         }
         if usage := ReplyReader.usage_of(chunk):
             fields["prompt_eval_count"] = usage.reused + usage.evaluated
@@ -243,6 +192,4 @@ def _choice(chunk: Chunk) -> Choice:
 GENERATING = {
     f"{PREFIX}/api/chat": Ollama(),
     f"{PREFIX}/api/generate": Generate(),
-    f"{PREFIX}/api/embed": Embed(),
-    f"{PREFIX}/api/embeddings": OldEmbed(),
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -45,27 +45,12 @@ class OllamaRequest(Struct):
 
     model: str | None = None
     name: str | None = None  # the older word for it
-    messages: list[_Message] | None = None
-    tools: list[Any] | None = None
-    prompt: str | None = None
-    suffix: str | None = None
-    system: str | None = None
-    template: str | None = None
-    context: list[int] | None = None
-    images: list[str] | None = None
-    raw: bool | None = None
-    input: str | list[str] | None = None
-    dimensions: int | None = None
     stream: bool | None = None
-    format: str | dict[str, Any] | None = None
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
     options: dict[str, Any] | None = None
     keep_alive: float | str | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
 
     @classmethod
-    def of(cls, body: Body) -> "OllamaRequest":
+    def of(cls, body: Body) -> Self:
         """Raises Refusal."""
         try:
             return msgspec.json.decode(body.encode({}), type=cls)
@@ -75,7 +60,11 @@ class OllamaRequest(Struct):
     @property
     def is_empty(self) -> bool:
         """Then it only loads or unloads the model."""
-        return not (self.messages or self.prompt or self.suffix or self.images or self.input)
+        return True
+
+    def without_effect(self) -> dict[str, str]:
+        """Those of its own fields that swapper knows and does not honour, with the reasons."""
+        return {}
 
     @property
     def ttl(self) -> float | None:
@@ -88,6 +77,34 @@ class OllamaRequest(Struct):
         except ValueError as error:
             raise Refusal("invalid_request", f"keep_alive: {error}.") from None
         return math.inf if text.startswith("-") and seconds else seconds
+
+
+class TextRequest(OllamaRequest):
+    """Of /api/chat or /api/generate."""
+
+    messages: list[_Message] | None = None
+    tools: list[Any] | None = None
+    prompt: str | None = None
+    suffix: str | None = None
+    system: str | None = None
+    template: str | None = None
+    context: list[int] | None = None
+    images: list[str] | None = None
+    raw: bool | None = None
+    format: str | dict[str, Any] | None = None
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    truncate: bool | None = None
+    shift: bool | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.messages or self.prompt or self.suffix or self.images)
+
+    def without_effect(self) -> dict[str, str]:
+        given = [name for name in ("truncate", "shift") if getattr(self, name)]
+        return dict.fromkeys(given, "a prompt that is too long is refused")
 
     def as_chat(self) -> Json:
         messages = self.messages or [

@@ -4,6 +4,7 @@ from . import (
     admin,
     cluster,
     dashboard,
+    embed,
     inference,
     listing,
     llama_swap,
@@ -17,7 +18,7 @@ from . import (
 )
 
 _PARTS = (
-    *(inference, resuming, listing, ollama, ollama_listing, router_mode),
+    *(inference, resuming, listing, ollama, embed, ollama_listing, router_mode),
     *(admin, sessions, llama_swap, logs, dashboard, cluster, passthrough),
 )
 ROUTES = [route for part in _PARTS for route in part.routes]

@@ -14,8 +14,8 @@ from swapper.api.context import Context, context_of
 from swapper.api.dialects import json_response
 from swapper.api.dialects.base import Json
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.ollama import CONTENT_TYPE, GENERATING, PREFIX, line
-from swapper.api.dialects.ollama_requests import OPTIONS, OllamaRequest
+from swapper.api.dialects.ollama import CONTENT_TYPE, GENERATING, PREFIX, Ollama, line
+from swapper.api.dialects.ollama_requests import OPTIONS, OllamaRequest, TextRequest
 from swapper.api.guards.access import check_may_manage
 from swapper.api.guards.limits import off_loop, read_json
 from swapper.api.guards.roles import caller_of, check_is_admin, open_to
@@ -41,11 +41,15 @@ _NO_SUCH_THING = {
 
 @open_to("user", "node")
 async def generate(request: Request) -> ASGIApp:
+    body = await read_json(request)
+    asked = await off_loop(request, TextRequest.of, body)
+    return await run_model(request, GENERATING[request.scope["path"]], body, asked)
+
+
+async def run_model(request: Request, dialect: Ollama, body: Body, asked: OllamaRequest) -> ASGIApp:
+    """Relay the request to its model. An empty one only loads or unloads that."""
     context = context_of(request)
     path = request.scope["path"]
-    body = await read_json(request)
-    asked = await off_loop(request, OllamaRequest.of, body)
-    dialect = GENERATING[path]
     caller = caller_of(request)
     ttl = asked.ttl if caller.is_admin else None
     outbound = Outbound("POST", path, b"", request.scope["headers"], body, dialect, ttl=ttl)
@@ -74,12 +78,11 @@ async def _ignored(
 ) -> dict[str, str]:
     """What will have no effect, with the reason. Raises Refusal for tools that would be lost."""
     options = {name: value for name, value in (asked.options or {}).items() if value is not None}
-    fields = body.fields.keys() - {*asked.__struct_fields__, "truncate", "shift"}
+    fields = body.fields.keys() - set(asked.__struct_fields__)
     ignored = dict.fromkeys(sorted(fields), "swapper doesn't know it")
     for name in options.keys() - {*OPTIONS, "num_ctx"}:
         ignored[name] = "it is no sampling option. Set its flag in the model's `args` or `cmd`"
-    for name in (name for name in ("truncate", "shift") if body.get(name)):
-        ignored[name] = "a prompt that is too long is refused"
+    ignored |= asked.without_effect()
     if not isinstance(model, Model):
         return ignored
     view = context.runtime.view.model(model.id)
@@ -87,6 +90,8 @@ async def _ignored(
     kind = view.kind()
     if has and isinstance(wanted := options.get("num_ctx"), int | float) and wanted > has:
         ignored["num_ctx"] = f"its context is {has}. Raise that in the config"
+    if not isinstance(asked, TextRequest):
+        return ignored
     if (asked.think or asked.tools) and (about := await run_sync(engine_for(model).about)).template:
         can = capabilities_of(model, about, kind)
         if asked.tools and "tools" not in can:  # clients look for Ollama's words

@@ -58,6 +58,10 @@ class Dialect:
         """A function that translates each event of one streamed reply into this dialect."""
         raise NotImplementedError
 
+    def shown(self, data: bytes) -> bytes:
+        """A whole reply or some events of a stream, with any field that only this API has."""
+        return data
+
     def with_fields(self, body: Body, fields: Fields) -> bytes:
         """The body for llama-server, with these of its own fields."""
         return body.encode(fields)

@@ -186,9 +186,11 @@ def build_parser() -> argparse.ArgumentParser:
     which = unload.add_mutually_exclusive_group(required=True)
     which.add_argument("name", nargs="?", metavar="NAME")
     which.add_argument("--all", action="store_true", help="stop every model")
-    summary = "delete a model that swapper has pulled"
-    remove = _command(models, "remove", summary, "pulling:remove", "url")
-    remove.add_argument("name", metavar="NAME")
+    summary = "delete models that swapper has pulled"
+    remove = _command(models, "remove", summary, "removing:run", "url")
+    which = remove.add_mutually_exclusive_group(required=True)
+    which.add_argument("names", nargs="*", default=[], metavar="NAME")
+    which.add_argument("--all", action="store_true", help="all that swapper has pulled")
     remove.add_argument("--yes", "-y", action="store_true", help="don't ask first")
     summary = "show what the models need and what fits, without loading any"
     plan = _command(models, "plan", summary, "plan:run", "url config budget json")

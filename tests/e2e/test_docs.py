@@ -124,7 +124,7 @@ def test_the_other_commands_work_in_a_new_interpreter(serve, newcomer):
         assert expected in shell(f"swapper {command}", newcomer.home, newcomer.env)
 
 
-def test_getting_started_leads_to_a_cached_turn_after_a_swap(newcomer, serve):
+def test_getting_started_leads_to_a_cached_turn_and_then_leaves_nothing(newcomer, serve):
     newcomer.hub.files["tiny-Q4_0.gguf"] = gguf("tiny-b")
     build = archive("llama-b100", {"llama-server": engine_script()})
     newcomer.hub.assets = {f"llama-b100-bin-ubuntu-{cpu}.tar.gz": build for cpu in ("x64", "arm64")}
@@ -135,11 +135,16 @@ def test_getting_started_leads_to_a_cached_turn_after_a_swap(newcomer, serve):
         if language == "yaml":
             config = yaml.safe_load(text)
         elif text == "swapper serve\n":
-            newcomer.serve(serve, **config)
-        elif not text.startswith("pip"):
-            said |= {line: shell(line, newcomer.home, newcomer.env) for line in text.splitlines()}
+            swapper = newcomer.serve(serve, **config)
+        else:
+            if "models remove" in text:
+                swapper.stop()
+            lines = [line for line in text.splitlines() if not line.startswith("pipx")]
+            said |= {line: shell(line, newcomer.home, newcomer.env) for line in lines}
     assert said["swapper logs"].count("needs its place") == 2
     assert re.search(r" 1 evaluated, \d+ generated; cache restored\n$", said["swapper logs"])
+    left = [path for path in newcomer.home.rglob("*") if path.is_symlink() or path.is_file()]
+    assert [path for path in left if path.suffix != ".lock" or path.stat().st_size] == []
 
 
 def test_every_key_and_error_is_in_the_manual():

@@ -43,5 +43,5 @@ def test_a_request_overrides_its_servers_defaults():
 
 
 def test_ollamas_seed_counts_too():
-    asked = ollama_requests.OllamaRequest(prompt="Hi", options={"seed": 5})
+    asked = ollama_requests.TextRequest(prompt="Hi", options={"seed": 5})
     assert not can_continue(asked.as_chat())

@@ -1,13 +1,15 @@
 """The header of a GGUF file. The `gguf` package takes seconds a file; this skips the vocabulary."""
 
+import contextlib
+import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from swapper.system.storage import stamps
 
@@ -20,6 +22,7 @@ _U64 = _SCALARS[10]
 _STRING = 8
 _ARRAY = 9
 _LONGEST_KEPT_ARRAY = 1024  # enough for a figure per layer
+_DAMAGE = (struct.error, KeyError, OverflowError, RecursionError)
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 
@@ -37,6 +40,9 @@ class Header:
     tensors: dict[str, int]  # bytes by name
     complete: bool  # whether the file is long enough for its last tensor
     parameters: int = 0
+    # Each tensor's ggml type and dimensions, in the file's order.
+    layouts: dict[str, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
+    long_arrays: dict[str, int] = field(default_factory=dict)  # the type of each one's elements
 
     @property
     def architecture(self) -> str:
@@ -54,6 +60,26 @@ class Header:
         """Whether some layers keep a running state, which can't be rewound like a KV cache."""
         prefixes = tuple(f"{self.architecture}.{p}." for p in ("ssm", "shortconv", "wkv", "kda"))
         return any(name.startswith(prefixes) for name in self.metadata)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a file's first bytes say. The architecture's keys come before the long vocabulary."""
+
+    metadata: dict[str, Any]
+    has_all_metadata: bool
+    tensor_count: int
+
+
+class _Tensor(NamedTuple):
+    offset: int
+    name: str
+    kind: int
+    dimensions: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.dimensions)
 
 
 @dataclass(frozen=True)
@@ -82,56 +108,97 @@ def _read_model(paths: tuple[Path, ...], _stamps: object) -> Header:
     tensors = {name: size for header in headers for name, size in header.tensors.items()}
     complete = all(h.complete for h in headers)
     parameters = sum(h.parameters for h in headers)
-    return Header(headers[0].metadata, tensors, complete, parameters)
+    layouts = {name: layout for header in headers for name, layout in header.layouts.items()}
+    first = headers[0]
+    return Header(first.metadata, tensors, complete, parameters, layouts, first.long_arrays)
 
 
-def read_header(path: Path) -> Header:
-    """The header of one file. Raises OSError or GgufError."""
+def read_header(path: Path, *, whole: bool = False) -> Header:
+    """The header of one file; with `whole`, its long arrays too. Raises OSError or GgufError."""
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise NotGguf("it is not a GGUF file")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return parse_header(data)
+            return parse_header(data, whole=whole)
 
 
-def parse_header(data: bytes | mmap.mmap) -> Header:
+def parse_header(data: bytes | mmap.mmap, *, whole: bool = False) -> Header:
     try:
-        return _Reader(data).header()
-    except (struct.error, KeyError, OverflowError, RecursionError):
+        return _Reader(data, whole=whole).header()
+    except _DAMAGE:
         raise GgufError("its header is cut short or damaged") from None
 
 
+def parse_opening(data: bytes) -> Opening | None:
+    """None if the bytes don't begin a GGUF file."""
+    if not data.startswith(b"GGUF"):
+        return None
+    try:
+        return _Reader(data, whole=False).opening()
+    except (GgufError, *_DAMAGE):
+        return None
+
+
 class _Reader:
-    def __init__(self, data: bytes | mmap.mmap) -> None:
+    def __init__(self, data: bytes | mmap.mmap, *, whole: bool) -> None:
         self.data = data
         self.at = 4
+        self.whole = whole
+        self.long_arrays: dict[str, int] = {}
 
-    def header(self) -> Header:
+    def counts(self) -> tuple[int, int]:
+        """The numbers of tensors and of metadata entries."""
         if (version := self.scalar(_U32)) not in (2, 3):
             raise GgufError(f"GGUF version {version} is not supported")
-        tensor_count = self.scalar(_U64)
-        entry_count = self.scalar(_U64)
-        metadata = {self.text(): self.value(self.scalar(_U32)) for _ in range(entry_count)}
-        layout = sorted(self.tensor() for _ in range(tensor_count))
+        return self.scalar(_U64), self.scalar(_U64)
+
+    def opening(self) -> Opening:
+        tensor_count, entry_count = self.counts()
+        metadata = {}
+        with contextlib.suppress(*_DAMAGE):
+            for _ in range(entry_count):
+                name, value = self.entry()
+                if self.at <= len(self.data):
+                    metadata[name] = value
+        return Opening(metadata, len(metadata) == entry_count, tensor_count)
+
+    def header(self) -> Header:
+        tensor_count, entry_count = self.counts()
+        metadata = dict(self.entry() for _ in range(entry_count))
+        listed = [self.tensor() for _ in range(tensor_count)]
+        layout = sorted(listed)
 
         alignment = metadata.get("general.alignment")
         alignment = alignment if isinstance(alignment, int) and alignment > 0 else 32
         data_size = len(self.data) - (self.at + -self.at % alignment)
         # Sizes come from the gaps between tensors, so that new quantisations need no table.
-        ends = [*layout, (data_size, "", 0, 0)]
-        tensors = {name: max(0, after[0] - at) for (at, name, _, _), after in pairwise(ends)}
-        parameters = sum(elements for *_, elements in layout)
-        return Header(metadata, tensors, _holds_last_tensor(layout, tensors), parameters)
+        ends = [*layout, _Tensor(data_size, "", 0, ())]
+        sizes = {one.name: max(0, after.offset - one.offset) for one, after in pairwise(ends)}
+        return Header(
+            metadata=metadata,
+            tensors=sizes,
+            complete=_holds_last_tensor(layout, sizes),
+            parameters=sum(tensor.elements for tensor in layout),
+            layouts={tensor.name: (tensor.kind, tensor.dimensions) for tensor in listed},
+            long_arrays=self.long_arrays,
+        )
 
-    def tensor(self) -> tuple[int, str, int, int]:
+    def entry(self) -> tuple[str, Any]:
         name = self.text()
-        elements = 1
-        if (dimensions := self.scalar(_U32)) > 8:
-            raise GgufError("its header is damaged")
-        for _ in range(dimensions):
-            elements *= self.scalar(_U64)
         kind = self.scalar(_U32)
-        return self.scalar(_U64), name, kind, elements
+        start = self.at
+        value = self.value(kind)
+        if kind == _ARRAY and not isinstance(value, list):
+            (self.long_arrays[name],) = _U32.unpack_from(self.data, start)
+        return name, value
+
+    def tensor(self) -> _Tensor:
+        name = self.text()
+        if (rank := self.scalar(_U32)) > 8:
+            raise GgufError("its header is damaged")
+        dimensions = tuple(self.scalar(_U64) for _ in range(rank))
+        kind = self.scalar(_U32)
+        return _Tensor(self.scalar(_U64), name, kind, dimensions)
 
     def scalar(self, layout: struct.Struct) -> Any:
         (value,) = layout.unpack_from(self.data, self.at)
@@ -150,7 +217,7 @@ class _Reader:
             return self.scalar(_SCALARS[kind])
         kind = self.scalar(_U32)
         count = self.scalar(_U64)
-        if count <= _LONGEST_KEPT_ARRAY:
+        if self.whole or count <= _LONGEST_KEPT_ARRAY:
             return [self.value(kind) for _ in range(count)]
         if kind == _STRING:
             at = self.at
@@ -164,14 +231,14 @@ class _Reader:
         return count
 
 
-def _holds_last_tensor(layout: list[tuple[int, str, int, int]], sizes: dict[str, int]) -> bool:
+def _holds_last_tensor(layout: list[_Tensor], sizes: dict[str, int]) -> bool:
     if not layout:
         return True
-    *others, (_, name, kind, elements) = layout
-    if kind in (0, 1, 30):  # F32, F16, BF16
-        return sizes[name] >= elements * (4 if kind == 0 else 2)
-    alike = [sizes[n] / count for _, n, k, count in others if k == kind and count]
-    return sizes[name] >= max(1, int(elements * min(alike, default=0.125)) - 64)
+    *others, last = layout
+    if last.kind in (0, 1, 30):  # F32, F16, BF16
+        return sizes[last.name] >= last.elements * (4 if last.kind == 0 else 2)
+    alike = [sizes[t.name] / t.elements for t in others if t.kind == last.kind and t.elements]
+    return sizes[last.name] >= max(1, int(last.elements * min(alike, default=0.125)) - 64)
 
 
 def header_if_readable(path: Path) -> Header | None:

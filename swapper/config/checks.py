@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
+from swapper.config import peer_rules
 from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
-from swapper.config.sections import ApiKey, Discovery, Profile
+from swapper.config.sections import ApiKey, Discovery, Profile, Selector
 from swapper.config.types import Config, Model, is_pattern
 
 _GIVE_A_FOLDER = "Name the folder of models too, as in `swapper serve FOLDER --config FILE`"
@@ -35,16 +36,29 @@ def check_references(config: Config, report: Report) -> None:
     for index, name in enumerate(config.hooks.on_startup.preload):
         if not config.find(name):
             report.warn(f"hooks.on_startup.preload.{index}", unknown_model(name, config))
+    _check_peers(config, report)
+    if mistake := config.security.cors.mistake:
+        report.warn("security.cors", f"{mistake}. Until then, `security.cors` is ignored")
+
+
+def _check_peers(config: Config, report: Report) -> None:
     for name, peer in config.peers.items():
-        if not peer.models:
-            report.error(f"peers.{name}.models", "this list is empty. Name the peer's models")
+        try:
+            peer_rules.rules_among(peer.models)
+        except peer_rules.RuleError as error:
+            outcome = "Until then, only the ids in this list are served"
+            report.warn(f"peers.{name}.models.{error.index}", f"{error}. {outcome}")
 
 
 def _is_callable(name: str, config: Config) -> bool:
     """In a cluster, any name may be another node's."""
     if (preferred := config.preferred_by_warm(name)) is not None:
-        return not preferred or config.destination(preferred) is not None or bool(config.cluster)
-    return bool(config.cluster) or name in config.selectors or config.destination(name) is not None
+        return not preferred or _is_model(preferred, config) or bool(config.cluster)
+    return bool(config.cluster) or name in config.selectors or _is_model(name, config)
+
+
+def _is_model(name: str, config: Config) -> bool:
+    return config.destination(name) is not None or config.may_be_listed(name)
 
 
 def _check_selectors(config: Config, report: Report) -> None:
@@ -54,18 +68,38 @@ def _check_selectors(config: Config, report: Report) -> None:
             report.error(here, "a model or an alias already has this name. Choose another")
         if not selector.targets:
             report.error(f"{here}.targets", "this list is empty. Name a model")
-        for index, target in enumerate(selector.targets):
-            found = config.destination(target)
-            key = f"{here}.targets.{index}"
-            if target in config.selectors:
-                report.error(key, "a selector can't target a selector. Name a model")
-            elif found is None:
-                report_unknown(key, target, config, report)
-            elif selector.strategy == "warm" and not isinstance(found, Model):
-                report.error(key, "`warm` can't tell if a peer's model is loaded. Use `spillover`")
+        if selector.settings.no_evict and selector.strategy != "fit":
+            message = "this has an effect only with `strategy: fit`. Use that, or remove this"
+            report.warn(f"{here}.settings.no_evict", message)
+        _check_targets(here, selector, config, report)
+
+
+def _check_targets(here: str, selector: Selector, config: Config, report: Report) -> None:
+    strategy = selector.strategy
+    earlier: set[str] = set()
+    for index, target in enumerate(selector.targets):
+        found = config.destination(target)
+        key = f"{here}.targets.{index}"
+        if target in config.selectors:
+            report.error(key, "a selector can't target a selector. Name a model")
+        elif not _is_model(target, config):
+            report_unknown(key, target, config, report)
+        elif not isinstance(found, Model):
+            if strategy in ("warm", "fit"):
+                cause = f"`{strategy}` can't tell if a peer's model is loaded"
+                report.error(key, f"{cause}. Use `spillover`")
+        elif strategy == "fit" and found.id in earlier:
+            report.error(key, f'"{found.id}" is already a target. Remove one of the two')
+        else:
+            earlier.add(found.id)
 
 
 def _check_profiles(config: Config, report: Report) -> None:
+    wanted = config.hooks.on_startup.profile
+    if wanted and not config.first_profile:
+        known = (name for name, profile in config.profiles.items() if isinstance(profile, Profile))
+        fix = nearest(wanted, known) or ". Name one of those under `profiles`"
+        report.warn("hooks.on_startup.profile", f'there is no profile "{wanted}" with pins{fix}')
     for name, profile in config.profiles.items():
         if isinstance(profile, tuple):
             targets = {f"profiles.{name}.{index}": member for index, member in enumerate(profile)}
@@ -170,6 +204,9 @@ def _check_aliases(config: Config, report: Report) -> None:
             if alias != model.id and alias in config.models:
                 key = f"models.{model.id}.filters.setParamsByID.{alias}"
                 report.error(key, "this is another model's id. Choose another name")
+        if model.id in model.aliases and f"models.{model.id}.aliases" in report.places:
+            message = f'"{model.id}" is its id already. Remove it from this list'
+            report.warn(f"models.{model.id}.aliases", message, "note")
         for alias in model.aliases:
             if owners.setdefault(alias, model.id) != model.id:
                 clash = f'"{alias}" is already an alias of "{owners[alias]}"'

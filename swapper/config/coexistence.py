@@ -1,11 +1,11 @@
-"""Which models may run together: groups, a matrix, their `routing` spelling, and old profiles."""
+"""Which models may run together: groups, a matrix, pools, and old profiles."""
 
 from dataclasses import replace
 
-from swapper.config import matrix
+from swapper.config import capacity, matrix
 from swapper.config.checks import report_unknown
 from swapper.config.problems import Report
-from swapper.config.sections import Matrix, Router
+from swapper.config.sections import Matrix
 from swapper.config.types import Config
 
 
@@ -14,8 +14,10 @@ def settle_coexistence(config: Config, report: Report) -> Config:
     at = ""
     if config.groups and config.matrix:
         report.error("matrix", "`matrix` and `groups` can't both be used. Remove one")
-    if router != Router():
-        if config.groups or config.matrix:
+    if router.use != "group" or router.settings.groups or router.settings.matrix:
+        if (config.groups or config.matrix) and router.use == "capacity":
+            report.error("routing.router", "pools replace `groups` and `matrix`. Remove those")
+        elif config.groups or config.matrix:
             report.error("routing.router", "this repeats `groups` or `matrix`. Keep one spelling")
         at = "routing.router.settings."
         uses_matrix = router.use == "matrix"
@@ -24,6 +26,10 @@ def settle_coexistence(config: Config, report: Report) -> Config:
         config = replace(config, groups=router.settings.groups, matrix=None)
         if uses_matrix:
             config = replace(config, groups={}, matrix=router.settings.matrix)
+    if router.use == "capacity":
+        config = capacity.with_pools(replace(config, groups={}), report)
+    else:
+        capacity.note_idle_keys(config, report)
     _check_groups(config, at, report)
     for name in config.routing.scheduler.settings.fifo.priority:
         if not config.find(name):
@@ -60,7 +66,8 @@ def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Co
     if not section.sets:
         report.error(at, "a matrix needs `sets`. Add one, such as `both: a & b`")
     try:
-        combinations = matrix.expand(section.sets, model_of, config.limits.matrix_combinations)
+        limit = config.limits.matrix_combinations
+        combinations = matrix.expand(section.sets, model_of, config.models, limit)
     except matrix.MatrixError as error:
         report.error(f"{at}.sets.{error.set_name}", str(error))
         return config
@@ -73,7 +80,7 @@ def _with_matrix(config: Config, section: Matrix, at: str, report: Report) -> Co
 def _with_old_profiles(config: Config, report: Report) -> Config:
     """`name: [a, b]` once ran those models together. That is what a matrix does now."""
     lists = {name: p for name, p in config.profiles.items() if isinstance(p, tuple)}
-    if not lists or config.budget is not None:
+    if not lists or config.budget is not None or config.pools:
         return config
     if config.groups:
         report.warn("profiles", "`groups` decide what runs together, so these only give names")

@@ -35,9 +35,13 @@ class Section:
         dataclass(frozen=True, kw_only=True)(cls)
 
 
-def key(default: Any, doc: str, *, name: str = "", unused: str = "") -> Any:
-    """A field that the file may set. `unused` says why swapper accepts it and doesn't act on it."""
-    metadata = {"doc": doc, "name": name, "unused": unused}
+def key(default: Any, doc: str, *, name: str = "", unused: str = "", lenient: bool = False) -> Any:
+    """A field that the file may set.
+
+    `unused` says why swapper accepts it and doesn't act on it. A `lenient` key is ignored with a
+    warning if its value is wrong, as releases that did not know the key have loaded such files.
+    """
+    metadata = {"doc": doc, "name": name, "unused": unused, "lenient": lenient}
     if default == {}:
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -166,7 +170,11 @@ def _decode_section(node: Entries, kind: Any, path: str, report: Report) -> Any:
             hint = nearest(name, known)
             report.warn(here, f"swapper doesn't know this key, and ignores it{hint}")
         elif not is_empty(value):
-            values[known[name].name] = decode(value, known[name].type, here, report)
+            earlier_errors = len(report.errors)
+            decoded = decode(value, known[name].type, here, report)
+            if known[name].metadata["lenient"] and report.excuse(here, earlier_errors):
+                continue
+            values[known[name].name] = decoded
             if reason := known[name].metadata["unused"]:
                 report.warn(here, f"this key has no effect: {reason}", "note")
     for name, spec in known.items():

@@ -1,11 +1,12 @@
 """The expressions of a `matrix`, written out as the combinations that they allow."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 Combinations = list[frozenset[str]]
 
 MAX_DEPTH = 64
+ORPHANS = "+auto:orphans"  # any one of the models that no set names
 words_of = re.compile(r"[&|()]|[^\s&|()]+").findall
 
 
@@ -16,19 +17,32 @@ class MatrixError(ValueError):
 
 
 def expand(
-    sets: Mapping[str, str], model_of: Callable[[str], str | None], limit: int
+    sets: Mapping[str, str],
+    model_of: Callable[[str], str | None],
+    models: Iterable[str],
+    limit: int,
 ) -> Combinations:
     """In llama-swap's order, which breaks ties: sets by name, each after those that it uses."""
-    expander = _Expander(sets, model_of, limit)
+    words = {word for text in sets.values() for word in words_of(text)}
+    operands = words - {*"&|()", ORPHANS} - {f"+{name}" for name in sets}
+    orphans = sorted(set(models).difference(map(model_of, operands)))
+    expander = _Expander(sets, model_of, orphans, limit)
     for name in sorted(sets):
         expander.named(name)
     return list(dict.fromkeys(c for found in expander.done.values() for c in found))
 
 
 class _Expander:
+    """A term with no combinations, as when there are no orphans, drops out of its expression."""
+
     def __init__(
-        self, sets: Mapping[str, str], model_of: Callable[[str], str | None], limit: int
+        self,
+        sets: Mapping[str, str],
+        model_of: Callable[[str], str | None],
+        orphans: list[str],
+        limit: int,
     ) -> None:
+        self.orphans = orphans
         self.sets = sets
         self.model_of = model_of
         self.limit = limit
@@ -69,7 +83,7 @@ class _Expander:
             tokens.pop()
             other = self.operand(tokens)
             self.spend(len(found) * len(other))
-            found = list(dict.fromkeys(a | b for a in found for b in other))
+            found = list(dict.fromkeys(a | b for a in found for b in other)) or found or other
         return found
 
     def operand(self, tokens: list[str]) -> Combinations:
@@ -82,6 +96,8 @@ class _Expander:
                 raise self.fail("a bracket is not closed. Add the )")
         elif token.startswith("+") and token[1:] in self.sets:
             found = self.named(token[1:])
+        elif token == ORPHANS:
+            found = [frozenset({orphan}) for orphan in self.orphans]
         elif model := self.model_of(token):
             found = [frozenset({model})]
         else:

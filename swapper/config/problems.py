@@ -1,6 +1,6 @@
 """What is wrong with a config, and where."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Kind = Literal["problem", "note", "missing program"]  # of a warning. A note calls for no action
@@ -38,9 +38,12 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # by dotted key
     kinds: dict[str, Kind] = field(default_factory=dict)  # by warning
+    excused: dict[str, list[str]] = field(default_factory=dict)  # errors, by the ignored key
 
     def copy(self) -> "Report":
-        return Report(list(self.errors), list(self.warnings), self.places, dict(self.kinds))
+        return replace(
+            self, errors=list(self.errors), warnings=list(self.warnings), kinds=dict(self.kinds)
+        )
 
     def place_of(self, key: str) -> Place:
         while key and key not in self.places:
@@ -54,6 +57,18 @@ class Report:
         warning = describe(self.place_of(key), key, message)
         self.warnings.append(warning)
         self.kinds[warning] = kind
+
+    def excuse(self, key: str, first_error: int) -> bool:
+        """Make warnings of the errors from this one on. Returns whether there were any."""
+        errors = self.errors[first_error:]
+        del self.errors[first_error:]
+        for error in errors:
+            warning = f"{error} Until then, `{key}` is ignored."
+            self.warnings.append(warning)
+            self.kinds[warning] = "problem"
+        if errors:
+            self.excused[key] = errors
+        return bool(errors)
 
     def raise_errors(self) -> None:
         if self.errors:

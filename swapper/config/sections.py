@@ -3,6 +3,7 @@
 from dataclasses import MISSING
 from typing import Any, Literal
 
+from swapper.config import peer_rules
 from swapper.config.decoding import Section, key
 from swapper.config.units import GIB, KIB, MIB
 from swapper.config.values import (
@@ -13,10 +14,14 @@ from swapper.config.values import (
     Context,
     Count,
     Depth,
+    HttpToken,
     Names,
     NatsUrls,
+    Origin,
     Pattern,
     Positive,
+    RefreshInterval,
+    RoutePath,
     Seconds,
     Secret,
     Size,
@@ -24,7 +29,10 @@ from swapper.config.values import (
 )
 
 Role = Literal["user", "admin"]
+Input = Literal["text", "audio", "image", "video"]
+Output = Literal["text", "audio", "image", "video", "decisions"]
 NO_REUSE = "swapper opens a connection for each request"
+NO_TUNNEL = "swapper has no Tailcat tunnel. Reach it over a VPN or an SSH tunnel"
 
 
 class LoraScale(Section):
@@ -68,6 +76,8 @@ class PromptDefaults(Section):
     system: str = ""
     messages: tuple[tuple[str, str], ...] = ()  # roles and texts, ahead of the request's
     stop: tuple[str, ...] = ()
+    template: str = ""  # the Modelfile's, in Go's template language
+    manifest: str = ""  # the path of the model's entry in Ollama's store
 
 
 class Ollama(Section):
@@ -77,7 +87,9 @@ class Ollama(Section):
 class Filters(Section):
     strip_params: Names = key((), "Fields to remove from requests, separated by commas.")
     old_strip_params: Names = key((), "The old spelling of stripParams.", name="strip_params")
-    set_params: dict[str, Any] = key({}, "Fields to set in requests. A key may be a dotted path.")
+    set_params: dict[str, Any] = key(
+        {}, "Fields to set in requests. A key may be a dotted path, and with a final ? a default."
+    )
     set_params_by_id: dict[str, dict[str, Any]] = key(
         {},
         "Fields to set, by the name that was asked for. Each name is an alias.",
@@ -95,11 +107,14 @@ class Timeouts(Section):
 
 
 class Advertised(Section):
-    inputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it reads.", name="in")
-    outputs: tuple[Literal["text", "audio", "image"], ...] = key((), "What it makes.", name="out")
+    inputs: tuple[Input, ...] = key((), "What it reads.", name="in")
+    outputs: tuple[Output, ...] = key((), "What it makes.", name="out")
     tools: bool = key(False, "Whether it calls tools.")
     reranker: bool = key(False, "Whether it is a reranker.")
     context: Count = key(0, "Its context length.")
+    embeddings: bool = key(False, "Whether it makes embeddings.", lenient=True)
+    voices: tuple[str, ...] = key((), "What GET /v1/audio/voices answers.", lenient=True)
+    disable_auto: bool = key(False, "List only what is written here.", lenient=True)
 
 
 class Compat(Section):
@@ -124,14 +139,19 @@ class Matrix(Section):
     sets: dict[str, str] = key({}, "Models that may run together, such as `(a | b) & c & +other`.")
 
 
+class Capacity(Section):
+    pools: dict[str, Positive] = key({}, "The size of each pool, in any unit.")
+
+
 class RouterSettings(Section):
     groups: dict[str, Group] = key({}, "As the top-level key.")
     matrix: Matrix | None = key(None, "As the top-level key.")
+    capacity: Capacity = key(Capacity(), "Pools that models' `capacities` must fit.", lenient=True)
 
 
 class Router(Section):
-    use: Literal["group", "matrix"] = key("group", "Which of the settings applies.")
-    settings: RouterSettings = key(RouterSettings(), "Groups or a matrix.")
+    use: Literal["group", "matrix", "capacity"] = key("group", "Which of the settings applies.")
+    settings: RouterSettings = key(RouterSettings(), "Groups, a matrix or pools.")
 
 
 class Fifo(Section):
@@ -154,26 +174,64 @@ class Routing(Section):
 
 class OnStartup(Section):
     preload: tuple[str, ...] = key((), "Models to load, in order, at start and after a reload.")
+    profile: str = key("", "The profile that is active at start and after a reload.", lenient=True)
 
 
 class Hooks(Section):
     on_startup: OnStartup = key(OnStartup(), "What to do at start.", name="on_startup")
 
 
+class Catalog(Section):
+    path: RoutePath = key("", "Where the peer lists its models. Default: /v1/models.")
+    refresh: RefreshInterval = key(0, "How often that is asked; 10 s at least. Default: 120 s.")
+    limit: Count = key(0, "The most models that are taken from it. Default: 512.")
+    transitive: bool = key(False, "Also take its aliases, and the models of its own peers.")
+
+
 class Peer(Section):
     proxy: Url = key(MISSING, "The remote server's address.")
-    models: tuple[str, ...] = key(MISSING, "The models that it serves.")
+    models: tuple[str, ...] = key((), "Ids, and `add REGEX` or `remove REGEX`. Default: all.")
+    catalog: Catalog | None = key(None, "How its list of models is fetched.", lenient=True)
     api_key: str = key("", "Sent in place of the client's key.")
     filters: Filters = key(Filters(), "Changes to requests.")
     timeouts: Timeouts = key(Timeouts(), "Towards the peer.")
+    tailcat_key: Any = key(None, "", unused=NO_TUNNEL)
+
+    @property
+    def named_models(self) -> tuple[str, ...]:
+        return peer_rules.ids_among(self.models)
+
+    @property
+    def rules(self) -> tuple[peer_rules.Rule, ...]:
+        """None of them if one is wrong, as the others could add what it was meant to remove."""
+        try:
+            return peer_rules.rules_among(self.models)
+        except peer_rules.RuleError:
+            return ()
+
+    @property
+    def catalog_settings(self) -> Catalog | None:
+        """With the defaults filled in. None if the peer is not asked for its models."""
+        if not (self.rules or self.catalog):
+            return None
+        given = self.catalog or Catalog()
+        return Catalog(
+            path=given.path or "/v1/models",
+            refresh=given.refresh or 120,
+            limit=given.limit or 512,
+            transitive=given.transitive,
+        )
 
 
 class SelectorSettings(Section):
     spillover: Positive = key(1, "Requests on each live target before the next is started.")
+    no_evict: bool = key(
+        False, "With `fit`: refuse a request sooner than unload.", name="no_evict", lenient=True
+    )
 
 
 class Selector(Section):
-    strategy: Literal["pin", "warm", "spillover"] = key(MISSING, "How a target is chosen.")
+    strategy: Literal["pin", "warm", "spillover", "fit"] = key(MISSING, "How a target is chosen.")
     targets: tuple[str, ...] = key(MISSING, "Models, aliases or peers' models.")
     settings: SelectorSettings = key(SelectorSettings(), "The strategy's settings.")
     name: str = key("", "A name for listings.")
@@ -192,6 +250,30 @@ class Upstream(Section):
         (r".*\.(js|json|css|png|gif|jpg|jpeg|ico|txt)$",),
         "Paths under /upstream that load no model.",
     )
+
+
+class Cors(Section):
+    allowed_origins: tuple[Origin, ...] = key((), "Web origins that may call swapper.")
+    allow_credentials: bool = key(False, "Let their pages send cookies and saved passwords.")
+    allow_private_network: bool = key(False, "Let public pages reach a private address.")
+    allowed_methods: tuple[HttpToken, ...] = key((), "The methods that a preflight allows.")
+    allowed_headers: tuple[HttpToken, ...] = key((), "Its headers. Default: those asked for.")
+    exposed_headers: tuple[HttpToken, ...] = key((), "Reply headers that pages may read.")
+    max_age: Count = key(0, "Seconds for which a preflight holds. Default: 86400.")
+
+    @property
+    def mistake(self) -> str:
+        """Why these settings can't be used, with the fix, if so."""
+        if not self.allowed_origins and self != Cors():
+            return "`allowedOrigins` is missing. List the sites that these settings are for"
+        if "*" in self.allowed_origins and (self.allow_credentials or self.allow_private_network):
+            cause = "`allowCredentials` and `allowPrivateNetwork` would let in every site"
+            return f'{cause}. List your sites in place of "*"'
+        return ""
+
+
+class Security(Section):
+    cors: Cors = key(Cors(), "What pages of other sites may do.")
 
 
 class ApiKey(Section):

@@ -11,11 +11,13 @@ from urllib.parse import urlsplit
 from swapper.config.decoding import Section, key
 from swapper.config.macros import PORT
 from swapper.config.sections import (
+    NO_TUNNEL,
     Advertised,
     Ahead,
     ApiKey,
     Cluster,
     Compat,
+    Cors,
     Discovery,
     Filters,
     Group,
@@ -28,6 +30,7 @@ from swapper.config.sections import (
     Profile,
     PromptDefaults,
     Routing,
+    Security,
     Selector,
     SlotTag,
     Snapshots,
@@ -35,12 +38,14 @@ from swapper.config.sections import (
     Upstream,
 )
 from swapper.config.values import (
+    LOG_SOURCES,
     BudgetSize,
     Command,
     Context,
     Count,
     InheritedSeconds,
     LogLevel,
+    LogSources,
     Origin,
     Positive,
     Preload,
@@ -84,6 +89,11 @@ class Model(Section):
     timeouts: Timeouts = key(Timeouts(), "Towards the server.")
     send_loading_state: bool | None = key(None, "Overrides the global key.")
     compat: Compat = key(Compat(), "Allowances for particular servers.")
+    capacities: dict[str, Count] = key({}, "What it takes of each pool.", lenient=True)
+    evict_cost: Count = key(0, "With pools: its cost to unload.", name="evict_cost", lenient=True)
+    disable_keep_alives: bool = key(
+        False, "Each request has its own connection anyway.", lenient=True
+    )
     health_check_timeout: SecondsOrLess = key(
         0, "", unused="as in llama-swap, the top-level one applies"
     )
@@ -131,6 +141,7 @@ class PeerModel:
 class Config(Section):
     secrets: frozenset[str] = field(default=frozenset(), repr=False)
     combinations: tuple[frozenset[str], ...] | None = None  # what the matrix lets run together
+    pools: dict[str, int] = field(default_factory=dict)  # of the capacity router, if that is used
     evict_costs: dict[str, int] = field(default_factory=dict)
     discovers_models: bool = False  # in folders or stores
     has_pulled: bool = False  # at some time, so that such models are served too
@@ -151,7 +162,7 @@ class Config(Section):
     groups: dict[str, Group] = key({}, "Which models may run together.")
     matrix: Matrix | None = key(None, "Which models may run together, as expressions.")
     routing: Routing = key(Routing(), "The newer spelling of groups and matrix, and priorities.")
-    hooks: Hooks = key(Hooks(), "Models to preload.")
+    hooks: Hooks = key(Hooks(), "Models to preload, and the first profile.")
     peers: dict[str, Peer] = key({}, "Remote servers whose models are offered here too.")
     selectors: dict[str, Selector] = key({}, "Names that stand for one of several models.")
     profiles: dict[str, Profile | tuple[str, ...]] = key({}, "Sets of renames to switch between.")
@@ -159,13 +170,20 @@ class Config(Section):
     send_loading_state: bool = key(False, "Show a waiting chat stream its progress as reasoning.")
     include_aliases_in_list: bool = key(False, "Give aliases their own rows in /v1/models.")
     log_time_format: str = key("", "A Go layout name, such as rfc3339. Default: the time of day.")
-    log_to_stdout: Literal["proxy", "upstream", "both", "none"] = key(
-        "proxy", "Whose lines to print."
+    log_to_stdout: LogSources = key("proxy", "both, none, or a list of proxy, upstream and http.")
+    global_concurrency_limit: Count = key(
+        0, "Refuse inference requests beyond this many, over all models.", lenient=True
     )
+    max_request_body_mb: Positive | None = key(
+        None, "The largest body for a model, in MiB.", name="maxRequestBodyMB", lenient=True
+    )
+    security: Security = key(Security(), "Settings for browsers.", lenient=True)
     metrics_max_in_memory: Count = key(1000, "How many finished requests are remembered.")
     log_requests: Any = key(None, "", unused="every request is logged")
     capture_buffer: Any = key(None, "", unused="swapper never records prompts or replies")
-    store: Any = key(None, "", unused="recent requests are kept in memory only")
+    store: Any = key(None, "", unused="swapper needs no database, and keeps no captures")
+    helpagent: Any = key(None, "", unused="swapper has no help agent, and no /api/mcp")
+    tailcat: Any = key(None, "", unused=NO_TUNNEL)
     performance: Any = key(None, "", unused=FOR_ITS_UI)
     ui: Any = key(None, "", unused=FOR_ITS_UI)
 
@@ -210,7 +228,7 @@ class Config(Section):
     def peer_models(self) -> dict[str, PeerModel]:
         """By `peer/model`, and by the bare name where only one peer has it."""
         found = [
-            PeerModel(id, n, peer) for id, peer in self.peers.items() for n in set(peer.models)
+            PeerModel(id, n, peer) for id, peer in self.peers.items() for n in peer.named_models
         ]
         offers = Counter(model.name for model in found)
         return {m.name: m for m in found if offers[m.name] == 1} | {m.id: m for m in found}
@@ -229,6 +247,24 @@ class Config(Section):
     def alias_patterns(self) -> list[str]:
         """Longest first, so that `claude-haiku-*` wins over `claude-*`."""
         return sorted((a for a in self.aliases if is_pattern(a)), key=len, reverse=True)
+
+    @cached_property
+    def printed_logs(self) -> frozenset[str]:
+        """Those of proxy, upstream and http that go to standard output."""
+        if self.log_to_stdout == "both":
+            return LOG_SOURCES
+        return LOG_SOURCES.intersection(self.log_to_stdout.split(","))
+
+    @cached_property
+    def cors(self) -> Cors:
+        """The defaults, if `security.cors` has a mistake."""
+        return Cors() if self.security.cors.mistake else self.security.cors
+
+    @property
+    def first_profile(self) -> str | None:
+        """The one that is active at start and after a reload."""
+        name = self.hooks.on_startup.profile
+        return name if isinstance(self.profiles.get(name), Profile) else None
 
     @property
     def snapshot_settings(self) -> Snapshots:
@@ -250,6 +286,11 @@ class Config(Section):
     def may_be_a_file(self, name: str) -> bool:
         """Then it is no mistake if there is no such model: its file may have gone."""
         return self.discovers_models or (self.has_pulled and "/" in name)
+
+    def may_be_listed(self, name: str) -> bool:
+        """Whether it names a model of a peer whose models are only known once it has been asked."""
+        prefixes = (f"{id}/" for id, peer in self.peers.items() if peer.rules)
+        return any(name.startswith(prefix) and name != prefix for prefix in prefixes)
 
     def redact(self, text: str) -> str:
         for secret in sorted(self.secrets, key=len, reverse=True):

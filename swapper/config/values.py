@@ -37,6 +37,9 @@ def parse_budget(text: str) -> int | Literal["auto"]:
 
 def _url(text: str) -> str:
     text = text.strip()
+    if text.lower().startswith("tailcat:"):
+        fix = "Reach that server over a VPN or an SSH tunnel, and write its http address"
+        raise ValueError(f"swapper has no Tailcat tunnel. {fix}")
     try:
         url = urlsplit(text.replace(PORT, "1"))
         usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
@@ -84,7 +87,7 @@ def _command(text: str) -> tuple[str, ...]:
     return split_command(text)
 
 
-def _context(text: str) -> int:
+def parse_context(text: str) -> int:
     found = re.fullmatch(r"(\d{1,9})\s*(k?)", re.sub(r"[_,](?=\d{3}\b)", "", text.strip().lower()))
     if not found or (tokens := int(found[1]) * (1024 if found[2] else 1)) < SHORTEST_CONTEXT:
         wanted = f"Write {SHORTEST_CONTEXT} tokens or more, like 32768 or 32k"
@@ -100,7 +103,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]") if colon else "127.0.0.1", int(port)
 
 
-def _address(text: str) -> str:
+def parse_address(text: str) -> str:
     split_address(address := text.strip().removeprefix("http://").rstrip("/"))
     return address
 
@@ -133,9 +136,42 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
-def _pattern(text: str) -> str:
+def _log_sources(text: str) -> str:
+    words = [word.strip() for word in text.lower().split(",")]
+    if words not in (["both"], ["none"]) and not set(words) <= LOG_SOURCES:
+        fix = "Write both, none, or some of proxy, upstream and http with commas between them"
+        raise ValueError(f'"{text}" is not known. {fix}')
+    return ",".join(words)
+
+
+def _token(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", text.strip()):
+        raise ValueError(
+            f'"{text}" is not the name of a method or a header. Give each its own item'
+        )
+    return text.strip()
+
+
+def _route(text: str) -> str:
+    if not re.fullmatch(r"(/[!-~]*)?", text.strip()):
+        raise ValueError(f'"{text}" is not a path. Write it like /v1/models')
+    return text.strip()
+
+
+def _refresh_interval(text: str) -> float:
+    seconds = parse_duration(text)
+    if 0 < seconds < SHORTEST_REFRESH:
+        raise ValueError(f"this is too often. Write {SHORTEST_REFRESH} seconds or more")
+    return seconds
+
+
+def parse_pattern(text: str) -> str:
+    """A regular expression in Python's syntax, from one that may have Go's."""
+    text = re.sub(r"\(\?<(?=\w)", "(?P<", text.replace(r"\z", r"\Z"))
+    for name, characters in _POSIX_CLASSES.items():
+        text = text.replace(f"[:{name}:]", characters)
     try:
-        return re.compile(re.sub(r"\(\?<(?=\w)", "(?P<", text.replace(r"\z", r"\Z"))).pattern
+        return re.compile(text).pattern
     except (re.error, RecursionError, OverflowError) as error:
         message = f"this is not a regular expression ({error}). Use Python's syntax"
         raise ValueError(message) from None
@@ -143,6 +179,18 @@ def _pattern(text: str) -> str:
 
 SHORTEST_CONTEXT = 256  # llama.cpp rounds up to it, and `32` more likely means 32k
 LOG_LEVELS = ("debug", "info", "warn", "error")
+LOG_SOURCES = frozenset({"proxy", "upstream", "http"})
+SHORTEST_REFRESH = 10  # of a peer's list, in seconds
+_POSIX_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "digit": "0-9",
+    "lower": "a-z",
+    "upper": "A-Z",
+    "space": r"\s",
+    "word": r"\w",
+    "xdigit": "0-9A-Fa-f",
+}
 _NUMBER_OR_TEXT = ("number", "string")
 
 Size = Annotated[int, Parsed(parse_size, _NUMBER_OR_TEXT)]
@@ -155,7 +203,11 @@ Positive = Annotated[int, _between(1)]
 Depth = Annotated[int, _between(1, 400)]  # beyond that Python's own stack is the limit
 LogLevel = Annotated[str, Parsed(_log_level)]
 Names = Annotated[tuple[str, ...], Parsed(_names)]
-Pattern = Annotated[str, Parsed(_pattern)]
+Pattern = Annotated[str, Parsed(parse_pattern)]
+LogSources = Annotated[str, Parsed(_log_sources)]
+HttpToken = Annotated[str, Parsed(_token)]
+RoutePath = Annotated[str, Parsed(_route)]
+RefreshInterval = Annotated[float, Parsed(_refresh_interval, _NUMBER_OR_TEXT)]
 Url = Annotated[str, Parsed(_url)]
 NatsUrls = Annotated[str, Parsed(_nats_urls)]
 Origin = Annotated[str, Parsed(_origin)]
@@ -164,5 +216,5 @@ Secret = Annotated[str, Parsed(_secret, PLAIN_TYPES[str].json_types)]
 Preload = Annotated[str, Parsed(_preload, ("string", "boolean"))]
 Call = Annotated[tuple[str, str, str], Parsed(_call)]
 Command = Annotated[tuple[str, ...], Parsed(_command)]
-Address = Annotated[str, Parsed(_address, _NUMBER_OR_TEXT)]
-Context = Annotated[int, Parsed(_context, _NUMBER_OR_TEXT)]
+Address = Annotated[str, Parsed(parse_address, _NUMBER_OR_TEXT)]
+Context = Annotated[int, Parsed(parse_context, _NUMBER_OR_TEXT)]

@@ -1,5 +1,6 @@
 """From the name in a request to what serves it: profile, selector, id, alias, then peer."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Set
 from fnmatch import fnmatchcase
@@ -14,12 +15,13 @@ from swapper.scheduling.selectors import Candidate, Shortfall, select, warmest
 from swapper.service.callers import Caller
 
 REMEMBERED_CONVERSATIONS = 10_000
+_OLLAMAS_OWN_PARTS = re.compile(r"^((registry\.ollama\.ai|ollama\.com)/)?(library/)?|:local$", re.I)
 
 
 class Names:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self.profile: str | None = None
+        self.profile = runtime.config.first_profile
         self._last_target: OrderedDict[tuple[str, str], str] = OrderedDict()
 
     @property
@@ -98,7 +100,8 @@ class Names:
             *config.unusable,  # or a lost file's name would lead to one that is spelled like it
         )
         plain = ":".join(filter(None, split_name(name)))
-        wanted = (name, plain, f"{plain}:latest")
+        short = _OLLAMAS_OWN_PARTS.sub("", name)
+        wanted = (name, plain, f"{plain}:latest", short, short.removesuffix(":latest"))
         folded = {other.lower(): other for other in reversed(known)}
         exact = (other for other in wanted if other in known)
         return next(chain(exact, filter(None, (folded.get(w.lower()) for w in wanted))), plain)

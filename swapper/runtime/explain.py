@@ -10,7 +10,7 @@ from swapper.memory.fit_warnings import shortfall
 from swapper.runtime.calls import Call
 from swapper.runtime.models.managed import Models
 from swapper.runtime.models.process import Process
-from swapper.scheduling.eviction import usage
+from swapper.scheduling.eviction import overdrawn, usage
 from swapper.scheduling.messages import Rejection
 from swapper.scheduling.scheduler import Scheduler
 from swapper.scheduling.state import ModelState
@@ -30,9 +30,16 @@ def rejection(why: Rejection, name: str, scheduler: Scheduler, failure: str, now
 
 
 def never_fits(model: Model, scheduler: Scheduler, accountant: Accountant) -> Refusal:
-    need = scheduler.models[model.id].spec.need or {}
+    spec = scheduler.models[model.id].spec
+    residents = [turn.spec for turn in scheduler.turns.values() if turn.spec.resident]
+    for pool in sorted(overdrawn([spec, *residents], scheduler.limits).keys() & spec.capacities):
+        holders = _names([other.id for other in residents if pool in other.capacities])
+        cause = f'it takes {spec.capacities[pool]} of the pool "{pool}", and {holders} must stay'
+        fix = "Enlarge the pool, or remove `resident`"
+        return Refusal("model_never_fits", f'Model "{model.id}" can never fit: {cause}. {fix}.')
+    need = spec.need or {}
     budget = scheduler.limits.budget or {}
-    held = usage(turn.spec for turn in scheduler.turns.values() if turn.spec.resident)
+    held = usage(residents)
     cause = shortfall(need, budget, accountant.taken, held) or "a resident model is in its way"
     advice = accountant.advice(model, {d: size - held.get(d, 0) for d, size in budget.items()})
     fix = "remove `resident` from another model" if held else "correct the figure with `vram`"

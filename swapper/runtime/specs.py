@@ -11,7 +11,7 @@ ONE_AT_A_TIME = Group("")
 
 def limits_of(config: Config, accountant: Accountant) -> Limits:
     holding = HoldPolicy() if config.hold_turns else STRICT
-    return Limits(accountant.budget, config.combinations, holding)
+    return Limits(accountant.budget, config.combinations, holding, config.pools)
 
 
 def spec_of(model: Model, config: Config, need: Memory | None) -> Spec:
@@ -26,6 +26,7 @@ def spec_of(model: Model, config: Config, need: Memory | None) -> Spec:
         evict_cost=config.evict_costs.get(model.id, 1),
         priority=next((priorities[name] for name in names if name in priorities), 0),
         ttl=model.ttl or 0,
+        capacities={pool: n for pool, n in model.capacities.items() if n and pool in config.pools},
     )
 
 
@@ -33,4 +34,5 @@ def _group_of(model: Model, config: Config) -> Group | None:
     if (name := config.group_of.get(model.id)) is not None:
         group = config.groups[name]
         return Group(f"groups.{name}", group.swap, group.exclusive, group.persistent)
-    return ONE_AT_A_TIME if config.budget is None and config.combinations is None else None
+    has_other_rule = config.budget is not None or config.combinations is not None or config.pools
+    return None if has_other_rule else ONE_AT_A_TIME

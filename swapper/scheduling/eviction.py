@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import permutations
 
 from swapper.scheduling.hold_turns import HoldPolicy
+from swapper.scheduling.pools import Amounts, Holder, cheapest_to_evict, excess
 from swapper.system.devices import Memory
 
 
@@ -30,9 +31,10 @@ class Spec:
     priority: int = 0
     ttl: float = 0
     is_parked: bool = False  # then only its memory and its address can be in anyone's way
+    capacities: Amounts = field(default_factory=dict)  # what it takes of each pool; never 0
 
     def parked(self, remains: Memory) -> "Spec":
-        return replace(self, need=remains, resident=False, is_parked=True)
+        return replace(self, need=remains, resident=False, is_parked=True, capacities={})
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Limits:
     budget: Memory | None = None
     combinations: Sequence[frozenset[str]] | None = field(default=None, repr=False)
     holding: HoldPolicy = HoldPolicy()
+    pools: Amounts = field(default_factory=dict)
 
 
 def usage(models: Iterable[Spec]) -> dict[str, int]:
@@ -53,6 +56,11 @@ def overfull(models: Iterable[Spec], budget: Memory | None) -> set[str]:
     """The devices on which these models exceed the budget. One that it doesn't name has none."""
     limits = budget or {}
     return {device for device, size in usage(models).items() if size > limits.get(device, size)}
+
+
+def overdrawn(models: Iterable[Spec], limits: Limits) -> dict[str, int]:
+    """The pools that these models exceed, and by how much."""
+    return excess((model.capacities for model in models), limits.pools) if limits.pools else {}
 
 
 def sends_away(model: Spec, other: Spec) -> bool:
@@ -95,14 +103,21 @@ def choose_victims(
     """Just enough candidates to make room, or None if `staying` alone is in the way.
 
     Candidates come in the order in which they are worth keeping. Those that are `leaving` already
-    cost nothing, so a choice once made is not undone by an equal one.
+    cost nothing, so a choice once made is not undone by an equal one. Pools go by their own rule,
+    and those that it would evict are the last to be kept.
     """
 
     def has_room(others: Sequence[Spec]) -> bool:
-        return not overfull([model, *others], limits.budget).intersection(model.need or ())
+        together = [model, *others]
+        if overdrawn(together, limits).keys() & model.capacities:
+            return False
+        return not overfull(together, limits.budget).intersection(model.need or ())
 
     if any(_clashes(model, other, limits) for other in staying) or not has_room(staying):
         return None
+    if model.capacities and candidates:
+        chosen = _victims_for_pools(model, staying, candidates, limits, leaving)
+        candidates = sorted(candidates, key=lambda other: (other.id in chosen, other.id in leaving))
     options: dict[int, list[Spec]] = {}  # the first of each cost
     for allowed in _combinations_with(model, [*staying, *candidates], limits):
         if any(other.id not in allowed for other in staying):
@@ -116,7 +131,33 @@ def choose_victims(
     return options[min(options)] if options else None
 
 
-def independent(model: Spec, other: Spec, limits: Limits, contended: set[str]) -> bool:
-    """Whether one can never be in the other's way. `contended` devices can't hold every model."""
-    shared = contended.intersection(model.need or (), other.need or ())
-    return not shared and all(fits_beside(a, [b], limits) for a, b in permutations((model, other)))
+def _victims_for_pools(
+    model: Spec,
+    staying: Sequence[Spec],
+    candidates: Sequence[Spec],
+    limits: Limits,
+    leaving: frozenset[str],
+) -> tuple[str, ...]:
+    """Those that must make room in the pools, beside those that go in any case."""
+    rest = [c for c in candidates if c.id not in leaving and not _clashes(model, c, limits)]
+    over = overdrawn([model, *staying, *rest], limits)
+    lacking = {pool: amount for pool, amount in over.items() if pool in model.capacities}
+    holders = [Holder(other.id, other.capacities, other.evict_cost) for other in rest]
+    return cheapest_to_evict(holders, lacking) or ()
+
+
+class Contention:
+    """The devices and the pools that can't hold all of these models at once."""
+
+    def __init__(self, models: Sequence[Spec], limits: Limits) -> None:
+        self._limits = limits
+        self._devices = overfull(models, limits.budget)
+        self._pools = set(overdrawn(models, limits))
+
+    def are_independent(self, model: Spec, other: Spec) -> bool:
+        """Whether one can never be in the other's way."""
+        if self._devices.intersection(model.need or (), other.need or ()):
+            return False
+        if self._pools.intersection(model.capacities, other.capacities):
+            return False
+        return all(fits_beside(a, [b], self._limits) for a, b in permutations((model, other)))

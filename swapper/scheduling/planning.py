@@ -86,7 +86,6 @@ def _never_fits(schedule: Schedule, spec: Spec) -> bool:
 def _owed_a_turn_before(schedule: Schedule, name: str) -> tuple[str, ...]:
     """The older waiters that this model has already gone ahead of once."""
     models = schedule.models
-    limits = schedule.limits
     since = schedule.waits[name].since
     passed = [
         models[other].spec
@@ -96,9 +95,9 @@ def _owed_a_turn_before(schedule: Schedule, name: str) -> tuple[str, ...]:
     ]
     if not passed:
         return ()
-    contended = eviction.overfull((model.spec for model in models.values()), limits.budget)
+    contention = eviction.Contention([model.spec for model in models.values()], schedule.limits)
     spec = models[name].spec
-    return tuple(o.id for o in passed if not eviction.independent(spec, o, limits, contended))
+    return tuple(o.id for o in passed if not contention.are_independent(spec, o))
 
 
 def victims_of(
@@ -109,6 +108,8 @@ def victims_of(
     residents = [t.spec for t in unclaimed if t.spec.resident and not t.must_go]
     candidates = schedule.best_first(t for t in unclaimed if not t.spec.resident or t.must_go)
     leaving = frozenset(t.spec.id for t in candidates if t.leaving or t.must_go)
+    if spec.capacities:  # what was loaded unasked must not cost another model its place
+        leaving |= {turn.spec.id for turn in candidates if turn.is_unasked}
     specs = [turn.spec for turn in candidates]
     return eviction.choose_victims(spec, promised + residents, specs, schedule.limits, leaving)
 

@@ -52,6 +52,21 @@ class Scheduler(Schedule):
         victims = planning.victims_of(self, replace(self.models[name].spec, need=need), [], {})
         return None if victims is None else [victim.id for victim in victims]
 
+    def would_displace(self, name: str, need: Memory | None) -> list[Spec] | None:
+        """As `would_evict`, once those that are leaving have gone and the awaited have come."""
+        staying = [t for t in self.turns.values() if not (t.leaving or t.must_go)]
+        others = {turn.spec.id: turn.spec for turn in self.best_first(staying)}
+        others = others | {other: self.spec_to_start(other) for other in self.waits}
+        if name in others and not others[name].is_parked:
+            return []
+        others.pop(name, None)
+        unasked = frozenset(turn.spec.id for turn in staying if turn.is_unasked)
+        residents = [spec for spec in others.values() if spec.resident]
+        rest = [spec for spec in others.values() if not spec.resident]
+        spec = replace(self.models[name].spec, need=need)
+        victims = eviction.choose_victims(spec, residents, rest, self.limits, unasked)
+        return victims and [victim for victim in victims if victim.id not in unasked]
+
     def expected(self) -> list[Spec]:
         """The models that will hold memory once the swap that is under way is over."""
         next_up = [n for n, wait in self.waits.items() if wait.is_announced and self.can_start(n)]
@@ -325,13 +340,18 @@ class Scheduler(Schedule):
                 other.unload_reason = f'"{turn.spec.id}" is in an exclusive group'
 
     def _shed_overgrowth(self) -> None:
-        """Models grow after loading. If they have outgrown the budget, an idle one goes."""
+        """Models grow after loading, and a reload may shrink a pool. An idle model then goes."""
         settled = (turn for turn in self.turns.values() if turn.phase != "parking")
         staying = [turn for turn in settled if not turn.leaving and not turn.must_go]
-        for device in eviction.overfull((turn.spec for turn in staying), self.limits.budget):
+        specs = [turn.spec for turn in staying]
+        crowds: dict[str, list[Turn]] = {}  # by what they have outgrown
+        for device in eviction.overfull(specs, self.limits.budget):
             on_device = [turn for turn in staying if device in (turn.spec.need or ())]
-            idle = [t for t in on_device if not (self.is_busy(t) or t.spec.resident)]
-            if idle and len(on_device) > 1:
-                victim = self.best_first(idle)[-1]
-                victim.unload_reason = f"the running models outgrew the budget on {device}"
+            crowds[f"the budget on {device}"] = on_device
+        for pool in eviction.overdrawn(specs, self.limits):
+            crowds[f'the pool "{pool}"'] = [t for t in staying if pool in t.spec.capacities]
+        for outgrown, crowd in crowds.items():
+            idle = [turn for turn in crowd if not (self.is_busy(turn) or turn.spec.resident)]
+            if idle and len(crowd) > 1:
+                self.best_first(idle)[-1].unload_reason = f"the running models outgrew {outgrown}"
                 return

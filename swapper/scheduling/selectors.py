@@ -1,6 +1,6 @@
 """Which of a selector's targets gets a request."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -40,6 +40,19 @@ def select(strategy: str, spillover: int, candidates: Sequence[Candidate], last:
     if least_busy and (least_busy.requests < spillover or len(live) == len(candidates)):
         return least_busy.name
     return next(candidate.name for candidate in candidates if candidate not in live)
+
+
+def fittest(
+    candidates: Sequence[Candidate], evict_costs: Mapping[str, Sequence[int]], last: str | None
+) -> str:
+    """The one that unloads least. `evict_costs` has, by candidate, those of its victims."""
+
+    def rank(candidate: Candidate) -> tuple[int, ...]:
+        costs = evict_costs[candidate.name]
+        warmth = _WARMEST_FIRST.index(candidate.warmth)
+        return sum(costs), len(costs), warmth, candidate.name != last
+
+    return min(candidates, key=rank).name
 
 
 def warmest(candidates: Sequence[Candidate]) -> str:

@@ -25,6 +25,8 @@ class Limits:
     ttls: dict
     budget: int
     disk: int
+    pools: dict = field(default_factory=dict)
+    capacities: dict = field(default_factory=dict)  # by model
 
 
 @dataclass
@@ -110,6 +112,9 @@ class Promises(MachineWatcher):
             held <= self._limits.budget, "The budget holds", f"{names} and {in_ram} bytes run"
         )
         self.expect(len(names) == len(set(names)), "The budget holds", f"{names} run")
+        for pool, size in self._limits.pools.items():
+            taken = sum(self._limits.capacities[name].get(pool, 0) for name in names)
+            self.expect(taken <= size, "The pools hold", f"{names} run")
 
     def _check_ttls(self):
         now = self._clock.now()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.simulation.promises import Broken
-from tests.simulation.world import simulate
+from tests.simulation.world import POOLED, simulate
 from tests.support.servers import ROOT
 
 
@@ -34,6 +34,13 @@ def test_they_hold_for_a_user_who_reads_between_turns():
     counts = simulate(seed=1, requests=160, is_calm=True).counts
     actions = ("evaluated", "tokens_used", "load", "load_used")
     assert min(counts[f"ahead: {action}"] for action in actions) > 4
+
+
+def test_they_hold_where_pools_decide_what_runs_together(monkeypatch):
+    assert simulate(seed=1, requests=250, limits=POOLED).counts["whole"] > 150
+    monkeypatch.setattr("swapper.scheduling.eviction.overdrawn", lambda *_: {})
+    with pytest.raises(Broken, match=r"^The pools hold: "):
+        simulate(seed=1, requests=250, limits=POOLED)
 
 
 def test_a_seed_replays_every_step_in_another_process():

@@ -9,6 +9,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -28,6 +29,14 @@ SIZES = {"a": 60 * MIB, "b": 60 * MIB, "small": 30 * MIB, "large": 130 * MIB}
 SLOTS = {"a": 2, "b": 1, "small": 3, "large": 1}
 POPULARITY = {"a": 4, "b": 3, "small": 3, "large": 1}
 LIMITS = Limits(SIZES, ttls={"small": 1}, budget=130 * MIB, disk=16 * MIB)
+# Here the memory has room for all, and two pools forbid some of the combinations.
+POOLED = replace(
+    LIMITS,
+    budget=400 * MIB,
+    pools={"left": 10, "right": 4},
+    capacities={"a": {"left": 5}, "b": {"left": 5, "right": 3}, "small": {"left": 2, "right": 2}}
+    | {"large": {"left": 8}},
+)
 WEIGHTS = ("tiny-a", "tiny-b")
 USERS = ("ann", "bob", "kids")
 CLIENTS = 12
@@ -62,12 +71,14 @@ def dealt(counts, rng):
 
 
 class World:
-    def __init__(self, folder, seed, requests, faults, fault_interval, is_calm):
+    def __init__(self, folder, seed, requests, faults, fault_interval, is_calm, limits):
         self.log = []
+        self._limits = limits
         self._is_calm = is_calm
         self._folder = folder
         self._seed = seed
         self._arguments = f"--seed {seed} --requests {requests}" + " --calm" * is_calm
+        self._arguments += " --pools" * bool(limits.pools)
         self._rng = random.Random(f"{seed} faults")
         self._faults = dealt(faults, random.Random(f"{seed} deck"))
         self._fault_interval = fault_interval
@@ -78,7 +89,7 @@ class World:
         self._config_file = folder / "swapper.yaml"
         self._swapper = None
         clock = virtual_time.VirtualClock()
-        self.promises = Promises(clock, LIMITS, folder / "ram")
+        self.promises = Promises(clock, limits, folder / "ram")
         self._machine = FakeMachine(self._speeds, self.promises)
 
     def run(self):
@@ -111,8 +122,16 @@ class World:
         snapshots |= {"memory": "2MiB", "flushAfter": "20s", "maxSize": f"{LIMITS.disk}B"}
         keys = [{"key": f"key-of-{name}", "name": name} for name in USERS]
         keys.append({"key": "key-of-admin", "role": "admin"})
-        config = {"models": models, "budget": {"host": f"{LIMITS.budget}B"}, "snapshots": snapshots}
+        budget = {"host": f"{self._limits.budget}B"}
+        config = {"models": models, "budget": budget, "snapshots": snapshots}
         config["routing"] = {"scheduler": {"settings": {"fifo": {"priority": {"b": 1}}}}}
+        if pools := self._limits.pools:
+            config["routing"]["router"] = {
+                "use": "capacity",
+                "settings": {"capacity": {"pools": pools}},
+            }
+            for name, amounts in self._limits.capacities.items():
+                models[name] |= {"capacities": amounts, "evict_cost": SLOTS[name] - 1}
         write_config(self._config_file, config | {"apiKeys": keys})
 
     async def _live(self):
@@ -282,10 +301,12 @@ class World:
         self.promises.expect(reply.status == 200, "A command works", f"{path} gave {reply.body}")
 
 
-def simulate(seed, requests, faults=FAULTS, fault_interval=FAULT_INTERVAL, *, is_calm=False):
+def simulate(
+    seed, requests, faults=FAULTS, fault_interval=FAULT_INTERVAL, *, is_calm=False, limits=LIMITS
+):
     """Returns the promises, with their trace and their counts. Raises Broken."""
     with tempfile.TemporaryDirectory(prefix="swapper-simulation-", dir="/dev/shm") as folder:
-        world = World(Path(folder), seed, requests, faults, fault_interval, is_calm)
+        world = World(Path(folder), seed, requests, faults, fault_interval, is_calm, limits)
         world.run()
     return world.promises
 
@@ -296,10 +317,13 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=1, help="how many to run, from that one on")
     parser.add_argument("--requests", type=int, default=3000)
     parser.add_argument("--calm", action="store_true", help="one user, who reads between turns")
+    parser.add_argument("--pools", action="store_true", help="with the capacity router")
     parser.add_argument("--trace", action="store_true", help="print every step")
     args = parser.parse_args()
     for seed in range(args.seed, args.seed + args.seeds):
-        promises = simulate(seed, args.requests, is_calm=args.calm)
+        promises = simulate(
+            seed, args.requests, is_calm=args.calm, limits=POOLED if args.pools else LIMITS
+        )
         if args.trace:
             sys.stdout.writelines(f"{step}\n" for step in promises.trace)
         print(f"seed {seed}: {dict(sorted(promises.counts.items()))}", flush=True)

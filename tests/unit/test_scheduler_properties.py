@@ -14,6 +14,7 @@ from swapper.scheduling.scheduler import Scheduler
 
 NAMES, PARKERS = "abcde", "abe"
 GROUPS = [None, Group("one"), Group("together", swap=False, exclusive=False)]
+POOLS = {"left": 4, "right": 6}
 picks = st.integers(0, 1000)
 few_names = st.frozensets(st.sampled_from(NAMES), max_size=2)
 
@@ -21,6 +22,8 @@ few_names = st.frozensets(st.sampled_from(NAMES), max_size=2)
 @st.composite
 def set_ups(draw):
     grouped = draw(st.booleans())
+    pools = {} if grouped else draw(st.sampled_from([{}, POOLS]))
+    amounts = st.dictionaries(st.sampled_from(list(POOLS)), st.integers(1, 4))
     specs = [
         Spec(
             name,
@@ -30,11 +33,20 @@ def set_ups(draw):
             group=draw(st.sampled_from(GROUPS)) if grouped else None,
             priority=draw(st.sampled_from([0, 0, 5])),
             ttl=draw(st.sampled_from([0, 3])),
+            capacities=draw(amounts) if pools else {},
+            evict_cost=draw(st.integers(0, 2)) if pools else 1,
         )
         for name in NAMES
     ]
     matrix = st.lists(st.frozensets(st.sampled_from(NAMES)), min_size=1, max_size=3)
-    return specs, Limits({"gpu": 10}, None if grouped else draw(st.none() | matrix))
+    combinations = None if grouped or pools else draw(st.none() | matrix)
+    if pools and draw(st.booleans()):  # the pools alone decide
+        specs = [replace(spec, need={"gpu": 1}) for spec in specs]
+    return specs, Limits({"gpu": 10}, combinations, pools=pools)
+
+
+def fit_into(pool, specs):
+    return sum(spec.capacities.get(pool, 0) for spec in specs) <= POOLS[pool]
 
 
 class World(RuleBasedStateMachine):
@@ -117,7 +129,9 @@ class World(RuleBasedStateMachine):
 
     def compete(self, a, b):
         total = sum(spec.need["gpu"] for spec in self.specs.values() if spec.need)
-        return total > 10 and not (self.specs[a].resident or self.specs[b].resident)
+        shared = self.specs[a].capacities.keys() & self.specs[b].capacities
+        is_tight = total > 10 or any(not fit_into(pool, self.specs.values()) for pool in shared)
+        return is_tight and not (self.specs[a].resident or self.specs[b].resident)
 
     def having(self, *phases):
         return sorted(name for name, phase in self.processes.items() if phase in phases)
@@ -231,6 +245,7 @@ class World(RuleBasedStateMachine):
         """By the config and the figures of this moment, which running models may have outgrown."""
         alive = [self.started_as[name] for name in self.processes]
         assert not new.need or sum(spec.need["gpu"] for spec in [new, *alive] if spec.need) <= 10
+        assert all(fit_into(pool, [new, *alive]) for pool in new.capacities)
         assert new.address is None or all(spec.address is None for spec in alive)
         others = [spec for spec in alive if not (spec.resident or spec.is_parked)]
         if others and not new.resident:
@@ -243,6 +258,8 @@ class World(RuleBasedStateMachine):
         assert not (self.is_closing and self.processes), "a model outlives a shutdown"
         assert not (self.is_paused and self.processes), "a model outlives a pause"
         assert self.outdated.isdisjoint(self.processes), "a replaced command runs on"
+        idle = [self.started_as[name] for name in self.processes]
+        assert all(fit_into(pool, idle) for pool in POOLS), "idle models stay over a pool"
         sized = [spec for name in self.processes if (spec := self.started_as[name]).need]
         if len(sized) > 1 and not all(spec.resident for spec in sized):
             assert sum(spec.need["gpu"] for spec in sized) <= 10, "idle models stay over the budget"

@@ -12,7 +12,7 @@ from swapper.api.dialects.base import Dialect
 from swapper.api.dialects.body import Body
 from swapper.api.dialects.cache_options import read_conversation
 from swapper.api.dialects.demands import demands_of
-from swapper.api.guards.access import RawHeaders
+from swapper.api.guards.access import RawHeaders, without_keys
 from swapper.api.relay import pieces, resumable
 from swapper.api.relay.payloads import Payload, RawBody
 from swapper.cache.conversations import Conversation
@@ -30,6 +30,16 @@ PEERS_HEADER_TIMEOUT = 60
 PRIORITY_HEADER = "X-Swapper-Priority"
 # llama-server's other routes for audio and for embeddings empty their slot when they end.
 _TAKE_ANY_SLOT = ("/v1/audio/transcriptions", "/audio/transcriptions", "/v1/systemone")
+
+
+def for_peer(headers: RawHeaders, config: Config) -> RawHeaders:
+    """Less swapper's keys, and what a browser has said of its page, which a peer may refuse."""
+
+    def is_of_page(name: bytes) -> bool:
+        is_fetch_metadata = name.startswith((b"sec-fetch-", b"access-control-request-"))
+        return is_fetch_metadata or name in (b"origin", b"referer")
+
+    return without_keys([pair for pair in headers if not is_of_page(pair[0])], config.api_keys)
 
 
 @dataclass

@@ -95,14 +95,12 @@ def test_a_busy_model_spreads_and_a_tag_is_balanced_over_all_nodes(cluster, gate
     tagged = {"a": fake("--slots 2", slotTags={"batch": {"slots": [1]}})}
     door, *_ = cluster.start({"a": fake("--slots 1")}, tagged, tagged)
     batch = {"x-swapper-tag": "batch"}
-    with (
-        door.stream("a", prose(1, 99), batch, gate=str(gate)) as first,
-        door.stream("a", prose(2, 99), batch, gate=str(gate)) as second,
-    ):
-        assert {(node_of(s), s.headers["x-swapper-slot"]) for s in (first, second)} == {
-            ("n1", "1"),
-            ("n2", "1"),
-        }
+    with door.stream("a", prose(1, 99), batch, gate=str(gate)) as first:
+        # Until the door has heard how short a load is, it may rather wait than cause another.
+        wait_until(lambda: "ready" in door.model("a")["nodes"].values())
+        with door.stream("a", prose(2, 99), batch, gate=str(gate)) as second:
+            places = {(node_of(s), s.headers["x-swapper-slot"]) for s in (first, second)}
+    assert places == {("n1", "1"), ("n2", "1")}
     assert (
         door.post("a", headers={"x-swapper-tag": "nope"}).json()["error"]["code"] == "tag_not_found"
     )

@@ -9,7 +9,7 @@ from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.engines.parking import parking_for
 
-NEEDS_EXTRA = 'needs an extra. In swapper\'s checkout: pip install ".[cluster]"'
+NEEDS_EXTRA = 'needs an extra. Install swapper again from its clone, as ".[cluster]"'
 
 
 def diagnose(config: Config, report: Report) -> None:

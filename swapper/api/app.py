@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from swapper.api.context import Context
 from swapper.api.guards.access import Access
+from swapper.api.guards.access_log import AccessLog
 from swapper.api.guards.limits import BodyLimits
 from swapper.api.guards.prefixes import Prefixes
 from swapper.api.guards.refusals import Faults, handle
@@ -21,6 +22,7 @@ def create_app(context: Context, ollama_port: int | None = None) -> Starlette:
     """The app, in which a request passes the guards from the first to the last, then its route."""
     runtime = context.runtime
     guards = [
+        Middleware(AccessLog, runtime),
         Middleware(Prefixes, ollama_port),
         Middleware(Faults, runtime),
         Middleware(Access, runtime, context.node.auth if context.node else None),

@@ -60,7 +60,7 @@ class Node:
         runtime.events.listen(self._report_change)
 
     def _report_change(self, event: Event) -> None:
-        if event.kind != "output":
+        if event.kind not in ("output", "http"):
             self.membership.report_soon()
 
     @property

@@ -1,7 +1,11 @@
 """Waiting until a server that has just been started answers."""
 
+import contextlib
+from collections.abc import Callable
+
 import anyio
 import httpx
+import msgspec
 
 from swapper.engines.access import bearer
 from swapper.engines.base import Start
@@ -19,6 +23,17 @@ def local_forms(url: str) -> list[str]:
     return [str(parsed.copy_with(host=host)).rstrip("/") for host in ("127.0.0.1", "::1")]
 
 
+class _NotReady(msgspec.Struct):
+    progress: float
+
+
+def _progress_in(reply: httpx.Response) -> float | None:
+    """How far a server says that it has got, in llama-swap's form of a health check's reply."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return msgspec.json.decode(reply.content, type=_NotReady).progress
+    return None
+
+
 class Readiness:
     """Polling slows the load that it waits for, so it backs off. Output cuts a pause short."""
 
@@ -31,8 +46,12 @@ class Readiness:
     def look_now(self) -> None:
         self._hint.set()
 
-    async def wait(self, launch: Launch) -> str:
-        """Wait until the server is healthy. Returns the form of its address that answered."""
+    async def wait(self, launch: Launch, on_progress: Callable[[], None] = lambda: None) -> str:
+        """Wait until the server is healthy. Returns the form of its address that answered.
+
+        `on_progress` is called whenever the server reports a progress that has changed.
+        """
+        progress = None
         clock = self._machine.clock
         began = clock.now()
         candidates = local_forms(launch.url)
@@ -46,12 +65,17 @@ class Readiness:
             self._hint = anyio.Event()
             for candidate in candidates:
                 url = candidate + launch.health_path
-                status = await self._machine.status_of(url, 10, bearer(launch.key))
-                if status == 200:
+                reply = await self._machine.reply_to(url, 10, bearer(launch.key))
+                if reply is None:
+                    continue
+                if reply.status_code == 200:
                     return candidate
-                if status is not None:
-                    candidates = [candidate]
-                    break
+                reported = _progress_in(reply)
+                if reported not in (None, progress):
+                    progress = reported
+                    on_progress()
+                candidates = [candidate]
+                break
             await self._pause(min(0.1, max(0.01, (clock.now() - began) / 4)))
         return launch.url
 

@@ -104,6 +104,7 @@ class Call:
     is_admins: bool = False  # else it is told no path, and nothing of a server's output
     priority: Priority = Priority.NORMAL
     concurrency: int = 0  # its key's, or 0 for any
+    is_inference: bool = False  # and not a load, a poll, or passed through as under /upstream
     takes_slot: bool = False  # as an embedding does, though it has no conversation
     conversation: Conversation | None = None
     ttl: float | None = None  # how long its model is to stay loaded afterwards
@@ -213,6 +214,7 @@ class OpenCalls:
     def __init__(self) -> None:
         self._calls: dict[int, Call] = {}
         self._by_model: Counter[str] = Counter()
+        self._inferences = 0
         self._numbers = itertools.count(1)
         self._most = descriptors.most_requests()
 
@@ -227,6 +229,17 @@ class OpenCalls:
 
     def count_for(self, model: str) -> int:
         return self._by_model[model]
+
+    def check_concurrency(self, call: Call, config: Config) -> None:
+        """Raises Refusal if the call would pass one of llama-swap's limits on concurrency."""
+        model = config.models.get(call.model)
+        if model and 0 < model.concurrency_limit <= self.count_for(model.id):
+            message = f'"{model.id}" is at its concurrencyLimit of {model.concurrency_limit}.'
+            raise Refusal("concurrency_limit", message, retry_after=1)
+        most = config.global_concurrency_limit
+        if call.is_inference and 0 < most <= self._inferences:
+            message = f"swapper is at its globalConcurrencyLimit of {most}."
+            raise Refusal("concurrency_limit", message, retry_after=1)
 
     def check_room(self, config: Config) -> None:
         """Raises Refusal if there are too many for one more."""
@@ -246,8 +259,10 @@ class OpenCalls:
         number = next(self._numbers)
         self._calls[number] = call
         self._by_model[call.model] += 1
+        self._inferences += call.is_inference
         return number
 
     def remove(self, number: int) -> None:
         call = self._calls.pop(number)
         self._by_model[call.model] -= 1
+        self._inferences -= call.is_inference

@@ -84,11 +84,11 @@ class Commands:
 
     # Pausing
 
-    async def pause(self, seconds: float | None) -> str:
-        """Returns once all memory is free, with a warning if a restart would end the pause."""
+    async def pause(self, seconds: float | None, *, outlasts_restart: bool = True) -> str:
+        """Returns once all memory is free, with a warning if it fails to outlast a restart."""
         self._pauses.begin(seconds)
         stopping = self._turns.processes()
-        warning = await self._pauses.store()
+        warning = await self._pauses.store() if outlasts_restart else ""
         for process in stopping:
             await process.life.gone.wait()
         await self._services.caches.flush()

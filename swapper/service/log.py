@@ -29,7 +29,13 @@ _TIME_FORMATS = {
     "stampmicro": "%b %e %H:%M:%S.%f",
     "stampnano": "%b %e %H:%M:%S.%f000",
 }
+SOURCES_OF_ALL = ("proxy", "upstream")  # access lines would drown the rest
 _SYSLOG_LEVELS = {"debug": "<7>", "info": "<6>", "warn": "<4>", "error": "<3>"}
+
+
+def source_of(event: Event) -> str:
+    """Which of the logs an event belongs in."""
+    return {"output": "upstream", "http": "http"}.get(event.kind, "proxy")
 
 
 def _format_time(at: float, layout: str) -> str:
@@ -56,7 +62,7 @@ class Log:
         self._runtime: Runtime | None = None
         self._writer = writer
         self._is_journal = _writes_to_journal()
-        self.tails = {source: Tail() for source in ("all", "proxy", "upstream")}
+        self.tails = {source: Tail() for source in ("all", "proxy", "upstream", "http")}
         events.listen(self._record)
 
     def follow(self, runtime: Runtime) -> None:
@@ -94,14 +100,16 @@ class Log:
 
     def _record(self, event: Event) -> None:
         if event.kind == "output":
-            self._write(event, "upstream", event.data["text"], None)
+            self._write(event, event.data["text"], None)
         elif line := self._safe_line(event):
-            self._write(event, "proxy", self._as_text(event, line), line)
+            self._write(event, self._as_text(event, line), line)
 
-    def _write(self, event: Event, source: str, text: str, line: Line | None) -> None:
-        self.tails["all"].add(text)
+    def _write(self, event: Event, text: str, line: Line | None) -> None:
+        source = source_of(event)
         self.tails[source].add(text)
-        if self._config.log_to_stdout not in (source, "both"):
+        if source in SOURCES_OF_ALL:
+            self.tails["all"].add(text)
+        if source not in self._config.printed_logs:
             return
         if self._config.log_format == "json":
             text = self._as_json(event, line)

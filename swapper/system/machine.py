@@ -77,9 +77,15 @@ class Machine(ABC):
         self, url: str, timeout: float, headers: dict[str, str] | None = None
     ) -> int | None:
         """The status with which a GET is answered, or None if it isn't."""
+        reply = await self.reply_to(url, timeout, headers)
+        return None if reply is None else reply.status_code
+
+    async def reply_to(
+        self, url: str, timeout: float, headers: dict[str, str] | None = None
+    ) -> httpx.Response | None:
+        """The whole reply to a GET, or None if there is none in time."""
         with anyio.move_on_after(timeout), contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
-            response = await self.fetch(httpx.Request("GET", url, headers=headers))
-            return response.status_code
+            return await self.fetch(httpx.Request("GET", url, headers=headers))
         return None
 
 

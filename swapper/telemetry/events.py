@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import anyio
+
 from swapper.system.clock import Clock
 
 Kind = Literal[
     "model",
     "request",
     "refusal",
+    "http",
     "snapshot",
     "ahead",
     "pause",
@@ -84,3 +87,14 @@ class Events:
             yield
         finally:
             self._listeners = [other for other in self._listeners if other is not listener]
+
+    async def wait_for(self, kind: Kind) -> None:
+        """Return after the next event of this kind."""
+        heard = anyio.Event()
+
+        def notice(event: Event) -> None:
+            if event.kind == kind:
+                heard.set()
+
+        with self.listening(notice):
+            await heard.wait()

@@ -1,5 +1,7 @@
 """The log: a line for each request and each change of a model, made from the event stream."""
 
+import json
+import re
 from typing import Any, NamedTuple
 
 from swapper.config.units import format_duration, format_size
@@ -22,6 +24,8 @@ def line_for(event: Event) -> Line | None:
         case "refusal":
             what = f"{data['route']} {data['status']} {data['code']}"
             return Line("info", f"{what}{_for_key(data)}: {data['error_message']}")
+        case "http":
+            return Line("info", _access(data))
         case "model":
             return _model(data)
         case "snapshot":
@@ -69,6 +73,15 @@ def _ahead(data: dict[str, Any]) -> Line:
         case _:
             what = "a request found it loaded ahead"
     return Line("info", f"{data['model']}: {what}")
+
+
+def _access(data: dict[str, Any]) -> str:
+    """In llama-swap's order. What the client has chosen can't pass for another field."""
+    client = re.sub(r"[^\w.:-]", "_", data["client"])
+    asked = json.dumps(f"{data['method']} {data['path']} {data['protocol']}")
+    answered = f"{data['status']} {data['bytes']}"
+    took = f"{data['seconds'] * 1000:.3f}ms"
+    return f"Request {client} {asked} {answered} {json.dumps(data['agent'])} {took}"
 
 
 def _for_key(data: dict[str, Any]) -> str:

@@ -194,9 +194,13 @@ def test_a_silent_websocket_gives_way(serve):
             socket.recv()
 
 
-def test_comfyui_is_loaded_only_by_its_page(serve):
+def test_comfyui_is_loaded_by_anything_but_what_an_open_tab_asks_for(serve):
     swapper = serve({"comfyui_auto": fake(), "b": fake()})
-    assert swapper.http.get("/comfyui/queue").status_code == 409
+    for poll in ("/comfyui/api/jobs?limit=9", "/comfyui/assets/index.js", "/comfyui/ws/a"):
+        assert swapper.http.get(poll).status_code == 409
+    for method, path in (("GET", "/queue"), ("POST", "/api/jobs")):
+        assert seen(swapper.http.request(method, f"/comfyui{path}"))["path"] == path
+        swapper.unload()
     with pytest.raises(InvalidStatus, match="409"):
         socket_to(swapper, "/comfyui/ws")
     assert seen(swapper.http.get("/comfyui/"))["path"] == "/"

@@ -74,12 +74,13 @@ class Speeds:
     reply_token: float = 0
     file: float = 0
     exit: float = 0
+    progress: float = 0  # for how long its health check reports some, unlike llama-server's
 
 
 class Refused(Exception):
-    def __init__(self, status, message):
+    def __init__(self, status, message, **more):
         self.status = status
-        self.content = {"error": {"code": status, "message": message}}
+        self.content = {"error": {"code": status, "message": message}, **more}
 
 
 class Connection(httpx.AsyncByteStream):
@@ -206,7 +207,9 @@ class StandIn:
         request = connection.request
         path = request.url.path
         if not self.is_loaded:
-            raise Refused(503, "Loading model")
+            age = asyncio.get_running_loop().time() - self.started_at
+            told = {"progress": min(age, self._speeds.progress)} if self._speeds.progress else {}
+            raise Refused(503, "Loading model", **told)
         if path == "/health":
             return {"status": "ok"}
         if self._key and request.headers.get("authorization") != f"Bearer {self._key}":

@@ -59,6 +59,27 @@ def test_a_load_that_never_ends_is_given_up_after_two_minutes(simulated):
     simulated(story, Speeds(load=HOUR))
 
 
+@pytest.mark.parametrize(("progress", "status", "seconds"), [(HOUR, 200, 500), (200, 502, 320)])
+def test_a_load_goes_on_while_its_health_check_reports_progress(
+    simulated, progress, status, seconds
+):
+    async def story(swapper, machine):
+        with lasting(machine, seconds - 1, seconds + 2):
+            reply = await chat(swapper, [user("Hello")])
+        assert reply.status == status
+
+    simulated(story, Speeds(load=500, progress=progress))
+
+
+def test_a_ttl_counts_from_the_end_of_a_slow_preload(simulated):
+    async def story(swapper, machine):
+        with lasting(machine, 160, 163):
+            await swapper.reloader.preload()
+            await machine.processes()[0].wait()
+
+    simulated(story, Speeds(load=100), model={"ttl": 60}, hooks={"on_startup": {"preload": ["a"]}})
+
+
 def test_no_ttl_cuts_a_reply_that_takes_most_of_an_hour(simulated):
     async def story(swapper, machine):
         with lasting(machine, 2500, 2510):

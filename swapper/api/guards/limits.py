@@ -17,7 +17,8 @@ from swapper.api.guards.json_size import JsonSize, may_open_over, measure
 from swapper.api.guards.refusals import refuse
 from swapper.api.guards.roles import caller_of, token_of
 from swapper.config.sections import Limits
-from swapper.config.units import KIB, format_size
+from swapper.config.types import Config
+from swapper.config.units import KIB, MIB, format_size
 from swapper.errors import Refusal
 from swapper.runtime import Runtime
 
@@ -25,6 +26,7 @@ from swapper.runtime import Runtime
 LARGE_BYTES = 512 * KIB
 LARGE_VALUES = 50_000
 BYTES_PER_VALUE = 64  # about what Python needs for one, beside its text
+_DEFAULTS = Limits()
 # Keys of the scope.
 _BODY = "swapper.body"
 _UPLOAD = "swapper.upload"
@@ -48,6 +50,24 @@ def _check_json(size: JsonSize, limits: Limits) -> None:
         if count > most:
             message = f"The JSON has over {most} {what}, which is limits.{name}."
             raise Refusal("request_too_large", message)
+
+
+def _size_limit(config: Config, *, is_upload: bool) -> tuple[int, str]:
+    """The most bytes that a body may have, and the setting that says so.
+
+    llama-swap's setting stands in for those of swapper's own that are at their default.
+    """
+    if is_upload:
+        most = config.limits.upload_size
+        default = _DEFAULTS.upload_size
+        setting = "limits.uploadSize"
+    else:
+        most = config.limits.body_size
+        default = _DEFAULTS.body_size
+        setting = "limits.bodySize"
+    if config.max_request_body_mb and most == default:
+        return config.max_request_body_mb * MIB, "maxRequestBodyMB"
+    return most, setting
 
 
 async def read_json(request: Request) -> Body:
@@ -96,6 +116,7 @@ class _LimitedBody:
         self, scope: Scope, receive: Receive, runtime: Runtime, held: _Held, user: str
     ) -> None:
         self.limits = runtime.config.limits
+        self._config = runtime.config
         self._scope = scope
         self._receive = receive
         self._clock = runtime.clock
@@ -142,11 +163,9 @@ class _LimitedBody:
         self._held.by_user[self._user] += change
 
     def _check_size(self, size: int) -> None:
-        is_upload = _UPLOAD in self._scope
-        most = self.limits.upload_size if is_upload else self.limits.body_size
+        most, setting = _size_limit(self._config, is_upload=_UPLOAD in self._scope)
         if size > most:
-            name = "uploadSize" if is_upload else "bodySize"
-            message = f"The body is over {format_size(most)}, which is limits.{name}."
+            message = f"The body is over {format_size(most)}, which is {setting}."
             raise Refusal("request_too_large", message)
 
 

@@ -12,20 +12,19 @@ from starlette.types import ASGIApp
 from swapper.api.context import Context, context_of, permitted_name, runtime_of
 from swapper.api.dialects import DIALECTS, cache_options, dialect_of, json_response
 from swapper.api.dialects.body import Body
-from swapper.api.guards.access import without_keys
 from swapper.api.guards.limits import off_loop
 from swapper.api.guards.prefixes import is_for_ollama
 from swapper.api.guards.roles import caller_of, check_is_admin, open_to, token_of
 from swapper.api.relay.cluster_relay import ClusterRelay, Forwarded
 from swapper.api.relay.filters import apply_filters
-from swapper.api.relay.outbound import Outbound
+from swapper.api.relay.outbound import Outbound, for_peer
 from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
 from swapper.cluster.overview import remote_models
 from swapper.config.sections import PromptDefaults
 from swapper.config.types import Model, PeerModel
 from swapper.errors import not_loaded
-from swapper.runtime import Call
+from swapper.runtime import Call, Runtime
 from swapper.system.hashing import digest
 
 CONTROL_PATH = "/v1/chat/completions/control"  # acts on a running reply, so it never waits
@@ -39,17 +38,18 @@ _LLAMA_PATHS = (
     *(f"{v}/{api}/input_tokens" for v in ("", "/v1") for api in ("chat/completions", "responses")),
     *("/tts", "/audio/speech", "/audio/transcriptions"),
 )
+_VOICES = "/v1/audio/voices"
 _VERSIONED = ["/v1/messages/count_tokens", "/v1/embeddings", "/v1/rerank", "/v1/reranking"]
 POST_PATHS = (
     *_GENERATING,
     *_VERSIONED,
     *_LLAMA_PATHS,
     *(f"/v{path[3:]}" for path in _GENERATING + _VERSIONED if path.startswith("/v1/")),
-    *(CONTROL_PATH, "/rerank", "/reranking", "/audioapi/v1/tasks/run"),
-    *("/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/voices"),
+    *(CONTROL_PATH, "/rerank", "/reranking", "/v2/rerank", "/audioapi/v1/tasks/run"),
+    *("/v1/audio/speech", "/v1/audio/transcriptions", _VOICES),
     *("/v1/images/generations", "/v1/images/edits", "/sdapi/v1/txt2img", "/sdapi/v1/img2img"),
 )
-GET_PATHS = ("/v1/audio/voices", "/sdapi/v1/loras")
+GET_PATHS = (_VOICES, "/sdapi/v1/loras")
 
 
 def server_path(path: str) -> str:
@@ -58,7 +58,7 @@ def server_path(path: str) -> str:
 
 
 # A voice that one key uploads would be there for all.
-USERS_POST_PATHS = frozenset(map(server_path, POST_PATHS)) - {"/v1/audio/voices"}
+USERS_POST_PATHS = frozenset(map(server_path, POST_PATHS)) - {_VOICES}
 
 
 @open_to("user", "node")
@@ -69,6 +69,9 @@ async def infer(request: Request) -> ASGIApp:
     payload, asked = await read_payload(request, must_be_json=bool(dialect_of(path)))
     outbound = Outbound.of(request, path, payload)
     name, target = await find_target(request, outbound, asked)
+    asks_for_voices = request.method == "GET" and path == _VOICES
+    if asks_for_voices and isinstance(target, Model) and target.capabilities.voices:
+        return json_response({"model": target.id, "voices": target.capabilities.voices})
     return await relay_anywhere(request, outbound, asked, name, target)
 
 
@@ -115,17 +118,29 @@ async def relay_anywhere(
     keep_query_to(name, request, local)
     local.is_poll = outbound.path in POLL_PATHS
     local.name = name
-    may_load = local.is_poll or request.query_params.get("autoload") not in ("false", "0")
-    if not may_load and isinstance(target, Model):
-        context.runtime.requests.peek(target.id)  # which refuses unless it is loaded
-    if node is None or isinstance(target, PeerModel) or local.is_poll:
+    if isinstance(target, Model) and not _may_load(request):
+        await _check_is_loaded(context.runtime, target.id)
+    if local.is_poll:
         return await relay(request, local, target)
-    call = await _call(request, local, target)
+    if node is None or isinstance(target, PeerModel):
+        return await relay(request, local, target, is_inference=True)
+    call = await _call(request, local, target, is_inference=True)
     as_sent = replace(outbound, path=request.scope["path"], headers=local.headers, chat=None)
     forwarded = None  # a request from another node is not passed on again
     if not token_of(request):
         forwarded = Forwarded(as_sent, name, caller_of(request).role)
     return ClusterRelay(node, context.streams, call, local, forwarded)
+
+
+def _may_load(request: Request) -> bool:
+    return request.query_params.get("autoload", "") in ("", "true", "1")
+
+
+async def _check_is_loaded(runtime: Runtime, model: str) -> None:
+    """Raise Refusal unless the model can answer. One that is starting is waited for."""
+    while runtime.view.model(model).state == "starting":
+        await runtime.events.wait_for("model")
+    runtime.requests.peek(model)
 
 
 def keep_query_to(name: str, request: Request, outbound: Outbound) -> None:
@@ -197,15 +212,19 @@ def _conversation_key(request: Request, outbound: Outbound) -> tuple[str | None,
     return digest(owner, opening), not prompt.has_history
 
 
-async def relay(request: Request, outbound: Outbound, target: Model | PeerModel) -> ASGIApp:
+async def relay(
+    request: Request, outbound: Outbound, target: Model | PeerModel, *, is_inference: bool = False
+) -> ASGIApp:
     """The response that relays the request to a peer, or to a model of this machine."""
     runtime = runtime_of(request)
     streams = context_of(request).streams
     if isinstance(target, PeerModel):
-        outbound.headers = without_keys(outbound.headers, runtime.config.api_keys)
+        outbound.headers = for_peer(outbound.headers, runtime.config)
         caller = caller_of(request)
         priority = outbound.priority(caller.priority)
-        call = caller.call(target.id, outbound.path, runtime.clock, priority=priority)
+        call = caller.call(
+            target.id, outbound.path, runtime.clock, priority=priority, is_inference=is_inference
+        )
         return Relay(runtime, streams, call, outbound, target.peer)
     if outbound.is_poll and not runtime.view.model(target.id).is_serving:
         last_found = runtime.view.model(target.id).capabilities
@@ -214,7 +233,8 @@ async def relay(request: Request, outbound: Outbound, target: Model | PeerModel)
         raise not_loaded(target.id)
     if await _drops_tools(request, outbound, target):
         outbound.reply_headers.append((b"x-swapper-ignored", b"tools"))
-    return Relay(runtime, streams, await _call(request, outbound, target), outbound, None)
+    call = await _call(request, outbound, target, is_inference=is_inference)
+    return Relay(runtime, streams, call, outbound, None)
 
 
 async def _drops_tools(request: Request, outbound: Outbound, target: Model) -> bool:
@@ -228,7 +248,7 @@ async def _drops_tools(request: Request, outbound: Outbound, target: Model) -> b
     return bool(await off_loop(request, body.get, "tools"))
 
 
-async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
+async def _call(request: Request, outbound: Outbound, model: Model, *, is_inference: bool) -> Call:
     """The runtime's record of the request. A client without a session may be handed a cookie."""
     hands_out = runtime_of(request).config.session_cookie and not token_of(request)
     if outbound.dialect and hands_out and not cache_options.session_of(request.headers):
@@ -243,6 +263,7 @@ async def _call(request: Request, outbound: Outbound, model: Model) -> Call:
         outbound.path,
         runtime_of(request).clock,
         priority=outbound.priority(caller.priority),
+        is_inference=is_inference,
         takes_slot=outbound.embeds_or_ranks,
         conversation=conversation,
         ttl=outbound.ttl,

@@ -15,6 +15,19 @@ from swapper.config.macros import PORT
 from swapper.config.sections import Profile
 from swapper.errors import Refusal, quote
 
+# llama-swap's routes that swapper has no equal of, and what a caller is told.
+_NO_FIGURES = "Its figures are at /api/status, /api/requests and /metrics"
+_ABSENT = {
+    "/api/events": "swapper lacks the feed of llama-swap's web page. Follow /models/sse",
+    "/api/events/logs": "swapper has no feed of log events. Follow /logs/stream/SOURCE",
+    "/api/mcp": "swapper has no help agent. `swapper doctor` checks a set-up",
+    "/api/tailcat": "swapper has no tunnel. Reach it through a VPN, or over HTTPS with apiKeys",
+    "/api/captures/{rest:path}": "swapper keeps no captures of requests or replies",
+    "/api/metrics/{rest:path}": f"swapper lacks llama-swap's activity tables. {_NO_FIGURES}",
+    "/api/performance": f"swapper keeps no history of the machine's load. {_NO_FIGURES}",
+    "/api/hardware": "swapper has no list of the hardware. /api/status shows each device's memory",
+}
+
 
 async def running(request: Request) -> Response:
     runtime = runtime_of(request)
@@ -31,6 +44,17 @@ async def running(request: Request) -> Response:
 async def unload_all(request: Request) -> Response:
     await runtime_of(request).commands.unload()
     return json_response({"msg": "ok"}) if request.method == "POST" else PlainTextResponse("OK")
+
+
+async def pause(request: Request) -> Response:
+    """swapper's own pause, which drains. As in llama-swap, a restart ends it."""
+    await runtime_of(request).commands.pause(None, outlasts_restart=False)
+    return json_response({"paused": True})
+
+
+async def resume(request: Request) -> Response:
+    await runtime_of(request).commands.resume()
+    return json_response({"paused": False})
 
 
 async def list_profiles(request: Request) -> Response:
@@ -74,12 +98,22 @@ async def version(request: Request) -> Response:
     return json_response({"version": __version__, "commit": "unknown", "build_date": "unknown"})
 
 
+def _absent(path: str, why: str) -> Route:
+    async def refuse(request: Request) -> Response:
+        raise Refusal("not_found", f"{why}.")
+
+    return Route(path, refuse, methods=["GET", "POST", "DELETE"])
+
+
 routes = [
     Route("/running", running),
     Route("/unload", unload_all),
     Route("/api/models/unload", unload_all, methods=["POST"]),
+    Route("/api/models/pause", pause, methods=["POST"]),
+    Route("/api/models/resume", resume, methods=["POST"]),
     Route("/api/profiles", list_profiles),
     Route("/api/profiles/active", activate_profile, methods=["PUT"]),
     Route("/api/inflight/{number}/cancel", cancel, methods=["POST"]),
     Route("/api/version", version),
+    *(_absent(path, why) for path, why in _ABSENT.items()),
 ]

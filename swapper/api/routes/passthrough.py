@@ -1,6 +1,7 @@
-"""Routes of a model's own server: /upstream/MODEL/PATH, /comfyui/PATH, and some with ?model=."""
+"""Routes of a model's own server: under /upstream/MODEL or a fixed prefix, or with ?model=."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -27,6 +28,7 @@ from swapper.api.routes.inference import (
     keep_query_to,
     relay,
 )
+from swapper.config.sections import Upstream
 from swapper.config.types import COMFYUI, Config, Model, PeerModel
 from swapper.engines import engine_for
 from swapper.engines.parking import parking_for
@@ -35,6 +37,9 @@ from swapper.errors import Refusal
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 _REALTIME = "/v1/realtime"
 _USERS_GET_PATHS = ("", "/health", "/v1/health", "/props", "/models", "/v1/models", *GET_PATHS)
+_MODELS_BY_PREFIX = {"comfyui": COMFYUI, "audiocpp": "audiocpp_auto"}
+# What an open tab of ComfyUI asks for by itself.
+_COMFYUI_POLLS = (*Upstream().ignore_paths, r"^/ws(/|$)", r"^/api/jobs$")
 _ICON_OR_FONT = re.compile(r"\.(svg|ico|webp|webmanifest|woff2?|ttf|map)$")
 
 
@@ -49,10 +54,8 @@ def address_of(request: HTTPConnection) -> Address:
     config = context.runtime.config
     names = context.names
     _, prefix, *segments = request.scope["raw_path"].decode("latin-1").split("/")
-    if prefix == "comfyui":
-        if COMFYUI not in config.models:
-            raise names.unknown(COMFYUI)
-        return Address(config.models[COMFYUI], _rest(segments), may_load=not any(segments))
+    if prefix in _MODELS_BY_PREFIX:
+        return _fixed_address(request, _MODELS_BY_PREFIX[prefix], _rest(segments))
     splits = [
         (names.pins.get(name, name) or "", _rest(segments[count:]))
         for count in range(min(len(segments), 16), 0, -1)  # an id may hold slashes
@@ -61,11 +64,24 @@ def address_of(request: HTTPConnection) -> Address:
     # A pattern would swallow the path, so it is tried on the first segment only.
     for name, path in splits:
         if target := config.destination(name, patterns=(name, path) == splits[-1]):
-            ignored = any(re.search(p, unquote(path)) for p in config.upstream.ignore_paths)
-            return Address(target, path, may_load=not ignored)
+            return Address(target, path, may_load=not _matches(path, config.upstream.ignore_paths))
     if splits and splits[-1][0] in config.selectors:
         raise Refusal("model_not_found", "Selectors don't apply under /upstream. Name a model.")
     raise names.unknown(splits[-1][0] if splits else "")
+
+
+def _fixed_address(request: HTTPConnection, name: str, path: str) -> Address:
+    """The address of a path under a prefix that stands for the model with this id."""
+    model = runtime_of(request).config.models.get(name)
+    if model is None:
+        raise context_of(request).names.unknown(name)
+    is_read = request.scope.get("method", "GET") in ("GET", "HEAD")  # a websocket has no method
+    is_poll = name == COMFYUI and is_read and _matches(path, _COMFYUI_POLLS)
+    return Address(model, path, may_load=not is_poll)
+
+
+def _matches(path: str, patterns: Iterable[str]) -> bool:
+    return any(re.search(pattern, unquote(path)) for pattern in patterns)
 
 
 def _rest(segments: list[str]) -> str:
@@ -187,12 +203,21 @@ async def _pass(request: Request, address: Address) -> ASGIApp:
     return await relay(request, outbound, target)
 
 
+def _check_names_model(socket: WebSocket) -> None:
+    if not (socket.query_params.get("model") or runtime_of(socket).config.default_model):
+        cause = "swapper doesn't look for a realtime session's model in its events"
+        fix = f"Connect to {_REALTIME}?model=NAME, or set defaultModel in the config"
+        raise Refusal("model_not_found", f"{cause}. {fix}.")
+
+
 @open_to("user")
 async def pass_socket(socket: WebSocket) -> None:
     from swapper.api.relay import sockets  # few set-ups ever need its imports
 
     try:
         is_named = socket.scope["path"] == _REALTIME
+        if is_named:
+            _check_names_model(socket)
         target, path, may_load = address = (
             await address_by_query(socket) if is_named else address_of(socket)
         )
@@ -206,9 +231,10 @@ async def pass_socket(socket: WebSocket) -> None:
         )
 
 
-_PATHS = ("/upstream/{rest:path}", "/comfyui/{rest:path}")
+_ROOTS = [f"/{prefix}" for prefix in _MODELS_BY_PREFIX]
+_PATHS = [root + "/{rest:path}" for root in ("/upstream", *_ROOTS)]
 routes: list[BaseRoute] = [
-    *(Route(path, pass_through, methods=_METHODS) for path in ("/comfyui", *_PATHS)),
+    *(Route(path, pass_through, methods=_METHODS) for path in (*_ROOTS, *_PATHS)),
     *(WebSocketRoute(path, pass_socket) for path in (*_PATHS, _REALTIME)),
     Route("/slots", pass_by_query),
     Route("/lora-adapters", pass_by_query, methods=["GET", "POST"]),

@@ -81,11 +81,15 @@ class Child:
         return lines
 
     async def wait_until_ready(self, loading: anyio.CancelScope, patience: float) -> str:
-        """Returns its server's address. A download extends `loading` by the patience."""
+        """Returns its server's address. Any progress extends `loading` by the patience."""
         assert self._readiness
+
+        def extend() -> None:
+            loading.deadline = anyio.current_time() + patience
+
         downloads = partial(self._start.downloads, self.pid)
-        async with self.download.extending(loading, patience, downloads):
-            return await self._readiness.wait(self._start.launch)
+        async with self.download.following(downloads, extend):
+            return await self._readiness.wait(self._start.launch, extend)
 
     def note_load(self) -> None:
         self._readiness = None

@@ -20,25 +20,23 @@ class Download:
         self.advanced_at = 0.0
 
     @contextlib.asynccontextmanager
-    async def extending(
-        self, loading: anyio.CancelScope, patience: float, look: Look
-    ) -> AsyncIterator[None]:
-        """Whenever a file has grown, the load gets its full time again."""
+    async def following(self, look: Look, on_progress: Callable[[], None]) -> AsyncIterator[None]:
+        """Within this, `on_progress` is called whenever a file has grown."""
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._follow, loading, patience, look)
+                tasks.start_soon(self._follow, look, on_progress)
                 yield
                 tasks.cancel_scope.cancel()
         finally:
             self.size = None
 
-    async def _follow(self, loading: anyio.CancelScope, patience: float, look: Look) -> None:
+    async def _follow(self, look: Look, on_progress: Callable[[], None]) -> None:
         sizes: dict[Path, int] = {}
         while True:
             await anyio.sleep(INTERVAL)
             unfinished = await run_sync(look, abandon_on_cancel=True)
             if any(size > sizes.get(path, size) for path, size in unfinished.items()):
                 self.advanced_at = self._clock.now()
-                loading.deadline = anyio.current_time() + patience
+                on_progress()
             sizes |= unfinished
             self.size = sum(sizes.values()) if unfinished else None

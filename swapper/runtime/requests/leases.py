@@ -15,7 +15,7 @@ from swapper.config.types import Model
 from swapper.engines.base import Server
 from swapper.engines.capabilities import Fields
 from swapper.engines.settings import Setting
-from swapper.errors import Refusal, not_loaded, unknown
+from swapper.errors import not_loaded, unknown
 from swapper.runtime.ahead import Ahead
 from swapper.runtime.calls import LOAD, Call, OpenCalls
 from swapper.runtime.differences import Differences
@@ -100,10 +100,8 @@ class Requests:
     def track(self, call: Call, *, publish: bool = True) -> Iterator[None]:
         """Give the call its place in line, and publish how it ended. Raises Refusal."""
         config = self._services.config
-        model = config.models.get(call.model)
-        if publish and model and 0 < model.concurrency_limit <= self._calls.count_for(model.id):
-            message = f'"{model.id}" is at its concurrencyLimit of {model.concurrency_limit}.'
-            raise Refusal("concurrency_limit", message, retry_after=1)
+        if publish:
+            self._calls.check_concurrency(call, config)
         self._calls.check_room(config)
         call.progress.number = self._calls.add(call)
         try:

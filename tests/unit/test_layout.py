@@ -118,7 +118,7 @@ EXCEPTIONS["config/secrets.py"] = {"--api[-_]key|--hf[-_]token|-hft|--token|--pa
 # Routes that clients call on swapper too.
 EXCEPTIONS["api/routes/inference.py"] = {"/tokenize", "/apply-template"}
 EXCEPTIONS["api/routes/passthrough.py"] = {"/slots", "/slots/{id:int}", "/lora-adapters"}
-EXCEPTIONS["api/guards/access.py"] = {"/lora-adapters"}
+EXCEPTIONS["api/guards/browsers.py"] = {"/lora-adapters"}
 
 
 @pytest.mark.parametrize("pattern", LLAMA_SERVERS_OWN.values(), ids=LLAMA_SERVERS_OWN)

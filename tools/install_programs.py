@@ -14,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from swapper.engines.llama.install import releases
+from swapper.engines.llama.install import installing
 from swapper.system.storage import engine_folder
 from tools import build_llama
 
@@ -70,7 +70,7 @@ def llama_server(folder: Path, build: str | None) -> Path:
         return Path(found)
     if build is None and not (folder / "llama.cpp-latest/.installed").exists():
         fetch = [sys.executable, "-m", "swapper", "engine", "install"]
-        if releases.installed() or subprocess.run(fetch).returncode == 0:
+        if installing.installed() or subprocess.run(fetch).returncode == 0:
             return engine_folder() / "llama-server"
     if build == build_llama.VERSION:
         return build_llama.build(folder / f"llama.cpp-{build}") / "llama-server"

@@ -1,17 +1,15 @@
 """swapper engine install"""
 
-import contextlib
 import shutil
-import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
 
 from swapper.cli.output import ask_yes
 from swapper.cli.progress import Bars
-from swapper.config.units import format_size
 from swapper.engines.llama.command.program import INSTALL_HINT
-from swapper.engines.llama.install import releases
+from swapper.engines.llama.install import builds, releases, sight, unmeasured
+from swapper.engines.llama.install.installing import Installer, Outcome
 from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.system import hardware
@@ -20,26 +18,38 @@ from swapper.system.storage import engine_folder
 
 def install(args: Namespace) -> None:
     machine = hardware.read()
-    build = releases.choose(releases.latest_assets(), machine, getattr(args, "backend", None))
-    if releases.installed() == build.name and _runs():
-        _say(f"{build.name} is the latest, and is installed already.")
+    choice = builds.choose(releases.latest_assets(_say), machine, getattr(args, "backend", None))
+    for sentence in choice.left_out:
+        _say(sentence)
+    with Bars() as bars:
+
+        def show(asset: builds.Asset, done: int) -> None:
+            bars.show(asset.name, done, asset.size)
+
+        outcome = Installer(machine, bars.say, show).install(choice.builds)
+    name = outcome.build.name
+    if outcome.is_new:
+        _say(f"{name} has the right digest and runs, so it is installed in {engine_folder()}.")
     else:
-        size = format_size(sum(a.size for a in build.assets))
-        gpus = ", ".join(machine.gpus)
-        _say(f"Fetching {build.name} ({size}), for {build.backend}. GPUs: {gpus or 'none'}.")
-        with Bars() as bars:
-            releases.install(build, lambda asset, done: bars.show(asset.name, done, asset.size))
-        _say(f"Its digest is right, and it is installed in {engine_folder()}.")
+        _say(f"{name} is the latest, and is installed already.")
+    _say(_where_models_run(outcome, has_tried_others=outcome.build is not choice.builds[0]))
+    unmeasured.find_unmeasured(())  # which is stored, so that the first start need not wait
     used = Path(shutil.which("llama-server") or "")
     if used.parent != engine_folder():
         _say(f"{used} is on PATH, and so is used in its place. Remove it to use this one.")
 
 
-def _runs() -> bool:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = [str(engine_folder() / "llama-server"), "--version"]
-        return subprocess.run(command, capture_output=True, timeout=60, check=False).returncode == 0
-    return False
+def _where_models_run(outcome: Outcome, *, has_tried_others: bool) -> str:
+    trial = outcome.trial
+    if trial.blindness:
+        where = sight.describe(trial.gpus) or "the CPU"
+        return f"It does not see the GPU, so models will run on {where}: {trial.blindness}."
+    if trial.gpus:
+        return f"It sees {sight.describe(trial.gpus)}."
+    if has_tried_others:
+        fix = "Mend a cause above, and run `swapper engine install` again"
+        return f"No build could use the GPU, so models will run on the CPU. {fix}."
+    return "Models will run on the CPU."
 
 
 def offer(args: Namespace) -> None:

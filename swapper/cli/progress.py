@@ -96,3 +96,9 @@ class Bars(contextlib.ExitStack):
                     f"{label}: {done / (total or 1):.0%} of {format_size(total)}", file=sys.stderr
                 )
         self._bars[name].update(done - self._bars[name].n)
+
+    def say(self, sentence: str) -> None:
+        """Print it below the bar. A file that is not finished then gets a new one."""
+        self.close()
+        self._bars.clear()
+        print(sentence, file=sys.stderr)

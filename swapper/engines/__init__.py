@@ -4,6 +4,8 @@ from swapper.config.types import Model
 from swapper.engines.base import Engine
 from swapper.engines.llama.command.program import chat_page_command as chat_page_command
 from swapper.engines.llama.engine import LlamaEngine
+from swapper.engines.llama.install.idle_gpu import why_gpu_is_idle as why_gpu_is_idle
+from swapper.engines.llama.install.unmeasured import find_unmeasured as find_unmeasured
 from swapper.engines.plain import PlainEngine
 
 # The first of these that may run a command does. `LlamaEngine` comes last, as it also claims every

@@ -1,5 +1,6 @@
 """Which GPUs a server's variables let it see. Pure."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -24,10 +25,24 @@ def visible(env: Mapping[str, str], devices: Sequence[Device]) -> list[Device]:
             gpus = _listed(env[variable], numbered)
             numbered = {str(index): gpu for index, gpu in enumerate(gpus)}
         found += [gpu for gpu in gpus if MIG in gpu.name][:1] or gpus  # CUDA takes only one
+    found += [gpu for gpu in everything if not gpu.name.startswith(tuple(_VISIBILITY))]
+    if any(not gpu.is_measured for gpu in found):  # Vulkan numbers all makers' together
+        found.sort(key=lambda gpu: math.inf if gpu.place is None else gpu.place)
     if (listed := env.get("GGML_VK_VISIBLE_DEVICES")) is not None:
         numbered = {str(index): gpu for index, gpu in enumerate(found)}
         return _listed(",".join(re.findall(r"\d+", listed)), numbered)
     return found
+
+
+def named(name: str, gpus: Sequence[Device]) -> Device | None:
+    """Of the visible GPUs, the one that llama.cpp calls CUDA1, ROCm0, Vulkan0 or SYCL0."""
+    match = re.fullmatch(r"(cuda|rocm|vulkan|sycl)(\d{1,3})", name.strip().lower())
+    if match is None:
+        return None
+    if match[1] in _VISIBILITY:  # these number only their own maker's
+        gpus = [gpu for gpu in gpus if gpu.name.startswith(match[1])]
+    number = int(match[2])
+    return gpus[number] if number < len(gpus) else None
 
 
 def _place(gpu: Device) -> list[int]:

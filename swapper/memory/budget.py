@@ -11,17 +11,30 @@ Setting = Size | Mapping[str, Size] | None
 
 
 def capacity(device: Device) -> int:
-    """Its memory less a reserve. On a GPU that is the margin that llama-server keeps too."""
+    """Its memory less a reserve."""
     if device.name == HOST:
         return device.total - min(max(GIB, device.total // 10), device.total // 4)
-    return device.total - min(GIB, device.total // 10)
+    return _less_margin(device.total)
+
+
+def _less_margin(gpu_memory: int) -> int:
+    """llama-server keeps that margin too."""
+    return gpu_memory - min(GIB, gpu_memory // 10)
+
+
+def _automatic(device: Device, foreign: int) -> int:
+    """Other programs' memory need not lie within Metal's working set."""
+    left = max(0, capacity(device) - foreign)
+    if device.working_set is None:
+        return left
+    return min(left, _less_margin(device.working_set))
 
 
 def resolve(setting: Setting, devices: Sequence[Device], foreign: Memory) -> dict[str, int] | None:
     """`foreign` is what other programs hold. A device that the result leaves out has no limit."""
     if setting is None:
         return None
-    auto = {d.name: max(0, capacity(d) - foreign.get(d.name, 0)) for d in devices}
+    auto = {d.name: _automatic(d, foreign.get(d.name, 0)) for d in devices}
     if isinstance(setting, Mapping):
         sizes = {name.lower(): size for name, size in setting.items()}
         known = {name: size for name, size in sizes.items() if size != "auto" or name in auto}

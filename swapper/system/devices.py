@@ -10,7 +10,7 @@ Memory = Mapping[str, int]  # bytes by device
 
 @dataclass(frozen=True)
 class Device:
-    name: str  # host, cuda0, rocm0
+    name: str  # host, cuda0, rocm0, vulkan0
     total: int  # of a unified GPU: what is set aside for it, beyond the RAM that the system sees
     used: int
     uuid: str = ""
@@ -19,6 +19,9 @@ class Device:
     processes: dict[int, int | None] = field(default_factory=dict)
     is_unified: bool = False  # a GPU whose memory is the host's, and is counted there
     integrated: tuple["Device", ...] = ()  # of the host: its unified GPUs
+    is_measured: bool = True  # else only llama.cpp sees this GPU, and nothing tells its use
+    place: int | None = None  # of a GPU: in llama.cpp's list, if that has been asked for
+    working_set: int | None = None  # of a Mac's RAM: the most that Metal uses well
 
     def held_by(self, pids: Collection[int]) -> int | None:
         sizes = [size for pid, size in self.processes.items() if pid in pids and size is not None]
@@ -29,6 +32,16 @@ class Device:
         return self.used - sum(size or 0 for pid, size in self.processes.items() if pid not in pids)
 
 
+@dataclass(frozen=True)
+class Unmeasured:
+    """What llama.cpp says of a machine that has a GPU whose driver tells swapper nothing."""
+
+    gpus: tuple[Device, ...] = ()
+    places: Mapping[str, int] = field(default_factory=dict)  # of all GPUs that it lists
+    working_set: int | None = None
+    has_fast_gpu: bool = False  # among those of that kind, whether or not llama.cpp sees it
+
+
 def gpus_of(devices: Collection[Device]) -> list[Device]:
     """Those with memory of their own."""
     return [device for device in devices if device.name != HOST]
@@ -36,6 +49,10 @@ def gpus_of(devices: Collection[Device]) -> list[Device]:
 
 def all_gpus_of(devices: Collection[Device]) -> list[Device]:
     return [*gpus_of(devices), *(gpu for device in devices for gpu in device.integrated)]
+
+
+def measured_gpus_of(devices: Collection[Device]) -> list[Device]:
+    return [gpu for gpu in all_gpus_of(devices) if gpu.is_measured]
 
 
 def larger(one: Memory, other: Memory) -> dict[str, int]:

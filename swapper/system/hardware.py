@@ -1,14 +1,14 @@
 """What decides which build of a program suits this machine. It blocks."""
 
-import contextlib
 import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from swapper.system import amd, nvidia
+from swapper.system import amd, drm, macos, nvidia
 
+METAL = "metal"
 _ARCHITECTURES = {"x86_64": "x64", "aarch64": "arm64"}
-_INTEL_DRIVERS = ("i915", "xe")
+Version = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -16,15 +16,28 @@ class Hardware:
     system: str
     arch: str
     gpus: tuple[str, ...] = ()  # that a driver sees, as swapper names them
-    cuda: tuple[int, int] | None = None  # the newest that the driver supports
-    compute_capability: tuple[int, int] = (0, 0)  # of the oldest card
+    cuda: Version | None = None  # the newest that the driver supports
+    compute_capabilities: tuple[Version, ...] = ()  # of NVIDIA's cards
+    has_rocm: bool = False  # its libraries are installed
+
+    @property
+    def has_fast_gpu(self) -> bool:
+        """An integrated Intel GPU is often no faster than the CPU."""
+        return any(gpu != drm.INTEL_INTEGRATED for gpu in self.gpus)
 
 
 def read() -> Hardware:
     gpus = [device.name for device in (*nvidia.read(), *amd.read(()))]
-    for driver in Path("/sys/class/drm").glob("renderD*/device/driver"):
-        with contextlib.suppress(OSError):
-            gpus += ["intel"] * (driver.readlink().name in _INTEL_DRIVERS)
+    gpus += [node.name for node in unmeasured_nodes()]
     arch = _ARCHITECTURES.get(platform.machine(), platform.machine())
-    cuda, compute_capability = nvidia.versions()
-    return Hardware(platform.system(), arch, tuple(gpus), cuda, compute_capability)
+    if macos.is_apple_silicon():
+        gpus.append(METAL)
+        arch = "arm64"
+    cuda, compute_capabilities = nvidia.versions()
+    has_rocm = Path("/opt/rocm").is_dir()
+    return Hardware(platform.system(), arch, tuple(gpus), cuda, compute_capabilities, has_rocm)
+
+
+def unmeasured_nodes() -> list[drm.Node]:
+    """Linux's GPUs whose memory no driver tells swapper."""
+    return [node for node in drm.read() if node.name != "nvidia" or not nvidia.has_driver()]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from swapper.system import macos
 from swapper.system.devices import HOST, Device
 
 # By cgroup version: the files with the limit and the use, and the reclaimable part of that use.
@@ -21,6 +22,8 @@ def read(root: Path = Path("/")) -> Device:
     system = psutil.virtual_memory()
     total = system.total
     free = system.available
+    if macos.is_here():  # there that leaves out much that a model can have
+        free = total - macos.held_memory(getattr(system, "wired", 0))
     for limit, used in _cgroup_limits(root):
         total = min(total, limit)
         free = min(free, limit - used)

@@ -13,7 +13,7 @@ _UNIFIED = re.compile(r"\b(GB10|Thor|Orin|Tegra)\b")
 
 
 @cache
-def _has_driver() -> bool:
+def has_driver() -> bool:
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return True
@@ -22,20 +22,20 @@ def _has_driver() -> bool:
 
 def read() -> list[Device]:
     with contextlib.suppress(pynvml.NVMLError):
-        count = pynvml.nvmlDeviceGetCount() if _has_driver() else 0
+        count = pynvml.nvmlDeviceGetCount() if has_driver() else 0
         return [device for index in range(count) for device in _read_card(index)]
     return []
 
 
-def versions() -> tuple[tuple[int, int] | None, tuple[int, int]]:
-    """The newest CUDA that the driver supports, and the oldest card's compute capability."""
+def versions() -> tuple[tuple[int, int] | None, tuple[tuple[int, int], ...]]:
+    """The newest CUDA that the driver supports, and each card's compute capability."""
     with contextlib.suppress(pynvml.NVMLError):
-        if count := pynvml.nvmlDeviceGetCount() if _has_driver() else 0:
+        if count := pynvml.nvmlDeviceGetCount() if has_driver() else 0:
             cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(count))
-            oldest = min(map(pynvml.nvmlDeviceGetCudaComputeCapability, cards))
+            capabilities = tuple(map(pynvml.nvmlDeviceGetCudaComputeCapability, cards))
             major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
-            return (major, rest // 10), (oldest[0], oldest[1])
-    return None, (0, 0)
+            return (major, rest // 10), capabilities
+    return None, ()
 
 
 def _read_card(index: int) -> list[Device]:

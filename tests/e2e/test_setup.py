@@ -7,43 +7,14 @@ import socket
 
 import pytest
 
-from swapper.engines.llama.install.releases import Asset, choose
-from swapper.errors import CommandError
-from swapper.system.hardware import Hardware
 from tests.support.hub import REPOSITORY
 from tests.support.newcomer import archive, engine_script
 from tests.support.servers import fake, llama
 
 SYSTEM = "macos" if platform.system() == "Darwin" else "ubuntu"
 ARCH = "x64" if platform.machine() == "x86_64" else "arm64"
-CPU, CUDA = (f"llama-b100-bin-{SYSTEM}{kind}-{ARCH}.tar.gz" for kind in ("", "-cuda-12.8"))
+CPU = f"llama-b100-bin-{SYSTEM}-{ARCH}.tar.gz"
 NO_ENGINE = {"PATH": "/nowhere"}
-BUILDS = (
-    "ubuntu-x64 ubuntu-arm64 ubuntu-cuda-12.8-x64 ubuntu-cuda-13.5-x64 ubuntu-cuda-13.5-arm64 "
-    "ubuntu-vulkan-x64 ubuntu-vulkan-arm64 ubuntu-rocm-10.0-x64 ubuntu-sycl-fp16-x64 ubuntu-s390x "
-    "ubuntu-openvino-2026.4.1-x64 macos-arm64 macos-x64 android-arm64"
-)
-
-
-@pytest.mark.parametrize(
-    ("machine", "asked", "expected"),
-    [
-        (("Linux", "x64"), None, "ubuntu-x64"),
-        (("Linux", "x64", ("cuda0",), (13, 0), (8, 9)), None, "ubuntu-cuda-13.5-x64"),
-        (("Linux", "x64", ("cuda0",), (13, 0), (6, 1)), None, "ubuntu-cuda-12.8-x64"),
-        (("Linux", "x64", ("cuda0",), (12, 4), (8, 6)), None, "ubuntu-cuda-12.8-x64"),
-        (("Linux", "x64", ("cuda0",), (11, 8), (8, 6)), None, "ubuntu-vulkan-x64"),
-        (("Linux", "arm64", ("cuda0",), (13, 0), (12, 1)), None, "ubuntu-cuda-13.5-arm64"),
-        (("Linux", "x64", ("rocm0",)), None, "ubuntu-vulkan-x64"),
-        (("Linux", "x64", ("rocm0",)), "rocm", "ubuntu-rocm-10.0-x64"),
-        (("Darwin", "arm64"), None, "macos-arm64"),
-    ],
-)
-def test_the_build_that_suits_a_machine(machine, asked, expected):
-    assets = [Asset(f"llama-b1-bin-{name}.tar.gz", 1, "") for name in BUILDS.split()]
-    assert choose(assets, Hardware(*machine), asked).name == f"llama-b1-bin-{expected}"
-    with pytest.raises(CommandError, match=r"has no opencl build .* It has: "):
-        choose(assets, Hardware(*machine), "opencl")
 
 
 def test_run_offers_an_engine_and_never_fetches_one_unasked(newcomer):
@@ -63,18 +34,6 @@ def test_a_running_server_uses_the_engine_wherever_a_command_names_it(serve, new
     assert "swapper engine install" in swapper.post("a").json()["error"]["message"]
     newcomer.cli("engine", "install").check_returncode()
     assert swapper.chat("a").text
-
-
-@pytest.mark.skipif(SYSTEM != "ubuntu", reason="there is no CUDA build")
-def test_a_gpu_gets_its_build_with_the_libraries_beside_it(newcomer, gpus):
-    needs_library = b'#!/bin/sh\ntest -e "${0%/*}/libcudart.so.12"\n'
-    newcomer.hub.assets |= {
-        CPU: b"",
-        CUDA: archive("llama-b100", {"llama-server": needs_library}),
-        f"cudart-{CUDA}": archive("cudart", {"libcudart.so.12": b""}),
-    }
-    run = newcomer.cli("engine", "install", **gpus(24000))
-    assert (run.returncode, "for cuda. GPUs: cuda0" in run.stderr) == (0, True), run.stderr
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def nvmlSystemGetCudaDriverVersion(version):
 
 @exported(c_void_p, POINTER(ctypes.c_int), POINTER(ctypes.c_int))
 def nvmlDeviceGetCudaComputeCapability(handle, major, minor):
-    major[0], minor[0] = 8, 6
+    major[0], minor[0] = fake_gpus.settings().get("capability", (8, 6))
     return pynvml.NVML_SUCCESS
 
 

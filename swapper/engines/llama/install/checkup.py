@@ -3,16 +3,14 @@
 import os
 import re
 import shutil
-import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from swapper.engines.llama.command import program
+from swapper.engines.llama.install import builds, sight
 from swapper.errors import Finding, printable
 from swapper.system.hardware import Hardware
 from swapper.system.storage import engine_folder, nearest_visible
-
-_DEVICE = re.compile(r"^\s+(\w+): (.*) \(([1-9]\d*) MiB", re.MULTILINE)
-_SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 
 
 def findings(hardware: Hardware) -> Iterator[Finding]:
@@ -20,16 +18,14 @@ def findings(hardware: Hardware) -> Iterator[Finding]:
     if (path := shutil.which(name)) is None:
         yield _missing()
         return
-    version, failure = _ask(path, *subcommand, "--version")
-    if failure:
-        fix = f"Repair it, or remove {path} and run `swapper engine install`."
-        yield Finding("engine", "problem", f"{path} does not run: {failure}.", fix)
+    server = [path, *subcommand]
+    answer = sight.ask([*server, "--version"], os.environ)
+    if answer.failure:
+        yield Finding("engine", "problem", f"{path} does not run: {answer.failure}.", remedy(path))
         return
-    said = re.search(r"version: .*", version)
+    said = re.search(r"version: .*", answer.output)
     yield Finding("engine", "ok", f"{path}, {printable(said[0]) if said else 'version unknown'}.")
-    listed = _DEVICE.findall(_ask(path, *subcommand, "--list-devices")[0])
-    seen = [description for _, description, _ in listed if not _SOFTWARE.search(description)]
-    yield _gpus(path, seen, hardware)
+    yield _gpus(server, hardware)
 
 
 def _missing() -> Finding:
@@ -42,32 +38,27 @@ def _missing() -> Finding:
     return Finding("engine", "problem", cause, fix)
 
 
-def _gpus(path: str, seen: list[str], hardware: Hardware) -> Finding:
+def remedy(path: str) -> str:
+    if Path(path).parent == engine_folder():
+        return "Mend that, or run `swapper engine install`, which tries the other builds."
+    return f"Mend that, or run `swapper engine install` and use its build in place of {path}."
+
+
+def _gpus(server: Sequence[str], hardware: Hardware) -> Finding:
+    path = server[0]
+    if obstacle := builds.why_it_would_fail(Path(path).resolve().parent.name, hardware):
+        return Finding("gpu", "problem", f"This build can't run a model: {obstacle}.", remedy(path))
+    seen = sight.gpus_seen(server, os.environ)
     driven = ", ".join(hardware.gpus)
-    if seen:
-        message = f"llama-server sees {', '.join(seen)}."
+    if sight.has_best_gpu(seen, hardware):
+        message = f"llama-server sees {sight.describe(seen)}."
         if len(seen) >= len(hardware.gpus):
             return Finding("gpu", "ok", message)
         hint = f"The drivers see {driven}; a variable or its backend may hide some."
         return Finding("gpu", "note", f"{message} {hint}")
     if not hardware.gpus:
         return Finding("gpu", "ok", "No driver sees a GPU, so models run on the CPU.")
-    cause = f"The driver sees {driven}, but llama-server sees no GPU, so models run on the CPU."
-    fix = (
-        f"Run `swapper engine install`, and take {path} off PATH if it is another build. If it is "
-        "a GPU build, check CUDA_VISIBLE_DEVICES and that you may use the GPU's files in /dev."
-    )
-    # An integrated Intel GPU is often no faster than the CPU.
-    return Finding("gpu", "note" if set(hardware.gpus) == {"intel"} else "problem", cause, fix)
-
-
-def _ask(*argv: str) -> tuple[str, str]:
-    """A program's output, and why it failed if it did."""
-    try:
-        run = subprocess.run(argv, input=b"", capture_output=True, timeout=program.TIMEOUT)
-    except (OSError, subprocess.SubprocessError) as error:
-        return "", str(error)
-    said = (run.stdout + run.stderr).decode(errors="replace")
-    if run.returncode == 0:
-        return said, ""
-    return said, printable(said.strip()[-200:] or f"exit code {run.returncode}")
+    effect = f"only {sight.describe(seen)}" if seen else "no GPU, so models run on the CPU"
+    why = sight.why_unseen(server, os.environ)
+    cause = f"The driver sees {driven}, but llama-server sees {effect}: {why}."
+    return Finding("gpu", "problem" if hardware.has_fast_gpu else "note", cause, remedy(path))

@@ -8,15 +8,20 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 from swapper.cli.client import Client, Refused
-from swapper.cli.output import without_controls
+from swapper.cli.output import print_json, without_controls
 from swapper.cli.progress import showing_progress
 from swapper.errors import CommandError, printable
 
 Message = dict[str, str]
 HELP = 'Type a message, or several lines between """. /clear starts afresh; /bye or Ctrl-D ends.'
 _QUOTES = '"""'
+_NOT_FOR_TEXT = {  # by the model's kind
+    "reranker": "is a reranker, and can't chat. Send it a query and documents at /v1/rerank",
+    "other": "is not a model for text, and can't chat. `swapper list` shows the others",
+}
 
 
 def run(args: Namespace) -> None:
@@ -27,13 +32,45 @@ def run(args: Namespace) -> None:
 
             cleanup.enter_context(own_server.running(args, client))
         name = _served_name(args, client)
+        kind = _kind_of(client, name)
+        if kind in _NOT_FOR_TEXT:
+            raise CommandError(f"{printable(name)} {_NOT_FOR_TEXT[kind]}.")
         piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="replace")
-        if prompt := "\n\n".join(filter(None, (piped.strip(), " ".join(args.prompt)))):
-            _answer(client, name, [{"role": "user", "content": prompt}])
+        prompt = "\n\n".join(filter(None, (piped.strip(), " ".join(args.prompt))))
+        opening = []
+        if args.system is not None:
+            opening.append({"role": "system", "content": args.system})
+        if kind == "embedding":
+            _embed(client, name, prompt, has_system=bool(opening))
+        elif prompt:
+            _answer(client, name, [*opening, {"role": "user", "content": prompt}])
         elif sys.stdin.isatty():
-            _converse(client, name)
+            _converse(client, name, opening)
         else:
             raise CommandError("There is no prompt. Give one after the name, or on standard input.")
+
+
+def _kind_of(client: Client, name: str) -> str | None:
+    """None if the server doesn't know it, or has no such model."""
+    try:
+        kind: str | None = client.ask("GET", f"/v1/models/{quote(name, safe='')}").swapper.kind
+        return kind
+    except Refused:  # it may be unlisted
+        models = client.status().models
+        return next((model.kind for model in models if name in (model.id, *model.aliases)), None)
+
+
+def _embed(client: Client, name: str, text: str, *, has_system: bool) -> None:
+    """Print the text's vector, as `ollama run` does."""
+    cause = f"{printable(name)} is an embedding model, which turns a text into a vector"
+    if has_system:
+        raise CommandError(f"{cause}. Leave out --system, or run a chat model.")
+    if not text:
+        raise CommandError(f"{cause}. Give it one after the name, or on standard input.")
+    with showing_progress(client, name):
+        body = {"model": name, "input": text, "truncate": False}
+        reply = client.ask("POST", "/ollama/api/embed", body, timeout=None)
+    print_json(reply.embeddings[0], one_line=True)
 
 
 def _served_name(args: Namespace, client: Client) -> str:
@@ -59,15 +96,15 @@ def _served_name(args: Namespace, client: Client) -> str:
     return name if client.serves(name) else pulling.pull_on_server(name, client)
 
 
-def _converse(client: Client, name: str) -> None:
+def _converse(client: Client, name: str, opening: list[Message]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` its editing and history)
 
     print(HELP, file=sys.stderr)
-    messages: list[Message] = []
+    messages = opening
     while (text := _read_message()) not in (None, "/bye", "/exit"):
         if text == "/clear":
-            messages.clear()
+            messages = opening
         elif text in ("/?", "/help"):
             print(HELP, file=sys.stderr)
         elif text:

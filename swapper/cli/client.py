@@ -52,6 +52,8 @@ class _Reply(dict[str, Any]):
 class Client:
     def __init__(self, url: str | None) -> None:
         url = url or os.environ.get("SWAPPER_URL") or DEFAULT_URL
+        if re.fullmatch(r":?\d+", url):  # as --listen takes it
+            url = f"127.0.0.1:{url.removeprefix(':')}"
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.key = os.environ.get("SWAPPER_API_KEY", "").strip()
 

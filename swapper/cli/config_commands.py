@@ -3,10 +3,10 @@
 import sys
 from argparse import Namespace
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from swapper.cli.client import Client
-from swapper.cli.configs import budget_of, places_of, source_of
+from swapper.cli.configs import budget_of, places_of, read_source, source_of
 from swapper.cli.output import print_json
 from swapper.errors import CommandError, printable
 from swapper.system.storage import explain
@@ -52,6 +52,24 @@ def _check(args: Namespace) -> dict[str, Any]:
         for name, model in config.models.items()
     }
     return {"valid": True, "errors": [], "warnings": warnings, "models": models}
+
+
+def validate(args: Namespace) -> None:
+    """llama-swap's -validate, with the words that scripts look for."""
+    try:
+        config, warnings = read_source(source_of(args))
+    except CommandError as error:
+        _fail_validation(str(error))
+    except OSError as error:
+        _fail_validation(printable(explain(error)))
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+    print(f"config is valid: {len(config.models)} model(s), {len(config.peers)} peer(s)")
+
+
+def _fail_validation(reason: str) -> NoReturn:
+    print(f"config validation failed: {reason}")
+    sys.exit(1)
 
 
 def _snapshots(model: "Model", config: "Config") -> dict[str, Any]:

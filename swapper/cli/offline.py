@@ -7,13 +7,14 @@ from typing import Any
 from swapper.cli.configs import read_source, source_of
 from swapper.cli.recipes import Served
 from swapper.config.checks import unknown_model
-from swapper.config.types import Config
+from swapper.config.types import Config, Model
 from swapper.errors import CommandError, printable
 from swapper.memory.accountant import Accountant
 from swapper.memory.needs import Need, gather
 from swapper.memory.plan import describe_plan
 from swapper.models import stores
 from swapper.runtime import describe_stopped
+from swapper.service import details
 from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
 from swapper.telemetry.status import ModelStatus
@@ -49,6 +50,22 @@ def list_models(args: Namespace) -> list[ModelStatus]:
     ]
 
 
+def show_model(args: Namespace) -> details.ModelDetails:
+    config, accountant = _books(args)
+    model = _model_named(args.name, config)
+    figures = accountant.figures[model.id]
+    status = describe_stopped(model, config, accountant.need(model), figures)
+    load_seconds = figures.learned.load_seconds if figures.learned else None
+    return details.describe(model, config, status, load_seconds, requests=())
+
+
+def _model_named(name: str, config: Config) -> Model:
+    model = config.find(name)
+    if model is None:
+        raise CommandError(printable(f"In this config {unknown_model(name, config)}"))
+    return model
+
+
 def served_models(args: Namespace) -> list[Served]:
     config, accountant = _books(args)
     default = config.find(config.default_model)
@@ -64,8 +81,7 @@ def plan(args: Namespace) -> dict[str, Any]:
     config, accountant = _books(args)
     only = None
     if args.name:
-        if (model := config.find(args.name)) is None:
-            raise CommandError(f"In this config {unknown_model(args.name, config)}")
+        model = _model_named(args.name, config)
         only = model.id
         gather(model, accountant.devices, accountant.figures[only], precise=True)
     examined = [(model, accountant.figures[name]) for name, model in config.models.items()]

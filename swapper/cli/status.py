@@ -1,18 +1,15 @@
-"""swapper status and swapper logs"""
+"""swapper status"""
 
-import codecs
-import http.client
 import sys
 import time
 from argparse import Namespace
 from typing import TYPE_CHECKING, TextIO
-from urllib.parse import quote
 
 from swapper.cli.client import Client, NotRunning
 from swapper.cli.models import models_table
-from swapper.cli.output import print_json, table, without_controls
+from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration, format_size
-from swapper.errors import CommandError, pause_end, printable
+from swapper.errors import pause_end, printable
 
 if TYPE_CHECKING:
     from swapper.telemetry.status import (
@@ -179,15 +176,3 @@ def _snapshots(snapshots: "SnapshotsStatus") -> list[str]:
         size = format_size(snapshots.unusable_bytes)
         lines.append(f"Unusable snapshots: {count}, taking {size}. They are deleted first.")
     return lines
-
-
-def show_logs(args: Namespace) -> None:
-    route = "/logs/stream" if args.follow else "/api/logs"
-    path = f"{route}/{quote(args.name or 'proxy', safe='')}"
-    response = Client(args.url).open("GET", path, timeout=None)
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    try:
-        while data := response.read1():
-            print(without_controls(decoder.decode(data)), end="", flush=True)
-    except (ConnectionResetError, http.client.HTTPException):
-        raise CommandError("The connection to swapper was lost.") from None

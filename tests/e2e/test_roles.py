@@ -38,7 +38,7 @@ FOR_NODES = FOR_A_MODEL | {("DELETE", "/api/sessions"), ("DELETE", "/api/session
 FOR_NODES |= {("POST", "/api/cluster/snapshot"), ("POST", "/api/cluster/handover")}
 FOR_NODES |= {("POST", "/v1/audio/voices")}
 FOR_A_MODEL |= {("GET", "/props"), ("POST", "/models/load"), ("POST", "/ollama/api/show")}
-FOR_A_MODEL |= {("SOCKET", "/v1/realtime")}
+FOR_A_MODEL |= {("SOCKET", "/v1/realtime"), ("GET", "/api/models/show/{name}")}
 READS = """/ /ui /ui/{name} /favicon.ico /upstream /health /v1/health /wol-health /llama
 /llama/{file} /api/status /api/live /api/updates
 /api/requests /api/sessions /api/sessions/{name} /api/version /v1/models /v1/models/

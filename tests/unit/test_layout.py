@@ -108,7 +108,8 @@ LLAMA_SERVERS_OWN = {
     "log lines": "|".join([output.LOADED, *output.FAILURES.keys() - {OUT_OF_MEMORY.pattern}]),
 }
 # swapper's own command line, and what it passes to Python.
-EXCEPTIONS = {"cli/main.py": {"--gpu-layers", "--model", "-m"}, "cli/service.py": {"-m"}}
+EXCEPTIONS = {"cli/service.py": {"-m"}}
+EXCEPTIONS["cli/commands.py"] = {"--gpu-layers", "--model", "-m"}
 EXCEPTIONS["cli/connect.py"] = {'". Choose another with --model NAME.'}
 EXCEPTIONS["cli/own_server.py"] = {"-m"}
 EXCEPTIONS["cli/recipes.py"] = {"--model"}

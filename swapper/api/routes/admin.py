@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import msgspec
+from anyio.to_thread import run_sync
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -12,10 +13,12 @@ from swapper.api.dialects import json_response
 from swapper.api.guards.limits import read_json
 from swapper.api.guards.roles import caller_of, open_to
 from swapper.config.problems import ConfigError
+from swapper.config.types import Model
 from swapper.config.units import parse_duration
 from swapper.config.values import parse_budget
 from swapper.engines.base import Size
-from swapper.errors import Refusal, shutting_down
+from swapper.errors import Refusal, quote, shutting_down
+from swapper.service import details
 from swapper.telemetry.status import CloudStatus
 
 LONGEST_PAUSE = 365 * 86400
@@ -55,6 +58,39 @@ async def get_plan(request: Request) -> Response:
     except ValueError as error:
         raise Refusal("invalid_request", f"budget: {error}.") from None
     return json_response(await runtime_of(request).view.plan(only, budget))
+
+
+@open_to("user")
+async def show_model(request: Request) -> Response:
+    context = context_of(request)
+    caller = caller_of(request)
+    model = await _one_model(request, request.path_params["name"])
+    status = next(found for found in context.status(caller).models if found.id == model.id)
+    view = context.runtime.view.model(model.id)
+    requests = context.runtime.activity.requests(caller.only_owner)
+    shown = await run_sync(
+        details.describe,
+        view.as_run,
+        context.runtime.config,
+        status,
+        view.last_load_seconds,
+        requests,
+    )
+    return json_response(shown if caller.is_admin else details.for_user(shown))
+
+
+async def _one_model(request: Request, name: str) -> Model:
+    """As `find_model`, but it explains a listed name that is none of this machine's models."""
+    context = context_of(request)
+    config = context.runtime.config
+    stands_for_others = name in config.selectors or name in context.names.pins
+    if not config.find(name) and (stands_for_others or name in config.peer_models):
+        context.names.check(caller_of(request), name)
+        what = "a peer's model, which swapper only passes requests on to"
+        if stands_for_others:
+            what = "a name that stands for other models. Name one of those"
+        raise Refusal("invalid_request", f"{quote(name)} is {what}.")
+    return await find_model(request, name)
 
 
 async def load_model(request: Request) -> Response:
@@ -130,6 +166,7 @@ routes = [
     Route("/api/resume", resume, methods=["POST"]),
     Route("/api/status", get_status),
     Route("/api/plan", get_plan),
+    Route("/api/models/show/{name:path}", show_model),
     Route("/api/models/load/{name:path}", load_model, methods=["POST"]),
     Route("/api/models/unload/{name:path}", unload_model, methods=["POST"]),
     Route(

@@ -31,7 +31,7 @@ CALLS = """/v1/chat/completions /v1/completions /v1/responses /v1/messages /comp
 /v1/chat/completions/input_tokens /v1/responses/input_tokens /tts /audio/speech
 /audio/transcriptions /v1/chat/completions/control /audioapi/v1/tasks/run /v1/audio/speech
 /v1/audio/transcriptions /v1/images/generations /v1/images/edits /sdapi/v1/txt2img /sdapi/v1/img2img
-/ollama/api/chat /ollama/api/generate /ollama/api/embed /ollama/api/embeddings"""
+/ollama/api/chat /ollama/api/generate /ollama/api/embed /ollama/api/embeddings /v2/rerank"""
 FOR_A_MODEL = {("POST", path) for path in CALLS.split()}
 FOR_A_MODEL |= {("GET", "/v1/audio/voices"), ("GET", "/sdapi/v1/loras")}
 FOR_NODES = FOR_A_MODEL | {("DELETE", "/api/sessions"), ("DELETE", "/api/sessions/{name}")}
@@ -75,7 +75,7 @@ def status_of(swapper, method, path, model, headers):
 
 
 def test_every_route_is_closed_to_users_and_nodes_unless_it_is_listed(cluster):
-    models = {name: fake("--slots 2") for name in ("chat", "big", "comfyui_auto")}
+    models = {name: fake("--slots 2") for name in ("chat", "big", "comfyui_auto", "audiocpp_auto")}
     swapper = cluster.add(models, key="admins-key", apiKeys=KEYS)
 
     def passed(routes, model, headers):

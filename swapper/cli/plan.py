@@ -49,6 +49,8 @@ def _describe(model: dict[str, Any]) -> list[str]:
             for device, parts in model["estimate"].items()
         ]
         lines += table(heads, rows).splitlines()
+    if model["fits"] and model.get("degraded"):
+        lines.append(f"Runs degraded: {model['degraded']}.")
     if model["fits"]:
         beside = printable(", ".join(model["fits_beside"]))
         lines.append(f"Fits beside each of: {beside}" if beside else "Fits beside no other model.")

@@ -35,6 +35,8 @@ class Size:
     slots: int | None = None
     context: int | None = None
     gpu_layers: int | None = None
+    experts_in_ram: int | None = None  # the number of layers whose experts are there
+    batch: int | None = None  # the tokens that are evaluated at once
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,10 @@ class Engine:
     def cache_parts(self) -> Parts | None:
         """What a snapshot's `Origin` will say of the command. None if only a start can tell."""
         return {"the command": self.fingerprint()}
+
+    def completed(self, size: Size) -> Size:
+        """The size that was asked for, with what else must change for it to work."""
+        return size
 
     def weights(self) -> list[Path]:
         return []

@@ -32,11 +32,38 @@ class Estimate:
         return sum(parts.cache for parts in self.parts.values())
 
 
+@dataclass(frozen=True)
+class Spill:
+    """The part of a model that is kept in RAM, for want of room on the GPUs."""
+
+    gpu_layers: int | None  # None: as many as its command asks for
+    experts_in_ram: int | None  # the number of layers whose experts are there
+    description: str  # as in "12 of its 17 layers on the GPU"
+
+
+@dataclass(frozen=True)
+class OwnFit:
+    """How a server will size itself to the GPU memory that it finds free."""
+
+    room: Memory  # the most that it will take of each GPU
+    context: int
+    estimate: Estimate | None = None  # None if it need not shrink
+    spill: Spill | None = None
+
+    def describe_spill(self) -> str:
+        """Empty if all of the model is on the GPUs."""
+        if self.spill is None:
+            return ""
+        return (
+            f"it is too large for the GPU, so with a context of {self.context} "
+            f"it will have {self.spill.description}, by estimate"
+        )
+
+
 class Estimator(Protocol):
     context: int  # tokens for all slots together
     trained_context: int
-    layers: int
-    gpu_layers: int  # of those, as many as the command asks for
+    longest_text: int | None  # to embed or rank, where something else than the context limits it
 
     @property
     def context_per_request(self) -> int: ...
@@ -46,14 +73,17 @@ class Estimator(Protocol):
     def precise_estimate(self) -> Estimate | None:
         """A better estimate, for which a program may be run."""
 
-    def after_shrinking(self, memory: dict[str, int], budget: Memory) -> dict[str, int]:
-        """The memory that is left to a server which shrinks itself to fit a GPU."""
+    def own_fit(self, free: Memory) -> OwnFit | None:
+        """None if its command doesn't let the server fit itself into what is free on the GPUs."""
 
     def largest_context(self, budget: Memory, most: int = 0, slots: int = 0) -> int:
         """The largest context that fits, for each slot if `slots` is given. 0 if none does."""
 
-    def most_layers(self, budget: Memory) -> int | None:
-        """The most layers that fit on the GPUs. None if it uses no GPU, or no number fits."""
+    def least_spill(self, budget: Memory) -> Spill | None:
+        """The least that must be in RAM. None if it uses no GPU, or if it can't fit."""
+
+    def larger_spill(self, budget: Memory) -> Spill | None:
+        """What to try when a GPU has run out of memory. None if nothing is on one."""
 
     def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
         """How to make it fit, if it doesn't. `names` replace the flags for context and layers."""

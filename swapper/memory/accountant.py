@@ -10,7 +10,7 @@ from swapper.config.types import Model
 from swapper.memory import budget, learned, needs
 from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
-from swapper.memory.needs import Figures, Need
+from swapper.memory.needs import Figures, Need, Room
 from swapper.system import host
 from swapper.system.clock import Clock
 from swapper.system.devices import HOST, Device, Memory, all_gpus_of, larger
@@ -31,6 +31,7 @@ class Accountant:
         self.snapshot_bytes = 0  # in RAM; the RAM tier keeps it true
         self._models_ram: int | None = 0
         self._meters: dict[str, tuple[Meter, Figures | None]] = {}
+        self._residents: dict[str, Model] = {}  # among those, in the order of their starts
         self._unwritten: dict[str, Learned] = {}
         self._warned: set[str] = set()
         self._read_at = 0.0
@@ -57,7 +58,12 @@ class Accountant:
         return sum(max(0, m.held.get(HOST, 0) - m.private) for m, _ in self._meters.values())
 
     def need(self, model: Model) -> Need:
-        return needs.need_of(model, self.figures.get(model.id), self.devices, self.budget or {})
+        return needs.need_of(model, self.figures.get(model.id), self.room_for(model))
+
+    def room_for(self, model: Model) -> Room:
+        whole = Room(self.devices, self.budget or {}, self.foreign)
+        residents = ((other, self.figures.get(name)) for name, other in self._residents.items())
+        return needs.room_for(model, whole, residents)
 
     def taken_by(self, model: Model) -> Memory:
         """What it has been seen to hold, which neither the budget nor `vram` caps."""
@@ -73,14 +79,15 @@ class Accountant:
         """
         if (room := (self.budget or {}).get(HOST)) is None:
             return None
-        for meter, figures in (pair for name, pair in self._meters.items() if name != model.id):
-            held = meter.held or (figures.estimate.memory if figures and figures.estimate else {})
+        for meter, _ in (pair for name, pair in self._meters.items() if name != model.id):
+            held = meter.held or (meter.estimate.memory if meter.estimate else {})
             room -= held.get(HOST, 0)
         figures = self.figures.get(model.id)
         if model.vram is not None and HOST in (declared := self.need(model).memory or {}):
             room = min(room, declared[HOST])
         # Not its peak, which holds the very cache that this room is for.
-        estimate = figures.estimate.parts[HOST] if figures and figures.estimate else None
+        whole = needs.estimate_of(figures, self.room_for(model))
+        estimate = whole.parts[HOST] if whole else None
         loaded = figures.learned.loaded.get(HOST, 0) if figures and figures.learned else None
         if estimate is None:
             return room // 4 if loaded is None else (room - loaded) * 3 // 4
@@ -173,13 +180,21 @@ class Accountant:
     async def open(self, model: Model) -> Meter:
         figures = self.figures.get(model.id)
         has_gpus = bool(all_gpus_of(self.devices))
-        estimate = figures.estimate if figures else None
+        estimate = needs.estimate_of(figures, self.room_for(model))
         meter = await run_sync(Meter, estimate, True) if has_gpus else Meter(estimate, False)
         for other, _ in self._meters.values():
             other.is_disturbed = True
             meter.is_disturbed |= not other.held
         self._meters[model.id] = meter, figures
+        self.note_settings(model)
         return meter
+
+    def note_settings(self, model: Model) -> None:
+        """Of a model that has a process. A reload may change whether it is resident."""
+        if model.resident and model.id in self._meters:
+            self._residents[model.id] = model
+        else:
+            self._residents.pop(model.id, None)
 
     async def reassess(self, model: Model, fingerprint_has_changed: bool) -> None:
         """Once it has loaded, what a wrapper hid or a download has brought can be seen."""
@@ -189,7 +204,7 @@ class Accountant:
             if self.figures.get(model.id) is figures:  # else a reload has replaced the model
                 self.figures[model.id] = found
             self._meters[model.id] = (meter, found)
-            meter.estimate = found.estimate
+            meter.estimate = needs.estimate_of(found, self.room_for(model))
 
     def must_measure_first(self, model: Model) -> bool:
         """Before it serves: for its first figure, or before another load blurs a GPU's change."""
@@ -221,7 +236,7 @@ class Accountant:
             figures.learned = Learned(learned.VERSION, loaded, peak, load_seconds, at_least)
             if not figures.is_in_doubt:
                 self._unwritten[figures.key] = figures.learned
-        need = needs.need_of(model, figures, self.devices, self.budget or {})
+        need = needs.need_of(model, figures, self.room_for(model))
         return needs.raised_to(need, held).memory
 
     def meter_of(self, name: str) -> Meter:
@@ -261,6 +276,7 @@ class Accountant:
                 await anyio.sleep(min(0.1, 0.005 + waited / 10))
         finally:
             del self._meters[name]
+            self._residents.pop(name, None)
             self.note_change(name)
 
     def _warn_once(self, message: str) -> None:

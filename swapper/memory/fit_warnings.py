@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from swapper.config.types import Model
 from swapper.config.units import format_size
+from swapper.engines.estimator import fits
+from swapper.memory import needs
 from swapper.memory.accountant import Accountant
 from swapper.system.devices import MIG, Device, Memory, gpus_of
 
@@ -46,3 +48,12 @@ def fit_warnings(models: Iterable[Model], accountant: Accountant) -> Iterator[st
         if cause and not model.cpu_fallback:
             advice = accountant.advice(model, budget)
             yield f'Model "{model.id}" will not fit: {cause}. {advice}'.strip()
+
+
+def spill_notes(models: Iterable[Model], accountant: Accountant) -> Iterator[str]:
+    """For each model that can run only with a part of it in RAM, what that part is."""
+    for model in models:
+        fit = needs.own_fit(accountant.figures.get(model.id), accountant.room_for(model))
+        need = accountant.need(model).memory or {}
+        if fit and fit.spill and fits(need, accountant.budget or {}):
+            yield f"{model.id}: {fit.describe_spill()}."

@@ -1,18 +1,21 @@
 """What a model needs: declared, else measured, else estimated."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from swapper.config.types import Model
+from swapper.config.units import GIB
 from swapper.engines import engine_for
-from swapper.engines.estimator import Estimate, Estimator
+from swapper.engines.estimator import Estimate, Estimator, OwnFit
 from swapper.memory import learned
 from swapper.memory.learned import Learned
 from swapper.system.devices import HOST, Device, Memory, larger
 from swapper.system.hashing import digest
 
 Source = Literal["declared", "measured", "estimated", "unknown"]
+NEARLY = GIB  # a server that comes this close to a budget has taken all of it
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,38 @@ class Figures:
     at_least: Memory | None = None  # shown by running out of memory
     is_in_doubt: bool = False  # `learned` may hold another program's memory, so it isn't stored
     warning: str = ""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What there is for a model once all that can make way for it has gone."""
+
+    devices: Sequence[Device]
+    budget: Memory
+    foreign: Memory  # what other programs hold
+    resident: Memory = field(default_factory=dict)  # what resident models need
+
+    @property
+    def free(self) -> Memory:
+        """What its server will find free."""
+        return {
+            d.name: d.total - self.foreign.get(d.name, 0) - self.resident.get(d.name, 0)
+            for d in self.devices
+        }
+
+    @property
+    def allowed(self) -> Memory:
+        return {d: max(0, size - self.resident.get(d, 0)) for d, size in self.budget.items()}
+
+
+def room_for(model: Model, room: Room, residents: Iterable[tuple[Model, Figures | None]]) -> Room:
+    """The room beside the resident models. One of those has only the earlier ones beside it."""
+    for other, figures in residents:
+        if other.id == model.id:
+            break
+        need = need_of(other, figures, room).memory or {}
+        room = replace(room, resident=Counter(room.resident) + Counter(need))
+    return room
 
 
 def gather(
@@ -62,7 +97,30 @@ def gather(
     return figures
 
 
-def need_of(model: Model, known: Figures | None, devices: Sequence[Device], budget: Memory) -> Need:
+def own_fit(known: Figures | None, room: Room) -> OwnFit | None:
+    """How the model's server will size itself. None if it won't, or would go past the budget."""
+    if not (known and known.estimator and known.estimate):
+        return None
+    if known.estimate.parts.keys() <= {HOST}:  # as with a build that can't use the GPU
+        return None
+    fit = known.estimator.own_fit(room.free)
+    allowed = room.allowed
+    if fit is None or any(size > allowed.get(gpu, size) + NEARLY for gpu, size in fit.room.items()):
+        return None
+    return fit
+
+
+def estimate_of(known: Figures | None, room: Room) -> Estimate | None:
+    """The estimate for the model as its server will have sized it."""
+    fit = own_fit(known, room)
+    if fit and fit.estimate:
+        return fit.estimate
+    return known.estimate if known else None
+
+
+def need_of(model: Model, known: Figures | None, room: Room) -> Need:
+    devices = room.devices
+    budget = room.budget
     need = Need()
     if model.vram is not None:
         seen = known.learned.loaded if known and known.learned else {}
@@ -71,12 +129,31 @@ def need_of(model: Model, known: Figures | None, devices: Sequence[Device], budg
             loaded = known.learned.loaded.items()
             need = raised_to(need, {d: min(size, budget.get(d, size)) for d, size in loaded})
     elif known and known.learned:
-        need = Need(counted(known.learned, budget), "measured")
+        measured = counted(known.learned, budget)
+        need = Need(_after_fitting(measured, own_fit(known, room), room.allowed), "measured")
     elif known and known.estimate and known.estimator:
-        need = Need(known.estimator.after_shrinking(known.estimate.memory, budget), "estimated")
+        fit = own_fit(known, room)
+        estimated = known.estimate.memory
+        if fit and fit.estimate:  # it takes all of each GPU, so nothing may stay there
+            whole = {gpu: room.allowed.get(gpu, size) for gpu, size in fit.room.items()}
+            estimated = fit.estimate.memory | whole
+        need = Need(_after_fitting(estimated, fit, room.allowed), "estimated")
     if known and known.at_least:
         return Need(larger(need.memory or {}, known.at_least), "measured")
     return need
+
+
+def _after_fitting(memory: Memory, fit: OwnFit | None, allowed: Memory) -> Memory:
+    """A server that sizes itself takes less of a GPU when less is free, and more RAM instead."""
+    if fit is None:
+        return memory
+    limits = {gpu: allowed.get(gpu, size) for gpu, size in fit.room.items()}
+    fitted = {device: min(size, limits.get(device, size)) for device, size in memory.items()}
+    on_gpus = sum(memory.get(gpu, 0) for gpu in fit.room)
+    has_filled_them = on_gpus >= sum(size - NEARLY for size in fit.room.values())
+    if fit.spill and fit.estimate and has_filled_them:
+        return larger(fitted, {HOST: fit.estimate.memory[HOST]})
+    return fitted
 
 
 def counted(figures: Learned, budget: Memory) -> Memory:

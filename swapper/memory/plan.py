@@ -7,7 +7,7 @@ from swapper.config.types import Model
 from swapper.engines.estimator import fits
 from swapper.memory.accountant import Accountant
 from swapper.memory.budget import Setting, resolve
-from swapper.memory.needs import Figures, need_of
+from swapper.memory.needs import Figures, Room, estimate_of, need_of, own_fit, room_for
 from swapper.system.devices import Memory
 
 SLOT_COUNTS = (1, 2, 4, 8)
@@ -22,7 +22,10 @@ def describe_plan(
     """`setting` tries another budget than the config's."""
     other = resolve(setting, accountant.devices, accountant.foreign)
     budget = other or accountant.budget or accountant.capacity
-    needs = {m.id: need_of(m, figures, accountant.devices, budget) for m, figures in examined}
+    whole = Room(accountant.devices, budget, accountant.foreign)
+    staying = [(model, figures) for model, figures in examined if model.resident]
+    rooms = {model.id: room_for(model, whole, staying) for model, _ in examined}
+    needs = {model.id: need_of(model, figures, rooms[model.id]) for model, figures in examined}
     known = {name: need.memory for name, need in needs.items() if need.memory is not None}
     residents = {model.id for model, _ in examined if model.resident}
 
@@ -34,7 +37,10 @@ def describe_plan(
         held = total(residents - {model.id})
         room = {device: size - held[device] for device, size in budget.items()}
         estimator = figures.estimator
-        parts = figures.estimate.parts if figures.estimate else {}
+        estimate = estimate_of(figures, rooms[model.id])
+        parts = estimate.parts if estimate else {}
+        fit = own_fit(figures, rooms[model.id])
+        sized = fit or estimator
         fits_alone = None if need.memory is None else fits(need.memory, room)
         trained = estimator.trained_context if estimator else 0
         return {
@@ -45,7 +51,8 @@ def describe_plan(
                 device: {"weights": part.weights, "kv": part.cache, "buffers": part.buffers}
                 for device, part in parts.items()
             },
-            "context": estimator.context if estimator else None,
+            "context": sized.context if sized else None,
+            "degraded": fit.describe_spill() if fit else "",
             "fits": fits_alone,
             "advice": estimator.advice(room) if estimator and fits_alone is False else "",
             "fits_beside": [

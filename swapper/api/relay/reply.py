@@ -127,7 +127,7 @@ class Reply:
             data = data.replace(own, self._name)
         if self._in_place_of_paths:
             data = _MODEL_WITH_A_SLASH.sub(partial(_without_path, self._in_place_of_paths), data)
-        return data
+        return self._dialect.shown(data)
 
 
 def _without_path(name: str, field: re.Match[bytes]) -> bytes:

@@ -1,25 +1,29 @@
 """The command for a model that was found as a file, and so has none of its own."""
 
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from swapper.config.macros import PORT
 from swapper.config.sections import Discovered
 from swapper.config.types import Model
 from swapper.engines.base import Size
+from swapper.engines.estimator import fits
 from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command.program import inspect, installed_server
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.gguf import GgufFile
+from swapper.engines.llama.gguf import GgufFile, header_if_readable
+from swapper.engines.llama.memory import embedders, fitting, offload
 from swapper.engines.llama.memory.memory_use import Files
 from swapper.engines.llama.memory.what_fits import LlamaEstimator
-from swapper.system.devices import Device, Memory
+from swapper.system.devices import HOST, Device, Memory
 
 LONGEST_CONTEXT = 32768  # enough for agents, and short enough to leave room for other models
 SHORTEST_CONTEXT = 512
-FALLBACK_CONTEXT = 4096  # when the weights alone overflow the GPU, and --fit will spill some
-LONGEST_EMBEDDING = 2048  # an input must fit one batch, whose buffers grow with its square
-RANK_POOLING = 4
+FALLBACK_CONTEXT = 4096  # when no more fits, even with part of the model in RAM
+LONGEST_EMBEDDING = 2048  # unless it is set, as the buffers grow with its square
 _ADDS_UP = re.compile(r"-ot|--(lora|override|control-vector|logit-bias|dry-sequence)")
 
 
@@ -30,41 +34,78 @@ def command_for(
     devices: Sequence[Device],
     capacity: Memory,
 ) -> tuple[tuple[str, ...], str]:
-    """A found model's command, and a remark on its kind.
+    """A found model's command, and a remark on its kind and its size.
 
     `settings` are those of its store, those of all found models, and its own.
     """
     cmd = [*installed_server(), "--port", PORT, "-m", str(model.path)]
     cmd += ["--mmproj", str(projector.path)] if projector else []
     header = model.header
-    pooling = model.header.number("pooling_type")
+    files = Files(header, projector=projector.header if projector else None)
+    pooling = header.number("pooling_type")
     trained = header.number("context_length", FALLBACK_CONTEXT)
-    if pooling == RANK_POOLING or "cls.output.weight" in header.tensors:
-        kind = "; a reranker"
-        role = ["--reranking"]
+    remarks = [f"{header.architecture}, trained on a context of {trained}"]
+    if pooling == embedders.RANK_POOLING or "cls.output.weight" in header.tensors:
+        remarks.append("a reranker")
+        cmd = _for_texts([*cmd, "--reranking"], files, settings, trained)
     elif pooling or header.get("attention.causal") is False:
-        kind = "; an embedding model"
-        role = ["--embeddings"]
+        remarks.append("an embedding model")
+        cmd = _for_texts([*cmd, "--embeddings"], files, settings, trained)
     else:
-        kind = "; with vision" if projector else ""
-        role = []
-    _, shared, own = settings
-    if role:  # a context that is meant for the chat models would take gigabytes of buffers
-        context = str(own.context or min(trained, LONGEST_EMBEDDING))
-        chosen = ["-c", context, "-b", context, "-ub", context]
-        layers = [
-            role,
-            *([shared.args, chosen] if own.context else [chosen, shared.args]),
-            own.args,
-        ]
-    else:
+        remarks += ["with vision"] if projector else []
         layers = [words for one in settings for words in (_with_context(one.context), one.args)]
-    cmd += _merged(layers)
-    if {*flags.CONTEXT.names, *flags.CONTEXT_PER_SLOT.names}.isdisjoint(map(flags.normalized, cmd)):
-        command = Flags.of(Model(cmd=tuple(cmd)))
-        files = Files(header, projector=projector.header if projector else None)
-        cmd += _with_context(_context(LlamaEstimator(files, command, devices), capacity, trained))
-    return tuple(cmd), f"{header.architecture}, trained on a context of {trained}{kind}"
+        cmd += _merged(layers)
+    if draft := _flags_of(cmd).value(flags.DRAFT_MODEL):
+        files = replace(files, draft=header_if_readable(Path(draft)))
+    if not _has_any(cmd, flags.CONTEXT, flags.CONTEXT_PER_SLOT):
+        estimator = LlamaEstimator(files, _flags_of(cmd), devices)
+        cmd += _with_context(_context(estimator, capacity, trained))
+    cmd += _within_budget(files, _flags_of(cmd), devices, capacity)
+    fit = LlamaEstimator(files, _flags_of(cmd), devices).own_fit({})
+    if fit and fit.spill:
+        remarks.append(fit.describe_spill())
+    return tuple(cmd), "; ".join(remarks)
+
+
+def _flags_of(cmd: Sequence[str]) -> Flags:
+    return Flags.of(Model(cmd=tuple(cmd)))
+
+
+def _has_any(cmd: Sequence[str], *wanted: flags.Flag) -> bool:
+    words = set(map(flags.normalized, cmd))
+    return any(name in words for flag in wanted for name in flag.names)
+
+
+def _for_texts(
+    cmd: list[str], files: Files, settings: tuple[Discovered, Discovered, Discovered], trained: int
+) -> list[str]:
+    """The whole command of a model that embeds or ranks.
+
+    Sizes that are meant for all found models are left out, as they would take gigabytes here.
+    """
+    stored, shared, own = settings
+    context = min(trained, stored.context or LONGEST_EMBEDDING)
+    sizes = flags.CONTEXT, flags.BATCH, flags.MICRO_BATCH
+    groups = (group for group in flags.groups(shared.args) if not _has_any(group, *sizes))
+    general = [word for group in groups for word in group]
+    layers = [_with_context(context), stored.args, general, _with_context(own.context), own.args]
+    cmd = [*cmd, *_merged(layers)]
+    batch = LlamaEstimator(files, _flags_of(cmd), ()).batch_for_texts()
+    for flag in (flags.BATCH, flags.MICRO_BATCH):
+        if not _has_any(cmd, flag):
+            cmd += [flag.names[0], str(batch)]
+    return cmd
+
+
+def _within_budget(
+    files: Files, command: Flags, devices: Sequence[Device], capacity: Memory
+) -> list[str]:
+    """Flags for a model that is too large for the GPUs' budget. One that fits never gets any."""
+    estimator = LlamaEstimator(files, command, devices)
+    on_gpus = {device: size for device, size in capacity.items() if device != HOST}
+    if fits(estimator.estimate().memory, on_gpus) or estimator.own_fit({}) is None:
+        return []
+    return fitting.words_for_budget(command, offload.chosen_gpus(command, devices), capacity)
 
 
 def _with_context(tokens: int | None) -> list[str]:
@@ -95,6 +136,24 @@ def _context(estimator: LlamaEstimator, capacity: Memory, trained: int) -> int:
     longest = min(trained, LONGEST_CONTEXT)
     context = estimator.largest_context(capacity, longest)
     if context < min(SHORTEST_CONTEXT, longest // 2):
-        return min(trained, FALLBACK_CONTEXT)
+        return _context_with_spill(estimator, capacity, longest)
     # A power of two, which also leaves a margin for the estimate's error.
     return longest if context > longest - 256 else 1 << context.bit_length() - 1
+
+
+def _context_with_spill(estimator: LlamaEstimator, capacity: Memory, longest: int) -> int:
+    """The context of a model whose weights overflow the GPUs.
+
+    Nothing but the context is set, which leaves the rest to the server's --fit. That knows the
+    exact sizes and what is free at each start, so the command and its snapshots can stay the same.
+    """
+    shortest = min(longest, FALLBACK_CONTEXT)
+    least = estimator.ram_after_spilling(capacity, shortest)
+    if least is None:
+        return shortest
+    # The context may take half of the RAM that the weights leave. The rest is for other programs.
+    most = (least + capacity.get(HOST, math.inf)) / 2
+    context = longest
+    while context > shortest and (estimator.ram_after_spilling(capacity, context) or 0) > most:
+        context = 1 << (context - 1).bit_length() - 1
+    return context

@@ -8,7 +8,6 @@ from swapper.config.types import Model
 from swapper.engines import failures
 from swapper.engines.base import About, Engine, Kind, Size, Start
 from swapper.engines.capabilities import Ability
-from swapper.engines.estimator import Estimator
 from swapper.engines.launch import Setup
 from swapper.engines.llama import flags
 from swapper.engines.llama.about import abilities_in_files, about
@@ -95,6 +94,14 @@ class LlamaEngine(Engine):
         server = resolve.server_of(self.model)
         return resolve.cache_parts(self.model, server) if server else None
 
+    def completed(self, size: Size) -> Size:
+        """A text to embed or rank can use a new context only with a batch to match."""
+        size = replace(size, batch=None)
+        if self._command.generates or size.context is None:
+            return size
+        estimator = LlamaEngine(self.resized(size)).estimator(())
+        return replace(size, batch=estimator.batch_for_texts() if estimator else size.context)
+
     def weights(self) -> list[Path]:
         files = resolve.input_files(resolve.best_guess(self.model))
         return [p for p in files if p.suffix == ".gguf" or p.name.startswith("sha256-")]  # Ollama's
@@ -105,7 +112,7 @@ class LlamaEngine(Engine):
     def abilities(self) -> frozenset[Ability] | None:
         return abilities_in_files(self.model)
 
-    def estimator(self, devices: Sequence[Device]) -> Estimator | None:
+    def estimator(self, devices: Sequence[Device]) -> LlamaEstimator | None:
         command = resolve.best_guess(self.model)
         is_ours = command.runs_llama_here or in_container.run_of(self.model)
         files = memory_use.read_files(command) if is_ours else None

@@ -56,13 +56,18 @@ TENSOR_SPLIT = _flag("-ts --tensor-split", "TENSOR_SPLIT")
 OVERRIDE_TENSOR = _flag("-ot --override-tensor", "OVERRIDE_TENSOR")
 CPU_MOE = _flag("-cmoe --cpu-moe", "CPU_MOE")
 CPU_MOE_LAYERS = _flag("-ncmoe --n-cpu-moe", "N_CPU_MOE")
+CPU_FEED_FORWARD_LAYERS = _flag("-ncffn --n-cpu-ffn", "N_CPU_FFN")
 CACHE_ON_CPU = _flag("-nkvo --no-kv-offload")
 PROJECTOR_ON_CPU = _flag("--no-mmproj-offload")
 KEY_TYPE = _flag("-ctk --cache-type-k", "CACHE_TYPE_K")
 VALUE_TYPE = _flag("-ctv --cache-type-v", "CACHE_TYPE_V")
 FLASH_ATTENTION = _flag("-fa --flash-attn", "FLASH_ATTN")
+BATCH = _flag("-b --batch-size", "BATCH")
 MICRO_BATCH = _flag("-ub --ubatch-size", "UBATCH")
+POOLING = _flag("--pooling", "POOLING")
 FIT = _flag("-fit --fit", "FIT")
+FIT_MARGINS = _flag("-fitt --fit-target", "FIT_TARGET")
+FIT_CONTEXT = _flag("-fitc --fit-ctx", "FIT_CTX")
 ROPE_SCALING = _flag("--rope-scaling", "ROPE_SCALING_TYPE")
 ROPE_SCALE = _flag("--rope-scale", "ROPE_SCALE")
 YARN_CONTEXT = _flag("--yarn-orig-ctx", "YARN_ORIG_CTX")
@@ -222,7 +227,14 @@ class Flags:
 
 def size_words(size: Size) -> list[str]:
     """The words to add to a command for this size, as the last of two equal flags wins."""
-    given = {PARALLEL: size.slots, CONTEXT: size.context, GPU_LAYERS: size.gpu_layers}
+    given = {
+        PARALLEL: size.slots,
+        CONTEXT: size.context,
+        GPU_LAYERS: size.gpu_layers,
+        CPU_MOE_LAYERS: size.experts_in_ram,
+        BATCH: size.batch,
+        MICRO_BATCH: size.batch,
+    }
     return [word for flag, n in given.items() if n is not None for word in (flag.names[0], str(n))]
 
 

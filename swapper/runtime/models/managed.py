@@ -68,6 +68,7 @@ class ManagedModel:
         """Have it take on the settings that need no restart."""
         if self.process:
             self.process.model = self.as_run
+            self._services.accountant.note_settings(self.process.model)
             self._tag_slots(self.process)
 
     async def survey(self) -> None:
@@ -113,7 +114,8 @@ class ManagedModel:
         history = self.history
         before = history.sizing
         given = {name: value for name, value in asdict(size).items() if value is not None}
-        after = Sizing(size if reset else replace(before.asked, **given))
+        asked = size if reset else replace(before.asked, **given)
+        after = Sizing(await run_sync(engine_for(self.configured).completed, asked))
         resized = after.applied_to(self.configured)
         if resized == self.as_run:
             return False

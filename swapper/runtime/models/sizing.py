@@ -6,7 +6,7 @@ from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.engines import engine_for
 from swapper.engines.base import Size
-from swapper.engines.estimator import Estimator, fits
+from swapper.engines.estimator import Estimator, Spill, fits
 from swapper.engines.failures import Killed, OutOfMemory
 from swapper.errors import Refusal
 from swapper.memory import needs
@@ -23,7 +23,7 @@ class Retry:
     change: str  # it completes the words "Trying again"
     at_least: Memory = field(default_factory=dict)  # to count it for, so that others make way
     is_proven: bool = False  # the server said that it ran out, so a load confirms that figure
-    gpu_layers: int | None = None
+    spill: Spill | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def next_try(cause: OutOfMemory | Killed, failed: Attempt) -> Retry | None:
         case OutOfMemory(on_host=True):
             return _with_more_room(failed, on_host=True, is_proven=True)
         case OutOfMemory(on_host):
-            return _with_more_room(failed, on_host, is_proven=True) or _with_fewer_layers(failed)
+            return _with_more_room(failed, on_host, is_proven=True) or _with_less_on_gpu(failed)
 
 
 def _with_more_room(failed: Attempt, on_host: bool | None, *, is_proven: bool) -> Retry | None:
@@ -58,33 +58,29 @@ def _with_more_room(failed: Attempt, on_host: bool | None, *, is_proven: bool) -
     return Retry("after unloading more", larger(earlier, raised), is_proven)
 
 
-def _with_fewer_layers(failed: Attempt) -> Retry | None:
-    if not (failed.estimator and failed.estimator.gpu_layers):
-        return None
-    layers = failed.estimator.gpu_layers * 3 // 4
-    change = f"with {layers} of its {failed.estimator.layers} layers on the GPU"
-    return Retry(change, gpu_layers=layers)
+def _with_less_on_gpu(failed: Attempt) -> Retry | None:
+    spill = failed.estimator.larger_spill(failed.budget) if failed.estimator else None
+    return Retry(f"with {spill.description}", spill=spill) if spill else None
 
 
 @dataclass
 class Sizing:
     asked: Size = Size()
-    fallback_layers: int | None = None  # on the GPU, if its latest start was degraded
-    layers: int = 0
+    fallback: Size = Size()  # what `cpuFallback` has moved to RAM for its latest start
+    degraded: str = ""  # how that start has part of it in RAM, by that or by its server's choice
     retry: Retry | None = None
 
     def applied_to(self, model: Model) -> Model:
         """A declared size no longer holds then."""
-        for size in (self.asked, Size(gpu_layers=self.fallback_layers)):
+        for size in (self.asked, self.fallback):
             if size != Size():
                 model = replace(engine_for(model).resized(size), vram=None)
         return model
 
-    @property
-    def degraded(self) -> str:
-        if self.fallback_layers is None:
-            return ""
-        return f"only {self.fallback_layers} of its {self.layers} layers fit on the GPU"
+    def _fall_back(self, spill: Spill) -> None:
+        experts_in_ram = spill.experts_in_ram or self.fallback.experts_in_ram
+        self.fallback = Size(gpu_layers=spill.gpu_layers, experts_in_ram=experts_in_ram)
+        self.degraded = spill.description
 
     def need(self, model: Model, accountant: Accountant) -> Memory | None:
         """What its next start counts for."""
@@ -105,11 +101,16 @@ class Sizing:
         budget = accountant.budget
         need = accountant.need(whole).memory
         estimator = figures.estimator if _may_shed_layers(model) else None
-        if not (budget and need and estimator) or fits(need, budget):
-            self.fallback_layers = None
+        self.fallback = Size()
+        self.degraded = ""
+        if not (budget and need) or fits(need, budget):
+            fit = needs.own_fit(figures, accountant.room_for(whole))
+            self.degraded = fit.describe_spill() if fit else ""
             return figures
-        self.fallback_layers = estimator.most_layers(budget)
-        self.layers = estimator.layers
+        spill = estimator.least_spill(budget) if estimator else None
+        if spill is None:
+            return figures
+        self._fall_back(spill)
         return await accountant.assess(self.applied_to(model))
 
     def plan_retry(
@@ -128,9 +129,8 @@ class Sizing:
             retry=self.retry,
         )
         self.retry = next_try(cause, failed)
-        if estimator and self.retry and self.retry.gpu_layers is not None:
-            self.fallback_layers = self.retry.gpu_layers
-            self.layers = estimator.layers
+        if self.retry and self.retry.spill:
+            self._fall_back(self.retry.spill)
         return self.retry
 
     def give_up(self) -> None:
@@ -156,7 +156,7 @@ async def check_fit(resized: Model, model: Model, accountant: Accountant) -> Non
         raise Refusal("invalid_request", message)
     figures = await accountant.examine(resized)
     budget = accountant.budget or {}
-    need = needs.need_of(resized, figures, accountant.devices, budget).memory or {}
+    need = needs.need_of(resized, figures, accountant.room_for(resized)).memory or {}
     if cause := shortfall(need, budget, accountant.taken):
         estimator = figures.estimator
         advice = estimator and estimator.advice(budget, ("--context", "--gpu-layers"))

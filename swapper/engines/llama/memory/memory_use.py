@@ -45,6 +45,12 @@ class Files:
         """The model's layers as -ngl counts them, with the output layer."""
         return _layer_count(self.model) + 1
 
+    @property
+    def expert_layers(self) -> int:
+        """The value of --n-cpu-moe that keeps all experts in RAM. 0 for a dense model."""
+        matches = (_LAYER.match(name) for name in self.model.tensors if _EXPERTS.search(name))
+        return max((int(match[1]) + 1 for match in matches if match), default=0)
+
 
 def read_files(command: Flags) -> Files | None:
     """The headers of a command's files. None if its model can't be read from here."""

@@ -1,4 +1,4 @@
-"""What would fit: the largest context, the most layers."""
+"""What would fit: the largest context, and the least of the model in RAM."""
 
 import re
 from bisect import bisect_left
@@ -6,18 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from swapper.config.units import GIB
 from swapper.engines.base import Size
-from swapper.engines.estimator import Estimate, fits
+from swapper.engines.estimator import Breakdown, Estimate, OwnFit, Spill, fits
 from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.flags import Flags
-from swapper.engines.llama.memory import fit_params, offload
+from swapper.engines.llama.memory import embedders, fit_params, fitting, offload, spills
 from swapper.engines.llama.memory.memory_use import Files, context_of, from_headers
-from swapper.system.devices import Device, Memory, gpus_of
+from swapper.system.devices import HOST, Device, Memory, gpus_of
 
 CONTEXT_STEP = 256
-FIT_MARGIN = GIB  # what --fit leaves free
-FIT_CONTEXT = 4096  # the least that --fit shrinks a context to
 
 
 def _padded(context: int) -> int:
@@ -42,19 +39,27 @@ class LlamaEstimator:
         self._command = command
         self._devices = devices
         self.context = context_of(command, files.model)
-        self.layers = files.layers
         self.trained_context = files.model.number("context_length", 4096)
-        asked = offload.gpu_layers(command)
-        self.gpu_layers = self.layers if asked is None else min(asked, self.layers)
+        self.longest_text = embedders.longest_text(command, files.model)
+        self._uses_gpu = bool(offload.shares(command, devices))
+        self._memories: dict[Size, Memory] = {}
 
     @cached_property
+    def _spills(self) -> list[Spill]:
+        return spills.in_order(self._files, self._command)
+
+    @property
     def context_per_request(self) -> int:
-        """The context of one request, as the server will settle it."""
+        return min(self.context_per_slot, self.longest_text or self.context_per_slot)
+
+    @cached_property
+    def context_per_slot(self) -> int:
+        """As the server will settle it."""
         command = self._command
         whole = _padded(self.context)
-        if not command.number(flags.CONTEXT) and command.fits_itself:
-            room = {gpu.name: gpu.total - FIT_MARGIN for gpu in gpus_of(self._devices)}
-            whole = min(whole, max(self.largest_context(room), FIT_CONTEXT)) if room else whole
+        if self._uses_gpu and command.fits_itself and not command.number(flags.CONTEXT):
+            room = fitting.room(command, gpus_of(self._devices), {})
+            whole = min(whole, max(self.largest_context(room), fitting.SHORTEST_CONTEXT))
         limits = (
             whole if command.shares_pool else _padded(whole // command.slots),
             command.number(flags.CONTEXT_PER_SLOT) or 0,
@@ -62,47 +67,128 @@ class LlamaEstimator:
         )
         return min(limit for limit in limits if limit > 0)
 
+    def batch_for_texts(self) -> int:
+        """The batch with which a text to embed or rank may have all of a slot's context."""
+        return embedders.batch_for(self._command, self._files.model, self.context_per_slot)
+
     def estimate(self, size: Size | None = None) -> Estimate:
         words = (*self._command.words, *flags.size_words(size or Size()))
         return from_headers(self._files, replace(self._command, words=words), self._devices)
 
-    def _fits(self, size: Size, budget: Memory) -> bool:
-        return fits(self.estimate(size).memory, budget)
+    def _memory(self, size: Size) -> Memory:
+        """It is remembered, as each look at the budget searches the same sizes again."""
+        if size not in self._memories:
+            self._memories[size] = self.estimate(size).memory
+        return self._memories[size]
 
     def precise_estimate(self) -> Estimate | None:
         return fit_params.ask(self._files, self._command, self._devices)
 
-    def after_shrinking(self, memory: dict[str, int], budget: Memory) -> dict[str, int]:
-        """Left free to, llama-server shrinks itself to the GPU. It then takes all of it."""
+    def own_fit(self, free: Memory) -> OwnFit | None:
         command = self._command
-        is_free = offload.gpu_layers(command) is None or not command.number(flags.CONTEXT)
-        if not (is_free and command.fits_itself):
-            return memory
-        free = {gpu.name: gpu.total - gpu.used for gpu in gpus_of(self._devices)}
-        whole = {name for name in free if budget.get(name, 0) >= free[name] - 2 * GIB}
-        return {d: min(size, budget[d]) if d in whole else size for d, size in memory.items()}
+        gpus = offload.chosen_gpus(command, self._devices)
+        if not (self._uses_gpu and fitting.is_on(command)):
+            return None
+        shortest = fitting.shortest_context(command)
+        may_move_weights = fitting.may_move_weights(command, gpus)
+        if shortest is None and not may_move_weights:
+            return None
+        room = fitting.room(command, gpus, free)
+
+        def has_room(size: Size) -> bool:
+            if may_move_weights:
+                return self._fits_together(size, room)
+            return fits(self._memory(size), room)
+
+        if has_room(Size()):
+            return OwnFit(room, self.context)
+        least = min(shortest or self.context, self.context)
+        longer = range(least, self.context, CONTEXT_STEP)
+        count = bisect_left(longer, True, key=lambda n: not has_room(Size(context=n)))
+        if count:
+            context = longer[count - 1]
+            return OwnFit(room, context, _spread(self.estimate(Size(context=context)), room))
+        if not may_move_weights:
+            return None
+        spill = self._own_spill(room, least)
+        return OwnFit(room, least, _spread(self.estimate(_size(spill, least)), room), spill)
+
+    def _fits_together(self, size: Size, room: Memory) -> bool:
+        """Whether the GPUs hold it between them, as --fit moves layers from one to another."""
+        memory = self._memory(size)
+        return sum(memory.get(gpu, 0) for gpu in room) <= sum(room.values())
+
+    def _own_spill(self, room: Memory, context: int) -> Spill:
+        def is_enough(spill: Spill) -> bool:
+            return self._fits_together(_size(spill, context), room)
+
+        return self._spills[bisect_left(self._spills, True, key=is_enough)]
+
+    def ram_after_spilling(self, budget: Memory, context: int) -> int | None:
+        """Its RAM, once --fit has filled the GPUs up to the budget. None if that may not."""
+        command = self._command
+        gpus = offload.chosen_gpus(command, self._devices)
+        if not (self._uses_gpu and fitting.is_on(command)):
+            return None
+        if not fitting.may_move_weights(command, gpus):
+            return None
+        own = fitting.room(command, gpus, {})
+        room = {gpu: min(size, budget.get(gpu, size)) for gpu, size in own.items()}
+        return self._memory(_size(self._own_spill(room, context), context))[HOST]
+
+    def _longest_with_spill(self, budget: Memory) -> int:
+        """For a model that --fit may spill, and whose part in RAM is too large. Otherwise 0."""
+
+        def too_large(context: int) -> bool:
+            ram = self.ram_after_spilling(budget, context)
+            return ram is None or ram > budget.get(HOST, ram)
+
+        contexts = range(CONTEXT_STEP, self.context + 1, CONTEXT_STEP)
+        count = bisect_left(contexts, True, key=too_large)
+        return 0 if count == len(contexts) else count * CONTEXT_STEP
 
     def largest_context(self, budget: Memory, most: int = 0, slots: int = 0) -> int:
         def too_large(context: int) -> bool:
-            return not self._fits(Size(slots or None, context * (slots or 1)), budget)
+            return not fits(self._memory(Size(slots or None, context * (slots or 1))), budget)
 
         contexts = range(CONTEXT_STEP, (most or self.context) + 1, CONTEXT_STEP)
         return bisect_left(contexts, True, key=too_large) * CONTEXT_STEP
 
-    def most_layers(self, budget: Memory) -> int | None:
-        uses_gpu = offload.shares(self._command, self._devices)
-        counts = range(self.gpu_layers, -1, -1) if uses_gpu else ()
-        return next((n for n in counts if self._fits(Size(gpu_layers=n), budget)), None)
+    def least_spill(self, budget: Memory) -> Spill | None:
+        ways = self._spills if self._uses_gpu else ()
+        return next((spill for spill in ways if fits(self._memory(_size(spill)), budget)), None)
+
+    def larger_spill(self, budget: Memory) -> Spill | None:
+        return spills.after(self._spills, self.least_spill(budget) or self._spills[0])
 
     def advice(self, budget: Memory, names: tuple[str, str] | None = None) -> str:
-        if fits(self.estimate().memory, budget):
+        if fits(self._memory(Size()), budget):
             return ""
         options = []
         for_context, for_layers = names or ("-c", "-ngl")
-        if context := self.largest_context(budget):
+        if context := self.largest_context(budget) or self._longest_with_spill(budget):
             options.append(f"a context of {context} ({for_context} {context})")
-        if (n := self.most_layers(budget)) is not None:
-            options.append(f"{n} of its {self.layers} layers on the GPU ({for_layers} {n})")
+        if spill := self.least_spill(budget):
+            given = {"--n-cpu-moe": spill.experts_in_ram, for_layers: spill.gpu_layers}
+            words = " ".join(f"{flag} {n}" for flag, n in given.items() if n is not None)
+            options.append(f"{spill.description} ({words})")
         if not options:
             return "No context size is small enough; it needs a smaller quantisation."
         return f"It would fit with {', or with '.join(options)}."
+
+
+def _size(spill: Spill, context: int | None = None) -> Size:
+    return Size(context=context, gpu_layers=spill.gpu_layers, experts_in_ram=spill.experts_in_ram)
+
+
+def _spread(estimate: Estimate, room: Memory) -> Estimate:
+    """The estimate with what is on the GPUs shared out by their room, as --fit fills each."""
+    on_gpus = [estimate.parts.pop(gpu) for gpu in room if gpu in estimate.parts]
+    all_room = sum(room.values())
+    for gpu in room if on_gpus else ():
+        estimate.parts[gpu] = Breakdown(
+            weights=sum(part.weights for part in on_gpus) * room[gpu] // all_room,
+            cache=sum(part.cache for part in on_gpus) * room[gpu] // all_room,
+            buffers=sum(part.buffers for part in on_gpus) * room[gpu] // all_room,
+        )
+    return estimate

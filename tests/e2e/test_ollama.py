@@ -139,7 +139,7 @@ def test_embeddings(serve):
 def test_listing_loading_and_keep_alive(serve):
     swapper = serve({"a": llama(ttl=600), "b:7b": fake(), "hidden": fake(unlisted=True)})
     client = client_of(swapper)
-    a, b = client.list().models
+    a, b = sorted(client.list().models, key=lambda model: model.model)
     assert (a.model, b.model, len(b.digest), a.details.family) == ("a", "b:7b", 64, "llama")
     assert (client.show("a").modelinfo["llama.context_length"], swapper.loads()) == (2048, 0)
 
@@ -177,8 +177,8 @@ def test_what_can_not_be_honoured_is_refused_or_reported(serve):
     ) == (1, 1)
     refusals = {
         "exceeds the available context": {"prompt": "x" * 3000, "stream": True},
-        "can't honour `template`": {"template": "{{ .Prompt }}"},
-        "can't honour `context`": {"context": [1]},
+        "its `if` has no `end`": {"template": "{{ if .Prompt }}"},
+        "`context` is not from a reply": {"context": [1]},
         "keep_alive": {"keep_alive": "soon"},
         "`$.options`": {"options": 3},
         'must be "json"': {"format": "yaml"},

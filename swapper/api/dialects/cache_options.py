@@ -76,7 +76,7 @@ def read_conversation(headers: Headers, dialect: Dialect, body: Body) -> Convers
         lora=_scales(body.get("lora")),
         max_tokens=None if limit is None else max(limit, 1),
         use_cache=body.get("cache_prompt") is not False,
-        transient=kind == "infill",
+        transient=kind == "infill" or "input_suffix" in body.fields,
         choices=choices,
         is_streamed=is_streamed,
         can_continue=is_streamed and choices == 1 and dialect.can_continue(body),

@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from swapper.api.dialects import ollama_history, ollama_prompts
 from swapper.api.dialects.base import Asked, Dialect, Json
 from swapper.api.dialects.body import Body
-from swapper.api.dialects.ollama_requests import TextRequest
+from swapper.api.dialects.ollama_requests import TextRequest, Traits
 from swapper.api.dialects.replies import Choice, Chunk, Message, ReplyReader
 
 PREFIX = "/ollama"
@@ -34,15 +35,20 @@ class Ollama(Dialect):
     """Ollama's /api/chat, and the base of its other routes that generate text."""
 
     stream_type: str = CONTENT_TYPE
+    traits: Traits = Traits()  # of the model that is to answer
 
     def as_chat(self, body: Body) -> Body:
-        return Body(TextRequest.of(body).as_chat())
+        return Body(TextRequest.of(body).as_chat(self.traits))
 
     def wants_stream(self, body: Body) -> bool:
         return body.get("stream") is not False
 
     def said(self, content: str = "", **more: Any) -> Json:
         return {"message": {"role": "assistant", "content": content, **more}}
+
+    def for_next_turn(self, request: Body, text: str, thinking: str) -> Json:
+        """What a reply ends with, for its client to send back."""
+        return {}
 
     def empty_reply(self, model: str, reason: str) -> Json:
         return _head(model) | self.said() | {"done": True, "done_reason": reason}
@@ -76,12 +82,24 @@ class Ollama(Dialect):
 class Generate(Ollama):
     def as_chat(self, body: Body) -> Body:
         asked = TextRequest.of(body)
-        return Body(asked.as_completion() if asked.raw or asked.suffix else asked.as_chat())
+        if asked.raw or asked.suffix or asked.template:
+            return Body(asked.as_completion(self.traits))
+        return Body(asked.as_chat(self.traits))
 
     def server_path(self, body: Body) -> str:
-        if body.get("suffix"):
+        template = body.get("template") or self.traits.defaults.template
+        if body.get("suffix") and not (body.get("raw") or ollama_prompts.fills_gaps(template)):
             return "/infill"
-        return "/v1/completions" if body.get("raw") else super().server_path(body)
+        if any(map(body.get, ("raw", "suffix", "template"))):
+            return "/v1/completions"
+        return super().server_path(body)
+
+    def for_next_turn(self, request: Body, text: str, thinking: str) -> Json:
+        asked = TextRequest.of(request)
+        if asked.raw:
+            return {}
+        reply = ollama_history.Said("assistant", text, thinking)
+        return {"context": ollama_history.encode([*asked.history(), reply])}
 
     def said(self, content: str = "", **more: Any) -> Json:
         return {"response": content, **more}
@@ -128,6 +146,8 @@ class _Translator:
         self._asked = asked
         self.model = asked.body.get("model") or ""
         self._calls: dict[int, list[str]] = {}  # an id and a name, then pieces of the arguments
+        self._text: list[str] = []
+        self._thinking: list[str] = []
 
     def lines(self, chunk: Chunk) -> Iterator[Json]:
         head = _head(self.model)
@@ -148,6 +168,8 @@ class _Translator:
             parts = self._calls.setdefault(position if call.index is None else call.index, start)
             parts.append(call.function.arguments or "")
         thinking = message.reasoning_content
+        self._text.append(message.content or "")
+        self._thinking.append(thinking or "")
         return message.content or "", {"thinking": thinking} if thinking else {}
 
     def tool_calls(self) -> Json:
@@ -162,13 +184,12 @@ class _Translator:
         return {"tool_calls": calls} if calls else {}
 
     def logprobs(self, chunk: Chunk) -> Json:
-        if not isinstance(given := _choice(chunk).logprobs, dict):
+        given = _choice(chunk).logprobs
+        steps = given.get("content") if isinstance(given, dict) else chunk.completion_probabilities
+        if not steps:
             return {}
         count = self._asked.body.integer("top_logprobs") or 0
-        steps = given.get("content") or ()
-        return {
-            "logprobs": [step | {"top_logprobs": step["top_logprobs"][:count]} for step in steps]
-        }
+        return {"logprobs": [_step(step, count) for step in steps]}
 
     def end(self, chunk: Chunk) -> Json:
         is_cut = _choice(chunk).finish_reason == "length" or chunk.stop_type == "limit"
@@ -182,7 +203,16 @@ class _Translator:
             fields["prompt_eval_duration"] = int((usage.prompt_seconds or 0) * 1e9)
             fields["eval_count"] = usage.generated
             fields["eval_duration"] = int((usage.reply_seconds or 0) * 1e9)
-        return fields
+        said = "".join(self._text), "".join(self._thinking)
+        return fields | self._dialect.for_next_turn(self._asked.body, *said)
+
+
+def _step(step: Json, alternatives: int) -> Json:
+    """A token with its probability, and so many of the likeliest ones."""
+    fields: Json = {name: step[name] for name in ("token", "logprob", "bytes") if name in step}
+    if likeliest := step.get("top_logprobs", ())[:alternatives]:
+        fields["top_logprobs"] = [_step(other, 0) for other in likeliest]
+    return fields
 
 
 def _choice(chunk: Chunk) -> Choice:

@@ -2,14 +2,19 @@
 
 import math
 from collections import deque
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Struct
 
+from swapper.api.dialects import ollama_history, ollama_media, ollama_prompts
 from swapper.api.dialects.base import Json
 from swapper.api.dialects.body import Body
+from swapper.api.dialects.ollama_history import Said
+from swapper.config.sections import PromptDefaults
 from swapper.config.units import parse_duration
+from swapper.engines.ollama_parameters import LARGEST_COUNT, as_llama_takes_it
 from swapper.errors import Refusal
 
 _SAME_OPTIONS = (
@@ -17,7 +22,27 @@ _SAME_OPTIONS = (
     "presence_penalty frequency_penalty mirostat mirostat_tau mirostat_eta"
 )
 OPTIONS = {name: name for name in _SAME_OPTIONS.split()} | {"num_predict": "max_tokens"}
-_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by the start of their base64
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the translation of a request needs to know of its model."""
+
+    defaults: PromptDefaults = PromptDefaults()
+    levels: tuple[str, ...] | None = None  # of thinking, if they are known
+
+
+def in_lower_case(body: Body) -> Body:
+    """Ollama reads the names of fields in any case, which clients in C# rely on."""
+    if all(name == name.lower() for name in body.fields):
+        return body
+    lowered = Body({name.lower(): value for name, value in body.fields.items()})
+    if isinstance(messages := lowered.get("messages"), list):
+        lowered.fields["messages"] = [
+            {name.lower(): value for name, value in one.items()} if isinstance(one, dict) else one
+            for one in messages
+        ]
+    return lowered
 
 
 class _Function(Struct):
@@ -92,9 +117,9 @@ class TextRequest(OllamaRequest):
     images: list[str] | None = None
     raw: bool | None = None
     format: str | dict[str, Any] | None = None
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    think: bool | str | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] | None = None
     truncate: bool | None = None
     shift: bool | None = None
 
@@ -106,19 +131,38 @@ class TextRequest(OllamaRequest):
         given = [name for name in ("truncate", "shift") if getattr(self, name)]
         return dict.fromkeys(given, "a prompt that is too long is refused")
 
-    def as_chat(self) -> Json:
-        messages = self.messages or [
-            *([_Message("system", self.system)] if self.system else []),
-            _Message("user", self.prompt, images=self.images),
-        ]
-        chat = self._common() | {"messages": _chat_messages(messages)}
+    @property
+    def all_images(self) -> list[str]:
+        in_messages = (data for message in self.messages or () for data in message.images or ())
+        return [*(self.images or ()), *in_messages]
+
+    def history(self) -> list[Said]:
+        """The conversation of /api/generate, up to its prompt. Raises Refusal."""
+        earlier = ollama_history.decode(self.context or ())
+        if self.system:
+            earlier = [Said("system", self.system), *(s for s in earlier if s.role != "system")]
+        return [*earlier, Said("user", self.prompt or "")]
+
+    def level(self, traits: Traits) -> str:
+        """The level of thinking to ask for. One that the model lacks leaves it its default."""
+        if not isinstance(self.think, str):
+            return ""
+        if traits.levels is None or self.think in traits.levels:
+            return self.think
+        return traits.levels[-1] if self.think == "max" and traits.levels else ""
+
+    def as_chat(self, traits: Traits = Traits()) -> Json:
+        messages = self.messages
+        if not messages:
+            messages = [_Message(said.role, said.content, said.thinking) for said in self.history()]
+            messages[-1].images = self.images
+        chat: Json = self._common(traits) | {"messages": _chat_messages(messages)}
         if self.tools:
-            chat["tools"] = [
-                {"type": "function"} | t if isinstance(t, dict) else t for t in self.tools
-            ]
-        if self.think is not None:
-            level = {"reasoning_effort": self.think} if isinstance(self.think, str) else {}
-            chat["chat_template_kwargs"] = {"enable_thinking": bool(self.think), **level}
+            chat["tools"] = [_tool(tool) for tool in self.tools]
+        if self.think not in (None, ""):
+            chat["chat_template_kwargs"] = {"enable_thinking": bool(self.think)}
+        if level := self.level(traits):
+            chat["chat_template_kwargs"]["reasoning_effort"] = level
         if schema := self._schema():
             chat["response_format"] = {
                 "type": "json_schema",
@@ -128,32 +172,71 @@ class TextRequest(OllamaRequest):
             chat |= {"logprobs": True, "top_logprobs": max(1, self.top_logprobs or 0)}
         return chat
 
-    def as_completion(self) -> Json:
-        if self.images or self.logprobs:
-            raise Refusal(
-                "invalid_request", "`images` and `logprobs` don't work with `raw` or `suffix`."
-            )
-        middle = {"input_prefix": self.prompt or "", "input_suffix": self.suffix}
-        schema = {"json_schema": schema} if (schema := self._schema()) else {}
-        return self._common() | schema | (middle if self.suffix else {"prompt": self.prompt})
+    def as_completion(self, traits: Traits) -> Json:
+        """For a prompt that the model's chat template doesn't lay out."""
+        fields = self._common(traits) | self._prompt_fields(traits.defaults)
+        if self.images and not self.suffix:
+            fields["prompt"] = ollama_media.raw_prompt(fields["prompt"], self.images)
+        if schema := self._schema():
+            fields["json_schema"] = schema
+        if self.logprobs:
+            fields["n_probs"] = max(1, self.top_logprobs or 0)
+        return fields
 
-    def _common(self) -> Json:
-        if self.template or self.context:
-            fixes = "The model's own template is used", "Send the history to /api/chat"
-            name, fix = ("template", fixes[0]) if self.template else ("context", fixes[1])
-            raise Refusal("invalid_request", f"swapper can't honour `{name}`. {fix}.")
-        options = (self.options or {}).items()
-        fields = {
-            OPTIONS[name]: value for name, value in options if name in OPTIONS and value is not None
-        }
-        if isinstance(limit := fields.get("max_tokens"), int | float) and limit <= 0:
-            del fields["max_tokens"]
-        return fields | {"model": self.model, "stream": self.stream is not False}
+    def _prompt_fields(self, defaults: PromptDefaults) -> Json:
+        prompt = self.prompt or ""
+        if self.raw:
+            if self.template or self.system or self.context:
+                message = "raw mode does not support template, system, or context."
+                raise Refusal("invalid_request", message)
+            return {"prompt": prompt}
+        template = self.template or defaults.template
+        if self.suffix and ollama_prompts.fills_gaps(template):
+            return ollama_prompts.for_gap(template, prompt, self.suffix)
+        if self.suffix:
+            return {"input_prefix": prompt, "input_suffix": self.suffix}
+        turns = [(said.role, said.content) for said in self.history()]
+        if turns[0][0] == "system":
+            turns[1:1] = defaults.messages
+        else:
+            turns[:0] = [("system", defaults.system)] * bool(defaults.system) + [*defaults.messages]
+        return {"prompt": ollama_prompts.for_chat(template, turns, self.think)}
+
+    def _common(self, traits: Traits) -> Json:
+        fields: Json = {"model": self.model, "stream": self.stream is not False}
+        for name, given in (self.options or {}).items():
+            if name not in OPTIONS or given is None:
+                continue
+            value = _option(name, given)
+            if value is not None:
+                fields[OPTIONS[name]] = value
+            elif name == "num_predict" and traits.defaults.manifest:
+                fields["max_tokens"] = LARGEST_COUNT  # -1 would mean the Modelfile's limit
+        return fields
 
     def _schema(self) -> Json | None:
         if isinstance(self.format, str) and self.format not in ("", "json"):
             raise Refusal("invalid_request", '`format` must be "json" or a JSON schema.')
         return {"type": "object"} if self.format == "json" else self.format or None  # type: ignore[return-value]
+
+
+def _option(name: str, given: Any) -> Any:
+    """Its value for llama-server, which would take one of the wrong type for none."""
+    try:
+        if name == "stop":
+            return msgspec.convert(given, str | list[str])
+        return as_llama_takes_it(name, msgspec.convert(given, int | float))
+    except msgspec.ValidationError as error:
+        raise Refusal("invalid_request", f"The option `{name}` is wrong: {error}.") from None
+
+
+def _tool(tool: Any) -> Any:
+    """With the parts that Ollama lets a client leave out."""
+    if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
+        return tool
+    function = function | {"description": function.get("description") or ""}
+    function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
+    return {"type": "function"} | tool | {"function": function}
 
 
 def _chat_messages(messages: list[_Message]) -> list[Json]:
@@ -176,11 +259,7 @@ def _chat_messages(messages: list[_Message]) -> list[Json]:
 def _content(message: _Message) -> str | list[Json]:
     if not message.images:
         return message.content or ""
-    urls = (
-        f"data:image/{_IMAGE_TYPES.get(data[:4], 'png')};base64,{data}" for data in message.images
-    )
-    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return [*images, {"type": "text", "text": message.content or ""}]
+    return ollama_media.chat_content(message.content or "", message.images)
 
 
 def _call(call: _ToolCall, made_up_id: str) -> Json:

@@ -82,6 +82,7 @@ class Chunk(Struct):
     content: Any = None
     stop: bool = False
     stop_type: str = ""
+    completion_probabilities: Any = None
     data: Any = None  # embeddings
     output: Any = None
     timings: Timings | None = None

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from swapper.api.dialects import api_of
+from swapper.api.dialects import api_of, ollama_media
 from swapper.api.dialects.body import Body
 from swapper.api.relay.outbound import Outbound
 from swapper.api.relay.reply import Reply
@@ -26,6 +26,7 @@ async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None) -> b
     fields = lease.body_fields
     if not server.capabilities:
         return body.encode(fields)
+    body = ollama_media.with_servers_marker(body, server.capabilities.props)
     if is_unusual(api.roles(body)) and (refused := await server.refused_orders()):
         body = api.joined(body, refused)
     if begun:

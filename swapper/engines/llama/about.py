@@ -26,6 +26,8 @@ def about(model: Model) -> About:
     header = files.model
     (stamp,) = stamps([Path(command.value(flags.MODEL) or "")])
     template = header.metadata.get("tokenizer.chat_template")
+    if "{" in (given := command.value(from_ollama.TEMPLATE) or ""):  # or else it is a name
+        template = given
     file_type = header.metadata.get("general.file_type")
     if path := command.value(flags.TEMPLATE_FILE):
         with contextlib.suppress(OSError):

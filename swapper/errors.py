@@ -23,6 +23,7 @@ STATUS = {
     "request_too_large": 413,
     "concurrency_limit": 429,
     "queue_full": 429,
+    "no_room": 429,
     "headers_too_large": 431,
     "internal_error": 500,
     "not_forgotten": 500,

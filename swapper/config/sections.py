@@ -198,6 +198,12 @@ class Peer(Section):
     tailcat_key: Any = key(None, "", unused=NO_TUNNEL)
 
     @property
+    def auth(self) -> dict[str, str]:
+        """The headers that carry its key."""
+        key = self.api_key
+        return {"authorization": f"Bearer {key}", "x-api-key": key} if key else {}
+
+    @property
     def named_models(self) -> tuple[str, ...]:
         return peer_rules.ids_among(self.models)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from swapper.config.decoding import Section, key
+from swapper.config.listed import Listed
 from swapper.config.macros import PORT
 from swapper.config.sections import (
     NO_TUNNEL,
@@ -132,6 +133,7 @@ class PeerModel:
     peer_id: str
     name: str  # as the peer knows it
     peer: Peer
+    listed: Listed | None = None  # if the peer has been asked, and lists it
 
     @property
     def id(self) -> str:
@@ -146,6 +148,8 @@ class Config(Section):
     discovers_models: bool = False  # in folders or stores
     has_pulled: bool = False  # at some time, so that such models are served too
     unusable: dict[str, str] = field(default_factory=dict)  # models in a store, with the reason
+    # By peer, the rows of its list that are to be served. The runtime fills this in.
+    peer_lists: dict[str, tuple[Listed, ...]] = field(default_factory=dict, compare=False)
 
     models: dict[str, Model] = key({}, "The models, by the id that clients ask for.")
     macros: dict[str, Any] = key({}, "Values that ${name} stands for.")
@@ -226,12 +230,28 @@ class Config(Section):
 
     @cached_property
     def peer_models(self) -> dict[str, PeerModel]:
-        """By `peer/model`, and by the bare name where only one peer has it."""
-        found = [
-            PeerModel(id, n, peer) for id, peer in self.peers.items() for n in peer.named_models
-        ]
-        offers = Counter(model.name for model in found)
-        return {m.name: m for m in found if offers[m.name] == 1} | {m.id: m for m in found}
+        """By `peer/model`, and by the bare name where only one peer has it.
+
+        What a peer lists can't take a name away from anything that the config has.
+        """
+        named: list[PeerModel] = []
+        chosen: list[PeerModel] = []
+        for id, peer in self.peers.items():
+            rows = {row.id: row for row in self.peer_lists.get(id, ())}
+            named += (PeerModel(id, n, peer, rows.pop(n, None)) for n in peer.named_models)
+            chosen += (PeerModel(id, row.id, peer, row) for row in rows.values())
+        found = _by_sole_name(named) | {model.id: model for model in named}
+
+        taken = {*self.models, *self.aliases, *self.selectors}
+        taken.update(*(p.pins for p in self.profiles.values() if isinstance(p, Profile)))
+        for model in chosen:
+            if model.id not in taken:
+                found.setdefault(model.id, model)
+        served = [model for model in [*named, *chosen] if found.get(model.id) is model]
+        for name, model in _by_sole_name(served).items():
+            if name.partition(":")[0] != WARM and not self.find(name):
+                found.setdefault(name, model)
+        return found
 
     @cached_property
     def ports(self) -> frozenset[int]:
@@ -316,6 +336,11 @@ class Config(Section):
         if name in self.models or name in self.aliases:
             return self.find(name)
         return self.peer_models.get(name) or (self.find(name) if patterns else None)
+
+
+def _by_sole_name(models: list[PeerModel]) -> dict[str, PeerModel]:
+    offers = Counter(model.name for model in models)
+    return {model.name: model for model in models if offers[model.name] == 1}
 
 
 def is_pattern(alias: str) -> bool:

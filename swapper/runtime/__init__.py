@@ -20,6 +20,7 @@ from swapper.runtime.commands import Commands
 from swapper.runtime.differences import Differences
 from swapper.runtime.models.managed import Models
 from swapper.runtime.pauses import Pauses
+from swapper.runtime.peers import Peers
 from swapper.runtime.preloading import Preloader
 from swapper.runtime.requests.leases import Lease, Requests, Served
 from swapper.runtime.services import Services
@@ -78,6 +79,7 @@ class Runtime:
         )
         self.sessions = Sessions(services, models, turns, self.requests, self.differences)
         self.chat_page = ChatPage(services)
+        self.peers = Peers(services)
         self.commands = Commands(
             services=services,
             models=models,
@@ -133,6 +135,7 @@ class Runtime:
         services = self._services
         has_new_budget = config.budget != self.config.budget
         services.config = config
+        self.peers.reconfigure()
         services.accountant.setting = config.budget
         services.caches.configure(config)
         self.activity.kept_requests = config.metrics_max_in_memory
@@ -180,6 +183,7 @@ class Runtime:
         with self.events.containing_faults("maintaining the snapshots"):
             await caches.maintain_ram()
         await self._pauses.open(config_name)
+        await self.peers.open(config_name)
 
         preloader = Preloader(self._services, self._models, self._turns)
         self.jobs.keep_running("preloading", preloader.run)

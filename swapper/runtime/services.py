@@ -13,7 +13,7 @@ from swapper.telemetry.jobs import Jobs
 
 @dataclass(kw_only=True)
 class Services:
-    config: Config  # only a reload replaces it
+    config: Config  # only a reload replaces it, or a peer's new list of models
     machine: Machine
     events: Events
     jobs: Jobs

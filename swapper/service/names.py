@@ -11,7 +11,7 @@ from swapper.config.types import WARM, Model, PeerModel, is_pattern
 from swapper.errors import Refusal, quote, unknown
 from swapper.models.pulled import split_name
 from swapper.runtime import Runtime
-from swapper.scheduling.selectors import Candidate, Shortfall, select, warmest
+from swapper.scheduling.selectors import Candidate, Shortfall, fittest, select, warmest
 from swapper.service.callers import Caller
 
 REMEMBERED_CONVERSATIONS = 10_000
@@ -130,15 +130,37 @@ class Names:
             lacks = {n: self._shortfall(found, demands) for n, found in targets.items()}
             least = min(lacks.values())
             targets = {n: found for n, found in targets.items() if lacks[n] == least}
-        candidates = [self._candidate(n, found.id) for n, found in targets.items()]
         last = self._last_target.pop((name, conversation or ""), None)
-        spillover = selector.settings.spillover
-        chosen = select(selector.strategy, spillover, candidates, None if is_new else last)
+        if is_new:
+            last = None
+        if selector.strategy == "fit":
+            chosen = self._fittest(name, selector, targets, last)
+        else:
+            candidates = [self._candidate(n, found.id) for n, found in targets.items()]
+            chosen = select(selector.strategy, selector.settings.spillover, candidates, last)
         if conversation:
             self._last_target[name, conversation] = chosen
             if len(self._last_target) > REMEMBERED_CONVERSATIONS:
                 self._last_target.popitem(last=False)
         return chosen
+
+    def _fittest(
+        self, name: str, selector: Selector, targets: dict[str, Model | PeerModel], last: str | None
+    ) -> str:
+        """Raises Refusal if each target would unload a model, and the selector forbids that."""
+        view = self._runtime.view
+        local = {n: found.id for n, found in targets.items() if isinstance(found, Model)}
+        found = {target: view.model(id).evict_costs() for target, id in local.items()}
+        costs = {
+            target: of_victims for target, of_victims in found.items() if of_victims is not None
+        }
+        if not costs or view.is_paused:  # the request is then refused with the true reason
+            return next(iter(targets))
+        if selector.settings.no_evict and all(costs.values()):
+            cause = f"Each target of {quote(name)} would unload a model, which `no_evict` forbids"
+            fix = "Try again later, or ask for a target by its own name"
+            raise Refusal("no_room", f"{cause}. {fix}.", retry_after=1)
+        return fittest([self._candidate(n, local[n]) for n in costs], costs, last)
 
     def targets(self, name: str) -> tuple[str, ...]:
         """The models that may serve a listed name."""

@@ -175,12 +175,11 @@ class Target:
 
     @classmethod
     def of_peer(cls, peer: Peer, runtime: Runtime) -> "Target":
-        key = peer.api_key
         header_timeout = peer.timeouts.response_header
         return cls(
             machine=runtime.machine,
             url=peer.proxy,
-            auth={"authorization": f"Bearer {key}", "x-api-key": key} if key else {},
+            auth=peer.auth,
             connect_timeout=peer.timeouts.connect,
             header_timeout=PEERS_HEADER_TIMEOUT if header_timeout is None else header_timeout,
             may_keep_streams=len(runtime.config.api_keys) < 2,

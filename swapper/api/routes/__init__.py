@@ -12,6 +12,7 @@ from . import (
     ollama,
     ollama_listing,
     passthrough,
+    peers,
     resuming,
     router_mode,
     sessions,
@@ -19,6 +20,6 @@ from . import (
 
 _PARTS = (
     *(inference, resuming, listing, ollama, embed, ollama_listing, router_mode),
-    *(admin, sessions, llama_swap, logs, dashboard, cluster, passthrough),
+    *(admin, sessions, llama_swap, peers, logs, dashboard, cluster, passthrough),
 )
 ROUTES = [route for part in _PARTS for route in part.routes]

@@ -85,6 +85,7 @@ async def find_target(
     target = context.runtime.config.destination(name)
     node = context.node
     if not target or await _has_lost_its_file(context, target):
+        await context.runtime.peers.until_asked()
         await context.reloader.look_for_models()
         if not given:  # the name may lead elsewhere now
             name = await _select(request, outbound, asked)
@@ -191,6 +192,8 @@ async def _select(request: Request, outbound: Outbound, asked: str | None) -> st
 async def _by_selector(request: Request, outbound: Outbound, name: str) -> str:
     context = context_of(request)
     if selector := context.runtime.config.selectors.get(name):
+        if any(map(context.runtime.config.may_be_listed, selector.targets)):
+            await context.runtime.peers.until_asked()
         key, is_new = await off_loop(request, _conversation_key, request, outbound)
         tag = cache_options.tag_of(request.headers)
         demands = await off_loop(request, outbound.demands)

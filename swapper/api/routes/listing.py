@@ -12,11 +12,12 @@ from swapper.api.dialects.base import Json
 from swapper.api.guards.roles import caller_of, open_to
 from swapper.cluster.overview import remote_models
 from swapper.cluster.state import Offer
+from swapper.config.listed import Listed
 from swapper.config.sections import Advertised, Selector
-from swapper.config.types import Model, is_pattern
+from swapper.config.types import Model, PeerModel, is_pattern
 
-# As OpenRouter, vLLM and Anthropic name it. llama-server has `meta.n_ctx`.
-_CONTEXT_FIELDS = ("context_length", "max_model_len", "max_input_tokens")
+# As OpenRouter, Groq, vLLM and Anthropic name it. llama-server has `meta.n_ctx`.
+_CONTEXT_FIELDS = ("context_length", "context_window", "max_model_len", "max_input_tokens")
 
 
 def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None = None) -> Json:
@@ -29,9 +30,21 @@ def _entry(name: str, loaded: bool, meta: Json, about: Model | Selector | None =
     }
     words = {"name": about.name, "description": about.description} if about else {}
     entry |= {field: text.strip() for field, text in words.items() if text.strip()}
-    if isinstance(about, Model):
-        entry |= _capabilities(about.capabilities)
     return entry
+
+
+def _peer_entry(model: PeerModel) -> Json:
+    """With what the peer's own list says, if it has been asked."""
+    listed = model.listed or Listed(id=model.name)
+    meta = {**listed.metadata, "type": "peer", "peerID": model.peer_id}
+    entry = _entry(model.id, False, meta)
+    entry["name"] = f"{model.peer_id}: {listed.name or listed.id}"
+    entry["owned_by"] = listed.owner or entry["owned_by"]
+    if listed.description:
+        entry["description"] = listed.description
+    if listed.status:
+        entry["status"]["value"] = listed.status
+    return entry | _capabilities(listed.capabilities)
 
 
 def _capabilities(can: Advertised) -> Json:
@@ -46,6 +59,8 @@ def _capabilities(can: Advertised) -> Json:
         "image_to_image": "image" in can.inputs and "image" in can.outputs,
         "function_calling": can.tools,
         "reranker": can.reranker,
+        "embeddings": can.embeddings,
+        "decisions": "decisions" in can.outputs,
     }
     fields = {
         "architecture": {name: value for name, value in architecture.items() if value},
@@ -65,20 +80,22 @@ def _entries(context: Context, elsewhere: dict[str, Offer]) -> Iterator[Json]:
 
     for name, peer_model in config.peer_models.items():
         if name == peer_model.id:
-            yield _entry(name, False, {"type": "peer", "peerID": peer_model.peer_id})
+            yield _peer_entry(peer_model)
     for name, offer in elsewhere.items():
         if not offer.unlisted and name not in config.models:
             yield _entry(name, offer.state == "ready", {"type": "model"})
     for name, model in config.models.items():
         if model.unlisted:
             continue
+        can = runtime.view.model(name).advertised()
         aliases = [alias for alias in model.aliases if not is_pattern(alias)]
         for alias in aliases if config.include_aliases_in_list else ():
             if alias not in config.models:
-                yield _entry(alias, is_loaded(name), {"type": "alias", "modelID": name}, model)
+                entry = _entry(alias, is_loaded(name), {"type": "alias", "modelID": name}, model)
+                yield entry | _capabilities(can)
         meta: Json = {"type": "model"} | ({"aliases": aliases} if aliases else {})
         is_ready_elsewhere = name in elsewhere and elsewhere[name].state == "ready"
-        yield _entry(name, is_loaded(name) or is_ready_elsewhere, meta, model)
+        yield _entry(name, is_loaded(name) or is_ready_elsewhere, meta, model) | _capabilities(can)
     for name, selector in config.selectors.items():
         if not selector.unlisted:
             meta = {"type": "selector", "strategy": selector.strategy, "targets": selector.targets}
@@ -97,8 +114,13 @@ def _with_abilities(entry: Json, context: Context, elsewhere: dict[str, Offer]) 
     for target in context.names.targets(name):
         if target in elsewhere:
             found.append((elsewhere[target].context, elsewhere[target].kind))
-        if isinstance(model := config.destination(target, patterns=not found), Model):
-            found.append((view.model(model.id).context(), view.model(model.id).kind()))
+        model = config.destination(target, patterns=not found)
+        if isinstance(model, Model):
+            said = model.capabilities
+            known = said.context if said.disable_auto else view.model(model.id).context()
+            found.append((known, view.model(model.id).kind()))
+        elif model and model.listed:
+            found.append((model.listed.capabilities.context, None))
     if tokens := min((tokens for tokens, _ in found if tokens), default=None):
         entry |= dict.fromkeys(_CONTEXT_FIELDS, tokens)
         entry["meta"]["n_ctx"] = tokens
@@ -115,6 +137,7 @@ def _with_abilities(entry: Json, context: Context, elsewhere: dict[str, Offer]) 
 
 async def listed_models(request: Request, max_age: float = 0.5) -> dict[str, Json]:
     context = context_of(request)
+    await context.runtime.peers.until_asked()
     await context.reloader.look_for_models(max_age)
     caller = caller_of(request)
     elsewhere = remote_models(context.node) if context.node else {}

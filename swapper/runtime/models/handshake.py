@@ -4,7 +4,9 @@ import contextlib
 
 import anyio
 
+from swapper.config.listed import Listed
 from swapper.config.types import Model
+from swapper.engines import model_lists
 from swapper.engines.answers import Answers
 from swapper.engines.base import Server, Start
 from swapper.engines.capabilities import EngineError
@@ -13,6 +15,8 @@ from swapper.engines.settings import Setting, with_setting
 from swapper.telemetry.events import Events
 
 SETTING_PATIENCE = 30  # seconds
+LIST_PATIENCE = 10
+LIST_TRIES = 3  # a second apart, as a server with no health check may not be listening yet
 
 
 class Standing:
@@ -23,6 +27,22 @@ class Standing:
         self.settings: list[Setting] = []  # that clients have given it
         self.is_port_open: bool | None = None  # to anyone, at its latest start
         self.answers = Answers()
+        self.listed: list[Listed] = []  # by a server that no engine knows
+
+    async def ask_for_list(self, model: Model, server: Server) -> None:
+        """Many servers have none, so a failure is no news."""
+        if server.capabilities or model.capabilities.disable_auto:
+            return
+        url = f"{server.url.removesuffix('/v1')}/v1/models"
+        for _ in range(LIST_TRIES):
+            try:
+                auth = server.access.auth
+                self.listed = await model_lists.fetch(server.machine, url, auth, LIST_PATIENCE)
+                return
+            except EngineError as error:
+                if error.status:
+                    return
+            await anyio.sleep(1)
 
     async def keep(self, setting: Setting, server: Server) -> None:
         """The server has accepted it, so the model's later processes must get it too."""

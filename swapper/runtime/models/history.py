@@ -1,8 +1,9 @@
 """What is remembered of a model from one process to the next. Only `ManagedModel` writes it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 
 from swapper.cache.model_cache import ModelCache
+from swapper.config.sections import Advertised, Input
 from swapper.config.types import COMFYUI, Model
 from swapper.engines import engine_for
 from swapper.engines.base import Kind
@@ -10,6 +11,8 @@ from swapper.engines.capabilities import Ability, Capabilities
 from swapper.memory.needs import Figures
 from swapper.runtime.models.handshake import Standing
 from swapper.runtime.models.sizing import Sizing
+
+_MEDIA: tuple[Input, ...] = ("text", "image", "audio", "video")
 
 
 @dataclass
@@ -42,6 +45,8 @@ def kind_of(model: Model, *, has_chatted: bool) -> Kind | None:
     said = model.capabilities
     if said.reranker:
         return "reranker"
+    if said.embeddings and not said.outputs:
+        return "embedding"
     is_text = all("text" in media for media in (said.inputs, said.outputs) if media)
     if not is_text or model.id == COMFYUI:
         return "other"
@@ -58,3 +63,31 @@ def abilities_of(model: Model, history: History) -> frozenset[str] | None:
     if found is None and not said:
         return None
     return frozenset({*said, *(found or ())})
+
+
+def listed_by_server(model: Model, history: History) -> Advertised:
+    """What a server that no engine knows has said of the model, or else of its first."""
+    rows = [] if model.capabilities.disable_auto else history.standing.listed
+    own = [row for row in rows if row.id == (model.use_model_name or model.id)]
+    return next((row.capabilities for row in own + rows), Advertised())
+
+
+def advertised(model: Model, history: History) -> Advertised:
+    """What listings show: the config's words, and where it has none, the server's or the files'."""
+    said = model.capabilities
+    if said.disable_auto:
+        return said
+    found = _found(model, history)
+    unsaid = (spec.name for spec in fields(said) if not getattr(said, spec.name))
+    return replace(said, **{name: getattr(found, name) for name in unsaid})
+
+
+def _found(model: Model, history: History) -> Advertised:
+    kind = engine_for(model).kind()
+    if kind in ("embedding", "reranker"):
+        return Advertised(embeddings=kind == "embedding", reranker=kind == "reranker")
+    abilities = history.capabilities.abilities if history.capabilities else history.abilities
+    if abilities is None:
+        return listed_by_server(model, history)
+    inputs = tuple(medium for medium in _MEDIA if medium == "text" or medium in abilities)
+    return Advertised(inputs=inputs, outputs=("text",), tools="tools" in abilities)

@@ -196,6 +196,7 @@ class Process:
         cache = await history.cache.open(model, prepared, server, services.config, jobs)
         if cache:
             jobs.keep_running("managing slots", cache.run)
+        jobs.start("asking for a list of models", history.standing.ask_for_list, model, server)
         child.note_load()
         load_seconds = self.life.note_load(child.download.advanced_at)
         parking = None if cache else parking_for(model)

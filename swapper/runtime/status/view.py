@@ -6,6 +6,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.records import Record
+from swapper.config.sections import Advertised
 from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.base import Kind
@@ -13,7 +14,13 @@ from swapper.memory.budget import Setting
 from swapper.memory.plan import describe_plan
 from swapper.runtime import explain
 from swapper.runtime.calls import Call, OpenCalls
-from swapper.runtime.models.history import abilities_of, context_of, kind_of
+from swapper.runtime.models.history import (
+    abilities_of,
+    advertised,
+    context_of,
+    kind_of,
+    listed_by_server,
+)
 from swapper.runtime.models.managed import ManagedModel, Models
 from swapper.runtime.pauses import Pauses
 from swapper.runtime.services import Services
@@ -90,7 +97,11 @@ class ModelView:
         """The tokens for one request, as clients are told it. A figure in the config wins."""
         model = self._model.as_run
         figures = self._services.accountant.figures.get(self.name)
-        return model.capabilities.context or context_of(model, self.capabilities, figures)
+        stated = model.capabilities.context or listed_by_server(model, self._history).context
+        return stated or context_of(model, self.capabilities, figures)
+
+    def advertised(self) -> Advertised:
+        return advertised(self._model.as_run, self._history)
 
     def kind(self) -> Kind | None:
         return kind_of(self._model.as_run, has_chatted=self.chatted_at > 0)
@@ -104,6 +115,11 @@ class ModelView:
     def would_evict(self) -> list[str] | None:
         """The models that would have to leave for it. None if it can never fit."""
         return self._scheduler.would_evict(self.name, self.need())
+
+    def evict_costs(self) -> list[int] | None:
+        """Those of the models that a request for it would unload. None if it can never fit."""
+        victims = self._scheduler.would_displace(self.name, self.need())
+        return None if victims is None else [victim.evict_cost for victim in victims]
 
     def may_have_snapshots(self) -> bool:
         config = self._services.config

@@ -33,10 +33,13 @@ class History:
 
 def context_of(model: Model, found: Capabilities | None, figures: Figures | None) -> int | None:
     """The tokens that one request may use, with its reply."""
+    estimator = figures.estimator if figures else None
+    if found and estimator and estimator.longest_text:
+        return min(found.context, estimator.longest_text)
     if found:
         return found.context
-    if figures and figures.estimator:
-        return figures.estimator.context_per_request
+    if estimator:
+        return estimator.context_per_request
     return engine_for(model).size().context
 
 

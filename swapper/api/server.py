@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anyio
 import uvicorn
+from anyio.abc import SocketStream
 
 from swapper import __version__
 from swapper.api.app import create_app
@@ -19,7 +20,7 @@ from swapper.api.guards.header_limit import limited_protocol
 from swapper.config.problems import ConfigError
 from swapper.errors import printable
 from swapper.runtime import Runtime
-from swapper.system import systemd
+from swapper.system import reload_socket, systemd
 from swapper.telemetry.jobs import Jobs
 
 
@@ -124,6 +125,8 @@ class _Lifetime:
         if self._node:  # so that the first requests know of the other nodes
             self._jobs.keep_running("the cluster's membership", self._node.membership.run)
             await self._node.membership.has_tried.wait()
+        with self._runtime.events.containing_faults("listening for systemd's reloads"):
+            await self._offer_reloads()
         self._announce()
         if early_signals:  # the config may have changed since it was read
             with self._runtime.events.containing_faults("reloading the config"):
@@ -168,6 +171,25 @@ class _Lifetime:
             return
         with systemd.reloading(), contextlib.suppress(ConfigError):  # it has been logged
             await self._reloader.reload()
+
+    async def _offer_reloads(self) -> None:
+        path = reload_socket.path()
+        if path and "NOTIFY_SOCKET" in os.environ:  # which only the unit's main process has
+            listener = await anyio.create_unix_listener(path, mode=0o600)
+            self._jobs.keep_running("reloading for systemd", listener.serve, self._reload_for)
+
+    async def _reload_for(self, asker: SocketStream) -> None:
+        async with asker:
+            outcome = reload_socket.DONE
+            if self._runtime.view.is_closing:
+                outcome = "swapper is shutting down."
+            else:
+                try:
+                    await self._reloader.reload()
+                except ConfigError:  # its details have been logged, with no secret in them
+                    outcome = "The config has an error, so the old one stays in force."
+            with contextlib.suppress(anyio.BrokenResourceError):
+                await asker.send(outcome.encode())
 
     async def _shut_down(self) -> None:
         runtime = self._runtime

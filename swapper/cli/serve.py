@@ -8,8 +8,10 @@ import os
 import signal
 import socket
 import ssl
+import sys
 import threading
 from argparse import Namespace
+from collections.abc import Iterator
 
 import anyio
 
@@ -20,9 +22,10 @@ from swapper.config.types import Config
 from swapper.errors import CommandError
 from swapper.models.catalog import missing_server
 from swapper.runtime import Runtime
+from swapper.service import former_state
 from swapper.service.diagnosis import NEEDS_EXTRA
 from swapper.service.log import Log
-from swapper.system import descriptors, garbage
+from swapper.system import descriptors, garbage, systemd
 from swapper.system.machine import Machine, ThisMachine
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Writer
@@ -86,19 +89,37 @@ def _stop_with_input() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def run(args: Namespace) -> None:
-    source = source_of(args)
-    source.is_served = True
-    watch_from = source.stamps() if args.watch_config else None
-    config, warnings = read_source(source)
+def _check_needs(config: Config) -> None:
     if config.discovers_models and (problem := missing_server()):
         raise CommandError(problem)
     if config.cluster and not importlib.util.find_spec("nats"):
         raise CommandError(f"`cluster` {NEEDS_EXTRA}")
-    _check_tls(args)
+
+
+@contextlib.contextmanager
+def _failing_with(status: int) -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        systemd.report_failure(str(error))
+        sys.exit(status)
+
+
+def run(args: Namespace) -> None:
+    about_state = former_state.take_over()
+    with _failing_with(1):  # a disk or a port may be there at the next try
+        source = source_of(args)
+    source.is_served = True
+    watch_from = source.stamps() if args.watch_config else None
+    with _failing_with(systemd.BAD_CONFIG):
+        config, warnings = read_source(source)
+        _check_needs(config)
+        _check_tls(args)
+    warnings += about_state
     descriptors.raise_limit()
     address = address_of(args)
-    listening = _listening(args, address, config.ollama.listen)
+    with _failing_with(1):
+        listening = _listening(args, address, config.ollama.listen)
     for listener in filter(None, (listening.main, listening.for_ollama)):
         warnings += exposure_warnings(listener.getsockname()[0], config)
     warnings += source.remember_keys()

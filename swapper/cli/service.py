@@ -1,144 +1,252 @@
-"""swapper service install: a systemd unit for this installation and config."""
+"""swapper service install, and uninstall."""
 
-import getpass
-import math
+import contextlib
 import os
+import pwd
 import shutil
+import subprocess
 import sys
+import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from swapper.cli.configs import listen_address, read_source, source_of
-from swapper.config.types import Config
-from swapper.engines import engine_for
-from swapper.errors import CommandError
-from swapper.system import watchdog
-from swapper.system.storage import config_home, explain
+from swapper.cli import environment, service_unit
+from swapper.cli.configs import address_of, read_source, source_of
+from swapper.cli.service_unit import MARK, Service
+from swapper.config.problems import ConfigError
+from swapper.config.reader import read_draft
+from swapper.errors import CommandError, printable
+from swapper.models.catalog import missing_server
+from swapper.system import env_file, sudo
+from swapper.system.storage import config_home, engine_folder
 
-MARK = (
-    "# Written by `swapper service install`. Keep changes of your own in `systemctl edit swapper`."
-)
-SAVING_ALLOWANCE = 240  # the default snapshots.maxSize, from RAM to a slow disk
-# What decides which llama-server runs and what it finds. Secrets go in the environment file.
-_PASSED_ON = (
-    "PATH",
-    "LD_LIBRARY_PATH",
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_ORDER",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HSA_OVERRIDE_GFX_VERSION",
-    "HF_HOME",
-    "LLAMA_CACHE",
-)
+_FROM_SYSTEMD = ("HOME", "USER", "LOGNAME", "SHELL", "LANG")
+_ROOTS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def _plain(text: object) -> str:
-    if not str(text).isprintable():
-        raise CommandError(f"{str(text)!r} can't be written in a unit. Use a simpler path.")
-    return str(text).replace("%", "%%")
+@dataclass(frozen=True)
+class _Manager:
+    """The system's systemd or the user's own, and where swapper's files for it are."""
+
+    is_users: bool
+    unit: Path
+    env_file: Path
+
+    @classmethod
+    def chosen_by(cls, args: Namespace) -> "_Manager":
+        if not args.user:
+            unit = Path("/etc/systemd/system/swapper.service")
+            return cls(False, unit, Path("/etc/swapper/swapper.env"))
+        if sudo.caller():
+            raise CommandError("With sudo, --user would mean root's own service. Leave sudo out.")
+        home = config_home()
+        return cls(True, home / "systemd/user/swapper.service", home / "swapper/swapper.env")
+
+    @property
+    def systemctl(self) -> list[str]:
+        return ["systemctl", "--user"] if self.is_users else ["systemctl"]
+
+    def read_unit(self) -> str:
+        """Empty if there is none that can be read."""
+        with contextlib.suppress(OSError):
+            return self.unit.read_text(encoding="utf-8", errors="replace")
+        return ""
+
+    def check_unit_is_ours(self, fix: str) -> None:
+        if os.path.lexists(self.unit) and not self.read_unit().startswith(MARK):
+            raise CommandError(f"{self.unit} was not written by swapper. {fix}.")
+
+    def run(self, *argv: str | Path) -> None:
+        """Run a command with the rights that this manager needs. Raises CommandError."""
+        if not self.is_users:
+            sudo.run_as_root(*argv)
+        elif subprocess.run(argv, check=False).returncode:
+            raise CommandError(f"`{' '.join(map(str, argv))}` has failed. Correct what it says.")
+
+    def read_variables(self) -> dict[str, str]:
+        try:
+            data = self.env_file.read_bytes()
+        except FileNotFoundError:
+            return {}
+        except PermissionError:  # as it should be, for the system's
+            if self.is_users:
+                raise
+            data = sudo.run_as_root("sh", "-ec", '[ ! -e "$0" ] || cat "$0"', self.env_file)
+        if b"\0" in data:
+            raise CommandError(f"{self.env_file} is not plain text. Save it as UTF-8.")
+        return env_file.parse(data.decode(errors="replace"))
+
+    def write_unit(self, text: str) -> None:
+        with tempfile.NamedTemporaryFile(prefix="swapper-unit-") as file:
+            file.write(text.encode())
+            file.flush()
+            self.run("mkdir", "-p", self.unit.parent)
+            self.run("install", "-m", "644", file.name, self.unit)
+
+    def ask_about_unit(self) -> dict[str, str]:
+        """What the manager knows of a unit named swapper. Nothing if it is not running."""
+        question = ["show", "swapper", "--property=ActiveState,FragmentPath"]
+        with contextlib.suppress(FileNotFoundError):
+            said = subprocess.run([*self.systemctl, *question], capture_output=True, check=False)
+            lines = os.fsdecode(said.stdout).splitlines()
+            return dict(line.split("=", 1) for line in lines if "=" in line)
+        return {}
 
 
-def _quoted(text: object) -> str:
-    plain = _plain(text)
-    escaped = plain.replace("\\", "\\\\").replace('"', '\\"')
-    return f'"{escaped}"' if any(c in plain for c in " '\"\\;") else plain
+def install(args: Namespace) -> None:
+    manager = _Manager.chosen_by(args)
+    from_file = manager.read_variables()
+    with _as_the_services_user():
+        text = service_unit.text_of(_describe(args, manager, from_file))
+    if args.print:
+        sys.stdout.write(text)
+        return
+    manager.check_unit_is_ours("Move it away, or use --print")
+    manager.write_unit(text)
+    systemctl = "systemctl --user" if manager.is_users else "sudo systemctl"
+    print(f"Wrote {manager.unit}. Put any variables that it needs in {manager.env_file}. Then:")
+    steps = ("daemon-reload", "enable swapper", "restart swapper")
+    print("  " + " && ".join(f"{systemctl} {step}" for step in steps))
+    if manager.is_users:
+        print("  loginctl enable-linger    # to keep it running while you are logged out")
 
 
-def _command_line(argv: Sequence[object]) -> str:
-    return " ".join(_quoted(word).replace("$", "$$") for word in argv)
+@contextlib.contextmanager
+def _as_the_services_user() -> Iterator[None]:
+    """Under sudo, go back to the rights and the variables of the user who has typed the command.
+
+    Reading a config runs the programs that it names, which root should not do.
+    """
+    account = sudo.caller()
+    if account is None:
+        yield
+        return
+    shell = sudo.callers_variables()
+    if not shell:
+        _warn("sudo has dropped your PATH and GPU variables. To keep them, leave sudo out.")
+    folders = [*os.get_exec_path(shell or None), *os.get_exec_path()]
+    kept = dict.fromkeys(folder for folder in folders if folder != str(engine_folder()))
+    who = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+    with sudo.acting_as(account, {**shell, **os.environ, **who, "PATH": ":".join(kept)}):
+        if not os.access(__file__, os.R_OK):
+            cause = f"The service would run as {account.pw_name}, who can't read {__file__}"
+            raise CommandError(f"{cause}. Install swapper as that user.")
+        environment.prepare()
+        yield
+
+
+def _describe(args: Namespace, manager: _Manager, from_file: dict[str, str]) -> Service:
+    """Check the config with the variables that the service will have. Raises CommandError."""
+    variables = service_unit.passed_on(os.environ)
+    source = source_of(args)
+    for name in _variables_used_by(source.file):
+        if name not in (*variables, *from_file, *_FROM_SYSTEMD):
+            lack = f"The config uses {name}, which the service won't have"
+            fix = f"Add a line {name}=VALUE to {manager.env_file}, with no `export`"
+            if name not in os.environ:
+                raise CommandError(f"{lack}. {fix}.")
+            _warn(f"{lack}. {fix}.")
+    os.environ.update(from_file)
+    environment.prepare()  # as the file may have set PATH
+    config, warnings = read_source(source)
+    if config.discovers_models and missing_server():
+        warnings.append(missing_server())
+    for warning in warnings:
+        _warn(warning)
+
+    earlier = manager.read_unit()
+    arguments: list[object] = ["--listen", address_of(args)]
+    arguments += [_lasting(place, earlier) for place in source.places]
+    config_file = None
+    if source.file:
+        config_file = _lasting(source.file, earlier)
+        arguments += ["--config", config_file]
+    return Service(
+        python=[sys.executable, "-P", "-m"],
+        arguments=arguments,
+        config=config,
+        config_file=config_file,
+        user=None if manager.is_users else _user(),
+        folder=Path.cwd(),
+        variables=variables,
+        env_file=manager.env_file,
+        ram_folder=Path(config.snapshot_settings.memory_dir).expanduser(),
+        nvidia_modprobe=shutil.which("nvidia-modprobe", path=_ROOTS_PATH),  # root will run it
+    )
+
+
+class _AnyVariable(dict[str, str]):
+    """An environment that has every variable, and keeps those that are asked for."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> str:
+        return self.setdefault(name, "0")
+
+
+def _variables_used_by(config_file: Path | None) -> list[str]:
+    asked_for = _AnyVariable()
+    if config_file:
+        with contextlib.suppress(ConfigError):  # the reading that follows reports it
+            read_draft(config_file, asked_for, None)
+    return list(asked_for)
+
+
+def _lasting(path: Path, earlier_unit: str) -> Path:
+    """The absolute path, in a form that needs no folder which it only passes through.
+
+    The earlier unit's form is kept, as a pause and the note of the keys are stored under it.
+    """
+    if ".." not in path.parts or str(path.absolute()) in earlier_unit:
+        return path.absolute()
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 def _user() -> str:
     try:
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    except (KeyError, OSError):  # it has no name
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # it has no name
         return str(os.getuid())
 
 
-def _hardening(config: Config, *, for_user: bool) -> list[str]:
-    """Nothing here hides devices or home folders, as GPUs and models live there."""
-    lines = [] if for_user else ["ProtectSystem=full"]
-    if not all(engine_for(model).runs_here for model in config.models.values()):
-        return lines  # a container tool or a script may need sudo, setuid helpers or cgroups
-    lines += ["NoNewPrivileges=yes", "RestrictSUIDSGID=yes", "LockPersonality=yes"]
-    if not for_user:
-        lines += ["ProtectControlGroups=yes", "ProtectKernelTunables=yes", "ProtectKernelLogs=yes"]
-        if loader := shutil.which("nvidia-modprobe"):  # CUDA would run it setuid, and now can't
-            lines.append(f"ExecStartPre=-+{_quoted(loader)} -c0 -u")
-    return lines
+def _warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
 
 
-def unit_text(argv: Sequence[object], config: Config, env_file: Path, *, for_user: bool) -> str:
-    longest_stop = max((model.unload_timeout for model in config.models.values()), default=0)
-    stop_timeout = math.ceil(config.shutdown_timeout + longest_stop + SAVING_ALLOWANCE)
-    environment = [f"{name}={os.environ[name]}" for name in _PASSED_ON if name in os.environ]
-    sweep = [sys.executable, "-P", "-m", watchdog.__name__]
-    ram_folder = config.snapshot_settings.memory_dir
-    lines = [
-        MARK,
-        "[Unit]",
-        "Description=swapper: local LLMs on one GPU",
-        "After=network.target",
-        "",
-        "[Service]",
-        "Type=notify",
-        "ExecStart=" + _command_line(argv),
-        f"ExecReload={shutil.which('kill') or '/bin/kill'} -HUP $MAINPID",
-        *([] if for_user else [f"User={_user()}"]),
-        f"WorkingDirectory={_plain(Path.cwd())}",
-        *(f"Environment={_quoted(entry)}" for entry in environment),
-        f"EnvironmentFile=-{_plain(env_file)}",
-        "# systemd kills the helper that would empty the RAM tier after a crash.",
-        "ExecStopPost=-" + _command_line([*sweep, Path(ram_folder).expanduser()]),
-        "Restart=on-failure",
-        "WatchdogSec=60",
-        "# Only swapper gets SIGTERM, so that it can finish replies and save caches first.",
-        "KillMode=mixed",
-        f"TimeoutStopSec={stop_timeout}",
-        "# A model that runs out of memory must not take the service down.",
-        "OOMPolicy=continue",
-        "CacheDirectory=swapper",
-        "CacheDirectoryMode=0700",
-        "StateDirectory=swapper",
-        "SyslogIdentifier=swapper",
-        *_hardening(config, for_user=for_user),
-        "",
-        "[Install]",
-        f"WantedBy={'default' if for_user else 'multi-user'}.target",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def install(args: Namespace) -> None:
-    source = source_of(args)
-    config, warnings = read_source(source)
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    listen_address(args.listen)
-    argv: list[object] = [sys.executable, "-P", "-m", "swapper", "serve", "--listen", args.listen]
-    argv += [place.absolute() for place in source.places]
-    argv += ["--config", source.file.absolute()] if source.file else []
-    home = config_home() if args.user else Path("/etc")
-    env_file = home / "swapper/swapper.env"
-    text = unit_text(argv, config, env_file, for_user=args.user)
-    if args.print:
-        sys.stdout.write(text)
+def uninstall(args: Namespace) -> None:
+    manager = _Manager.chosen_by(args)
+    unit = manager.unit
+    if not os.path.lexists(unit):
+        other = "For the system's, leave out --user" if args.user else "For your own, add --user"
+        print(f"There is no such service, as {unit} does not exist. {other}.")
         return
+    manager.check_unit_is_ours("Disable it with systemctl, and delete it yourself")
+    known = manager.ask_about_unit()
+    is_loaded = os.path.realpath(known.get("FragmentPath", "")) == os.path.realpath(unit)
+    if is_loaded:
+        print("Stopping the service, which first finishes its replies.", flush=True)
+        manager.run(*manager.systemctl, "disable", "--quiet", "--now", "swapper")
+        if manager.ask_about_unit().get("ActiveState") == "failed":
+            manager.run(*manager.systemctl, "reset-failed", "swapper")
+    wanted_in = unit.with_name(f"{service_unit.target_of(for_user=args.user)}.wants")
+    manager.run("rm", "-f", unit, wanted_in / unit.name)
+    if known:
+        manager.run(*manager.systemctl, "daemon-reload")
+    else:
+        stop = " ".join([*manager.systemctl, "stop", "swapper"])
+        _warn(f"systemd does not answer here. If the service runs, stop it with `{stop}`.")
+    print(f"Removed {unit}.")
+    _tell_what_stays(manager)
 
-    path = home / f"systemd/{'user' if args.user else 'system'}/swapper.service"
-    try:
-        if path.exists() and not path.read_text(encoding="utf-8").startswith(MARK):
-            raise CommandError(f"{path} was not written by swapper. Move it away, or use --print.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        if args.user:
-            raise CommandError(explain(error)) from None
-        raise CommandError(f"Can't write {path}: {error.strerror}. Use sudo, or --user.") from None
-    systemctl = "systemctl --user" if args.user else "sudo systemctl"
-    print(f"Wrote {path}. Put any variables that the config uses in {env_file}. Then:")
-    print(f"  {systemctl} daemon-reload && {systemctl} enable --now swapper")
-    if args.user:
-        print("  loginctl enable-linger    # to keep it running while you are logged out")
+
+def _tell_what_stays(manager: _Manager) -> None:
+    places = [manager.env_file, manager.unit.with_suffix(".service.d")]
+    if not manager.is_users:
+        places += [Path("/var/cache/swapper"), Path("/var/lib/swapper")]
+    kept = [str(place) for place in places if os.path.lexists(place)]
+    print("Your models, config and snapshots stay.")
+    if kept:
+        print(f"Delete these yourself if you won't install it again: {' '.join(kept)}")

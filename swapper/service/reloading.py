@@ -54,7 +54,7 @@ class Reloader:
                 warnings.append("A change of `cluster` takes effect when swapper restarts.")
                 config = replace(config, cluster=before.cluster)
             warnings += runtime.reconfigure(config)
-            self._names.profile = None
+            self._names.profile = config.first_profile
             warnings += await run_sync(self._source.remember_keys)
         for warning in warnings:
             runtime.events.warn(warning)

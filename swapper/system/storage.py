@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 NO_HOME = os.devnull  # stands for a missing home folder, as nothing can be made in it
+RAM_FOLDER = "SWAPPER_RAM_DIR"  # a variable that names a folder to use in place of /dev/shm
 _HUB_CACHES = {  # the first that is set counts
     "HF_HUB_CACHE": "",
     "HUGGINGFACE_HUB_CACHE": "",
@@ -35,6 +36,13 @@ def state_home() -> Path:
 def engine_folder() -> Path:
     """A link to the build that `swapper engine install` has fetched last."""
     return _home("XDG_DATA_HOME", "", ".local/share") / "engine/current"
+
+
+def ram_folder(setting: str) -> Path:
+    """Where the RAM tier lies, for this value of snapshots.memoryDir."""
+    if Path(setting) == Path("/dev/shm"):
+        setting = os.environ.get(RAM_FOLDER) or setting
+    return Path(setting).expanduser().absolute()
 
 
 def config_home() -> Path:

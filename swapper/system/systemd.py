@@ -4,8 +4,11 @@ import contextlib
 import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Iterator
+
+BAD_CONFIG = 78  # EX_CONFIG: the exit status after which a unit does not try again
 
 
 def watchdog_interval() -> float | None:
@@ -30,3 +33,18 @@ def notify(*lines: str) -> None:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.setblocking(False)
             out.sendto("\n".join(lines).encode(), re.sub("^@", "\0", address))
+
+
+def report_failure(message: str) -> None:
+    """Say why swapper can't start: on standard error, and as the unit's status."""
+    notify(f"STATUS={' '.join(message.splitlines())[:1000]}")
+    if is_journal(sys.stderr.fileno()):
+        message = re.sub(r"(?m)^", "<3>", message)  # the priority of an error
+    print(message, file=sys.stderr)
+
+
+def is_journal(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        stat = os.fstat(descriptor)
+        return os.environ.get("JOURNAL_STREAM") == f"{stat.st_dev}:{stat.st_ino}"
+    return False

@@ -95,7 +95,7 @@ def test_a_half_saved_file_opens_nothing_however_it_is_read(serve):
     for text in (stump, no_keys):
         swapper.config_path.write_text(text)
         start = run_cli(*args, "--until-input-ends", input="", env=swapper.env, cwd=swapper.folder)
-        assert (start.returncode, "failed save" in start.stderr) == (1, True), start.stdout
+        assert (start.returncode, "failed save" in start.stderr) == (78, True), start.stdout
     swapper.config_path.write_text(no_keys + "apiKeys: []\n")
     swapper.start()
     assert statuses() == [200, 200, 200]

@@ -18,6 +18,7 @@ from swapper.config.types import Config, Model
 from swapper.engines.launch import command_key
 from swapper.memory.accountant import Accountant
 from swapper.system.clock import Clock
+from swapper.system.storage import ram_folder
 from swapper.telemetry.jobs import Jobs
 
 
@@ -37,7 +38,7 @@ class Holdings:
 
         self.claims = Claims(tenancy, self.index, jobs.events)
         self.disk = DiskTier(self.claims, self.index, jobs)
-        ram_base = Path(config.snapshot_settings.memory_dir).expanduser().absolute()
+        ram_base = ram_folder(config.snapshot_settings.memory_dir)
         self.ram = RamTier(ram_base, self.claims, jobs, accountant, clock)
         self._tiers: dict[TierName, Tier] = {"ram": self.ram, "disk": self.disk}
         self.configure(config)

@@ -37,6 +37,8 @@ class Progress:
     restore_seconds: float = 0.0
     held_seconds: float = 0.0  # in the middle of its reply, after an overflow
     saved_seconds: float = 0.0
+    tokens_ahead: int = 0
+    seconds_loaded_ahead: float = 0.0
     waited_for: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     slot_ask: SlotAsk | None = None
     grant: SlotGrant | None = None
@@ -190,6 +192,7 @@ class Call:
             key=self.key_name or None,
             node=progress.node,
             route=self.route,
+            is_inference=self.is_inference,
             started=self.started,
             status=result.status,
             error=error,
@@ -204,6 +207,8 @@ class Call:
             tokens_generated=usage.generated if usage else None,
             tokens_per_second=speed,
             seconds_saved=progress.saved_seconds,
+            tokens_ahead=progress.tokens_ahead,
+            seconds_loaded_ahead=progress.seconds_loaded_ahead,
             seconds=self._stages(),
         )
 

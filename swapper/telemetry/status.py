@@ -90,6 +90,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     key: str | None
     node: str | None  # another node that has served it
     route: str
+    is_inference: bool  # and not a load, a poll, or passed through as under /upstream
     started: float
     status: int
     error: str | None
@@ -104,6 +105,8 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     tokens_generated: int | None
     tokens_per_second: float | None
     seconds_saved: float
+    tokens_ahead: int  # of those that it reused, the ones that were evaluated ahead
+    seconds_loaded_ahead: float  # of its model's load, which a load ahead has spared it
     seconds: Stages
 
 

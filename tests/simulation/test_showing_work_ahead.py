@@ -55,6 +55,7 @@ def test_evaluating_ahead_is_counted_apart_from_requests_and_only_for_its_key(tm
         assert [(new["action"], new["tokens"]) for new in after["ahead"]] == [
             ("tokens_used", tokens)
         ]
+        assert [record["tokens_ahead"] for record in after["requests"]] == [tokens]
         totals = home.status.totals
         assert (totals.requests, totals.tokens_evaluated) == (2, first.evaluated + second.evaluated)
         assert totals_ahead(after) == {
@@ -95,6 +96,9 @@ def test_a_load_ahead_counts_for_the_key_whose_habit_it_was(tmp_path):
         by_owner = await seen_by(home, "ann")
         loads = [work["action"] for work in by_owner["ahead"] if "load" in work["action"]]
         assert loads == ["load", "load_used"] * 2
+        first, *later = by_owner["requests"]
+        spared = [record["seconds_loaded_ahead"] for record in later]
+        assert list(filter(None, spared)) == [pytest.approx(first["seconds"]["load"], abs=0.5)]
         totals = totals_ahead(by_owner)
         assert (totals["loads_ahead"], totals["loads_ahead_used"]) == (2, 2)
         by_other = await seen_by(home, "bob")

@@ -34,19 +34,19 @@ class Ahead:
 
     # What it is told
 
-    def note_arrival(self, call: Call) -> None:
-        """A request has begun to wait for a model of this machine."""
+    def note_arrival(self, call: Call) -> float:
+        """A request has begun to wait. Returns the seconds that a load ahead has spared it."""
         self._in_the_way = self._working_on or self._in_the_way
-        self._swap.note_arrival(call)
+        return self._swap.note_arrival(call)
 
-    def note_reply(self, call: Call, process: Process, outcome: Outcome) -> None:
-        """A request has given its slot back."""
+    def note_reply(self, call: Call, process: Process, outcome: Outcome) -> int:
+        """A request has given its slot back. Returns its tokens that were evaluated ahead."""
         grant = call.progress.grant
         asks = call.conversation
         if not (asks and grant and grant.slot is not None and self._may_evaluate):
-            return
+            return 0
         if call.progress.is_forgotten:
-            return
+            return 0
         evaluator = process.history.cache.evaluator
         scope = Scope(call.owner, grant.lora)
         used = evaluator.note_reply(scope, grant.conversation, grant.begun_at, asks, outcome)
@@ -57,6 +57,7 @@ class Ahead:
             self._services.events.publish(
                 "ahead", call.owner, model=call.model, action="tokens_used", tokens=used
             )
+        return used
 
     def note_end(self, call: Call) -> None:
         """If work that was not for it has held a request up, the next begins later."""

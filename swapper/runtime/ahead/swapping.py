@@ -40,23 +40,32 @@ class SwapAhead:
 
     # What it is told
 
-    def note_arrival(self, call: Call) -> None:
+    def note_arrival(self, call: Call) -> float:
+        """Returns the seconds of loading that a load ahead has spared the request."""
         if not self._shows_habit(call):
-            return
+            return 0.0
         self._open.add(call)
         self._guesses.pop(call.owner, None)
         self._habits.note_arrival(call.owner, call.model, self._clock.now())
         made = self._made
         if made is None:
-            return
+            return 0.0
+        spared = 0.0
         is_right = call.model == made.guess.model
         is_wrong = call.model in made.victims or call.owner == made.guess.owner
         if is_right and call.model in self._scheduler.turns:
             self._services.events.publish("ahead", call.owner, model=call.model, action="load_used")
+            spared = self._seconds_loaded(call.model)
         elif is_wrong and call.owner != made.guess.owner:
             self._habits.note_wrong_guess(made.guess)
         if is_right or is_wrong:
             self._made = None
+        return spared
+
+    def _seconds_loaded(self, name: str) -> float:
+        """How long the model's load has taken, or has taken so far."""
+        turn = self._scheduler.turns[name]
+        return (turn.ready_at or self._clock.now()) - turn.started_at
 
     def note_end(self, call: Call) -> None:
         now = self._clock.now()

@@ -178,7 +178,7 @@ class Requests:
         while True:
             outcome = Outcome()
             with contextlib.ExitStack() as held:
-                self._ahead.note_arrival(call)
+                call.progress.seconds_loaded_ahead += self._ahead.note_arrival(call)
                 held.callback(self._leave, call, outcome)
                 held.enter_context(self._sampling_waits(call))
                 process = await self._wait_for_turn(call)
@@ -327,7 +327,7 @@ class Requests:
         if cache := process.cache:
             with self._services.events.containing_faults("freeing a slot"):
                 cache.release(progress.number, outcome, is_forgotten=progress.is_forgotten)
-                self._ahead.note_reply(call, process, outcome)
+                progress.tokens_ahead = self._ahead.note_reply(call, process, outcome)
             spared = cache.seconds_to_evaluate(outcome.usage.reused if outcome.usage else 0)
             progress.saved_seconds = max(0.0, spared - progress.restore_seconds)
 

@@ -44,7 +44,8 @@ def read(model: Model, *, whole: bool) -> Contents:
 
 
 def _without_lists(header: gguf.Header) -> dict[str, Any]:
-    return {
+    metadata = {
         key: None if isinstance(value, list) or key in header.long_arrays else value
         for key, value in header.metadata.items()
     }
+    return metadata | {"general.parameter_count": header.parameters}

@@ -23,9 +23,9 @@ _TOOLS = """{{- if .Tools }}<|im_start|>system
 You may call these:{{ range .Tools }}
 {{ .Function.Name }}{{ end }}<|im_end|>
 {{ end }}"""
-_CALLS = """{{ range .ToolCalls }}<tool_call>
+_CALLS = """{{ if .ToolCalls }}{{ range .ToolCalls }}<tool_call>
 {"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
-</tool_call>{{ end }}"""
+</tool_call>{{ end }}{{ end }}"""
 _MESSAGES = """{{- range $i, $_ := .Messages }}
 {{- $last := eq (len (slice $.Messages $i)) 1 }}
 {{- if eq .Role "tool" }}<|im_start|>user

@@ -91,7 +91,7 @@ class Generate(Ollama):
         if body.get("suffix") and not (body.get("raw") or ollama_prompts.fills_gaps(template)):
             return "/infill"
         if any(map(body.get, ("raw", "suffix", "template"))):
-            return "/v1/completions"
+            return "/completion"
         return super().server_path(body)
 
     def for_next_turn(self, request: Body, text: str, thinking: str) -> Json:

@@ -20,6 +20,7 @@ from swapper.api.relay.filters import apply_filters
 from swapper.api.relay.outbound import Outbound, for_peer
 from swapper.api.relay.payloads import Form, read_payload
 from swapper.api.relay.relay import Relay
+from swapper.api.routes import ollama_v1
 from swapper.cluster.overview import remote_models
 from swapper.config.sections import PromptDefaults
 from swapper.config.types import Model, PeerModel
@@ -68,6 +69,8 @@ async def infer(request: Request) -> ASGIApp:
         check_is_admin(request)
     payload, asked = await read_payload(request, must_be_json=bool(dialect_of(path)))
     outbound = Outbound.of(request, path, payload)
+    if is_for_ollama(request):
+        outbound = await ollama_v1.adapted(request, outbound)
     name, target = await find_target(request, outbound, asked)
     asks_for_voices = request.method == "GET" and path == _VOICES
     if asks_for_voices and isinstance(target, Model) and target.capabilities.voices:

@@ -25,6 +25,7 @@ from swapper.api.relay.outbound import Outbound
 from swapper.api.routes import ollama_managing
 from swapper.api.routes.inference import find_target, relay_anywhere
 from swapper.api.routes.ollama_description import capabilities_of
+from swapper.api.routes.ollama_listing import check_is_named
 from swapper.api.routes.ollama_v1 import without_webp
 from swapper.config.types import Model
 from swapper.engines import engine_for, thinking
@@ -38,7 +39,10 @@ async def generate(request: Request) -> ASGIApp:
     body = await off_loop(request, in_lower_case, await read_json(request))
     body = await without_webp(request, body)
     asked = await off_loop(request, TextRequest.of, body)
-    return await run_model(request, GENERATING[request.scope["path"]], body, asked)
+    dialect = GENERATING[request.scope["path"]]
+    if not isinstance(dialect, Generate):  # where Ollama says that there is no such model
+        check_is_named(request, asked.model)
+    return await run_model(request, dialect, body, asked)
 
 
 async def run_model(request: Request, dialect: Ollama, body: Body, asked: OllamaRequest) -> ASGIApp:
@@ -47,8 +51,6 @@ async def run_model(request: Request, dialect: Ollama, body: Body, asked: Ollama
     path = request.scope["path"]
     caller = caller_of(request)
     ttl = asked.ttl if caller.is_admin else None
-    if not (asked.model or context.runtime.config.default_model):
-        raise Refusal("invalid_request", "model is required. Give its name, or set defaultModel.")
     outbound = Outbound("POST", path, b"", request.scope["headers"], body, dialect, ttl=ttl)
     name, target = await find_target(request, outbound, asked.model)
     own = (

@@ -119,7 +119,8 @@ class Description:
 
     def _details(self) -> Json:
         about = self.about
-        families = [self._family, *["clip"] * about.has_projector]
+        adapters = self.stored.layers("adapter") if self.stored else []
+        families = [self._family] * (1 + len(adapters)) + ["clip"] * about.has_projector
         return {
             "parent_model": "",
             "format": "gguf" if about.metadata else "",
@@ -166,6 +167,7 @@ class Description:
         lines = [f"FROM {self.model.id}"]
         lines += [f'{word} """{text}"""' for word, text in texts if text]
         lines += [f"PARAMETER {name} {value}" for name, value in parameters]
+        lines += [f'LICENSE """{text}"""' for text in self._licences()]
         return "\n".join(lines) + "\n"
 
 

@@ -29,6 +29,11 @@ class _ShowRequest(OllamaRequest):
     verbose: bool | None = None
 
 
+def check_is_named(request: Request, model: str | None) -> None:
+    if not (model or context_of(request).runtime.config.default_model):
+        raise Refusal("invalid_request", "model is required. Give its name, or set defaultModel.")
+
+
 async def _described(context: Context, name: str) -> Description:
     """Of a selector it is the first target, and of another machine's model little is known."""
     model = context.runtime.config.find(context.names.targets(name)[0])
@@ -78,8 +83,7 @@ async def _loaded_entry(context: Context, model: ModelStatus) -> Json:
 async def show(request: Request) -> Response:
     context = context_of(request)
     asked = _ShowRequest.of(in_lower_case(await read_json(request)))
-    if not (asked.model or asked.name or context.runtime.config.default_model):
-        raise Refusal("invalid_request", "model is required. Give its name, or set defaultModel.")
+    check_is_named(request, asked.model or asked.name)
     listed = await listed_models(request)
     name = permitted_name(request, context.names.as_in_ollama(asked.model or asked.name or ""))
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:

@@ -16,10 +16,8 @@ async def adapted(request: Request, outbound: Outbound) -> Outbound:
     if not (outbound.dialect and isinstance(outbound.body, Body)):
         return outbound
     body = await without_webp(request, outbound.body)
-    dialect = ollama_v1.DIALECTS.get(outbound.path)
-    if dialect and dialect.prompt_format == "chat":
-        body = await off_loop(request, ollama_v1.as_openai, body)
-    return replace(outbound, body=body, dialect=dialect or outbound.dialect)
+    dialect, body = await off_loop(request, ollama_v1.translated, outbound.dialect, body)
+    return replace(outbound, body=body, dialect=dialect)
 
 
 async def without_webp(request: Request, body: Body) -> Body:

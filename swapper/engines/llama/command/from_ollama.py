@@ -6,7 +6,7 @@ from typing import Any
 
 from swapper.engines.llama.flags import Flag, Flags
 from swapper.engines.llama.gguf import Header
-from swapper.engines.ollama_parameters import as_llama_takes_it
+from swapper.engines.ollama_parameters import WHOLE_CONTEXT, as_llama_takes_it
 
 _ONLY_IN_OLLAMA = frozenset(
     "gptoss qwen25vl glm4moelite glmocr deepseekocr olmo3 nemotron_h_omni mllama".split()  # noqa: SIM905
@@ -136,4 +136,6 @@ def template_arguments(jinja: str) -> tuple[str, ...]:
 def parameters_in(command: Flags) -> dict[str, str]:
     """Ollama's parameters for the flags of a command."""
     given = {name: command.value(Flag((flag,))) for name, flag in _FLAGS.items()}
+    if given["repeat_last_n"] == str(WHOLE_CONTEXT):
+        given["repeat_last_n"] = "-1"
     return {name: value for name, value in given.items() if value and value[-1].isdigit()}

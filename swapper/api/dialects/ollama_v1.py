@@ -35,7 +35,7 @@ _SETTINGS: Json = {
 
 class _Chat(Chat):
     def shown(self, data: bytes) -> bytes:
-        """Ollama's clients read the thinking in `reasoning`, and find an index in each tool call."""
+        """Ollama's clients look for `reasoning`, and for an index in each tool call."""
         if data.startswith(b"{") and b'"tool_calls":[' in data:
             reply = _decoded(data)
             for choice in reply.get("choices", ()):

@@ -40,7 +40,7 @@ def run(args: Namespace) -> None:
         opening = []
         if args.system is not None:
             opening.append({"role": "system", "content": args.system})
-        if kind == "embedding":
+        if _makes_only_vectors(client, name, kind):
             _embed(client, name, prompt, has_system=bool(opening))
         elif prompt:
             _answer(client, name, [*opening, {"role": "user", "content": prompt}])
@@ -58,6 +58,18 @@ def _kind_of(client: Client, name: str) -> str | None:
     except Refused:  # it may be unlisted
         models = client.status().models
         return next((model.kind for model in models if name in (model.id, *model.aliases)), None)
+
+
+def _makes_only_vectors(client: Client, name: str, kind: str | None) -> bool:
+    """Its file knows best, as a chat model whose server also offers embeddings can still chat."""
+    if kind is None:
+        return False
+    facts = client.ask("POST", "/ollama/api/show", {"model": name}).get("model_info") or {}
+    if not facts.get("general.parameter_count"):
+        return kind == "embedding"
+    architecture = facts.get("general.architecture")
+    is_encoder = facts.get(f"{architecture}.attention.causal") is False
+    return is_encoder or bool(facts.get(f"{architecture}.pooling_type"))
 
 
 def _embed(client: Client, name: str, text: str, *, has_system: bool) -> None:

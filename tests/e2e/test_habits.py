@@ -7,12 +7,14 @@ import re
 
 import pytest
 import yaml
+from gguf import PoolingType
 
 from swapper import __version__
 from tests.support.forking import Forked
 from tests.support.hub import REPOSITORY
 from tests.support.newcomer import gguf
 from tests.support.servers import MODELS, fake, free_port, llama, run_cli, run_command
+from tools import tiny_gguf
 
 ANN = {"SWAPPER_API_KEY": "anns-key"}
 
@@ -103,22 +105,38 @@ def test_run_sends_the_system_prompt_also_after_clear(serve):
     assert (others, others[0] >= without + 100) == ([others[0]] * 3, True)
 
 
-def test_run_on_models_that_can_not_chat(serve):
+def write_encoder(path):
+    """Like BERT, it has no KV cache and gives no logits."""
+    with tiny_gguf.written(path, "eurobert", 1) as out:
+        tiny_gguf.add_vocabulary(out)
+        del out.tensors[0]["output.weight"]
+        tiny_gguf.add_layers(out, [1, 1])
+        out.norms("", tiny_gguf.WIDTH, "output_norm")
+        out.add_causal_attention(False)
+        out.add_pooling_type(PoolingType.MEAN)
+    return path
+
+
+def test_run_on_models_that_are_not_for_chat(serve, tmp_path):
+    encoder = write_encoder(tmp_path / "encoder.gguf")
     models = {
-        "embedder": llama(flags="--embeddings --pooling mean"),
+        "embedder": {"cmd": f"llama-server -m {encoder} --port ${{PORT}} -c 512 --embeddings"},
+        "both": llama(flags="--embeddings -n 2"),
         "hidden": llama(flags="--reranking", unlisted=True, aliases=["ranker"]),
         "painter": fake(capabilities={"in": ["text"], "out": ["image"]}),
     }
     swapper = serve(models)
+    vector = json.loads(said(swapper.cli("run", "embedder", "Hi")))
+    reply = swapper.http.post("/v1/embeddings", json={"model": "embedder", "input": "Hi"})
+    assert vector == pytest.approx(reply.json()["data"][0]["embedding"], abs=1e-4)
     assert "is an embedding model" in refusal(swapper.cli("run", "embedder"))
     assert "Leave out --system" in refusal(swapper.cli("run", "embedder", "Hi", "--system", "S"))
     assert "is a reranker, and can't chat" in refusal(swapper.cli("run", "ranker", "Hi"))
     assert "is not a model for text" in refusal(swapper.cli("run", "painter", "Hi"))
-    assert swapper.loads() == 0
+    assert swapper.loads() == 1
 
-    vector = json.loads(said(swapper.cli("run", "embedder", "Hi")))
-    reply = swapper.http.post("/v1/embeddings", json={"model": "embedder", "input": "Hi"})
-    assert vector == pytest.approx(reply.json()["data"][0]["embedding"], abs=1e-4)
+    said(swapper.cli("run", "both", "Hi"))
+    assert swapper.last_request()["tokens_generated"] == 2
 
 
 def test_show_tells_each_key_what_it_may_know(serve):

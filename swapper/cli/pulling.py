@@ -45,6 +45,7 @@ def pull(args: Namespace, client: Client) -> str:
         notes = plan.run(
             lambda file, done: bars.show(file.name, done, file.download.size),
             lambda: _mentions(args),
+            bars.say,
         )
     for note in notes:
         print(printable(note), file=sys.stderr)

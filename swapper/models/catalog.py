@@ -1,8 +1,7 @@
 """The models in folders, files and stores, as config entries."""
 
 import shutil
-import stat
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +12,14 @@ from swapper.config.matrix import words_of
 from swapper.config.problems import Report
 from swapper.config.sections import Discovered
 from swapper.config.types import Config, Model
+from swapper.engines.llama.command import companions
 from swapper.engines.llama.command.program import INSTALL_HINT, installed_server
 from swapper.engines.llama.default_command import command_for, own_flags_in, saves_with_projector
-from swapper.engines.llama.gguf import shards
-from swapper.models import naming, revisions, walking
+from swapper.models import folders, naming, presets, walking
 from swapper.models.claims import Claimant
 from swapper.models.name_book import NameBook
-from swapper.models.scan import Found, scan, why_no_model
+from swapper.models.presets import SharedPreset
+from swapper.models.scan import Found
 from swapper.models.stores import Stock
 from swapper.system.devices import Device, Memory
 
@@ -36,6 +36,7 @@ class Listing:
     notes: list[str]  # on the files that were skipped
     unusable: dict[str, str]  # the names that lead to no model, with the reason
     fixed_files: list[Path]  # those that are served by their paths, with no choice of a revision
+    as_the_router: dict[str, Found]  # the folders' models, by llama.cpp's router's names for them
 
 
 class Catalog:
@@ -51,14 +52,16 @@ class Catalog:
 
     def read(self, config: Config, stock: Stock) -> Listing:
         """The entries to go with `config`. It blocks."""
-        by_file: dict[Path, Found] = {}
+        by_file: dict[Path | str, Found] = {}
         notes = list(stock.notes)
         served = self.names.served_revisions()
+        owners = self.names.owners()
         for place in self._places:
-            models, said = _look_in(place, served)
+            models, said = folders.look_in(place, served, owners)
             notes += said
             for found in models:
-                by_file.setdefault(walking.real(found.model.path), found)
+                file = found.owner if found.is_second_link else walking.real(found.model.path)
+                by_file.setdefault(file, found)
         named, unusable = self._named(list(by_file.values()), stock, notes)
         entries = []
         configured = _ids_in(config)
@@ -67,10 +70,10 @@ class Catalog:
             # Where a projector costs the server its snapshots, text gets an entry without one.
             is_costly = found.projector and config.snapshots and not saves_with_projector()
             if is_costly or configured.intersection(vision):
-                entries.append(self._entry(replace(found, projector=None), config))
-                entries.append(self._entry(replace(found, names=vision), config))
+                entries += self._entries(replace(found, projector=None), config)
+                entries += self._entries(replace(found, names=vision), config)
             else:
-                entries.append(self._entry(replace(found, names=(*found.names, *vision)), config))
+                entries += self._entries(replace(found, names=(*found.names, *vision)), config)
         in_use = {name for found in named for name in found.names}
         in_use.update(name for name, model in config.models.items() if model.cmd)
         in_use.update(alias for model in config.models.values() for alias in model.aliases)
@@ -78,7 +81,9 @@ class Catalog:
         notes += [f"Skipped {name}: {reason}." for name, reason in unusable.items()]
         fixed = [found for found in by_file.values() if not found.revision]
         files = [file.path for found in fixed for file in (found.model, found.projector) if file]
-        return Listing(entries, list(dict.fromkeys(notes)), unusable, files)
+        files += [found.draft for found in fixed if found.draft]
+        as_the_router = {name: found for found in by_file.values() for name in found.names}
+        return Listing(entries, list(dict.fromkeys(notes)), unusable, files, as_the_router)
 
     def _named(
         self, in_folders: Sequence[Found], stock: Stock, notes: list[str]
@@ -88,10 +93,12 @@ class Catalog:
         by_age = sorted(in_folders, key=lambda found: _age(found.model.path))
         claimants = [_claimant(found, is_in_a_store=False) for found in by_age]
         claimants += [_claimant(found, is_in_a_store=True) for found in stock.models]
-        grants = self.names.grant(claimants, [*map(_scope_of, self._places), *stock.roots], notes)
+        scope = [*map(folders.scope_of, self._places), *stock.roots]
+        grants = self.names.grant(claimants, scope, notes)
 
-        folder_files = {walking.real(found.model.path): found.owner for found in in_folders}
-        folder_owners = set(folder_files.values())
+        first_links = (found for found in in_folders if not found.is_second_link)
+        folder_files = {walking.real(found.model.path): found.owner for found in first_links}
+        folder_owners = {found.owner for found in in_folders}
         # A store's names for a file that a folder has too.
         more: defaultdict[str, list[str]] = defaultdict(list)
         stored = []
@@ -106,17 +113,28 @@ class Catalog:
         withheld = {name: _why_withheld(name, other) for name, other in grants.withheld.items()}
         return named + stored, withheld | stock.unusable
 
-    def _entry(self, found: Found, config: Config) -> Entry:
-        """The name under which the config has settings for it becomes its id."""
-        with_settings = (n for n in found.names if n in config.models and not config.models[n].cmd)
-        name = next(with_settings, found.names[0])
-        own = config.models.get(name) or config.models.get(name.removesuffix(":vision"), Model())
-        settings = found.settings, config.discovered, Discovered(context=own.context, args=own.args)
+    def _entries(self, found: Found, config: Config) -> list[Entry]:
+        """One for each of its names that the config has settings for. The first has the others."""
+        with_settings = [n for n in found.names if n in config.models and not config.models[n].cmd]
+        name, *variants = with_settings or found.names[:1]
+        aliases = tuple(n for n in found.names if n not in (name, *variants))
+        entries = [self._entry(found, name, aliases, config)]
+        return entries + [self._entry(found, variant, (), config) for variant in variants]
+
+    def _entry(self, found: Found, name: str, aliases: tuple[str, ...], config: Config) -> Entry:
+        section = config.models.get(name) or config.models.get(name.removesuffix(":vision"))
+        own = section or Model()
+        shared: Discovered = config.discovered
+        if section and isinstance(shared, SharedPreset):
+            shared = Discovered()
+        args = (*shared.args, *own.args)
+        projector = None if companions.refuses_projector(args) else found.projector
+        draft = companions.draft_words(args, found.draft, found.heads)
+        stored = replace(found.settings, args=(*draft, *found.settings.args))
+        settings = stored, shared, Discovered(context=own.context, args=own.args)
         model = found.model
-        projector = found.projector
         defaults = found.prompt_defaults
         size = sum(model.header.tensors.values())
-        aliases = tuple(n for n in found.names if n != name)
         key = name, aliases, model.path, projector and projector.path, size, settings, defaults
         if key not in self._known:
             cmd, remark = command_for(model, projector, settings, self._devices, self._capacity)
@@ -131,7 +149,16 @@ def _claimant(found: Found, *, is_in_a_store: bool) -> Claimant:
     aliases = (*found.names, *map(str.lower, found.names))
     ids = found.names[:1] if is_in_a_store else naming.ids_for(found.model.path)
     stamp = _lasting_stamp(found.model.path)
-    return Claimant(found.owner, ids, aliases, is_in_a_store, found.revision, stamp)
+    return Claimant(
+        owner=found.owner,
+        ids=ids,
+        aliases=aliases,
+        is_in_a_store=is_in_a_store,
+        revision=found.revision,
+        stamp=stamp,
+        keeps_its_tag=is_in_a_store and not found.is_pulled,
+        reserved=() if is_in_a_store else found.names,
+    )
 
 
 def _lasting_stamp(path: Path) -> tuple[int, ...]:
@@ -146,51 +173,6 @@ def _lasting_stamp(path: Path) -> tuple[int, ...]:
 def _why_withheld(name: str, other: str) -> str:
     cause = "it is the name of a file that is gone or can't be used"
     return f'{cause}. Ask for "{other}", or free the name with `swapper models remove {name}`'
-
-
-def _scope_of(place: Path) -> Path:
-    """How the owners of a place's models begin. A link to a file is an owner in its own right."""
-    if place.suffix.lower() == ".gguf" and not walking.is_folder(place):
-        return walking.real(place.parent) / shards(place)[0].name
-    return walking.real(place)
-
-
-def _owned(found: Found, place: Path) -> Found:
-    path = found.model.path
-    if not walking.is_folder(place):
-        return replace(found, owner=str(_scope_of(place)))
-    revision = revisions.folder_of(path)
-    if revision and not place.is_relative_to(revision):
-        return replace(found, owner=revisions.any_revision(path), revision=revision.name)
-    return replace(found, owner=str(_scope_of(place) / path.relative_to(place)))
-
-
-def _look_in(place: Path, served: revisions.Served) -> tuple[list[Found], list[str]]:
-    try:
-        is_folder = stat.S_ISDIR(place.stat().st_mode)
-    except FileNotFoundError:
-        return [], [f"Skipped {place}: it does not exist."]
-    except OSError as error:
-        return [], [f"Skipped {place}: it can't be read ({error.strerror})."]
-    if not is_folder and (reason := why_no_model(place)):
-        return [], [f"Skipped {place}: {reason}."]
-    seen = scan(place if is_folder else shards(place)[0], served)
-    found = []
-    counts = Counter(model.path.parent for model in seen.models)
-    for model in seen.models:
-        folder = model.path.parent
-        projector = naming.projector_for(model, seen.models, seen.projectors)
-        is_alone = folder.parent == place and counts[folder] == 1  # llama.cpp's router names it so
-        found.append(_owned(Found(model, projector, (folder.name,) * is_alone), place))
-    if not is_folder:
-        return found[:1], []
-    paired = {one.projector.path for one in found if one.projector}
-    return found, seen.notes + [
-        f"Skipped {projector.path.relative_to(place)}: it is not clear which model this projector "
-        "belongs to. Put the two in a folder of their own."
-        for projector in seen.projectors
-        if projector.path not in paired
-    ]
 
 
 def _ids_in(config: Config) -> set[str]:
@@ -213,6 +195,8 @@ def _age(path: Path) -> int:
 
 def with_entries(draft: Config, listing: Listing, report: Report) -> Config:
     """The config's own models and aliases win. One with no `cmd` holds settings for a found one."""
+    ids = [entry.model.id for entry in listing.entries]
+    draft = presets.with_found(draft, listing.as_the_router, ids)
     models = dict(draft.models)
     taken = {*models, *(alias for model in models.values() for alias in model.aliases)}
     for found in (entry.model for entry in listing.entries):

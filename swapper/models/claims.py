@@ -4,6 +4,7 @@ A claim outlasts its file. Of several claims to a name the oldest holds, and new
 at the end, so a swapper that serves other folders can't change who holds a name in these.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ class Claimant:
     is_in_a_store: bool = False
     revision: str = ""
     stamp: tuple[int, ...] = ()
+    keeps_its_tag: bool = False  # its first REPO:TAG stays its id, whatever it would get today
+    reserved: tuple[str, ...] = ()  # those of its names that it gets before any other file
 
     @property
     def wishes(self) -> tuple[str, ...]:
@@ -65,6 +68,8 @@ def grant(
 
     in_folders = [claimant for claimant in claimants if not claimant.is_in_a_store]
     for claimant in in_folders:
+        register.reserve(claimant)
+    for claimant in in_folders:
         register.give_id(claimant)
     for claimant in in_folders:
         register.give(claimant, short_aliases(register.names[claimant.owner][0]))
@@ -73,6 +78,8 @@ def grant(
     for claimant in claimants:  # one that a folder has too is there twice, and gets both's names
         if claimant.is_in_a_store and not register.is_spare_copy(claimant, present):
             register.give_id(claimant)
+    for claimant in claimants:
+        if claimant.is_in_a_store and claimant.owner in register.names:
             register.give(claimant, claimant.aliases)
 
     withheld: dict[str, str] = {}
@@ -130,10 +137,23 @@ class _Register:
         holder = self._holders.get(name) or self._holders.get(name.lower())
         return holder in present and holder != claimant.owner and not self._held[claimant.owner]
 
+    def reserve(self, claimant: Claimant) -> None:
+        for name in claimant.reserved:
+            if self._may_have(claimant, name):
+                self._holders[name] = claimant.owner
+
     def give_id(self, claimant: Claimant) -> None:
         numbered = (f"{claimant.ids[0]}-{number}" for number in count(2))
-        name = next(n for n in chain(claimant.ids, numbered) if self._may_have(claimant, n))
-        self.give(claimant, [name])
+        wanted = chain(self._kept_id(claimant), claimant.ids, numbered)
+        self.give(claimant, [next(name for name in wanted if self._may_have(claimant, name))])
+
+    def _kept_id(self, claimant: Claimant) -> list[str]:
+        """The id that it was first served under, unless that was a stopgap such as NAME-2."""
+        if not claimant.keeps_its_tag:
+            return []
+        first = self._held[claimant.owner][:1]
+        stopgap = re.compile(rf"{re.escape(claimant.ids[0])}-\d+")
+        return [name for name in first if ":" in name and not stopgap.fullmatch(name)]
 
     def give(self, claimant: Claimant, wanted: Iterable[str]) -> None:
         names = self.names.setdefault(claimant.owner, [])
@@ -143,11 +163,8 @@ class _Register:
                 names.append(name)
 
     def give_former_names(self, claimant: Claimant) -> None:
-        """A longer id stays as an alias when a shorter one has become free."""
-        held = self._held[claimant.owner]
-        for name in held:
-            if name in claimant.ids or name.startswith(f"{claimant.ids[0]}-"):
-                self.give(claimant, [name, *(n for n in short_aliases(name) if n in held)])
+        """They stay as aliases, as when a shorter id has become free or a neighbour has come."""
+        self.give(claimant, self._held[claimant.owner])
 
     def _may_have(self, claimant: Claimant, name: str) -> bool:
         if name in self._holders:

@@ -31,6 +31,10 @@ class NameBook:
     def served_revisions(self) -> revisions.Served:
         return {claim.owner: claim.revision for claim in self._load() if claim.revision}
 
+    def owners(self) -> set[str]:
+        """The files that have been served."""
+        return {claim.owner for claim in self._load()}
+
     def grant(
         self, claimants: Sequence[Claimant], scope: Sequence[Path], notes: list[str]
     ) -> Grants:
@@ -62,6 +66,13 @@ def free(names: Collection[str]) -> None:
     """Let any file take these names, in whatever case. Raises OSError."""
     folded = {name.lower() for name in names}
     _drop([claim for claim in _read() if claim.name.lower() in folded])
+
+
+def hand_over(old_owner: str, new_owner: str, revision: str) -> None:
+    """Give a file's names to the file that has replaced it. Raises OSError."""
+    with _locked():
+        known = _read()
+        _write([Claim(c.name, new_owner, revision) if c.owner == old_owner else c for c in known])
 
 
 def free_if_lost(name: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from swapper.engines.llama.gguf import GgufFile
 
 _QUANTISATION = re.compile(r"[-._](ud-|i1-)?(i?q\d(_\w+)?|b?f16|f32|mxfp4(_moe)?)$", re.IGNORECASE)
+_LLAVA = ("mlp", "ldp", "ldpv2")  # projectors that state CLIP's own size, and not the model's
 
 
 def _stem(path: Path) -> str:
@@ -48,6 +49,19 @@ def _family(path: Path) -> str:
     return re.sub(r"mmproj|model|[^a-z0-9]", "", name.lower())
 
 
+def are_alike(one: Path, other: Path) -> bool:
+    """Whether two files lie together and are named as quantisations of one model."""
+    return one.parent == other.parent and _family(one) == _family(other)
+
+
+def projects_into(projector: GgufFile, model: GgufFile) -> bool:
+    """Whether the two have the same embedding size, as far as the projector tells."""
+    if projector.header.get("projector_type") in _LLAVA:
+        return True
+    width = model.header.number("embedding_length")
+    return projector.header.number("vision.projection_dim", width) == width
+
+
 def projector_for(
     model: GgufFile, models: Sequence[GgufFile], projectors: Sequence[GgufFile]
 ) -> GgufFile | None:
@@ -58,9 +72,14 @@ def projector_for(
         folder = folder.parent
     width = model.header.number("embedding_length")
     nearby = [p for p in projectors if p.path.parent in (folder, model.path.parent)]
-    nearby = [p for p in nearby if p.header.number("vision.projection_dim", width) == width]
+    nearby = [p for p in nearby if projects_into(p, model)]
     named = [p for p in nearby if _family(p.path) and family.startswith(_family(p.path))]
-    beside = (other for other in models if other.path.parent == model.path.parent)
+    beside = [other for other in models if other.path.parent == model.path.parent]
+    families = {_family(other.path) for other in beside}
     rivals = {_family(m.path) for m in beside if m.header.number("embedding_length") == width}
-    unnamed = [p for p in nearby if not _family(p.path)] if len(rivals) == 1 else []
-    return min(named or unnamed, key=lambda p: "f16" not in p.path.name.lower(), default=None)
+    fitting = [p for p in nearby if not _family(p.path) and len(rivals) == 1]
+    if len(families) > 1:  # then only its size can tell whose it is
+        fitting = [p for p in fitting if p.header.get("projector_type") not in _LLAVA]
+    elif not fitting:
+        fitting = [p for p in nearby if p.path.parent == model.path.parent]
+    return min(named or fitting, key=lambda p: "f16" not in p.path.name.lower(), default=None)

@@ -49,7 +49,7 @@ def commit_of(link: str) -> str:
 
 
 def is_weights(link: str) -> bool:
-    return bool(quants.by_quant([link]))
+    return is_link(link) and link.endswith(".gguf") and not quants.is_projector(link)
 
 
 def made_by(record: Pulled, stored_at: int, contents: Contents) -> dict[str, int]:

@@ -3,18 +3,21 @@
 Each model has a file in the state folder. Everything here blocks.
 """
 
+import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 
 from swapper.errors import CommandError, quote
 from swapper.models import quants, walking
 from swapper.system.hashing import digest
-from swapper.system.storage import state_home, write_atomically
+from swapper.system.storage import hub_cache, state_home, write_atomically
 
 VERSION = 1
 _HUB_PREFIX = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
+_PAGE = re.compile(r"([^/]+/[^/]+)/(?:(?:blob|resolve)/main/(.+\.gguf)|tree/main/?(.*))")
 
 
 class Pulled(msgspec.Struct, omit_defaults=True):
@@ -28,6 +31,7 @@ class Pulled(msgspec.Struct, omit_defaults=True):
     # The blobs and links that swapper has made, by their paths in `folder`. A file that no longer
     # has the time of writing given here is another program's.
     made: dict[str, int] | None = None
+    asked_as: list[str] = []  # the other names that it was pulled by, and so answers to
 
     @property
     def name(self) -> str:
@@ -50,6 +54,11 @@ def folder() -> Path:
     return state_home() / "pulled"
 
 
+def cache() -> Path:
+    """Hugging Face's. Its library expands ~ and variables, which a service's settings may hold."""
+    return Path(os.path.expandvars(os.path.expanduser(hub_cache(os.environ)))).absolute()  # noqa: PTH111
+
+
 def read_all(notes: list[str] | None = None) -> list[Pulled]:
     """`notes` gets one for each record that can't be read."""
     notes = [] if notes is None else notes
@@ -67,16 +76,24 @@ def read_all(notes: list[str] | None = None) -> list[Pulled]:
 
 def split_name(name: str) -> tuple[str, str]:
     """The repository and the quantisation, also from a link or from Ollama's hf.co/ form."""
-    repository, _, quant = _HUB_PREFIX.sub("", name.strip()).partition(":")
+    rest, is_link = _HUB_PREFIX.subn("", name.strip())
+    if is_link:
+        rest = unquote(rest.partition("?")[0])
+        if page := _PAGE.fullmatch(rest):  # of a file, or of a quantisation's folder
+            return page[1], page[2] or page[3].rstrip("/")
+    repository, _, quant = rest.partition(":")
     return repository.rstrip("/"), "" if quant.lower() == "latest" else quant
 
 
 def find(name: str) -> Pulled | None:
     """Raises CommandError if the name fits several."""
     repository, quant = split_name(name)
-    own = {p.quant: p for p in read_all() if p.repository.lower() == repository.lower()}
-    if quant:
-        return own.get(quants.named(quant, own) or "")
+    records = read_all()
+    own = {p.quant: p for p in records if p.repository.lower() == repository.lower()}
+    asked = ":".join(filter(None, (repository, quant)))
+    pulled_so = next((record for record in records if asked in record.asked_as), None)
+    if quant or not own:
+        return own.get(quants.named(quant, own) or "", pulled_so)
     if len(own) > 1:
         names = ", ".join(pulled.name for pulled in own.values())
         raise CommandError(f"{quote(name)} could be any of {names}. Name one.")

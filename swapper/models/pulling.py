@@ -9,30 +9,35 @@ import difflib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from swapper.config.decoding import nearest
+from swapper.config.types import is_pattern
 from swapper.config.units import format_size
 from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.engines.llama.gguf import shards
 from swapper.errors import CommandError, printable, quote
-from swapper.models import name_book, pulled, quants, removal
+from swapper.models import name_book, pulled, quants, removal, revisions
+from swapper.models.kinds import Kind
 from swapper.models.mentions import Mention
+from swapper.models.offer import DIGEST, REPOSITORY, Offer, credentials
 from swapper.models.pulled import Pulled
 from swapper.models.repository import Repository
 from swapper.models.scan import read_file
 from swapper.system.devices import HOST, Memory
 from swapper.system.download import TIMEOUT, Download, check_room
-from swapper.system.storage import hub_cache
+from swapper.system.retries import OnWait, unheard
 
-_REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-_HEX = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_STATUS_FIXES = {
+    401: "Your token is refused. Correct HF_TOKEN, or run `hf auth login`",
+    403: "Its page, {page}, says why, unless your token lacks the right to read it",
+    429: "Wait a few minutes. With a token in HF_TOKEN, the Hub allows more requests",
+}
 constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
@@ -51,7 +56,10 @@ class Plan:
     reason: str  # for the choice of its quantisation, if none was named
 
     def run(
-        self, on_progress: Callable[[File, int], None], mentions: Callable[[], Sequence[Mention]]
+        self,
+        on_progress: Callable[[File, int], None],
+        mentions: Callable[[], Sequence[Mention]],
+        on_wait: OnWait = unheard,
     ) -> list[str]:
         """`mentions` is asked last, as a download may take hours. Returns notes on old files."""
         repository = Repository(self.record.folder)
@@ -59,7 +67,7 @@ class Plan:
             with repository.working_on(self.record):
                 pull = _Pull(self, repository)
                 for file in self.files:
-                    pull.fetch(file, on_progress)
+                    pull.fetch(file, on_progress, on_wait)
                 with repository.changing_links():
                     pull.check()
                     pull.link()
@@ -83,6 +91,7 @@ class _Pull:
         self._links = {f"snapshots/{plan.commit}/{file.name}": file.blob for file in plan.files}
         self._wanted = [*self._links, *(f"blobs/{file.blob.name}" for file in plan.files)]
         self._made: dict[str, int] = {}
+        self._former_owner = ""  # of its names, until `link` has replaced that file
         self._record = Pulled(plan.record.repository, plan.record.quant, plan.record.folder)
         # The record of a copy in another cache stays until this copy works.
         self._has_copy_elsewhere = any(
@@ -111,11 +120,11 @@ class _Pull:
         if not self._has_copy_elsewhere:
             self._record.store()
 
-    def fetch(self, file: File, on_progress: Callable[[File, int], None]) -> None:
+    def fetch(self, file: File, on_progress: Callable[[File, int], None], on_wait: OnWait) -> None:
         file.blob.parent.mkdir(parents=True, exist_ok=True)
         with self._repository.locked(file.blob.name):
             if not file.blob.exists():
-                file.download.run(partial(on_progress, file))
+                file.download.run(partial(on_progress, file), on_wait)
                 self._made[f"blobs/{file.blob.name}"] = file.download.part.stat().st_mtime_ns
                 self._store()
                 file.download.part.replace(file.blob)
@@ -127,11 +136,10 @@ class _Pull:
             for file in self._plan.files:  # under their names, by which a model's parts are found
                 Path(folder, file.name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, file.name).symlink_to(file.blob)
-            first = self._plan.files[0].name
-            projectors = [f.name for f in self._plan.files if quants.is_projector(f.name)]
-            for name in (first, *projectors):
+            firsts = dict.fromkeys(quants.first_part(file.name) for file in self._plan.files)
+            for name, kind in zip(firsts, (Kind.MODEL, Kind.PROJECTOR), strict=False):
                 try:
-                    read_file(Path(folder, name))
+                    read_file(Path(folder, name), [kind])
                 except ValueError as reason:
                     raise self._refusal(name, str(reason)) from None
 
@@ -154,7 +162,9 @@ class _Pull:
         for path, blob in reversed(self._links.items()):
             if (time := self._repository.link(path, blob)) is not None:
                 self._made[path] = time
+        self._former_owner = _owner(self._record)
         self._record.commit = self._plan.commit
+        self._record.asked_as = sorted({*self._record.asked_as, *self._plan.record.asked_as})
         self._record.files = [file.name for file in self._plan.files]
         self._has_copy_elsewhere = False
         self._store()
@@ -162,11 +172,16 @@ class _Pull:
 
     def take_names(self) -> None:
         """The user has asked for this file by them, so another store's copy gives them up."""
-        names = list(self._record.spellings)
-        if self._plan.reason:  # it was asked for by its repository alone
-            names.append(self._record.repository)
+        asked_as = self._plan.record.asked_as
+        for other in pulled.read_all():
+            if other.path != self._record.path and set(other.asked_as).intersection(asked_as):
+                other.asked_as = [name for name in other.asked_as if name not in asked_as]
+                other.store()
+        owner = _owner(self._record)
         with contextlib.suppress(OSError):  # then they stay with the file that has them
-            name_book.free(names)
+            name_book.free([*self._record.spellings, *asked_as])
+            if self._former_owner not in ("", owner):
+                name_book.hand_over(self._former_owner, owner, self._plan.commit)
 
     def clear_replaced(self, mentions: Callable[[], Sequence[Mention]]) -> list[str]:
         has_replaced = any(path not in self._wanted for path in self._made)
@@ -179,75 +194,80 @@ class _Pull:
             return [f"Kept the older files, because of {error.filename}: {error.strerror}."]
 
 
+def _owner(record: Pulled) -> str:
+    """What the name book knows a pulled model's file by, if the record tells."""
+    if not record.files:
+        return ""
+    return revisions.any_revision(Path(record.folder, "snapshots", record.commit, record.files[0]))
+
+
 def plan(name: str, budget: Memory) -> Plan:
     repository, asked = pulled.split_name(name)
-    if not _REPOSITORY.fullmatch(repository) or re.search(r"--|\.\.", repository):
+    if not REPOSITORY.fullmatch(repository) or re.search(r"--|\.\.", repository):
         example = "ggml-org/gemma-3-1b-it-GGUF:Q4_K_M; Ollama's own library is not reached"
         raise CommandError(f"{quote(name)} is no Hugging Face repository. Write it like {example}.")
     with _explained(repository):
-        info = hub.model_info(repository, files_metadata=True, timeout=TIMEOUT)
-        repository = info.id if _REPOSITORY.fullmatch(info.id) else repository
-        listed = {f.rfilename: f.size for f in info.siblings or () if _is_plain(f.rfilename)}
-        if not (choices := quants.by_quant(listed)) or not _HEX.fullmatch(commit := info.sha or ""):
-            fix = f"Look for {repository.partition('/')[2]}-GGUF on Hugging Face"
-            raise CommandError(f"{repository} has no GGUF model. {fix}.")
-        folder = hub_cache(os.environ).absolute() / f"models--{repository.replace('/', '--')}"
-
-        def names_of(quant: str) -> list[str]:
-            return [
-                *choices[quant],
-                *filter(None, [quants.projector_of(choices[quant][0], listed)]),
-            ]
-
-        def file(name: str) -> File:
-            return _file(repository, commit, folder, name)
-
+        offer = Offer.of(repository)
+        earlier = _pulled_before(offer)
         if asked:
-            quant = _named(repository, asked, list(choices))
+            tag = offer.tag_for(asked, {record.quant: tag for tag, record in earlier.items()})
             reason = ""
-        else:  # a mirror may list no sizes
-            sizes = {
-                q: sum(listed[n] or file(n).download.size for n in names_of(q)) for q in choices
-            }
-            quant, reason = _choose(repository, sizes, budget)
-        files = list(map(file, names_of(quant)))
+        else:
+            tag, reason = _choose(offer, budget, earlier)
+        files = [_file(offer, name) for name in offer.files_of(tag)]
         missing = (f.download.size - f.download.done for f in files if not f.blob.exists())
-        check_room(folder.parent, sum(missing), "HF_HOME")
-    return Plan(Pulled(repository, quant, str(folder)), commit, files, reason)
+        check_room(offer.folder.parent, sum(missing), "HF_HOME")
+    record = Pulled(offer.repository, _tag_to_record(offer, tag, earlier), str(offer.folder))
+    as_asked = ":".join(filter(None, (repository, asked)))
+    if as_asked not in record.spellings and not is_pattern(as_asked):
+        record.asked_as = [as_asked]
+    return Plan(record, offer.commit, files, reason)
 
 
-def _is_plain(name: str) -> bool:
-    """A name from the network must not lead out of its folder."""
-    path = PurePosixPath(name)
-    return name.isprintable() and not path.is_absolute() and ".." not in path.parts
+def _tag_to_record(offer: Offer, tag: str, earlier: Mapping[str, Pulled]) -> str:
+    """A model keeps the tag that it was first pulled under, and no other model gets that."""
+    if tag in earlier:
+        return earlier[tag].quant
+    if any(record.quant.lower() == tag.lower() for record in earlier.values()):
+        return quants.as_tag(quants.stem_of(offer.models[tag][0]))
+    return tag
 
 
-def _file(repository: str, commit: str, folder: Path, name: str) -> File:
-    url = hub.hf_hub_url(repository, name, revision=commit)
+def _pulled_before(offer: Offer) -> dict[str, Pulled]:
+    """The records of this repository's models, by the tags that those have today."""
+    found = {}
+    for record in pulled.read_all():
+        if record.repository == offer.repository:
+            by_file = [tag for tag in offer.models if offer.has_copy(tag, record.files)]
+            tags = by_file or quants.matching(record.quant, offer.models)
+            if len(tags) == 1:
+                found[tags[0]] = record
+    return found
+
+
+def _file(offer: Offer, name: str) -> File:
+    url = offer.url(name)
     facts = hub.get_hf_file_metadata(url, timeout=TIMEOUT)
-    if not _HEX.fullmatch(etag := facts.etag or "") or facts.size is None:
+    if not DIGEST.fullmatch(etag := facts.etag or "") or facts.size is None:
         raise CommandError(f"{url} gives no digest or no size. Check HF_ENDPOINT.")
-    token = hub.get_token()
-    blob = folder / "blobs" / etag
-    headers = {"authorization": f"Bearer {token}"} if token else {}
-    download = Download(url, blob.with_name(etag + UNFINISHED), facts.size, headers=headers)
+    blob = offer.folder / "blobs" / etag
+    download = Download(url, blob.with_name(etag + UNFINISHED), facts.size, headers=credentials())
     return File(name, blob, replace(download, sha256=etag) if len(etag) == 64 else download)
 
 
-def _named(repository: str, asked: str, choices: list[str]) -> str:
-    if quant := quants.named(asked, choices):
-        return quant
-    hint = nearest(asked, choices) or "."
-    raise CommandError(f"{repository} has no {quote(asked)}{hint} It has: {', '.join(choices)}.")
-
-
-def _choose(repository: str, sizes: dict[str, int], budget: Memory) -> tuple[str, str]:
+def _choose(offer: Offer, budget: Memory, pulled_before: Collection[str]) -> tuple[str, str]:
+    """A tag, and the reason for it."""
+    whole = [tag for tag, parts in offer.models.items() if not quants.missing_parts(parts)]
+    sizes = {}
+    for tag in whole or offer.models:
+        names = offer.files_of(tag)  # of which a mirror may list no sizes
+        sizes[tag] = sum(offer.sizes[n] or _file(offer, n).download.size for n in names)
     on_gpus = sum(size for device, size in budget.items() if device != HOST)
     room = on_gpus or budget.get(HOST, 0)
     where = "GPU memory" if on_gpus else "RAM"
     limit = f"the budget of {format_size(room)} of {where}"
     best = quants.best(sizes, room, on_gpu=bool(on_gpus))
-    own = [p.quant for p in pulled.read_all() if p.repository == repository and p.quant in sizes]
+    own = [tag for tag in pulled_before if tag in sizes]
     if own and best not in own:
         quant = max(own, key=sizes.__getitem__)
         return quant, f"Chose {quant}, as that was pulled before. Name another to fetch it."
@@ -259,28 +279,30 @@ def _choose(repository: str, sizes: dict[str, int], budget: Memory) -> tuple[str
         f"{q} ({format_size(sizes[q])})" for q in sorted(sizes, key=sizes.__getitem__)
     )
     fix = f"Choose a smaller model, or name one to pull it anyway: {shown}"
-    raise CommandError(f"No file of {repository} fits {limit}. {fix}.")
+    raise CommandError(f"No file of {offer.repository} fits {limit}. {fix}.")
 
 
 @contextlib.contextmanager
 def _explained(repository: str) -> Iterator[None]:
     token = "give your token in HF_TOKEN, or run `hf auth login`"
     token += ". The token that is set was not enough" * ("HF_TOKEN" in os.environ)
+    page = f"{constants.ENDPOINT}/{repository}"
     try:
         yield
+    except errors.OfflineModeIsEnabled:
+        raise CommandError("HF_HUB_OFFLINE forbids downloads. Unset it to pull.") from None
     except errors.GatedRepoError:
-        page = f"{constants.ENDPOINT}/{repository}"
         raise CommandError(
             f"{repository} is gated. Accept its terms at {page}, and {token}."
-        ) from None
-    except errors.RepositoryNotFoundError:
-        hint = f" Did you mean one of: {', '.join(like)}?" if (like := _similar(repository)) else ""
-        raise CommandError(
-            f"There is no repository {repository}.{hint} If it is private, {token}."
         ) from None
     except CommandError:
         raise
     except Exception as error:  # its releases differ in their HTTP library, and so in these
+        if _is_missing(error):
+            like = _similar(repository)
+            hint = f" Did you mean one of: {', '.join(like)}?" if like else ""
+            cause = f"There is no repository {repository}.{hint}"
+            raise CommandError(f"{cause} If it is private, {token}.") from None
         cause = printable(str(error).strip().partition("\n")[0] or type(error).__name__)
         if isinstance(error, OSError) and error.filename:
             raise CommandError(
@@ -288,9 +310,21 @@ def _explained(repository: str) -> Iterator[None]:
             ) from None
         cause = cause.rstrip(".")
         fix = "Check the network, and HF_ENDPOINT if you use a mirror"
+        if isinstance(error, errors.HfHubHTTPError):
+            fix = _STATUS_FIXES.get(error.response.status_code, fix).format(page=page)
         raise CommandError(
             f"{constants.ENDPOINT} did not give {repository}: {cause}. {fix}."
         ) from None
+
+
+def _is_missing(error: Exception) -> bool:
+    """A stranger gets a 401 for a missing repository. The library knows that only over HTTPS."""
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return True
+    if not isinstance(error, errors.HfHubHTTPError):
+        return False
+    had_token = "authorization" in error.response.request.headers
+    return error.response.status_code == 401 and not had_token
 
 
 def _similar(repository: str) -> list[str]:

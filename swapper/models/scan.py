@@ -1,7 +1,7 @@
 """Finding the usable GGUF files in a place."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,9 @@ from swapper.config.sections import Discovered, PromptDefaults
 from swapper.engines.llama import gguf
 from swapper.engines.llama.gguf import GgufFile, read_model
 from swapper.models import revisions, walking
+from swapper.models.kinds import Kind, kind_of
 
+_SERVED = (Kind.MODEL, Kind.PROJECTOR)
 _DOWNLOADING = re.compile(r"\.(part(ial)?|incomplete|(cr)?download|downloadInProgress)")
 
 
@@ -17,6 +19,7 @@ _DOWNLOADING = re.compile(r"\.(part(ial)?|incomplete|(cr)?download|downloadInPro
 class Scan:
     models: list[GgufFile] = field(default_factory=list)
     projectors: list[GgufFile] = field(default_factory=list)
+    heads: list[GgufFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on what was skipped
 
 
@@ -29,6 +32,10 @@ class Found:
     prompt_defaults: PromptDefaults = PromptDefaults()
     owner: str = ""  # what its names belong to; see `Claim`
     revision: str = ""  # that was chosen for it in Hugging Face's cache
+    is_pulled: bool = False
+    is_second_link: bool = False  # to another's weights, with other companions
+    draft: Path | None = None
+    heads: tuple[Path, ...] = ()  # the draft heads in its repository, which its settings may want
 
 
 def scan(place: Path, served: revisions.Served) -> Scan:
@@ -46,13 +53,15 @@ def scan(place: Path, served: revisions.Served) -> Scan:
         if path != (first := gguf.shards(path)[0]) and walking.exists(first):
             continue
         try:
-            found = read_file(path)
+            found = read_file(path, (*_SERVED, Kind.DRAFT_HEAD))
         except ValueError as reason:
             if is_folder:
                 result.notes.append(f"Skipped {path.relative_to(place)}: {reason}.")
             continue
         if found and found.header.architecture == "clip":
             result.projectors.append(found)  # several revisions may each have a link to it
+        elif found and kind_of(found.header) is Kind.DRAFT_HEAD:
+            result.heads.append(found)
         elif found and walking.real(path) not in seen:
             seen.add(walking.real(path))
             result.models.append(found)
@@ -78,8 +87,8 @@ def _files(folder: Path, served: revisions.Served, notes: list[str]) -> Iterator
         yield from (here / name for name in names)
 
 
-def read_file(path: Path) -> GgufFile | None:
-    """Raises ValueError with the reason to skip it."""
+def read_file(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile | None:
+    """A file of one of these kinds. Raises ValueError with the reason to skip it."""
     if _DOWNLOADING.fullmatch(path.suffix) or walking.exists(Path(f"{path}.aria2")):
         raise ValueError("it is still being downloaded")
     if path.suffix.lower() != ".gguf":
@@ -89,22 +98,18 @@ def read_file(path: Path) -> GgufFile | None:
     for part in gguf.shards(path):
         if walking.is_gone(part) or (walking.exists(part) and not walking.is_file(part)):
             raise ValueError("it is not all there")
-    return read_gguf(path)
+    return read_gguf(path, kinds)
 
 
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile:
     """Whatever its name is. Raises ValueError with the reason to skip it."""
     try:
         header = read_model(path)
     except OSError as error:
         raise ValueError(error.strerror) from None
-    kind = header.metadata.get("general.type")
-    if kind == "adapter":
-        raise ValueError("it is a LoRA adapter, which a model's command must load")
-    if header.architecture == "controlvector":
-        raise ValueError("it is a control vector")
+    kind = kind_of(header)
+    if kind not in kinds:
+        raise ValueError(f"it is {kind.value}")
     if not header.complete:
         raise ValueError("it is cut short, perhaps still being downloaded")
-    if header.architecture != "clip" and not (header.tensors and header.number("block_count")):
-        raise ValueError("it is not a language model")
     return GgufFile(path, header)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -138,3 +139,20 @@ def test_llama_cpps_own_chat_page_chooses_a_model_and_chats(serve, browser):
         page.get_by_role("button", name="Send").click()
         expect(page.get_by_role("main").first).to_contain_text("Iamsecond")
     assert swapper.last_request()["model"] == "second"
+
+
+def test_a_preset_that_may_not_do_what_it_says_gets_a_warning(tmp_path):
+    lines = [
+        "[a]",
+        "[a]",
+        f"model = {MODELS / 'tiny-a.gguf'} ; a true comment",
+        "samplers = min_p;top_k",
+        'chat-template-kwargs = {"a": "b # c"}',
+        "ctx-size = 512",
+        "c = 256",
+        "swa-full = maybe",
+    ]
+    (tmp_path / "m.ini").write_text("\n".join(lines))
+    said = run_cli("config", "check", tmp_path / "m.ini").stdout
+    assert sorted(re.findall(r"m.ini:(\d): \[a\]", said)) == ["2", "4", "5", "7", "8"]
+    assert 'the value is cut to "min_p"' in said

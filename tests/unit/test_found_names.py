@@ -213,3 +213,23 @@ def test_a_name_leaves_its_revision_only_for_main(put, tmp_path, as_a_folder):
     put(f"{HUB}/refs/main").write_text("z")
     pinned.parent.touch()
     assert served(*places)[name] == update
+
+
+def test_names_in_the_book_stay_whatever_their_files_would_be_called_now(put, tmp_path):
+    studio = ".lmstudio/models/acme"
+    put(f"{studio}/Both/b-Q4_0.gguf")
+    put(f"{studio}/Both/b-Q4_0-00002-of-00002.gguf")
+    put(f"{studio}/Hidden/h-mtp-kl-Q4_0.gguf")
+    put("m/chat/other.gguf")
+    in_stores = {
+        "acme/Both:Q4_0": put(f"{studio}/Both/b-Q4_0-00001-of-00002.gguf"),
+        "acme/X:x-UD-IQ2_XXS": put(f"{studio}/X/x-UD-IQ2_XXS.gguf"),
+        "acme/Hidden": put(f"{studio}/Hidden/h-Q8_0.gguf"),
+    }
+    in_the_folder = {"chat": put("m/deep/chat.gguf"), "mtp-other": put("m/chat/mtp-other.gguf")}
+    book = [{"name": n, "owner": str(file)} for n, file in (in_stores | in_the_folder).items()]
+    put("state/swapper/model-names.json").write_text(json.dumps({"version": 1, "claims": book}))
+    for _ in range(2):
+        assert served().items() > in_stores.items()
+        assert served(tmp_path / "m").items() > in_the_folder.items()
+    assert [name for name in Source().read()[0].models if "Hidden" not in name] == [*in_stores][:2]

@@ -12,6 +12,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from swapper.engines.llama.install import installing
@@ -104,11 +106,20 @@ def ollama(folder: Path, build: str | None) -> Path:
     return from_conda_forge("ollama", "0.24.0", folder, "cpu*") / "ollama"
 
 
-PROGRAMS = {
+def shell(name: str, folder: Path, build: str | None) -> Path:
+    if not shutil.which(name) and os.geteuid() == 0:
+        apt("install", "-y", "--no-install-recommends", name)
+    found = shutil.which(name)
+    return Path(found) if found else from_conda_forge(name, None, folder) / name
+
+
+PROGRAMS: dict[str, Callable[[Path, str | None], Path]] = {
     "llama-server": llama_server,
     "chromium": chromium,
     "nats-server": nats_server,
     "ollama": ollama,
+    "zsh": partial(shell, "zsh"),
+    "fish": partial(shell, "fish"),
 }
 
 

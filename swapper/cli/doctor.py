@@ -22,6 +22,7 @@ from swapper.config.values import split_address
 from swapper.engines import engine_for
 from swapper.engines.llama.install import checkup
 from swapper.errors import CommandError, Finding, printable
+from swapper.models import ollama_store
 from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots
 from swapper.system import hardware
@@ -142,13 +143,8 @@ def _folders(config: Config) -> Iterator[Finding]:
                 "folder", "note", f"{ram} is missing or small, so snapshots go to the disk.", fix
             )
     for root in ollama_roots():
-        if not os.access(nearest_visible(root), os.R_OK | os.X_OK):
-            yield Finding(
-                "folder",
-                "note",
-                f"{root} can't be read.",
-                "Join the group `ollama` to serve its models.",
-            )
+        if fix := ollama_store.why_closed(root):
+            yield Finding("folder", "note", f"{root} can't be read.", fix)
 
 
 def _folder(purpose: str, path: Path, setting: str) -> Finding:

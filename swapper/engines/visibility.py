@@ -35,8 +35,8 @@ def visible(env: Mapping[str, str], devices: Sequence[Device]) -> list[Device]:
 
 
 def named(name: str, gpus: Sequence[Device]) -> Device | None:
-    """Of the visible GPUs, the one that llama.cpp calls CUDA1, ROCm0, Vulkan0 or SYCL0."""
-    match = re.fullmatch(r"(cuda|rocm|vulkan|sycl)(\d{1,3})", name.strip().lower())
+    """Of the visible GPUs, the one that llama.cpp calls CUDA1, ROCm0, Vulkan0, SYCL0 or MTL0."""
+    match = re.fullmatch(r"(cuda|rocm|vulkan|sycl|mtl)(\d{1,3})", name.strip().lower())
     if match is None:
         return None
     if match[1] in _VISIBILITY:  # these number only their own maker's

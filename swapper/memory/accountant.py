@@ -7,13 +7,16 @@ import anyio
 from anyio.to_thread import run_sync
 
 from swapper.config.types import Model
+from swapper.engines import find_unmeasured
 from swapper.memory import budget, learned, needs
+from swapper.memory.assumed import assumed_use
+from swapper.memory.idle_gpus import IdleGpus
 from swapper.memory.learned import Learned
 from swapper.memory.meter import Meter, read_devices
 from swapper.memory.needs import Figures, Need, Room
 from swapper.system import host
 from swapper.system.clock import Clock
-from swapper.system.devices import HOST, Device, Memory, all_gpus_of, larger
+from swapper.system.devices import HOST, Device, Memory, larger, measured_gpus_of
 from swapper.telemetry.events import Events
 
 RELEASE_TIMEOUT = 20
@@ -21,11 +24,16 @@ WORTH_WRITING = 1.01  # growth of a peak
 
 
 class Accountant:
-    def __init__(self, setting: budget.Setting, events: Events, clock: Clock) -> None:
+    def __init__(
+        self, setting: budget.Setting, events: Events, clock: Clock, models: Iterable[Model] = ()
+    ) -> None:
+        """The programs of the `models` are asked about GPUs that can't be measured."""
         self.setting = setting
         self._events = events
         self._clock = clock
-        self.devices = read_devices()
+        self._unmeasured = find_unmeasured(models)
+        self.devices = read_devices((), self._unmeasured)
+        self.idle_gpus = IdleGpus(self.devices, self._unmeasured, events)
         self.foreign = {device.name: device.used for device in self.devices}
         self.figures: dict[str, Figures] = {}
         self.snapshot_bytes = 0  # in RAM; the RAM tier keeps it true
@@ -159,14 +167,15 @@ class Accountant:
                 self.devices = await run_sync(self._read_devices, meters)
                 self.foreign = {d.name: self._foreign(d, meters) for d in self.devices}
 
-    @staticmethod
-    def _read_devices(meters: list[Meter]) -> list[Device]:
+    def _read_devices(self, meters: list[Meter]) -> list[Device]:
         for meter in meters:
             meter.look(quickly=True)
-        return read_devices({pid for meter in meters for pid in meter.pids})
+        return read_devices({pid for meter in meters for pid in meter.pids}, self._unmeasured)
 
     def _foreign(self, device: Device, meters: list[Meter]) -> int:
         if device.name == HOST:
+            if any(HOST in meter.assumed and not meter.held for meter in meters):
+                return self.foreign[HOST]  # how far its load has got can't be told
             ours = sum(meter.private for meter in meters) + self.snapshot_bytes
             return max(0, device.used - ours)
         own = [(meter, device.held_by(meter.pids)) for meter in meters]
@@ -179,9 +188,10 @@ class Accountant:
 
     async def open(self, model: Model) -> Meter:
         figures = self.figures.get(model.id)
-        has_gpus = bool(all_gpus_of(self.devices))
+        has_gpus = bool(measured_gpus_of(self.devices))
         estimate = needs.estimate_of(figures, self.room_for(model))
         meter = await run_sync(Meter, estimate, True) if has_gpus else Meter(estimate, False)
+        meter.assumed = assumed_use(model, estimate, self.devices)
         for other, _ in self._meters.values():
             other.is_disturbed = True
             meter.is_disturbed |= not other.held
@@ -205,10 +215,11 @@ class Accountant:
                 self.figures[model.id] = found
             self._meters[model.id] = (meter, found)
             meter.estimate = needs.estimate_of(found, self.room_for(model))
+            meter.assumed = assumed_use(model, meter.estimate, self.devices)
 
     def must_measure_first(self, model: Model) -> bool:
         """Before it serves: for its first figure, or before another load blurs a GPU's change."""
-        return bool(all_gpus_of(self.devices) or model.park) or not self.has_measured(model)
+        return bool(measured_gpus_of(self.devices) or model.park) or not self.has_measured(model)
 
     async def measure(
         self, model: Model, port: int | None, load_seconds: float, *, quickly: bool
@@ -267,7 +278,7 @@ class Accountant:
         meter = self._meters[name][0]
         began = self._clock.now()
         try:
-            while all_gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
+            while measured_gpus_of(self.devices) and (gpus := await run_sync(meter.unreleased)):
                 if (waited := self._clock.now() - began) > RELEASE_TIMEOUT:
                     where = f"{' and '.join(gpus)} still shows its memory in use"
                     fix = "Going on; if it is a container, give it a cmdStop"

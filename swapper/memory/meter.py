@@ -8,9 +8,10 @@ from typing import NamedTuple
 import psutil
 
 from swapper.config.units import MIB
+from swapper.engines import find_unmeasured
 from swapper.engines.estimator import Estimate
 from swapper.system import amd, host, nvidia
-from swapper.system.devices import HOST, Device
+from swapper.system.devices import HOST, Device, Memory, Unmeasured, larger
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
 
@@ -18,10 +19,14 @@ NOISE = 64 * MIB  # other programs change a device's use by about this much
 LIKELY_GROWTH = 512 * MIB  # of a loaded model. Far more is taken for another program's memory
 
 
-def read_devices(pids: Collection[int] = ()) -> list[Device]:
+def read_devices(pids: Collection[int] = (), unmeasured: Unmeasured | None = None) -> list[Device]:
     """A unified GPU is part of the host, to which it adds its carve-out."""
-    gpus = read_gpus(pids)
-    ram = host.read()
+    unmeasured = unmeasured or find_unmeasured(())
+    gpus = [
+        replace(gpu, place=unmeasured.places.get(gpu.name))
+        for gpu in (*read_gpus(pids), *unmeasured.gpus)
+    ]
+    ram = replace(host.read(), working_set=unmeasured.working_set)
     unified = tuple(gpu for gpu in gpus if gpu.is_unified)
     total = ram.total + sum(gpu.total for gpu in unified)
     used = ram.used + sum(min(gpu.used, gpu.total) for gpu in unified)
@@ -71,6 +76,7 @@ class Meter:
         self.pids: set[int] = set()
         self.held: dict[str, int] = {}
         self.private = 0  # of its RAM, what the system doesn't count as free
+        self.assumed: Memory = {}  # what it counts for at least, where nothing can be measured
         self.is_disturbed = False  # another model has started or stopped since
         self.is_in_doubt = False  # what it holds may include another program's memory
 
@@ -89,7 +95,7 @@ class Meter:
             gpu.held_by(self.pids) or by_change.get(gpu.name, 0) for gpu in gpus if gpu.is_unified
         )
         self._in_unified = sum(sizes)
-        self.private = resident.private + (by_change.get(HOST) or self._in_unified)
+        self._note_private(resident.private + (by_change.get(HOST) or self._in_unified))
         return gpus, resident
 
     def look_at_ram(self) -> None:
@@ -97,7 +103,16 @@ class Meter:
         if self._has_unified or not self.held:
             self.look(quickly=True)
         else:
-            self.private = _resident(self._family).private + (self._by_change or {}).get(HOST, 0)
+            elsewhere = (self._by_change or {}).get(HOST, 0)
+            self._note_private(_resident(self._family).private + elsewhere)
+
+    def _note_private(self, seen: int) -> None:
+        self.private = max(seen, self.assumed.get(HOST, 0))
+
+    @property
+    def is_seen_on_gpu(self) -> bool:
+        """Whether a driver has shown some of its memory, at the latest sample."""
+        return any(device != HOST for device in self._gpus_used)
 
     def note_parking(self) -> None:
         """From here on, what can't be attributed follows each device's change."""
@@ -147,6 +162,7 @@ class Meter:
         self._gpus_used = set(held)
         for gpu in (gpu for gpu in gpus if gpu.is_unified):
             held.pop(gpu.name, None)
+        held = larger(held, self.assumed)
         on_gpu = any(name != HOST for name in held)
         held[HOST] = max(held.get(HOST, 0), self._ram(resident, on_gpu))
         self.held = held

@@ -131,6 +131,8 @@ def need_of(model: Model, known: Figures | None, room: Room) -> Need:
     elif known and known.learned:
         measured = counted(known.learned, budget)
         need = Need(_after_fitting(measured, own_fit(known, room), room.allowed), "measured")
+        if any(device.name in measured and not device.is_measured for device in devices):
+            need = replace(need, source="estimated")
     elif known and known.estimate and known.estimator:
         fit = own_fit(known, room)
         estimated = known.estimate.memory

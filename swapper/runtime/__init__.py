@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from swapper.cache.caches import Caches
 from swapper.config.types import Config
 from swapper.memory.accountant import Accountant
-from swapper.memory.fit_warnings import fit_warnings, order_warnings
+from swapper.memory.fit_warnings import fit_warnings, order_warnings, spill_notes
 from swapper.runtime.ahead import Ahead
 from swapper.runtime.calls import Call, OpenCalls
 from swapper.runtime.chat_page import ChatPage
@@ -51,7 +51,7 @@ class Runtime:
         self.activity = Activity(config.metrics_max_in_memory)
         events.listen(self.activity.record)
 
-        accountant = Accountant(config.budget, events, machine.clock)
+        accountant = Accountant(config.budget, events, machine.clock, config.models.values())
         services = self._services = Services(
             config=config,
             machine=machine,
@@ -200,6 +200,8 @@ class Runtime:
             warnings += order_warnings(models, accountant.devices)
         for warning in warnings:
             self.events.warn(warning)
+        for note in spill_notes(models, accountant):
+            self.events.tell(note)
 
     async def _keep_house(self) -> None:
         while True:

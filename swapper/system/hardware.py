@@ -1,12 +1,13 @@
 """What decides which build of a program suits this machine. It blocks."""
 
+import os
 import platform
 from dataclasses import dataclass
-from pathlib import Path
 
 from swapper.system import amd, drm, macos, nvidia
 
 METAL = "metal"
+SILENT_NVIDIA = "nvidia"  # a card whose driver is loaded, though its library does not answer
 _ARCHITECTURES = {"x86_64": "x64", "aarch64": "arm64"}
 Version = tuple[int, ...]
 
@@ -34,10 +35,10 @@ def read() -> Hardware:
         gpus.append(METAL)
         arch = "arm64"
     cuda, compute_capabilities = nvidia.versions()
-    has_rocm = Path("/opt/rocm").is_dir()
+    has_rocm = os.access("/opt/rocm", os.X_OK)
     return Hardware(platform.system(), arch, tuple(gpus), cuda, compute_capabilities, has_rocm)
 
 
 def unmeasured_nodes() -> list[drm.Node]:
     """Linux's GPUs whose memory no driver tells swapper."""
-    return [node for node in drm.read() if node.name != "nvidia" or not nvidia.has_driver()]
+    return [node for node in drm.read() if node.name != SILENT_NVIDIA or not nvidia.has_driver()]

@@ -21,9 +21,9 @@ def read(root: Path = Path("/")) -> Device:
     """File pages count as free, and so do weights that are only mapped."""
     system = psutil.virtual_memory()
     total = system.total
+    if macos.is_here():  # where `available` leaves out much that a model can have
+        return Device(HOST, total, macos.held_memory(getattr(system, "wired", 0)))
     free = system.available
-    if macos.is_here():  # there that leaves out much that a model can have
-        free = total - macos.held_memory(getattr(system, "wired", 0))
     for limit, used in _cgroup_limits(root):
         total = min(total, limit)
         free = min(free, limit - used)

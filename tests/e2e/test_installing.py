@@ -53,7 +53,8 @@ def test_a_build_whose_ptx_the_driver_cannot_compile_is_left_out(newcomer, relea
     gpus(15000, cuda=13000, capability=(7, 5))
     doctor = newcomer.cli("doctor", **T4)
     said = install(newcomer, **T4, CUDA_VISIBLE_DEVICES="")
-    assert (installed(newcomer), releases.take_fetched()[0]) == (CUDA_12, CUDA_12)
+    assert installed(newcomer) == CUDA_12
+    assert releases.take_fetched() == [CUDA_12, f"cudart-{CUDA_12}"]
     reason = "capability 7.5 it needs a driver with CUDA 13.5, and the driver has CUDA 13.0"
     assert reason in said
     assert "It sees Tesla T4." in said

@@ -121,6 +121,8 @@ def isolated(folder):
         mock.patch.dict(os.environ, XDG_STATE_HOME=str(folder / "state")),
         mock.patch("swapper.system.host.read", lambda: RAM),
         mock.patch("swapper.memory.meter.read_gpus", lambda *_: []),
+        mock.patch("swapper.system.drm.read", list),
+        mock.patch("swapper.system.macos.is_here", lambda: False),
     ):
         yield
 

@@ -59,3 +59,9 @@ def test_a_file_whose_upload_has_not_ended_is_passed_over():
     unfinished = Asset("llama-b1-bin-ubuntu-vulkan-x64.tar.gz", 0, "", state="open")
     assets = [unfinished, *(asset for asset in ASSETS if "vulkan" not in asset.name)]
     assert kinds(Hardware("Linux", "x64", ("rocm0",)), assets=assets) == "x64"
+
+
+def test_a_driver_whose_library_does_not_answer_is_named():
+    choice = choose(ASSETS, Hardware("Linux", "x64", ("nvidia",)))
+    assert [build.backend for build in choice.builds] == ["vulkan", "cpu"]
+    assert "nvidia-smi" in choice.left_out[0]

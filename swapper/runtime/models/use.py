@@ -63,6 +63,8 @@ class Measurer:
         self._model = engine.model
         # Where the server listens, if it may be outside the processes that swapper has started.
         self._port = None if engine.runs_here else httpx.URL(server.url).port
+        # Set until it has been checked whether this llama-server leaves a GPU idle.
+        self._unchecked = server.capabilities
         self._accountant = accountant
         self._report = report
         self._load_seconds = load_seconds
@@ -83,6 +85,7 @@ class Measurer:
         A server `works_unasked` if its jobs may outlive their requests.
         """
         self._reported = None  # after a park, the scheduler counts something else for it
+        await self._check_use_of_gpu()
         while True:
             await anyio.sleep(MEASURING_INTERVAL)
             was_busy = use.is_busy
@@ -90,6 +93,14 @@ class Measurer:
             await self.measure()
             if not (was_busy or works_unasked):
                 await next_lease.wait()
+
+    async def _check_use_of_gpu(self) -> None:
+        """It is done here, in the background, so that no request waits for it."""
+        found = self._unchecked
+        self._unchecked = None
+        if found:
+            meter = self._accountant.meter_of(self._model.id)
+            await self._accountant.idle_gpus.check(self._model, found.fingerprint, meter)
 
     async def measure_before_stop(self) -> None:
         """This also tells by how much each GPU's use must fall afterwards."""

@@ -171,7 +171,7 @@ class Reporter:
             average_reply_seconds=self._activity.average_reply_seconds(managed.name),
             memory=dict(need.memory or {}),
             memory_source=need.source,
-            degraded=history.sizing.degraded,
+            degraded=self._services.accountant.idle_gpus.why(model) or history.sizing.degraded,
             context=context_of(model, history.capabilities, figures),
             kind=kind_of(model, has_chatted=history.chatted_at > 0),
             slots=process.cache.describe_slots(owner) if process and process.cache else [],

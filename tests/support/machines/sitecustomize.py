@@ -48,8 +48,7 @@ def become_a_mac(machine, sysctl, memory):
     ctypes.CDLL.sysctlbyname = sysctlbyname
 
 
-if "FAKE_SYSFS" in os.environ:
-    move_sysfs(Path(os.environ["FAKE_SYSFS"]))
+move_sysfs(Path(os.environ.get("FAKE_SYSFS", os.devnull)))
 if "FAKE_MAC" in os.environ:
     become_a_mac(**json.loads(os.environ["FAKE_MAC"]))
 else:

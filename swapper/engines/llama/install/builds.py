@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from swapper.errors import CommandError
-from swapper.system.hardware import Hardware, Version
+from swapper.system.hardware import SILENT_NVIDIA, Hardware, Version
 
 OTHERWISE = "Use `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, or build it"
 _NAME = re.compile(
@@ -73,6 +73,9 @@ def choose(assets: Sequence[Asset], hardware: Hardware, asked: str | None = None
         wanted = wanted[-1:]  # the oldest toolkit runs on the most drivers
     builds = []
     left_out = []
+    if SILENT_NVIDIA in hardware.gpus and not asked:
+        fix = "Check that `nvidia-smi` works; an upgraded driver needs a reboot"
+        left_out.append(f"CUDA is left out, as NVIDIA's driver does not answer. {fix}.")
     for build in wanted:
         if obstacle := why_it_would_fail(build.name, hardware):
             left_out.append(f"{build.name} is left out: {obstacle}.")

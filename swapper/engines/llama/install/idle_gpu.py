@@ -11,10 +11,10 @@ from swapper.system import hardware
 _ON_PURPOSE = "If that is meant, give it --device none"
 
 
-def why_gpu_is_idle(model: Model, *, is_seen_idle: bool) -> str:
-    """Empty if it uses the GPU, isn't meant to, or nothing tells.
+def why_gpu_is_idle(model: Model, *, is_measured: bool, would_show: bool) -> str:
+    """For a model that no driver shows on a GPU. Empty if it uses one, or isn't meant to.
 
-    `is_seen_idle` says that the drivers show none of its memory on any GPU.
+    `is_measured` says that all GPUs can be measured, and `would_show` that it is large enough.
     """
     command = resolve.best_guess(model)
     if _is_meant_for_cpu(model, command):
@@ -24,12 +24,11 @@ def why_gpu_is_idle(model: Model, *, is_seen_idle: bool) -> str:
     if path is None:  # a container's program can't be asked
         cause = "it holds no memory on the GPU, so it runs on the CPU"
         fix = "Check that it is a build for this GPU, and that a container is given the GPU"
-        return f"{cause}. {fix}. {_ON_PURPOSE}" if is_seen_idle else ""
+        return f"{cause}. {fix}. {_ON_PURPOSE}" if is_measured and would_show else ""
     server = [path, *command.subcommand]
     machine = hardware.read()
-    if not is_seen_idle and sight.has_best_gpu(
-        unmeasured.remembered(server, command.env) or [], machine
-    ):
+    stored = None if is_measured else unmeasured.remembered(server, command.env)
+    if sight.has_best_gpu(stored or [], machine):
         return ""
     seen = sight.gpus_seen(server, command.env)
     is_own_choice = any(map(sight.hides_gpus, command.env))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from swapper.config.units import MIB
 from swapper.errors import printable
 from swapper.system import drm
-from swapper.system.hardware import Hardware
+from swapper.system.hardware import SILENT_NVIDIA, Hardware
 
 TIMEOUT = 60  # Metal compiles its kernels the first time
 _DEVICE = re.compile(r"^ +(\w+): (.*) \(([1-9]\d{0,8}) MiB, \d+ MiB free\)", re.MULTILINE)
@@ -92,8 +92,9 @@ def gpus_seen(server: Sequence[str], env: Mapping[str, str]) -> list[Gpu]:
 
 def has_best_gpu(seen: Sequence[Gpu], hardware: Hardware) -> bool:
     """On a laptop, Vulkan may see the integrated GPU and not the card."""
+    names = [name.replace(SILENT_NVIDIA, "cuda") for name in hardware.gpus]
     for family in _FAMILIES:
-        if any(name.startswith(family) for name in hardware.gpus):
+        if any(name.startswith(family) for name in names):
             return any(gpu.family in (family, "") for gpu in seen)
     return bool(seen)
 

@@ -16,8 +16,7 @@ def visible_gpus(command: Flags, devices: Sequence[Device]) -> list[Device]:
 
 def named_gpu(name: str, visible: Sequence[Device]) -> Device | None:
     """The GPU that llama.cpp calls CUDA1, ROCm0 or Vulkan0, unless its memory is the host's."""
-    match = re.fullmatch(r"(?:cuda|rocm|vulkan)(\d{1,3})", name.strip().lower())
-    gpu = visible[int(match[1])] if match and int(match[1]) < len(visible) else None
+    gpu = visibility.named(name, visible)
     return None if gpu is None or gpu.is_unified else gpu
 
 

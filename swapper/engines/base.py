@@ -23,6 +23,7 @@ from swapper.engines.launch import Launch, ReadyProcess, Setup, fill_in
 from swapper.engines.message_order import Order
 from swapper.engines.origin import Origin, Parts
 from swapper.engines.settings import Setting
+from swapper.engines.texts import Texts
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.machine import Machine
@@ -86,6 +87,7 @@ class Server:
     access: Access = field(default_factory=Access)
     capabilities: Capabilities | None = None  # None: requests are only relayed to it
     slots: Slots | None = None
+    texts: Texts | None = None  # None: requests to embed or rank go to it as they are
     provenance: Provenance | None = None  # needed for snapshots
     shares_streams: bool = False  # it would give a stream to anyone who knows its name
     warning: str = ""  # to follow the model's name, once

@@ -131,8 +131,9 @@ def test_embeddings(serve):
     (short,) = client.embed("e", "b", dimensions=16).embeddings
     assert (len(short), math.hypot(*short)) == (16, pytest.approx(1))
     assert math.hypot(*client.embeddings("e", "b").embedding) > 2
-    with pytest.raises(ollama.ResponseError, match=r"too large|exceeds|larger than"):
-        client.embed("e", "x" * 600, truncate=True)
+    assert client.embed("e", "x" * 600).prompt_eval_count == 512
+    with pytest.raises(ollama.ResponseError, match="exceeds the context length"):
+        client.embed("e", "x" * 600, truncate=False)
     assert client.show("e").capabilities == ["embedding"]
 
 

@@ -20,9 +20,6 @@ class EmbedRequest(OllamaRequest):
     def is_empty(self) -> bool:
         return not (self.input or self.prompt)
 
-    def without_effect(self) -> dict[str, str]:
-        return {"truncate": "a text that is too long is refused"} if self.truncate else {}
-
 
 class Embed(Ollama):
     def as_chat(self, body: Body) -> Body:
@@ -31,6 +28,10 @@ class Embed(Ollama):
 
     def server_path(self, body: Body) -> str:
         return "/v1/embeddings"
+
+    def may_cut(self, body: Body) -> bool:
+        """Whether a text that is too long is to be cut, and not refused."""
+        return body.get("truncate") is not False
 
     def wants_stream(self, body: Body) -> bool:
         return False
@@ -55,6 +56,9 @@ class OldEmbed(Embed):
         asked = EmbedRequest.of(body)
         return Body({"model": asked.model, "input": asked.prompt, "embd_normalize": -1})
 
+    def may_cut(self, body: Body) -> bool:
+        return False
+
     def empty_reply(self, model: str, reason: str) -> Json:
         return {"embedding": []}
 
@@ -65,6 +69,8 @@ class OldEmbed(Embed):
 def _rows(reply: Chunk) -> list[Json]:
     if not (isinstance(reply.data, list) and reply.data):
         raise Refusal("model_failed", "The model's reply holds no embeddings.")
+    if any(None in row["embedding"] for row in reply.data):  # which is how a server writes NaN
+        raise Refusal("model_failed", "The model's embedding holds values that are no numbers.")
     return reply.data
 
 

@@ -17,7 +17,7 @@ from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import summary
 from swapper.api.guards.access import RawHeaders
 from swapper.api.guards.refusals import CODE_HEADER
-from swapper.api.relay import resumable
+from swapper.api.relay import pieces, resumable
 from swapper.api.relay.adapting import adapted, needs_chat
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.outbound import Outbound, Target
@@ -164,6 +164,8 @@ class Exchange:
             self.reply.translate_from_chat(Asked(body, self._down.seconds))
             body = outbound.chat
             path = outbound.chat_path
+        if target.is_llama and path == pieces.COHERES_PATH:
+            path = "/v1/rerank"
         if isinstance(body, Body):
             content = await adapted(body, path, lease, self._begun) if lease else body.encode({})
             options: Options = {"content": content, "headers": {"content-type": "application/json"}}
@@ -214,7 +216,7 @@ class Exchange:
             await self._relay_events(response, [*headers, _UNBUFFERED])
         elif self.reply.is_translated or (is_short and is_read_whole):
             await self._read_whole(response, headers)
-        elif self._may_show_paths(response):
+        elif self._may_show_paths(response) or self._outbound.embeds_or_ranks:
             self._down.hold_back(is_moving=True)  # so that it can be seen to stall
             await self._read_whole(response, headers)
         else:
@@ -237,8 +239,11 @@ class Exchange:
 
     async def _read_whole(self, response: httpx.Response, headers: RawHeaders) -> None:
         data = b"".join([chunk async for chunk in response.aiter_raw()])
+        if self._outbound.embeds_or_ranks and self._reader.usage is None:
+            self.reply.count(pieces.tokens_in(data))
         data = self.reply.whole(data, is_read=bool(self._outbound.dialect or response.is_error))
         self._check_overflow()
+        self._check_generates()
         self._whole = _Head(response.status_code, headers)
         self._last = data
 
@@ -303,6 +308,17 @@ class Exchange:
         lease = self._target.lease
         is_over = self._reader.complete or self._reader.error
         return bool(lease and self._can_continue() and not (is_over or lease.may_send_tool_call()))
+
+    def _check_generates(self) -> None:
+        """Raise Refusal in place of the server's 500, if the model only embeds or ranks."""
+        lease = self._target.lease
+        error = self._reader.error
+        texts = lease.server.texts if lease else None
+        if lease and texts and error and texts.cannot_generate(str(error["message"])):
+            self._outcome.end = "refused"
+            kind = "a reranker" if texts.only_ranks else "an embedding model"
+            cause = f'"{lease.model.id}" is {kind}, and does not support chat or completion'
+            raise Refusal("invalid_request", f"{cause}. Choose another model.")
 
     def _check_overflow(self) -> None:
         lease = self._target.lease

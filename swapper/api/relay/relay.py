@@ -236,10 +236,10 @@ class Relay:
         config = self._runtime.config
         target = Target.of_model(lease, config)
         found = lease.server.capabilities
-        if found and config.fair_share:
+        if found and lease.server.texts:
             self._job = self._job or await Job.of(self._outbound, found.slots)
-        if found and self._job:
-            return PiecewiseExchange(self._outbound, target, down, self._job)
+            if self._job:
+                return PiecewiseExchange(self._outbound, target, down, self._job)
         return Exchange(self._outbound, target, down, begun)
 
     def _granted(self) -> None:

@@ -62,6 +62,11 @@ class Reply:
                 return msgspec.json.encode(described)
         return self._renamed(data)
 
+    def count(self, tokens: int | None) -> None:
+        """Note the tokens of texts that were embedded or ranked, if they are known."""
+        if tokens:
+            self.reader.usage = Usage(reused=0, evaluated=tokens, generated=0)
+
     def read(self, events: bytes) -> None:
         self._unsent.append(events)
         self._chunks += [self.reader.read(data) for data in sse.payloads(events)]

@@ -123,7 +123,11 @@ class LlamaClient:
     async def tokens(self, request: Fields) -> list[int]:
         if "messages" in request:
             request = {"prompt": await self.layout(request)}
-        body = {"content": request.get("prompt"), "add_special": True}
+        return await self.tokenize(request.get("prompt"), with_marks=True)
+
+    async def tokenize(self, content: Any, *, with_marks: bool) -> list[int]:
+        """The marks are the tokens that the model wants at a text's start and end."""
+        body = {"content": content, "add_special": with_marks}
         answer: _Tokens = await self.call("/tokenize", body, _Tokens)
         return answer.tokens
 

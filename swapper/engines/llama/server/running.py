@@ -11,6 +11,7 @@ from swapper.engines.llama import flags
 from swapper.engines.llama.command import port_key
 from swapper.engines.llama.server.client import LlamaClient, lora_field
 from swapper.engines.llama.server.sighting import Sighting
+from swapper.engines.llama.server.texts import LlamaTexts
 from swapper.engines.message_order import Order
 from swapper.engines.settings import LORA_SCALES, Setting
 
@@ -33,12 +34,14 @@ class LlamaServer(Server):
         self._command = sighting.command
         self._model = sighting.plan.model
         self._has_stuck_ram_cache = found is not None and found.ram_cache == "stuck on"
+        only_ranks = self._command.has(flags.RERANKING)
         super().__init__(
             url=client.started.url,
             machine=client.started.machine,
             access=access,
             capabilities=found,
             slots=client if found and self._command.generates else None,
+            texts=LlamaTexts(client, found.context, only_ranks=only_ranks) if found else None,
             provenance=provenance,
             shares_streams=True,
             warning=_STUCK_RAM_CACHE if self._has_stuck_ram_cache else "",

@@ -35,8 +35,9 @@ def engine(tmp_path):
 
 def test_a_mac_under_no_pressure_has_room_for_a_model(serve, engine):
     env = engine("macos-arm64") | mac() | {"FAKE_METAL": M4}
-    swapper = serve({"a": fake(vram="5GiB")}, budget="auto", env=env)
-    assert swapper.post("a").status_code == 200
+    swapper = serve({"a": fake(vram="5GiB"), "b": llama()}, budget="auto", env=env)
+    assert [swapper.post(name).status_code for name in "ba"] == [200, 200]
+    assert (swapper.states(), swapper.model("b")["degraded"]) == (dict.fromkeys("ab", "ready"), "")
     # Less the reserve, what is wired, and half of what other programs have in RAM.
     assert swapper.status()["memory"]["host"]["budget"] == pytest.approx(14.6 * GIB, rel=0.01)
 
@@ -84,3 +85,9 @@ def test_a_model_on_the_cpu_beside_an_idle_gpu_says_so(serve, gpus):
     degraded = {name: why for name in models if (why := swapper.model(name)["degraded"])}
     assert degraded.keys() == {"a"}
     assert "libcuda.so.absent is missing" in degraded["a"]
+
+
+def test_a_server_that_cannot_be_asked_is_judged_by_what_it_holds(serve, gpus):
+    swapper = serve({"a": fake("--slots 1 --hold 260")}, env=gpus(24000))
+    swapper.chat("a")
+    swapper.wait_for_log('"a" runs degraded: it holds no memory on the GPU')

@@ -127,8 +127,8 @@ def remembered(server: Sequence[str], env: Mapping[str, str]) -> list[Gpu] | Non
 
 
 def _circumstances(server: Sequence[str], env: Mapping[str, str]) -> str:
-    return digest(
-        server,
+    facts = (
+        list(server),
         stamps([Path(server[0]), *_SYSTEM_FILES]),
         sorted(item for item in env.items() if item[0].startswith(_DRIVER_VARIABLES)),
         [(node.name, node.model) for node in drm.read()],
@@ -137,3 +137,4 @@ def _circumstances(server: Sequence[str], env: Mapping[str, str]) -> str:
         psutil.virtual_memory().total,
         macos.wired_limit(),
     )
+    return digest(ascii(facts))  # a path or a variable need not be UTF-8

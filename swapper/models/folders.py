@@ -60,7 +60,7 @@ def _as_the_router(found: Sequence[Found], listed: Mapping[str, Listed]) -> list
     """With the router's names and companions. The scan has kept only one link to each file."""
     paired = {one.projector.path for one in found if one.projector}
     by_path = {one.model.path: one for one in found}
-    for routed in listed.values():
+    for routed in (one for one in listed.values() if one.projector or one.draft):
         for path, one in by_path.items():
             if naming.are_alike(path, routed.model.path):
                 by_path[path] = _accompanied(one, routed, paired)

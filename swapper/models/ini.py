@@ -12,7 +12,7 @@ from swapper.config.problems import ConfigError, Place
 DEFAULT = "default"  # as the router calls what has no heading
 _NEWLINE = re.compile(r"\r\n|\n|\r")
 _SECTION = re.compile(r"\[[ \t]*([^]]*?)[ \t]*\][ \t]*([;#].*)?")
-_SETTING = re.compile(r"([\w.-]+)[ \t]*=[ \t]*([^;#]*?)([ \t]*[;#].*)?")
+_SETTING = re.compile(r"([\w.-]+)\s*=\s*([^;#]*?)(\s*[;#].*)?")
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,8 @@ def _doubt_about(setting: ini.Setting, flag: str, options: Options) -> str:
     """Why a setting may not do what it seems to say, here or in the router."""
     if not options[flag].values:
         return "write true or false" if preset_flags.meaning_of(setting.value) is None else ""
+    if re.fullmatch(r"\"[^\"]*\"|'[^']*'", setting.value):
+        return "the quotes are part of the value, as in llama.cpp's router. Leave them out"
     if not setting.seems_cut:
         return ""
     mark = setting.comment.strip()[0]

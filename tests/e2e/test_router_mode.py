@@ -151,8 +151,9 @@ def test_a_preset_that_may_not_do_what_it_says_gets_a_warning(tmp_path):
         "ctx-size = 512",
         "c = 256",
         "swa-full = maybe",
+        "temp = '0.5'",
     ]
     (tmp_path / "m.ini").write_text("\n".join(lines))
     said = run_cli("config", "check", tmp_path / "m.ini").stdout
-    assert sorted(re.findall(r"m.ini:(\d): \[a\]", said)) == ["2", "4", "5", "7", "8"]
+    assert sorted(re.findall(r"m.ini:(\d): \[a\]", said)) == ["2", "4", "5", "7", "8", "9"]
     assert 'the value is cut to "min_p"' in said

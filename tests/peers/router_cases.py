@@ -56,6 +56,9 @@ def folder():
         "mixed/mmproj.gguf": projector,
         "sharded/whole.gguf": other,
         **ggufs.split_model("sharded/giant"),
+        "projectors/choosy.gguf": model,
+        "projectors/mmproj-Q8_0.gguf": projector,
+        "projectors/mmproj-F16.gguf": projector,
         "no-vision/text.gguf": model,
         "no-vision/mmproj.gguf": projector,
         "own-projector/mine.gguf": model,
@@ -183,7 +186,7 @@ ALLOWED = [
         "Each quantisation has a name that says what it is.",
         _each("id", "My Model (v2)", "model", "twice", "parts-00001-of-00002", "drafted", "headed")
         | _each("id", "flashed", "wrong-head", "seeing", "seeing-too", "blind", "suffixed")
-        | _each("id", "wrong-projector", "quants", "mixed", "sharded", "own:CHAT")
+        | _each("id", "wrong-projector", "quants", "mixed", "sharded", "projectors", "own:CHAT")
         | _each("id", "acme/Apex-GGUF:COMPACT", "acme/Apex-GGUF:XL", "acme/Dynamic-GGUF:IQ3_XXS")
         | _each("id", "tags in names"),
     ),
@@ -219,6 +222,12 @@ ALLOWED = [
         _each("projector vision", "loose-Q4_0"),
     ),
     Allowed(
+        "Of several projectors it takes the last in a folder, or in the cache the nearest in bits.",
+        "It takes one of 16 bits.",
+        "Vision loses no precision, and the choice never changes.",
+        {("projectors", "projector")},
+    ),
+    Allowed(
         "It loads a folder's projector in spite of `no-mmproj`.",
         "It doesn't.",
         "The projector's memory is saved.",
@@ -226,8 +235,8 @@ ALLOWED = [
     ),
     Allowed(
         "An embedding model needs a section that says so.",
-        "Its header is enough.",
-        "It embeds as it is.",
+        "Its header is enough. Without a section, it takes no context or batch size from `[*]`.",
+        "It embeds as it is, with small buffers.",
         _each("settings routes", "embedder"),
     ),
     Allowed(

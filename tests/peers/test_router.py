@@ -4,9 +4,11 @@ Each comparison gives a set of differences, which must be exactly those that are
 """
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -84,6 +86,12 @@ def lay_out(home):
             path.symlink_to(home / "models" / content.target)
         else:
             path.write_bytes(content)
+    # The router takes the last that the file system lists, which must not be swapper's choice.
+    several = home / "models/projectors"
+    for number in itertools.count():
+        if "F16" not in list(several.glob("mmproj*"))[-1].name:
+            break
+        shutil.copy(several / "mmproj-F16.gguf", several / f"mmproj-Q8_{number + 1}.gguf")
     for repository, files in cases.cache().items():
         folder = home / "cache" / f"models--{repository.replace('/', '--')}"
         written = {f"snapshots/{cases.COMMIT}/{name}": data for name, data in files.items()}
@@ -135,6 +143,7 @@ def origin_of(entry, home):
     return path.parts[1].removeprefix("models--").replace("--", "/")
 
 
+@pytest.mark.timeout(300)  # it loads each of thirty models twice
 def test_folders_the_cache_and_their_sections(tmp_path, options):
     lay_out(tmp_path)
     folder, ini = tmp_path / "models", tmp_path / "models.ini"

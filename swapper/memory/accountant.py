@@ -39,7 +39,7 @@ class Accountant:
         self.snapshot_bytes = 0  # in RAM; the RAM tier keeps it true
         self._models_ram: int | None = 0
         self._meters: dict[str, tuple[Meter, Figures | None]] = {}
-        self._residents: dict[str, Model] = {}  # among those, in the order of their starts
+        self._residents: list[Model] = []  # loaded or not, as one may start at any time
         self._unwritten: dict[str, Learned] = {}
         self._warned: set[str] = set()
         self._read_at = 0.0
@@ -70,7 +70,7 @@ class Accountant:
 
     def room_for(self, model: Model) -> Room:
         whole = Room(self.devices, self.budget or {}, self.foreign)
-        residents = ((other, self.figures.get(name)) for name, other in self._residents.items())
+        residents = ((other, self.figures.get(other.id)) for other in self._residents)
         return needs.room_for(model, whole, residents)
 
     def taken_by(self, model: Model) -> Memory:
@@ -152,8 +152,9 @@ class Accountant:
         await self.refresh()
         return found
 
-    async def survey(self, models: Iterable[Model]) -> None:
-        """Quick figures for models that have not been asked for yet."""
+    async def survey(self, models: Sequence[Model]) -> None:
+        """Note all of the config's models, with quick figures for those that have none yet."""
+        self._residents = [model for model in models if model.resident]
         for model in models:
             if model.id not in self.figures:
                 self.figures.setdefault(model.id, await self.examine(model))
@@ -196,15 +197,7 @@ class Accountant:
             other.is_disturbed = True
             meter.is_disturbed |= not other.held
         self._meters[model.id] = meter, figures
-        self.note_settings(model)
         return meter
-
-    def note_settings(self, model: Model) -> None:
-        """Of a model that has a process. A reload may change whether it is resident."""
-        if model.resident and model.id in self._meters:
-            self._residents[model.id] = model
-        else:
-            self._residents.pop(model.id, None)
 
     async def reassess(self, model: Model, fingerprint_has_changed: bool) -> None:
         """Once it has loaded, what a wrapper hid or a download has brought can be seen."""
@@ -287,7 +280,6 @@ class Accountant:
                 await anyio.sleep(min(0.1, 0.005 + waited / 10))
         finally:
             del self._meters[name]
-            self._residents.pop(name, None)
             self.note_change(name)
 
     def _warn_once(self, message: str) -> None:

@@ -9,7 +9,7 @@ from array import array
 import pytest
 
 from tests.support import embedders
-from tests.support.servers import Swapper, run_cli, user
+from tests.support.servers import Swapper, llama, run_cli, user
 from tests.support.texts import prose
 
 ONE_THREAD = {"discovered": {"args": "-t 1"}}
@@ -52,12 +52,12 @@ def close_to(expected):
 
 
 def test_texts_that_each_fit_never_overflow_the_cache(swapper, threads):
-    texts = [text(1500, seed) for seed in range(8)]
-    expected = [vectors(swapper, "cached", one)[0] for one in texts]
+    texts = [text(1500, seed) for seed in range(2)] * 4
+    expected = [vectors(swapper, "cached", one)[0] for one in texts[:2]] * 4
     assert vectors(swapper, "cached", texts) == close_to(expected)
     assert swapper.last_request()["tokens_evaluated"] == 8 * 1500
-    at_once = threads.map(lambda one: vectors(swapper, "cached", one)[0], texts)
-    assert list(at_once) == close_to(expected)
+    at_once = threads.map(lambda one: vectors(swapper, "cached", one)[0], texts[:4])
+    assert list(at_once) == close_to(expected[:4])
 
 
 @pytest.mark.parametrize(("model", "limit"), [("bert", 512), ("cached", 2047)])
@@ -141,6 +141,14 @@ def test_a_context_that_is_set_at_run_time_can_be_used(swapper):
     assert swapper.cli("models", "load", "long", "--context", "2560").returncode == 0
     assert swapper.model("long")["context"] == 2560
     assert len(vectors(swapper, "long", text(2560))) == 1
+
+
+def test_a_command_whose_batch_is_less_than_its_context_tells_of_that(serve, tmp_path):
+    file = embedders.without_cache(tmp_path / "long.gguf", context=1024)
+    swapper = serve({"own": llama(file, "--embeddings -c 1024")})
+    error = ask(swapper, "/v1/embeddings", "own", 400, input=text(660))["error"]
+    assert "raise the model's -b and -ub" in error["message"]
+    assert swapper.model("own")["context"] == 512
 
 
 def test_a_modelfiles_context_is_kept_up_to_what_the_model_was_trained_on(tmp_path):

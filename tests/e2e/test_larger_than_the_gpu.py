@@ -130,6 +130,8 @@ def test_a_found_model_runs_and_its_ram_is_measured(serve, gpus, tmp_path):
         args=["serve", file, "--config", "swapper.yaml", "--listen", "127.0.0.1:0"],
         env=gpus(1600) | server_on_the_fake_gpu(tmp_path),
     )
+    assert swapper.model("big")["memory"]["cuda0"] == (1600 - 160 - 100 - 20) * MIB
+    swapper.wait_for_log("big: it is too large for the GPU, so with a context of 8192")
     swapper.chat("helper")
     swapper.chat("big", max_tokens=1)
     swapper.wait_for_log('"big" runs degraded: .* context of 8192 .* 4 of its 4 layers in RAM')

@@ -68,7 +68,6 @@ class ManagedModel:
         """Have it take on the settings that need no restart."""
         if self.process:
             self.process.model = self.as_run
-            self._services.accountant.note_settings(self.process.model)
             self._tag_slots(self.process)
 
     async def survey(self) -> None:

@@ -15,7 +15,7 @@ from swapper.config.types import Config, Model
 from swapper.engines.llama.command import companions
 from swapper.engines.llama.command.program import INSTALL_HINT, installed_server
 from swapper.engines.llama.default_command import command_for, own_flags_in, saves_with_projector
-from swapper.models import folders, naming, presets, walking
+from swapper.models import folders, naming, presets, renaming, walking
 from swapper.models.claims import Claimant
 from swapper.models.name_book import NameBook
 from swapper.models.presets import SharedPreset
@@ -28,6 +28,7 @@ from swapper.system.devices import Device, Memory
 class Entry:
     model: Model
     remark: str
+    written_as: str  # the name under which the config has its settings, or else its id
 
 
 @dataclass(frozen=True)
@@ -115,14 +116,21 @@ class Catalog:
 
     def _entries(self, found: Found, config: Config) -> list[Entry]:
         """One for each of its names that the config has settings for. The first has the others."""
-        with_settings = [n for n in found.names if n in config.models and not config.models[n].cmd]
-        name, *variants = with_settings or found.names[:1]
+        written, *variants = renaming.with_settings(found.names, config) or found.names[:1]
+        name = renaming.id_for(written, found.names[0], config)
+        if isinstance(config.discovered, SharedPreset):  # the router lists a section by its name
+            name = written
         aliases = tuple(n for n in found.names if n not in (name, *variants))
-        entries = [self._entry(found, name, aliases, config)]
-        return entries + [self._entry(found, variant, (), config) for variant in variants]
+        entries = [self._entry(found, written, (name, *aliases), config)]
+        return entries + [self._entry(found, variant, (variant,), config) for variant in variants]
 
-    def _entry(self, found: Found, name: str, aliases: tuple[str, ...], config: Config) -> Entry:
-        section = config.models.get(name) or config.models.get(name.removesuffix(":vision"))
+    def _entry(self, found: Found, written: str, names: tuple[str, ...], config: Config) -> Entry:
+        """`names` begins with its id. A `:vision` entry with no settings has its model's."""
+        name = names[0]
+        aliases = names[1:]
+        for_text = (n.removesuffix(":vision") for n in (written, *names))
+        sections = renaming.with_settings([written, *for_text], config)
+        section = config.models[sections[0]] if sections else None
         own = section or Model()
         shared: Discovered = config.discovered
         if section and isinstance(shared, SharedPreset):
@@ -135,13 +143,13 @@ class Catalog:
         model = found.model
         defaults = found.prompt_defaults
         size = sum(model.header.tensors.values())
-        key = name, aliases, model.path, projector and projector.path, size, settings, defaults
+        key = written, names, model.path, projector and projector.path, size, settings, defaults
         if key not in self._known:
             cmd, remark = command_for(model, projector, settings, self._devices, self._capacity)
             made = Model(
                 id=name, cmd=cmd, aliases=aliases, prompt_defaults=defaults, found_at=model.path
             )
-            self._known[key] = Entry(made, remark)
+            self._known[key] = Entry(made, remark, written)
         return self._known[key]
 
 
@@ -197,6 +205,9 @@ def with_entries(draft: Config, listing: Listing, report: Report) -> Config:
     """The config's own models and aliases win. One with no `cmd` holds settings for a found one."""
     ids = [entry.model.id for entry in listing.entries]
     draft = presets.with_found(draft, listing.as_the_router, ids)
+    as_written = draft.models
+    moved = {e.written_as: e.model.id for e in listing.entries if e.written_as != e.model.id}
+    draft = renaming.under_ids(draft, moved, report)
     models = dict(draft.models)
     taken = {*models, *(alias for model in models.values() for alias in model.aliases)}
     for found in (entry.model for entry in listing.entries):
@@ -214,7 +225,7 @@ def with_entries(draft: Config, listing: Listing, report: Report) -> Config:
     for name in gone:
         report.warn(f"models.{name}", f"these settings are not used: {unknown_model(name, config)}")
     given = {"discovered": draft.discovered.args}
-    for at, args in (given | {f"models.{n}": m.args for n, m in draft.models.items()}).items():
+    for at, args in (given | {f"models.{n}": m.args for n, m in as_written.items()}).items():
         if any(word.startswith("-") and " " in word for word in args):
             report.error(f"{at}.args", "in a list, a flag and its value are two items. Split them")
         for flag in own_flags_in(args):

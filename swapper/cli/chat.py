@@ -44,6 +44,7 @@ def run(args: Namespace) -> None:
             _embed(client, name, prompt, has_system=bool(opening))
         elif prompt:
             _answer(client, name, [*opening, {"role": "user", "content": prompt}])
+            _tell_if_degraded(client, name)
         elif sys.stdin.isatty():
             _converse(client, name, opening)
         else:
@@ -108,12 +109,21 @@ def _served_name(args: Namespace, client: Client) -> str:
     return name if client.serves(name) else pulling.pull_on_server(name, client)
 
 
+def _tell_if_degraded(client: Client, name: str) -> None:
+    """The server's log says it too, but this user may not see that. It is known after the load."""
+    with contextlib.suppress(CommandError):  # the answer is whole, so the command has succeeded
+        for model in client.status().models:
+            if model.degraded and name in (model.id, *model.aliases):
+                print(printable(f"{model.id} runs degraded: {model.degraded}."), file=sys.stderr)
+
+
 def _converse(client: Client, name: str, opening: list[Message]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` its editing and history)
 
     print(HELP, file=sys.stderr)
     messages = opening
+    has_answered = False
     while (text := _read_message()) not in (None, "/bye", "/exit"):
         if text == "/clear":
             messages = opening
@@ -123,6 +133,9 @@ def _converse(client: Client, name: str, opening: list[Message]) -> None:
             turn = [*messages, {"role": "user", "content": text}]
             try:
                 messages = [*turn, _answer(client, name, turn)]
+                if not has_answered:
+                    _tell_if_degraded(client, name)
+                has_answered = True
             except KeyboardInterrupt:
                 print("\nStopped. That turn is forgotten.", file=sys.stderr)
             except Refused as refused:

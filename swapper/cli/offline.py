@@ -24,7 +24,7 @@ def books_of(config: Config) -> Accountant:
     clock = Clock()
     events = Events(clock)
     events.listen(lambda warning: print(warning.data["message"], file=sys.stderr))
-    accountant = Accountant(config.budget, events, clock)
+    accountant = Accountant(config.budget, events, clock, config.models.values())
     for model in config.models.values():
         accountant.figures[model.id] = gather(model, accountant.devices, None, precise=False)
     return accountant

@@ -105,6 +105,16 @@ def test_run_sends_the_system_prompt_also_after_clear(serve):
     assert (others, others[0] >= without + 100) == ([others[0]] * 3, True)
 
 
+def test_run_says_that_a_model_runs_degraded(serve, gpus):
+    env = gpus(24000) | {"GGML_BACKEND_PATH": "libcuda.so.absent"}
+    swapper = serve({"a": llama(flags="-n 1")}, env=env)
+    swapper.chat("a")
+    swapper.wait_for_log("runs degraded")
+    run = swapper.cli("run", "a", "Hi")
+    assert "degraded" not in said(run)
+    assert "a runs degraded: it runs on the CPU" in run.stderr
+
+
 def write_encoder(path):
     """Like BERT, it has no KV cache and gives no logits."""
     with tiny_gguf.written(path, "eurobert", 1) as out:

@@ -181,7 +181,8 @@ def test_found_models_take_a_context_and_arguments(serve, tmp_path):
 def test_config_check_takes_what_serve_takes(tmp_path, folder):
     single = put_models(tmp_path / "more", single="tiny-a", unwanted="tiny-b") / "single.gguf"
     config = {"discovered": {"context": 4096}, "models": {"Plain": {"ttl": 60}}}
-    assert check(tmp_path, {"models": {"chat": {"ttl": 9}}}, folder)["models"]["chat"]["ttl"] == 9
+    aliased = check(tmp_path, {"models": {"chat": {"ttl": 9}}}, folder)["models"]
+    assert aliased["Chat-Q8_0"]["ttl"] == 9
     result = check(tmp_path, config, folder, single, folder / "Plain", tmp_path / "unplugged")
     assert sorted(result["models"]) == sorted([*EXPECTED, "single"])
     assert result["models"]["Plain"]["argv"][-2:] == ["-c", "4096"]

@@ -9,6 +9,7 @@ from starlette.routing import Route
 from swapper.api.context import Context, context_of
 from swapper.api.dialects import json_response
 from swapper.api.dialects.base import Json
+from swapper.api.guards.prefixes import is_for_ollama
 from swapper.api.guards.roles import caller_of, open_to
 from swapper.cluster.overview import remote_models
 from swapper.cluster.state import Offer
@@ -156,6 +157,8 @@ async def get_model(request: Request) -> Response:
     context = context_of(request)
     name = request.path_params["name"]
     listed = await listed_models(request, max_age=0)
+    if is_for_ollama(request):
+        name = context.names.as_in_ollama(name)
     model = context.runtime.config.find(name)
     if (preferred := context.runtime.config.preferred_by_warm(name)) is not None:
         name = context.names.warmest(preferred, 0, caller_of(request))

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import Field, replace
 from decimal import Decimal
+from typing import Any
 
 from swapper.config.command import drop_comment_lines
 from swapper.config.document import Entries, Node, Scalar, is_empty, map_scalars, too_large
@@ -56,7 +57,7 @@ def as_text(scalar: Scalar) -> str:
 
 
 class Expander:
-    def __init__(self, report: Report, known_keys: frozenset[str], max_size: int) -> None:
+    def __init__(self, report: Report, known_keys: Mapping[str, Field[Any]], max_size: int) -> None:
         self.report = report
         self.known_keys = known_keys
         self.max_size = max_size
@@ -70,7 +71,11 @@ class Expander:
                 models = {name: self.model(name, m, shared) for name, m in node.entries.items()}
                 entries[key] = replace(node, entries=models)
             elif key != "macros" and key in self.known_keys:
+                earlier_errors = len(self.report.errors)
                 entries[key] = self.expand(node, key, _Scope(shared, self), ())
+                is_lenient = self.known_keys[key].metadata["lenient"]
+                if is_lenient and self.report.excuse(key, earlier_errors):
+                    del entries[key]
         return replace(root, entries=entries)
 
     def model(self, name: str, node: Node, shared: dict[str, Scalar]) -> Node:

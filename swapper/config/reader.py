@@ -103,7 +103,7 @@ def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Load
     report = Report(places={"": root.place})
     root = fill_environment(root, environ)
     try:
-        root = Expander(report, frozenset(keys_of(Config)), max_size).document(root)
+        root = Expander(report, keys_of(Config), max_size).document(root)
     except RecursionError:
         message = "macros use each other too many levels deep. Write some of them out"
         raise ConfigError.at(root.place, "macros", message) from None

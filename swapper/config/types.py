@@ -186,8 +186,10 @@ class Config(Section):
     log_requests: Any = key(None, "", unused="every request is logged")
     capture_buffer: Any = key(None, "", unused="swapper never records prompts or replies")
     store: Any = key(None, "", unused="swapper needs no database, and keeps no captures")
-    helpagent: Any = key(None, "", unused="swapper has no help agent, and no /api/mcp")
-    tailcat: Any = key(None, "", unused=NO_TUNNEL)
+    helpagent: Any = key(
+        None, "", unused="swapper has no help agent, and no /api/mcp", lenient=True
+    )
+    tailcat: Any = key(None, "", unused=NO_TUNNEL, lenient=True)
     performance: Any = key(None, "", unused=FOR_ITS_UI)
     ui: Any = key(None, "", unused=FOR_ITS_UI)
 

@@ -42,7 +42,8 @@ async def fetch(
     except TimeoutError:
         raise EngineError(f"it did not answer within {patience:g} s") from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise EngineError(f"it can't be reached ({error or type(error).__name__})") from None
+        cause = str(error) or type(error).__name__
+        raise EngineError(f"it can't be reached ({cause})") from None
     try:
         return read(bytes(body))
     except (ValueError, RecursionError):

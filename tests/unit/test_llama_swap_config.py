@@ -44,6 +44,7 @@ WARNED = {  # Earlier releases have loaded all of these.
     "idle capacities": ({"model": {"capacities": {"gpu": 1}}}, "has no effect without"),
     "a limit of 0": ({"maxRequestBodyMB": 0}, "Until then, `maxRequestBodyMB` is ignored"),
     "a note under a new key": ({"security": "later"}, "Until then, `security` is ignored"),
+    "an anchor under one": ({"security": {"cmd": "run ${PORT}"}}, "`security` is ignored"),
     "an unknown profile": ({"hooks": {"on_startup": {"profile": "p"}}}, 'no profile "p"'),
     "no_evict without fit": (
         {"selectors": {"s": PINNED | {"settings": {"no_evict": True}}}},

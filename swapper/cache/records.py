@@ -36,6 +36,14 @@ class Ahead(msgspec.Struct, frozen=True):
     is_beside: bool = False  # the cache of the answered turn is in another slot, and not in RAM
 
 
+class LastTurn(msgspec.Struct, frozen=True):
+    """The request that filled a cache. No save, restore, rewind or work ahead changes it."""
+
+    model: str
+    at: float  # the wall-clock time of its arrival
+    tokens: int | None  # of its prompt and its reply; None if the reply was cut
+
+
 class Record(msgspec.Struct, frozen=True, weakref=True):
     scope: Scope
     text: bytes  # the prompt, then the reply
@@ -51,6 +59,7 @@ class Record(msgspec.Struct, frozen=True, weakref=True):
     begun_at: float = 0  # the wall-clock time of its conversation's first request, if known
     checkpoints: Checkpoints | None = None  # None where it needs none, or they are not known
     ahead: Ahead | None = None  # then its text is that of the answered turn. It is never stored
+    last_turn: LastTurn | None = None  # None if its release noted none
 
     @property
     def awaits_tool(self) -> bool:

@@ -72,8 +72,8 @@ class SlotDriver:
                     self._answer(id(asked), conversations)
                 case m.Poll(number, after):
                     self._jobs.start("watching a slot", self._poll, number, after)
-                case m.Touch(snapshot) if self._mover:
-                    self._mover.touch(snapshot)
+                case m.Touch(snapshot, spares) if self._mover:
+                    self._mover.touch(snapshot, spares)
                 case m.Skip() if self._mover:
                     self._mover.note_skip(action)
                 case m.Work():

@@ -24,17 +24,21 @@ from swapper.telemetry.status import Session, ShownSession
 
 @dataclass
 class _Copies:
-    """Where one conversation of one model is kept."""
+    """Where one conversation is kept."""
 
     snapshots: list[Stored] = field(default_factory=list)
-    in_slot: InSlot | None = None
+    in_slots: dict[str, InSlot] = field(default_factory=dict)  # by model
     # The latest of them.
     record: Record | None = None
+    model: str | None = None
     used_at: float = 0.0
 
-    def note(self, record: Record, used_at: float) -> None:
-        if used_at >= self.used_at:
+    def note(self, record: Record, model: str | None, touched_at: float) -> None:
+        """`touched_at` stands in for the time of a last request that its release didn't note."""
+        used_at = record.last_turn.at if record.last_turn else touched_at
+        if self.record is None or used_at > self.used_at:
             self.record = record
+            self.model = model
             self.used_at = used_at
 
     def with_reply(self) -> Record:
@@ -47,19 +51,28 @@ class _Copies:
                     return other
         return self.record
 
-    def describe(self, model: str | None, *, with_text: bool) -> Session:
+    def mentions(self, words: str, *, with_text: bool) -> bool:
+        """Whether its row has each of the words, in any case."""
         assert self.record
-        in_slot = self.in_slot
-        is_usable = in_slot or any(not stored.unusable for stored in self.snapshots)
-        is_bound = (
-            in_slot and not in_slot.is_counted and in_slot.record.tokens == self.record.tokens
-        )
+        row = [self.record.conversation, self.record.session, self.model]
+        if with_text:
+            row.append(opening_words(self.record.text))
+        text = " ".join(filter(None, row)).casefold()
+        return all(word in text for word in words.casefold().split())
+
+    def describe(self, *, with_text: bool) -> Session:
+        record = self.record
+        assert record
+        in_slot = self.in_slots.get(self.model or "")
+        is_usable = self.in_slots or any(not stored.unusable for stored in self.snapshots)
+        counted = record.last_turn.tokens if record.last_turn else None
+        is_bound = in_slot and not in_slot.is_counted and in_slot.record.tokens == record.tokens
         return Session(
-            id=self.record.conversation,
-            session=self.record.session,
-            model=model,
-            opening=opening_words(self.record.text) if with_text else None,
-            tokens=self.record.tokens,
+            id=record.conversation,
+            session=record.session,
+            model=self.model,
+            opening=opening_words(record.text) if with_text else None,
+            tokens=counted or record.tokens,
             tokens_exact=not is_bound,
             slot=in_slot.slot if in_slot else None,
             snapshots=len(self.snapshots),
@@ -86,36 +99,41 @@ class Sessions:
         self._turns = turns
         self._requests = requests
 
-    def of(self, owner: str, *, with_text: bool, limit: int | None = None) -> list[Session]:
-        """One key's conversations, the latest first."""
-        latest = self._latest(owner, limit)
-        return [copies.describe(model, with_text=with_text) for model, copies in latest]
+    def of(
+        self, owner: str, *, with_text: bool, limit: int | None = None, search: str = ""
+    ) -> list[Session]:
+        """One key's conversations whose rows have the words of `search`, the latest first."""
+        found = self._latest(owner, None if search else limit)
+        if search:
+            found = [copies for copies in found if copies.mentions(search, with_text=with_text)]
+        return [copies.describe(with_text=with_text) for copies in found[:limit]]
 
     def show(self, owner: str, name: str) -> ShownSession | None:
         """One key's latest conversation with this id or session name, and its text."""
-        for model, copies in self._latest(owner, None):
+        for copies in self._latest(owner, None):
             record = copies.with_reply()
             if name in (record.conversation, record.session):
-                listed = msgspec.structs.asdict(copies.describe(model, with_text=True))
+                listed = msgspec.structs.asdict(copies.describe(with_text=True))
                 return ShownSession(**listed, messages=Transcript.of(record.text).shown())
         return None
 
-    def _latest(self, owner: str, limit: int | None) -> list[tuple[str | None, _Copies]]:
-        """Each conversation's model and copies."""
-        found: defaultdict[tuple[str | None, str], _Copies] = defaultdict(_Copies)
+    def _latest(self, owner: str, at_least: int | None) -> list[_Copies]:
+        """Each conversation's copies, the latest first."""
+        found: defaultdict[str, _Copies] = defaultdict(_Copies)
         models = (model.as_run for model in self._models.configured())
-        for stored in self._caches.stored_for(owner, models, limit):
-            copies = found[stored.model, stored.record.conversation]
+        # Snapshots go first, as a model's slot may hold a copy of its twin's conversation.
+        for stored in self._caches.stored_for(owner, models, at_least):
+            copies = found[stored.record.conversation]
             copies.snapshots.append(stored)
-            copies.note(stored.record, stored.used_at)
+            copies.note(stored.record, stored.model, stored.used_at)
         for process in self._turns.processes():
+            model = process.model.id
             for held in process.cache.conversations() if process.cache else ():
                 if held.record.scope.owner == owner:
-                    copies = found[process.model.id, held.record.conversation]
-                    copies.in_slot = held
-                    copies.note(held.record, self._services.clock.wall_at(held.used_at))
-        latest = sorted(found.items(), key=lambda item: -item[1].used_at)[:limit]
-        return [(model, copies) for (model, _), copies in latest]
+                    copies = found[held.record.conversation]
+                    copies.in_slots[model] = held
+                    copies.note(held.record, model, self._services.clock.wall_at(held.used_at))
+        return sorted(found.values(), key=lambda copies: -copies.used_at)
 
     # Forgetting
 

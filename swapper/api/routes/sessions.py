@@ -38,8 +38,10 @@ async def list_sessions(request: Request) -> Response:
     sessions = runtime_of(request).sessions
     own = caller_of(request).owner
     limit = count_in_query(request, "limit") or None
-    owners = (key.owner for key in _meant(request))
-    found = [s for o in owners for s in sessions.of(o, with_text=o == own, limit=limit)]
+    search = request.query_params.get("search", "")
+    found = []
+    for key in _meant(request):
+        found += sessions.of(key.owner, with_text=key.owner == own, limit=limit, search=search)
     return json_response({"sessions": found})
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from swapper.cache.conversations import Outcome
 from swapper.cache.reasons import Explanation, Reason
-from swapper.cache.records import Record, Snapshot, ToForget
+from swapper.cache.records import LastTurn, Record, ToForget
 from swapper.cache.slots.inquiry import Inquiry
 from swapper.cache.slots.placement import CacheUse, Placement
 from swapper.cache.slots.reuse import LITTLE_TO_REUSE, UNUSED
@@ -43,24 +43,12 @@ class Grant:
     def begin(self, miss: Reason, now: float) -> None:
         """Complete the grant for a prepared slot. `miss` says why it lacks the planned cache."""
         plan = self.placement
-        session = self.request.asks.session
-        match = plan.match
-        record = plan.slot.record
         self.seconds = now - self.placed_at
+        self.conversation = self.request.new_id
         self.begun_at = self.request.started
-        origin = match.source.origin if match and isinstance(match.source, Snapshot) else None
-        maker = origin.model if origin else None
-        if maker is not None and maker != self.request.model and maker in self.request.all_models:
-            # Each model's conversation is listed and forgotten by itself.
-            self.conversation = self.request.new_id
-        elif match and match.own and match.record.session in (None, session):
-            self.conversation = match.record.conversation
-            self.begun_at = match.record.begun_at
-        elif record and session and record.session == session:
-            self.conversation = record.conversation
-            self.begun_at = record.begun_at
-        else:
-            self.conversation = self.request.new_id
+        if plan.continues:
+            self.conversation = plan.continues.conversation
+            self.begun_at = plan.continues.begun_at
         if self.pinned:
             self.use_cache = not plan.slot.may_hold_other_than(self.request.scope)
             self.has_failed_restore = bool(miss) and plan.cache != "miss"
@@ -109,19 +97,20 @@ class Grant:
             return replace(before, is_saved=False) if isinstance(before, Cached) else "unknown"
         if may_not_have_begun and slot.record and slot.record.rewound:
             return "unknown"  # to be rewound again, it would have to be evaluated in full
-        tokens = slot.reserved.expected
+        counted = None
         if usage:
-            tokens = usage.reused + usage.evaluated + usage.generated
+            counted = usage.reused + usage.evaluated + usage.generated
         record = Record(
             scope=self.request.scope,
             text=asks.prompt.text + outcome.reply,
             prompt_end=len(asks.prompt.text),
-            tokens=min(tokens, context),
+            tokens=min(slot.reserved.expected if counted is None else counted, context),
             conversation=self.conversation,
             session=asks.session,
             hint=asks.hint,
             transient=asks.transient,
             begun_at=self.begun_at,
+            last_turn=LastTurn(self.request.model, self.request.started, counted),
         )
         return Cached(record, request=asks.source if keep_request else None, is_counted=bool(usage))
 

@@ -127,6 +127,7 @@ class Poll(Action):
 
 class Touch(Action):
     snapshot: Snapshot
+    spares: Record  # which has the same text, and so needs no save
 
 
 class Skip(Action):

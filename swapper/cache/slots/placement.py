@@ -10,6 +10,7 @@ from swapper.cache import checkpoints, next_turn
 from swapper.cache.conversations import Conversation
 from swapper.cache.prompts import shared_length
 from swapper.cache.records import Record, Snapshot, can_restore, is_continued, is_useful
+from swapper.cache.slots.continuity import Continued, continued_by
 from swapper.cache.slots.obstacles import Obstacle, find_obstacle
 from swapper.cache.slots.state import InRamCache, Reservation, Slot, SlotRequest, Wait
 from swapper.cache.stats import CacheStats
@@ -39,6 +40,7 @@ class Placement:
     obstacle: Obstacle | None  # to a cache that holds more of the prompt
     reserved: Reservation
     match: Match | None = None
+    continues: Continued | None = None
     save: Sequence[Slot] = ()  # unless a snapshot holds them already
     erase: Sequence[Slot] = ()
     borrowed: Sequence[Slot] = ()  # held for the whole request, and overwritten
@@ -144,6 +146,7 @@ class Placer:
             obstacle=self._obstacle(match, snapshots),
             reserved=reservation,
             match=match,
+            continues=self._continued(snapshots),
             save=save,
             erase=erase if can_save else [],
             borrowed=borrowed,
@@ -158,6 +161,10 @@ class Placer:
             return Blocked(Wait.FREE_SLOT, by_pool=True)
         save = [slot for slot in idle if self.can_save and slot.record and not busy]
         return Placement(idle[0], "miss", None, Reservation(), save=save)
+
+    def _continued(self, snapshots: Sequence[Stored]) -> Continued | None:
+        sources: list[Slot | Stored] = [*snapshots, *self.slots]
+        return continued_by(self.request, (source.record for source in sources if source.record))
 
     def _match(self, source: Slot | Stored) -> Match | None:
         asks = self.request.asks

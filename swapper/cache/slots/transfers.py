@@ -166,7 +166,7 @@ class Transfers:
                 self._ahead.pop(slot, None)
                 answered = self._copy_of(replace(record, ahead=None))
                 if answered and answered.is_spare:
-                    return m.Touch(answered)
+                    return m.Touch(answered, record)
             case "save", Cached() if self.is_on:
                 self._do_next(slot, "tokenize")
                 if not self._must_rewind(held):  # though that write may show that it must
@@ -300,7 +300,7 @@ class Transfers:
             self._mark(record, is_saved=True)
             if not is_ahead:
                 self._ahead.pop(slot, None)
-            return m.Touch(same)
+            return m.Touch(same, record)
         # A few new tokens are not worth writing gigabytes to the disk.
         is_cheap = self.fits_in_ram(record.tokens)
         others = self._near(record.scope, record.text) if can_rewind and not is_cheap else []

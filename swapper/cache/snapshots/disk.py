@@ -94,6 +94,15 @@ class DiskTier:
     def note_use(self, snapshot: Snapshot) -> None:
         self._jobs.start("dating a snapshot", run_sync, files.date, snapshot)
 
+    def note_change(self, snapshot: Snapshot) -> None:
+        async def describe() -> None:
+            async with self.busy:
+                if snapshot in self._index and snapshot.checksum:  # else its commit is to come
+                    with contextlib.suppress(OSError):  # the old description is still of use
+                        await run_sync(files.describe, snapshot)
+
+        self._jobs.start("describing a snapshot", describe)
+
     async def move(self, old: Snapshot, new: Snapshot) -> bool:
         if new.path.parent not in self._claims or old.checksum is None:
             return False

@@ -71,10 +71,14 @@ class SnapshotMover:
         usable = (s for s in safe if not holdings.usability.why_not(s))
         return next(filter(holdings.offer().includes, usable), None)
 
-    def touch(self, snapshot: Snapshot) -> None:
-        """Count a snapshot as used, as it has spared a save."""
+    def touch(self, snapshot: Snapshot, spared: Record) -> None:
+        """Count a snapshot as used, as it has spared the save of a record with the same text."""
         snapshot.is_spare = False
         self._holdings.touch(snapshot)
+        record = snapshot.record
+        if record.conversation == spared.conversation and record.last_turn != spared.last_turn:
+            snapshot.record = replace(record, last_turn=spared.last_turn)
+            self._holdings.tier_of(snapshot).note_change(snapshot)
 
     def note_skip(self, skip: m.Skip) -> None:
         cause = "its cache was not saved, as that would have taken longer than it spares"

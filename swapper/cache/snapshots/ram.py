@@ -150,6 +150,9 @@ class RamTier:
     def note_use(self, snapshot: Snapshot) -> None:
         """Nothing in RAM outlasts the index, which has the time."""
 
+    def note_change(self, snapshot: Snapshot) -> None:
+        """Nothing in RAM outlasts the index, which has the record."""
+
     async def is_intact(self, snapshot: Snapshot) -> bool:
         """RAM doesn't rot, so only another program could have changed the file."""
         file = self._files.get(snapshot.path.name)

@@ -32,6 +32,9 @@ class Tier(Protocol):
     def note_use(self, snapshot: Snapshot) -> None:
         """The snapshot's `used_at` has changed, which a durable tier must keep."""
 
+    def note_change(self, snapshot: Snapshot) -> None:
+        """The snapshot's record has changed, which a durable tier must keep."""
+
     async def move(self, old: Snapshot, new: Snapshot) -> bool:
         """Make the file that of `new`, which may have another folder. Returns whether it could."""
 

@@ -14,6 +14,7 @@ from swapper.api.guards.limits import BodyLimits
 from swapper.api.guards.prefixes import Prefixes
 from swapper.api.guards.refusals import Faults, handle
 from swapper.api.guards.roles import guarded
+from swapper.api.guards.tickets import Tickets
 from swapper.api.routes import ROUTES
 from swapper.errors import Refusal
 
@@ -26,6 +27,7 @@ def create_app(context: Context, ollama_port: int | None = None) -> Starlette:
         Middleware(Prefixes, ollama_port),
         Middleware(Faults, runtime),
         Middleware(Access, runtime, context.node.auth if context.node else None),
+        Middleware(Tickets),
         Middleware(BodyLimits, runtime),
     ]
     refused = (Refusal, HTTPException, ClientDisconnect)

@@ -16,6 +16,8 @@ from swapper.telemetry.status import PullState, PullStatus
 if TYPE_CHECKING:
     from swapper.models.pulling import File, Plan
 
+KEPT_OUTCOMES = 20
+
 
 @dataclass(eq=False)
 class Pull:
@@ -40,14 +42,21 @@ class Pull:
             return "stopped"
         return "failed" if self.error else "done"
 
+    @property
+    def message(self) -> str:
+        if self.ended.is_set():
+            return self.error or self.plan.reason
+        if self.is_stopped:
+            return "Stopping, as soon as the hub answers."
+        return self.plan.reason
+
     def describe(self) -> PullStatus:
-        has_error = self.ended.is_set() and self.error
         return PullStatus(
             name=self.plan.record.name,
             state=self.state,
             bytes=sum(self.done.values()),
             total_bytes=sum(file.download.size for file in self.plan.files),
-            message=self.error if has_error else self.plan.reason,
+            message=self.message,
         )
 
 
@@ -56,7 +65,7 @@ class Pulls:
         self._runtime = runtime
         self._reloader = reloader
         self.running: dict[str, Pull] = {}  # by the model's name
-        self.latest: Pull | None = None  # of those that have ended
+        self._ended: dict[str, PullStatus] = {}  # by the model's name, the oldest first
         self.listeners: list[list[Pull]] = []  # each is given every pull that begins
 
     async def start(self, name: str) -> Pull:
@@ -75,6 +84,7 @@ class Pulls:
             await pull.ended.wait()
         if pull is None:
             pull = self.running[plan.record.name] = Pull(name, plan)
+            self._ended.pop(plan.record.name, None)
             for listener in self.listeners:
                 listener.append(pull)
             self._runtime.jobs.start("pulling a model", self._run, pull)
@@ -90,6 +100,7 @@ class Pulls:
             for note in await run_sync(run, pull.note, mentions.gather, abandon_on_cancel=True):
                 events.tell(note)
             await self._reloader.look_for_models()
+            self._check_is_served(name)
             pull.error = ""
         except CommandError as error:
             pull.error = str(error)
@@ -98,15 +109,24 @@ class Pulls:
             pull.is_stopped = True
             raise
         finally:
-            self.latest = self.running.pop(name)
+            del self.running[name]
             pull.ended.set()
+            self._ended[name] = pull.describe()
+            if len(self._ended) > KEPT_OUTCOMES:
+                del self._ended[next(iter(self._ended))]
+
+    def _check_is_served(self, name: str) -> None:
+        """Raises CommandError if what was fetched has not become a model."""
+        config = self._runtime.config
+        if not config.destination(name, patterns=False):
+            reason = config.unusable.get(name, "the log says why")
+            fix = f"`swapper models remove {name}` deletes it"
+            raise CommandError(f"It was fetched, but can't be served: {reason}. {fix}.")
 
     def describe(self) -> list[PullStatus]:
-        """The pulls that are running, and the last that has ended."""
-        pulls = list(self.running.values())
-        if self.latest and self.latest.plan.record.name not in self.running:
-            pulls.append(self.latest)
-        return [pull.describe() for pull in pulls]
+        """The pulls that are running, and then those that have ended, the latest first."""
+        running = [pull.describe() for pull in self.running.values()]
+        return [*running, *reversed(self._ended.values())]
 
     def find(self, name: str) -> Pull | None:
         return next((p for n, p in self.running.items() if name in (n, p.asked)), None)
@@ -133,6 +153,7 @@ class Pulls:
             notes = await run_sync(removal.remove, record, named)
         except CommandError as error:
             raise Refusal("invalid_request", str(error)) from None
+        self._ended.pop(record.name, None)
         await self._reloader.look_for_models()
         self._runtime.events.tell(" ".join([f"{record.name} was removed.", *notes]))
         return record.name

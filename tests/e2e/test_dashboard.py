@@ -62,7 +62,7 @@ def test_it_shows_a_swap_as_it_happens_and_can_act_on_it(serve, visit, threads, 
     assert waiting.result().evaluated == 1
     expect(page.locator("#requests tbody tr").first).to_contain_text("Restored")
     expect(page.locator("#requests")).to_contain_text("no earlier prompt starts the same way")
-    for part in (".band.starting", ".band.ready", ".wait", ".restore", ".prompt", ".generation"):
+    for part in (".band.starting", ".band.ready", ".load", ".restore", ".prompt", ".generation"):
         expect(page.locator(f'#timeline [data-key="a"] {part}').last).to_be_attached()
 
     page.get_by_role("button", name="Forget work").click()
@@ -200,7 +200,7 @@ def test_it_pulls_a_model_with_progress(serve, visit, newcomer):
     page = visit(newcomer.serve(serve).url)
     page.get_by_label("Repository to pull").fill("acme/tiny-GGUF:Q9")
     button(page, "Pull").click()
-    expect(page.locator("#notice")).to_contain_text("It has: Q8_0")
+    expect(page.locator("#pulls")).to_contain_text("It has: Q8_0")
     page.get_by_label("Repository to pull").fill(" acme/tiny-GGUF ")
     button(page, "Pull").click()
     expect(page.get_by_role("progressbar", name="Pulling acme/tiny-GGUF:Q8_0")).to_be_visible()
@@ -219,7 +219,7 @@ def test_a_user_sees_only_what_its_key_may_do(serve, visit):
     expect(page.locator("#sessions .name")).to_have_text(["Why is the sky blue?"])
     expect(page.locator("#connection")).to_have_text("Live")
     labels = ["Sign out", "Forget", "Clear", "Send", "Stop"]
-    expect(page.get_by_role("button")).to_have_text(labels)
+    expect(page.get_by_role("button").filter(has_text=re.compile(r"\w"))).to_have_text(labels)
     assert not any(word in page.content() for word in ("secret", '"big"', "INFO"))
     assert "not_allowed" not in swapper.log
     check_layout(page, "user")

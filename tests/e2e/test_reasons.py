@@ -367,8 +367,9 @@ def test_the_timeline_shows_work_ahead_and_its_use(serve, tmp_path, visit):
     agent.ask("And now??")
     swapper.last_request()
     used = swapper.status()["totals"]["tokens_ahead_used"]
-    title = f"a request used {used} tokens that had been evaluated ahead"
-    expect(page.locator("#timeline .ahead-used")).to_have_attribute("title", title)
+    words = f"{used} of its tokens had been evaluated ahead"
+    expect(page.locator("#timeline .call.helped")).to_have_attribute("title", re.compile(words))
+    expect(page.locator("#requests tbody tr").first).to_contain_text(words)
     expect(page.locator("#done-ahead")).to_contain_text(f"evaluated ahead, {used} used")
     agent.system = f"Today is Friday. {agent.system}"
     agent.ask("And now??")

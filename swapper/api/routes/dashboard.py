@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import anyio
 import msgspec
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
@@ -16,11 +17,14 @@ from swapper.api.dialects import json_response, sse
 from swapper.api.dialects.base import Json
 from swapper.api.guards.access import may_read_text
 from swapper.api.guards.roles import caller_of, open_to
+from swapper.api.guards.tickets import outcomes_of
+from swapper.api.routes.listing import listed_models
 from swapper.api.routes.live_feed import live_response
 from swapper.api.routes.passthrough import pass_by_query
 from swapper.errors import Refusal, quote
 from swapper.service import metrics
 from swapper.service.callers import Caller, reason_for_user
+from swapper.system.hashing import digest
 from swapper.telemetry.events import Event
 
 FILES = {path.name: path for path in Path(__file__).with_name("ui").iterdir()}
@@ -33,6 +37,7 @@ _HEADERS = {
 BUSY_INTERVAL = 0.25
 IDLE_INTERVAL = 1.0
 SHORTEST_INTERVAL = 0.1
+SMALLEST_COMPRESSED = 1 << 14  # bytes
 
 
 @open_to("user")
@@ -56,8 +61,15 @@ class Seen(NamedTuple):
 
     requests: int = 0
     until: float = 0.0
-    boot: str = ""
-    erased: int = 0  # differences, of which the reader may keep copies
+    view: str = ""  # from `_view_of`
+
+
+def _view_of(request: Request) -> str:
+    """It changes when what a reader has kept may no longer be true, or its own to see."""
+    runtime = runtime_of(request)
+    caller = caller_of(request)
+    erased = runtime.differences.erased_for(caller.owner)
+    return digest(runtime.boot, caller.name, caller.role, caller.models, erased)
 
 
 def _with_differences(request: Request, records: list[Json]) -> list[Json]:
@@ -89,26 +101,49 @@ async def _update(context: Context, caller: Caller, seen: Seen) -> tuple[Json, S
         "changes": changes,
         "ahead": activity.ahead(caller.only_owner, seen.until),
     }
-    return update, Seen(count, context.runtime.clock.wall(), context.runtime.boot)
+    return update, Seen(count, context.runtime.clock.wall(), seen.view)
 
 
 @open_to("user")
-async def poll(request: Request) -> Response:
+async def poll(request: Request) -> ASGIApp:
     """A browser has six connections for all its tabs, so the dashboard holds none open."""
     context = context_of(request)
     try:
         seen = msgspec.json.decode(request.query_params.get("after", "[]"), type=Seen)
     except ValueError:
         raise Refusal("invalid_request", "Give the last reply's `next` as `after`.") from None
-    caller = caller_of(request)
-    erased = context.runtime.differences.erased_for(caller.owner)
-    is_first = seen.boot != context.runtime.boot or not seen.until or seen.erased != erased
+    view = _view_of(request)
+    is_first = seen.view != view
     if is_first:
-        await context.reloader.look_for_models(max_age=2)
-    update, seen = await _update(context, caller, Seen() if is_first else seen)
+        seen = Seen(view=view)
+    update, seen = await _update(context, caller_of(request), seen)
     update["requests"] = _with_differences(request, update["requests"])
-    after = msgspec.json.encode(seen._replace(erased=erased)).decode()
-    return json_response(update | {"is_first": is_first, "next": after})
+    update["outcomes"] = outcomes_of(request, request.query_params.getlist("ticket"))
+    update["is_closing"] = context.runtime.view.is_closing
+    update["is_first"] = is_first
+    update["next"] = msgspec.json.encode(seen).decode()
+    return GZipMiddleware(json_response(update), SMALLEST_COMPRESSED, compresslevel=1)
+
+
+@open_to("user")
+async def chat_models(request: Request) -> Response:
+    """The names that the caller may chat with. It looks for new models, which can be slow."""
+    context = context_of(request)
+    config = context.runtime.config
+    caller = caller_of(request)
+    listed = await listed_models(request, max_age=2)
+    kinds = {name: entry["swapper"]["kind"] for name, entry in listed.items()}
+    for name, model in config.models.items():  # with those that are unlisted
+        kinds.setdefault(name, context.runtime.view.model(name).kind())
+    for name in config.selectors:
+        kinds.setdefault(name, None)
+    chatting = (name for name, kind in kinds.items() if kind in ("chat", None))
+    names = [name for name in chatting if context.names.may_use(caller, name)]
+    default = config.find(config.default_model)
+    wanted = default.id if default else config.default_model
+    if config.preferred_by_warm(wanted) is not None and caller.models is None:
+        names.insert(0, wanted)
+    return json_response({"models": names, "default": wanted if wanted in names else None})
 
 
 @open_to("user")
@@ -157,6 +192,7 @@ routes = [
     Route("/favicon.ico", file),
     Route("/api/live", live),
     Route("/api/updates", poll),
+    Route("/api/updates/models", chat_models),
     Route("/api/requests", recent_requests),
     Route("/metrics", get_metrics),
 ]

@@ -40,6 +40,12 @@ class Grant:
     def held(self) -> list[Slot]:
         return [self.placement.slot, *self.placement.borrowed]
 
+    @property
+    def overtakes(self) -> str:
+        """The conversation whose cache it carries on, though it may have branched off from it."""
+        match = self.placement.match
+        return match.record.conversation if match and match.own else self.conversation
+
     def begin(self, miss: Reason, now: float) -> None:
         """Complete the grant for a prepared slot. `miss` says why it lacks the planned cache."""
         plan = self.placement

@@ -444,7 +444,7 @@ class SlotScheduler:
         contents = grant.contents_after(outcome, limits.context, keep_request=may_rewind)
         if limits.goes_back_by_checkpoints and not may_rewind:
             contents = with_checkpoints(contents, slot.record, outcome.usage)
-        self._forget(outdated_twins(slot, grant.conversation, self.slots))
+        self._forget(outdated_twins(slot, grant.overtakes, self.slots))
         for changed in grant.held:
             changed.contents = "unknown"
             changed.used = True

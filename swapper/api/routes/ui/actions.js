@@ -1,43 +1,43 @@
-// What the buttons and forms do.
+// What the buttons do.
 
 import { byId } from "./dom.js";
 import { seen, updateSoon } from "./feed.js";
 import { tell } from "./notice.js";
-import { NO_ANSWER, act, address, ask, explain } from "./server.js";
+import { NO_ANSWER, address } from "./server.js";
+import { wasMeantForAnother } from "./steady.js";
+import { act } from "./tickets.js";
 
-const PULL_PATIENCE = 120; // seconds, for the hub to say what it has
 const underWay = new Set();
 
-async function once(name, action) {
-  if (seen.isStale) return tell(NO_ANSWER);
-  if (underWay.has(name)) return;
-  underWay.add(name);
-  tell("");
+export async function perform(method, path, body) {
+  const subject = JSON.stringify([path, body]);
+  if (seen.isStale) return tell("connection", NO_ANSWER);
+  if (underWay.has(subject)) return;
+  underWay.add(subject);
+  tell(subject, "");
   updateSoon();
-  await action().catch((error) => tell(explain(error)));
-  underWay.delete(name);
+  const { error, warning, left = [] } = await act(method, path, body, () => underWay.delete(subject));
+  underWay.delete(subject);
+  const refusal = error?.code === "cancelled" ? "" : error?.message;
+  tell(subject, [refusal, warning, ...left].filter(Boolean).join(" "));
   updateSoon();
 }
 
-function onSubmit(id, action) {
-  byId(id).addEventListener("submit", (event) => {
-    event.preventDefault();
-    once(id, action);
-  });
+function onClick(event) {
+  const { target, detail: clicks } = event;
+  const { method, path, body } = target.dataset;
+  // By the second click of a double click, another button may be under the pointer.
+  if (!method || clicks > 1) return;
+  if (wasMeantForAnother(event)) return tell("click", "The list had just moved, so nothing was done. Try again.");
+  if (target.ariaDisabled === "true") return tell("click", target.title);
+  tell("click", "");
+  perform(method, path, body && JSON.parse(body));
 }
 
 export function setUpActions() {
-  document.addEventListener("click", ({ target, detail: clicks }) => {
-    const { method, path, body } = target.dataset;
-    // By the second click of a double click, another button may be under the pointer.
-    if (!method || clicks > 1) return;
-    if (target.ariaDisabled === "true") tell(target.title);
-    else once(`${path} ${body}`, () => act(method, path, body && JSON.parse(body)));
-  });
-  onSubmit("pause", () => act("POST", address("api", "pause"), { for: byId("pause-for").value || null }));
-  onSubmit("pull", async () => {
-    const input = byId("pull-name"), signal = AbortSignal.timeout(PULL_PATIENCE * 1000);
-    await ask(address("models"), { method: "POST", body: { model: input.value.trim() }, signal });
-    input.value = "";
+  document.addEventListener("click", onClick);
+  byId("pause").addEventListener("submit", (event) => {
+    event.preventDefault();
+    perform("POST", address("api", "pause"), { for: byId("pause-for").value || null });
   });
 }

@@ -1,51 +1,60 @@
 import { setUpActions } from "./actions.js";
-import { setUpChat } from "./chat.js";
-import { byId, keepingUnderPointer, show } from "./dom.js";
+import { setUpChat, updateChatModels } from "./chat.js";
+import { setUpConversations, shortNames, showConversations, updateConversations } from "./conversations.js";
+import { byId, options, show } from "./dom.js";
 import { seen, untilDue, update, updateSoon } from "./feed.js";
 import { clock } from "./format.js";
-import { updateLog } from "./log.js";
-import { models, pulls } from "./models.js";
+import { clearLog, updateLog } from "./log.js";
+import { models } from "./models.js";
 import { tell } from "./notice.js";
 import * as panels from "./panels.js";
-import { NO_ANSWER, explain, hasKey, useKey } from "./server.js";
+import { pulls, setUpPulls } from "./pulls.js";
+import { setUpReadout } from "./readout.js";
+import { requests } from "./requests.js";
+import { explain, hasKey, useKey } from "./server.js";
 import { leave, signOut } from "./sign-out.js";
+import { showRows, steadily } from "./steady.js";
 import { doneAhead, timeline } from "./timeline.js";
+import { setUpUsage, showUsage, updateUsage } from "./usage.js";
 
 const isAdmin = () => seen.status.key.role === "admin";
+const refreshReadout = setUpReadout(byId("timeline"), byId("timeline-readout"));
 
 function render() {
-  const { status, sessions } = seen;
-  const names = status.models.map((model) => [model.id, model.id]);
-  const listed = byId("models").matches(":hover") ? [...byId("models").children].map((row) => row.dataset.key) : [];
+  const { status } = seen;
+  const logs = status.models.filter((model) => model.local).map(({ id }) => [id, id]);
   byId("node").textContent = status.node;
   byId("who").textContent = hasKey() ? [status.key.name, status.key.role].filter(Boolean).join(" · ") : "";
   byId("sign-out").hidden = !hasKey();
   document.body.classList.toggle("as-user", !isAdmin());
+  byId("closing").hidden = !seen.isClosing;
   byId("paused").hidden = !status.paused;
   byId("cluster").hidden = !status.nodes;
   show(byId("paused"), panels.pause(status));
   show(byId("totals"), panels.totals(status));
   show(byId("timeline"), timeline(seen, byId("span").value));
+  refreshReadout();
   byId("done-ahead").textContent = doneAhead(status);
-  show(byId("queue"), panels.queue(status));
+  showRows(byId("queue"), panels.queue(status));
   show(byId("memory"), panels.memory(status), panels.snapshots(status));
   if (status.nodes) show(byId("nodes"), panels.nodes(status));
-  show(byId("models"), models(status, byId("filter").value, sessions, listed));
-  show(byId("pulls"), pulls(status));
-  show(byId("requests"), panels.requests(seen.requests));
-  show(byId("sessions"), panels.sessions(sessions, status.now));
-  show(byId("chat-model"), panels.options(names));
-  show(byId("log-source"), panels.options([["proxy", "swapper"], ...names.filter((_, at) => status.models[at].local)]));
+  showRows(byId("models"), models(status, byId("filter").value, shortNames()));
+  showRows(byId("pulls"), isAdmin() ? pulls(status) : []);
+  show(byId("requests"), requests(seen.requests, byId("request-view").value));
+  showUsage();
+  showConversations(status.now);
+  show(byId("log-source"), options([["proxy", "swapper"], ...logs]));
 }
 
 function setConnection(text, problem = "") {
-  if (seen.isStale && !problem && byId("notice-text").textContent === NO_ANSWER) tell("");
+  if (!problem) tell("connection", "");
   seen.isStale = Boolean(problem);
-  Object.assign(byId("connection"), { textContent: text, className: text === "Live" ? "live" : "" });
+  if (byId("connection").textContent !== text) Object.assign(byId("connection"), { textContent: text, className: text === "Live" ? "live" : "" });
   const since = seen.status ? ` These figures are from ${clock(seen.status.now)}.` : "";
   const message = problem && `${problem}${since} The page keeps trying.`;
   if (byId("stale").textContent !== message) Object.assign(byId("stale"), { textContent: message, hidden: !problem });
   document.body.classList.toggle("stale", seen.isStale);
+  if (problem) byId("closing").hidden = true;
 }
 
 function askForKey() {
@@ -62,21 +71,34 @@ function askForKey() {
   });
 }
 
-byId("filter").addEventListener("input", render);
-byId("span").addEventListener("change", render);
+let afresh = true; // until every part has started afresh, as any of them may fail
+
+async function refresh() {
+  afresh = (await update()) || afresh;
+  updateChatModels(seen.status, afresh);
+  updateUsage(seen.status, afresh);
+  await updateConversations(seen.status, afresh);
+  byId("sign-in").hidden = true;
+  for (const part of document.querySelectorAll("main, nav")) part.hidden = false;
+  steadily(render);
+  if (isAdmin()) await updateLog(afresh);
+  else clearLog();
+  afresh = false;
+}
+
+for (const id of ["filter", "span", "request-view"]) byId(id).addEventListener("input", render);
 byId("log-source").addEventListener("change", updateSoon);
 byId("sign-out").addEventListener("click", signOut);
 setUpActions();
 setUpChat();
+setUpConversations();
+setUpPulls();
+setUpUsage();
 
 for (;;) {
   try {
-    const isFirst = await update();
-    byId("sign-in").hidden = true;
-    document.querySelector("main").hidden = false;
-    keepingUnderPointer(render);
-    if (isAdmin()) await updateLog(isFirst);
-    setConnection("Live");
+    await refresh();
+    setConnection(seen.isClosing ? "Shutting down" : "Live");
   } catch (error) {
     if (error.status === 401 && seen.status) break; // the key has been removed
     if (error.status === 401) {
@@ -84,7 +106,7 @@ for (;;) {
       continue;
     }
     if (error instanceof TypeError && !/fetch|network|load failed/i.test(error.message)) reportError(error);
-    setConnection("No answer", explain(error));
+    setConnection("No answer", seen.isClosing ? "swapper has shut down." : explain(error));
   }
   await untilDue();
 }

@@ -32,7 +32,7 @@ export function show(parent, ...wanted) {
     if (old !== here) {
       const focused = document.activeElement;
       parent.insertBefore(old, here);
-      if (old.contains(focused)) focused.focus();
+      if (old.contains(focused)) focused.focus({ preventScroll: true });
     }
     update(old, node);
   });
@@ -55,14 +55,12 @@ function update(old, node) {
 
 export const empty = (text) => h("p.empty", {}, text);
 
-// Panels grow and shrink, and the row that someone is about to click must stay where it is.
-export function keepingUnderPointer(change) {
-  const row = document.querySelector(".model:hover, .item:hover");
-  const top = row?.getBoundingClientRect().top;
-  change();
-  for (const scrolled of row?.isConnected ? [row.closest(".scroll"), window] : []) {
-    scrolled?.scrollBy(0, row.getBoundingClientRect().top - top);
-  }
+export const options = (entries) => entries.map(([value, label]) => h("option", { value, "data-key": value }, label));
+
+// A bar that is shared among parts, each a colour's class and an amount.
+export function stack(parts) {
+  const total = parts.reduce((sum, [, amount]) => sum + amount, 0);
+  return h("div.stack", {}, parts.map(([colour, amount]) => amount > 0 && h(`span.${colour}`, { style: { flex: `${amount / total} 0 0` } })));
 }
 
 // A button says what it does in data attributes. One that can't be used now says why when clicked.

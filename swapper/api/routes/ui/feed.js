@@ -1,28 +1,30 @@
 // Keeps `seen` up to date, and tells when it no longer is.
 
-import { address, read } from "./server.js";
+import { address, read, withQuery } from "./server.js";
+import { openTickets, settle } from "./tickets.js";
 
-const KEPT_REQUESTS = 1000, KEPT_CHANGES = 2000, LISTED_SESSIONS = 100;
+const KEPT_REQUESTS = 1000, KEPT_CHANGES = 2000;
 const BUSY_INTERVAL = 0.25, IDLE_INTERVAL = 1, HIDDEN_INTERVAL = 5; // seconds
 
-export const seen = { status: null, requests: [], changes: [], ahead: [], sessions: [], isStale: false };
-let next = "[]", caches = null, wake = () => {}, isDue = false;
+export const seen = { status: null, requests: [], changes: [], ahead: [], isClosing: false, isStale: false };
+let next = "[]", wake = () => {}, isDue = false;
 
-// Returns whether the server is new to this page, as it is after a restart.
+// Returns whether all that was seen before is void, as after a restart or a change of the key's role.
 export async function update() {
   isDue = false;
-  const news = await read(`${address("api", "updates")}?after=${encodeURIComponent(next)}`);
-  const { status, is_first: isFirst } = news;
-  const now = JSON.stringify([status.snapshots.count, status.snapshots.bytes, status.totals.requests, status.models.map((model) => model.slots)]);
-  if (isFirst || now !== caches) seen.sessions = (await read(`${address("api", "sessions")}?limit=${LISTED_SESSIONS}`)).sessions;
+  const tickets = openTickets();
+  const news = await read(withQuery(address("api", "updates"), [["after", next], ...tickets.map((ticket) => ["ticket", ticket])]));
+  const before = news.is_first ? { requests: [], changes: [], ahead: [] } : seen;
   Object.assign(seen, {
-    status,
-    requests: [...(isFirst ? [] : seen.requests), ...news.requests].slice(-KEPT_REQUESTS),
-    changes: [...(isFirst ? [] : seen.changes), ...news.changes].slice(-KEPT_CHANGES),
-    ahead: [...(isFirst ? [] : seen.ahead), ...news.ahead].slice(-KEPT_CHANGES),
+    status: news.status,
+    isClosing: news.is_closing,
+    requests: [...before.requests, ...news.requests].slice(-KEPT_REQUESTS),
+    changes: [...before.changes, ...news.changes].slice(-KEPT_CHANGES),
+    ahead: [...before.ahead, ...news.ahead].slice(-KEPT_CHANGES),
   });
-  [next, caches] = [news.next, now];
-  return isFirst;
+  next = news.next;
+  settle(tickets, news.outcomes);
+  return news.is_first;
 }
 
 export function updateSoon() {
@@ -30,11 +32,14 @@ export function updateSoon() {
   wake();
 }
 
-export function untilDue() {
+function interval() {
+  if (isDue) return 0;
+  if (document.hidden) return HIDDEN_INTERVAL;
   const { queue = [], running = [], pulls = [] } = seen.status ?? {};
-  const isBusy = !seen.isStale && (queue.length || running.length || pulls.some((pull) => pull.state === "running"));
-  const seconds = isDue ? 0 : document.hidden ? HIDDEN_INTERVAL : isBusy ? BUSY_INTERVAL : IDLE_INTERVAL;
-  return new Promise((resolve) => setTimeout((wake = resolve), seconds * 1000));
+  const isBusy = queue.length || running.length || openTickets().length || pulls.some((pull) => pull.state === "running");
+  return isBusy && !seen.isStale ? BUSY_INTERVAL : IDLE_INTERVAL;
 }
+
+export const untilDue = () => new Promise((resolve) => setTimeout((wake = resolve), interval() * 1000));
 
 document.addEventListener("visibilitychange", updateSoon);

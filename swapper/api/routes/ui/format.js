@@ -2,6 +2,8 @@ const MIB = 2 ** 20;
 
 export const count = (number) => (number ?? "–").toLocaleString("en");
 
+export const brief = (number) => number.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
+
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export function size(bytes) {

@@ -1,16 +1,17 @@
 import { byId, keepingAtEnd } from "./dom.js";
-import { address, ask } from "./server.js";
+import { address, readText, withQuery } from "./server.js";
 
-const KEPT_CHARACTERS = 60000;
+const KEPT_CHARACTERS = 60000, FIRST_LINES = 300;
 let shown = null, end = 0;
 
 // New lines are added as text of their own, so that a selection in the earlier ones stays.
 export async function updateLog(afresh) {
   const log = byId("log"), source = byId("log-source").value || "proxy";
   const goesOn = source === shown && !afresh;
-  const response = await ask(`${address("api", "logs", source)}?after=${goesOn ? end : 0}`);
-  const lines = (await response.text()).replace(/\x1b\[[0-9;]*m/g, "").slice(-KEPT_CHARACTERS);
-  [shown, end] = [source, response.headers.get("x-swapper-log-end")];
+  const { text, headers } = await readText(withQuery(address("api", "logs", source), goesOn ? { after: end } : { lines: FIRST_LINES }));
+  const lines = text.replace(/\x1b\[[0-9;]*m/g, "").slice(-KEPT_CHARACTERS);
+  shown = source;
+  end = headers.get("x-swapper-log-end");
   keepingAtEnd(log, () => {
     if (!goesOn) log.replaceChildren();
     if (lines) log.append(lines);
@@ -21,3 +22,6 @@ export async function updateLog(afresh) {
     }
   });
 }
+
+// For a key that is no longer an admin's.
+export const clearLog = () => byId("log").replaceChildren();

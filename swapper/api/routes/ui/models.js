@@ -1,4 +1,4 @@
-// The list of models, and those that are being pulled.
+// The list of models.
 
 import { button, empty, h } from "./dom.js";
 import { count, duration, joined, size } from "./format.js";
@@ -8,18 +8,15 @@ const SHORT_LIST = 8;
 
 export const holdsMemory = (model) => !["stopped", "failed"].includes(model.state);
 
-// `listed` is the order that the list must keep, as it has the pointer.
-export function models(status, filter, sessions, listed) {
+export function models(status, filter, sessionNames) {
   const all = status.models, isAdmin = status.key.role === "admin", wanted = filter.trim().toLowerCase();
   if (!all.length) return empty(isAdmin ? "There are no models. Pull one below, or run: swapper serve FOLDER" : "This key has no models.");
   const matches = (model) => [model.id, ...model.aliases].some((name) => name.toLowerCase().includes(wanted));
-  const places = new Map(listed.map((name, at) => [name, at]));
   const isActive = (model) => holdsMemory(model) || model.queued > 0;
   // In a long list, what is active must be in view.
-  const rank = (model) => (listed.length ? places.get(model.id) ?? listed.length : Number(all.length > SHORT_LIST && !isActive(model)));
+  const rank = (model) => Number(all.length > SHORT_LIST && !isActive(model));
   const shown = all.filter(matches).sort((a, b) => rank(a) - rank(b));
-  const names = new Map(sessions.map((session) => [session.id, session.session ?? session.opening.replace(/^(.{16}).+/u, "$1…")]));
-  return shown.length ? shown.map((model) => row(model, names, isAdmin)) : empty("No model matches.");
+  return shown.length ? shown.map((model) => row(model, sessionNames, isAdmin)) : empty("No model matches.");
 }
 
 function row(model, sessionNames, isAdmin) {
@@ -52,12 +49,3 @@ function buttons({ id, state, queued }) {
     state === "parked" ? load("Wake") : page,
   ];
 }
-
-export const pulls = ({ pulls }) => pulls.map(({ name, state, bytes, total_bytes: total, message }) =>
-  h("div.item", { "data-key": name },
-    h("div.grow", {},
-      h("p.name", {}, name),
-      h(state === "failed" ? "p.bad" : "p.quiet", {}, joined(
-        { running: `${size(bytes)} of ${size(total)}`, done: `Pulled, ${size(total)}` }[state], message)),
-      state === "running" && h("progress", { value: bytes, max: total, "aria-label": `Pulling ${name}` })),
-    state === "running" && button("Stop", `pulling ${name}`, "POST", address("models", "unload"), { body: { model: name } })));

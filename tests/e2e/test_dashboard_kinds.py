@@ -67,8 +67,8 @@ def test_the_wrong_thing_is_never_hit(serve, visit, phone, subtests, tmp_path):
             second_gate.touch()
             assert second.rest()[-1] == "[DONE]"
 
-    def place_in_list(tab):
-        return row(tab, "m14").bounding_box()["y"] - tab.locator("#models").bounding_box()["y"]
+    def place_in_list(tab, name):
+        return row(tab, name).bounding_box()["y"] - tab.locator("#models").bounding_box()["y"]
 
     with subtests.test("a mouse on Cancel"):
         aim_while_a_request_ends(page, page.mouse.move, page.mouse.click)
@@ -85,12 +85,14 @@ def test_the_wrong_thing_is_never_hit(serve, visit, phone, subtests, tmp_path):
         button(phone, "Load m15").tap()
         for tab in (page, phone):
             expect(row(tab, "m15")).to_contain_text("ready")
-        scrolled = [place_in_list(tab) for tab in (page, phone)]
+        scrolled = [place_in_list(page, "m20"), place_in_list(phone, "m15")]
         for name in ("m27", "m25", "m26"):  # each adds a lane to the timeline above
             swapper.chat(name)
         for tab in (page, phone):
             expect(row(tab, "m26")).to_contain_text("ready")
-        assert [place_in_list(tab) for tab in (page, phone)] == pytest.approx(scrolled, abs=2)
+        assert [place_in_list(page, "m20"), place_in_list(phone, "m15")] == pytest.approx(
+            scrolled, abs=2
+        )
         assert button(page, "Load m20").bounding_box() == pytest.approx(place, abs=2)
         expect(row(phone, "m15")).to_be_in_viewport()
 

@@ -133,7 +133,7 @@ async def chat_models(request: Request) -> Response:
     caller = caller_of(request)
     listed = await listed_models(request, max_age=2)
     kinds = {name: entry["swapper"]["kind"] for name, entry in listed.items()}
-    for name, model in config.models.items():  # with those that are unlisted
+    for name in config.models:  # with those that are unlisted
         kinds.setdefault(name, context.runtime.view.model(name).kind())
     for name in config.selectors:
         kinds.setdefault(name, None)

@@ -123,14 +123,21 @@ class _Writer:
 
     def nodes(self, nodes: Nodes, outer: Scope) -> str:
         scope = outer.new_child()
-        return "".join([self._node(node, scope) for node in nodes])
+        jinja = ""
+        guards = 0
+        for node in nodes:
+            jinja += self._node(node, scope)
+            if _may_jump(node):
+                jinja += _tag(f"if not {scope['continue']}")
+                guards += 1
+        return jinja + _tag("endif") * guards
 
     def _node(self, node: Node, scope: Scope) -> str:
         match node:
             case Output(value):
                 return "{{ " + _as_text(value, scope) + " }}"
             case Jump(kind):
-                return _tag(kind)
+                return _tag(f"set {scope[kind]} = true") + _tag(f"set {scope['continue']} = true")
             case Assignment(name, value, declares=True):
                 return self._declare(name, _expression(value, scope), scope)
             case Assignment(name, value):
@@ -168,7 +175,20 @@ class _Writer:
         start += self._declare(".", "item", scope)
         for name in reversed(block.names):
             start += self._declare(name, values.pop(), scope)
-        return start + self.nodes(block.body, scope) + _tag("endfor")
+        if not any(map(_may_jump, block.body)):
+            return start + self.nodes(block.body, scope) + _tag("endfor")
+        # At its own `break` and `continue`, llama-server drops what the round has written.
+        start = self._declare("break", "false", scope) + start
+        start += self._declare("continue", scope["break"], scope) + _tag(f"if not {scope['break']}")
+        return start + self.nodes(block.body, scope) + _tag("endif") + _tag("endfor")
+
+
+def _may_jump(node: Node) -> bool:
+    """Whether it may end this round of the loop that it is in."""
+    if isinstance(node, Block):
+        inside = node.otherwise if node.kind == "range" else node.body + node.otherwise
+        return any(map(_may_jump, inside))
+    return isinstance(node, Jump)
 
 
 def _as_text(value: Expression, scope: Scope) -> str:

@@ -43,3 +43,18 @@ CHATML = _TOOLS + _MESSAGES.replace("THOUGHT", "").replace("UNTHINKING", "")
 THINKS = _TOOLS + _MESSAGES.replace(
     "THOUGHT", "{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}"
 ).replace("UNTHINKING", "{{ if and $.IsThinkSet (not $.Think) }}<think></think>{{ end }}")
+
+TALK = [("system", "S"), ("user", "U1"), ("user", "U2"), ("assistant", "A"), ("user", "U3")]
+PROMPTS = {  # a template, and what Ollama makes of TALK with it
+    "by turns": (BY_TURN, "<s:S>Q: U1\n\nU2\nA: A<end>\nQ: U3\nA: "),
+    "with no place for the reply": ("<{{ .Prompt }}>", "<U1\n\nU2>A<U3>"),
+    "text before a jump": (
+        '{{ range .Messages }}{{ if eq .Role "system" }}!{{ continue }}{{ end }}{{ .Role }}'
+        '{{ if eq .Role "assistant" }}.{{ break }}{{ end }},{{ end }}',
+        "!user,assistant.",
+    ),
+    "intricate": (
+        INTRICATE,
+        'S|"$x"|4% 1:"U1\\n\\nU2"false 2:"A"false 3:"U3"true\n+U1\n\nU2 system ${PORT} true{# }} >',
+    ),
+}

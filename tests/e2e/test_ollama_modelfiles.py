@@ -35,6 +35,8 @@ def swapper(tmp_path_factory):
     put("all", template="|".join(t for t, _ in PROMPTS.values() if ".Messages" in t).encode())
     (folder / "levels").write_text(LEVELS + THINKS)
     models = {"thinks": llama(flags=f"--chat-template-file {folder / 'levels'}")}
+    put("overridden", template=BY_TURN.encode())
+    models["overridden"] = {"args": f"--chat-template-file {folder / 'levels'}"}
     config = {"models": models, "discovered": {"stores": True}}
     started = Swapper(folder / "swapper", config, env=person.env)
     yield started
@@ -61,6 +63,10 @@ def test_a_modelfiles_template_applies_in_every_api(swapper, client):
     raw = client.generate("tuned", prompt, raw=True).response
     assert client.chat("tuned", talk).message.content == raw
     assert swapper.chat("tuned", talk, max_tokens=4).text == raw
+
+
+def test_the_configs_template_wins(swapper):
+    assert "[assistant]<think>" in laid_out(swapper, "overridden", [user("Hi")])
 
 
 def test_a_requests_template(client):

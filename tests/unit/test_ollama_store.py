@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from swapper.models import ollama_store
+from swapper.models import stores
 from tests.support.newcomer import gguf
 from tools import tiny_gguf
 
@@ -19,7 +19,6 @@ ABSENT = {"mediaType": MANIFEST, "digest": f"sha256:{'0' * 64}"}
 class Store:
     def __init__(self, root):
         self.root = root
-        self.notes = []
         (root / "blobs").mkdir()
 
     def blob(self, content):
@@ -59,12 +58,15 @@ class Store:
         self.link(name, self.blob({"schemaVersion": 2, "mediaType": kind, "manifests": children}))
 
     def read(self):
-        found, unusable = ollama_store.read(self.root, self.notes)
-        return {one.names[0]: one for one in found}, unusable
+        stock = stores.read(everything=True)
+        return {one.names[0]: one for one in stock.models}, stock.unusable
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        os, "environ", {"HOME": str(tmp_path / "home"), "OLLAMA_MODELS": str(tmp_path)}
+    )
     return Store(tmp_path)
 
 
@@ -233,7 +235,7 @@ def test_which_chat_template_a_model_gets(store, tmp_path):
     found, _ = store.read()
     assert len(found) == 4
     assert [name for name, one in found.items() if one.settings.args] == ["custom:1b"]
-    (note,) = store.notes
+    (note,) = stores.read(everything=True).notes
     assert note.startswith("odd:1b has its file's chat template")
     assert "toTypeScriptType" in note
 
@@ -253,6 +255,5 @@ def test_a_closed_store_is_named_with_the_way_in(store, monkeypatch, mode, is_me
     monkeypatch.setattr(os, "access", lambda path, rights: path != store.root)
     monkeypatch.setattr(os, "getegid", lambda: group + 1)
     monkeypatch.setattr(os, "getgroups", lambda: [group] * is_member)
-    store.read()
-    (note,) = store.notes
+    (note,) = stores.read(everything=True).notes
     assert [step for step in ("chmod g+rx", "usermod", "log in again") if step in note] == steps

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from anyio import CapacityLimiter
 from anyio.to_thread import run_sync
 from starlette.requests import Request
 
@@ -9,6 +10,8 @@ from swapper.api.dialects import ollama_media, ollama_v1
 from swapper.api.dialects.body import Body
 from swapper.api.guards.limits import off_loop
 from swapper.api.relay.outbound import Outbound
+
+_one_at_a_time = CapacityLimiter(1)  # a small file may hold a very large image
 
 
 async def adapted(request: Request, outbound: Outbound) -> Outbound:
@@ -24,4 +27,4 @@ async def without_webp(request: Request, body: Body) -> Body:
     """Raises Refusal."""
     if ollama_media.RIFF not in body.encode({}):
         return body
-    return await run_sync(ollama_media.without_webp, body)
+    return await run_sync(ollama_media.without_webp, body, limiter=_one_at_a_time)

@@ -26,6 +26,7 @@ from swapper.models.go_syntax import (
 
 Scope = ChainMap[str, str]  # Jinja's expression for each of Go's variables
 
+LONGEST = 120_000  # bytes. Linux allows an argument a little more
 _RENAMED = {
     "Thinking": "reasoning_content",
     "ToolCalls": "tool_calls",
@@ -97,7 +98,10 @@ def translate(nodes: Nodes) -> str:
     if "Messages" not in used:
         macros += _macro("opening", go_syntax.up_to_response(nodes))
         end = _TURN_BY_TURN
-    return start + macros + _one_line(end).replace("ROOT", f"{{{entries}}}")
+    jinja = start + macros + _one_line(end).replace("ROOT", f"{{{entries}}}")
+    if len(jinja.encode()) > LONGEST:
+        raise TemplateError("its translation is too long for a command line")
+    return jinja
 
 
 def _one_line(jinja: str) -> str:
@@ -225,7 +229,7 @@ def _call(function: str, arguments: list[str]) -> str:
         case "not":
             return f"not {first}"
         case "eq":
-            return " or ".join(f"{first} == {other}" for other in rest)
+            return f"{first} in [{', '.join(rest)}]" if rest[1:] else f"{first} == {rest[0]}"
         case "len":
             return f"({first} or '') | length"
         case "json":

@@ -12,6 +12,7 @@ from tests.support.pictures import picture
 from tests.support.servers import Swapper, assistant, llama, user
 
 LIBRARY = "registry.ollama.ai/library"
+SEES = "tuned:vision"  # which an older build serves apart
 GREEDY = {"temperature": 0, "num_predict": 6}
 # It refuses any other level, as some real templates do.
 LEVELS = """{% set effort = reasoning_effort | default('low') %}
@@ -100,14 +101,14 @@ def test_context_goes_on_with_the_conversation_after_a_swap(swapper, client):
 
 def test_a_webp_image_is_seen(swapper, client):
     def answer(data):
-        return client.generate("tuned", "Hi", images=[data]).response
+        return client.generate(SEES, "Hi", images=[data]).response
 
     assert answer(picture(0, "WEBP")) == answer(picture(0)) != answer(picture(255))
     part = {
         "type": "image_url",
         "image_url": {"url": f"data:image/webp;base64,{picture(0, 'WEBP')}"},
     }
-    body = {"model": "tuned", "messages": [user([part, {"type": "text", "text": "Hi"}])]}
+    body = {"model": SEES, "messages": [user([part, {"type": "text", "text": "Hi"}])]}
     (choice,) = swapper.http.post("/ollama/v1/chat/completions", json=body).json()["choices"]
     assert choice["message"]["content"] == answer(picture(0))
     with pytest.raises(ollama.ResponseError, match="WebP image in this request is damaged"):
@@ -115,10 +116,8 @@ def test_a_webp_image_is_seen(swapper, client):
 
 
 def test_a_raw_prompt_takes_images_and_logprobs(client):
-    raw = client.generate(
-        "tuned", "Q: [img-0]Hi\nA: ", raw=True, images=[picture(0)], logprobs=True
-    )
-    assert raw.response == client.generate("tuned", "Hi", images=[picture(0)]).response
+    raw = client.generate(SEES, "Q: [img-0]Hi\nA: ", raw=True, images=[picture(0)], logprobs=True)
+    assert raw.response == client.generate(SEES, "Hi", images=[picture(0)]).response
     assert "".join(step.token for step in raw.logprobs) == raw.response
 
 
@@ -145,7 +144,7 @@ def test_levels_of_thinking(swapper):
     def think(level):
         body = {"model": "thinks", "messages": [user("Hi")], "stream": False, "options": GREEDY}
         reply = swapper.http.post("/api/chat", json=body | {"think": level})
-        return reply.json()["message"]["thinking"], reply.headers.get("x-swapper-ignored")
+        return reply.json()["prompt_eval_count"], reply.headers.get("x-swapper-ignored")
 
     default, _ = think(True)
     assert think("xhigh") == think("max") != (default, None)
@@ -165,7 +164,7 @@ def test_ollamas_v1_has_the_thinking_under_its_name(swapper):
 
 def test_tags_and_show_describe_the_stores_model(swapper):
     tags = {entry["name"]: entry for entry in swapper.http.get("/api/tags").json()["models"]}
-    assert tags["tuned:latest"]["capabilities"] == ["completion", "vision", "insert"]
+    assert tags["repeats:latest"]["capabilities"] == ["completion", "insert"]
     assert "thinking" in tags["thinks"]["capabilities"]
     shown = swapper.http.post("/api/show", json={"Model": "repeats"}).json()
     assert (shown["template"], shown["parameters"].split()[-4:]) == (

@@ -68,3 +68,9 @@ ALLOWED = {
     "web pages on localhost": [("tags from a page on localhost", "200 -> 403")],
     "web search, signing in and cloud models": [("web search", "403 -> 404")],
 }
+
+# These are habits of llama.cpp's build 9222.
+ON_THE_OLD_BUILD = [
+    ("v1 responses, streamed", "(content|output)_index"),
+    ("v1 embeddings of nothing", "400 -> 500"),
+]

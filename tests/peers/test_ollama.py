@@ -11,8 +11,9 @@ import ollama
 import pytest
 
 from tests.peers.ollama_cases import CASES, GREEDY, HI, REGISTRY, modelfiles
-from tests.peers.ollama_differences import ALLOWED
+from tests.peers.ollama_differences import ALLOWED, ON_THE_OLD_BUILD
 from tests.peers.ollama_replies import differences, facts_in, facts_of
+from tests.support.builds import IS_OLD
 from tests.support.go_templates import PROMPTS, TALK
 from tests.support.newcomer import Newcomer
 from tests.support.servers import ROOT, Bare, Swapper, wait_until
@@ -49,6 +50,7 @@ def pair(tmp_path_factory):
             made = subprocess.run(words, env=env, capture_output=True, text=True)
             assert made.returncode == 0, made.stderr
         config = {"ollama": {"listen": "127.0.0.1:0"}, "discovered": {"stores": True}}
+        config["snapshots"] = False  # or an older build would serve vision under another name
         swapper = Swapper(folder / "swapper", config, env=person.env)
         port = swapper.wait_for_log(r"Ollama's API is on port (\d+)")[1]
         yield Pair(real.url, f"http://127.0.0.1:{port}", registry)
@@ -135,6 +137,7 @@ def covers(rule, case, fact):
 @pytest.mark.parametrize("case", [*CLIENT_CASES, *CASES])
 def test_only_what_is_allowed_differs(found, case):
     rules = [rule for rules in ALLOWED.values() for rule in rules]
+    rules += ON_THE_OLD_BUILD * IS_OLD
     assert {
         fact: both
         for fact, both in found[case].items()

@@ -25,6 +25,7 @@ REFUSED = {
     "too deeply": "{{ " + "(" * 2000 + "1" + ")" * 2000 + " }}",
     "nested too": "{{ if 1 }}" * 2000,
     "is nested": "{{ 1" + " | not" * 2000 + " }}",
+    "too long for a command": "{{ . }}" * 9000,
     "longer than": "x" * 70_000,
 }
 

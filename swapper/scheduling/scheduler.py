@@ -150,7 +150,11 @@ class Scheduler(Schedule):
                     self.turns[victim].unload_reason = f'"{name}" is expected next'
             case m.Measured(name, need, budget) if self.turns[name].phase != "parking":
                 self.limits = replace(self.limits, budget=budget)
-                self.turns[name].spec = replace(self.turns[name].spec, need=need)
+                spec = self.turns[name].spec
+                if spec.resident and larger(spec.need or {}, need) != spec.need:
+                    for wait in self.waits.values():  # one may have counted on all that was left
+                        wait.assessment = "due"
+                self.turns[name].spec = replace(spec, need=need)
             case m.Started(name) if self.turns[name].phase == "starting":
                 yield from self._begin_turn(event, now)
             case m.Parked(name, remains, budget) if self.turns[name].phase == "parking":

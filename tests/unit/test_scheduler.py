@@ -199,3 +199,13 @@ def test_a_default_that_fails_to_load_is_not_tried_again_unasked():
     bench = Bench(Spec("chat"))
     bench.tell(m.PreloadAsked("chat"))
     assert bench.exited("chat", failed=True) + bench.tell(m.PreloadAsked("chat")) == []
+
+
+def test_a_waiting_model_is_sized_again_when_a_resident_grows():
+    specs = Spec("stays", {"gpu": 2}, resident=True), Spec("a", {"gpu": 8}), Spec("b", {"gpu": 8})
+    bench = Bench(*specs, budget={"gpu": 10})
+    bench.run("stays")
+    bench.run("a", busy=True)
+    bench.ask("b")
+    grown = m.Measured("stays", {"gpu": 3}, {"gpu": 10})
+    assert bench.scheduler.handle(grown, bench.now) == [m.Assess("b")]

@@ -69,7 +69,7 @@ gpu-check: $(ENV) $(TINY)
 
 test-setup: $(ENV) $(TINY) $(SMALL)
 	@for build in $(NEW_LLAMA) $(OLD_LLAMA); do $(BIN)/python -m tools.install_programs .local \
-		llama-server chromium nats-server --build $$build --links bin-$$build || exit; done
+		llama-server chromium nats-server zsh fish --build $$build --links bin-$$build || exit; done
 
 lint: $(ENV)
 	$(BIN)/ruff check .

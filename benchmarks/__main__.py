@@ -16,6 +16,7 @@ from benchmarks import (
     contenders,
     full_size,
     growth,
+    history,
     overhead,
     report,
     sharing,
@@ -42,6 +43,7 @@ WORKLOADS = {
         overhead.many_streams,
         overhead.scaling,
         growth.growth,
+        history.long_history,
         overhead.footprint,
     )
 }

@@ -102,7 +102,7 @@ def cached_first_token(repeats: int) -> Iterator[Result]:
         yield from first_tokens(f"{title}, 1,000 snapshots", ours, "a", [question], rounds)
 
 
-async def _delays(server: Server, streams: int, tokens: int) -> list[float]:
+async def delays_of_streams(server: Server, streams: int, tokens: int) -> list[float]:
     body = json.dumps(server.body("a", stream=True, max_tokens=tokens))
     request = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
     request += f"content-length: {len(body)}\r\n\r\n{body}"
@@ -135,7 +135,7 @@ def many_streams(repeats: int) -> Iterator[Result]:
         for number in range(8 * repeats):
             for name in in_turn(list(servers), number):
                 before = cpu_seconds(server := servers[name])
-                delays = asyncio.run(_delays(server, streams=32, tokens=150))
+                delays = asyncio.run(delays_of_streams(server, streams=32, tokens=150))
                 if name in relays:
                     cpu[name].append((cpu_seconds(server) - before) / len(delays) * 1e6)
                 late[name].append(quantiles(delays, n=100)[-1] * 1000)

@@ -20,6 +20,7 @@ from swapper.service.metrics import Metrics
 from swapper.service.names import Names
 from swapper.service.pulls import Pulls
 from swapper.service.reloading import Reloader
+from swapper.service.usage.history import UsageHistory
 from swapper.telemetry.events import Event
 from swapper.telemetry.status import KeyStatus, Status
 
@@ -32,6 +33,7 @@ class Context:
     log: Log
     metrics: Metrics
     pulls: Pulls
+    usage: UsageHistory
     node: Node | None
     streams: Streams
     started_at: int  # Unix time
@@ -51,11 +53,13 @@ class Context:
             log=log,
             metrics=Metrics(runtime),
             pulls=Pulls(runtime, reloader),
+            usage=UsageHistory(runtime, source.name, source.port),
             node=Node(runtime, cluster) if cluster else None,
             streams=Streams(runtime.clock),
             started_at=int(runtime.clock.wall()),
         )
         runtime.events.listen(context._forget_streams)
+        runtime.jobs.keep_running("keeping the usage history", context.usage.run)
         return context
 
     def _forget_streams(self, event: Event) -> None:
@@ -65,8 +69,10 @@ class Context:
 
     def status(self, caller: Caller) -> Status:
         """The status, with what the caller may see of it."""
+        status = self.runtime.status(caller.only_owner)
         status = replace(
-            self.runtime.status(caller.only_owner),
+            status,
+            models=[replace(m, speed=self.usage.speed_of(m.id)) for m in status.models],
             key=KeyStatus(name=caller.name or None, role=caller.role),
             pulls=self.pulls.describe(),
         )

@@ -41,6 +41,7 @@ def build_parser() -> Parser:
     _add_list(commands)
     _add_status(commands, "status")
     _add_logs_and_requests(commands)
+    _add_usage(commands)
     _add_unload(commands, "stop")
     _add_remove(commands, "rm")
     _add_pausing(commands)
@@ -147,6 +148,18 @@ def _add_logs_and_requests(commands: Any) -> None:
     requests = _command(commands, "requests", summary, "requests:list_requests", "url json")
     requests.add_argument("--last", "-n", type=int, default=20, metavar="N", help="default: 20")
     requests.add_argument("--misses", action="store_true", help="only those that have a reason")
+
+
+def _add_usage(commands: Any) -> None:
+    summary = "show the requests, tokens, waits and saved time of the past days"
+    usage = _command(commands, "usage", summary, "usage:run", "url config json")
+    summary = "such as 24h, 30d or all; default: 7d"
+    usage.add_argument("--since", metavar="DURATION", help=summary)
+    flag_values.add_choice(usage, "--by", ("model", "key", "day"), "default: model")
+    erasing = usage.add_mutually_exclusive_group()
+    summary = "erase all figures of the key with this name or id; for admins"
+    erasing.add_argument("--erase", metavar="KEY", help=summary)
+    erasing.add_argument("--erase-all", action="store_true", help="erase everybody's")
 
 
 def _add_pausing(commands: Any) -> None:

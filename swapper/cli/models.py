@@ -12,7 +12,7 @@ from swapper.cli.client import Client, NotRunning
 from swapper.cli.configs import find_config
 from swapper.cli.output import print_json, table
 from swapper.cli.progress import showing_progress
-from swapper.config.units import format_size
+from swapper.config.units import format_duration, format_size
 from swapper.errors import CommandError, pause_end, printable
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def list_models(args: Namespace) -> None:
     if args.json:
         print_json(models)
     else:
-        print(models_table(models))
+        print(models_table(models, with_speeds=True))
 
 
 def load_model(args: Namespace) -> None:
@@ -80,11 +80,14 @@ def unload_model(args: Namespace) -> None:
         print("Every model is unloaded.")
 
 
-def models_table(models: list["ModelStatus"]) -> str:
+def models_table(models: list["ModelStatus"], *, with_speeds: bool = False) -> str:
     heads = ["MODEL", "STATE", "MEMORY", "SLOTS IN USE", "CONTEXT/SLOT", "QUEUED", "SNAPSHOTS"]
+    if with_speeds:
+        heads += ["PROMPT/S", "REPLY/S", "LOAD"]
     if any(model.nodes for model in models):
         heads.append("NODES")
-    lines = [table(heads, [_row(model)[: len(heads)] for model in models])]
+    rows = ([cells[head] for head in heads] for cells in map(_cells, models))
+    lines = [table(heads, list(rows))]
     if notes := _notes(models):
         lines += ["", *map(printable, notes)]
     return "\n".join(lines)
@@ -108,15 +111,32 @@ def memory_text(memory: dict[str, int], source: str) -> str:
     return f"{sizes} {source}".strip()
 
 
-def _row(model: "ModelStatus") -> list[object]:
+def _cells(model: "ModelStatus") -> dict[str, object]:
     memory = "-"
     snapshots = "-"
     if model.local:
         memory = memory_text(model.memory, model.memory_source)
         snapshots = "on" if model.snapshots.enabled else "off"
     nodes = ", ".join(f"{node} {state}" for node, state in (model.nodes or {}).items())
-    context = model.context or "-"
-    return [model.id, model.state, memory, _slots(model), context, model.queued, snapshots, nodes]
+    return {
+        "MODEL": model.id,
+        "STATE": model.state,
+        "MEMORY": memory,
+        "SLOTS IN USE": _slots(model),
+        "CONTEXT/SLOT": model.context or "-",
+        "QUEUED": model.queued,
+        "SNAPSHOTS": snapshots,
+        "PROMPT/S": _rate(model.speed.prompt),
+        "REPLY/S": _rate(model.speed.generation),
+        "LOAD": format_duration(model.load_seconds) if model.load_seconds else "-",
+        "NODES": nodes,
+    }
+
+
+def _rate(tokens_a_second: float | None) -> str:
+    if tokens_a_second is None:
+        return "-"
+    return f"{tokens_a_second:,.0f}" if tokens_a_second >= 10 else f"{tokens_a_second:.1f}"
 
 
 def _slots(model: "ModelStatus") -> str:

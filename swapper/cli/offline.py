@@ -4,20 +4,25 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from msgspec.structs import replace
+
 from swapper.cli.configs import read_source, source_of
 from swapper.cli.recipes import Served
 from swapper.config.checks import unknown_model
 from swapper.config.types import Config, Model
-from swapper.errors import CommandError, printable
+from swapper.errors import CommandError, Refusal, printable
 from swapper.memory.accountant import Accountant
 from swapper.memory.needs import Need, gather
 from swapper.memory.plan import describe_plan
 from swapper.models import stores
 from swapper.runtime import describe_stopped
 from swapper.service import details
+from swapper.service.usage import stored
+from swapper.service.usage.figures import UsageReport
+from swapper.service.usage.reports import parse_period
 from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
-from swapper.telemetry.status import ModelStatus
+from swapper.telemetry.status import ModelStatus, Speed
 
 
 def books_of(config: Config) -> Accountant:
@@ -44,19 +49,32 @@ def _books(args: Namespace) -> tuple[Config, Accountant]:
 
 def list_models(args: Namespace) -> list[ModelStatus]:
     config, accountant = _books(args)
-    return [
-        describe_stopped(model, config, accountant.need(model), accountant.figures[model.id])
-        for model in config.models.values()
-    ]
+    speeds = stored.speeds(source_of(args).name)
+    return [_status_of(model, config, accountant, speeds) for model in config.models.values()]
 
 
 def show_model(args: Namespace) -> details.ModelDetails:
     config, accountant = _books(args)
     model = _model_named(args.name, config)
-    figures = accountant.figures[model.id]
-    status = describe_stopped(model, config, accountant.need(model), figures)
-    load_seconds = figures.learned.load_seconds if figures.learned else None
-    return details.describe(model, config, status, load_seconds, requests=())
+    speeds = stored.speeds(source_of(args).name)
+    return details.describe(model, config, _status_of(model, config, accountant, speeds))
+
+
+def _status_of(
+    model: Model, config: Config, accountant: Accountant, speeds: dict[str, Speed]
+) -> ModelStatus:
+    status = describe_stopped(model, config, accountant.need(model), accountant.figures[model.id])
+    return replace(status, speed=speeds.get(model.id, Speed()))
+
+
+def usage(args: Namespace) -> UsageReport:
+    try:
+        seconds = parse_period(args.since)
+    except Refusal as refusal:
+        raise CommandError(refusal.message) from None
+    source = source_of(args)
+    config, _ = read_source(source)
+    return stored.report(config, source.name, args.by, seconds)
 
 
 def _model_named(name: str, config: Config) -> Model:

@@ -13,8 +13,8 @@ from swapper.config.units import format_duration, format_size
 from swapper.errors import printable
 
 if TYPE_CHECKING:
-    from swapper.service.details import ModelDetails, Speed
-    from swapper.telemetry.status import ModelStatus
+    from swapper.service.details import ModelDetails
+    from swapper.telemetry.status import ModelStatus, Speed
 
 _UNKNOWN = "not measured yet"
 
@@ -41,8 +41,8 @@ def describe(details: "ModelDetails") -> str:
         "Weights": [_weights(details)],
         "Memory": [memory_text(model.memory, model.memory_source)],
         "Context": [_context(details)],
-        "Speed": [_speed(details.speed)],
-        "Load time": [format_duration(details.load_seconds) if details.load_seconds else _UNKNOWN],
+        "Speed": [_speed(model.speed)],
+        "Load time": [format_duration(model.load_seconds) if model.load_seconds else _UNKNOWN],
         "Snapshots": [_snapshots(model)],
         "Files": [f"{file.path} ({format_size(file.bytes)})" for file in details.files or ()],
         "Command": [shlex.join(details.command or ())],

@@ -19,6 +19,7 @@ from swapper.config.values import (
     NatsUrls,
     Origin,
     Pattern,
+    Period,
     Positive,
     RefreshInterval,
     RoutePath,
@@ -59,6 +60,10 @@ class Snapshots(Section):
 class Ahead(Section):
     evaluate: bool = key(True, "Evaluate a conversation's next turn while its user reads.")
     swap: bool = key(True, "Bring back the model that a caller usually asks for next.")
+
+
+class History(Section):
+    keep: Period = key(90 * 86400, "Erase a request's figures after this long. 0: never.")
 
 
 class Discovered(Section):

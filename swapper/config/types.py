@@ -22,6 +22,7 @@ from swapper.config.sections import (
     Discovery,
     Filters,
     Group,
+    History,
     Hooks,
     Limits,
     Matrix,
@@ -203,6 +204,7 @@ class Config(Section):
     snapshots: Snapshots | bool = key(Snapshots(), "Saved KV caches; false turns them off.")
     fair_share: bool = key(True, "Callers take turns; false keeps one queue for each model.")
     ahead: Ahead | bool = key(Ahead(), "Work that is done while users read; false turns it off.")
+    history: History | bool = key(History(), "The figures of past requests; false keeps none.")
     log_format: Literal["text", "json"] = key("text", "How the log is printed.")
     limits: Limits = key(Limits(), "Caps on sizes and counts, well above real use.")
     cluster: Cluster | None = key(None, "Join other machines, through NATS.")
@@ -298,6 +300,12 @@ class Config(Section):
         if isinstance(self.ahead, Ahead):
             return self.ahead
         return Ahead(evaluate=self.ahead, swap=self.ahead)
+
+    @property
+    def history_settings(self) -> History | None:
+        if isinstance(self.history, History):
+            return self.history
+        return History() if self.history else None
 
     @property
     def why_no_snapshots(self) -> str | None:

@@ -27,6 +27,14 @@ def _ttl(text: str) -> float | None:
     return None if text.strip() == "-1" else parse_duration(text)
 
 
+def _period(text: str) -> float:
+    """A bare number is refused, as one that was meant as days would erase nearly everything."""
+    seconds = parse_duration(text)
+    if seconds and not text.strip()[-1].isalpha():
+        raise ValueError(f'"{text}" has no unit. Write {text.strip()}d for days')
+    return seconds
+
+
 def _seconds_or_less(text: str) -> float:
     return 0 if re.fullmatch(r"-\d+", text.strip()) else parse_duration(text)
 
@@ -196,6 +204,7 @@ _NUMBER_OR_TEXT = ("number", "string")
 Size = Annotated[int, Parsed(parse_size, _NUMBER_OR_TEXT)]
 BudgetSize = Annotated[int | Literal["auto"], Parsed(parse_budget, _NUMBER_OR_TEXT)]
 Seconds = Annotated[float, Parsed(parse_duration, _NUMBER_OR_TEXT)]
+Period = Annotated[float, Parsed(_period, _NUMBER_OR_TEXT)]
 InheritedSeconds = Annotated[float | None, Parsed(_ttl, _NUMBER_OR_TEXT)]
 SecondsOrLess = Annotated[float, Parsed(_seconds_or_less, _NUMBER_OR_TEXT)]
 Count = Annotated[int, _between(0)]

@@ -1,6 +1,6 @@
 """All that is known of one model, for `swapper models show`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -14,20 +14,12 @@ from swapper.system.storage import stamps
 from swapper.telemetry.status import ModelStatus
 
 Json = dict[str, Any]
-SHORTEST_TIMED_PROMPT = 32  # tokens; a shorter one's time is mostly overhead
 _SHOWN_APART = ("cmd", "aliases")
 
 
 class ModelFile(Struct, frozen=True, kw_only=True):
     path: str
     bytes: int
-
-
-class Speed(Struct, frozen=True, kw_only=True):
-    """In tokens a second, over the recent requests."""
-
-    prompt: float | None
-    generation: float | None
 
 
 class ModelDetails(Struct, frozen=True, kw_only=True):
@@ -37,22 +29,14 @@ class ModelDetails(Struct, frozen=True, kw_only=True):
     quantisation: str | None
     weights_bytes: int | None
     trained_context: int | None
-    load_seconds: float | None
-    speed: Speed
     # These are None for a user.
     command: list[str] | None
     files: list[ModelFile] | None
     settings: Json | None  # those that are not the default, by their keys in the config
 
 
-def describe(
-    model: Model,
-    config: Config,
-    status: ModelStatus,
-    load_seconds: float | None,
-    requests: Sequence[Json],
-) -> ModelDetails:
-    """It reads the model's files, and so blocks. `requests` are records, of any models."""
+def describe(model: Model, config: Config, status: ModelStatus) -> ModelDetails:
+    """It reads the model's files, and so blocks."""
     engine = engine_for(model)
     about = engine.about()
     architecture = about.metadata.get("general.architecture")
@@ -66,8 +50,6 @@ def describe(
         quantisation=about.quantisation or None,
         weights_bytes=about.size or None,
         trained_context=trained_context if isinstance(trained_context, int) else None,
-        load_seconds=load_seconds,
-        speed=speed_in([record for record in requests if record["model"] == model.id]),
         command=[config.redact(word) for word in model.cmd],
         files=[ModelFile(path=config.redact(str(path)), bytes=s[0]) for path, s in found if s],
         settings=settings_of(model, config.redact),
@@ -77,29 +59,6 @@ def describe(
 def for_user(details: ModelDetails) -> ModelDetails:
     """Without what tells of the machine or the config."""
     return replace(details, command=None, files=None, settings=None)
-
-
-def speed_in(requests: Sequence[Json]) -> Speed:
-    """Of the requests that this machine has answered without an error."""
-    answered = [record for record in requests if not (record["error"] or record["node"])]
-    prompts = (
-        (record["tokens_evaluated"], record["seconds"]["prompt"])
-        for record in answered
-        if (record["tokens_evaluated"] or 0) >= SHORTEST_TIMED_PROMPT
-    )
-    replies = (
-        (record["tokens_generated"], record["tokens_generated"] / record["tokens_per_second"])
-        for record in answered
-        if record["tokens_per_second"]
-    )
-    return Speed(prompt=_rate(prompts), generation=_rate(replies))
-
-
-def _rate(tokens_and_seconds: Iterable[tuple[int, float]]) -> float | None:
-    timed = [(tokens, seconds) for tokens, seconds in tokens_and_seconds if seconds > 0]
-    if not timed:
-        return None
-    return sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed)
 
 
 def settings_of(model: Model, redact: Callable[[str], str]) -> Json:

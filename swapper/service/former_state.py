@@ -23,8 +23,10 @@ STORED = {
     "model-names.json": ("claims",),
     "named-files": (),
     "pauses": (),
+    "peers": (),
     "pulled": ("blobs", "made"),
     "snapshot-dirs": ("roots",),
+    "usage": (),
     "wrapped-servers": (),
 }
 

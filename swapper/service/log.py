@@ -1,7 +1,5 @@
 """The log, as the config wants it: on standard output, and in a history for the /logs routes."""
 
-import contextlib
-import os
 from datetime import datetime
 
 import msgspec
@@ -10,6 +8,7 @@ from swapper.config.types import Config
 from swapper.config.values import LOG_LEVELS
 from swapper.errors import printable
 from swapper.runtime import Runtime
+from swapper.system import systemd
 from swapper.telemetry.events import Event, Events
 from swapper.telemetry.log import Tail, Writer
 from swapper.telemetry.log_lines import Line, line_for
@@ -48,20 +47,13 @@ def _format_time(at: float, layout: str) -> str:
     return moment.strftime(_TIME_FORMATS.get(layout, "%H:%M:%S"))
 
 
-def _writes_to_journal() -> bool:
-    with contextlib.suppress(OSError):
-        stat = os.fstat(1)
-        return os.environ.get("JOURNAL_STREAM") == f"{stat.st_dev}:{stat.st_ino}"
-    return False
-
-
 class Log:
     def __init__(self, events: Events, config: Config, writer: Writer) -> None:
         """`config` holds until there is a runtime to `follow`, whose start is logged too."""
         self._first_config = config
         self._runtime: Runtime | None = None
         self._writer = writer
-        self._is_journal = _writes_to_journal()
+        self._is_journal = systemd.is_journal(1)
         self.tails = {source: Tail() for source in ("all", "proxy", "upstream", "http")}
         events.listen(self._record)
 

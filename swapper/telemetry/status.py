@@ -37,6 +37,13 @@ class SnapshotUse(Struct, frozen=True, kw_only=True):
     reason: str = ""  # why not
 
 
+class Speed(Struct, frozen=True, kw_only=True):
+    """In tokens a second, over a model's recent requests."""
+
+    prompt: float | None = None
+    generation: float | None = None
+
+
 class ModelStatus(Struct, frozen=True, kw_only=True):
     id: str
     local: bool = True  # false for a model that only other nodes have
@@ -50,6 +57,8 @@ class ModelStatus(Struct, frozen=True, kw_only=True):
     load_progress: float | None = None
     downloaded_bytes: int | None = None
     average_reply_seconds: float | None = None
+    load_seconds: float | None = None  # of its last whole load, also before a restart
+    speed: Speed = Speed()  # filled in above the runtime
     memory: dict[str, int] = {}
     memory_source: str = "unknown"
     degraded: str = ""

@@ -167,8 +167,8 @@ async def health_checks_after_announcement(engine, setup):
     start = engine.plan(setup)
     checks = []
     with ThisMachine.guarded() as machine:
-        status_of = machine.status_of
-        machine.status_of = lambda url, *rest: checks.append(url) or status_of(url, *rest)
+        reply_to = machine.reply_to
+        machine.reply_to = lambda url, *rest: checks.append(url) or reply_to(url, *rest)
         async with contextlib.AsyncExitStack() as stack:
             child = await machine.spawn(start.launch.command)
             stack.push_async_callback(child.close)

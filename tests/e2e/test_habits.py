@@ -160,7 +160,8 @@ def test_show_tells_each_key_what_it_may_know(serve):
     def show(name="chat", **env):
         return json.loads(said(swapper.cli("models", "show", name, "--json", **env)))
 
-    assert (show()["load_seconds"], show()["speed"]) == (None, {"prompt": None, "generation": None})
+    unused = show()["status"]
+    assert (unused["load_seconds"], unused["speed"]) == (None, {"prompt": None, "generation": None})
     assert swapper.loads() == 0
     swapper.chat("chat", "Count these. " * 10)
     request = swapper.last_request()
@@ -169,7 +170,7 @@ def test_show_tells_each_key_what_it_may_know(serve):
     assert shown["files"] == [{"path": str(path), "bytes": path.stat().st_size}]
     assert (shown["status"]["context"], shown["trained_context"]) == (512, 8192)
     assert shown["settings"] == {"ttl": 300, "env": ["URL"], "description": "Uses [secret]"}
-    assert shown["speed"] == {
+    assert shown["status"]["speed"] == {
         "prompt": pytest.approx(request["tokens_evaluated"] / request["seconds"]["prompt"]),
         "generation": pytest.approx(request["tokens_per_second"]),
     }
@@ -182,7 +183,7 @@ def test_show_tells_each_key_what_it_may_know(serve):
 
     anns = show(**ANN)
     assert [anns["command"], anns["files"], anns["settings"]] == [None] * 3
-    assert (anns["speed"]["generation"], anns["parameters"]) == (None, shown["parameters"])
+    assert anns["parameters"] == shown["parameters"]
     assert str(MODELS) not in json.dumps(anns) + said(swapper.cli("models", "show", "chat", **ANN))
     for name in ("other", "any", "missing"):
         assert "may not use" in refusal(swapper.cli("models", "show", name, **ANN))
@@ -190,4 +191,5 @@ def test_show_tells_each_key_what_it_may_know(serve):
     swapper.stop()
     stopped = show()
     assert (stopped["command"], stopped["status"]["state"]) == (shown["command"], "stopped")
-    assert stopped["load_seconds"] > 0
+    assert stopped["status"]["load_seconds"] > 0
+    assert stopped["status"]["speed"] == shown["status"]["speed"]

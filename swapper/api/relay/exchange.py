@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote
@@ -94,6 +95,8 @@ class Exchange:
         self.reply = begun or Reply(outbound, target, self._dialect, down.call)
         self._reader = self.reply.reader
         self._whole: _Head | None = None  # of a reply that was read whole, and is yet to be sent
+        self._sent_at = 0.0
+        self._first_token_at: float | None = None
         self._last = b""  # what `finish` sends
 
     async def run(self) -> None:
@@ -101,6 +104,7 @@ class Exchange:
         try:
             request = await self._request()
             self._outcome.end = "abandoned"
+            self._sent_at = self._down.call.clock.now()
             async with contextlib.aclosing(await self._send(request)) as response:
                 await self._check_node(response)
                 await self._relay(response)
@@ -258,6 +262,8 @@ class Exchange:
                 await down.comment(events, response.status_code, headers)
             elif events:
                 reply.read(events)
+                if self._first_token_at is None and self._reader.text():
+                    self._first_token_at = down.call.clock.now()
                 self._check_overflow()
                 if self._reader.has_tool_call and self._must_hold_back():
                     down.hold_back(is_moving=True)
@@ -267,12 +273,24 @@ class Exchange:
                         await down.begin(response.status_code, headers, is_stream=True)
                     await self._pass_on(events)
         reply.read(splitter.rest())
+        self._time_stream()
         self._last += reply.take(down.reply_id)
         if self._outbound.dialect and not (self._reader.complete or self._reader.error):
             self._outcome.end = "broken"
             raise ReplyFailed("its stream ended without its last event")
         if not down.relaying:
             await down.begin(response.status_code, headers, is_stream=True)
+
+    def _time_stream(self) -> None:
+        """Give a stream the times that its server has left out, as in the Messages API."""
+        usage = self._reader.usage
+        first = self._first_token_at
+        if usage and usage.prompt_seconds is None and first is not None and not self._begun:
+            self._reader.usage = replace(
+                usage,
+                prompt_seconds=first - self._sent_at,
+                reply_seconds=self._down.call.clock.now() - first,
+            )
 
     async def _pass_on(self, events: bytes) -> None:
         """Send events to the client.

@@ -16,10 +16,11 @@ from . import (
     resuming,
     router_mode,
     sessions,
+    usage,
 )
 
 _PARTS = (
     *(inference, resuming, listing, ollama, embed, ollama_listing, router_mode),
-    *(admin, sessions, llama_swap, peers, logs, dashboard, cluster, passthrough),
+    *(admin, sessions, usage, llama_swap, peers, logs, dashboard, cluster, passthrough),
 )
 ROUTES = [route for part in _PARTS for route in part.routes]

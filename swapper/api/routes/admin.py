@@ -66,16 +66,8 @@ async def show_model(request: Request) -> Response:
     caller = caller_of(request)
     model = await _one_model(request, request.path_params["name"])
     status = next(found for found in context.status(caller).models if found.id == model.id)
-    view = context.runtime.view.model(model.id)
-    requests = context.runtime.activity.requests(caller.only_owner)
-    shown = await run_sync(
-        details.describe,
-        view.as_run,
-        context.runtime.config,
-        status,
-        view.last_load_seconds,
-        requests,
-    )
+    as_run = context.runtime.view.model(model.id).as_run
+    shown = await run_sync(details.describe, as_run, context.runtime.config, status)
     return json_response(shown if caller.is_admin else details.for_user(shown))
 
 

@@ -40,8 +40,13 @@ def describe_stopped(
         memory_source=need.source,
         context=context_of(model, None, figures),
         kind=kind_of(model, has_chatted=False),
+        load_seconds=_learned_load_seconds(figures),
         snapshots=_snapshot_use(why_none),
     )
+
+
+def _learned_load_seconds(figures: Figures | None) -> float | None:
+    return figures.learned.load_seconds if figures and figures.learned else None
 
 
 def _snapshot_use(why_none: str | None) -> SnapshotUse:
@@ -169,6 +174,7 @@ class Reporter:
             load_progress=self._load_progress(state) if downloaded is None else None,
             downloaded_bytes=downloaded,
             average_reply_seconds=self._activity.average_reply_seconds(managed.name),
+            load_seconds=state.load_seconds or _learned_load_seconds(figures),
             memory=dict(need.memory or {}),
             memory_source=need.source,
             degraded=self._services.accountant.idle_gpus.why(model) or history.sizing.degraded,

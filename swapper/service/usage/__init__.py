@@ -1,0 +1,1 @@
+"""The figures of past requests, which outlast a restart."""

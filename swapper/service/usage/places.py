@@ -1,0 +1,51 @@
+"""Which file holds a config's history. It blocks.
+
+Each config has its own, so that swappers on one machine neither see nor erase each other's.
+"""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from swapper.service.usage.database import Database, HistoryError, Keeper
+from swapper.system.hashing import digest
+from swapper.system.storage import state_home
+
+_NAME = re.compile(r"[0-9a-f]{32}\.sqlite")
+
+
+def path_for(config: str) -> Path:
+    """`config` is a source's name."""
+    return state_home() / "usage" / f"{digest(os.fsencode(config))}.sqlite"
+
+
+def look_after_others(own: Keeper, now: float) -> None:
+    """Take over the history of a config that has moved, and delete those that have run out."""
+    path = path_for(own.config)
+    for other in _newest_first(path.parent):
+        if other == path:
+            continue
+        with contextlib.suppress(HistoryError, OSError):
+            database = Database(other)
+            keeper = database.keeper()
+            if keeper is None:
+                continue
+            if _is_succeeded_by(keeper, own) and not os.path.lexists(path):
+                database.move_to(path)
+            elif other.stat().st_mtime < keeper.kept_since(now):
+                other.unlink()
+
+
+def _is_succeeded_by(earlier: Keeper, later: Keeper) -> bool:
+    """Whether it had the same port, and its config is gone or was only a folder of models."""
+    has_same_port = bool(later.port) and earlier.port == later.port
+    return has_same_port and not Path(earlier.config).is_file()
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    try:
+        files = [file for file in folder.iterdir() if _NAME.fullmatch(file.name)]
+        return sorted(files, key=lambda file: -file.stat().st_mtime)
+    except OSError:
+        return []

@@ -55,6 +55,9 @@ def _move(former: Path, shared: Path) -> None:
     if former.resolve() == shared.resolve():  # later versions of systemd link the two
         return
     files = {file: fields for name, fields in STORED.items() for file in _files(former / name)}
+    for history in _files(former / "usage"):
+        if (shared / "usage" / history.name).exists():  # two can't be joined, so both stay
+            del files[history]
     for file, fields in files.items():
         _copy(file, shared / file.relative_to(former), fields)
     for file in files:

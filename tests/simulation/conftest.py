@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.simulation import virtual_time

@@ -98,7 +98,7 @@ class _Manager:
 def install(args: Namespace) -> None:
     manager = _Manager.chosen_by(args)
     from_file = manager.read_variables()
-    with _as_the_services_user():
+    with _restoring_variables(), _as_the_services_user():
         text = service_unit.text_of(_describe(args, manager, from_file))
     if args.print:
         sys.stdout.write(text)
@@ -111,6 +111,16 @@ def install(args: Namespace) -> None:
     print("  " + " && ".join(f"{systemctl} {step}" for step in steps))
     if manager.is_users:
         print("  loginctl enable-linger    # to keep it running while you are logged out")
+
+
+@contextlib.contextmanager
+def _restoring_variables() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 @contextlib.contextmanager
@@ -129,7 +139,8 @@ def _as_the_services_user() -> Iterator[None]:
     folders = [*os.get_exec_path(shell or None), *os.get_exec_path()]
     kept = dict.fromkeys(folder for folder in folders if folder != str(engine_folder()))
     who = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
-    with sudo.acting_as(account, {**shell, **os.environ, **who, "PATH": ":".join(kept)}):
+    os.environ.update({**shell, **os.environ, **who, "PATH": ":".join(kept)})
+    with sudo.acting_as(account):
         if not os.access(__file__, os.R_OK):
             cause = f"The service would run as {account.pw_name}, who can't read {__file__}"
             raise CommandError(f"{cause}. Install swapper as that user.")
@@ -140,16 +151,13 @@ def _as_the_services_user() -> Iterator[None]:
 def _describe(args: Namespace, manager: _Manager, from_file: dict[str, str]) -> Service:
     """Check the config with the variables that the service will have. Raises CommandError."""
     variables = service_unit.passed_on(os.environ)
+    os.environ.update(from_file)
+    environment.prepare()  # as the file may have set PATH
+    folder = _present_folder()
     source = source_of(args)
     for name in _variables_used_by(source.file):
         if name not in (*variables, *from_file, *_FROM_SYSTEMD):
-            lack = f"The config uses {name}, which the service won't have"
-            fix = f"Add a line {name}=VALUE to {manager.env_file}, with no `export`"
-            if name not in os.environ:
-                raise CommandError(f"{lack}. {fix}.")
-            _warn(f"{lack}. {fix}.")
-    os.environ.update(from_file)
-    environment.prepare()  # as the file may have set PATH
+            _report_missing(name, manager.env_file)
     config, warnings = read_source(source)
     if config.discovers_models and missing_server():
         warnings.append(missing_server())
@@ -169,12 +177,28 @@ def _describe(args: Namespace, manager: _Manager, from_file: dict[str, str]) -> 
         config=config,
         config_file=config_file,
         user=None if manager.is_users else _user(),
-        folder=Path.cwd(),
+        folder=folder,
         variables=variables,
         env_file=manager.env_file,
         ram_folder=Path(config.snapshot_settings.memory_dir).expanduser(),
         nvidia_modprobe=shutil.which("nvidia-modprobe", path=_ROOTS_PATH),  # root will run it
     )
+
+
+def _present_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise CommandError("The present folder has been deleted. Go to another.") from None
+
+
+def _report_missing(variable: str, file: Path) -> None:
+    """With a value from the shell the config can still be checked, and the file filled later."""
+    lack = f"The config uses {variable}, which the service won't have"
+    fix = f"Add a line {variable}=VALUE to {file}, with no `export`"
+    if variable not in os.environ:
+        raise CommandError(f"{lack}. {fix}.")
+    _warn(f"{lack}. {fix}.")
 
 
 class _AnyVariable(dict[str, str]):

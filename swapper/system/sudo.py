@@ -6,7 +6,7 @@ import pwd
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import psutil
 
@@ -49,20 +49,16 @@ def callers_variables() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def acting_as(account: pwd.struct_passwd, variables: Mapping[str, str]) -> Iterator[None]:
+def acting_as(account: pwd.struct_passwd) -> Iterator[None]:
     """For root: have only a user's rights meanwhile, as will any program that is started."""
-    own_variables = dict(os.environ)
     own_groups = os.getgroups()
     own_group = os.getgid()
     os.initgroups(account.pw_name, account.pw_gid)
     os.setregid(account.pw_gid, account.pw_gid)
     os.setresuid(account.pw_uid, account.pw_uid, 0)
-    os.environ.update(variables)
     try:
         yield
     finally:
         os.setresuid(0, 0, 0)
         os.setregid(own_group, own_group)
         os.setgroups(own_groups)
-        os.environ.clear()
-        os.environ.update(own_variables)

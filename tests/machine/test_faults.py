@@ -135,6 +135,20 @@ def test_the_commands_of_a_second_installation_replace_the_process(system, unit)
     assert (system.is_serving(8080), system.is_serving(9000)) == (False, True)
 
 
+def test_a_killed_service_comes_back_and_leaves_nothing_in_ram(system, unit):
+    terminal = system.log_in()
+    install(terminal, unit)
+    system.chat("architect", TEXT)
+    system.chat("editor", TEXT)
+    in_ram = "find /run /dev/shm -name '*.kv'"
+    assert system.root(in_ram)
+    system.root(f"kill -KILL {value(terminal, unit, 'MainPID')}")
+    wait_until(lambda: value(terminal, unit, "NRestarts") == "1", "a restart")
+    terminal.run(unit.systemctl("start swapper"), unit.systemctl("reload swapper"))
+    assert (system.root(in_ram), system.holds("pgrep -x llama-server")) == ("", False)
+    assert system.root("cat /proc/mounts").count("/run/swapper") == (unit is SYSTEMS)
+
+
 def test_a_service_that_has_failed_can_be_uninstalled(system, unit):
     terminal = system.log_in()
     install(terminal, unit)

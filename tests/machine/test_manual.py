@@ -22,9 +22,9 @@ def leftovers(system):
     """The user's files anywhere, and whatever else has swapper's name."""
     places = "/home /root /etc /var /run /tmp /dev/shm /usr/local"
     found = system.root(f"find {places} -path /run/user -prune -o -iname '*swapper*' -print")
-    named = [path for path in found.split() if not path.startswith(f"{HOME}/swapper")]
+    named = [path for path in found.splitlines() if not path.startswith(f"{HOME}/swapper")]
     found = system.root(f"find {places} -path /run/user -prune -o -user {USER} ! -type d -print")
-    paths = (path for path in [*named, *found.split()] if not NOT_SWAPPERS.match(path))
+    paths = (path for path in [*named, *found.splitlines()] if not NOT_SWAPPERS.match(path))
     return [path for path in paths if not EMPTY_LOCK.match(path) and "until-logout" not in path]
 
 
@@ -35,7 +35,7 @@ def test_the_readme(fresh_system):
     terminal = system.log_in()
     terminal.type(run)
     shown = terminal.read_until(">>> ")
-    assert ("is not installed" in shown, f"{GEMMA}:Q8_0" in shown) == (True, True)
+    assert ("is not installed" in shown, "Chose Q8_0" in shown) == (True, True)
     terminal.type("Hello")
     terminal.read_until(">>> ")
     assert system.get("/api/requests")["requests"][-1]["status"] == 200

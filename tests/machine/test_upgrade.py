@@ -6,6 +6,7 @@ from tests.machine.internet import GEMMA, QWEN
 from tests.machine.manual import blocks
 from tests.machine.system import HOME
 from tests.machine.test_faults import TEXT, install
+from tests.support.servers import wait_until
 
 
 def test_its_unit_goes_on_working_and_a_new_one_takes_over_all_that_it_has_stored(system, unit):
@@ -19,8 +20,8 @@ def test_its_unit_goes_on_working_and_a_new_one_takes_over_all_that_it_has_store
     terminal.run(f"curl -fsS http://127.0.0.1:8080/api/pull -d '{pull}'", f"swapper pull {GEMMA}")
     system.chat("architect", TEXT)
     terminal.run("swapper pause")
-    stored = set(system.root(f"ls {unit.former_state}").split())
-    assert stored >= {"learned", "pauses", "pulled", "snapshot-dirs"}
+    stored = f"cd {unit.former_state}; ls learned/*.json pauses/* pulled/* snapshot-dirs/*"
+    wait_until(lambda: system.holds(stored), "the release to store its state")
 
     def has_kept_everything():
         assert system.chat("architect", TEXT).startswith("503")

@@ -32,7 +32,7 @@ PACKAGES = (
     *("python3", "python3-venv", "pipx", "make", "curl", "procps", "libgomp1"),
 )
 REBOOTS = 133  # the exit status of systemd-nspawn when the system wants to boot again
-_CGROUP_PREFIX = "swapper-machine-"
+_PREFIX = "swapper-machine-"  # of a run's folder and cgroups; its process id follows
 _NSPAWN_OPTIONS = (
     *("--boot", "--private-network", "--register=no", "--keep-unit", "--link-journal=no"),
     *("--resolv-conf=off", "--timezone=off", "--console=read-only", "--machine=debian"),
@@ -46,6 +46,23 @@ def folder() -> Path:
     return FOLDER.resolve()
 
 
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for layers. It lies beside the system, as not every /tmp can hold an overlay."""
+    for abandoned in _abandoned_in(folder()):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=f"{_PREFIX}{os.getpid()}-", dir=folder()) as name:
+        yield Path(name)
+
+
+def _abandoned_in(parent: Path) -> Iterator[Path]:
+    """The folders or cgroups of runs that were killed."""
+    for path in parent.glob(f"{_PREFIX}*"):
+        owner = path.name.removeprefix(_PREFIX).partition("-")[0]
+        if not psutil.pid_exists(int(owner)):
+            yield path
+
+
 def build() -> Path:
     """The root of the system, which is installed at the first call. Nothing may write to it."""
     name = hashlib.sha256(" ".join([RELEASE, *PACKAGES]).encode()).hexdigest()[:8]
@@ -55,8 +72,8 @@ def build() -> Path:
     for outdated in folder().glob(f"{RELEASE}-*"):
         shutil.rmtree(outdated)
     print(f"Installing Debian {RELEASE} into {root} (about three minutes)", flush=True)
-    with tempfile.TemporaryDirectory(prefix=f"{RELEASE}-", dir=folder()) as scratch:
-        _bootstrap(Path(scratch)).rename(root)
+    with scratch_folder() as scratch:
+        _bootstrap(scratch).rename(root)
     return root
 
 
@@ -136,11 +153,13 @@ def _isolated(
 @contextlib.contextmanager
 def _own_cgroups() -> Iterator[list[Path]]:
     """A new cgroup below this process's, in each hierarchy that systemd manages."""
-    name = f"{_CGROUP_PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
+    name = f"{_PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
     with contextlib.ExitStack() as cleanup:
         cgroups = [parent / name for parent in _present_cgroups()]
         for cgroup in cgroups:
-            _remove_abandoned_cgroups(cgroup.parent)
+            for abandoned in _abandoned_in(cgroup.parent):
+                with contextlib.suppress(OSError):  # its system may still be shutting down
+                    _remove_cgroup(abandoned)
             cgroup.mkdir()
             cleanup.callback(_remove_cgroup, cgroup)
         yield cgroups
@@ -159,15 +178,6 @@ def _present_cgroups() -> list[Path]:
     return cgroups
 
 
-def _remove_abandoned_cgroups(parent: Path) -> None:
-    """Those of a run that was killed."""
-    for cgroup in parent.glob(f"{_CGROUP_PREFIX}*"):
-        owner = cgroup.name.removeprefix(_CGROUP_PREFIX).partition("-")[0]
-        if not psutil.pid_exists(int(owner)):
-            with contextlib.suppress(OSError):
-                _remove_cgroup(cgroup)
-
-
 def _remove_cgroup(cgroup: Path) -> None:
     for inner, _, _ in os.walk(cgroup, topdown=False):
         Path(inner).rmdir()
@@ -182,8 +192,7 @@ def why_no_boot() -> str:
     if tuple(map(int, platform.libc_ver()[1].split("."))) > RELEASES_GLIBC:
         return "a llama.cpp that is built here needs a newer C library than Debian 12 has"
     try:
-        with tempfile.TemporaryDirectory(dir=folder()) as name, _own_cgroups() as cgroups:
-            scratch = Path(name)
+        with scratch_folder() as scratch, _own_cgroups() as cgroups:
             (scratch / "layer").mkdir()
             os.mknod(scratch / "null", stat.S_IFCHR, os.makedev(1, 3))  # as debootstrap will
             namespaces = ["unshare", "--fork", "--pid", "--mount-proc", "--net", "--uts", "--ipc"]

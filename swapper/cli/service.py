@@ -74,9 +74,10 @@ class _Manager:
             if self.is_users:
                 raise
             data = sudo.run_as_root("sh", "-ec", '[ ! -e "$0" ] || cat "$0"', self.env_file)
-        if b"\0" in data:
-            raise CommandError(f"{self.env_file} is not plain text. Save it as UTF-8.")
-        return env_file.parse(data.decode(errors="replace"))
+        variables = env_file.parse(data.decode(errors="replace"))
+        if b"\0" in data or "\N{REPLACEMENT CHARACTER}" in "".join(variables.values()):
+            raise CommandError(f"systemd can't read {self.env_file}. Save it as UTF-8.")
+        return variables
 
     def write_unit(self, text: str) -> None:
         with tempfile.NamedTemporaryFile(prefix="swapper-unit-") as file:

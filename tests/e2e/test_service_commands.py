@@ -43,6 +43,9 @@ def test_the_config_is_checked_with_the_variables_that_the_service_will_have(own
     assert (refused.returncode, fix in refused.stderr, owner.unit.exists()) == (1, True, False)
     warned = owner.cli("service", "install", "--user", OWN_KEY="only-in-the-shell")
     assert (warned.returncode, fix in warned.stderr) == (0, True)
+    for encoding in ("utf-16", "latin-1"):
+        owner.put(".config/swapper/swapper.env", "OWN_KEY=clé\n".encode(encoding))
+        assert "Save it as UTF-8" in owner.cli("service", "install", "--user").stderr
     owner.put(".config/swapper/swapper.env", b"OWN_KEY='in-the-file'\n")
     done = owner.cli("service", "install", "--user")
     assert (done.returncode, done.stderr) == (0, "")

@@ -51,8 +51,8 @@ def pytest_collection_modifyitems(items):
 def scratch():
     if reason := debian.why_no_boot():
         pytest.exit(f"This machine can't boot a Debian system, as {reason}.", returncode=1)
-    with tempfile.TemporaryDirectory(prefix="run-", dir=debian.folder()) as folder:
-        yield Path(folder)
+    with debian.scratch_folder() as folder:
+        yield folder
 
 
 def _copy_tree(commit, target):

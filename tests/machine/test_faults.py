@@ -1,4 +1,4 @@
-"""What has gone wrong under a live systemd before. Each of these fails with release 5dd5b13."""
+"""What release 5dd5b13 got wrong under a live systemd, and what must hold after a crash."""
 
 import os
 import re

@@ -145,3 +145,18 @@ def test_the_service_from_its_installation_to_its_removal(system, unit):
     (removing,) = blocks(START, "Removing it")
     terminal.run(*removing)
     assert leftovers(system) == []
+
+
+def test_the_example_unit_serves_from_an_account_with_no_home(system):
+    system.root(
+        f"""useradd --system swapper; chmod 755 {HOME}
+        ln -s {HOME}/.local/pipx/venvs/llm-swapper /opt/swapper
+        ln -s /opt/llama.cpp/llama-server /usr/local/bin
+        install -D -m 644 {CONFIG} /etc/swapper/config.yaml
+        cp {HOME}/swapper/configs/swapper.service /etc/systemd/system
+        systemctl enable --now swapper"""
+    )
+    system.chat("architect", TEXT)
+    system.root("systemctl reload swapper; systemctl restart swapper")
+    assert system.model("architect")["memory_source"] == "measured"
+    assert system.chat("architect", TEXT) == "200 restored"

@@ -6,7 +6,7 @@ import httpx
 
 from tests.simulation.llama import Speeds
 from tests.simulation.machine import FakeMachine
-from tests.simulation.test_long_waits import HOUR, lasting, simulated  # noqa: F401
+from tests.simulation.test_long_waits import HOUR, lasting
 
 PEERS = {"far": {"proxy": "http://127.0.0.1:1"}}
 
@@ -16,7 +16,7 @@ async def models_of_peers(swapper):
     return [row["id"] for row in rows if row["id"] != "a"]
 
 
-def test_it_is_asked_every_two_minutes_and_on_demand_every_five_seconds(simulated, monkeypatch):  # noqa: F811
+def test_it_is_asked_every_two_minutes_and_on_demand_every_five_seconds(simulated, monkeypatch):
     fetches = []
 
     async def send(_machine, request):
@@ -41,7 +41,7 @@ def test_it_is_asked_every_two_minutes_and_on_demand_every_five_seconds(simulate
     simulated(story, Speeds(), peers=PEERS)
 
 
-def test_one_that_hangs_holds_up_only_the_first_two_seconds(simulated, monkeypatch):  # noqa: F811
+def test_one_that_hangs_holds_up_only_the_first_two_seconds(simulated, monkeypatch):
     async def story(swapper, machine):
         with lasting(machine, 1.9, 2.1):
             assert await models_of_peers(swapper) == []

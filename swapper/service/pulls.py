@@ -2,9 +2,11 @@
 
 import importlib
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
+from anyio import from_thread
 from anyio.to_thread import run_sync
 
 from swapper.errors import CommandError, Refusal
@@ -25,6 +27,7 @@ class Pull:
     plan: "Plan"
     done: dict[str, int] = field(default_factory=dict)  # bytes, by file
     is_stopped: bool = False
+    wait: str = ""  # why nothing comes, if the hub has asked for a wait
     error: str = ""
     ended: anyio.Event = field(default_factory=anyio.Event)
     followers: int = 0
@@ -32,6 +35,8 @@ class Pull:
     def note(self, file: "File", done: int) -> None:
         if self.is_stopped:
             raise CommandError("The pull was stopped. What was fetched is kept for the next try.")
+        if done != self.done.get(file.name):
+            self.wait = ""
         self.done[file.name] = done
 
     @property
@@ -48,7 +53,7 @@ class Pull:
             return self.error or self.plan.reason
         if self.is_stopped:
             return "Stopping, as soon as the hub answers."
-        return self.plan.reason
+        return self.wait or self.plan.reason
 
     def describe(self) -> PullStatus:
         return PullStatus(
@@ -96,8 +101,9 @@ class Pulls:
         events.tell(f"Pulling {name}. {pull.plan.reason}".strip())
         try:
             pull.error = "The pull failed. See swapper's log."
-            run = pull.plan.run
-            for note in await run_sync(run, pull.note, mentions.gather, abandon_on_cancel=True):
+            on_wait = partial(from_thread.run_sync, self._note_wait, pull)
+            run = partial(pull.plan.run, pull.note, mentions.gather, on_wait)
+            for note in await run_sync(run, abandon_on_cancel=True):
                 events.tell(note)
             await self._reloader.look_for_models()
             self._check_is_served(name)
@@ -114,6 +120,10 @@ class Pulls:
             self._ended[name] = pull.describe()
             if len(self._ended) > KEPT_OUTCOMES:
                 del self._ended[next(iter(self._ended))]
+
+    def _note_wait(self, pull: Pull, sentence: str) -> None:
+        pull.wait = sentence
+        self._runtime.events.tell(sentence)
 
     def _check_is_served(self, name: str) -> None:
         """Raises CommandError if what was fetched has not become a model."""

@@ -23,6 +23,7 @@ def test_it_shows_a_parked_model_and_a_pause(serve, visit):
     swapper.chat("other")
     page = visit(swapper.url)
     expect(row(page, "big")).to_contain_text('Parked, as "other" needs its place.')
+    expect(page.locator('#timeline [data-key="big"] .band.parked')).to_be_visible()
     check_layout(page, "parked")
     button(page, "Wake big").click()
     swapper.wait_for("big", state="ready")
@@ -178,13 +179,16 @@ def test_metrics_dashboard_and_cli_agree_with_the_replies(serve, visit):
 
 def test_it_shows_each_gpu_and_both_tiers_of_snapshots(serve, visit, gpus):
     models = {"big": fake("--vram 6000,2000"), "small": fake("--vram 0,3000"), "chat": llama()}
+    models["huge"] = fake("--vram 9000 --parks vllm --remains 400", park="vllm")
     swapper = serve(models, budget="auto", env=gpus(12288, 8192), snapshots={"memory": "64MiB"})
     for name in models:
         swapper.chat(name)
         swapper.http.post(f"/api/models/unload/{name}").raise_for_status()
-    swapper.chat("big")
-    swapper.chat("small")
+    for name in ("huge", "big", "small"):
+        swapper.chat(name)
     page = visit(swapper.url)
+    first = page.locator('#memory [data-key="cuda0"]')
+    expect(first.locator("li")).to_have_text(["big 5.9 GiB", "huge 400 MiB (parked)"])
     second = page.locator('#memory [data-key="cuda1"]')
     expect(second.locator("li")).to_have_text(["big 2000 MiB", "small 2.9 GiB"])
     big, small = (part.bounding_box()["width"] for part in second.locator(".meter span").all())

@@ -80,6 +80,8 @@ def test_the_wrong_thing_is_never_hit(serve, visit, phone, subtests, tmp_path):
 
     with subtests.test("a long list stays where it was scrolled"):
         phone.evaluate("window.elapsed = 60000")
+        page.set_viewport_size({"width": 1280, "height": 1400})  # with the timeline in view
+        page.evaluate("models.scrollTo(0, 1000)")
         button(page, "Load m20").hover()
         place = button(page, "Load m20").bounding_box()
         button(phone, "Load m15").tap()
@@ -183,6 +185,11 @@ def test_each_conversation_is_listed_once_and_as_it_was_last_used(serve, visit, 
         found = swapper.http.get("/api/sessions").json()["sessions"]
         return [(s["id"], s["model"], s["tokens"], s["last_used"]) for s in found]
 
+    def preload_twin(preload):
+        models = swapper.config["models"] | {"twin": llama(preload=preload)}
+        swapper.write_config(swapper.config | {"models": models})
+        swapper.http.post("/api/reload").raise_for_status()
+
     with subtests.test("two chats that open alike"):
         swapper.chat("a", f"{opening} One")
         swapper.chat("a", f"{opening} Two")
@@ -206,9 +213,11 @@ def test_each_conversation_is_listed_once_and_as_it_was_last_used(serve, visit, 
 
     with subtests.test("a twin that loads with the last conversation, or goes on with one"):
         before = listed()
-        swapper.http.post("/api/models/load/twin").raise_for_status()
-        swapper.wait_for("twin", state="ready")
-        assert listed() == before
+        preload_twin(True)
+        wait_until(lambda: any(slot["session"] for slot in swapper.model("twin")["slots"]))
+        after = listed()
+        preload_twin(False)
+        assert after == before
         chat += [assistant(swapper.chat("a", chat).text), user("And then?")]
         swapper.chat("twin", chat)
         expect(rows.first).to_contain_text("twin")
@@ -248,12 +257,12 @@ def test_it_is_never_stale_while_it_says_live(serve, visit, newcomer, subtests, 
         swapper.write_config(swapper.config | changes)
         swapper.http.post("/api/reload").raise_for_status()
 
-    with subtests.test("a pull in a terminal"):
-        assert newcomer.cli("pull", "acme/tiny-GGUF").returncode == 0
-        expect(row(page, "acme/tiny-GGUF:Q8_0")).to_be_visible()
     with subtests.test("a reload"):
         reload(models=models | {"a": llama("tiny-b")})
         expect(page.locator("#sessions")).to_contain_text("unusable")
+    with subtests.test("a pull in a terminal"):
+        assert newcomer.cli("pull", "acme/tiny-GGUF").returncode == 0
+        expect(row(page, "acme/tiny-GGUF:Q8_0")).to_be_visible()
     with subtests.test("a new role"):
         reload(apiKeys=[boss, {"key": "anns-key", "name": "ann", "role": "user"}])
         finished(page, 1)
@@ -303,8 +312,8 @@ def test_a_long_history_is_drawn_whole_and_over_a_slow_line(serve, visit, subtes
         line = {"offline": False, "latency": 0, "uploadThroughput": -1}
         session = page.context.new_cdp_session(page)
         session.send("Network.enable")
-        # With a quarter of 1,000 requests, this is as 1.5 Mbit/s.
-        session.send("Network.emulateNetworkConditions", line | {"downloadThroughput": 46_000})
+        # For these 250 requests, it is slower than 1.5 Mbit/s for 1,000.
+        session.send("Network.emulateNetworkConditions", line | {"downloadThroughput": 30_000})
         page.reload()
         finished(page, 100)
 

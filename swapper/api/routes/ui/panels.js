@@ -53,7 +53,7 @@ export function memory({ memory, models }) {
       h("div.head", {}, h("span.name", {}, device === "host" ? "RAM (host)" : `GPU (${device})`), h("span.quiet", {}, figures)),
       h("div.meter", { role: "img", "aria-label": figures }, held.map(({ tone, bytes }) =>
         h(`span.${tone}`, { style: { width: `${(bytes / Math.max(budget, used)) * 100}%` } }))),
-      h("ul.legend", {}, held.map(({ model, tone, bytes }) => h("li", {}, h(`i.${tone}`), `${model.id} ${size(bytes)}`))));
+      h("ul.legend", {}, held.map(({ model, tone, bytes }) => h("li", {}, h(`i.${tone}`), `${model.id} ${size(bytes)}${model.state === "parked" ? " (parked)" : ""}`))));
   });
 }
 

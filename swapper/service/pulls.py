@@ -101,7 +101,7 @@ class Pulls:
         events.tell(f"Pulling {name}. {pull.plan.reason}".strip())
         try:
             pull.error = "The pull failed. See swapper's log."
-            on_wait = partial(from_thread.run_sync, self._note_wait, pull)
+            on_wait = partial(self._note_wait, pull)
             run = partial(pull.plan.run, pull.note, mentions.gather, on_wait)
             for note in await run_sync(run, abandon_on_cancel=True):
                 events.tell(note)
@@ -122,8 +122,9 @@ class Pulls:
                 del self._ended[next(iter(self._ended))]
 
     def _note_wait(self, pull: Pull, sentence: str) -> None:
+        """It is called in the download's thread."""
         pull.wait = sentence
-        self._runtime.events.tell(sentence)
+        from_thread.run_sync(self._runtime.events.tell, sentence)
 
     def _check_is_served(self, name: str) -> None:
         """Raises CommandError if what was fetched has not become a model."""

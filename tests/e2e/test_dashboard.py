@@ -179,22 +179,24 @@ def test_metrics_dashboard_and_cli_agree_with_the_replies(serve, visit):
 
 def test_it_shows_each_gpu_and_both_tiers_of_snapshots(serve, visit, gpus):
     models = {"big": fake("--vram 6000,2000"), "small": fake("--vram 0,3000"), "chat": llama()}
-    models["huge"] = fake("--vram 9000 --parks vllm --remains 400", park="vllm")
+    models["huge"] = fake("--vram 9000 --parks vllm --enable-sleep-mode --remains 400", park="vllm")
     swapper = serve(models, budget="auto", env=gpus(12288, 8192), snapshots={"memory": "64MiB"})
     for name in models:
         swapper.chat(name)
         swapper.http.post(f"/api/models/unload/{name}").raise_for_status()
-    for name in ("huge", "big", "small"):
-        swapper.chat(name)
+    swapper.chat("big")
+    swapper.chat("small")
     page = visit(swapper.url)
-    first = page.locator('#memory [data-key="cuda0"]')
-    expect(first.locator("li")).to_have_text(["big 5.9 GiB", "huge 400 MiB (parked)"])
     second = page.locator('#memory [data-key="cuda1"]')
     expect(second.locator("li")).to_have_text(["big 2000 MiB", "small 2.9 GiB"])
     big, small = (part.bounding_box()["width"] for part in second.locator(".meter span").all())
     assert small / big == pytest.approx(1.5, rel=0.02)
     expect(page.locator('[data-key="Snapshots in RAM"]')).to_contain_text("KiB of 64 MiB")
     expect(page.locator('[data-key="Snapshots on disk"]')).to_contain_text("0 MiB of 20.0 GiB")
+    swapper.chat("huge")
+    swapper.chat("big")
+    first = page.locator('#memory [data-key="cuda0"]')
+    expect(first.locator("li")).to_have_text(["big 5.9 GiB", "huge 400 MiB (parked)"])
     check_layout(page, "gpus")
 
 

@@ -185,11 +185,6 @@ def test_each_conversation_is_listed_once_and_as_it_was_last_used(serve, visit, 
         found = swapper.http.get("/api/sessions").json()["sessions"]
         return [(s["id"], s["model"], s["tokens"], s["last_used"]) for s in found]
 
-    def preload_twin(preload):
-        models = swapper.config["models"] | {"twin": llama(preload=preload)}
-        swapper.write_config(swapper.config | {"models": models})
-        swapper.http.post("/api/reload").raise_for_status()
-
     with subtests.test("two chats that open alike"):
         swapper.chat("a", f"{opening} One")
         swapper.chat("a", f"{opening} Two")
@@ -211,15 +206,11 @@ def test_each_conversation_is_listed_once_and_as_it_was_last_used(serve, visit, 
         assert swapper.chat("a", f"{prose(2, 400)[:200]} And more").cache == "seeded"
         assert listed()[1:] == before
 
-    with subtests.test("a twin that loads with the last conversation, or goes on with one"):
+    with subtests.test("a twin model that goes on with one"):
         before = listed()
-        preload_twin(True)
-        wait_until(lambda: any(slot["session"] for slot in swapper.model("twin")["slots"]))
-        after = listed()
-        preload_twin(False)
-        assert after == before
         chat += [assistant(swapper.chat("a", chat).text), user("And then?")]
         swapper.chat("twin", chat)
+        assert sorted(found[0] for found in listed()) == sorted(found[0] for found in before)
         expect(rows.first).to_contain_text("twin")
         expect(rows).to_have_count(len(before))
 

@@ -6,9 +6,9 @@ import sqlite3
 import time
 
 from playwright.sync_api import expect
+
 from swapper.service.usage import tables
 from swapper.service.usage.figures import Figures
-
 from tests.support.pages import button, check_layout, sign_in
 from tests.support.prefixing import prefixing_proxy
 from tests.support.servers import fake, llama, system, user, wait_until
@@ -85,8 +85,8 @@ def test_it_tells_who_used_most_why_a_turn_was_slow_and_what_broke_a_cache(
             page.get_by_label("Which requests").select_option("changed")
             request = page.locator("#requests tbody tr")
             expect(request).to_contain_text('s waiting for "slow" to finish 1 reply')
-            expect(request.locator("del")).to_have_text("Mon")
-            expect(request.locator("ins")).to_have_text("Fri")
+            expect(request.locator("del")).to_have_text("Monday")
+            expect(request.locator("ins")).to_have_text("Friday")
 
         with subtests.test("a user sees only its own"):
             button(page, "Sign out").click()

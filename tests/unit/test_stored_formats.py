@@ -70,6 +70,14 @@ def test_snapshot_version_1_with_an_origin(tmp_path):
     assert files.scan(tmp_path)[0].origin == Origin("a", {"`--model`": "1"}, {"llama.cpp": "2"})
 
 
+def test_snapshot_version_1_with_its_last_turn(tmp_path):
+    last_turn = '"last_turn":{"model":"a","at":1.5,"tokens":4}}}'
+    (tmp_path / f"{NAME}.kv").write_bytes(b"hello")
+    (tmp_path / f"{NAME}.json").write_text(f"{SNAPSHOT_V1[:-2]},{last_turn}")
+    turn = files.scan(tmp_path)[0].record.last_turn
+    assert (turn.model, turn.at, turn.tokens) == ("a", 1.5, 4)
+
+
 def test_wrapped_server_version_1(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     model = Model(cmd=("./start",))

@@ -14,7 +14,7 @@ export function totals({ totals, models, snapshots, key }) {
     tile("Waiting", count(sum("queued")), `${count(sum("in_flight"))} running`),
     tile("Time saved by cache", totals.seconds_saved ? duration(totals.seconds_saved) : "–", joined(`${size(snapshots.bytes + snapshots.memory.bytes)} of snapshots`, snapshots.problem)),
     tile("Prompt tokens reused", prompt ? `${Math.round((totals.tokens_reused / prompt) * 100)}%` : "–", `${count(totals.tokens_reused)} of ${count(prompt)}`),
-    tile("Requests", count(totals.requests), joined(key.role === "admin" && plural(totals.loads, "load"), plural(totals.errors, "error"), totals.cancelled && `${count(totals.cancelled)} cancelled`)),
+    tile("Requests since start", count(totals.requests), joined(key.role === "admin" && plural(totals.loads, "load"), plural(totals.errors, "error"), totals.cancelled && `${count(totals.cancelled)} cancelled`)),
   ];
 }
 

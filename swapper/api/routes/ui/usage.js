@@ -120,7 +120,7 @@ function bars(rows, nameOf, measure) {
   const most = inOrder.length && amountOf(inOrder[0], measure);
   return inOrder.map((row) => h("li", {},
     h("div.head", {}, h("span.name", {}, nameOf(row)), h("span", {}, measure.format(amountOf(row, measure)))),
-    h("div", { style: { width: share(amountOf(row, measure), most) } }, stackOf(row, measure)),
+    h("div.rail", {}, h("div", { style: { width: share(amountOf(row, measure), most) } }, stackOf(row, measure))),
     h("p.quiet", {}, details(row, measure))));
 }
 

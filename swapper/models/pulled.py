@@ -6,7 +6,7 @@ Each model has a file in the state folder. Everything here blocks.
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 import msgspec
 
@@ -16,8 +16,9 @@ from swapper.system.hashing import digest
 from swapper.system.storage import hub_cache, state_home, write_atomically
 
 VERSION = 1
-_HUB_PREFIX = re.compile(r"^(https?://)?(hf\.co|huggingface\.co)/", re.IGNORECASE)
+_HUB_PREFIX = re.compile(r"^(hf://|(https?://)?(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)
 _PAGE = re.compile(r"([^/]+/[^/]+)/(?:(?:blob|resolve)/main/(.+\.gguf)|tree/main/?(.*))")
+_FILE = re.compile(r"([^/]+/[^/:]+)/(?!blob/|resolve/)(.+\.gguf)")  # as hf:// names one
 
 
 class Pulled(msgspec.Struct, omit_defaults=True):
@@ -78,9 +79,14 @@ def split_name(name: str) -> tuple[str, str]:
     """The repository and the quantisation, also from a link or from Ollama's hf.co/ form."""
     rest, is_link = _HUB_PREFIX.subn("", name.strip())
     if is_link:
-        rest = unquote(rest.partition("?")[0])
+        path, _, query = rest.partition("#")[0].partition("?")
+        rest = unquote(path)
+        if shown := parse_qs(query).get("show_file_info"):  # a click on a quantisation leads there
+            return "/".join(rest.split("/")[:2]), shown[0]
         if page := _PAGE.fullmatch(rest):  # of a file, or of a quantisation's folder
             return page[1], page[2] or page[3].rstrip("/")
+        if file := _FILE.fullmatch(rest):
+            return file[1], file[2]
     repository, _, quant = rest.partition(":")
     return repository.rstrip("/"), "" if quant.lower() == "latest" else quant
 

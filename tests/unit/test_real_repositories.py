@@ -109,6 +109,19 @@ def test_a_link_to_a_page_names_its_model(link, quant):
 
 
 @pytest.mark.parametrize(
+    "link",
+    [
+        "https://huggingface.co/acme/X?show_file_info=Q8_0%2Fa.gguf",
+        "https://huggingface.co/acme/X/tree/main?show_file_info=Q8_0/a.gguf&local-app=llama.cpp",
+        "https://www.huggingface.co/acme/X/blob/main/Q8_0/a.gguf#top",
+        "hf://acme/X/Q8_0/a.gguf",
+    ],
+)
+def test_other_links_to_a_file_name_it_too(link):
+    assert pulled.split_name(link) == ("acme/X", "Q8_0/a.gguf")
+
+
+@pytest.mark.parametrize(
     ("make", "kind"),
     [
         (ggufs.model, Kind.MODEL),

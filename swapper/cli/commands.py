@@ -91,7 +91,8 @@ def _add_run_and_pull(commands: Any) -> None:
     summary = "chat with a model; it is pulled, and a server is started, if need be"
     chat = _command(commands, "run", summary, "chat:run", "url config budget")
     _add_model(chat, "name", help="a model, or REPO[:QUANT] on Hugging Face")
-    chat.add_argument("prompt", nargs="*", metavar="PROMPT", help="it follows any standard input")
+    summary = "it follows any standard input"
+    chat.add_argument("prompt", nargs="*", default=[], metavar="PROMPT", help=summary)
     chat.add_argument("--system", metavar="TEXT", help="the system prompt")
     chat.add_argument("--yes", "-y", action="store_true", help="install a missing engine unasked")
     summary = "fetch a model from Hugging Face"
@@ -153,8 +154,8 @@ def _add_logs_and_requests(commands: Any) -> None:
 def _add_usage(commands: Any) -> None:
     summary = "show the requests, tokens, waits and saved time of the past days"
     usage = _command(commands, "usage", summary, "usage:run", "url config json")
-    summary = "such as 24h, 30d or all; default: 7d"
-    usage.add_argument("--since", metavar="DURATION", help=summary)
+    summary = "such as 24h, 30d, 2026-03-31 or all; default: 7d"
+    usage.add_argument("--since", type=flag_values.period, metavar="WHEN", help=summary)
     flag_values.add_choice(usage, "--by", ("model", "key", "day"), "default: model")
     erasing = usage.add_mutually_exclusive_group()
     summary = "erase all figures of the key with this name or id; for admins"
@@ -176,7 +177,9 @@ def _add_doctor_and_engine(commands: Any) -> None:
     engine = _group(commands, "engine", "install llama.cpp")
     summary = "fetch llama.cpp's own build for this machine, or bring it up to date"
     fetch = _command(engine, "install", summary, "engine:install")
-    fetch.add_argument("--backend", type=str.lower, help="cuda, vulkan, rocm, metal or cpu")
+    summary = f"such as {', '.join(completion.BACKENDS)}"
+    backend: Any = fetch.add_argument("--backend", type=str.lower, help=summary)
+    backend.completer = completion.backends
 
 
 def _add_models(commands: Any) -> None:

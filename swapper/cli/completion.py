@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from swapper.errors import CommandError
 
 SHELLS = ("bash", "zsh", "fish")
+BACKENDS = ("cuda", "vulkan", "rocm", "sycl", "metal", "cpu")
 SERVER_TIMEOUT = 1.0
 
 
@@ -48,6 +49,10 @@ def pulled_names(**_: object) -> dict[str, str]:
     from swapper.models import pulled
 
     return _undescribed(record.name for record in pulled.read_all())
+
+
+def backends(**_: object) -> dict[str, str]:
+    return _undescribed(BACKENDS)
 
 
 def help_topics(parsed_args: Namespace, **_: object) -> dict[str, str]:

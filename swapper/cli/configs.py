@@ -1,6 +1,7 @@
 """Finding and reading the config for a command."""
 
 import os
+import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -96,12 +97,21 @@ def source_of(args: Namespace) -> "GuardedSource":
     places = places_of(args)
     config_dir = getattr(args, "config_dir", None)
     file = _config_of(args) if places or config_dir else find_config(_config_of(args))
+    if places and not (file or config_dir):
+        _tell_of_unread_config()
     if getattr(args, "as_llama_swap", False) and not (file or places or config_dir):
         raise CommandError("There is no config.yaml here. Name one with -config FILE.")
     given = {"budget": budget_of(args), "log_format": getattr(args, "log_format", None)}
     overrides = {name: value for name, value in given.items() if value is not None}
     port = listen_address(address_of(args))[1] if hasattr(args, "listen") else 0
     return GuardedSource(file, places, config_dir, overrides, port=port)
+
+
+def _tell_of_unread_config() -> None:
+    """Whoever has written one expects its keys and settings to hold."""
+    if unread := find_config(None):
+        fix = f"To use its keys and settings, add --config {shlex.quote(str(unread))}"
+        print(printable(f"{unread} is not read, as you have named models. {fix}."), file=sys.stderr)
 
 
 def address_of(args: Namespace) -> str:

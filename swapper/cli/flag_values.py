@@ -1,7 +1,11 @@
 """The values of flags. Where the config has the same setting, a flag takes what that takes."""
 
+import math
+import re
+import time
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Collection
+from datetime import datetime
 from typing import TypeVar
 
 from swapper.cli import suggestions
@@ -21,9 +25,28 @@ def _parsed(parse: Callable[[str], Value], text: str) -> Value:
 
 
 def context(text: str) -> int:
+    """It also takes a number that is too small for the config, as scripts may give one."""
     from swapper.config.values import parse_context
 
+    if re.fullmatch(r"[1-9][0-9]{0,2}", text):
+        return int(text)
     return _parsed(parse_context, text)
+
+
+def period(text: str) -> str:
+    """A duration for the server, also from the date or time at which the period begins."""
+    if re.fullmatch(r"[0-9.]+", text):
+        raise ArgumentTypeError(f'"{text}" has no unit. Write it like 24h or 7d.')
+    if not re.match(r"[0-9]{4}-", text):
+        return text
+    try:
+        seconds = time.time() - datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        problem = f'"{text}" is not a date. Write it like 2026-03-31.'
+        raise ArgumentTypeError(printable(problem)) from None
+    if seconds < 0:
+        raise ArgumentTypeError(printable(f'"{text}" is in the future.'))
+    return f"{math.ceil(seconds)}s"
 
 
 def address(text: str) -> str:

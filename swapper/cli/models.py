@@ -54,6 +54,11 @@ def list_models(args: Namespace) -> None:
 
 
 def load_model(args: Namespace) -> None:
+    from swapper.config.values import SHORTEST_CONTEXT
+
+    if args.context and args.context < SHORTEST_CONTEXT:
+        rounded = f"llama.cpp rounds a context of {args.context} tokens up to {SHORTEST_CONTEXT}"
+        print(f"{rounded}. For {args.context * 1024:,}, write {args.context}k.", file=sys.stderr)
     options = {name: getattr(args, name) for name in ("slots", "context", "gpu_layers")}
     options = {name: value for name, value in options.items() if value is not None}
     body = options | {"reset": args.reset} if options or args.reset else None

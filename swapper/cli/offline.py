@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from swapper.cli.configs import read_source, source_of
+from swapper.cli.configs import find_config, read_source, source_of
 from swapper.cli.recipes import Served
 from swapper.config.checks import unknown_model
 from swapper.config.types import Config, Model
@@ -17,7 +17,7 @@ from swapper.memory.plan import describe_plan
 from swapper.models import stores
 from swapper.runtime import describe_stopped
 from swapper.service import details
-from swapper.service.usage import stored
+from swapper.service.usage import places, stored
 from swapper.service.usage.figures import UsageReport
 from swapper.service.usage.reports import parse_period
 from swapper.system.clock import Clock
@@ -68,13 +68,27 @@ def _status_of(
 
 
 def usage(args: Namespace) -> UsageReport:
-    try:
-        seconds = parse_period(args.since)
-    except Refusal as refusal:
-        raise CommandError(refusal.message) from None
+    seconds = _period_of(args)
     source = source_of(args)
     config, _ = read_source(source)
     return stored.report(config, source.name, args.by, seconds)
+
+
+def usage_of_last_server(args: Namespace, port: int) -> UsageReport | None:
+    """It may have served a folder or a config elsewhere. None if the config here has a history."""
+    if find_config(None) and places.path_for(source_of(args).name).exists():
+        return None
+    keeper = places.last_served_on(port)
+    if keeper is None:
+        return None
+    return stored.sums(keeper.config, args.by, _period_of(args), keeper.keep, {})
+
+
+def _period_of(args: Namespace) -> float:
+    try:
+        return parse_period(args.since)
+    except Refusal as refusal:
+        raise CommandError(refusal.message) from None
 
 
 def _model_named(name: str, config: Config) -> Model:

@@ -8,6 +8,7 @@ _SYNONYMS = {
     "serve": ("start", "server"),
     "run": ("chat",),
     "pull": ("download", "fetch", "get", "models download", "models add"),
+    "usage": ("history", "stats"),
     "resume": ("unpause",),
     "models list": ("ls", "models ls"),
     "models show": ("show", "info", "inspect", "models info", "models inspect"),

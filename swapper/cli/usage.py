@@ -2,10 +2,11 @@
 
 import sys
 from argparse import Namespace
+from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
-from swapper.cli.client import Client
+from swapper.cli.client import Client, NotRunning
 from swapper.cli.models import ask_or_work_out
 from swapper.cli.output import print_json, table
 from swapper.config.units import format_duration
@@ -23,12 +24,7 @@ def run(args: Namespace) -> None:
         return
     args.since = args.since or "7d"
     args.by = args.by or "model"
-
-    def ask(client: Client) -> Any:
-        query = urlencode({"since": args.since, "by": args.by}, errors="replace")
-        return client.ask("GET", f"/api/usage?{query}", timeout=None)
-
-    report: UsageReport = ask_or_work_out(args, ask, "usage")
+    report: UsageReport = ask_or_work_out(args, partial(_ask, args), "usage")
     if args.json:
         print_json(report)
     elif report.rows:
@@ -41,6 +37,25 @@ def run(args: Namespace) -> None:
     if report.problem:
         print(printable(report.problem), file=sys.stderr)
         sys.exit(0 if report.rows else 1)
+
+
+def _ask(args: Namespace, client: Client) -> Any:
+    """The report of the swapper at this address, or of the last one that was there."""
+    query = urlencode({"since": args.since, "by": args.by}, errors="replace")
+    try:
+        return client.ask("GET", f"/api/usage?{query}", timeout=None)
+    except NotRunning:
+        from swapper.cli import offline
+
+        port = urlsplit(client.url).port
+        if args.config or not (client.is_local and port):
+            raise
+        report = offline.usage_of_last_server(args, port)
+        if report is None:
+            raise
+    source = "the last one that did"
+    print(f"No swapper answers at {client.url}, so this is from {source}.", file=sys.stderr)
+    return report
 
 
 def _label(row: "UsageRow", by: str) -> object:

@@ -37,6 +37,16 @@ def look_after_others(own: Keeper, now: float) -> None:
                 other.unlink()
 
 
+def last_served_on(port: int) -> Keeper | None:
+    """The swapper on this port whose history is the newest."""
+    for path in _newest_first(state_home() / "usage"):
+        with contextlib.suppress(HistoryError):
+            keeper = Database(path).keeper()
+            if keeper and keeper.port == port:
+                return keeper
+    return None
+
+
 def _is_succeeded_by(earlier: Keeper, later: Keeper) -> bool:
     """Whether it had the same port, and its config is gone or was only a folder of models."""
     has_same_port = bool(later.port) and earlier.port == later.port

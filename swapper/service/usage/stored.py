@@ -1,6 +1,7 @@
 """What a history says while no swapper is running. It blocks, and changes nothing."""
 
 import contextlib
+from collections.abc import Mapping
 
 from swapper.config.types import Config
 from swapper.service.usage import places
@@ -15,10 +16,17 @@ def report(config: Config, config_name: str, by: Grouping, seconds: float) -> Us
     settings = config.history_settings
     if settings is None:
         return UsageReport(rows=[], problem=IS_OFF)
+    return sums(config_name, by, seconds, settings.keep, key_names(config))
+
+
+def sums(
+    config_name: str, by: Grouping, seconds: float, keep: float, names: Mapping[str, str]
+) -> UsageReport:
+    """A key that is not in `names` has the name that it had at its last request."""
     database = Database(places.path_for(config_name))
-    since = start_of(seconds, settings.keep, Clock().wall())
+    since = start_of(seconds, keep, Clock().wall())
     try:
-        return UsageReport(rows=database.sums(by, since, None, key_names(config)))
+        return UsageReport(rows=database.sums(by, since, None, names))
     except HistoryError as error:
         return UsageReport(rows=[], problem=f"{database.path} {error}.")
 

@@ -40,8 +40,8 @@ FOR_NODES |= {("POST", "/v1/audio/voices")}
 FOR_A_MODEL |= {("GET", "/props"), ("POST", "/models/load"), ("POST", "/ollama/api/show")}
 FOR_A_MODEL |= {("SOCKET", "/v1/realtime"), ("GET", "/api/models/show/{name}")}
 READS = """/ /ui /ui/{name} /favicon.ico /upstream /health /v1/health /wol-health /llama
-/llama/{file} /api/status /api/live /api/updates
-/api/updates/models /api/requests /api/usage /api/sessions /api/sessions/{name} /api/version /v1/models /v1/models/
+/llama/{file} /api/status /api/live /api/updates /api/updates/models
+/api/requests /api/usage /api/sessions /api/sessions/{name} /api/version /v1/models /v1/models/
 /v1/models/{name} /models /models/sse /v1/stream /ollama /ollama/ /ollama/api/version
 /ollama/api/status /ollama/api/tags /ollama/api/ps"""
 FOR_USERS = FOR_A_MODEL | {("GET", path) for path in READS.split()}

@@ -179,7 +179,8 @@ def test_metrics_dashboard_and_cli_agree_with_the_replies(serve, visit):
 
 def test_it_shows_each_gpu_and_both_tiers_of_snapshots(serve, visit, gpus):
     models = {"big": fake("--vram 6000,2000"), "small": fake("--vram 0,3000"), "chat": llama()}
-    models["huge"] = fake("--vram 9000 --parks vllm --enable-sleep-mode --remains 400", park="vllm")
+    huge = fake("--vram 9000 --parks vllm --enable-sleep-mode --remains 400", park="vllm")
+    models = {"huge": huge} | models
     swapper = serve(models, budget="auto", env=gpus(12288, 8192), snapshots={"memory": "64MiB"})
     for name in models:
         swapper.chat(name)
@@ -196,7 +197,7 @@ def test_it_shows_each_gpu_and_both_tiers_of_snapshots(serve, visit, gpus):
     swapper.chat("huge")
     swapper.chat("big")
     first = page.locator('#memory [data-key="cuda0"]')
-    expect(first.locator("li")).to_have_text(["big 5.9 GiB", "huge 400 MiB (parked)"])
+    expect(first.locator("li")).to_have_text(["huge 400 MiB (parked)", "big 5.9 GiB"])
     check_layout(page, "gpus")
 
 

@@ -1,5 +1,7 @@
 """A JSON request body, of which only the fields that swapper looks at are ever decoded."""
 
+import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,21 @@ class _Role(msgspec.Struct):
 
 _roles = msgspec.json.Decoder(list[_Role])
 _top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_FIRST_HALF = rb"\\ud[89ab][0-9a-f]{2}"  # of a surrogate pair
+_SECOND_HALF = rb"\\ud[c-f][0-9a-f]{2}"
+_LONE_HALF = re.compile(
+    rb"(?i)%b(?!%b)|(?<!%b)%b" % (_FIRST_HALF, _SECOND_HALF, _FIRST_HALF, _SECOND_HALF)
+)
+
+
+def _without_half_characters(data: bytes) -> bytes:
+    """A client in JavaScript sends half an emoji wherever it has cut a text within one.
+
+    As in Ollama, that becomes the replacement character.
+    """
+    plain = data.replace(rb"\\", rb"\u005c")  # so that every backslash begins an escape
+    mended, halves = _LONE_HALF.subn(rb"\\ufffd", plain)
+    return mended if halves else data
 
 
 def unreadable(error: Exception) -> Refusal:
@@ -27,6 +44,9 @@ class Body:
 
     @classmethod
     def parse(cls, data: bytes) -> "Body":
+        with contextlib.suppress(ValueError):
+            return cls(_top_level.decode(data), data)
+        data = _without_half_characters(data)
         try:
             return cls(_top_level.decode(data), data)
         except ValueError as error:

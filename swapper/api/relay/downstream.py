@@ -49,7 +49,7 @@ class Downstream:
     async def comment(self, data: bytes, status: int, headers: RawHeaders) -> None:
         """Pass on the server's own keep-alive, which neither begins the reply nor is progress."""
         if not self.started:
-            await self._start(status, [*headers, *self._report()], is_stream=True)
+            await self._start(status, self._with_report(headers), is_stream=True)
         await self._body(data if self._is_sse else b"")
 
     async def begin(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
@@ -57,7 +57,7 @@ class Downstream:
         self.relaying = True
         self._result.first_byte_at = self.call.clock.now()
         if not self.started:
-            await self._start(status, [*headers, *self._report()], is_stream=is_stream)
+            await self._start(status, self._with_report(headers), is_stream=is_stream)
         elif not is_stream:
             raise Refusal("model_failed", f"The model answered {status}, and not with a stream.")
         elif self._is_sse:
@@ -106,6 +106,12 @@ class Downstream:
         elif self.is_stream and not self.ended:
             told = refusal.as_told(to_admin=self.call.is_admins)
             await self.end(self._dialect.error_event(told.status, told.code, told.message))
+
+    def _with_report(self, headers: RawHeaders) -> RawHeaders:
+        """A peer that is a swapper too has named its own model and node, which give way."""
+        report = self._report()
+        own = {name for name, _ in report if name.startswith(b"x-swapper-")}
+        return [pair for pair in headers if pair[0] not in own] + report
 
     async def _start(self, status: int, headers: RawHeaders, *, is_stream: bool) -> None:
         self.started = True

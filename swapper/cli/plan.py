@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     if plan["all_fit_together"] and not args.name:
         print("\nAll of them fit together.")
     if not plan["budget_is_set"]:
-        print("\nThis goes by memory alone. Without `budget`, groups or a matrix decide.")
+        print("\nThis goes by memory alone. Without `budget`, groups, a matrix or pools decide.")
 
 
 def _describe(model: dict[str, Any]) -> list[str]:

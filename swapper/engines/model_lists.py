@@ -1,7 +1,7 @@
 """Reading a list of models in OpenAI's shape, with what vLLM, llama-swap and others add to it."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 import anyio
@@ -21,7 +21,7 @@ _SET_BY_ITS_LISTER = ("type", "peerID", "modelID", "aliases")  # in `meta.llamas
 
 
 class _List(msgspec.Struct):
-    data: list[Any]
+    data: list[msgspec.Raw] | None  # Ollama sends null while it has no model
 
 
 async def fetch(
@@ -53,11 +53,19 @@ async def fetch(
 def read(body: bytes) -> list[Listed]:
     """The first row of each id. What has an unexpected type is left out. Raises ValueError."""
     found: dict[str, Listed] = {}
-    for row in msgspec.json.decode(body, type=_List).data:
+    for row in _rows(body):
         id = _at(row, "id", str)
         if 0 < len(id) <= LONGEST_ID and id.isprintable() and id not in found:
             found[id] = _listed(id, row)
     return list(found.values())
+
+
+def _rows(body: bytes) -> Iterator[Any]:
+    """Those that can be read. Some servers, such as Together's, send the bare list."""
+    whole = msgspec.json.decode(body, type=_List | list[msgspec.Raw])
+    for raw in whole if isinstance(whole, list) else whole.data or ():
+        with contextlib.suppress(ValueError):
+            yield msgspec.json.decode(raw)
 
 
 def _at(holder: Any, path: str, kind: type) -> Any:

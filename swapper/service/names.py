@@ -52,6 +52,10 @@ class Names:
             what = f"{quote(name)} can't be served"
             for_users = f"{what}. An admin can see why in the status."
             return Refusal("model_not_found", f"{what}: {reason}.", for_users=for_users)
+        peer, _, model = name.partition("/")
+        if model and self._runtime.config.peer_lists.get(peer) == ():
+            message = f"{quote(name)} is not known, as no model has been found on its peer."
+            return Refusal("model_not_found", f"{message} /api/peers tells why.", for_users=message)
         return unknown(
             "model", name, sorted({*self.listed(), *elsewhere}) if elsewhere else self.listed()
         )

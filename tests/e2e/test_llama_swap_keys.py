@@ -273,4 +273,11 @@ def test_a_peers_last_list_outlasts_failures_reloads_and_restarts(serve, lister)
     reload(swapper, peers=paths)
     swapper.wait_for_log('"huge" did not list its models: its answer is over 4 MB')
     swapper.wait_for_log('"moved" did not list its models: it answered with 307')
+    assert "no model has been found on its peer" in swapper.post("moved/fox").text
     assert listed(swapper) == {}
+
+
+def test_a_peer_that_is_a_swapper_leaves_the_models_name_alone(serve):
+    near = serve({"fox": fake()})
+    reload(near, peers={"far": {"proxy": near.url, "models": ["fox"]}})
+    assert served_by(near, "far/fox") == "far/fox"

@@ -123,6 +123,18 @@ def test_odd_rows_cost_only_themselves():
     ]
 
 
+LISTS = {
+    '{"object": "list", "data": null}': [],
+    '[{"id": "a"}]': ["a"],
+    '{"data": [{"id": "a", "context_length": 1e400}, {"id": "b"}]}': ["b"],
+}
+
+
+@pytest.mark.parametrize(("body", "ids"), LISTS.items())
+def test_other_shapes_of_lists(body, ids):
+    assert [row.id for row in model_lists.read(body.encode())] == ids
+
+
 def test_stored_lists_version_1(tmp_path, monkeypatch):
     """This sample is never edited."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))

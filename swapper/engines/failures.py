@@ -49,7 +49,12 @@ class MountRefused:
     """A container engine has refused the RAM tier's folder, as Docker Desktop does."""
 
 
-Cause = OutOfMemory | Killed | MountRefused | PortTaken
+@dataclass(frozen=True)
+class TranslationRefused:
+    """The server can't use the chat template that swapper has made of Ollama's TEMPLATE."""
+
+
+Cause = OutOfMemory | Killed | MountRefused | PortTaken | TranslationRefused
 
 
 def shortage_in(output: str, exit_code: int | None) -> OutOfMemory | Killed | None:

@@ -30,6 +30,7 @@ class Setup:
     is_shared: bool = False  # by several API keys
     spare_ram: int | None = None  # for a cache of the server's own; None with no limit
     skips_warm_up: bool = False
+    drops_translation: bool = False  # of Ollama's TEMPLATE, which an earlier process has refused
     is_awaited: bool = False  # by a request, which the server gets as soon as it is ready
     earlier: Capabilities | None = None  # of the model's last process
     answers: Answers = field(default_factory=Answers)  # which this start adds to

@@ -7,6 +7,8 @@ LARGEST_COUNT = (1 << 31) - 1
 
 def as_llama_takes_it(name: str, value: float) -> float | None:
     """None is for no limit, or for the server's own choice."""
+    if name == "repeat_penalty" and value <= 0:  # meant as none, and refused by llama-server
+        return 1
     if name not in _COUNTS:
         return value
     count = int(value)

@@ -174,7 +174,7 @@ class _Writer:
             start = _tag(f"for key, item in {over} | dictsort")
             values = ["key", "item"]
         else:
-            start = _tag(f"for item in {over}")
+            start = _tag(f"for item in {_as_sequence(block.value, scope)}")
             values = ["loop.index0", "item"]
         start += self._declare(".", "item", scope)
         for name in reversed(block.names):
@@ -216,7 +216,16 @@ def _expression(value: Expression, scope: Scope) -> str:
     assert isinstance(value, Call)
     if value.function == "print":
         return "(" + " ~ ".join(["''", *(_as_text(part, scope) for part in value.arguments)]) + ")"
-    return f"({_call(value.function, [_expression(one, scope) for one in value.arguments])})"
+    read = _as_sequence if value.function in ("len", "index") else _expression
+    return f"({_call(value.function, [read(one, scope) for one in value.arguments])})"
+
+
+def _as_sequence(value: Expression, scope: Scope) -> str:
+    """Ollama holds the type of a tool's parameter as a list, even if the request has one word."""
+    jinja = _expression(value, scope)
+    if isinstance(value, Field) and value.name == "Type":
+        return f"([{jinja}] if {jinja} is string else {jinja})"
+    return jinja
 
 
 def _call(function: str, arguments: list[str]) -> str:

@@ -126,7 +126,7 @@ def _model(stored: Stored, entry: Path, names: tuple[str, ...], notes: list[str]
     except go_syntax.TemplateError as reason:
         notes.append(f"{names[0]} has its file's chat template, and not its TEMPLATE: {reason}.")
     context = msgspec.convert(parameters.get("num_ctx"), int | None)
-    settings = Discovered(context=context if context and context > 0 else None, args=args)
+    settings = Discovered(context=from_ollama.context_for(model.header, context), args=args)
     return Found(model, projector, names, settings, defaults)
 
 

@@ -19,6 +19,14 @@ LEVELS = """{% set effort = reasoning_effort | default('low') %}
 {% if effort not in ['low', 'xhigh'] %}{{ raise_exception('no such level') }}{% endif %}
 {{ effort }}"""
 
+# A call's object is never closed, as in phi4-mini's, so llama-server can make no parser of it.
+REFUSED = """{{ .Tools }}{{ range .Messages }}<{{ .Role }}>{{ .Content }}{{ if .ToolCalls }}
+<call>[{{ range .ToolCalls }}{"name":"{{ .Function.Name }}","arguments":{{ .Function.Arguments }}
+{{- end }}]</call>{{ end }}<end>{{ end }}"""
+TYPES = """{{ range .Tools }}{{ range $name, $one := .Function.Parameters.Properties }}
+{{- $name }}:{{ len $one.Type }}:{{ index $one.Type 0 }}:{{ range $one.Type }}{{ . }},{{ end }}
+{{- end }}{{ end }}{{ range .Messages }}{{ .Content }}{{ end }}"""
+
 
 @pytest.fixture(scope="module")
 def swapper(tmp_path_factory):
@@ -34,6 +42,8 @@ def swapper(tmp_path_factory):
     put("tuned", template=BY_TURN.encode(), license=b"Free", projector=gguf("tiny-mmproj"))
     put("repeats", small | {"repeat_last_n": -1}, template=FILLS.encode())
     put("all", template="|".join(t for t, _ in PROMPTS.values() if ".Messages" in t).encode())
+    put("refused", small | {"repeat_penalty": 0}, template=REFUSED.encode())
+    put("types", small | {"num_ctx": 999_999}, template=TYPES.encode())
     (folder / "levels").write_text(LEVELS + THINKS)
     models = {"thinks": llama(flags=f"--chat-template-file {folder / 'levels'}")}
     put("overridden", template=BY_TURN.encode())
@@ -68,6 +78,36 @@ def test_a_modelfiles_template_applies_in_every_api(swapper, client):
 
 def test_the_configs_template_wins(swapper):
     assert "[assistant]<think>" in laid_out(swapper, "overridden", [user("Hi")])
+
+
+def test_what_llama_server_refuses_in_a_modelfile_does_not_cost_the_model(swapper):
+    for _ in range(2):
+        assert laid_out(swapper, "refused", [user("Hi")]) == "[user]Hi\n[assistant]"
+        swapper.unload()
+    swapper.wait_for_log("refused:latest has its file's chat template, and not its TEMPLATE")
+    assert swapper.log.count("refuses the translation") == 1
+
+
+def test_a_parameters_type_is_a_list_to_a_template(swapper):
+    properties = {"a": {"type": "string"}, "b": {"type": ["number", "null"]}}
+    function = {"name": "f", "parameters": {"type": "object", "properties": properties}}
+    body = {"model": "types", "messages": [user("Hi")]}
+    body["tools"] = [{"type": "function", "function": function}]
+    prompt = swapper.http.post("/apply-template", json=body).json()["prompt"]
+    assert prompt == "a:1:string:string,b:2:number:number,null,Hi"
+
+
+def test_num_ctx_takes_no_memory_beyond_the_trained_context(swapper):
+    command = swapper.http.get("/api/models/show/types").json()["command"]
+    assert command[command.index("-c") + 1] == "8192"
+
+
+def test_half_an_emoji_is_the_replacement_character(swapper):
+    def tokens(text):
+        body = json.dumps({"model": "tuned", "content": text})
+        return swapper.http.post("/tokenize", content=body).json()["tokens"]
+
+    assert tokens("\ude00 😀 \\ud83d \ud83d") == tokens("\ufffd 😀 \\ud83d \ufffd")
 
 
 def test_a_requests_template(client):

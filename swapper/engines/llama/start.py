@@ -10,7 +10,7 @@ from swapper.engines.access import Access, Keys, bearer, try_port
 from swapper.engines.base import Engine, Server, Start
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.launch import ReadyProcess, Setup
-from swapper.engines.llama.command import hub, output, processes
+from swapper.engines.llama.command import from_ollama, hub, output, processes
 from swapper.engines.llama.command.launching import plan_start
 from swapper.engines.llama.provenance import LlamaProvenance
 from swapper.engines.llama.server.client import LlamaClient
@@ -57,6 +57,9 @@ class LlamaStart(Start):
     def diagnose(self, text: str, exit_code: int | None) -> failures.Cause | None:
         if output.PORT_TAKEN in text:
             return failures.PortTaken()
+        has_translation = from_ollama.uses_translation(self._plan.command)
+        if has_translation and output.TEMPLATE_REFUSED.search(text):
+            return failures.TranslationRefused()
         return super().diagnose(text, exit_code)
 
     def downloads(self, pid: int) -> dict[Path, int]:

@@ -28,6 +28,7 @@ class History:
     abilities: frozenset[Ability] | None = None  # by its files, if they can be read
     failure: str = ""
     ports_lost: int = 0  # to other programs, since its last load
+    drops_translation: bool = False  # of Ollama's TEMPLATE, as its server has refused that
     chatted_at: float = 0.0  # when it last answered a request with messages
 
 

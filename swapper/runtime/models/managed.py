@@ -249,6 +249,14 @@ class ManagedModel:
         elif isinstance(cause, failures.MountRefused):
             if history.cache.stop_mounting_ram():
                 return True
+        elif isinstance(cause, failures.TranslationRefused):
+            if not history.drops_translation:
+                history.drops_translation = True
+                self._services.events.warn(
+                    f"{self.name} has its file's chat template, and not its TEMPLATE: llama-server "
+                    "refuses the translation. To use another, put --chat-template-file in its args."
+                )
+                return True
         elif cause and (
             retry := history.sizing.plan_retry(self.configured, accountant, beside, cause)
         ):

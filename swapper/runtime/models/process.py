@@ -178,6 +178,7 @@ class Process:
             prepared.setup,
             # A first load keeps its warm-up, which shows whether it fits and what it takes.
             skips_warm_up=is_awaited and accountant.has_measured(model),
+            drops_translation=history.drops_translation,
             is_awaited=is_awaited,
             earlier=history.capabilities,
             answers=history.standing.answers,

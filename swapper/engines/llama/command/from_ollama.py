@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from swapper.engines.llama.flags import Flag, Flags
+from swapper.engines.llama.flags import TEMPLATE_FILE, Flag, Flags, groups
 from swapper.engines.llama.gguf import Header
 from swapper.engines.ollama_parameters import WHOLE_CONTEXT, as_llama_takes_it
 
@@ -15,6 +15,8 @@ _ONLY_IN_OLLAMA = frozenset(
 _PACKED_IN = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _STRING = 8  # GGUF's number for the type
 TEMPLATE = Flag(("--chat-template",))
+_TRANSLATED = "{# from Ollama #}"  # tells a translation from a template that the config gives
+_SHORTEST_CONTEXT = 4  # as in Ollama. llama-server aborts with less
 _FLAGS = {
     "temperature": "--temp",
     "top_k": "--top-k",
@@ -130,7 +132,24 @@ def _llama_3_repairs(header: Header) -> list[str]:
 
 
 def template_arguments(jinja: str) -> tuple[str, ...]:
-    return TEMPLATE.names[0], jinja
+    return TEMPLATE.names[0], _TRANSLATED + jinja
+
+
+def uses_translation(command: Flags) -> bool:
+    is_given = (command.value(TEMPLATE) or "").startswith(_TRANSLATED)
+    return is_given and not command.value(TEMPLATE_FILE)
+
+
+def without_translation(argv: Sequence[str]) -> list[str]:
+    kept = (group for group in groups(argv) if not group[-1].startswith(_TRANSLATED))
+    return [word for group in kept for word in group]
+
+
+def context_for(header: Header, num_ctx: int | None) -> int | None:
+    """As in Ollama, it is no more than the model was trained on, which is all a request may use."""
+    if num_ctx is None or num_ctx <= 0:
+        return None
+    return max(_SHORTEST_CONTEXT, min(num_ctx, header.number("context_length") or num_ctx))
 
 
 def parameters_in(command: Flags) -> dict[str, str]:

@@ -14,6 +14,7 @@ from swapper.engines.launch import Launch, Setup, fill_in, uses_slot_dir
 from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import (
     cleared_variables,
+    from_ollama,
     hub,
     identity,
     in_container,
@@ -112,6 +113,8 @@ def _arguments(
 ) -> list[str]:
     """The `given` words of the command, with the settings that go by flags."""
     argv = list(given)
+    if setup.drops_translation:
+        argv = from_ollama.without_translation(argv)
     if ram_cache_size is not None and flags.mentions_llama(model):
         argv = ram_cache.with_size(argv, ram_cache_size)  # its own flag would beat the variable
     if ram_cache_size is not None and _drops_ram_cache_size(model, written):

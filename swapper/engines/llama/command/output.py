@@ -8,6 +8,7 @@ from swapper.engines.llama.command.refused_flags import REPLACEMENTS
 LOADED = "model loaded"  # it loads only once the port is its own
 LISTENING = re.compile(r"listening on (\S+)")  # after that, once it heeds signals
 PORT_TAKEN = "couldn't bind HTTP server socket"
+TEMPLATE_REFUSED = re.compile(r"supplied chat template is not supported|template parsing error")
 UNEXPANDED = "No shell expands ~ or $ here; write ${env.HOME}"
 _PYTORCH = re.compile(r"torch\.|CUDA out of memory|Traceback \(most recent call last\)")
 FAILURES = {

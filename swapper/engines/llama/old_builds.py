@@ -2,6 +2,15 @@
 
 Once those builds have gone, this module goes whole, with each call of it. A feature that they only
 lack is not here, as every server is asked whether it has that.
+
+Four of their habits are met by what swapper does for every build:
+
+- A request without `lora` changes the scales and keeps the old cache, so scales are always sent.
+- A request that names its slot never gets a prompt from the RAM cache. Choosing slots without
+  snapshots would evaluate over ten times the tokens, so the server chooses where it may.
+- A failed save is answered with 200, so the reported size is compared with the file's.
+- The server may exit without a word when another program has just taken its port, so the next
+  port is tried if something listens on that one.
 """
 
 from dataclasses import replace

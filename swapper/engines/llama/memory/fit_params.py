@@ -76,7 +76,7 @@ def read_output(
         weights, cache, buffers = (int(figure) * MIB for figure in figures)
         gpu = offload.named_gpu(name, visible)
         if gpu is None and name == "Host":
-            # It counts what is reserved, and most of that is never touched, so never resident.
+            # It counts what is reserved. Only about a fifth of that is touched, and so resident.
             touched = from_headers(files, command, ()).parts[HOST].growth
             buffers = estimate.parts[HOST].growth = min(buffers, touched)
         if weights or cache or buffers:

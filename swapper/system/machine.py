@@ -1,6 +1,7 @@
 """The one seam to the machine: starting servers, sending requests, and reading the clock.
 
 The runtime is given a `Machine`, and hands it to whatever needs one. A test can give it a fake.
+Timers use the event loop's own time, which such a test replaces too.
 """
 
 import contextlib

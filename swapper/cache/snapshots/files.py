@@ -3,6 +3,11 @@
 A snapshot is `NAME.kv`, as llama-server wrote it, and `NAME.json`, which describes it. A name is
 never used twice and the description is written last, so a `.kv` file without one is unfinished.
 A file is deleted only if both its name and its first bytes show that it is one of these.
+
+The description holds the conversation's text in Base64. Its `origin` has a hash of each flag,
+variable and file that shaped the cache, by which the snapshot follows its model through a harmless
+edit. Earlier releases wrote no `origin`, and no `begun_at`, `checkpoints` or `last_turn` in the
+record, so a field that is added must be optional.
 """
 
 import contextlib

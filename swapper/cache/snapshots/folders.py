@@ -1,7 +1,8 @@
 """The folders of snapshots: which are swapper's, who may use each, and what is wrong with one.
 
 Each swapper has a folder for each of its model commands, `COMMAND-TENANT`, where that command's
-server saves slots. It holds a lock on those that it uses.
+server saves slots. It holds a lock on those that it uses. The roots that a config has had are noted
+in `snapshot-dirs/` in the state folder, so that forgetting reaches them all.
 Everything here blocks.
 """
 

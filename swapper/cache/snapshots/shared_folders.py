@@ -1,7 +1,9 @@
 """The folders of releases that had no tenants, in which several swappers' snapshots may mix.
 
 A snapshot there names its `maker`, which is a digest of a config's path and a listen address. The
-first release left even that out. Everything here blocks.
+first release left even that out. The folders are named `COMMAND` or `COMMAND.1`. What no swapper
+moves out of them stays until it has been unused for a week, or for `ttl` if that is longer.
+Everything here blocks.
 """
 
 import contextlib

@@ -3,6 +3,10 @@
 Such a cache can't be cut at any token. The server keeps checkpoints, and goes back to the last one
 before a change. It doesn't tell where they are, so this follows its rules at their defaults. A
 wrong guess costs time, and never changes an answer.
+
+A restored sliding window goes back to the start of an edited message, where a live one may go back
+just to the edit. If the server can't tell from the chat template where messages start, it goes back
+up to a batch further.
 """
 
 from collections.abc import Sequence

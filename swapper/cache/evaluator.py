@@ -1,6 +1,7 @@
 """Evaluating the next turns of one model's conversations ahead, a piece at a time.
 
 llama-server can't be interrupted within a batch, so a piece is short and is never cancelled.
+Its result lies only in a slot or in RAM. A restart or a pause drops it, and no other node gets it.
 """
 
 import contextlib

@@ -85,6 +85,7 @@ class CacheStats:
         self.idle_before_saving *= 2
 
     def note_stop(self) -> None:
+        """A stop shows that saving ahead pays, so it begins sooner again."""
         self.idle_before_saving = max(SHORTEST_IDLE, self.idle_before_saving / 2)
 
     def worth_saving(self, tokens: int, at_stake: int) -> bool:

@@ -23,7 +23,11 @@ class HoldPolicy:
     def held_until(
         self, closes_at: float, cost: float, replied_at: float, gap: float | None, wanted_at: float
     ) -> float:
-        """`gap` is how long its client last paused, and `wanted_at` when the other's wait began."""
+        """`gap` is how long its client last paused, and `wanted_at` when the other's wait began.
+
+        An idle model doesn't wait for a client that was slow last time. Nor does it if the other
+        was asked for only after its last reply, as when an architect hands over to its editor.
+        """
         is_handover = wanted_at > replied_at - HANDOVER_MARGIN
         if is_handover or (gap is not None and gap > self.idle * cost):
             return 0.0
@@ -31,7 +35,10 @@ class HoldPolicy:
 
 
 def long_turn(ours: Demand, waiting: Iterable[Demand]) -> float:
-    """The swap costs for which a turn goes on among several callers. 0 if it gets no long one."""
+    """The swap costs for which a turn goes on among several callers. 0 if it gets no long one.
+
+    A waiting caller of the same priority that has no backlog ends the turn as usual.
+    """
     length = ABOVE_ALL_WAITERS
     for theirs in waiting:
         if theirs.priority < ours.priority:

@@ -1,4 +1,7 @@
-"""A request in a cluster: it goes to the best node, and to another if that one fails it unbegun."""
+"""A request in a cluster: it goes to the best node, and to another if that one fails it unbegun.
+
+It is forwarded once at most, and the node that gets it applies its own filters and budget.
+"""
 
 from functools import partial
 from typing import NamedTuple

@@ -121,7 +121,10 @@ class Relay:
             self._client.cancel()
 
     async def _keep_time(self, down: Downstream) -> None:
-        """Keep a waiting stream alive, and interrupt a reply that has stalled."""
+        """Keep a waiting stream alive, and interrupt a reply that has stalled.
+
+        A reply that has not begun has no deadline, as an image job may be silent for 20 minutes.
+        """
         dialect = self._outbound.dialect if self._outbound.wants_stream else None
         if dialect and self.keeps_alive:
             await self._show_loading(down, dialect)

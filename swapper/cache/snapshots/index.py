@@ -59,7 +59,10 @@ class Index:
         return iter(self._by_use)
 
     def one_offs(self, limit: int) -> Iterator[Snapshot]:
-        """The first turns that look like a batch's, in the order in which they should go."""
+        """The first turns that look like a batch's, in the order in which they should go.
+
+        So a batch takes about its share of the room, and then pushes out only its own.
+        """
         return _fullest_first(((g.first_turns, g.size_of_first_turns) for g in self.groups), limit)
 
     def one_offs_in(self, tier: TierName, limit: int) -> Iterator[Snapshot]:

@@ -169,6 +169,7 @@ class Room:
                 await self._write_out(snapshot, must_leave=True)
 
     async def _write_out(self, snapshot: Snapshot, *, must_leave: bool) -> None:
+        """Once snapshots are turned off, what is in RAM is dropped and never reaches the disk."""
         holdings = self._holdings
         folder = snapshot.path.parent
         async with self.moving:

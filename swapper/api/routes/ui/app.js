@@ -76,7 +76,7 @@ let afresh = true; // until every part has started afresh, as any of them may fa
 async function refresh() {
   afresh = (await update()) || afresh;
   updateChatModels(seen.status, afresh);
-  updateUsage(seen.status, afresh);
+  updateUsage(seen.status);
   await updateConversations(seen.status, afresh);
   byId("sign-in").hidden = true;
   for (const part of document.querySelectorAll("main, nav")) part.hidden = false;

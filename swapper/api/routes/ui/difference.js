@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { joined } from "./format.js";
 
 const ALIKE = 6; // words, spaces and signs in a row, by which two texts are in step again
+const SHOWN_AFTER = 12; // of those, after the change
 const segmenter = new Intl.Segmenter("en", { granularity: "word" });
 const drawn = new WeakMap();
 
@@ -25,14 +26,16 @@ function endsOfChange(old, now, start) {
   return [old.length, now.length];
 }
 
+const rest = (words) => words.slice(0, SHOWN_AFTER).join("") + (words.length > SHOWN_AFTER ? "…" : "");
+
 function draw({ message, role, before, after }) {
   const old = wordsOf(before), now = wordsOf(after);
   let start = 0;
   while (start < old.length && old[start] === now[start]) start++;
   const [oldEnd, nowEnd] = endsOfChange(old, now, start);
   const line = (label, tag, words, end) => [h("dt", {}, label), h("dd", {},
-    words.slice(0, start).join(""), h(tag, {}, words.slice(start, end).join("")), words.slice(end).join(""))];
-  const lines = before === after ? [line("At", "span", old, start)] : [line("Before", "del", old, oldEnd), line("After", "ins", now, nowEnd)];
+    words.slice(0, start).join(""), h(tag, {}, words.slice(start, end).join("")), rest(words.slice(end)))];
+  const lines = before === after ? [line("At", "span", old, old.length)] : [line("Before", "del", old, oldEnd), line("After", "ins", now, nowEnd)];
   const place = joined(message && `message ${message}`, role && spelled(role));
   return h("dl.difference", {}, place && [h("dt", {}, "In"), h("dd.quiet", {}, place)], ...lines);
 }

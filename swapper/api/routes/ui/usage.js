@@ -39,15 +39,15 @@ const MEASURES = {
   },
 };
 
-let usage = null; // the rows by day, model and key, and the period and problem that go with them
+let usage = null; // the rows by day, model and key, with their period and problem, and the role that they were read in
 let isReading = false, isInView = false, refreshReadout;
 let readAt = -Infinity, interval = 0, requests = null, usedAt = 0;
 
 const period = () => Number(byId("period").value); // days
 
 // It is read again only while someone can see it, and after there has been more use.
-export function updateUsage({ now, totals }, afresh) {
-  if (afresh) usage = null;
+export function updateUsage({ now, totals, key: { role } }) {
+  if (usage?.role !== role) usage = null;
   if (requests !== null && totals.requests !== requests) usedAt = now;
   requests = totals.requests;
   const age = now - readAt;
@@ -55,12 +55,12 @@ export function updateUsage({ now, totals }, afresh) {
   const isDue = isInView && !document.hidden && mayHaveChanged && age > interval;
   if (isReading || !(isDue || usage?.days !== period())) return;
   readAt = now;
-  readUsage(period());
+  readUsage(period(), role);
 }
 
-async function readUsage(days) {
+async function readUsage(days, role) {
   const began = performance.now();
-  const found = { days, day: [], model: [], key: [], problem: "" };
+  const found = { days, role, day: [], model: [], key: [], problem: "" };
   isReading = true;
   try {
     for (const by of ["day", "model", "key"]) {

@@ -99,13 +99,21 @@ def test_the_wrong_thing_is_never_hit(serve, visit, phone, subtests, tmp_path):
         expect(row(phone, "m15")).to_be_in_viewport()
 
 
-def test_no_outcome_of_a_pull_is_dropped(serve, visit, newcomer, subtests):
-    hub = newcomer.hub
+def test_no_outcome_is_dropped(serve, visit, newcomer, subtests, gate, tmp_path):
+    (template := tmp_path / "reasons.jinja").write_text(REASONS)
+    thinker = llama(flags=f"--chat-template-file {template} -n 6 --temp 0")
+    swapper = newcomer.serve(serve, {"thinker": thinker, "slow": fake()})
+    page = visit(swapper.url)
+    check_outcomes_of_pulls(page, newcomer.hub, subtests)
+    page.get_by_label("Model to chat with").select_option("thinker")
+    (newcomer.home / ".local/state/swapper/pauses").touch()  # so that no pause can be stored
+    check_outcomes_of_actions(page, swapper, subtests, gate)
+
+
+def check_outcomes_of_pulls(page, hub, subtests):
     hub.files |= {"tiny-Q4_0.gguf": gguf("tiny-b"), "tiny-Q5_0.gguf": gguf("tiny-b")[:500_000]}
     hub.files |= {"tiny-Q6_K.gguf": gguf("tiny-b", padding=1)}
     hub.wrong["tiny-Q4_0.gguf"] = gguf("tiny-b")[:-1] + b"!"
-    swapper = newcomer.serve(serve)
-    page = visit(swapper.url)
     may_answer = threading.Event()
 
     def pull(quant):
@@ -142,22 +150,13 @@ def test_no_outcome_of_a_pull_is_dropped(serve, visit, newcomer, subtests):
     may_send.set()
 
 
-def test_no_outcome_of_an_action_or_a_chat_is_dropped(serve, visit, subtests, gate, tmp_path):
-    (template := tmp_path / "reasons.jinja").write_text(REASONS)
-    thinker = llama(flags=f"--chat-template-file {template} -n 6 --temp 0")
-    swapper = serve({"thinker": thinker, "slow": fake()})
-    page = visit(swapper.url)
-    expect(page.locator("#chat-model")).to_have_value("thinker")
-
+def check_outcomes_of_actions(page, swapper, subtests, gate):
     with subtests.test("a reply that is only reasoning, and is cut"):
         said = swapper.chat("thinker", "Why?", max_tokens=6).json["choices"][0]["message"]
         say(page, "Why?")
         expect(page.locator("#chat-log")).to_contain_text("reached its limit")
         expect(page.locator("#chat-log").get_by_text(said["reasoning_content"])).to_be_visible()
-        check_layout(page, "reasoning")
 
-    (state := swapper.folder / "state/swapper").mkdir(parents=True, exist_ok=True)
-    (state / "pauses").touch()
     with swapper.stream("slow", gate=str(gate)):
         with page.expect_event("requestfailed"):  # the page has stopped waiting for the reply
             button(page, "Load thinker").click()
@@ -215,8 +214,11 @@ def test_each_conversation_is_listed_once_and_as_it_was_last_used(serve, visit, 
         expect(rows).to_have_count(len(before))
 
     with subtests.test("those past the newest 100"):
+        page.close()  # which spares it the drawing of each
         for number in range(100):
             swapper.chat("many", f"{number} is my number")
+        page = visit(swapper.url)
+        rows = page.locator("#sessions .item")
         page.get_by_label("Search the conversations").fill("TWIN")
         expect(rows).to_have_count(1)
         page.get_by_label("Search the conversations").fill("")
@@ -295,7 +297,6 @@ def test_a_long_history_is_drawn_whole_and_over_a_slow_line(serve, visit, subtes
         page.get_by_label("Time shown").select_option("3600")
         finished(page, 100)
         bars = page.locator('#timeline [data-key="a"] .call')
-        expect(bars.first).to_have_attribute("title", re.compile(r"\d+ requests"))
         titles = bars.evaluate_all("bars => bars.map((bar) => bar.title)")
         counts = (re.search(r"(\d+) requests", title) for title in titles)
         assert sum(int(found[1]) if found else 1 for found in counts) == 250

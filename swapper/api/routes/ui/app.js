@@ -1,7 +1,7 @@
 import { setUpActions } from "./actions.js";
 import { setUpChat, updateChatModels } from "./chat.js";
 import { setUpConversations, shortNames, showConversations, updateConversations } from "./conversations.js";
-import { byId, options, show } from "./dom.js";
+import { byId, options, show, whenChanged } from "./dom.js";
 import { seen, untilDue, update, updateSoon } from "./feed.js";
 import { clock } from "./format.js";
 import { clearLog, updateLog } from "./log.js";
@@ -40,7 +40,8 @@ function render() {
   if (status.nodes) show(byId("nodes"), panels.nodes(status));
   showRows(byId("models"), models(status, byId("filter").value, shortNames()));
   showRows(byId("pulls"), isAdmin() ? pulls(status) : []);
-  show(byId("requests"), requests(seen.requests, byId("request-view").value));
+  const view = byId("request-view").value;
+  whenChanged(byId("requests"), [seen.requests.at(-1), view], () => show(byId("requests"), requests(seen.requests, view)));
   showUsage();
   showConversations(status.now);
   show(byId("log-source"), options([["proxy", "swapper"], ...logs]));

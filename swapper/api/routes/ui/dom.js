@@ -53,6 +53,15 @@ function update(old, node) {
   show(old, [...node.childNodes]);
 }
 
+const drawnFrom = new WeakMap();
+
+// For a part that is large and seldom changes: it is drawn only when one of its sources is another.
+export function whenChanged(element, sources, draw) {
+  if (drawnFrom.get(element)?.every((source, at) => source === sources[at])) return;
+  drawnFrom.set(element, sources);
+  draw();
+}
+
 export const empty = (text) => h("p.empty", {}, text);
 
 export const options = (entries) => entries.map(([value, label]) => h("option", { value, "data-key": value }, label));

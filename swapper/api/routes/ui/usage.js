@@ -1,6 +1,6 @@
 // The charts of past use, by day, by model and by key.
 
-import { byId, empty, h, show, stack } from "./dom.js";
+import { byId, empty, h, show, stack, whenChanged } from "./dom.js";
 import { updateSoon } from "./feed.js";
 import { brief, duration, joined, plural } from "./format.js";
 import { setUpReadout } from "./readout.js";
@@ -88,6 +88,10 @@ const details = (row, { parts, format }) => joined(
 
 export function showUsage() {
   const measure = MEASURES[document.querySelector("[name=measure]:checked").value];
+  whenChanged(byId("usage"), [usage, measure], () => draw(measure));
+}
+
+function draw(measure) {
   byId("usage-charts").hidden = !usage?.model.length;
   show(byId("usage-summary"), summary());
   if (!usage?.model.length) return;

@@ -1,6 +1,7 @@
 """The HTTP interface."""
 
 import json
+import re
 
 import pytest
 from websockets.sync.client import connect
@@ -139,8 +140,10 @@ def test_models_list(serve):
     assert json.loads(swapper.cli("models", "list", "--json").stdout) == swapper.status()["models"]
     head, a, b, _, note = swapper.cli("models", "list").stdout.splitlines()
     assert head.split()[:3] == ["MODEL", "STATE", "MEMORY"]
-    assert " ".join(a.split()) == "a ready 600 MiB declared 0 of 2 1024 0 on"
-    assert " ".join(b.split()) == "b stopped 1.0 GiB declared - - 0 off"
+    assert re.fullmatch(
+        r"a ready 600 MiB declared 0 of 2 1024 0 on - [\d,.]+ [\d.]+ m?s", " ".join(a.split())
+    )
+    assert " ".join(b.split()) == "b stopped 1.0 GiB declared - - 0 off - - -"
     assert note.startswith("No snapshots for b: only until its first load, if it starts")
 
     swapper.stop()

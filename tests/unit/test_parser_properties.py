@@ -57,7 +57,7 @@ def test_macros_expand_as_one_pass_from_last_to_first(macros, text):
     root = document.parse(json.dumps({"macros": macros, "k": text}).encode(), "c", 1 << 20)
     report = Report()
     try:
-        expanded = Expander(report, frozenset("k"), 1 << 20).document(root)
+        expanded = Expander(report, {"k": keys_of(Config)["models"]}, 1 << 20).document(root)
     except ConfigError:
         assert any(f"${{{name}}}" in value for name, value in macros.items())
     else:
@@ -76,7 +76,7 @@ expressions = st.recursive(
 
 @given(expressions)
 def test_a_matrix_means_what_its_boolean_expression_does(text):
-    combinations = matrix.expand({"s": text}, str, 10_000)
+    combinations = matrix.expand({"s": text}, str, (), 10_000)
     for values in itertools.product([False, True], repeat=len(NAMES)):
         running = dict(zip(NAMES, values, strict=True))
         assert eval(text, {}, running) == any(all(map(running.get, c)) for c in combinations)
@@ -85,7 +85,7 @@ def test_a_matrix_means_what_its_boolean_expression_does(text):
 @given(st.text("ab&|()+s ", max_size=12))
 def test_any_other_matrix_text_is_refused_in_words(text):
     try:
-        assert all(matrix.expand({"s": text}, {"a": "a", "b": "b"}.get, 10_000))
+        assert all(matrix.expand({"s": text}, {"a": "a", "b": "b"}.get, "abc", 10_000))
     except matrix.MatrixError as error:
         assert error.set_name == "s"
 

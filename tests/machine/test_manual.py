@@ -140,7 +140,8 @@ def test_the_service_from_its_installation_to_its_removal(system, unit):
 
     terminal = system.log_in()
     terminal.run(*unit.removing)
-    assert not system.holds("pgrep -f '[-]m swapper|[l]lama-server' || grep swapper /proc/mounts")
+    assert not system.holds("pgrep -f '[-]m swapper|[l]lama-server'")
+    assert "/run/swapper" not in system.root("cat /proc/mounts")
     assert "swapper" not in terminal.run(unit.systemctl("list-units --all"))
     (removing,) = blocks(START, "Removing it")
     terminal.run(*removing)

@@ -28,7 +28,7 @@ def run(args: Namespace) -> None:
     with contextlib.suppress(NotRunning):
         client.open("GET", "/health")
         if not client.serves(name):
-            cause = f"The swapper at {client.url} does not see it, as it runs as another user"
+            cause = f"The swapper at {client.url} does not see it, as it has other folders"
             print(f"{cause}. `swapper run {name}` has that one pull it.", file=sys.stderr)
 
 

@@ -172,6 +172,10 @@ def check_outcomes_of_actions(page, swapper, subtests, gate):
         expect(page.locator("#chat-log .bad")).to_contain_text("paused")
         expect(page.get_by_label("Message")).to_have_value("A long message")
 
+    with subtests.test("what was said of a pause ends with it"):
+        swapper.http.post("/api/resume").raise_for_status()
+        expect(page.locator("#notice")).to_be_hidden()
+
 
 def test_each_conversation_is_listed_once_and_as_it_was_last_used(serve, visit, subtests):
     swapper = serve({"a": llama(), "twin": llama(), "many": fake("--slots 110")})

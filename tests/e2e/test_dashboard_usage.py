@@ -65,7 +65,7 @@ def test_it_tells_who_used_most_why_a_turn_was_slow_and_what_broke_a_cache(
 
         with subtests.test("the other measures, with no new reading"):
             first_model = page.locator("#usage-models li").first
-            page.get_by_label("Average wait").check()
+            page.get_by_label("Mean wait").check()
             expect(first_model).to_contain_text(re.compile(r"old.*9\.0 s waiting"))
             page.get_by_label("Time saved").check()
             expect(first_model).to_contain_text("10 min by the cache · 3 min by evaluating ahead")

@@ -7,7 +7,14 @@ import { NO_ANSWER, address } from "./server.js";
 import { wasMeantForAnother } from "./steady.js";
 import { act } from "./tickets.js";
 
+const PAUSE = address("api", "pause");
 const underWay = new Set();
+const aboutPause = new Set(); // the subjects whose messages hold only while it lasts
+
+export function takeBackPauseMessages() {
+  for (const subject of aboutPause) tell(subject, "");
+  aboutPause.clear();
+}
 
 export async function perform(method, path, body) {
   const subject = JSON.stringify([path, body]);
@@ -18,6 +25,8 @@ export async function perform(method, path, body) {
   updateSoon();
   const { error, warning, left = [] } = await act(method, path, body, () => underWay.delete(subject));
   underWay.delete(subject);
+  if (error ? error.code === "paused" : path === PAUSE) aboutPause.add(subject);
+  else aboutPause.delete(subject);
   const refusal = error?.code === "cancelled" ? "" : error?.message;
   tell(subject, [refusal, warning, ...left].filter(Boolean).join(" "));
   updateSoon();
@@ -38,6 +47,6 @@ export function setUpActions() {
   document.addEventListener("click", onClick);
   byId("pause").addEventListener("submit", (event) => {
     event.preventDefault();
-    perform("POST", address("api", "pause"), { for: byId("pause-for").value || null });
+    perform("POST", PAUSE, { for: byId("pause-for").value || null });
   });
 }

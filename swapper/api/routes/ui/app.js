@@ -1,4 +1,4 @@
-import { setUpActions } from "./actions.js";
+import { setUpActions, takeBackPauseMessages } from "./actions.js";
 import { setUpChat, updateChatModels } from "./chat.js";
 import { setUpConversations, shortNames, showConversations, updateConversations } from "./conversations.js";
 import { byId, options, show, whenChanged } from "./dom.js";
@@ -28,6 +28,7 @@ function render() {
   byId("sign-out").hidden = !hasKey();
   document.body.classList.toggle("as-user", !isAdmin());
   byId("closing").hidden = !seen.isClosing;
+  if (!status.paused && !byId("paused").hidden) takeBackPauseMessages();
   byId("paused").hidden = !status.paused;
   byId("cluster").hidden = !status.nodes;
   show(byId("paused"), panels.pause(status));

@@ -67,6 +67,7 @@ class Result:
     message: str = ""  # of the model's own error
     first_byte_at: float | None = None
     usage: Usage | None = None
+    tokens_streamed: int | None = None  # of a stream that was cut before its server gave counts
 
 
 class Interruption:
@@ -204,7 +205,7 @@ class Call:
             reason_detail=reason.detail,
             tokens_reused=usage.reused if usage else None,
             tokens_evaluated=usage.evaluated if usage else None,
-            tokens_generated=usage.generated if usage else None,
+            tokens_generated=usage.generated if usage else result.tokens_streamed,
             tokens_per_second=speed,
             seconds_saved=progress.saved_seconds,
             tokens_ahead=progress.tokens_ahead,

@@ -105,8 +105,12 @@ class Metrics(Collector):
             self._key_requests.labels(key, data["model"]).inc()
         if code := data.get("error") or data.get("code"):
             self._key_errors.labels(key, code).inc()
-        for kind in self._tokens if data.get("tokens_evaluated") is not None else ():
-            self._key_tokens.labels(key, kind).inc(max(0, data[f"tokens_{kind}"]))
+        for kind, tokens in self._known_tokens(data).items():
+            self._key_tokens.labels(key, kind).inc(tokens)
+
+    def _known_tokens(self, data: dict[str, Any]) -> dict[str, int]:
+        counts = {kind: data.get(f"tokens_{kind}") for kind in self._tokens}
+        return {kind: max(0, tokens) for kind, tokens in counts.items() if tokens is not None}
 
     def _record_request(self, model: str, data: dict[str, Any]) -> None:
         seconds = data["seconds"]
@@ -120,8 +124,8 @@ class Metrics(Collector):
         if data["tokens_evaluated"] is not None:
             self._first.labels(model).observe(waited + seconds["prompt"])
             self._saved.labels(model).inc(data["seconds_saved"])
-            for kind, counter in self._tokens.items():
-                counter.labels(model).inc(max(0, data[f"tokens_{kind}"]))
+        for kind, tokens in self._known_tokens(data).items():
+            self._tokens[kind].labels(model).inc(tokens)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self._runtime.status()

@@ -1,6 +1,7 @@
 """Usage that lasts: what is kept, who sees it, and a file that can't be used."""
 
 import contextlib
+import itertools
 import json
 import signal
 import sqlite3
@@ -35,6 +36,23 @@ def rows_in(file):
     with contextlib.closing(sqlite3.connect(file)) as other, contextlib.suppress(sqlite3.Error):
         return other.execute("SELECT route, model FROM requests").fetchall()
     return []
+
+
+def test_a_stopped_stream_counts_the_tokens_that_it_wrote(serve):
+    swapper = serve({"a": llama()}, apiKeys=KEYS, key="admins-key")
+    body = swapper.body("a", "Hello", stream=True, max_tokens=-1, ignore_eos=True)
+    with swapper.http.stream("POST", "/v1/chat/completions", json=body, headers=ANN) as reply:
+        lines = (line for line in reply.iter_lines() if '"content":"' in line)
+        seen = len(list(itertools.islice(lines, 20)))
+    request = swapper.last_request()
+    written = request["tokens_generated"]
+    assert request["error"] == "client_left"
+    assert written >= seen == 20
+    (row,) = wait_until(lambda: report(swapper, "key")["rows"])
+    assert row["tokens_generated"] == written
+    metrics = swapper.http.get("/metrics").text
+    assert f'tokens_generated_total{{model="a"}} {written}.0' in metrics
+    assert f'key_tokens_total{{key="ann",kind="generated"}} {written}.0' in metrics
 
 
 def test_usage_outlasts_a_kill_and_holds_nothing_that_a_client_wrote(serve):

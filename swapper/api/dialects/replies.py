@@ -153,6 +153,11 @@ class ReplyReader:
     def has_tool_call(self) -> bool:
         return bool(self._calls)
 
+    def count_pieces(self) -> int:
+        """The pieces of text that a stream has brought. Each is a token or more."""
+        arguments = [piece for _, *pieces in self._calls.values() for piece in pieces]
+        return sum(map(bool, [*self._reasoning, *self._text, *arguments]))
+
     def mark(self) -> None:
         self._marked = len(self._reasoning), len(self._text)
 

@@ -84,6 +84,9 @@ class Downstream:
         self._result.usage = usage or self._result.usage
         self._result.error = error
 
+    def note_cut_stream(self, tokens: int) -> None:
+        self._result.tokens_streamed = tokens
+
     async def end(self, data: bytes = b"") -> None:
         self.ended = True
         await self._body(data, more=False)

@@ -115,6 +115,7 @@ class Exchange:
             raise ReplyFailed(str(error) or type(error).__name__, reached=reached) from None
         finally:
             self._outcome.reply = self._reader.text()
+            self._note_cut_stream()
 
     async def finish(self) -> None:
         """Send the reply's end. The slot is free by now, so the client's next turn can have it."""
@@ -134,6 +135,12 @@ class Exchange:
     def _note_usage(self) -> None:
         if not self._target.receipt:  # that node counts it
             self._down.note(self.reply.usage, None)
+
+    def _note_cut_stream(self) -> None:
+        """A server gives its counts last, so a reply that was stopped would count for nothing."""
+        was_cut = self._first_token_at is not None and self._outcome.end != "answered"
+        if was_cut and not self._target.receipt:
+            self._down.note_cut_stream(self._reader.count_pieces())
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         timeout = self._target.header_timeout

@@ -18,6 +18,8 @@ def test_it_lists_the_models_and_chats(serve, browser, tmp_path, monkeypatch):
     env = {f"ENABLE_{name}": "false" for name in OFF} | {
         "OLLAMA_BASE_URL": f"{swapper.url}/ollama",
         "DEFAULT_MODELS": "smol",
+        # It offers its own tools to every model, which Ollama too refuses for one that has none.
+        "DEFAULT_MODEL_METADATA": '{"capabilities": {"builtin_tools": false}}',
         "DATA_DIR": str(tmp_path),
         "WEBUI_AUTH": "false",
         "OFFLINE_MODE": "true",

@@ -53,6 +53,8 @@ class MountRefused:
 class TranslationRefused:
     """The server can't use the chat template that swapper has made of Ollama's TEMPLATE."""
 
+    fix: str
+
 
 Cause = OutOfMemory | Killed | MountRefused | PortTaken | TranslationRefused
 

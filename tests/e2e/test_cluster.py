@@ -263,7 +263,7 @@ def test_what_is_published_has_a_version_and_no_prompt(cluster):
     async def published():
         async with await nats.connect(cluster.nats.url) as client:
             bucket = await client.jetstream().key_value("swapper")
-            (key,) = await bucket.keys()
+            (key,) = set(await bucket.keys())  # one that is rewritten meanwhile comes twice
             return AUTH.unseal(b"state", (await bucket.get(key)).value)
 
     data = wait_until(

@@ -59,7 +59,9 @@ class LlamaStart(Start):
             return failures.PortTaken()
         has_translation = from_ollama.uses_translation(self._plan.command)
         if has_translation and output.TEMPLATE_REFUSED.search(text):
-            return failures.TranslationRefused()
+            return failures.TranslationRefused(
+                "To use another, put --chat-template-file in its args"
+            )
         return super().diagnose(text, exit_code)
 
     def downloads(self, pid: int) -> dict[Path, int]:

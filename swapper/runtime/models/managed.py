@@ -254,7 +254,7 @@ class ManagedModel:
                 history.drops_translation = True
                 self._services.events.warn(
                     f"{self.name} has its file's chat template, and not its TEMPLATE: llama-server "
-                    "refuses the translation. To use another, put --chat-template-file in its args."
+                    f"refuses the translation. {cause.fix}."
                 )
                 return True
         elif cause and (

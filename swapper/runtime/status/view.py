@@ -68,14 +68,6 @@ class ModelView:
         return self._model.as_run
 
     @property
-    def last_load_seconds(self) -> float | None:
-        """Of a whole load, also if it is parked, or was last loaded before swapper's start."""
-        if self._known and self._known.load_seconds:
-            return self._known.load_seconds
-        figures = self._services.accountant.figures.get(self.name)
-        return figures.learned.load_seconds if figures and figures.learned else None
-
-    @property
     def seconds_per_token(self) -> float | None:
         return self._history.cache.seconds_per_token
 

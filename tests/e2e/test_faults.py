@@ -20,6 +20,7 @@ from tests.support.servers import (
 from tests.support.soak import soak
 
 
+@pytest.mark.timeout(400)
 def test_a_short_soak(tmp_path):
     report = soak(tmp_path, seed=1, requests=500, clients=40, faults_every=0.5)
     assert report["problems"] == []

@@ -12,6 +12,7 @@ from tests.simulation.world import POOLED, simulate
 from tests.support.servers import ROOT
 
 
+@pytest.mark.timeout(400)
 def test_the_promises_hold_through_crashes_reloads_and_hang_ups():
     counts = simulate(seed=1, requests=2200).counts
     happened = {what for what, count in counts.items() if count}

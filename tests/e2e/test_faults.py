@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from swapper.cli.serve import exposure_warnings
 from swapper.config.types import Config
 from tests.support.builds import NEW

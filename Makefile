@@ -29,7 +29,7 @@ run: $(RUN_ENV) $(SMALL) $(LARGE)
 
 test: test-setup
 	@$(BIN)/python -m compileall -q swapper tests/support
-	$(PINNED_PATH) pytest -n 4 --dist loadfile $(ARGS)
+	$(PINNED_PATH) pytest -n 3 --dist worksteal $(ARGS)
 
 test-unit: $(ENV)
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.fake_machines import MACHINE, mac
 from tests.support.releases import Releases, files_of, listed
+from tests.support.servers import wait_until
 
 T4 = {
     "FAKE_CUDA": listed("CUDA0", "Tesla T4", 14913),
@@ -130,10 +131,14 @@ def test_the_stand_in_lists_and_complains_as_the_real_program_does(tmp_path):
     stand_in.write_bytes(files_of("ubuntu-vulkan-x64")["llama-server"])
     stand_in.chmod(0o755)
     env = os.environ | {"GGML_BACKEND_PATH": "libvulkan.so.1.absent"}
-    ours, real = (
-        subprocess.run([server, "--list-devices"], env=env, capture_output=True, text=True)
-        for server in (stand_in, shutil.which("llama-server"))
-    )
+
+    def complaining(server):
+        """The real program may exit before it has written its log."""
+        run = subprocess.run([server, "--list-devices"], env=env, capture_output=True, text=True)
+        return run if "failed to load" in run.stderr else None
+
+    ours = complaining(stand_in)
+    real = wait_until(lambda: complaining(shutil.which("llama-server")))
     assert (real.returncode, ours.returncode) == (0, 0)
     assert real.stdout.splitlines()[0] == ours.stdout.splitlines()[0]
     assert ours.stderr.replace("libvulkan.so.1:", "libvulkan.so.1.absent:") in real.stderr

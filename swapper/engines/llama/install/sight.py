@@ -15,6 +15,7 @@ from swapper.system import drm
 from swapper.system.hardware import SILENT_NVIDIA, Hardware
 
 TIMEOUT = 60  # Metal compiles its kernels the first time
+TRIES_FOR_A_COMPLAINT = 3  # on a busy machine, the program may exit before it has written its log
 _DEVICE = re.compile(r"^ +(\w+): (.*) \(([1-9]\d{0,8}) MiB, \d+ MiB free\)", re.MULTILINE)
 _SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
 _FAMILIES = {
@@ -115,11 +116,12 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
     libraries = (folder / f"libggml-{backend}.so" for backend in _BACKENDS)
     library = next((path for path in libraries if path.exists()), None)
     naming = {"GGML_BACKEND_PATH": str(library)} if library else {}
-    answer = ask([*server, "--list-devices"], {**env, **naming})
-    if complaint := _COMPLAINT.search(answer.output):
-        return _in_plain_words(complaint[1])
-    if answer.failure:
-        return answer.failure
+    for _ in range(TRIES_FOR_A_COMPLAINT if library else 1):
+        answer = ask([*server, "--list-devices"], {**env, **naming})
+        if complaint := _COMPLAINT.search(answer.output):
+            return _in_plain_words(complaint[1])
+        if answer.failure:
+            return answer.failure
     if library is None:
         return "it seems to be a build for the CPU"
     if closed := drm.closed_files():

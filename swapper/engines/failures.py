@@ -36,7 +36,7 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class Killed:
-    """The server got SIGKILL, which is how the kernel ends a process when RAM runs out."""
+    """The server has died without a word, as by the SIGKILL with which the kernel frees RAM."""
 
 
 @dataclass(frozen=True)

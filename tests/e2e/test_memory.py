@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.builds import IS_OLD
 from tests.support.servers import FAKE, fake, llama, llama_command, wait_until
 from tests.support.texts import prose
 from tools import sized_gguf
@@ -83,7 +84,8 @@ def test_a_real_allocation_failure_beside_another_model_ends_in_an_answer(serve,
     swapper.chat("first")
     assert swapper.chat("second", max_tokens=1).text
     assert swapper.states() == {"first": "stopped", "second": "ready"}
-    assert "ran out of memory while loading" in swapper.log
+    lost_its_words = IS_OLD and "was killed while loading" in swapper.log
+    assert lost_its_words or "ran out of memory while loading" in swapper.log
 
 
 def test_what_cannot_fit_says_what_would(serve):

@@ -13,6 +13,7 @@ Four of their habits are met by what swapper does for every build:
   port is tried if something listens on that one.
 """
 
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,6 +78,15 @@ def needs_ram_cache(server: Flags, earlier: Capabilities | None) -> bool:
 
 
 # Sizing the context
+
+
+def may_have_run_out(server: Flags, output: str, exit_code: int | None) -> bool:
+    """Whether a load may have failed for want of memory, though its output doesn't say so.
+
+    An old build crashes when it can't make its context, at times before it has logged the cause.
+    """
+    has_crashed = exit_code in (-signal.SIGSEGV, 128 + signal.SIGSEGV)
+    return has_crashed and is_old(server) and "failed to create context" not in output
 
 
 def divides_trained_context(server: Flags) -> bool:

@@ -10,6 +10,7 @@ from swapper.engines.access import Access, Keys, bearer, try_port
 from swapper.engines.base import Engine, Server, Start
 from swapper.engines.capabilities import Capabilities, EngineError
 from swapper.engines.launch import ReadyProcess, Setup
+from swapper.engines.llama import old_builds
 from swapper.engines.llama.command import from_ollama, hub, output, processes
 from swapper.engines.llama.command.launching import plan_start
 from swapper.engines.llama.provenance import LlamaProvenance
@@ -62,7 +63,10 @@ class LlamaStart(Start):
             return failures.TranslationRefused(
                 "To use another, put --chat-template-file in its args"
             )
-        return super().diagnose(text, exit_code)
+        cause = super().diagnose(text, exit_code)
+        if cause is None and old_builds.may_have_run_out(self._plan.command, text, exit_code):
+            return failures.Killed()
+        return cause
 
     def downloads(self, pid: int) -> dict[Path, int]:
         paths = {*hub.unfinished_files(self._plan.command)}

@@ -224,6 +224,10 @@ class Accountant:
         if figures is None:
             return None
         before = figures.learned
+        if is_first and before:
+            meter.overflowed = needs.short_of(before.loaded, held, meter.overflowed)
+        if meter.overflowed:  # what it holds there is less than it needs, so nothing is learned
+            return larger(needs.need_of(model, figures, self.room_for(model)).memory or {}, held)
         if is_first and (figures.is_in_doubt or meter.is_in_doubt):
             # Another program would hardly start during two loads, and take the same each time.
             earlier = sum(before.loaded.values()) if before else 0
@@ -242,6 +246,10 @@ class Accountant:
                 self._unwritten[figures.key] = figures.learned
         need = needs.need_of(model, figures, self.room_for(model))
         return needs.raised_to(need, held).memory
+
+    def overflow_of(self, name: str) -> list[str]:
+        """The GPUs from which the driver may have moved a part of this running model to RAM."""
+        return self._meters[name][0].overflowed if name in self._meters else []
 
     def meter_of(self, name: str) -> Meter:
         return self._meters[name][0]

@@ -57,3 +57,11 @@ def spill_notes(models: Iterable[Model], accountant: Accountant) -> Iterator[str
         need = accountant.need(model).memory or {}
         if fit and fit.spill and fits(need, accountant.budget or {}):
             yield f"{model.id}: {fit.describe_spill()}."
+
+
+def describe_overflow(gpus: Sequence[str]) -> str:
+    """It completes the words "runs degraded:". Empty if there are no such GPUs."""
+    if not gpus:
+        return ""
+    cause = f"it has filled {' and '.join(gpus)}, so the driver may have moved a part of it to RAM"
+    return f"{cause}. If it is slow, give it a shorter context, or close other programs"

@@ -1,9 +1,7 @@
 """Measuring one running model. Every method blocks, so call it in a thread."""
 
-import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
 
 import psutil
 
@@ -14,6 +12,7 @@ from swapper.system import amd, host, nvidia
 from swapper.system.devices import HOST, Device, Memory, Unmeasured, larger
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
+from swapper.system.resident import Resident, held_by
 
 NOISE = 64 * MIB  # other programs change a device's use by about this much
 LIKELY_GROWTH = 512 * MIB  # of a loaded model. Far more is taken for another program's memory
@@ -36,22 +35,6 @@ def read_devices(pids: Collection[int] = (), unmeasured: Unmeasured | None = Non
 
 def read_gpus(pids: Collection[int] = ()) -> list[Device]:
     return [*nvidia.read(), *amd.read(pids)]
-
-
-class _Resident(NamedTuple):
-    private: int
-    mapped: int
-
-
-def _resident(processes: Sequence[psutil.Process]) -> _Resident:
-    private = mapped = 0
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            info = process.memory_info()
-            shared = getattr(info, "shared", 0)  # not on macOS
-            private = private + info.rss - shared
-            mapped = mapped + shared
-    return _Resident(private, mapped)
 
 
 class Meter:
@@ -79,23 +62,24 @@ class Meter:
         self.assumed: Memory = {}  # what it counts for at least, where nothing can be measured
         self.is_disturbed = False  # another model has started or stopped since
         self.is_in_doubt = False  # what it holds may include another program's memory
+        self.overflowed: list[str] = []  # the GPUs that its load has filled, so it may need more
 
     def _gpus(self, pids: Collection[int] = ()) -> list[Device]:
         return read_gpus(pids) if self._has_gpus else []
 
-    def look(self, *, quickly: bool) -> tuple[list[Device], _Resident]:
+    def look(self, *, quickly: bool) -> tuple[list[Device], Resident]:
         """A swap looks `quickly`, at known processes: finding new ones means reading them all."""
         if self.pid and not (quickly and self.held):
             self._family = family_of(self.pid)
             self.pids |= {process.pid for process in self._family}
-        resident = _resident(self._family)
+        resident = held_by(self._family)
         gpus = self._gpus(self.pids)
         by_change = self._by_change or {}
         sizes = (
             gpu.held_by(self.pids) or by_change.get(gpu.name, 0) for gpu in gpus if gpu.is_unified
         )
         self._in_unified = sum(sizes)
-        self._note_private(resident.private + (by_change.get(HOST) or self._in_unified))
+        self._note_private(resident.taken + (by_change.get(HOST) or self._in_unified))
         return gpus, resident
 
     def look_at_ram(self) -> None:
@@ -104,7 +88,7 @@ class Meter:
             self.look(quickly=True)
         else:
             elsewhere = (self._by_change or {}).get(HOST, 0)
-            self._note_private(_resident(self._family).private + elsewhere)
+            self._note_private(held_by(self._family).taken + elsewhere)
 
     def _note_private(self, seen: int) -> None:
         self.private = max(seen, self.assumed.get(HOST, 0))
@@ -146,6 +130,7 @@ class Meter:
         if self._by_change is None:
             self._by_change = self._changes(gpus, port)
             gpus, resident = self.look(quickly=True)
+            self.overflowed = [gpu.name for gpu in gpus if self._may_have_overflowed(gpu)]
         held = dict(self._by_change)
         for gpu in gpus:
             if (own := gpu.held_by(self.pids)) is not None:
@@ -168,6 +153,11 @@ class Meter:
         self.held = held
         return held
 
+    def _may_have_overflowed(self, gpu: Device) -> bool:
+        """A full card's use hardly changes, so a new process there tells too."""
+        has_come = self._change(gpu) > NOISE or not self.pids.isdisjoint(gpu.processes)
+        return has_come and gpu.may_have_overflowed
+
     def _change(self, gpu: Device) -> int:
         return gpu.not_held_by_others(self.pids) - self._before.get(gpu.name, 0)
 
@@ -189,7 +179,7 @@ class Meter:
             changes[HOST] = host.in_use() - self._host_before
         return {device: size for device, size in changes.items() if size > NOISE}
 
-    def _ram(self, resident: _Resident, on_gpu: bool) -> int:
+    def _ram(self, resident: Resident, on_gpu: bool) -> int:
         private = resident.private + self._in_unified
         if self.estimate is None or self.is_parked or (not on_gpu and len(self.estimate.parts) > 1):
             return private + resident.mapped

@@ -166,6 +166,11 @@ def counted(figures: Learned, budget: Memory) -> Memory:
     }
 
 
+def short_of(whole: Memory, held: Memory, gpus: Sequence[str]) -> list[str]:
+    """Those of these GPUs on which a model holds less than an earlier load has shown it to take."""
+    return [gpu for gpu in gpus if gpu not in whole or held.get(gpu, 0) < whole[gpu] * 0.98]
+
+
 def raised_to(need: Need, taken: Memory) -> Need:
     """On the devices that it counts on, no less than what it has been seen to take."""
     known = need.memory or {}

@@ -177,7 +177,7 @@ class Turns:
 
     async def _run(self, model: ManagedModel, process: Process) -> None:
         beside = self._evictable_beside(model.name)
-        await model.run(process)
+        await model.run(process, usage(beside.values()))
         beside |= self._evictable_beside(model.name)
         has_failed = model.conclude(process, usage(beside.values()))
         self.dispatch(messages.Exited(model.name, has_failed))

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from swapper.config.units import MIB
+
 HOST = "host"
 MIG = "-mig"  # as in cuda0-mig1
 Memory = Mapping[str, int]  # bytes by device
@@ -22,6 +24,12 @@ class Device:
     is_measured: bool = True  # else only llama.cpp sees this GPU, and nothing tells its use
     place: int | None = None  # of a GPU: in llama.cpp's list, if that has been asked for
     working_set: int | None = None  # of a Mac's RAM: the most that Metal uses well
+    overflows: bool = False  # its driver moves what doesn't fit to RAM, where Linux's would fail
+
+    @property
+    def may_have_overflowed(self) -> bool:
+        """Such a driver begins before the last byte is taken. A budget leaves twice this free."""
+        return self.overflows and self.total - self.used < min(512 * MIB, self.total // 20)
 
     def held_by(self, pids: Collection[int]) -> int | None:
         sizes = [size for pid, size in self.processes.items() if pid in pids and size is not None]

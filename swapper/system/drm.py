@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ _INTEL_DRIVERS = ("i915", "xe")
 _OTHER_DRIVERS = ("nvidia", "nouveau", "asahi")  # amdgpu is read by itself
 _BESIDE_INTEL_CPU = ":00:02.0"  # the PCI address that Intel's integrated GPUs always have
 INTEL_INTEGRATED = "intel"
+INTEL_CARD = re.compile(r"\b(DG\d|BMG|A\d{2,3}M?|B[5-9]\d{1,2}|Data Center)\b")  # in a description
 
 
 @dataclass(frozen=True)

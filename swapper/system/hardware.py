@@ -1,14 +1,20 @@
 """What decides which build of a program suits this machine. It blocks."""
 
-import os
 import platform
+import sys
 from dataclasses import dataclass
 
 from swapper.system import amd, drm, macos, nvidia
+from swapper.system.storage import stamps
+
+if sys.platform == "win32":
+    from swapper.system.windows import gpus as native
+else:
+    from swapper.system.posix import gpus as native
 
 METAL = "metal"
 SILENT_NVIDIA = "nvidia"  # a card whose driver is loaded, though its library does not answer
-_ARCHITECTURES = {"x86_64": "x64", "aarch64": "arm64"}
+_ARCHITECTURES = {"x86_64": "x64", "AMD64": "x64", "aarch64": "arm64", "ARM64": "arm64"}
 Version = tuple[int, ...]
 
 
@@ -35,10 +41,20 @@ def read() -> Hardware:
         gpus.append(METAL)
         arch = "arm64"
     cuda, compute_capabilities = nvidia.versions()
-    has_rocm = os.access("/opt/rocm", os.X_OK)
+    has_rocm = native.has_rocm()
     return Hardware(platform.system(), arch, tuple(gpus), cuda, compute_capabilities, has_rocm)
 
 
 def unmeasured_nodes() -> list[drm.Node]:
-    """Linux's GPUs whose memory no driver tells swapper."""
-    return [node for node in drm.read() if node.name != SILENT_NVIDIA or not nvidia.has_driver()]
+    """The GPUs whose memory no driver tells swapper, other than Apple's."""
+    nodes = native.nodes()
+    return [node for node in nodes if node.name != SILENT_NVIDIA or not nvidia.has_driver()]
+
+
+def drivers() -> tuple[object, ...]:
+    """It changes when a GPU or a driver does, or this user's access to one."""
+    return (
+        stamps(native.DRIVER_FILES),
+        [(node.name, node.model) for node in native.nodes()],
+        list(map(str, drm.closed_files())),
+    )

@@ -72,7 +72,17 @@ def _read(name: str, handle: Any) -> Device:
         used = sum(size or 0 for size in processes.values())
         return Device(name, 0, used, uuid, processes, is_unified=True)
     # Not `used`: whether that includes the driver's own reserve depends on the call's version.
-    return Device(name, memory.total, memory.total - memory.free, uuid, processes)
+    used = memory.total - memory.free
+    return Device(name, memory.total, used, uuid, processes, overflows=_is_run_by_windows(handle))
+
+
+def _is_run_by_windows(handle: Any) -> bool:
+    """Whether Windows manages its memory, as it does under WSL too."""
+    with contextlib.suppress(pynvml.NVMLError):
+        # Every driver has this call. pynvml's newer name for it needs a recent one.
+        ask = getattr(pynvml, "nvmlDeviceGetDriverModel_v1", pynvml.nvmlDeviceGetDriverModel)
+        return bool(ask(handle)[0] == pynvml.NVML_DRIVER_WDDM)
+    return False
 
 
 def _own_memory(handle: Any) -> Any:

@@ -49,7 +49,7 @@ def import_all():
     package = importlib.import_module("swapper")
     own = [module.name for module in pkgutil.walk_packages(package.__path__, "swapper.")]
     for name in (*LIBRARIES, *own):
-        if name != "swapper.__main__":
+        if not name.startswith(("swapper.__main__", "swapper.system.windows.")):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
 

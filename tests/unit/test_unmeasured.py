@@ -7,7 +7,7 @@ from swapper.config.units import GIB
 from swapper.engines.estimator import Estimate
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.install.sight import gpus_in
-from swapper.engines.llama.install.unmeasured import on_a_mac, on_linux
+from swapper.engines.llama.install.unmeasured import on_a_mac, on_a_pc
 from swapper.engines.llama.memory import offload
 from swapper.memory import meter
 from swapper.memory.assumed import assumed_use
@@ -22,7 +22,7 @@ IRIS = "Intel(R) Iris(R) Xe Graphics (ADL GT2)"
 
 def devices(monkeypatch, descriptions, nodes, *measured):
     lines = (listed(f"Vulkan{n}", text, 8192) for n, text in enumerate(descriptions))
-    found = on_linux(gpus_in("\n".join(lines)), nodes, measured)
+    found = on_a_pc(gpus_in("\n".join(lines)), nodes, measured)
     monkeypatch.setattr(meter, "read_gpus", lambda _: [Device(n, 8 * GIB, 0) for n in measured])
     return meter.read_devices((), found)
 

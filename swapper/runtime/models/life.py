@@ -84,11 +84,11 @@ class Life:
 
     # Its end
 
-    def fail(self, what: str) -> None:
+    def fail(self, what: str, cause: Cause | None = None) -> None:
         """`what` follows the model's name in a sentence. The first failure stands."""
         if self.failure is None:
             message = self._services.config.redact(f'Model "{self._name}" {what}')
-            self.failure = Failure(message, self.stage)
+            self.failure = Failure(message, self.stage, cause)
             self._report(messages.Broke(self._name))
             self._failed.set()
         self._lasting.cancel()

@@ -10,6 +10,7 @@ from swapper.config.types import Model
 from swapper.engines import engine_for, failures
 from swapper.engines.base import Server, Size
 from swapper.errors import Refusal
+from swapper.memory.fit_warnings import describe_overflow
 from swapper.runtime.models import sizing
 from swapper.runtime.models.handshake import Standing
 from swapper.runtime.models.history import History
@@ -182,13 +183,34 @@ class ManagedModel:
         self.stop_reason = reason or self.stop_reason
         self.process.order(order)
 
-    async def run(self, process: Process) -> None:
-        """Until the process has ended and its memory is free. `conclude` must follow."""
+    async def run(self, process: Process, beside: Memory) -> None:
+        """Until the process has ended and its memory is free. `conclude` must follow.
+
+        `beside` is what other models hold that could be unloaded for it.
+        """
         with self._services.events.containing_faults("stopping a model"):
             async with process.living() as surroundings:
                 if loaded := await process.load(self.output, surroundings):
                     self._note_load(process, loaded.server)
-                    await process.serve(loaded)
+                    await process.measure_load(loaded)
+                    if not self._fail_for_overflow(process, beside):
+                        await process.serve(loaded)
+
+    def _fail_for_overflow(self, process: Process, beside: Memory) -> bool:
+        """Windows' driver reports no shortage, so a load that fills a GPU counts as having run out.
+
+        If another try could do no better, the model runs as it is, since it may have just fitted.
+        """
+        accountant = self._services.accountant
+        overflow = describe_overflow(accountant.overflow_of(self.name))
+        if not overflow:
+            return False
+        cause = failures.OutOfMemory(on_host=False)
+        if process.history.sizing.possible_retry(self.configured, accountant, beside, cause):
+            process.life.fail("has filled the GPU while loading.", cause)
+            return True
+        self._services.events.warn(f'"{self.name}" runs degraded: {overflow}.')
+        return False
 
     def _note_load(self, process: Process, server: Server) -> None:
         history = process.history

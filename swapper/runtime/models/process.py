@@ -146,7 +146,7 @@ class Process:
         """Once it has ended, with the cause that its whole output shows."""
         failure = self.life.failure
         if failure and failure.stage == "loading" and self.child:
-            return replace(failure, cause=self.child.diagnose())
+            return replace(failure, cause=failure.cause or self.child.diagnose())
         return failure
 
     # Loading
@@ -235,14 +235,18 @@ class Process:
             f"{start.launch.url}{start.launch.health_path} answers."
         )
 
+    async def measure_load(self, loaded: Loaded) -> None:
+        """Before it serves, unless that can wait."""
+        services = self._services
+        if services.accountant.must_measure_first(self.model):
+            with services.events.containing_faults("measuring memory"):
+                await loaded.measurer.measure()
+
     # Serving
 
     async def serve(self, loaded: Loaded) -> None:
         """Until it is ordered to stop, with any parking in between. Then its caches are saved."""
         services = self._services
-        if services.accountant.must_measure_first(self.model):
-            with services.events.containing_faults("measuring memory"):
-                await loaded.measurer.measure()
         if loaded.parker:
             await loaded.parker.prepare(services.accountant.need(self.model).memory)
         is_preloaded = self.purpose == "preload"

@@ -113,10 +113,10 @@ class Sizing:
         self._fall_back(spill)
         return await accountant.assess(self.applied_to(model))
 
-    def plan_retry(
+    def possible_retry(
         self, model: Model, accountant: Accountant, beside: Memory, cause: OutOfMemory | Killed
     ) -> Retry | None:
-        """After a failed load. `beside` is what other models held that could have been unloaded."""
+        """`beside` is what other models held that could have been unloaded."""
         figures = accountant.figures.get(model.id)
         if figures is None:
             return None
@@ -128,7 +128,13 @@ class Sizing:
             estimator=estimator,
             retry=self.retry,
         )
-        self.retry = next_try(cause, failed)
+        return next_try(cause, failed)
+
+    def plan_retry(
+        self, model: Model, accountant: Accountant, beside: Memory, cause: OutOfMemory | Killed
+    ) -> Retry | None:
+        """After a failed load, have the next start make the retry that is possible."""
+        self.retry = self.possible_retry(model, accountant, beside, cause)
         if self.retry and self.retry.spill:
             self._fall_back(self.retry.spill)
         return self.retry

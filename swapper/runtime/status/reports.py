@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from swapper import __version__
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
+from swapper.memory.fit_warnings import describe_overflow
 from swapper.memory.needs import Figures, Need, raised_to
 from swapper.runtime import explain
 from swapper.runtime.calls import Call, OpenCalls
@@ -177,13 +178,19 @@ class Reporter:
             load_seconds=state.load_seconds or _learned_load_seconds(figures),
             memory=dict(need.memory or {}),
             memory_source=need.source,
-            degraded=self._services.accountant.idle_gpus.why(model) or history.sizing.degraded,
+            degraded=self._why_degraded(managed),
             context=context_of(model, history.capabilities, figures),
             kind=kind_of(model, has_chatted=history.chatted_at > 0),
             slots=process.cache.describe_slots(owner) if process and process.cache else [],
             open_port=history.standing.is_port_open,
             snapshots=_snapshot_use(history.cache.why_no_snapshots(model, self._services.config)),
         )
+
+    def _why_degraded(self, managed: ManagedModel) -> str:
+        accountant = self._services.accountant
+        overflow = describe_overflow(accountant.overflow_of(managed.name))
+        idle = accountant.idle_gpus.why(managed.as_run)
+        return idle or overflow or managed.history.sizing.degraded
 
     def _load_progress(self, state: ModelState) -> float | None:
         """From 0 to nearly 1, going by its last load."""

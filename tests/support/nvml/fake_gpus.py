@@ -2,6 +2,7 @@
 
 `gpus.json` has each one's MiB and how the driver attributes memory. `PID.alloc` has a process's MiB
 on each. A dead process's memory stays in use, charged to nobody, while the file `late` exists.
+With `windows`, what doesn't fit is granted too, and takes nothing of the GPU.
 """
 
 import json
@@ -39,7 +40,9 @@ def allocations(gpu):
 def allocate(sizes, pid):
     totals = settings()["totals"]
     others = [sum(n for p, n in allocations(gpu).items() if p != pid) for gpu in range(len(sizes))]
-    if any(others[gpu] + size > totals[gpu] for gpu, size in enumerate(sizes)):
+    if settings().get("windows"):
+        sizes = [max(1, min(n, totals[gpu] - 100 - others[gpu])) for gpu, n in enumerate(sizes)]
+    elif any(others[gpu] + size > totals[gpu] for gpu, size in enumerate(sizes)):
         return False
     (folder() / f"{pid}.new").write_text(json.dumps(sizes))
     (folder() / f"{pid}.new").rename(folder() / f"{pid}.alloc")

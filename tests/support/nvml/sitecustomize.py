@@ -76,6 +76,14 @@ def nvmlDeviceGetMigMode(handle, current, pending):
     return pynvml.NVML_SUCCESS
 
 
+@exported(c_void_p, POINTER(c_uint), POINTER(c_uint))
+def nvmlDeviceGetDriverModel(handle, current, pending):
+    if not fake_gpus.settings().get("windows"):
+        return pynvml.NVML_ERROR_NOT_SUPPORTED
+    current[0] = pending[0] = pynvml.NVML_DRIVER_WDDM
+    return pynvml.NVML_SUCCESS
+
+
 @exported(c_void_p, POINTER(c_uint))
 def nvmlDeviceGetMaxMigDeviceCount(handle, count):
     count[0] = 7

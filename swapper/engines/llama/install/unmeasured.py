@@ -6,7 +6,6 @@ It blocks. A program may take seconds to answer, so its answer is stored for lat
 import contextlib
 import os
 import platform
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,16 +19,13 @@ from swapper.engines.llama.command import program
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.install import sight
 from swapper.engines.llama.install.sight import Gpu
-from swapper.system import amd, drm, hardware, macos, nvidia
+from swapper.system import adapters, amd, drm, hardware, macos, nvidia
 from swapper.system.devices import Device, Unmeasured
 from swapper.system.hashing import digest
 from swapper.system.storage import cache_home, stamps, write_atomically
 
 MOST_ANSWERS = 16
-# These change whenever a driver or a library is installed.
-_SYSTEM_FILES = (Path("/etc/ld.so.cache"), Path("/usr/share/vulkan/icd.d"))
 _DRIVER_VARIABLES = ("LD_", "VK_", "GGML_", "ONEAPI_", "ZE_", "MESA_")
-_INTEL_CARD = re.compile(r"\b(DG\d|BMG|A\d{2,3}M?|B[5-9]\d{1,2}|Data Center)\b")
 
 
 class _Answers(msgspec.Struct):
@@ -43,7 +39,7 @@ def find_unmeasured(models: Iterable[Model]) -> Unmeasured:
         return on_a_mac(_listed(models), macos.wired_limit(), psutil.virtual_memory().total)
     if nodes := hardware.unmeasured_nodes():
         measured = [device.name for device in (*nvidia.read(), *amd.read(()))]
-        return on_linux(_listed(models) or [], nodes, measured)
+        return on_a_pc(_listed(models) or [], nodes, measured)
     return Unmeasured()
 
 
@@ -57,7 +53,7 @@ def on_a_mac(listed: Sequence[Gpu] | None, wired_limit: int, ram: int) -> Unmeas
     return Unmeasured((metal,), working_set=working_set, has_fast_gpu=True)
 
 
-def on_linux(
+def on_a_pc(
     listed: Sequence[Gpu], nodes: Sequence[drm.Node], measured: Sequence[str]
 ) -> Unmeasured:
     """`measured` names the GPUs that swapper reads by itself, which are listed too. Pure."""
@@ -83,7 +79,9 @@ def _is_integrated(gpu: Gpu, nodes: Sequence[drm.Node]) -> bool:
     kinds = {node.is_integrated for node in nodes}
     if len(kinds) == 1:
         return kinds.pop()
-    return gpu.family == "intel" and not _INTEL_CARD.search(gpu.description)
+    if gpu.family == "rocm":
+        return adapters.is_amd_integrated(gpu.description)
+    return gpu.family == "intel" and not drm.INTEL_CARD.search(gpu.description)
 
 
 def _listed(models: Iterable[Model]) -> list[Gpu] | None:
@@ -129,10 +127,9 @@ def remembered(server: Sequence[str], env: Mapping[str, str]) -> list[Gpu] | Non
 def _circumstances(server: Sequence[str], env: Mapping[str, str]) -> str:
     facts = (
         list(server),
-        stamps([Path(server[0]), *_SYSTEM_FILES]),
+        stamps([Path(server[0])]),
         sorted(item for item in env.items() if item[0].startswith(_DRIVER_VARIABLES)),
-        [(node.name, node.model) for node in drm.read()],
-        list(map(str, drm.closed_files())),
+        hardware.drivers(),
         platform.release(),
         psutil.virtual_memory().total,
         macos.wired_limit(),

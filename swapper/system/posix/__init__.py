@@ -1,0 +1,1 @@
+"""What Linux and macOS do their own way."""

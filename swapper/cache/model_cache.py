@@ -135,10 +135,10 @@ class ModelCache:
         """The cache of a server that has begun to answer, or None if it has no slots."""
         folder = prepared.folder
         outcome = prepared.why_no_snapshots or await self._take_over(model, server, config)
+        if folder:
+            outcome = folder.redirect() or outcome
         self._why_none_last = outcome if isinstance(outcome, str) else None
         self._has_run = server.capabilities is not None
-        if folder:
-            folder.redirect()
         if not (server.capabilities and server.slots):
             return None
 

@@ -12,6 +12,7 @@ from swapper.cluster.ledger import EVERYTHING, Ledger, Subject
 from swapper.cluster.prefix_hashes import PrefixHasher
 from swapper.config.sections import Cluster
 from swapper.runtime import Runtime
+from swapper.system.file_system import make_private_folder
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 
@@ -75,7 +76,7 @@ class Forgetting:
                     await run_sync(self._write, ledger.encode(self._done))
 
     def _write(self, data: bytes) -> None:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(self._path.parent)
         write_atomically(self._path, data)
 
     def _withhold_due(self) -> None:

@@ -1,7 +1,6 @@
 """The names that found models have been served under, in the state folder. It blocks."""
 
 import contextlib
-import fcntl
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import msgspec
 
 from swapper.models import claims, moves, revisions, walking
 from swapper.models.claims import Claim, Claimant, Grants
+from swapper.system import locks
 from swapper.system.storage import state_home, write_atomically
 
 VERSION = 1
@@ -141,6 +141,5 @@ def _write(known: list[Claim]) -> None:
 @contextlib.contextmanager
 def _locked() -> Iterator[None]:
     _path().parent.mkdir(parents=True, exist_ok=True)
-    with _path().with_suffix(".lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locks.lock_file(_path().with_suffix(".lock"), wait=True):
         yield

@@ -1,10 +1,7 @@
 """The models in Ollama's store, read in place. It blocks."""
 
-import grp
 import os
 import re
-import shlex
-import stat
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +15,12 @@ from swapper.engines.thinking import can_think
 from swapper.models import go_syntax, go_to_jinja, ollama_manifests, walking
 from swapper.models.ollama_manifests import DEFAULT_HOST, OLD_TREE, Place, Stored
 from swapper.models.scan import Found, read_gguf
+from swapper.system.file_system import how_to_get_into
 from swapper.system.storage import nearest_visible
 
 # Under this name Ollama keeps a converted file safe from the clean-up of its older versions.
 _KEEPSAKE = re.compile(r"llamacpp:[0-9a-f]{12,}")
 _FETCH_AGAIN = "Fetch the same model with `swapper pull`"
-_GROUP_MAY_LOOK = stat.S_IRGRP | stat.S_IXGRP
 
 
 class _Message(msgspec.Struct):
@@ -64,18 +61,7 @@ def why_closed(root: Path) -> str:
     folder = nearest_visible(root)
     if os.access(folder, os.R_OK | os.X_OK) or not walking.is_folder(folder):
         return ""
-    facts = folder.stat()
-    try:
-        group = grp.getgrgid(facts.st_gid).gr_name
-    except KeyError:
-        group = str(facts.st_gid)
-    commands = []
-    if facts.st_mode & _GROUP_MAY_LOOK != _GROUP_MAY_LOOK:
-        commands.append(f"`sudo chmod g+rx {shlex.quote(str(folder))}`")
-    if facts.st_gid in (os.getegid(), *os.getgroups()):
-        return f"To serve Ollama's models, run {commands[0]}." if commands else "Check its owner."
-    commands.append(f"`sudo usermod -aG {shlex.quote(group)} $USER`")
-    return f"To serve Ollama's models, run {' and '.join(commands)}, and then log in again."
+    return f"To serve Ollama's models, {how_to_get_into(folder)}."
 
 
 def _names(place: Place) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ Everything here blocks, and raises OSError.
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Collection, Iterator
@@ -14,6 +13,7 @@ from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.models import ownership, pulled
 from swapper.models.ownership import Contents
 from swapper.models.pulled import Pulled
+from swapper.system import locks
 from swapper.system.hashing import digest
 
 
@@ -52,8 +52,7 @@ class Repository:
         """
         path = self.folder.parent / ".locks" / self.folder.name / f"{name}.lock"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with locks.lock_file(path, wait=wait):
             yield
 
     def working_on(self, record: Pulled) -> contextlib.AbstractContextManager[None]:

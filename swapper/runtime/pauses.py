@@ -12,6 +12,7 @@ from swapper.errors import pause_end
 from swapper.runtime.turns import Turns
 from swapper.scheduling import messages
 from swapper.system.clock import Clock
+from swapper.system.file_system import make_private_folder
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 from swapper.telemetry.events import Events
@@ -87,7 +88,7 @@ class Pauses:
 
     def _write(self, pause: Pause | None) -> None:
         if pause:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self._path.parent)
             write_atomically(self._path, msgspec.json.encode(pause))
         elif os.path.lexists(self._path):
             self._path.unlink()

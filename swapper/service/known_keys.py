@@ -6,6 +6,7 @@ import msgspec
 
 from swapper.config.key_changes import KnownKeys
 from swapper.models import walking
+from swapper.system.file_system import make_private_folder
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 
@@ -47,7 +48,7 @@ def write(path: Path, known: KnownKeys) -> None:
     """A config without keys needs no note. Raises OSError."""
     if known.has_keys:
         if read(path) != known:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             write_atomically(path, msgspec.json.encode(_Note(VERSION, known)))
     elif read(path).has_keys:
         path.unlink()

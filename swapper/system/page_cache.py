@@ -2,11 +2,16 @@
 
 import contextlib
 import os
-import resource
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from swapper.config.units import MIB
+
+if sys.platform == "win32":
+    from swapper.system.windows.page_cache import is_cached as _is_cached
+else:
+    from swapper.system.posix.page_cache import is_cached as _is_cached
 
 CHUNK = 4 * MIB
 
@@ -15,18 +20,6 @@ def size_of(paths: Iterable[Path]) -> int:
     with contextlib.suppress(OSError):
         return sum(path.stat().st_size for path in paths)
     return 0
-
-
-def _is_cached(descriptor: int, offset: int) -> bool:
-    """By a read that may not wait, which only Linux has.
-
-    It starts the disk all the same, and a fast one may be done in time, so its blocks are counted.
-    """
-    with contextlib.suppress(OSError, AttributeError):
-        blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
-        was_read = os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-        return bool(was_read) and resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == blocks
-    return False
 
 
 def warm(paths: Iterable[Path], is_wanted: Callable[[], bool]) -> int:
@@ -39,5 +32,6 @@ def warm(paths: Iterable[Path], is_wanted: Callable[[], bool]) -> int:
                 if not is_wanted():
                     return count
                 if not _is_cached(file.fileno(), min(offset + CHUNK, size) - 1):
-                    count += len(os.pread(file.fileno(), CHUNK, offset))
+                    file.seek(offset)
+                    count += len(file.read(CHUNK))
     return count

@@ -2,9 +2,16 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+
+from swapper.system.file_system import create_private, patiently, stamp
+
+if sys.platform == "win32":
+    from swapper.system.windows import homes as homes
+else:
+    from swapper.system.posix import homes as homes
 
 NO_HOME = os.devnull  # stands for a missing home folder, as nothing can be made in it
 RAM_FOLDER = "SWAPPER_RAM_DIR"  # a variable that names a folder to use in place of /dev/shm
@@ -13,29 +20,32 @@ _HUB_CACHES = {  # the first that is set counts
     "HUGGINGFACE_HUB_CACHE": "",
     "HF_HOME": "hub",
     "XDG_CACHE_HOME": "huggingface/hub",
-    "HOME": ".cache/huggingface/hub",
+    homes.HOME_VARIABLE: ".cache/huggingface/hub",
 }
 
 
-def _home(variable: str, from_systemd: str, default: str) -> Path:
-    """Under systemd the XDG variables are left alone, as they would move the models' caches too."""
-    managed = Path(os.environ.get(from_systemd, ""))
-    if not os.environ.get(variable) and managed.name == "swapper":
-        return managed
-    return Path(os.environ.get(variable) or Path.home() / default) / "swapper"
+def _home(variable: str, default: Callable[[], Path]) -> Path:
+    if given := os.environ.get(variable):
+        return Path(given, "swapper")
+    return default()
 
 
 def cache_home() -> Path:
-    return _home("XDG_CACHE_HOME", "CACHE_DIRECTORY", ".cache")
+    return _home("XDG_CACHE_HOME", homes.cache)
 
 
 def state_home() -> Path:
-    return _home("XDG_STATE_HOME", "STATE_DIRECTORY", ".local/state")
+    return _home("XDG_STATE_HOME", homes.state)
+
+
+def engines_home() -> Path:
+    """The folder of the builds that `swapper engine install` has fetched."""
+    return _home("XDG_DATA_HOME", homes.data) / "engine"
 
 
 def engine_folder() -> Path:
-    """A link to the build that `swapper engine install` has fetched last."""
-    return _home("XDG_DATA_HOME", "", ".local/share") / "engine/current"
+    """The folder of the build that `swapper engine install` has fetched last."""
+    return engines_home() / "current"
 
 
 def ram_folder(setting: str) -> Path:
@@ -46,13 +56,13 @@ def ram_folder(setting: str) -> Path:
 
 
 def config_home() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    return Path(os.environ.get("XDG_CONFIG_HOME") or homes.config())
 
 
 def hub_cache(env: Mapping[str, str]) -> Path:
     """Where a program with these variables keeps what it has from Hugging Face."""
     found = (Path(env[name], rest) for name, rest in _HUB_CACHES.items() if env.get(name))
-    return next(found, Path.home() / _HUB_CACHES["HOME"])
+    return next(found, Path.home() / _HUB_CACHES[homes.HOME_VARIABLE])
 
 
 def explain(error: OSError) -> str:
@@ -66,7 +76,7 @@ def explain(error: OSError) -> str:
     variables = {
         state_home(): "XDG_STATE_HOME",
         cache_home(): "XDG_CACHE_HOME",
-        engine_folder().parent.parent: "XDG_DATA_HOME",
+        engines_home().parent: "XDG_DATA_HOME",
         hub_cache(os.environ): "HF_HOME",
         config_home(): "XDG_CONFIG_HOME",
     }
@@ -83,16 +93,12 @@ def is_in_missing_home(path: Path) -> bool:
 
 def nearest_visible(path: Path) -> Path:
     """The path itself, or the nearest folder above it, that can be seen to exist."""
-    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    places = (path, *path.absolute().parents)
+    return next(filter(os.path.lexists, places), places[-1])  # a drive may be missing
 
 
 def new_snapshot_path(folder: Path) -> Path:
     return folder / f"{secrets.token_hex(8)}.kv"
-
-
-def create_private(path: Path) -> BinaryIO:
-    """A file to write, which only this user can read."""
-    return open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -103,19 +109,18 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        part.replace(path)
+        patiently(lambda: part.replace(path))
     except OSError:
         part.unlink(missing_ok=True)
         raise
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple[int, ...]]:
-    """The change time is there because `cp -p` keeps the inode and may keep the rest."""
+    """For each file its size, its times of writing and of change, and its number."""
     found: list[tuple[int, ...]] = []
     for path in paths:
         try:
-            stat = path.stat()
-            found.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+            found.append(stamp(path))
         except OSError:
             found.append(())
     return found

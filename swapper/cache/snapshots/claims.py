@@ -13,6 +13,7 @@ from swapper.cache.records import Record, Snapshot
 from swapper.cache.snapshots import files, folders
 from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.tenancy import Tenancy
+from swapper.system import locks
 from swapper.telemetry.events import Events
 
 Files = tuple[Path, ...]
@@ -30,7 +31,7 @@ class Claims:
         self.undeleted: dict[Files, Record | None] = {}  # still there; the records have no text
         self.loss = ""  # of a folder; said until something is saved again
         self._keys: set[str] = set()  # of the commands whose folders have been asked for
-        self._locks: dict[Path, int] = {}  # on those that exist
+        self._locks: dict[Path, locks.Lock] = {}  # on those that exist
         self._problems: dict[Path, str] = {}  # by the root or a folder
 
     def __contains__(self, folder: Path) -> bool:
@@ -46,8 +47,8 @@ class Claims:
             folder = self.get(key)
             self._notice_if_gone(folder)
             if folder not in self._locks:
-                folder, descriptor, found = await run_sync(self._claim, key)
-                self._locks[folder] = descriptor
+                folder, lock, found = await run_sync(self._claim, key)
+                self._locks[folder] = lock
                 self._index.note_scan(folder, found)
         return folder
 
@@ -61,7 +62,7 @@ class Claims:
 
     def release(self) -> None:
         while self._locks:
-            os.close(self._locks.popitem()[1])
+            self._locks.popitem()[1].release()
         self._tenancy.release()
 
     def problem(self, folder: Path | None) -> str:
@@ -78,7 +79,7 @@ class Claims:
         def read() -> tuple[dict[Path, str], list[Path]]:
             refusing = [folder for folder in known if not os.access(folder, os.W_OK)]
             found = {path: folders.problem(path, own_bytes) for path in (self._root, *refusing)}
-            gone = [folder for folder, lock in known.items() if folders.is_gone(folder, lock)]
+            gone = [folder for folder, lock in known.items() if not lock.is_on(folder)]
             return {path: text for path, text in found.items() if text}, gone
 
         problems, gone = await run_sync(read, abandon_on_cancel=True)
@@ -92,8 +93,8 @@ class Claims:
             self._events.warn("Snapshots can be saved again.")
 
     def _notice_if_gone(self, folder: Path) -> None:
-        if folder in self._locks and folders.is_gone(folder, self._locks[folder]):
-            os.close(self._locks.pop(folder))
+        if folder in self._locks and not self._locks[folder].is_on(folder):
+            self._locks.pop(folder).release()
             self._index.note_scan(folder, [])
             if not self.loss:
                 self.loss = f"{folder} was deleted or moved, and the next save makes it again"
@@ -106,7 +107,7 @@ class Claims:
         strays = []
         for folder in among:
             if folder not in self._locks:
-                with folders.locked(folder) as unused:
+                with locks.if_free(folder) as unused:
                     strays += self._scan(folder) if unused else []
         return strays
 
@@ -116,7 +117,7 @@ class Claims:
         if folder in self._locks:
             files.delete(paths)
         elif any(map(os.path.lexists, paths)):
-            with folders.locked(folder) as unused:
+            with locks.if_free(folder) as unused:
                 if not unused:
                     raise BlockingIOError(errno.EAGAIN, "another swapper has it", str(paths[0]))
                 files.delete(paths)
@@ -127,24 +128,24 @@ class Claims:
         """Move a snapshot's files into a folder that is held. Returns whether it could."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             is_stray = old.parent not in self._locks
-            if not is_stray or held.enter_context(folders.locked(old.parent)):
+            if not is_stray or held.enter_context(locks.if_free(old.parent)):
                 files.move(old, snapshot)
                 if is_stray and not any(old.parent.iterdir()):
                     old.parent.rmdir()
                 return True
         return False
 
-    def _claim(self, key: str) -> tuple[Path, int, list[Snapshot]]:
+    def _claim(self, key: str) -> tuple[Path, locks.Lock, list[Snapshot]]:
         self._tenancy.hold()
         folder = self.get(key)
         folders.make(folder)
-        descriptor = folders.lock(folder)
-        if descriptor is None:
+        lock = locks.take(folder)
+        if lock is None:
             raise BlockingIOError(errno.EAGAIN, "another swapper has it", str(folder))
         try:
-            return folder, descriptor, self._scan(folder)
+            return folder, lock, self._scan(folder)
         except OSError:
-            os.close(descriptor)
+            lock.release()
             raise
 
     def _scan(self, folder: Path) -> list[Snapshot]:

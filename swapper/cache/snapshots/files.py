@@ -24,9 +24,10 @@ from swapper.config.units import MIB
 from swapper.engines import SLOT_FILE_STARTS
 from swapper.engines.origin import Origin
 from swapper.system import descriptors
+from swapper.system.file_system import create_private, patiently, sync
 from swapper.system.hashing import checksum
-from swapper.system.storage import create_private, stamps, write_atomically
-from swapper.system.watchdog import FOLDER_PREFIX
+from swapper.system.ram_disk import FOLDER_PREFIX
+from swapper.system.storage import stamps, write_atomically
 
 VERSION = 1
 _NAME = re.compile(r"[0-9a-f]{16}\.(kv|json|part)")
@@ -134,8 +135,7 @@ def copy(source: Path, snapshot: Snapshot, wanted: Container[Snapshot]) -> str:
 
 
 def commit(snapshot: Snapshot) -> None:
-    with snapshot.path.open("rb") as file:
-        os.fsync(file.fileno())
+    sync(snapshot.path)
     describe(snapshot)
 
 
@@ -158,7 +158,7 @@ def move(old: Path, snapshot: Snapshot) -> None:
     """Move a snapshot's files. At each step, one description has its file. Raises OSError."""
     describe(snapshot)
     if old != snapshot.path:
-        old.rename(snapshot.path)
+        patiently(lambda: old.rename(snapshot.path))
         with contextlib.suppress(OSError):
             delete(parts_of(old))
 

@@ -7,16 +7,15 @@ Everything here blocks.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from swapper.config.units import GIB, format_size
+from swapper.system.file_system import is_on_read_only_disk, make_private_folder
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
 
@@ -48,8 +47,8 @@ def tenant_of(folder: Path) -> str:
 
 
 def make(folder: Path) -> None:
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
+    make_private_folder(folder.parent)
+    make_private_folder(folder)
 
 
 def let_others_write(folder: Path) -> bool:
@@ -60,48 +59,6 @@ def let_others_write(folder: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def lock(folder: Path) -> int | None:
-    """A descriptor that keeps other swappers out of the folder, or None if one is in it."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(descriptor)
-        if isinstance(error, BlockingIOError):
-            return None
-        raise
-    return descriptor
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[bool]:
-    descriptor = lock(folder)
-    try:
-        yield descriptor is not None
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-@contextlib.contextmanager
-def turn(root: Path) -> Iterator[None]:
-    """Wait until no other swapper is looking at the root's tenants, and keep them waiting."""
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def is_gone(folder: Path, descriptor: int) -> bool:
-    """Whether the locked folder has been deleted, moved or replaced."""
-    try:
-        return not os.path.samestat(folder.stat(), os.fstat(descriptor))
-    except OSError:
-        return True
 
 
 def reserve_of(total: int) -> int:
@@ -124,7 +81,7 @@ def problem(folder: Path, own_bytes: int) -> str:
     try:
         if not existing.is_dir():
             return f"{folder} can't be written, as {existing} is not a folder"
-        if os.statvfs(existing).f_flag & os.ST_RDONLY:
+        if is_on_read_only_disk(existing):
             return f"{folder} can't be written, as its disk is read-only"
     except OSError as error:
         return f"{folder} can't be written ({error.strerror})"
@@ -140,7 +97,9 @@ def problem(folder: Path, own_bytes: int) -> str:
 
 
 def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    """A drive that is not connected has no folder that exists, so it stands for itself."""
+    paths = (folder, *folder.parents)
+    return next(filter(os.path.lexists, paths), paths[-1])
 
 
 class _Roots(msgspec.Struct):
@@ -155,7 +114,7 @@ def roots_used_by(config_name: str, now_in_use: Path | None) -> list[Path]:
     if now_in_use and str(now_in_use) not in known:
         known.append(str(now_in_use))
         with contextlib.suppress(OSError):  # the learned figures will warn of that folder
-            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(note.parent)
             write_atomically(note, msgspec.json.encode(_Roots(1, known)))
     return list(map(Path, known))
 

@@ -12,6 +12,7 @@ from swapper.cache.snapshots import files, folders, shared_folders, tenants
 from swapper.cache.snapshots.tenancy import Tenancy, note_path
 from swapper.cache.snapshots.tenants import Tenant
 from swapper.config.sections import Snapshots
+from swapper.system import locks
 
 
 @dataclass
@@ -61,7 +62,7 @@ def _existing(roots: Iterable[Path]) -> dict[str, Path]:
 def _survey_tenants(
     found: Survey, root: Path, tenancy: Tenancy, is_meant: Callable[[Record], bool]
 ) -> None:
-    with folders.turn(root):
+    with locks.turn(root):
         present = tenancy.tenants_of(root)
     if tenancy.holds(root):
         own = next((tenant for tenant in present if tenant.id == tenancy.id), None)
@@ -77,7 +78,7 @@ def _survey_tenants(
 def _survey_orphans(
     found: Survey, root: Path, tenancy: Tenancy, is_meant: Callable[[Record], bool]
 ) -> None:
-    with folders.turn(root):
+    with locks.turn(root):
         present = tenancy.tenants_of(root)
     for tenant in present:
         if tenant.is_config_gone and not tenant.is_running:
@@ -103,7 +104,7 @@ def _survey_shared_folders(
     unused = []
     for folder in shared_folders.under(root):
         meant = [snapshot for snapshot in files.scan(folder) if is_meant(snapshot.record)]
-        with folders.locked(folder) as is_free:
+        with locks.if_free(folder) as is_free:
             if is_free:
                 unused += meant
                 files.delete(files.unfinished(folder, files.scan(folder)))
@@ -121,7 +122,7 @@ def _folders_of(root: Path, tenant: Tenant) -> list[Path]:
 def clear_expired(tenancy: Tenancy, now: float) -> None:
     """Delete what a stopped swapper would itself delete at its next start, which may never come."""
     root = tenancy.root
-    with contextlib.suppress(OSError), folders.turn(root):
+    with contextlib.suppress(OSError), locks.turn(root):
         for tenant in tenancy.tenants_of(root):
             if tenant.is_running or tenant.id == tenancy.id or not tenant.note.config:
                 continue
@@ -135,7 +136,7 @@ def clear_expired(tenancy: Tenancy, now: float) -> None:
 
 def _clear(folder: Path, ttl: float, now: float) -> bool:
     """Delete a folder's expired snapshots. Returns whether the folder has gone too."""
-    with contextlib.suppress(OSError), folders.locked(folder) as is_free:
+    with contextlib.suppress(OSError), locks.if_free(folder) as is_free:
         if is_free:
             whole = files.scan(folder)
             files.delete(files.unfinished(folder, whole))

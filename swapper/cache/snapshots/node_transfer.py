@@ -14,8 +14,9 @@ from swapper.cache.snapshots.holdings import Holdings
 from swapper.cache.snapshots.room import Room
 from swapper.config.types import Model
 from swapper.config.units import MIB
+from swapper.system.file_system import create_private
 from swapper.system.hashing import checksum
-from swapper.system.storage import create_private, new_snapshot_path
+from swapper.system.storage import new_snapshot_path
 
 
 class _Description(msgspec.Struct):

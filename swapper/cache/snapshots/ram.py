@@ -20,7 +20,8 @@ from swapper.cache.snapshots.claims import Claims
 from swapper.cache.snapshots.ram_folder import RamFolder
 from swapper.memory.accountant import Accountant
 from swapper.system.clock import Clock
-from swapper.system.storage import create_private, new_snapshot_path, stamps
+from swapper.system.file_system import create_private
+from swapper.system.storage import new_snapshot_path, stamps
 from swapper.telemetry.jobs import Jobs
 
 WATCH_INTERVAL = 0.004  # of a file that is being written

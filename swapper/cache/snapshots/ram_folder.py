@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swapper.cache.snapshots import folders
 from swapper.config.units import MIB, format_size
-from swapper.system import watchdog
+from swapper.system import locks, ram_disk
 
 SMALLEST_USEFUL = 256 * MIB  # a container's default of 64 MiB is left to the programs that need it
 
@@ -15,11 +15,13 @@ SMALLEST_USEFUL = 256 * MIB  # a container's default of 64 MiB is left to the pr
 class RamFolder:
     def __init__(self, base: Path) -> None:
         self.base = base
-        self.path = base / f"{watchdog.FOLDER_PREFIX}{secrets.token_hex(4)}"
-        self._lock: int | None = None
+        self.path = base / f"{ram_disk.FOLDER_PREFIX}{secrets.token_hex(4)}"
+        self._lock: locks.Lock | None = None
 
     def room(self, wanted: int | None, own_bytes: int) -> tuple[int, str]:
         """What the file system could hold, and what is wrong with it, if anything."""
+        if ram_disk.WHY_NONE:
+            return 0, ram_disk.WHY_NONE
         other = "name another folder in snapshots.memoryDir"
         if not (self.base.is_dir() and os.access(self.base, os.W_OK | os.X_OK)):
             cause = f"{self.base} is not a folder that swapper may write in"
@@ -33,24 +35,24 @@ class RamFolder:
         return room if space.total >= SMALLEST_USEFUL else 0, f"{cause}. {fix}"
 
     def is_gone(self) -> bool:
-        return self._lock is not None and folders.is_gone(self.path, self._lock)
+        return self._lock is not None and not self._lock.is_on(self.path)
 
     def part_for(self, folder: Path) -> Path:
         """Each folder on the disk has its own, so that a container sees only its own caches."""
         if self._lock is None or self.is_gone():
             self.path.mkdir(mode=0o700)  # one that exists is somebody else's
             self._unlock()
-            self._lock = folders.lock(self.path)
+            self._lock = locks.take(self.path)
         (part := self.path / folder.name).mkdir(exist_ok=True)
         part.chmod(0o755)
         return part
 
     def remove(self) -> None:
         if self._lock is not None:
-            watchdog.remove(self.path)
+            ram_disk.remove(self.path)
         self._unlock()
 
     def _unlock(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            self._lock.release()
             self._lock = None

@@ -15,6 +15,7 @@ from swapper.cache.records import Snapshot
 from swapper.cache.snapshots import files, folders
 from swapper.cache.snapshots.tenancy import Tenancy
 from swapper.cache.snapshots.tenants import Note
+from swapper.system import locks
 from swapper.system.hashing import digest
 
 _USUAL_HOSTS = ("127.0.0.1", "0.0.0.0", "", "localhost", "[::]", "[::1]")
@@ -47,7 +48,7 @@ def move_in(snapshots: list[Snapshot], tenancy: Tenancy) -> list[Snapshot]:
     moved = []
     for folder in {snapshot.path.parent for snapshot in snapshots}:
         target = folders.of_tenant(tenancy.root, folders.key_of(folder), tenancy.id)
-        with contextlib.suppress(OSError), folders.locked(folder) as is_free:
+        with contextlib.suppress(OSError), locks.if_free(folder) as is_free:
             if not is_free:
                 continue
             folders.make(target)

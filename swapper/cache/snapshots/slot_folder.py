@@ -10,6 +10,7 @@ from anyio.to_thread import run_sync
 from swapper.cache.snapshots import folders
 from swapper.cache.snapshots.holdings import Holdings
 from swapper.config.types import Model
+from swapper.system.file_system import link_to_folder
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,18 @@ class SlotFolder:
     def stands_in(self) -> bool:
         return self.path != self.real
 
-    def redirect(self) -> None:
-        """Make a stand-in lead to the real folder, once the server has started."""
+    def redirect(self) -> str:
+        """Make a stand-in lead to the real folder, once the server has started.
+
+        Returns why the server can have no snapshots, if no link can be made.
+        """
         if self.stands_in:
-            self.path.rmdir()
-            self.path.symlink_to(self.real)
+            try:
+                self.path.rmdir()
+                link_to_folder(self.path, self.real)
+            except OSError:
+                return f"{self.real} couldn't be written at its start. Mend that, and unload it"
+        return ""
 
 
 async def open_slot_folder(

@@ -25,7 +25,7 @@ from swapper.config.units import format_size
 from swapper.engines.base import Provenance
 from swapper.engines.capabilities import FileSizes, Slots
 from swapper.memory.accountant import Accountant
-from swapper.system import watchdog
+from swapper.system import ram_disk
 from swapper.system.clock import Clock
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
@@ -74,7 +74,7 @@ class Store:
         holdings = self._holdings
         in_use = self._root if holdings.is_on else None
         await run_sync(folders.roots_used_by, config_name, in_use)
-        await run_sync(watchdog.sweep, holdings.ram.folder.base)
+        await run_sync(ram_disk.sweep, holdings.ram.folder.base)
         await self._describe_tenant(config_name, address)
         try:
             if not await anyio.Path(self._root).is_dir():

@@ -19,6 +19,8 @@ from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Parts
+from swapper.system import locks
+from swapper.system.file_system import create_private, make_private_folder
 from swapper.system.hashing import checksum, digest
 
 _NOTE = re.compile(r"[0-9a-f]{8}\.tenant")
@@ -35,7 +37,7 @@ class Tenancy:
         self.note = Note()
         self.commands: frozenset[str] = frozenset()  # the keys of those in the config
         self._models: Mapping[str, Model] = {}
-        self._lock: int | None = None
+        self._lock: locks.Lock | None = None
 
     def describe(self, config: str, address: str, ttl: float, models: Mapping[str, Model]) -> None:
         """Say who this swapper is, at its start and after each reload."""
@@ -48,7 +50,7 @@ class Tenancy:
         self.note = Note(config, address, content, ttl)
         self.id = self.id or self._first_id_but(())
         if self._is_held():
-            with contextlib.suppress(OSError), folders.turn(self.root):
+            with contextlib.suppress(OSError), locks.turn(self.root):
                 self._write_note()
 
     def hold(self) -> None:
@@ -56,8 +58,8 @@ class Tenancy:
         if self._is_held():
             return
         self.release()
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with folders.turn(self.root):
+        make_private_folder(self.root)
+        with locks.turn(self.root):
             found = self.tenants_of(self.root)
             taken = [tenant.id for tenant in found]
             own = tenants.own_among(found, self.note, self.commands)
@@ -67,8 +69,8 @@ class Tenancy:
                 self.id = self._first_id_but(taken)
             path = note_path(self.root, self.id)
             if not path.exists():
-                path.touch(0o600)
-            self._lock = folders.lock(path)
+                create_private(path).close()
+            self._lock = locks.take(path)
             with contextlib.suppress(OSError):  # a read-only disk still restores
                 self._write_note()
         if own and own.note.config and not own.has_this_config:
@@ -77,14 +79,14 @@ class Tenancy:
 
     def release(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            self._lock.release()
             self._lock = None
 
     def holds(self, root: Path) -> bool:
         return self._is_held() and os.path.realpath(root) == os.path.realpath(self.root)
 
     def tenants_of(self, root: Path) -> list[Tenant]:
-        """A root's tenants. Call it within `folders.turn`, as it tries locks. Raises OSError."""
+        """A root's tenants. Call it within `locks.turn`, as it tries locks. Raises OSError."""
         commands: defaultdict[str, set[str]] = defaultdict(set)
         for folder in folders.under(root):
             if tenant_id := folders.tenant_of(folder):
@@ -96,7 +98,7 @@ class Tenancy:
         path = note_path(root, tenant_id)
         is_running = False
         try:
-            with folders.locked(path) as is_free:
+            with locks.if_free(path) as is_free:
                 is_running = not is_free
             note = msgspec.json.decode(path.read_bytes(), type=Note)
         except (FileNotFoundError, PermissionError, ValueError):
@@ -148,7 +150,7 @@ class Tenancy:
 
     def _is_held(self) -> bool:
         path = note_path(self.root, self.id)
-        return self._lock is not None and not folders.is_gone(path, self._lock)
+        return self._lock is not None and self._lock.is_on(path)
 
     def _first_id_but(self, taken: Iterable[str]) -> str:
         ids = (digest(self.note.config, number)[:8] for number in itertools.count())

@@ -10,6 +10,7 @@ import msgspec
 from anyio.to_thread import run_sync
 
 from swapper.config.listed import Listed
+from swapper.system.file_system import make_private_folder
 from swapper.system.hashing import digest
 from swapper.system.storage import explain, state_home, write_atomically
 from swapper.telemetry.events import Events
@@ -56,7 +57,7 @@ class StoredLists:
                 self._events.warn(f"A restart will forget the peers' models. {explain(error)}")
 
     def _write(self, content: _File) -> None:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(self._path.parent)
         write_atomically(self._path, msgspec.json.encode(content))
 
 

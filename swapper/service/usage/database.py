@@ -18,6 +18,7 @@ from swapper.config.units import MIB
 from swapper.service.usage import tables
 from swapper.service.usage.figures import Entry, Grouping, Saved, UsageRow
 from swapper.service.usage.speeds import Timings
+from swapper.system.file_system import make_private_folder
 from swapper.telemetry.status import Stages
 
 MOST_BYTES = 256 * MIB
@@ -148,7 +149,7 @@ class Database:
         """One transaction. A file that isn't there reads as an empty history."""
         with _explained():
             if create and not self.exists():
-                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                make_private_folder(self.path.parent)
                 self.path.touch(mode=0o600)
             place = f"{self.path.absolute().as_uri()}?mode=rw" if self.exists() else ":memory:"
             connection = sqlite3.connect(place, timeout=LOCK_PATIENCE, uri=True)

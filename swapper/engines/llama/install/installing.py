@@ -1,7 +1,6 @@
 """Trying builds out, and keeping the first that works. It blocks, and raises CommandError."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tarfile
@@ -15,6 +14,7 @@ from swapper.config.units import format_size
 from swapper.engines.llama.install import sight
 from swapper.engines.llama.install.builds import OTHERWISE, Asset, Build, why_it_would_fail
 from swapper.errors import CommandError
+from swapper.system import locks
 from swapper.system.archives import unpack_together
 from swapper.system.download import Download, check_room
 from swapper.system.hardware import Hardware
@@ -144,17 +144,12 @@ class Installer:
 @contextlib.contextmanager
 def _alone_in(home: Path) -> Iterator[None]:
     """Hold the folder, and clear away what a killed installation has unpacked there."""
-    descriptor = os.open(home, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CommandError("llama.cpp is being installed already. Wait for that.") from None
+    with locks.if_free(home) as is_free:
+        if not is_free:
+            raise CommandError("llama.cpp is being installed already. Wait for that.")
         for scratch in home.glob(f"{_SCRATCH}*/"):
             shutil.rmtree(scratch)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _put_in_place(build: Build, folder: Path, home: Path) -> None:

@@ -1,6 +1,5 @@
 """Whether a llama-server runs, which GPUs it sees, and why it sees none. Asking it blocks."""
 
-import grp
 import os
 import re
 import subprocess
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from swapper.config.units import MIB
 from swapper.errors import printable
 from swapper.system import drm
+from swapper.system.file_system import group_of
 from swapper.system.hardware import SILENT_NVIDIA, Hardware
 
 TIMEOUT = 60  # Metal compiles its kernels the first time
@@ -125,17 +125,12 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
     if library is None:
         return "it seems to be a build for the CPU"
     if closed := drm.closed_files():
-        return f"this user may not open {closed[0]} (join {_group_of(closed[0])}, and log in again)"
+        fix = f"join the group {group_of(closed[0])}, and log in again"
+        return f"this user may not open {closed[0]} ({fix})"
     if "vulkan" in library.name:
         packages = "mesa-vulkan-drivers for AMD and Intel, or NVIDIA's own"
         return f"no Vulkan driver offers it (on Debian and Ubuntu, install {packages})"
     return "its backend finds no device"
-
-
-def _group_of(file: Path) -> str:
-    number = file.stat().st_gid
-    names = (group.gr_name for group in grp.getgrall() if group.gr_gid == number)
-    return f"the group {next(names, number)}"
 
 
 def _in_plain_words(output: str) -> str:

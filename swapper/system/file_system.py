@@ -1,0 +1,23 @@
+"""What systems do differently with files: privacy, open files, links and times. It blocks.
+
+Where an open file can't be deleted or replaced, `is_in_use` tells that error from others, and
+`patiently` waits a few seconds for the file to be closed.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from swapper.system.windows import file_system as _own
+else:
+    from swapper.system.posix import file_system as _own
+
+create_private = _own.create_private
+make_private_folder = _own.make_private_folder
+is_in_use = _own.is_in_use
+patiently = _own.patiently
+sync = _own.sync
+stamp = _own.stamp
+is_on_read_only_disk = _own.is_on_read_only_disk
+link_to_folder = _own.link_to_folder
+how_to_get_into = _own.how_to_get_into
+group_of = _own.group_of

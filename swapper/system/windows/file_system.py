@@ -1,0 +1,154 @@
+"""Files that are private by their access lists, and can't be deleted while they are open."""
+
+import _winapi
+import contextlib
+import functools
+import msvcrt
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import pywintypes
+import win32api
+import win32con
+import win32file
+import win32security
+import winerror
+
+assert sys.platform == "win32"
+
+
+T = TypeVar("T")
+
+PATIENCE = 5  # seconds for which a virus scanner or an indexer may hold a file up
+_READ_ONLY_VOLUME = 0x80000
+_SHARED = win32con.FILE_SHARE_READ | win32con.FILE_SHARE_WRITE
+
+
+def create_private(path: Path) -> BinaryIO:
+    """A file to write, which only this user can read."""
+    with _as_os_error(path):
+        handle = win32file.CreateFile(
+            str(path),
+            win32con.GENERIC_WRITE,
+            _SHARED,
+            _only_for_this_user(inherited=False),
+            win32con.CREATE_ALWAYS,
+            win32con.FILE_ATTRIBUTE_NORMAL,
+            None,
+        )
+    return os.fdopen(msvcrt.open_osfhandle(int(handle.Detach()), os.O_NOINHERIT), "wb")
+
+
+def make_private_folder(path: Path) -> None:
+    """A folder that only this user can enter, with those above it. One that exists stays as is.
+
+    What any program makes in it is private too.
+    """
+    if path.is_dir():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with _as_os_error(path):
+            win32file.CreateDirectoryW(str(path), _only_for_this_user(inherited=True))
+    except FileExistsError:
+        if not path.is_dir():
+            raise
+
+
+def _only_for_this_user(*, inherited: bool) -> Any:
+    """Full access for the user and the system, and nothing from the folder above.
+
+    The user is named, as what an elevated process makes is owned by all administrators.
+    """
+    flags = "OICI" if inherited else ""
+    rules = f"D:P(A;{flags};FA;;;{_user()})(A;{flags};FA;;;SY)"
+    attributes: Any = pywintypes.SECURITY_ATTRIBUTES()
+    attributes.bInheritHandle = False
+    attributes.SECURITY_DESCRIPTOR = (
+        win32security.ConvertStringSecurityDescriptorToSecurityDescriptor(
+            rules, win32security.SDDL_REVISION_1
+        )
+    )
+    return attributes
+
+
+@functools.cache
+def _user() -> str:
+    token = win32security.OpenProcessToken(win32api.GetCurrentProcess(), win32con.TOKEN_QUERY)
+    user, _ = win32security.GetTokenInformation(token, win32security.TokenUser)
+    return str(win32security.ConvertSidToStringSid(user))
+
+
+def is_in_use(error: OSError) -> bool:
+    """Replacing an open file is just "denied", and `open` doesn't pass on the cause at all."""
+    return isinstance(error, PermissionError) or error.winerror == winerror.ERROR_USER_MAPPED_FILE
+
+
+def patiently(action: Callable[[], T]) -> T:
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if not is_in_use(error) or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.05)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file that another program has written is on the disk.
+
+    That takes the right to write, which a reader may withhold. Then the system is left to it.
+    """
+    with contextlib.suppress(PermissionError), path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """`st_ctime` is the time of creation here, so the time of the last change is asked for."""
+    stat = path.stat()
+    sharing = _SHARED | win32con.FILE_SHARE_DELETE
+    also_folders = win32con.FILE_FLAG_BACKUP_SEMANTICS
+    with _as_os_error(path):
+        handle = win32file.CreateFile(
+            str(path), 0, sharing, None, win32con.OPEN_EXISTING, also_folders, None
+        )
+        with contextlib.closing(handle):
+            times = win32file.GetFileInformationByHandleEx(handle.handle, win32file.FileBasicInfo)
+    changed_ns = round(times["ChangeTime"].timestamp() * 1000) * 1_000_000
+    return stat.st_size, stat.st_mtime_ns, changed_ns, stat.st_ino % 2**64  # ReFS has 128 bits
+
+
+def is_on_read_only_disk(path: Path) -> bool:
+    with contextlib.suppress(pywintypes.error):  # some virtual drives have no such facts
+        flags = win32api.GetVolumeInformation(win32file.GetVolumePathName(str(path)))[3]
+        return bool(flags & _READ_ONLY_VOLUME)
+    return False
+
+
+def link_to_folder(link: Path, folder: Path) -> None:
+    """A junction, which takes no privilege, but does take a folder that exists on a local disk."""
+    _winapi.CreateJunction(str(folder), str(link))
+
+
+def group_of(path: Path) -> str:
+    with _as_os_error(path):
+        facts = win32security.GetFileSecurity(str(path), win32security.GROUP_SECURITY_INFORMATION)
+        return str(win32security.LookupAccountSid(None, facts.GetSecurityDescriptorGroup())[0])
+
+
+def how_to_get_into(folder: Path) -> str:
+    """What this user must do to read a folder that is closed to them, as a clause."""
+    return f"let this user read {folder}, under Security in its properties"
+
+
+@contextlib.contextmanager
+def _as_os_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pywintypes.error as error:
+        raise OSError(0, error.strerror.rstrip("."), str(path), error.winerror) from None

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from swapper.api.guards.header_limit import limited_protocol
 from swapper.config.problems import ConfigError
 from swapper.errors import printable
 from swapper.runtime import Runtime
-from swapper.system import reload_socket, systemd
+from swapper.system import event_loop, reload_socket, systemd
 from swapper.telemetry.jobs import Jobs
 
 
@@ -148,11 +147,11 @@ class _Lifetime:
         systemd.notify("READY=1", _status_line(runtime, listening))
         self._jobs.keep_running("informing systemd", _keep_systemd_informed, runtime, listening)
 
-    async def handle_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
+    async def handle_signals(self, signals: AsyncIterator[int]) -> None:
         """SIGHUP reloads. Any other signal begins the shutdown, and a second one hurries it."""
         is_leaving = False
         async for number in signals:
-            if number == signal.SIGHUP:
+            if event_loop.asks_to_reload(number):
                 self._jobs.start("reloading the config", self._reload)
             elif is_leaving:
                 self._runtime.commands.hurry()
@@ -220,8 +219,7 @@ async def serve(
     sockets = [listening.main]
     if listening.for_ollama:
         sockets.append(listening.for_ollama)
-    on_hangup = signal.getsignal(signal.SIGHUP)
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    with event_loop.receiving_signals() as signals:
         async with anyio.create_task_group() as tasks:
             jobs = Jobs(tasks, context.runtime.events)
             lifetime = _Lifetime(context, listening, server, jobs, watch_from)
@@ -231,4 +229,3 @@ async def serve(
                 jobs.keep_running("watching the config", lifetime.watch_config)
             await server.serve(sockets)
             tasks.cancel_scope.cancel()
-    signal.signal(signal.SIGHUP, on_hangup)  # snapshots are still being written

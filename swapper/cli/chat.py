@@ -14,9 +14,13 @@ from swapper.cli.client import Client, Refused
 from swapper.cli.output import print_json, without_controls
 from swapper.cli.progress import showing_progress
 from swapper.errors import CommandError, printable
+from swapper.system.console import END_OF_INPUT
 
 Message = dict[str, str]
-HELP = 'Type a message, or several lines between """. /clear starts afresh; /bye or Ctrl-D ends.'
+HELP = (
+    'Type a message, or several lines between """. '
+    f"/clear starts afresh; /bye or {END_OF_INPUT} ends."
+)
 _QUOTES = '"""'
 _NOT_FOR_TEXT = {  # by the model's kind
     "reranker": "is a reranker, and can't chat. Send it a query and documents at /v1/rerank",

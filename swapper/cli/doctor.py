@@ -1,7 +1,7 @@
 """swapper doctor. It changes nothing, and calls only the swapper on this machine."""
 
+import errno
 import os
-import resource
 import shutil
 import socket
 import sys
@@ -25,7 +25,7 @@ from swapper.errors import CommandError, Finding, printable
 from swapper.models import ollama_store
 from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots
-from swapper.system import hardware
+from swapper.system import hardware, limits, sockets
 from swapper.system.storage import (
     cache_home,
     explain,
@@ -116,11 +116,13 @@ def _ports(client: Client, config: Config) -> Iterator[Finding]:
 
 def _port(host: str, port: int, fix: str) -> Finding:
     try:
-        socket.create_server(
+        sockets.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         ).close()
     except OSError as error:
-        cause = os.strerror(error.errno or 0).lower()
+        cause = (error.strerror or "").partition(" (while")[0].lower()
+        if error.errno == errno.EADDRINUSE:  # which each system words in its own way
+            cause = "address already in use"
         return Finding("port", "problem", f"swapper can't listen on port {port}: {cause}.", fix)
     return Finding("port", "ok", f"Port {port} is free.")
 
@@ -161,8 +163,8 @@ def _folder(purpose: str, path: Path, setting: str) -> Finding:
 
 
 def _open_files() -> Finding:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if limit == resource.RLIM_INFINITY or limit >= FEWEST_FILES:
+    limit = limits.highest_limit()
+    if limit is None or limit >= FEWEST_FILES:
         return Finding("limits", "ok", "The limit of open files is high enough.")
     fix = "Raise it with `ulimit -Hn`, or with LimitNOFILE under systemd."
     return Finding(

@@ -3,13 +3,13 @@
 import gc
 import importlib
 import os
-import signal
 import sys
 from argparse import Namespace
 
 from swapper.cli import completion, environment, reading
 from swapper.cli.commands import build_parser
 from swapper.errors import CommandError, printable
+from swapper.system import console
 from swapper.system.storage import explain
 
 
@@ -35,13 +35,14 @@ def _import(name: str) -> object:
 def main() -> None:
     # SIGHUP asks `serve` to reload, and may come before that is ready for it.
     hangups: list[int] = []
-    on_hangup = signal.signal(signal.SIGHUP, lambda number, frame: hangups.append(number))
+    stop_noting = console.note_hangups(hangups)
+    console.prepare()
     if completion.is_asked_for():
         completion.answer(build_parser())
     args = parse(sys.argv[1:])
     args.early_signals = hangups
     if args.runs != "serve:run":
-        signal.signal(signal.SIGHUP, on_hangup)
+        stop_noting()
     if args.runs is None:
         args.help_of.print_help(sys.stderr)
         sys.exit(2)
@@ -54,9 +55,10 @@ def main() -> None:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
+        if console.is_broken_pipe(error):  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return
         if not isinstance(error.filename, str | os.PathLike):
             raise
         sys.exit(printable(explain(error)))

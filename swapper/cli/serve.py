@@ -4,7 +4,6 @@ import contextlib
 import errno
 import importlib.util
 import ipaddress
-import os
 import signal
 import socket
 import ssl
@@ -12,8 +11,6 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-
-import anyio
 
 from swapper.api.context import Context
 from swapper.api.server import Listening, serve
@@ -25,7 +22,7 @@ from swapper.runtime import Runtime
 from swapper.service import former_state
 from swapper.service.diagnosis import NEEDS_EXTRA
 from swapper.service.log import Log
-from swapper.system import descriptors, garbage, systemd
+from swapper.system import event_loop, garbage, limits, sockets, systemd, tether
 from swapper.system.machine import Machine, ThisMachine
 from swapper.telemetry.events import Events
 from swapper.telemetry.log import Writer
@@ -35,9 +32,9 @@ def listen(address: str, fix: str = "Choose another address with --listen") -> s
     host, port = listen_address(address)
     try:
         if not host and socket.has_dualstack_ipv6():
-            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+            return sockets.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        return sockets.create_server((host, port), family=family)
     except OSError as error:
         taken = error.errno == errno.EADDRINUSE
         cause = "another program is using it" if taken else error.strerror
@@ -64,15 +61,16 @@ def _listening(args: Namespace, address: str, ollama: str) -> Listening:
     is_any = ipaddress.ip_address(host).is_unspecified
     shown = "127.0.0.1" if is_any else f"[{host}]" if ":" in host else host
     url = f"{'https' if args.tls_cert_file else 'http'}://{shown}:{port}"
+    ready_pipe = None
     if args.ready_pipe is not None:
-        os.set_inheritable(args.ready_pipe, False)
+        ready_pipe = tether.open_ready_pipe(args.ready_pipe)
     return Listening(
         main=listener,
         url=url,
         certificate=args.tls_cert_file,
         key=args.tls_key_file,
         for_ollama=for_ollama,
-        ready_pipe=args.ready_pipe,
+        ready_pipe=ready_pipe,
     )
 
 
@@ -84,9 +82,8 @@ def exposure_warnings(host: str, config: Config) -> list[str]:
 
 
 def _stop_with_input() -> None:
-    while os.read(0, 4096):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    tether.wait_for_release()
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _check_needs(config: Config) -> None:
@@ -116,7 +113,7 @@ def run(args: Namespace) -> None:
         _check_needs(config)
         _check_tls(args)
     warnings += about_state
-    descriptors.raise_limit()
+    limits.raise_limit()
     address = address_of(args)
     with _failing_with(1):
         listening = _listening(args, address, config.ollama.listen)
@@ -140,4 +137,4 @@ def run(args: Namespace) -> None:
 
     garbage.put_off_full_collections()
     with contextlib.closing(Writer()) as writer, ThisMachine.guarded() as machine:
-        anyio.run(main, machine, writer, backend_options={"use_uvloop": True})
+        event_loop.run(main, machine, writer)

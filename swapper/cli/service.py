@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pwd
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,7 @@ from swapper.config.problems import ConfigError
 from swapper.config.reader import read_draft
 from swapper.errors import CommandError, printable
 from swapper.models.catalog import missing_server
-from swapper.system import env_file, sudo
+from swapper.system import accounts, env_file, sudo, systemd
 from swapper.system.storage import config_home, engine_folder
 
 _FROM_SYSTEMD = ("HOME", "USER", "LOGNAME", "SHELL", "LANG")
@@ -36,6 +35,8 @@ class _Manager:
 
     @classmethod
     def chosen_by(cls, args: Namespace) -> "_Manager":
+        if systemd.WHY_ABSENT:
+            raise CommandError(systemd.WHY_ABSENT)
         if not args.user:
             unit = Path("/etc/systemd/system/swapper.service")
             return cls(False, unit, Path("/etc/swapper/swapper.env"))
@@ -139,11 +140,11 @@ def _as_the_services_user() -> Iterator[None]:
         _warn("sudo has dropped your PATH and GPU variables. To keep them, leave sudo out.")
     folders = [*os.get_exec_path(shell or None), *os.get_exec_path()]
     kept = dict.fromkeys(folder for folder in folders if folder != str(engine_folder()))
-    who = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+    who = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
     os.environ.update({**shell, **os.environ, **who, "PATH": ":".join(kept)})
     with sudo.acting_as(account):
         if not os.access(__file__, os.R_OK):
-            cause = f"The service would run as {account.pw_name}, who can't read {__file__}"
+            cause = f"The service would run as {account.name}, who can't read {__file__}"
             raise CommandError(f"{cause}. Install swapper as that user.")
         environment.prepare()
         yield
@@ -177,7 +178,7 @@ def _describe(args: Namespace, manager: _Manager, from_file: dict[str, str]) -> 
         arguments=arguments,
         config=config,
         config_file=config_file,
-        user=None if manager.is_users else _user(),
+        user=None if manager.is_users else accounts.own_name(),
         folder=folder,
         variables=variables,
         env_file=manager.env_file,
@@ -228,13 +229,6 @@ def _lasting(path: Path, earlier_unit: str) -> Path:
     if ".." not in path.parts or str(path.absolute()) in earlier_unit:
         return path.absolute()
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-
-
-def _user() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # it has no name
-        return str(os.getuid())
 
 
 def _warn(message: str) -> None:

@@ -1,29 +1,19 @@
 """File descriptors, of which each client's connection takes one."""
 
-import contextlib
 import errno
 import os
-import resource
 
 import anyio
+
+from swapper.system import limits
 
 PAUSE = 0.05
 
 
 def most_requests() -> int:
     """What the limit allows, with some kept for the models and for turning others away."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 2**31 if limit == resource.RLIM_INFINITY else max(1, limit - max(64, limit // 8))
-
-
-def raise_limit() -> None:
-    """Each waiting request holds a descriptor, and the usual soft limit is 1,024 or 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (65536, 10240):  # macOS allows no more than the second
-        with contextlib.suppress(ValueError, OSError):
-            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
-            return
+    limit = limits.present_limit()
+    return 2**31 if limit is None else max(1, limit - max(64, limit // 8))
 
 
 def ran_out(error: BaseException | None) -> bool:

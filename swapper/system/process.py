@@ -1,9 +1,8 @@
-"""ProcessGroup processes: each in its own group, stopped with escalation, and never orphaned."""
+"""Started commands: each in its own group, stopped with escalation, and never orphaned."""
 
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -13,13 +12,13 @@ from typing import Any
 
 import anyio
 import psutil
-from anyio.abc import Process
 
 from swapper.config.macros import PID
-from swapper.system import descriptors, watchdog
+from swapper.system import descriptors, groups, watchdog
 
 LONGEST_LINE = 16384
 KILL_PATIENCE = 30
+_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()  # most kernels of Linux do
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ def _input_of(command: Command) -> Iterator[int]:
         return
     reader, writer = os.pipe()
     try:
-        with os.fdopen(writer, "w") as pipe:
-            pipe.write(command.input)
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write(command.input.encode())
         yield reader
     finally:
         os.close(reader)
@@ -54,13 +53,7 @@ class Watchdog:
 
     @staticmethod
     def _spawn() -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        return groups.start_outside([sys.executable, "-I", "-S", watchdog.__file__])
 
     def watch(self, group: int, stop_argv: Sequence[str], command: Command) -> None:
         entry = {"group": group, "stop": stop_argv, "env": command.env, "grace": command.grace}
@@ -85,55 +78,48 @@ class Watchdog:
 
     def close(self) -> None:
         assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             self._process.stdin.close()
         self._process.wait()
 
     def _tell(self, entry: dict[str, Any]) -> None:
         assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError, ValueError):  # `revive` tells its successor
+        with contextlib.suppress(OSError, ValueError):  # `revive` tells its successor
             self._process.stdin.write(json.dumps(entry).encode() + b"\n")
             self._process.stdin.flush()
 
 
 class ProcessGroup:
-    def __init__(self, process: Process, command: Command, guard: Watchdog) -> None:
-        self._process = process
+    def __init__(self, group: groups.Group, command: Command, guard: Watchdog) -> None:
+        self._group = group
         self._command = command
         self._guard = guard
-        self.pid = process.pid
+        self.pid = group.pid
         self._stop_argv = [word.replace(PID, str(self.pid)) for word in command.stop_argv]
-        guard.watch(self.pid, self._stop_argv or command.kill_argv, command)
+        last_resort = self._stop_argv or command.kill_argv
+        if groups.ENDS_WITH_SWAPPER and any(PID in word for word in command.stop_argv):
+            last_resort = command.kill_argv  # by then that number may be another process's
+        guard.watch(self.pid, last_resort, command)
 
     @classmethod
     async def spawn(cls, command: Command, guard: Watchdog) -> "ProcessGroup":
         """Raises OSError if the program can't be run."""
-        env = {**os.environ, **command.env}
-        for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"):  # systemd's, for swapper
-            env.pop(name, None)
         with anyio.CancelScope(shield=True), _input_of(command) as stdin:
-            process = await anyio.open_process(
-                command.argv,
-                env=env,
-                stdin=stdin,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        return cls(process, command, guard)
+            group = await groups.Group.start(command.argv, command.env, stdin)
+        return cls(group, command, guard)
 
     @property
     def exit_code(self) -> int | None:
-        return self._process.returncode
+        return self._group.exit_code
 
     async def wait(self) -> int:
-        return await self._process.wait()
+        return await self._group.wait()
 
     async def output(self) -> AsyncIterator[str]:
         """Whole lines, until the output ends."""
-        assert self._process.stdout
         unfinished = b""
         with contextlib.suppress(anyio.ClosedResourceError):
-            async for chunk in self._process.stdout:
+            async for chunk in self._group.output():
                 lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
                 if len(unfinished) > LONGEST_LINE:
                     lines = lines + newline + unfinished
@@ -159,11 +145,13 @@ class ProcessGroup:
                 await self._run(self._command.kill_argv)
         grace = self._command.grace if grace is None else grace
         deadline = anyio.current_time() + grace
+        was_asked = True  # also by a stop command that takes too long
         with anyio.move_on_after(max(grace, patience)):
-            if not await self._run(self._stop_argv):
-                self._signal(signal.SIGTERM)
-        with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + min(patience, 1))):
-            await self._wait_for_group()
+            was_asked = await self._run(self._stop_argv) or self._group.ask_to_end()
+        if was_asked:
+            deadline = max(deadline, anyio.current_time() + min(patience, 1))
+            with anyio.CancelScope(deadline=deadline):
+                await self._wait_for_group()
         await self.kill()
 
     async def kill(self) -> None:
@@ -171,16 +159,16 @@ class ProcessGroup:
             if self.exit_code is None:  # else a container of that name may be somebody else's
                 with anyio.move_on_after(KILL_PATIENCE):
                     if await self._run(self._command.kill_argv):
-                        await self._process.wait()
+                        await self._group.wait()
             if self.exit_code is None or self._has_members():
-                self._signal(signal.SIGKILL)
+                self._group.kill()
                 await self._wait_for_group()
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self.kill()
             self._guard.drop(self.pid)
-            await self._process.aclose()
+            await self._group.close()
 
     async def _run(self, argv: Sequence[str]) -> bool:
         if not argv:
@@ -199,37 +187,34 @@ class ProcessGroup:
             await helper.close()
 
     async def _wait_for_group(self) -> None:
-        await self._process.wait()
+        await self._group.wait()
         while self._has_members():  # there is no event for the exit of a grandchild
             await anyio.sleep(0.005)
 
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
-
     def _has_members(self) -> bool:
         try:
-            os.killpg(self.pid, 0)
-            return bool(group_members(self.pid))
+            return self._group.has_members()
         except OSError as error:
             return descriptors.ran_out(error)  # then it can't be told yet
 
 
-def group_members(group: int) -> list[psutil.Process]:
-    """Zombies don't count: they hold no memory, and in a container nobody may ever reap them."""
-    members = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group:
-                process = psutil.Process(pid)
-                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    members.append(process)
-    return members
-
-
 def family_of(leader: int) -> list[psutil.Process]:
+    """A process, and then all its descendants."""
     try:
         process = psutil.Process(leader)
-        return [process, *process.children(recursive=True)]
+        if not _LISTS_CHILDREN:
+            return [process, *process.children(recursive=True)]
     except psutil.Error:
         return []
+    # psutil would read every process of the machine.
+    return [process, *(found for child in _children_of(leader) for found in family_of(child))]
+
+
+def _children_of(pid: int) -> list[int]:
+    """Linux lists each child under the thread that has started it."""
+    children: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(OSError), open(f"{thread}/children", "rb", 0) as listed:  # noqa: PTH123
+                children += map(int, listed.read().split())
+    return children

@@ -20,6 +20,8 @@ def path() -> Path | None:
 
 
 def ask() -> str:
+    if sys.platform == "win32":
+        return "Windows has no systemd. Run `swapper config reload`."
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(str(path()))

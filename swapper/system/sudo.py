@@ -2,21 +2,33 @@
 
 import contextlib
 import os
-import pwd
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import psutil
 
 from swapper.errors import CommandError, quote
 
 
+class Account(NamedTuple):
+    name: str
+    home: str
+    user_id: int
+    group_id: int
+
+
+def _is_root() -> bool:
+    return sys.platform != "win32" and os.geteuid() == 0
+
+
 def run_as_root(*argv: str | os.PathLike[str]) -> bytes:
     """Returns the command's output. sudo may ask for a password. Raises CommandError."""
     words = [os.fspath(word) for word in argv]
-    if os.geteuid() != 0:
+    if not _is_root():
         if not shutil.which("sudo"):
             cause = "The system's service needs root, and there is no sudo"
             raise CommandError(f"{cause}. Run this as root, or add --user.")
@@ -28,13 +40,16 @@ def run_as_root(*argv: str | os.PathLike[str]) -> bytes:
     return done.stdout
 
 
-def caller() -> pwd.struct_passwd | None:
+def caller() -> Account | None:
     """The ordinary user who has started this process through sudo."""
     name = os.environ.get("SUDO_USER", "root")
-    if os.geteuid() != 0 or name == "root":
+    if sys.platform == "win32" or not _is_root() or name == "root":
         return None
+    import pwd
+
     try:
-        return pwd.getpwnam(name)
+        entry = pwd.getpwnam(name)
+        return Account(entry.pw_name, entry.pw_dir, entry.pw_uid, entry.pw_gid)
     except KeyError:
         raise CommandError(f"SUDO_USER is {quote(name)}, who has no account. Unset it.") from None
 
@@ -49,13 +64,15 @@ def callers_variables() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def acting_as(account: pwd.struct_passwd) -> Iterator[None]:
+def acting_as(account: Account) -> Iterator[None]:
     """For root: have only a user's rights meanwhile, as will any program that is started."""
+    if sys.platform == "win32":
+        raise NotImplementedError("Windows has no root, and so no `caller`")
     own_groups = os.getgroups()
     own_group = os.getgid()
-    os.initgroups(account.pw_name, account.pw_gid)
-    os.setregid(account.pw_gid, account.pw_gid)
-    os.setresuid(account.pw_uid, account.pw_uid, 0)
+    os.initgroups(account.name, account.group_id)
+    os.setregid(account.group_id, account.group_id)
+    os.setresuid(account.user_id, account.user_id, 0)
     try:
         yield
     finally:

@@ -9,6 +9,13 @@ import time
 from collections.abc import Iterator
 
 BAD_CONFIG = 78  # EX_CONFIG: the exit status after which a unit does not try again
+WHY_ABSENT = ""
+if sys.platform == "win32":
+    WHY_ABSENT = (
+        "`swapper service` needs systemd, which Windows doesn't have. To start swapper when you "
+        "sign in, press Win+R, open shell:startup, and make a shortcut there to `swapper serve`, "
+        "with your flags. Delete the shortcut to undo that."
+    )
 
 
 def watchdog_interval() -> float | None:
@@ -29,7 +36,8 @@ def reloading() -> Iterator[None]:
 
 
 def notify(*lines: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
+    address = os.environ.get("NOTIFY_SOCKET")
+    if sys.platform != "win32" and address:
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
             out.setblocking(False)
             out.sendto("\n".join(lines).encode(), re.sub("^@", "\0", address))

@@ -4,6 +4,9 @@ It runs as a script in its own session, with the standard library only. Each lin
 JSON that adds or drops a process group, or names a folder. The input ends when swapper does,
 however that happens. Given a folder as its argument, it only sweeps that.
 
+On Windows the Job Object has ended the processes, and there is no RAM tier. All that is left to do
+there is to run the stop commands, for servers in containers or in WSL.
+
 It starts beside every swapper. Importing pathlib and subprocess would be a third of its work, so
 it does without the first, and imports the second only for a stop command.
 """
@@ -11,7 +14,6 @@ it does without the first, and imports the second only for a stop command.
 # ruff: noqa: PTH106, PTH108, PTH114, PTH116, PTH118, PTH208
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -23,8 +25,9 @@ FOLDER_PREFIX = "swapper-snapshots-"
 
 
 def main() -> None:
-    for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(name, lambda *_: None)  # handled, as children would inherit SIG_IGN
+    if sys.platform != "win32":
+        for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(name, lambda *_: None)  # handled, as children would inherit SIG_IGN
     groups = {}
     folders = []
     for line in sys.stdin:
@@ -70,9 +73,12 @@ def run_together(commands: list[tuple[list[str], dict[str, str], float]]) -> Non
             process.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             kill(process.pid)
+            process.kill()  # where there are no groups
 
 
 def remove(folder: str | os.PathLike[str]) -> None:
+    if sys.platform == "win32":
+        return
     with contextlib.suppress(OSError):
         if os.path.islink(folder) or os.stat(folder).st_uid != os.geteuid():
             return
@@ -87,6 +93,10 @@ def remove(folder: str | os.PathLike[str]) -> None:
 
 def sweep(base: str | os.PathLike[str]) -> None:
     """Remove the folders of swappers that were killed together with their watchdogs."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
     for folder in paths_in(base, f"{FOLDER_PREFIX}[0-9a-f]{{8}}"):
         with contextlib.suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -107,8 +117,9 @@ def paths_in(folder: str | os.PathLike[str], pattern: str) -> list[str]:
 
 
 def kill(group: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(group, signal.SIGKILL)
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Where lines of text go: a bounded history, and standard output."""
 
 import contextlib
-import os
 import queue
 import sys
 import threading
 from collections import deque
+
+from swapper.system import console
 
 KEPT_OUTPUT = 256 << 10
 MOST_UNWRITTEN = 4 << 20
@@ -67,5 +68,5 @@ class Writer:
             data = memoryview(text.encode(errors="replace"))
             with contextlib.suppress(OSError):
                 while data:
-                    data = data[os.write(sys.stdout.fileno(), data) :]
+                    data = data[console.write(sys.stdout.fileno(), data) :]
             self._written += len(text)

@@ -10,9 +10,10 @@ from os.path import isfile
 from pathlib import Path
 from typing import NamedTuple
 
-from swapper.config.command import shell_script, split_command
+from swapper.config.command import shell_script, split_script
 from swapper.config.types import Model
 from swapper.engines.base import Size
+from swapper.system.shell import program_name
 
 
 class Flag(NamedTuple):
@@ -120,7 +121,7 @@ class Flags:
         own = dict(variables)
         env = {**os.environ, **own}
         names = frozenset(own)
-        launcher = Path(argv[0]).name if argv else ""
+        launcher = program_name(argv[0]) if argv else ""
         at, start = server_at(argv)
         if at is not None and (at == 0 or launcher in TRANSPARENT):
             assigned = (w.partition("=") for w in argv[:at] if re.match(r"\w+=", w))
@@ -128,7 +129,7 @@ class Flags:
             subcommand = argv[at + 1 : start]
             return cls(argv[start:], env | own, argv[at], None, subcommand, frozenset(own))
         if (script := shell_script(argv)) is not None:
-            argv = split_command(script)
+            argv = split_script(script)
             at, start = server_at(argv)
             if at is not None and not _CONTAINERS.intersection(argv[:at]):
                 return cls(argv[start:], env, None, argv[at], argv[at + 1 : start], names)
@@ -257,8 +258,9 @@ def mentions_llama(model: Model) -> bool:
 def server_at(argv: tuple[str, ...]) -> tuple[int | None, int]:
     """Where llama-server or `llama serve` is named, and where its arguments start."""
     for at, word in enumerate(argv):
-        if _SERVER.fullmatch(Path(word).name):
+        name = program_name(word)
+        if _SERVER.fullmatch(name):
             return at, at + 1
-        if Path(word).name == "llama" and argv[at + 1 : at + 2] in (("serve",), ("server",)):
+        if name == "llama" and argv[at + 1 : at + 2] in (("serve",), ("server",)):
             return at, at + 2
     return None, 1

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from swapper.config.command import shell_script, split_command
+from swapper.config.command import shell_script, split_script
 from swapper.engines.llama import flags
 
 _CLEARS_ALL = re.compile(r"-|-v*iv*|--ignore-environment")
@@ -16,7 +16,7 @@ _CLEARS_ALL = re.compile(r"-|-v*iv*|--ignore-environment")
 def drops(argv: tuple[str, ...], variable: str) -> bool:
     """Whether an `env` before the server removes the variable, and no later word sets it."""
     script = shell_script(argv)
-    words = argv if script is None else split_command(script)
+    words = argv if script is None else split_script(script)
     launchers = words[: flags.server_at(words)[0] or 0]
     names = [Path(word).name for word in launchers]
     if "env" not in names:

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
-from swapper.config.command import SHELLS, shell_script, split_command
+from swapper.config.command import SHELLS, shell_script, split_script
 from swapper.engines import containers
 from swapper.engines.llama import flags
 
@@ -83,7 +83,7 @@ def _server_of_program(argv: tuple[str, ...]) -> Verdict:
 
 def _server_of_shell(script: str) -> Verdict:
     commands = _SHELL_SEPARATOR.split(script.replace("\\\n", " "))
-    verdicts = {server_in(split_command(command)) for command in commands}
+    verdicts = {server_in(split_script(command)) for command in commands}
     if "llama-server" in verdicts:
         return "llama-server"
     return "another server" if "another server" in verdicts else "unknown"

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from swapper.errors import CommandError
 
-SHELLS = ("bash", "zsh", "fish")
+SHELLS = ("bash", "zsh", "fish", "powershell")
 BACKENDS = ("cuda", "vulkan", "rocm", "sycl", "metal", "cpu")
 SERVER_TIMEOUT = 1.0
 

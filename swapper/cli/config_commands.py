@@ -9,6 +9,7 @@ from swapper.cli.client import Client
 from swapper.cli.configs import budget_of, places_of, read_source, source_of
 from swapper.cli.output import print_json
 from swapper.errors import CommandError, printable
+from swapper.system import shell
 from swapper.system.storage import explain
 
 if TYPE_CHECKING:
@@ -136,4 +137,5 @@ def init(args: Namespace) -> None:
     except OSError as error:
         message = f"Can't write {args.output}: {error.strerror}. Name a new file."
         raise CommandError(message) from None
-    print(f"Wrote {args.output}. Serve it with: swapper serve --config {args.output}")
+    serve = shell.typed(["swapper", "serve", "--config", str(args.output)])
+    print(f"Wrote {args.output}. Serve it with: {serve}")

@@ -1,7 +1,6 @@
 """Finding and reading the config for a command."""
 
 import os
-import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from swapper.errors import CommandError, printable
 from swapper.models import walking
+from swapper.system import shell
 from swapper.system.storage import config_home, nearest_visible
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def source_of(args: Namespace) -> "GuardedSource":
 def _tell_of_unread_config() -> None:
     """Whoever has written one expects its keys and settings to hold."""
     if unread := find_config(None):
-        fix = f"To use its keys and settings, add --config {shlex.quote(str(unread))}"
+        fix = f"To use its keys and settings, add --config {shell.quote(str(unread))}"
         print(printable(f"{unread} is not read, as you have named models. {fix}."), file=sys.stderr)
 
 

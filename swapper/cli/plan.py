@@ -13,7 +13,7 @@ from swapper.models.walking import is_gone
 
 
 def run(args: Namespace) -> None:
-    may_be_a_path = args.name and ("/" in args.name or args.name.endswith(".gguf"))
+    may_be_a_path = args.name and (Path(args.name).name != args.name or args.name.endswith(".gguf"))
     if may_be_a_path and not is_gone(Path(args.name)):
         args.paths = [Path(args.name)]
         args.name = None

@@ -1,10 +1,11 @@
 """The settings that connect each client to a swapper. Pure."""
 
 import json
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from swapper.system import shell
 
 KEY_VARIABLE = "SWAPPER_API_KEY"
 LONGEST_REPLY = 32000  # what opencode and Claude Code ask for by themselves
@@ -53,7 +54,12 @@ class Setup:
 
     @property
     def key_in_shell(self) -> str:
-        return f'"${KEY_VARIABLE}"' if self.needs_key else "none"
+        return shell.value_of(KEY_VARIABLE) if self.needs_key else "none"
+
+    def key_as(self, variable: str) -> str:
+        """The line that gives a client's variable the key."""
+        value = KEY_VARIABLE if self.needs_key else "none"
+        return shell.set_variable(variable, value, is_variable=self.needs_key) + "\n"
 
 
 def aider(setup: Setup) -> str:
@@ -64,15 +70,16 @@ def aider(setup: Setup) -> str:
     )
     roles = {"--model": setup.main, "--editor-model": setup.editor, "--weak-model": setup.side}
     words = ["--architect"] if setup.editor else []
-    words += [f"{flag} {shlex.quote(f'openai/{m.name}')}" for flag, m in roles.items() if m]
-    return (
-        f"cat > .aider.swapper.json <<'END'\n{{\n{lines}\n}}\nEND\n"
-        f"aider {' '.join(words)} \\\n"
-        f"  --openai-api-base {shlex.quote(setup.base_url)} --openai-api-key {setup.key_in_shell}"
-        " --model-metadata-file .aider.swapper.json \\\n"
+    words += [f"{flag} {shell.quote(f'openai/{m.name}')}" for flag, m in roles.items() if m]
+    command = [
+        f"aider {' '.join(words)}",
+        f"  --openai-api-base {shell.quote(setup.base_url)} --openai-api-key {setup.key_in_shell}"
+        " --model-metadata-file .aider.swapper.json",
         f"  --map-refresh files --max-chat-history-tokens {(setup.main.context or 200_000) // 2}"
-        ' "$@"\n'
-    )
+        f" {shell.SCRIPT_ARGUMENTS}",
+    ]
+    metadata = shell.write_file(".aider.swapper.json", f"{{\n{lines}\n}}")
+    return f"{metadata}\n{shell.CONTINUED.join(command)}\n"
 
 
 def _for_litellm(model: Served) -> dict[str, Any]:
@@ -96,7 +103,7 @@ def claude_code(setup: Setup) -> str:
         "ENABLE_TOOL_SEARCH": "false",  # older builds drop what it finds
         "API_TIMEOUT_MS": TIMEOUT_MS,
     }
-    return _exports(variables) + f"export ANTHROPIC_AUTH_TOKEN={setup.key_in_shell}\n"
+    return _exports(variables) + setup.key_as("ANTHROPIC_AUTH_TOKEN")
 
 
 def codex(setup: Setup) -> str:
@@ -166,11 +173,11 @@ def open_webui(setup: Setup) -> str:
         "ENABLE_FORWARD_USER_INFO_HEADERS": "true",  # with the chat's id, which helps to find it
         "AIOHTTP_CLIENT_TIMEOUT": TIMEOUT_MS // 1000,
     }
-    return _exports(variables) + f"export OPENAI_API_KEY={setup.key_in_shell}\n"
+    return _exports(variables) + setup.key_as("OPENAI_API_KEY")
 
 
 def _exports(variables: dict[str, Any]) -> str:
-    return "".join(f"export {n}={shlex.quote(str(v))}\n" for n, v in variables.items() if v)
+    return "".join(shell.set_variable(n, str(v)) + "\n" for n, v in variables.items() if v)
 
 
 def _toml(values: dict[str, Any]) -> str:
@@ -187,7 +194,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "aider": Recipe(aider, "Run these commands in your project."),
-    "claude-code": Recipe(claude_code, "Run these in a shell, and then `claude`.", 32768),
+    "claude-code": Recipe(claude_code, f"Run these in {shell.NAME}, and then `claude`.", 32768),
     "codex": Recipe(codex, "Put this at the top of ~/.codex/config.toml.", 16384),
     "opencode": Recipe(
         opencode, "Save this as opencode.json, in your project or in ~/.config/opencode.", 16384
@@ -195,7 +202,7 @@ RECIPES = {
     "continue": Recipe(continue_, "Save this as ~/.continue/config.yaml, or add its models there."),
     "open-webui": Recipe(
         open_webui,
-        "Run these in a shell before Open WebUI's first start; after that, enter the address in "
-        "its admin settings. From a container, the host is host.docker.internal.",
+        f"Run these in {shell.NAME} before Open WebUI's first start; after that, enter the address "
+        "in its admin settings. From a container, the host is host.docker.internal.",
     ),
 }

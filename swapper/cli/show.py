@@ -1,7 +1,6 @@
 """swapper models show"""
 
 import json
-import shlex
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -11,6 +10,7 @@ from swapper.cli.models import ask_or_work_out, memory_text
 from swapper.cli.output import print_json
 from swapper.config.units import format_duration, format_size
 from swapper.errors import printable
+from swapper.system import shell
 
 if TYPE_CHECKING:
     from swapper.service.details import ModelDetails
@@ -45,7 +45,7 @@ def describe(details: "ModelDetails") -> str:
         "Load time": [format_duration(model.load_seconds) if model.load_seconds else _UNKNOWN],
         "Snapshots": [_snapshots(model)],
         "Files": [f"{file.path} ({format_size(file.bytes)})" for file in details.files or ()],
-        "Command": [shlex.join(details.command or ())],
+        "Command": [shell.typed(details.command or ())],
         "Settings": [_setting(key, value) for key, value in (details.settings or {}).items()],
     }
     width = max(map(len, parts)) + 2

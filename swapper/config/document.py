@@ -127,6 +127,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, file: str) -> Config
             place = Place(file, data[:at].count(b"\n") + 1)
             return ConfigError.at(place, "", f"{cause}. Remove it")
     mark = error.problem_mark or error.context_mark
+    if mark and re.search("escape|hexa?decimal", error.problem or ""):
+        cause = "this is not valid YAML, as a backslash in double quotes begins an escape"
+        fix = "Put the value in single quotes, or double each backslash"
+        return ConfigError.at(Place(file, mark.line + 1), "", f"{cause}. {fix}")
     context = ""
     if error.context and error.context_mark:
         context = f" ({error.context}, from line {error.context_mark.line + 1})"

@@ -26,7 +26,7 @@ def fill_environment(root: Entries, environ: Mapping[str, str]) -> Entries:
         def value_of(match: re.Match[str]) -> str:
             name = match[1]
             if name not in environ:
-                message = f"the variable {name} is not set. Export it before starting swapper"
+                message = f"the variable {name} is not set. Set it in swapper's environment"
                 raise ConfigError.at(scalar.place, key, message)
             if "\n" in environ[name]:
                 message = f"the variable {name} holds a line break. Remove it from the value"

@@ -18,6 +18,7 @@ from swapper.config.merging import merge
 from swapper.config.problems import ConfigError, Place, Report
 from swapper.config.secrets import find_secrets
 from swapper.config.sections import Discovered, Snapshots
+from swapper.config.text import as_utf8
 from swapper.config.types import Config, Model
 from swapper.config.units import MIB, parse_size
 
@@ -96,7 +97,7 @@ def _read(path: Path, max_size: int) -> bytes:
         raise ConfigError.at(place, "", message) from None
     if len(data) > max_size:
         raise ConfigError.at(place, "", document.too_large(max_size, "text"))
-    return data
+    return as_utf8(data)
 
 
 def _interpret(root: Entries, environ: Mapping[str, str], max_size: int) -> Loaded:

@@ -65,5 +65,7 @@ def _is_path(value: str) -> bool:
     """A key in Base64 may begin with a slash too, but not with the name of a folder."""
     if value.startswith(("~/", "./", "../")):
         return True
+    if re.match(r"[A-Za-z]:[\\/]|\.\.?\\", value):
+        return True
     top = re.match(r"/[^/]+/", value)
     return top is not None and os.path.isdir(top[0])  # noqa: PTH112 (it never raises)

@@ -6,7 +6,7 @@ import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from swapper.config.command import split_command
+from swapper.config.command import split_command, variable_name
 from swapper.config.decoding import PLAIN_TYPES, IgnoredItem, Parsed, parse_int
 from swapper.config.macros import PORT
 from swapper.config.units import parse_duration, parse_size
@@ -78,7 +78,7 @@ def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals or "\0" in text:
         raise IgnoredItem("this doesn't set a variable. Write it as NAME=value")
-    return name, value
+    return variable_name(name), value
 
 
 def _secret(text: str) -> str:

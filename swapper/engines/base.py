@@ -6,7 +6,6 @@ As they stand, the three run any command that answers HTTP. A kind of server cla
 """
 
 import os
-import shutil
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +23,7 @@ from swapper.engines.message_order import Order
 from swapper.engines.origin import Origin, Parts
 from swapper.engines.settings import Setting
 from swapper.engines.texts import Texts
+from swapper.system import programs
 from swapper.system.devices import Device
 from swapper.system.hashing import digest
 from swapper.system.machine import Machine
@@ -225,10 +225,10 @@ class Engine:
         if not self.model.cmd:
             return failures.NO_COMMAND
         name = self.model.cmd[0]
-        path = dict(self.model.env).get("PATH")
-        if shutil.which(name, path=path):
+        env = dict(self.model.env)
+        if programs.find(name, env):
             return None
-        error = PermissionError() if shutil.which(name, os.F_OK, path) else FileNotFoundError()
+        error = programs.why_not_found(name, env)
         return failures.unusable_program(name, error, self.how_to_install())
 
     def own_port(self) -> int | None:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 
-from swapper.config.command import shell_script, split_script
+from swapper.config.command import shell_words
 from swapper.config.types import Model
 from swapper.engines import containers
 
@@ -38,8 +38,7 @@ def gpu_variables(model: Model) -> dict[str, str]:
 
 def api_key(model: Model) -> str | None:
     """The key that the command gives its server."""
-    script = shell_script(model.cmd)
-    words = iter(model.cmd if script is None else split_script(script))
+    words = iter(shell_words(model.cmd) or model.cmd)
     key = None
     for word in words:
         name, _, value = word.partition("=")

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from os.path import expandvars
 from pathlib import Path, PurePosixPath
 
-from swapper.config.command import shell_script
+from swapper.config.command import path_pattern, shell_script
 from swapper.system.process import Command
+from swapper.system.shell import program_name
 
 TOOLS = ("docker", "podman")
 _RUN_IN_SCRIPT = re.compile(r"\b(?:docker|podman)\s(?:[^;&|\n]*?\s)??run(?=\s)")
@@ -20,6 +21,8 @@ _SWITCH = re.compile(
     r"|no-hostname|no-hosts|oom-kill-disable|passwd|privileged|publish-all|quiet|read-only"
     r"|read-only-tmpfs|replace|rm|rmi|rootfs|sig-proxy|tls-verify|tty|unsetenv-all|use-api-socket)"
 )
+_VOLUME_PART = path_pattern(":")
+_DRIVE_AS_FOLDER = re.compile(r"//[A-Za-z]/")  # Docker Desktop's spelling, which only it can follow
 _ADDRESSES = ("DOCKER_HOST", "CONTAINER_HOST")
 _REMOTE = re.compile(r"(-H|--host|--url)\b.*|-c|--context.*|--connection.*|-r|--remote")
 
@@ -47,17 +50,17 @@ class ContainerRun:
 
     def is_remote(self, env: Mapping[str, str]) -> bool:
         """Whether the container may run on another machine, and so mount that one's folders."""
-        at = next(at for at, word in enumerate(self.tool) if Path(word).name in TOOLS)
+        at = next(at for at, word in enumerate(self.tool) if program_name(word) in TOOLS)
         address = " ".join((*self.tool[at:], *filter(None, map(env.get, _ADDRESSES))))
         is_named = any(map(_REMOTE.fullmatch, self.tool[at:])) or "://" in address
-        return is_named and "unix://" not in address
+        return is_named and not ("unix://" in address or "npipe://" in address)
 
     def variables(self, outside: Mapping[str, str]) -> dict[str, str]:
         """The variables that the command sets in the container. It reads `--env-file`."""
         entries: list[str] = []
         for path in self.values("--env-file"):
             with contextlib.suppress(OSError, ValueError):
-                entries += Path(path).read_text(encoding="utf-8").splitlines()
+                entries += Path(path).read_text(encoding="utf-8-sig").splitlines()
         pairs = (entry.strip().partition("=") for entry in (*entries, *self.values("-e", "--env")))
         return {n: v if has else outside[n] for n, has, v in pairs if has or n in outside}
 
@@ -66,13 +69,16 @@ class ContainerRun:
         inside = PurePosixPath(self.value("-w", "--workdir") or "/", path)
         mounts = [mount for mount in self._mounts() if inside.is_relative_to(mount[1])]
         source, target = max(mounts, key=lambda mount: len(mount[1]), default=("", ""))
-        is_folder = source.startswith(("/", "."))  # and not a named volume
-        return Path(source, inside.relative_to(target)).absolute() if is_folder else None
+        if not (source.startswith(".") or Path(source).is_absolute()):  # it is a named volume
+            return None
+        if _DRIVE_AS_FOLDER.match(source):
+            return None
+        return Path(source, inside.relative_to(target)).absolute()
 
     def _mounts(self) -> Iterator[tuple[str, str]]:
         for volume in self.values("-v", "--volume"):
-            source, _, rest = volume.partition(":")
-            yield (source, rest.partition(":")[0]) if rest else ("", source)
+            source, *rest = _VOLUME_PART.findall(volume) or [""]
+            yield (source, rest[0]) if rest else ("", source)
         for mount in self.values("--mount"):
             fields = dict(field.partition("=")[::2] for field in mount.split(","))
             if target := fields.get("target") or fields.get("dst") or fields.get("destination"):
@@ -115,6 +121,11 @@ def read(argv: Sequence[str]) -> ContainerRun | None:
     return _read_words(words, 2)
 
 
+def can_mount(folder: Path) -> bool:
+    """A volume's path can't hold a colon, apart from its drive's."""
+    return _VOLUME_PART.fullmatch(str(folder)) is not None
+
+
 def name_for(command: Command) -> str:
     """The name that a command gives its container, or else a new one."""
     run = read(command.argv)
@@ -133,11 +144,11 @@ def killable(command: Command, name: str) -> Command:
 
 
 def _read_words(argv: Sequence[str], script_at: int | None) -> ContainerRun | None:
-    tool_at = next((at for at, word in enumerate(argv) if Path(word).name in TOOLS), len(argv))
+    tool_at = next((at for at, word in enumerate(argv) if program_name(word) in TOOLS), len(argv))
     if "run" not in argv[tool_at:]:
         return None
     run_at = argv.index("run", tool_at)
-    if {"ssh", "compose", "exec", "model"} & {Path(word).name for word in argv[:run_at]}:
+    if {"ssh", "wsl", "compose", "exec", "model"} & {program_name(word) for word in argv[:run_at]}:
         return None
     options: list[tuple[str, str]] = []
     rest = iter(argv[run_at + 1 :])

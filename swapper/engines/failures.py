@@ -5,6 +5,8 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from swapper.system import programs
+
 OUT_OF_MEMORY = re.compile(
     r"failed to allocate|unable to allocate|out of memory|OutOf(Device|Host)Memory|bad_alloc"
     r"|cannot allocate memory|insufficient memory|MemoryError",
@@ -113,5 +115,5 @@ def unusable_program(name: str, error: OSError, how_to_install: str) -> str:
     if isinstance(error, FileNotFoundError):
         return f'the program "{name}" was not found. {how_to_install}.'
     if isinstance(error, PermissionError):
-        return f'"{name}" is not executable. Run chmod +x on it.'
+        return f'"{name}" is not executable. {programs.HOW_TO_ALLOW}.'
     return f'"{name}" could not be run: {error.strerror}.'

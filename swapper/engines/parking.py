@@ -165,7 +165,9 @@ async def _call(server: Server, method: str, path: str, body: str = "") -> dict[
 def _weights_size(model: Model) -> int:
     """The bytes of weights in the folder or Hugging Face repository that a command names."""
     repositories = hub_cache({**os.environ, **dict(model.env)})
-    for name in (word.rpartition("=")[2] for word in model.cmd[1:] if "/" in word):
+    for name in (
+        word.rpartition("=")[2] for word in model.cmd[1:] if "/" in word or os.sep in word
+    ):
         with contextlib.suppress(OSError):
             cached = repositories / f"models--{name.replace('/', '--')}" / "snapshots"
             for folder in (Path(name), *cached.glob("*")):

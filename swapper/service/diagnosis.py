@@ -1,13 +1,13 @@
 """What will go wrong with a valid config, as far as that can be told before anything runs."""
 
 import importlib.util
-import shutil
 from collections.abc import Iterator
 
 from swapper.config.problems import Report
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.engines.parking import parking_for
+from swapper.system import programs
 
 NEEDS_EXTRA = 'needs an extra. Install swapper again from its clone, as ".[cluster]"'
 
@@ -28,7 +28,7 @@ def _diagnose_command(model: Model, config: Config, report: Report) -> None:
     key = f"models.{model.id}.{'args' if is_found else 'cmd'}"
     if is_found and config.discovered.args and key not in report.places:
         key = "discovered.args"
-    if not shutil.which(model.cmd[0], path=dict(model.env).get("PATH")):
+    if not programs.find(model.cmd[0], dict(model.env)):
         cause = f'the program "{model.cmd[0]}" was not found'
         report.warn(key, f"{cause}. {engine_for(model).how_to_install()}", "missing program")
     for problem in _problems(model, bool(config.snapshots)):

@@ -1,8 +1,7 @@
 """Commands as text, in this system's way. Pure.
 
-`split` and `join` are for a config's `cmd`, which no shell reads. `quote`, `typed` and
-`set_variable` are for what swapper asks its user to type: into `sh`, or on Windows into PowerShell.
-`split_script` reads the words of a script for `sh`, which Windows can have too.
+`split` and `join` are for a config's `cmd`, which no shell reads. `split_script` reads the words
+of a script for `sh`, which Windows can have too.
 """
 
 import sys
@@ -10,8 +9,26 @@ import sys
 from swapper.system.posix.shell import split as split_script
 
 if sys.platform == "win32":
-    from swapper.system.windows.shell import join, program_name, quote, set_variable, split, typed
+    from swapper.system.windows import shell as _own
 else:
-    from swapper.system.posix.shell import join, program_name, quote, set_variable, split, typed
+    from swapper.system.posix import shell as _own
 
-__all__ = ["join", "program_name", "quote", "set_variable", "split", "split_script", "typed"]
+__all__ = ["split_script"]
+
+split = _own.split
+join = _own.join
+program_name = _own.program_name
+variable_name = _own.variable_name
+wrapped_commands = _own.wrapped_commands
+PATH_START = _own.PATH_START
+
+# What swapper asks its user to type: into `sh`, or on Windows into PowerShell.
+NAME = _own.NAME
+CONTINUED = _own.CONTINUED
+SCRIPT_ARGUMENTS = _own.SCRIPT_ARGUMENTS
+quote = _own.quote
+typed = _own.typed
+value_of = _own.value_of
+set_variable = _own.set_variable
+write_file = _own.write_file
+remove_folders = _own.remove_folders

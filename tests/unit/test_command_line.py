@@ -56,7 +56,7 @@ TOLD = {
     "sessions rm": ["Did you mean `swapper sessions forget`?"],
     "models shwo": ["Did you mean `swapper models show`?"],
     "engine x\x1b[2J": ['there is no "x\\x1b[2J". Use one of: install.'],
-    "completion tcsh": ["Use one of: bash, zsh, fish."],
+    "completion tcsh": ["Use one of: bash, zsh, fish, powershell."],
     "models load a --context 0": ["like 32768 or 32k"],
     "run": ["required: NAME\n"],
     "history": ["Did you mean `swapper usage`?"],

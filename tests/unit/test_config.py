@@ -125,7 +125,7 @@ ERRORS = {
     "env as a map": (model("env: {A: b}"), "c.yaml:4: models.a.env:", "Write a list"),
     "repeated key": (model("cmd: again"), "c.yaml:4: models.a.cmd:", "already on line 3"),
     "unknown macro": (model("name: ${HOME}"), "c.yaml:4: models.a.name:", "${env.HOME}"),
-    "unset variable": (model("name: ${env.NOPE}"), "c.yaml:4: models.a.name:", "Export it"),
+    "unset variable": (model("name: ${env.NOPE}"), "c.yaml:4: models.a.name:", "Set it in"),
     "bad proxy": (model("proxy: localhost:80"), "c.yaml:4: models.a.proxy:", "like http://"),
     "tab": ("models:\n\ta: 1\n", "c.yaml:2:", "not tabs"),
     "no port": ("models:\n  a:\n    cmd: run\n", "c.yaml:3: models.a.cmd:", "--port ${PORT}"),

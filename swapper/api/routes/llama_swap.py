@@ -1,7 +1,5 @@
 """llama-swap's management routes, with its reply shapes."""
 
-import shlex
-
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -14,6 +12,7 @@ from swapper.api.guards.roles import caller_of, check_is_admin, open_to
 from swapper.config.macros import PORT
 from swapper.config.sections import Profile
 from swapper.errors import Refusal, quote
+from swapper.system import shell
 
 # llama-swap's routes that swapper has no equal of, and what a caller is told.
 _NO_FIGURES = "Its figures are at /api/status, /api/requests and /metrics"
@@ -33,7 +32,7 @@ async def running(request: Request) -> Response:
     runtime = runtime_of(request)
     rows = []
     for model, port, phase in runtime.view.processes():
-        command = shlex.join(word.replace(PORT, str(port)) for word in model.cmd)
+        command = shell.join(word.replace(PORT, str(port)) for word in model.cmd)
         proxy = runtime.config.redact(model.proxy.replace(PORT, str(port)))
         process = {"model": model.id, "state": phase, "cmd": runtime.config.redact(command)}
         about = {"ttl": int(model.ttl or 0), "name": model.name, "description": model.description}

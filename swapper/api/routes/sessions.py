@@ -1,7 +1,5 @@
 """Listing, showing and forgetting cached conversations."""
 
-import shlex
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -15,6 +13,7 @@ from swapper.cluster.node import SESSIONS_PATH
 from swapper.cluster.state import Forgotten
 from swapper.errors import Refusal, quote
 from swapper.service.callers import Caller
+from swapper.system import shell
 from swapper.system.hashing import owner_for
 
 
@@ -136,7 +135,7 @@ def _how_to_erase(left: Left) -> str:
     whose = f"the swapper of {left.config}" if left.config else "another or an earlier swapper"
     if left.is_running:
         return f"with {whose}, which is running. Forget there too."
-    command = shlex.join(["rm", "-r", *left.folders])
+    command = shell.remove_folders(left.folders)
     return f"with {whose}. Forget there too. Or, to erase those folders whole, run: {command}"
 
 

@@ -10,7 +10,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import NamedTuple
 
-from swapper.config.command import shell_script, split_script
+from swapper.config.command import path_pattern, shell_words
 from swapper.config.types import Model
 from swapper.engines.base import Size
 from swapper.system.shell import program_name
@@ -79,6 +79,7 @@ UNIFIED = _flag("-kvu --kv-unified", "KV_UNIFIED", "-no-kvu --no-kv-unified")
 FULL_WINDOW = _flag("--swa-full", "SWA_FULL")
 EMBEDDINGS = _flag("--embedding --embeddings", "EMBEDDINGS")
 RERANKING = _flag("--rerank --reranking", "RERANKING")
+SCALED_FILES = _flag("--lora-scaled --control-vector-scaled")
 SLEEP = _flag("--sleep-idle-seconds")
 SLOT_SAVE_PATH = _flag("--slot-save-path")
 NO_WARM_UP = "--no-warmup"
@@ -95,7 +96,8 @@ _TRUE = ("1", "true", "on", "enabled")
 TRANSPARENT = frozenset(
     "nice ionice chrt taskset numactl env stdbuf nohup prlimit caffeinate prime-run".split()  # noqa: SIM905
 )
-_CONTAINERS = frozenset({"docker", "podman", "ssh", "toolbox", "distrobox"})
+_CONTAINERS = frozenset({"docker", "podman", "ssh", "toolbox", "distrobox", "wsl"})
+_LISTED_PATH = path_pattern(",:")
 
 
 @dataclass(frozen=True)
@@ -128,10 +130,10 @@ class Flags:
             own |= {name: value for name, _, value in assigned}
             subcommand = argv[at + 1 : start]
             return cls(argv[start:], env | own, argv[at], None, subcommand, frozenset(own))
-        if (script := shell_script(argv)) is not None:
-            argv = split_script(script)
+        if (in_shell := shell_words(argv)) is not None:
+            argv = in_shell
             at, start = server_at(argv)
-            if at is not None and not _CONTAINERS.intersection(argv[:at]):
+            if at is not None and not _CONTAINERS.intersection(map(program_name, argv[:at])):
                 return cls(argv[start:], env, None, argv[at], argv[at + 1 : start], names)
         return cls(argv[start:], env, None)
 
@@ -169,7 +171,7 @@ class Flags:
         """The flags with `locate` applied to each name, as in `a.gguf` and `a.gguf:0.5,b:1`."""
 
         def located(text: str) -> str:
-            return re.sub(r"[^,:]+", lambda name: locate(name[0]), text)
+            return _LISTED_PATH.sub(lambda name: locate(name[0]), text)
 
         env = {k: located(v) if k.startswith("LLAMA_") else v for k, v in self.env.items()}
         return replace(self, words=tuple(map(located, self.words)), env=env)

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 # shlex differs in two ways that real configs lean on: it keeps the backslash of "\$", and it
@@ -14,8 +14,14 @@ _PIECE = re.compile(
 )
 _ESCAPE_IN_QUOTES = re.compile(r'\\([$`"\\\n])')
 
+PATH_START = ""  # a pattern for the start of a path, in which a colon separates nothing
+NAME = "a shell"
+CONTINUED = " \\\n"
+SCRIPT_ARGUMENTS = '"$@"'
+
 quote = shlex.quote
 join = shlex.join
+typed = shlex.join
 
 
 def split(text: str) -> tuple[str, ...]:
@@ -31,13 +37,32 @@ def split(text: str) -> tuple[str, ...]:
     return tuple("".join(pieces) for pieces in words if pieces)
 
 
-def typed(argv: Iterable[str]) -> str:
-    return shlex.join(argv)
-
-
-def set_variable(name: str, value: str) -> str:
-    return f"export {name}={quote(value)}"
-
-
 def program_name(word: str) -> str:
     return PurePosixPath(word).name
+
+
+def variable_name(name: str) -> str:
+    return name
+
+
+def wrapped_commands(argv: Sequence[str]) -> list[tuple[str, ...]]:
+    """The commands that are given to a shell other than `sh`. This system has none."""
+    return []
+
+
+def value_of(variable: str) -> str:
+    return f'"${variable}"'
+
+
+def set_variable(name: str, value: str, *, is_variable: bool = False) -> str:
+    """With `is_variable`, the value is the name of the variable to copy."""
+    return f"export {name}={value_of(value) if is_variable else quote(value)}"
+
+
+def write_file(name: str, text: str) -> str:
+    """The text must be ASCII, with no line that begins with a letter or a quote."""
+    return f"cat > {quote(name)} <<'END'\n{text}\nEND"
+
+
+def remove_folders(folders: Iterable[str]) -> str:
+    return typed(["rm", "-r", *folders])

@@ -1,12 +1,22 @@
 """Commands as text: as Windows programs split them, and as PowerShell reads them. Pure."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from pathlib import PureWindowsPath
+
+# A drive, or a URL's scheme: the rest of a URL would be looked for on the network, as //host/share.
+PATH_START = r"(?:(?:\\\\\?\\)?[A-Za-z]:(?=[\\/])|\w+:(?=//))?"
+NAME = "PowerShell"
+CONTINUED = " `\n"
+SCRIPT_ARGUMENTS = "@args"
 
 _PIECE = re.compile(r'(?P<space>[ \t\r\n]+)|(?P<backslashes>\\*)(?P<quotes>"+)|\\+|[^ \t\r\n"\\]+')
 _BEFORE_QUOTE_OR_END = re.compile(r'(\\*)("|\Z)')
 _NEEDS_NO_QUOTES = re.compile(r'[^\s"#][^\s"]*(?<!\\)')  # a config takes a last \ to join lines
+_CMD_WORD = re.compile(r'(?:"[^"]*"?|[^\s"&|])+|[&|]')
+_POWERSHELL_WORD = re.compile(r"""(?:"[^"]*"?|'[^']*'?|[^\s"';&|])+|[;&|\n]""")
+_POWERSHELL_STRING = re.compile(r"""'([^']*)'?|"([^"]*)"?""")
 # PowerShell breaks a flag in two at a dot or a colon.
 _BARE_IN_POWERSHELL = re.compile(r"--?[A-Za-z][\w-]*|-?\d+|[\w./\\][\w./\\:=+-]*")
 _SINGLE_QUOTES = re.compile("['\u2018-\u201b]")  # PowerShell takes the curly ones for quotes too
@@ -53,6 +63,40 @@ def join(argv: Iterable[str]) -> str:
     return " ".join(word if _NEEDS_NO_QUOTES.fullmatch(word) else in_quotes(word) for word in argv)
 
 
+def program_name(word: str) -> str:
+    """A program's name as Linux would have it: in lower case, and without `.exe`."""
+    return PureWindowsPath(word).name.lower().removesuffix(".exe")
+
+
+def variable_name(name: str) -> str:
+    """`Path` is `PATH` here, and `os.environ` has each name in capitals."""
+    return name.upper()
+
+
+def wrapped_commands(argv: Sequence[str]) -> list[tuple[str, ...]]:
+    """The words of each command that `cmd /c` or `powershell -Command` is given to run."""
+    name = program_name(argv[0]) if argv else ""
+    if name == "cmd":
+        script = _after(argv, "/[ck]")
+        line = script[0] if len(script) == 1 else join(script)
+        return _commands(_CMD_WORD.findall(line), lambda word: word.replace('"', ""))
+    if name in ("powershell", "pwsh"):
+        line = " ".join(_after(argv, "[-/]c(om(mand)?)?")).replace("`\n", " ")
+        words = _POWERSHELL_WORD.findall(line)
+        return _commands(words, lambda word: _POWERSHELL_STRING.sub(r"\1\2", word))
+    return []
+
+
+def _after(argv: Sequence[str], switch: str) -> Sequence[str]:
+    found = (at for at, word in enumerate(argv) if re.fullmatch(switch, word, re.IGNORECASE))
+    return argv[next(found, len(argv)) + 1 :]
+
+
+def _commands(words: list[str], unquote: Callable[[str], str]) -> list[tuple[str, ...]]:
+    runs = groupby(words, lambda word: word in (";", "&", "|", "\n"))
+    return [tuple(map(unquote, run)) for is_separator, run in runs if not is_separator]
+
+
 def quote(word: str) -> str:
     return word if _BARE_IN_POWERSHELL.fullmatch(word) else _string(word)
 
@@ -62,14 +106,23 @@ def typed(argv: Iterable[str]) -> str:
     return f"& {line}" if line.startswith("'") else line  # or PowerShell would just print it
 
 
-def set_variable(name: str, value: str) -> str:
-    return f"$env:{name} = {_string(value)}"
+def value_of(variable: str) -> str:
+    return f'"$env:{variable}"'
+
+
+def set_variable(name: str, value: str, *, is_variable: bool = False) -> str:
+    """With `is_variable`, the value is the name of the variable to copy."""
+    return f"$env:{name} = {value_of(value) if is_variable else _string(value)}"
+
+
+def write_file(name: str, text: str) -> str:
+    """The text must be ASCII, with no line that begins with a letter or a quote."""
+    return f"Set-Content -Encoding ascii -LiteralPath {quote(name)} -Value @'\n{text}\n'@"
+
+
+def remove_folders(folders: Iterable[str]) -> str:
+    return f"Remove-Item -Recurse -LiteralPath {', '.join(map(_string, folders))}"
 
 
 def _string(text: str) -> str:
     return "'" + _SINGLE_QUOTES.sub(r"\g<0>\g<0>", text) + "'"
-
-
-def program_name(word: str) -> str:
-    """A program's name as Linux would have it: in lower case, and without `.exe`."""
-    return PureWindowsPath(word).name.lower().removesuffix(".exe")

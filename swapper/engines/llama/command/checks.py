@@ -15,6 +15,7 @@ from swapper.engines.llama import flags, gguf
 from swapper.engines.llama.command import in_container, output, program
 from swapper.engines.llama.command.refused_flags import refusals
 from swapper.engines.llama.flags import Flags
+from swapper.system import programs
 from swapper.system.storage import stamps
 
 _DOWNLOAD = re.compile(r"-(hf\w*|m?mu|dr)|--.*(hf|url|docker).*|LLAMA_ARG_.*(HF|URL|DOCKER).*")
@@ -57,8 +58,9 @@ def _refused_flag(model: Model, command: Flags) -> str | None:
     if next(refusals(command), None):
         argv = [*(word.replace(PORT, "1") for word in model.cmd), "--version"]
         with contextlib.suppress(OSError, subprocess.SubprocessError):
+            argv, env = programs.startable(argv, command.env)
             run = subprocess.run(
-                argv, env=command.env, input=b"", capture_output=True, timeout=program.TIMEOUT
+                argv, env=env, input=b"", capture_output=True, timeout=program.TIMEOUT
             )
             said = run.stderr.decode(errors="replace")
             if run.returncode and "invalid argument: " in said:
@@ -81,6 +83,10 @@ def warnings(model: Model, *, snapshots: bool) -> Iterator[str]:
                 if not stamps([path])[0]:
                     hint = "; no shell expands ~ or $" if str(path)[0] in "~$" else ""
                     yield f'the file "{path}" does not exist{hint}. Check the path'
+        for listed in command.values(flags.SCALED_FILES):
+            if any(Path(item).drive.endswith(":") for item in listed.split(",")):
+                fix = "Write a path without a drive, such as \\models\\a.gguf:0.5"
+                yield f'llama-server splits "{listed}" at every colon. {fix}'
         if snapshots and command.value(flags.SLOT_SAVE_PATH) and not uses_slot_dir(model):
             yield "swapper overrides --slot-save-path. Remove it, or set `snapshots: false`"
     if command.has(flags.FLASH_ATTENTION) and flags.mentions_llama(model):

@@ -3,22 +3,25 @@
 import configparser
 import contextlib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import PurePosixPath
 
-SYSTEM_FILE = Path("/etc/llama.cpp/config.ini")
+from swapper.system import programs
+
+NAME = "llama.cpp/config.ini"
 
 
-def user_file(env: Mapping[str, str]) -> Path:
-    home = env.get("XDG_CONFIG_HOME") or Path(env.get("HOME") or Path.home(), ".config")
-    return Path(home, "llama.cpp/config.ini")
+def in_container(env: Mapping[str, str]) -> list[PurePosixPath]:
+    """Where a server on Linux with these variables looks, whichever system swapper is on."""
+    own = env.get("XDG_CONFIG_HOME") or PurePosixPath(env.get("HOME") or "/root", ".config")
+    return [PurePosixPath("/etc", NAME), PurePosixPath(own, NAME)]
 
 
 def read(env: Mapping[str, str]) -> tuple[str, ...]:
     """The texts of the config.ini files that exist. A later one wins."""
     texts = []
-    for path in (SYSTEM_FILE, user_file(env)):
+    for folder in programs.settings_folders(env):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            texts.append(path.read_text(encoding="utf-8", errors="replace"))
+            texts.append((folder / NAME).read_text(encoding="utf-8", errors="replace"))
     return tuple(texts)
 
 

@@ -5,21 +5,23 @@ They name learned figures, the snapshots that nodes exchange, and those that lac
 
 import re
 import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from os.path import isfile
 from pathlib import Path
 
+from swapper.config.command import path_pattern
 from swapper.config.types import Model
 from swapper.engines.llama import flags
 from swapper.engines.llama.command import program
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.gguf import shards
+from swapper.system import programs
 from swapper.system.hashing import checksum, digest
 from swapper.system.storage import stamps
 
+_LISTED_PATH = path_pattern(",:=")
 # Files that the server writes or that can't change a cache.
 _UNRELATED = flags.Flag(("--log-file", "--api-key-file", "-lcd", "--lookup-cache-dynamic"))
 
@@ -34,8 +36,8 @@ def settings(model: Model) -> dict[str, str]:
 def named_files(model: Model, server: Flags) -> list[Path]:
     """The program, and every existing file that its arguments or settings name."""
     unrelated = {*server.values(_UNRELATED), server.env.get("LLAMA_LOG_FILE")}
-    programs = (*model.cmd[:1], server.program or "")
-    names = [shutil.which(name, path=server.env.get("PATH")) or "" for name in programs]
+    started = (*model.cmd[:1], server.program or "")
+    names = [programs.find(name, server.env) or "" for name in started]
     values = (*settings(model).values(), *server.configured.values())
     words = (*model.cmd[1:], *_without_outputs(server.words), *values)
     return files_in((word for word in words if word not in unrelated), names)
@@ -50,9 +52,9 @@ def _without_outputs(words: Sequence[str]) -> Iterator[str]:
             yield word
 
 
-def files_in(words: Iterable[str], programs: Sequence[str] = ()) -> list[Path]:
+def files_in(words: Iterable[str], others: Sequence[str] = ()) -> list[Path]:
     """The existing files that the words name, in lists such as a.gguf:0.5,b.gguf:1 too."""
-    names = [*programs, *(name for word in words for name in (word, *re.split(r"[,:=]", word)))]
+    names = [*others, *(name for word in words for name in (word, *_LISTED_PATH.findall(word)))]
     paths = (path for name in dict.fromkeys(names) if name for path in shards(Path(name)))
     return list(filter(isfile, paths))  # Path.is_file raises for a word that is too long
 
@@ -75,7 +77,7 @@ def portable_identity(model: Model, model_path: str) -> str:
     It reads each file once. The server's own build, from /props, stands in for its program.
     """
     server = program.inspect(model)
-    binary = Path(shutil.which(server.program or "", path=server.env.get("PATH")) or "")
+    binary = Path(programs.find(server.program or "", server.env) or "")
     files = {*named_files(model, server), *filter(isfile, shards(Path(model_path)))} - {binary}
     contents = {str(path): _content(path, tuple(stamps([path]))) for path in files}
 

@@ -89,11 +89,10 @@ def rewritten(
     options = []
     args = []
     variables = dict(variables)
-    # A volume's path can't hold a colon, and `--mount` would fail where the daemon lacks the path.
-    if slot_dir and ":" not in str(slot_dir):
+    if slot_dir and containers.can_mount(slot_dir):  # `--mount` fails if the daemon lacks the path
         options += ["-v", f"{slot_dir}:{SLOT_FOLDER}:z"]
         # Files in RAM count against the memory limit of the container that wrote them.
-        if ram_dir and ":" not in str(ram_dir) and not run.values("-m", "--memory"):
+        if ram_dir and containers.can_mount(ram_dir) and not run.values("-m", "--memory"):
             options += ["-v", f"{ram_dir}:{ram_dir}:z"]
         variables[flags.SLOT_SAVE_VARIABLE] = SLOT_FOLDER
         if server_words(run) is not None and not run.is_in_script:

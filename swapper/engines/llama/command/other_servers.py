@@ -4,15 +4,16 @@ A program, a Python module, an image or the form of a model's name counts, and n
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 from swapper.config.command import SHELLS, shell_script, split_script
-from swapper.engines import containers
+from swapper.engines import containers, scripts
 from swapper.engines.llama import flags
+from swapper.system.shell import program_name, wrapped_commands
 
 Verdict = Literal["llama-server", "another server", "unknown"]
 
@@ -22,7 +23,7 @@ _OTHER_PROGRAM = re.compile(
     r"|((vllm|sglang|llama_cpp|mlx_lm|mlx_vlm)\.[\w.]+|koboldcpp[\w.-]*|(whisper|sd|mistralrs)-server"
     r"|text-generation-launcher|text-embeddings-router|trtllm-serve|infinity_emb)(\.exe)?( .*)?"
 )
-_OTHER_SCRIPT = re.compile(r"(comfy|tabbyapi)[^/]*/main\.py$", re.IGNORECASE)
+_OTHER_SCRIPT = re.compile(r"(comfy|tabbyapi)[^/\\]*[/\\]main\.py$", re.IGNORECASE)
 _OTHER_IMAGE = re.compile(
     r"vllm|sglang|ollama|whisper|stable-diffusion|comfyui|koboldcpp|llama-cpp-python|tabbyapi"
     r"|text-(generation|embeddings)-inference|tensorrt-llm|lmdeploy|aphrodite|kokoro|speaches"
@@ -32,7 +33,7 @@ _OTHER_IMAGE = re.compile(
 _LLAMA_IMAGE = re.compile(r"(?<!o)llama[-_.]?(cpp|server)(?!-python)", re.IGNORECASE)
 # Programs that run another one, which one of their arguments names.
 _LAUNCHER = re.compile(
-    r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|timeout|\w+=.*"
+    r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|timeout|py|wsl|\w+=.*"
 )
 _MODEL_FLAGS = ("-m", "--model", "--model-id", "--model-path")
 _REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)")  # llama-server needs a file
@@ -53,17 +54,17 @@ def _program_positions(argv: tuple[str, ...]) -> Iterator[int]:
     """The first word, and behind a launcher each further one up to the program that it runs."""
     for at, word in enumerate(argv):
         yield at
-        name = Path(word).name
+        name = program_name(word)
         if name in flags.TRANSPARENT or _LAUNCHER.fullmatch(name) or _LAUNCHER.fullmatch(word):
             continue
-        if at == 0 or word.endswith((".sh", ".bash", ".py")):
+        if at == 0 or word.lower().endswith((*scripts.SUFFIXES, ".py")):
             return
-        if "/" in word and not (word.startswith("-") or argv[at - 1].startswith("-")):
+        if Path(word).name != word and not (word.startswith("-") or argv[at - 1].startswith("-")):
             return
 
 
 def _server_of_program(argv: tuple[str, ...]) -> Verdict:
-    name = Path(argv[0]).name
+    name = program_name(argv[0])
     if flags.server_at(argv[:2])[0] == 0:
         return "llama-server"
     if _OTHER_PROGRAM.fullmatch(" ".join([name, *argv[1:2]])) or _OTHER_SCRIPT.search(argv[0]):
@@ -72,7 +73,10 @@ def _server_of_program(argv: tuple[str, ...]) -> Verdict:
     if script is None and name in SHELLS and "-c" in argv[:-1]:  # after other options
         script = argv[argv.index("-c") + 1]
     if script is not None:
-        return _server_of_shell(script)
+        commands = _SHELL_SEPARATOR.split(script.replace("\\\n", " "))
+        return _server_among(map(split_script, commands))
+    if wrapped := wrapped_commands(argv):
+        return _server_among(wrapped)
     if name in containers.TOOLS and argv[1:2] == ("compose",):
         is_other = argv[-2] == "up" and _OTHER_IMAGE.fullmatch(argv[-1])  # by its service's name
         return "another server" if is_other else "unknown"
@@ -81,9 +85,8 @@ def _server_of_program(argv: tuple[str, ...]) -> Verdict:
     return "unknown"
 
 
-def _server_of_shell(script: str) -> Verdict:
-    commands = _SHELL_SEPARATOR.split(script.replace("\\\n", " "))
-    verdicts = {server_in(split_script(command)) for command in commands}
+def _server_among(commands: Iterable[tuple[str, ...]]) -> Verdict:
+    verdicts = set(map(server_in, commands))
     if "llama-server" in verdicts:
         return "llama-server"
     return "another server" if "another server" in verdicts else "unknown"

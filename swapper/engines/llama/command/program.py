@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,12 +13,13 @@ from pathlib import Path
 from swapper.config.types import Model
 from swapper.engines.llama.command import config_files
 from swapper.engines.llama.flags import API_KEY, Flags, Option
+from swapper.system import programs
 from swapper.system.process import Command
 from swapper.system.storage import stamps
 
 TIMEOUT = 20
 INSTALL_HINT = (
-    "Install it with `swapper engine install`, `brew install llama.cpp` or "
+    f"Install it with `swapper engine install`, `{programs.PACKAGE_MANAGER} install llama.cpp` or "
     "`conda install -c conda-forge llama.cpp`, or put your own build on PATH"
 )
 _NAMES = re.compile(r"^(-[\w.-]+(?:, +-[\w.-]+)*)(.*(?:\n {8}.*)*)", re.MULTILINE)
@@ -46,7 +46,7 @@ def described(command: Flags) -> Flags:
 
 def installed_server() -> tuple[str, ...]:
     """The words that start the installed server. llama.cpp's own installer gives only `llama`."""
-    only_llama = shutil.which("llama") and not shutil.which("llama-server")
+    only_llama = programs.find("llama") and not programs.find("llama-server")
     return ("llama", "serve") if only_llama else ("llama-server",)
 
 
@@ -57,18 +57,17 @@ def chat_page_command(port: int) -> Command:
 
 
 def how_to_install(name: str) -> str | None:
-    if name == "llama-server" and shutil.which("llama"):
+    if name.lower().removesuffix(".exe") == "llama-server" and programs.find("llama"):
         return "Write `llama serve` in its place, which is on PATH"
     return INSTALL_HINT if "llama-server" in name else None
 
 
 def binary(name: str, env: Mapping[str, str]) -> str | None:
     """A program's path, unless it is a script: one that ignores `--help` would start a model."""
-    path = shutil.which(name, path=env.get("PATH"))
+    path = programs.find(name, env)
     if path is None or not os.access(path, os.R_OK):
         return None
-    with Path(path).open("rb") as file:
-        return None if file.read(2) == b"#!" else path
+    return None if programs.is_script(path) else path
 
 
 def options_of(argv: Sequence[str], env: Mapping[str, str]) -> dict[str, Option] | None:
@@ -106,11 +105,12 @@ def _cache_key(argv: Sequence[str], env: Mapping[str, str]) -> _Program:
 def _help(program: _Program, config: str) -> str | None:
     with tempfile.TemporaryDirectory(prefix="swapper-") as folder:
         argv = [*program[0], "--help"]
-        env = {**dict(program[1]), "XDG_CONFIG_HOME": folder}
-        config_files.user_file(env).parent.mkdir()
-        config_files.user_file(env).write_text(config)
+        env = {**dict(program[1]), programs.SETTINGS_VARIABLE: folder}
+        file = Path(folder, config_files.NAME)
+        file.parent.mkdir()
+        file.write_text(config)
         run = subprocess.run(argv, env=env, input=b"", capture_output=True, timeout=TIMEOUT)
-    return None if run.returncode else run.stdout.decode(errors="replace")
+    return None if run.returncode else run.stdout.decode(errors="replace").replace("\r\n", "\n")
 
 
 @lru_cache(maxsize=64)

@@ -1,7 +1,6 @@
 """The llama-server that a command really starts, and all that shapes its caches. It blocks."""
 
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from swapper.engines.llama.command import harmless, hub, identity, in_container,
 from swapper.engines.llama.command.processes import Outsider
 from swapper.engines.llama.flags import Flags
 from swapper.engines.origin import ORDER, Parts
+from swapper.system import programs
 from swapper.system.hashing import digest
 from swapper.system.storage import stamps
 
@@ -77,7 +77,7 @@ def cache_parts(model: Model, server: Flags | None) -> Parts:
     parts = _flag_parts(server.with_absolute_paths(Path())) | _file_parts(input_files(server))
     parts |= _other_settings(server)
     if name := server.program or server.shell_program:
-        path = Path(shutil.which(name, path=server.env.get("PATH")) or name)
+        path = Path(programs.find(name, server.env) or name)
         parts["llama.cpp"] = digest(stamps([path]))
     elif run := in_container.run_of(model):
         parts["the image"] = digest(run.image, run.value("--entrypoint"))

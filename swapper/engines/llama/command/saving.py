@@ -8,7 +8,7 @@ from swapper.engines.launch import uses_slot_dir
 from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import in_container
 from swapper.engines.llama.flags import Flags
-from swapper.engines.scripts import starts_container
+from swapper.engines.scripts import enters_wsl, starts_container
 
 HIDDEN = (
     "only until its first load, if it starts llama-server 1.0.0 or later. "
@@ -29,6 +29,9 @@ def _why_not(
     model = Model(cmd=cmd, env=env, rewrite_container=rewrite_container)
     if not Flags.of(model).generates:
         return "an embedding or reranking model has no conversations"
+    if enters_wsl(model) and not uses_slot_dir(model):
+        fix = "Use a Windows build of llama-server, or run swapper in WSL too"
+        return f"it runs in WSL, which gets neither swapper's variables nor its folder. {fix}"
     run = None if uses_slot_dir(model) else in_container.run_of(model)
     if run and run.is_remote(Flags.of(model).env):
         return "its container runs on another machine, which can't write to swapper's folder"

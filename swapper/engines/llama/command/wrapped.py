@@ -6,7 +6,6 @@ The note lets the next start be sized and planned as if the command showed every
 import contextlib
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,15 +17,17 @@ from swapper.engines.launch import command_key
 from swapper.engines.llama import flags
 from swapper.engines.llama.command import processes
 from swapper.engines.llama.flags import Flags
+from swapper.system import programs
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
+from swapper.system.shell import program_name
 from swapper.system.storage import stamps, state_home, write_atomically
 
 VERSION = 1
 Stamps = dict[str, tuple[int, ...]]  # by path
 _REACHES_LLAMA = re.compile(
     r"(LLAMA|GGML|HF|HUGGINGFACE|CUDA|HSA)_\w+|\w+_VISIBLE_DEVICES|LD_(PRELOAD|LIBRARY_PATH)"
-    r"|XDG_(CACHE|CONFIG)_HOME|HOME"
+    r"|XDG_(CACHE|CONFIG)_HOME|HOME|(LOCAL)?APPDATA|PROGRAMDATA|USERPROFILE"
 )
 _SECRETS = (flags.API_KEY, flags.HUB_TOKEN)
 
@@ -75,7 +76,7 @@ def find(leader: int, port: int | None) -> Process | None:
             is_server = flags.server_at(argv)[0] == 0 or _is_renamed(process, argv, port)
             if is_server and _mounts(process.pid) == _mounts(os.getpid()):
                 env = {k: v for k, v in process.environ().items() if _REACHES_LLAMA.fullmatch(k)}
-                path = Path(process.cwd(), argv[0]) if "/" in argv[0] else _program(process, argv)
+                path = _program(process, argv[0])
                 found.append((process, Process((str(path), *argv[1:]), env, process.cwd())))
     if len(found) > 1:
         found = [pair for pair in found if port and is_listening_in([pair[0]], port)]
@@ -84,14 +85,17 @@ def find(leader: int, port: int | None) -> Process | None:
 
 def _is_renamed(process: psutil.Process, argv: tuple[str, ...], port: int | None) -> bool:
     """Whether a process is llama-server by another name, and no interpreter with a script."""
-    has_flags = bool(argv[1:]) and argv[1].startswith("-") and "python" not in Path(argv[0]).name
+    has_flags = bool(argv[1:]) and argv[1].startswith("-") and "python" not in program_name(argv[0])
     if not (port and has_flags and processes.holds_a_model(process.pid)):
         return False
     return is_listening_in([process], port)
 
 
-def _program(process: psutil.Process, argv: Sequence[str]) -> Path:
-    return Path(shutil.which(argv[0], path=process.environ().get("PATH")) or process.exe())
+def _program(process: psutil.Process, name: str) -> Path:
+    if Path(name).name == name:
+        return Path(programs.find(name, process.environ()) or process.exe())
+    path = Path(process.cwd(), name)
+    return Path(programs.find(str(path)) or path)  # which adds an extension that was left out
 
 
 def _mounts(pid: int) -> str:

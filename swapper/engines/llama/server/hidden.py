@@ -103,7 +103,7 @@ class Hidden:
         names = (name for word in words for name in (word, *re.split(r"[,:=]", word)) if name)
         paths = (self._working_folder() / name for name in names if "\n" not in name)
         shards = (shard for path in paths for shard in gguf.shards(Path(path)))
-        return list(dict.fromkeys(map(PurePosixPath, shards)))
+        return list(dict.fromkeys(PurePosixPath(shard.as_posix()) for shard in shards))
 
     def _programs(self, server: Flags) -> list[PurePosixPath]:
         """The server's program and libraries, unless the image's digest covers them."""
@@ -113,15 +113,14 @@ class Hidden:
         return [program, *map(program.with_name, _LIBRARIES)]
 
     def _config_texts(self, server: Flags) -> list[str]:
-        user_file = config_files.user_file({"HOME": "/root", **server.env})
-        paths = [PurePosixPath(config_files.SYSTEM_FILE), PurePosixPath(user_file)]
+        paths = config_files.in_container(server.env)
         paths = [path for path in paths if not self._is_in_image(path)]  # its digest covers those
         return [self._read(path) for path in self._stamps(paths)]
 
     def _read(self, path: PurePosixPath) -> str:
         text = None
         if here := self._on_this_machine(path):
-            text = here.read_text(errors="replace") if os.access(here, os.R_OK) else None
+            text = here.read_text("utf-8", "replace") if os.access(here, os.R_OK) else None
         if text is None and self.engine and self.container:
             text = self.engine.read(self.container, path)
         if text is None:

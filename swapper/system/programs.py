@@ -1,0 +1,17 @@
+"""Finding the program that a command names, and the form in which this system can start it."""
+
+import sys
+
+if sys.platform == "win32":
+    from swapper.system.windows import programs as _own
+else:
+    from swapper.system.posix import programs as _own
+
+find = _own.find
+is_script = _own.is_script
+why_not_found = _own.why_not_found
+startable = _own.startable
+HOW_TO_ALLOW = _own.HOW_TO_ALLOW
+PACKAGE_MANAGER = _own.PACKAGE_MANAGER
+SETTINGS_VARIABLE = _own.SETTINGS_VARIABLE
+settings_folders = _own.settings_folders

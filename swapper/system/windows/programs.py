@@ -1,0 +1,99 @@
+"""Programs, which are told by their extensions, and scripts, which need an interpreter named."""
+
+import errno
+import os
+import re
+from collections.abc import Mapping, Sequence
+from os.path import isfile
+from pathlib import Path, PureWindowsPath
+
+from swapper.system.windows.shell import in_quotes
+
+HOW_TO_ALLOW = "Name an .exe, .bat, .cmd or .ps1 file that you may read, or its interpreter first"
+PACKAGE_MANAGER = "winget"
+SETTINGS_VARIABLE = "APPDATA"
+BATCH_VARIABLE = "SWAPPER_BATCH_COMMAND"
+
+_BATCH = (".bat", ".cmd")
+_SCRIPTS = (*_BATCH, ".ps1")
+_STARTABLE = (".com", ".exe", *_SCRIPTS)
+_PLAIN_IN_BATCH = re.compile(r"[\w#$*+./:?@\\-]+")
+_OPERATOR = re.compile(r"[&|<>^()]")
+
+
+def find(name: str, env: Mapping[str, str] = os.environ) -> str | None:
+    """The program's path, by PATH and PATHEXT.
+
+    Unlike `shutil.which`, it runs nothing from the current folder unasked, as with llama-swap and
+    PowerShell. The PATH in `env` comes before swapper's own, which is all that llama-swap reads.
+    """
+    listed = env.get("PATHEXT") or os.environ.get("PATHEXT") or ".com;.exe;.bat;.cmd"
+    names = [name + ending for ending in ("", *listed.lower().split(";"))]
+    names = [name for name in names if name.lower().endswith(_STARTABLE)]
+    paths = (str(folder / file) for folder in _folders(name, env) for file in names)
+    return next(filter(isfile, paths), None)
+
+
+def _folders(name: str, env: Mapping[str, str]) -> list[Path]:
+    if re.search(r"[:/\\]", name):
+        return [Path.cwd()]
+    listed = f"{env.get('PATH', '')};{os.environ.get('PATH', '')}".replace('"', "").split(";")
+    return [Path(folder).absolute() for folder in dict.fromkeys(listed) if folder]
+
+
+def why_not_found(name: str, env: Mapping[str, str]) -> OSError:
+    if any(isfile(folder / name) for folder in _folders(name, env)):  # noqa: PTH113
+        return PermissionError()
+    if find(f".\\{name}", env):
+        return OSError(0, f"it is in the current folder, and not on PATH. Write .\\{name}")
+    return FileNotFoundError()
+
+
+def is_script(path: str) -> bool:
+    return path.lower().endswith(_SCRIPTS)
+
+
+def startable(argv: Sequence[str], env: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the whole environment with which to start a command. Raises OSError.
+
+    Windows itself would ignore the command's PATH, and let cmd.exe run a batch file's arguments.
+    """
+    program = find(argv[0], env)
+    if program is None:
+        raise why_not_found(argv[0], env)
+    system = PureWindowsPath(os.environ["SYSTEMROOT"], "System32")
+    if program.lower().endswith(_BATCH):
+        # cmd.exe expands a line once, so a % in the variable's value stays as it is.
+        interpreter = [str(system / "cmd.exe"), "/d", "/v:off", "/c", f"%{BATCH_VARIABLE}%"]
+        return interpreter, {**env, BATCH_VARIABLE: batch_line(program, argv[1:])}
+    if program.lower().endswith(".ps1"):
+        powershell = find("pwsh", env) or str(system / "WindowsPowerShell/v1.0/powershell.exe")
+        return [powershell, "-NoProfile", "-File", program, *argv[1:]], dict(env)
+    return [program, *argv[1:]], dict(env)
+
+
+def batch_line(script: str, arguments: Sequence[str]) -> str:
+    """What cmd.exe must read to run the script with the arguments as text. Raises OSError."""
+    if any("\n" in word or "\r" in word for word in arguments):
+        cause = "a batch file can't be given an argument with a line break. Put it on one line"
+        raise OSError(errno.EINVAL, cause)
+    return " ".join([f'"{script}"', *map(_for_batch, arguments)])
+
+
+def _for_batch(word: str) -> str:
+    """Every program reads \\" as a quote, but for cmd.exe it ends the quoted part.
+
+    Where that would bare an operator, a quote is doubled, which current C runtimes read too.
+    """
+    if _PLAIN_IN_BATCH.fullmatch(word):
+        return word
+    parts = word.split('"')
+    is_balanced = len(parts) % 2 == 1
+    if is_balanced and not any(map(_OPERATOR.search, parts[1::2])):
+        return in_quotes(word)
+    return in_quotes(word, quote_as='""')
+
+
+def settings_folders(env: Mapping[str, str]) -> list[Path]:
+    """Where a program with this environment finds the machine's settings, and then its user's."""
+    return [Path(env[name]) for name in ("PROGRAMDATA", SETTINGS_VARIABLE) if env.get(name)]

@@ -25,7 +25,7 @@ from swapper.errors import CommandError, Finding, printable
 from swapper.models import ollama_store
 from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots
-from swapper.system import hardware, limits, sockets
+from swapper.system import hardware, limits, ram_disk, sockets
 from swapper.system.storage import (
     cache_home,
     explain,
@@ -137,7 +137,10 @@ def _folders(config: Config) -> Iterator[Finding]:
             Path(settings.dir).expanduser() if settings.dir else cache_home(),
             "snapshots.dir",
         )
-    if config.snapshots and settings.memory != 0:
+    wants_ram = config.snapshots and settings.memory != 0
+    if wants_ram and ram_disk.WHY_NONE:
+        yield Finding("folder", "note", f"Snapshots go to the disk, as {ram_disk.WHY_NONE}.")
+    elif wants_ram:
         ram = Path(settings.memory_dir).expanduser()
         if not os.access(ram, os.W_OK) or shutil.disk_usage(ram).total < LEAST_SHARED_MEMORY:
             fix = "Enlarge it (in Docker, with --shm-size), or set snapshots.memoryDir."

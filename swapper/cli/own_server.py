@@ -15,6 +15,7 @@ from swapper.cli import engine
 from swapper.cli.client import Client, NotRunning
 from swapper.errors import CommandError
 from swapper.system import tether
+from swapper.system.file_system import make_private_folder
 from swapper.system.ports import is_listening
 from swapper.system.storage import state_home
 
@@ -29,7 +30,7 @@ def running(args: Namespace, client: Client) -> Iterator[None]:
     if not tether.has_server(pipe) and _answers(client):  # it was started by hand
         yield
         return
-    state_home().mkdir(parents=True, exist_ok=True)
+    make_private_folder(state_home())
     turns = filelock.FileLock(state_home() / "run.lock")
     with turns:
         holding = tether.hold(pipe)

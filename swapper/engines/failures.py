@@ -18,6 +18,26 @@ IN_THE_BACKGROUND = (
     "background, remove the `&`, `nohup` or `-d`, or end the script with `wait`."
 )
 LONGEST_DEBUGGER_OUTPUT = 400  # lines besides the stack's frames; gdb prints one for each thread
+ACCESS_VIOLATION = 0xC0000005
+_SIGKILL = 9  # Windows has none, but a container or WSL there does
+_RUNTIME = "Keep the DLLs that came with it in its folder, and install the Visual C++ runtime"
+# The exit codes with which Windows ends a program, which has mostly printed nothing about it.
+_WINDOWS_CRASHES = {
+    ACCESS_VIOLATION: "an access violation",
+    0xC0000006: "a mapped file could not be read",
+    0xC0000017: "out of memory",
+    0xC000001D: "an illegal instruction. Use a build that suits this processor",
+    0xC000007B: f"a DLL is for another kind of processor. {_RUNTIME}",
+    0xC00000FD: "a stack overflow",
+    0xC000012D: "out of memory. Enlarge the paging file",
+    0xC0000135: f"a DLL is missing. {_RUNTIME}",
+    0xC0000139: f"a DLL is of another version. {_RUNTIME}",
+    0xC000013A: "Ctrl-C",
+    0xC0000142: f"a DLL could not start. {_RUNTIME}",
+    0xC0000374: "a damaged heap",
+    0xC0000409: "it aborted",
+    0xE06D7363: "an uncaught C++ exception",
+}
 # llama.cpp goes on after these.
 _HARMLESS_SHORTAGE = re.compile(r"pinned memory|mlock|munlock|madvise", re.IGNORECASE)
 _ANY_ERROR = re.compile(r"error|failed|fatal|abort|assert", re.IGNORECASE)
@@ -70,7 +90,7 @@ def shortage_in(output: str, exit_code: int | None) -> OutOfMemory | Killed | No
     if said:
         return OutOfMemory(on_host=True if "CPU" in said else None)
     # A shell, or a container's client, passes a signal on as 128 and its number.
-    return Killed() if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) else None
+    return Killed() if exit_code in (-_SIGKILL, 128 + _SIGKILL) else None
 
 
 def _is_harmless(line: str) -> bool:
@@ -78,6 +98,10 @@ def _is_harmless(line: str) -> bool:
 
 
 def describe_exit(code: int) -> str:
+    if code in _WINDOWS_CRASHES:
+        return f"crashed with code 0x{code:X} ({_WINDOWS_CRASHES[code]})"
+    if code >= 1 << 31:  # Windows' documents give these in hexadecimal
+        return f"exited with code 0x{code:X}"
     if code >= 0:
         return f"exited with code {code}"
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"

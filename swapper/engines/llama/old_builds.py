@@ -18,6 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swapper.engines.capabilities import Capabilities
+from swapper.engines.failures import ACCESS_VIOLATION
 from swapper.engines.llama import flags, gguf
 from swapper.engines.llama.flags import Flags
 
@@ -85,7 +86,7 @@ def may_have_run_out(server: Flags, output: str, exit_code: int | None) -> bool:
 
     An old build crashes when it can't make its context, at times before it has logged the cause.
     """
-    has_crashed = exit_code in (-signal.SIGSEGV, 128 + signal.SIGSEGV)
+    has_crashed = exit_code in (-signal.SIGSEGV, 128 + signal.SIGSEGV, ACCESS_VIOLATION)
     return has_crashed and is_old(server) and "failed to create context" not in output
 
 

@@ -20,6 +20,8 @@ import win32api
 import win32con
 import win32job
 
+from swapper.system.windows.programs import startable
+
 assert sys.platform == "win32"
 
 from asyncio import windows_utils  # noqa: E402
@@ -101,9 +103,9 @@ class Group:
     async def start(cls, argv: Sequence[str], variables: Mapping[str, str], stdin: int) -> "Group":
         """The variables are added to swapper's own. Raises OSError.
 
-        anyio can't start it, as that hands a whole command line only to a shell.
+        asyncio doesn't start it, as that sees no exit while a grandchild has the output open.
         """
-        env = os.environ | {name.upper(): value for name, value in variables.items()}
+        argv, env = startable(argv, {**os.environ, **variables})
         with _as_os_errors():
             _enter_own_job()
             # Without this flag, a program that has crashed waits for a click in a dialog.

@@ -18,7 +18,7 @@ PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-unit test-old test-podman test-clients test-open-webui test-peers test-machine soak simulate bench gpu-check lint test-setup clean
+.PHONY: run test test-unit test-old test-podman test-clients test-open-webui test-peers test-machine test-windows soak simulate bench gpu-check lint test-setup clean
 .DELETE_ON_ERROR:
 
 run: $(RUN_ENV) $(SMALL) $(LARGE)
@@ -54,6 +54,9 @@ test-peers: test-setup
 test-machine: test-setup
 	$(PINNED_PATH) pytest tests/machine $(ARGS)
 
+test-windows: $(ENV) $(TINY)
+	$(BIN)/python -m tools.wine .local tests/windows tests/unit $(ARGS)
+
 soak: test-setup
 	$(PINNED_PATH) python -m tests.support.soak $(ARGS)
 
@@ -75,6 +78,7 @@ lint: $(ENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 swapper
 	$(BIN)/lint-imports
 
 clean:

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from playwright.sync_api import expect, sync_playwright
 
 from tests.support import forking
 from tests.support.clusters import Cluster, Nats
 from tests.support.disks import UNPRIVILEGED
 from tests.support.garbage import lasting_objects
 from tests.support.newcomer import Newcomer
-from tests.support.servers import MODELS, ROOT, Bare, Swapper, llama_command
+from tests.support.servers import MODELS, ON_WINDOWS, ROOT, Bare, Swapper, llama_command
 
 RELEASES = ["8042a25", "5dd5b13"]  # the commits of main that were released
 FAKE_NVML = str(ROOT / "tests/support/nvml")
@@ -41,7 +40,6 @@ LEAN = [
     "--disable-software-rasterizer",
     f"--disable-features={','.join(UNUSED_FEATURES)}",
 ]
-expect.set_options(timeout=30_000)
 gc.set_threshold(20_000)  # allocations between collections; Python's own is 700
 os.environ["GGML_NO_BACKTRACE"] = "1"  # or an abort waits for a debugger
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or llama.cpp's threads spin while one waits for a core
@@ -58,6 +56,10 @@ for _folder in ("crowded", "faulty", "hasty", "impatient", "nvml"):
 if "PODMAN" not in os.environ:
     _home = tempfile.TemporaryDirectory(prefix="swapper-tests-")
     os.environ["HOME"] = _home.name
+    if ON_WINDOWS:
+        os.environ["USERPROFILE"] = _home.name
+        os.environ["APPDATA"] = str(Path(_home.name, "AppData/Roaming"))
+        os.environ["LOCALAPPDATA"] = str(Path(_home.name, "AppData/Local"))
     for _name in [n for n in os.environ if n.startswith(("XDG_", "HF_", "LLAMA_CACHE"))]:
         del os.environ[_name]
 os.environ["OLLAMA_MODELS"] = os.devnull
@@ -71,6 +73,11 @@ def pytest_sessionstart(session):
     is_set_up = shutil.which("llama-server") and (MODELS / "tiny-a.gguf").exists()
     if not is_set_up and not all("tests/unit" in path for path in session.config.args):
         pytest.exit("llama-server or the test models are missing. Run `make test`.", returncode=1)
+
+
+def pytest_runtest_setup(item):
+    if ON_WINDOWS and (mark := item.get_closest_marker("unix")):
+        pytest.skip(*mark.args, **mark.kwargs)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -175,6 +182,9 @@ def release(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         program = Path(shutil.which("chromium")).resolve()
         yield playwright.chromium.launch(executable_path=program, args=QUIET + LEAN)

@@ -20,11 +20,30 @@ OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG",  # which halves the build
     f"-DCMAKE_PROJECT_ggml_INCLUDE={Path(__file__).with_name('ggml.cmake')}",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
     *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES")),
     "-DLLAMA_BUILD_APP=ON",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
+)
+FOR_THIS_SYSTEM = ("-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",)
+MINGW = "x86_64-w64-mingw32"
+# Debian 12's mingw-w64 has only the PROCESS_ namesakes of these, which are laid out alike.
+_THROTTLING = " ".join(
+    f"-DTHREAD_POWER_THROTTLING_{name}=PROCESS_POWER_THROTTLING_{name}"
+    for name in ("STATE", "CURRENT_VERSION", "EXECUTION_SPEED")
+)
+FOR_WINDOWS = (
+    "-DCMAKE_SYSTEM_NAME=Windows",
+    "-DCMAKE_SYSTEM_PROCESSOR=AMD64",
+    f"-DCMAKE_C_COMPILER={MINGW}-gcc-posix",
+    f"-DCMAKE_CXX_COMPILER={MINGW}-g++-posix",
+    f"-DCMAKE_RC_COMPILER={MINGW}-windres",
+    *(f"-DCMAKE_{kind}_FLAGS=-D_WIN32_WINNT=0x0A00 {_THROTTLING}" for kind in ("C", "CXX")),
+    "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    "-DBUILD_SHARED_LIBS=OFF",
+    "-DGGML_NATIVE=OFF",
+    "-DGGML_OPENMP=OFF",
+    "-DLLAMA_BUILD_UI=OFF",
 )
 
 
@@ -39,9 +58,23 @@ def build(prefix: Path) -> Path:
         print(f"Building llama.cpp {VERSION} in {prefix} (7 minutes on 2 cores)", flush=True)
         if not source.exists():
             _fetch_source(source)
-        _run("cmake", "-S", source, "-B", output, "-G", "Ninja", *OPTIONS)
+        _run("cmake", "-S", source, "-B", output, "-G", "Ninja", *OPTIONS, *FOR_THIS_SYSTEM)
         _run("cmake", "--build", output, "--target", *TARGETS)
         (prefix / ".installed").touch()
+    return output / "bin"
+
+
+def build_for_windows(prefix: Path) -> Path:
+    """As `build`, with mingw-w64. The programs need no DLL but Windows' own."""
+    source = prefix / "source"
+    output = prefix / "build-windows"
+    if not (output / ".installed").exists():
+        print(f"Building llama.cpp {VERSION} in {output} (7 minutes on 2 cores)", flush=True)
+        if not source.exists():
+            _fetch_source(source)
+        _run("cmake", "-S", source, "-B", output, "-G", "Ninja", *OPTIONS, *FOR_WINDOWS)
+        _run("cmake", "--build", output, "--target", "llama-server", "llama-fit-params")
+        (output / ".installed").touch()
     return output / "bin"
 
 

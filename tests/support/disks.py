@@ -5,7 +5,7 @@ import os
 import subprocess
 
 # Root may write anywhere, but not from a user namespace of its own.
-UNPRIVILEGED = ["unshare", "--user"] if os.geteuid() == 0 else []
+UNPRIVILEGED = ["unshare", "--user"] if os.name == "posix" and os.geteuid() == 0 else []
 WITHOUT_ACCOUNT = ["env", "unshare", "--user", "--map-user=54321"]
 
 

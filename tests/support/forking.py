@@ -7,7 +7,6 @@ import contextlib
 import functools
 import json
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -28,6 +27,8 @@ class Limits(list):
     """A prefix that limits a command's resources. A fork sets the same limits itself."""
 
     def __init__(self, *, descriptors=None, data_kib=None, cpu_seconds=None):
+        import resource  # which Windows lacks
+
         self.by_kind = []
         script = []
         for amount, flag, kind, unit in (
@@ -46,7 +47,8 @@ def allow(prefix=(), pythonpath=None):
 
     Each pair gets a server of its own, so only one that many tests use is worth it.
     """
-    _surroundings.add((tuple(prefix), pythonpath))
+    if hasattr(os, "fork"):
+        _surroundings.add((tuple(prefix), pythonpath))
 
 
 def allow_patches(folder):

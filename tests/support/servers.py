@@ -18,11 +18,13 @@ import httpx
 import psutil
 import yaml
 
-from tests.support import forking
+from tests.support import console, forking
 
+ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / ".local/models"
-FAKE = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("fake_server.py"))])
+join_command = subprocess.list2cmdline if ON_WINDOWS else shlex.join
+FAKE = join_command([sys.executable, "-S", str(Path(__file__).with_name("fake_server.py"))])
 PATIENCE = 60
 FAULT = re.compile(r"(?:Traceback|goes on after a fault).*")
 # With it, the server finds where a tiny model's user messages start, and puts checkpoints there.
@@ -72,7 +74,7 @@ def drop_from_page_cache(path):
 def llama_command(name, flags=""):
     context = "" if re.search(r"(^| )-c ", flags) else "-c 2048"
     threads = "" if re.search("smollm2|random-", str(name)) else "-t 1"
-    path = shlex.quote(str(model_file(name)))
+    path = join_command([str(model_file(name))])
     return f"llama-server --port ${{PORT}} -m {path} {threads} {context} {flags}"
 
 
@@ -189,8 +191,9 @@ class Bare(Server):
     def __init__(self, command, env=None, health="/health", listen_for=None):
         """With `listen_for`, it returns at once when the server has printed those words."""
         port, self.health_path = free_port(), health
+        command = command.replace("${PORT}", str(port))
         self.process = subprocess.Popen(
-            shlex.split(command.replace("${PORT}", str(port))),
+            command if ON_WINDOWS else shlex.split(command),
             env={**os.environ, **(env or {})},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE if listen_for else subprocess.DEVNULL,
@@ -285,7 +288,8 @@ class Swapper(Server):
             stderr=subprocess.STDOUT,
             # Tests freeze it, and the kernel may hang up a whole group that has a stopped member.
             start_new_session=True,
-            text=True,
+            creationflags=console.ITS_OWN,
+            encoding="utf-8",
         )
 
     def _read(self):
@@ -345,6 +349,11 @@ class Swapper(Server):
     def wait_for(self, name, **fields):
         wait_until(lambda: fields.items() <= self.model(name).items(), f"{name} to have {fields}")
 
+    def interpreter(self):
+        """The process that serves. On Windows, a virtual environment's Python only starts it."""
+        started = psutil.Process(self.process.pid)
+        return [p for p in (started, *self.descendants()) if "serve" in p.cmdline()][-1]
+
     def bytes_read(self):
         """With those of its children that have ended. Only Linux counts them."""
         return psutil.Process(self.process.pid).io_counters().read_chars
@@ -354,7 +363,14 @@ class Swapper(Server):
         return [path.with_suffix(".kv") for path in self.snapshot_dir.glob("*/*.json")]
 
     def stop(self, number=signal.SIGTERM):
-        self.process.send_signal(number)
+        """On Windows, every signal is Ctrl-C."""
+        if ON_WINDOWS:
+            console.press_ctrl_c(self.process.pid)
+        else:
+            self.process.send_signal(number)
+        return self.wait()
+
+    def wait(self):
         code = self.process.wait(PATIENCE)
         self._reader.join(PATIENCE)
         return code
@@ -366,7 +382,8 @@ class Swapper(Server):
         self.start()
 
     def close(self):
-        self.stop(signal.SIGKILL)
+        self.process.kill()
+        self.wait()
         self.http.close()
 
 
@@ -381,7 +398,9 @@ def run_cli(*args, env=os.environ, cwd=".", input="", prefix=()):
 def run_command(*args, prefix=(), **options):
     """In a new interpreter, never in a fork."""
     command = [*prefix, sys.executable, "-m", "swapper", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    return subprocess.run(
+        command, capture_output=True, encoding="utf-8", timeout=PATIENCE, **options
+    )
 
 
 def self_signed(folder):

@@ -1,11 +1,6 @@
 """Every workload, with the contenders taking turns in one run. Leave the machine idle meanwhile."""
 
 import argparse
-import os
-import platform
-import re
-import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -22,7 +17,6 @@ from benchmarks import (
     sharing,
     swapping,
 )
-from swapper import __version__
 
 WORKLOADS = {
     workload.__name__: workload
@@ -49,15 +43,6 @@ WORKLOADS = {
 }
 
 
-def describe_setting(repeats: int) -> str:
-    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
-    said = subprocess.run(["llama-server", "--version"], capture_output=True, text=True).stderr
-    build = "".join(re.findall(r"^version:( .*)", said, re.MULTILINE))
-    absent = [program for program, _ in contenders.OPTIONAL.values() if not shutil.which(program)]
-    left_out = f" Not on PATH, so left out: {', '.join(absent)}." if absent else ""
-    return f"{machine}; swapper {__version__}, llama-server{build}; --repeats {repeats}.{left_out}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     names = f"workloads, of: {', '.join(WORKLOADS)}"
@@ -75,7 +60,7 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--out must be a folder, and {args.out} can't be made: {error.strerror}")
 
-    print(setting := describe_setting(args.repeats))
+    print(setting := contenders.describe_setting(args.repeats))
     results: list[report.Result] = []
     try:
         for name in args.only or WORKLOADS:

@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +15,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from swapper import __version__
 from tests.support.servers import Bare, Server, Swapper, free_port, llama, model_file
 from tools import tiny_gguf
 
@@ -129,6 +133,15 @@ def ollama(files: Files) -> Iterator[Server]:
 
 
 OPTIONAL = {"Ollama": ("ollama", ollama), "llama-swap": ("llama-swap", llama_swap)}
+
+
+def describe_setting(repeats: int) -> str:
+    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    said = subprocess.run(["llama-server", "--version"], capture_output=True, text=True).stderr
+    build = "".join(re.findall(r"^version:( .*)", said, re.MULTILINE))
+    absent = [program for program, _ in OPTIONAL.values() if not shutil.which(program)]
+    left_out = f" Not on PATH, so left out: {', '.join(absent)}." if absent else ""
+    return f"{machine}; swapper {__version__}, llama-server{build}; --repeats {repeats}.{left_out}"
 
 
 def swappers() -> dict[str, Start]:

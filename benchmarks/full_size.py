@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import re
-import resource
+import sys
 import tempfile
 import threading
 import time
@@ -25,6 +25,7 @@ from tests.support.texts import prose
 
 MIB = 1 << 20
 RAM = Path("/dev/shm")
+LEFT_OUT = "The swaps of large caches are left out, as they need Linux and /dev/shm."
 BY_HAND = "by hand"
 STOP = "save and stop"
 TURNS = 20
@@ -150,6 +151,8 @@ def _written(swapper: Swapper) -> float:
 
 
 def _written_by_its_end(swapper: Swapper) -> float:
+    import resource  # Windows has none, and imports this file for the GPU check
+
     before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
     swapper.stop()
     return (resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock - before) * 512 / MIB
@@ -293,9 +296,13 @@ def _cached(run: Run, model: str, repeats: int) -> list[Result]:
         return list(first_tokens(title, servers, model, chat, 15 * repeats))
 
 
+def can_run() -> bool:
+    return sys.platform == "linux" and RAM.is_dir()
+
+
 def full_size_swap(repeats: int) -> Iterator[Result]:
-    if not RAM.is_dir():
-        print(f"Left out: the floor needs {RAM}, and the count of writes needs Linux.")
+    if not can_run():
+        print(LEFT_OUT)
         return
     yield from measure(on_a_cpu(), repeats)
 

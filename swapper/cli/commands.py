@@ -8,9 +8,10 @@ from swapper import __version__
 from swapper.cli import completion, flag_values
 from swapper.cli.parser import Parser
 from swapper.cli.recipes import RECIPES
+from swapper.system.storage import homes
 
 _URL = "the running swapper (default: $SWAPPER_URL, else http://127.0.0.1:8080)"
-_PLACES = "./swapper.yaml, ./config.yaml, ~/.config/swapper/config.yaml or /etc/swapper/config.yaml"
+_PLACES = f"./swapper.yaml, ./config.yaml, {homes.SHOWN_CONFIGS}"
 _PATHS = "a GGUF file, or a folder with such files under it"
 _CONFIG_DIR = "merge this folder's .yaml files, after --config"
 _SHARED: dict[str, dict[str, Any]] = {

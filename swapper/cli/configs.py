@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from swapper.errors import CommandError, printable
 from swapper.models import walking
 from swapper.system import shell
-from swapper.system.storage import config_home, nearest_visible
+from swapper.system.storage import config_home, homes, nearest_visible
 
 if TYPE_CHECKING:
     from swapper.config.types import Config
@@ -22,7 +22,7 @@ def find_config(given: Path | None) -> Path | None:
     if named := given or os.environ.get("SWAPPER_CONFIG"):
         return Path(named)
     own = config_home() / "swapper/config.yaml"
-    for path in (Path("swapper.yaml"), Path("config.yaml"), own, Path("/etc/swapper/config.yaml")):
+    for path in (Path("swapper.yaml"), Path("config.yaml"), own, *homes.MACHINE_CONFIGS):
         try:
             if path.is_file():
                 return path

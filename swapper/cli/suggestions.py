@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection, Iterable, Sequence
 
+from swapper.system.storage import homes
+
 # The words of other programs, by the command of swapper's that does the same.
 _SYNONYMS = {
     "serve": ("start", "server"),
@@ -31,7 +33,7 @@ _ADVICE = {
         'For swapper itself, see "Upgrading" in docs/getting-started.md.'
     ),
     ("engine uninstall", "engine remove", "engine rm"): (
-        "To remove it, delete swapper/engine in $XDG_DATA_HOME, or else in ~/.local/share."
+        f"To remove it, delete {homes.SHOWN_ENGINES}."
     ),
     ("restart", "service start", "service stop", "service restart", "service status"): (
         "For the service, use systemctl, as in `systemctl --user restart swapper`."

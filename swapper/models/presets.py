@@ -10,6 +10,7 @@ from swapper.config.macros import PORT
 from swapper.config.problems import ConfigError, Place, Report
 from swapper.config.reader import Loaded
 from swapper.config.sections import Discovery, Hooks, OnStartup
+from swapper.config.text import as_utf8
 from swapper.config.types import Config, Model
 from swapper.engines.llama.command import companions, preset_flags, program
 from swapper.engines.llama.command.preset_flags import Options
@@ -57,8 +58,8 @@ class _Preset:
 def read(path: Path) -> Loaded:
     """Raises ConfigError."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-8-sig")
+        data = as_utf8(path.read_bytes())
+        text = data.decode()
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise ConfigError.at(Place(str(path)), "", f"can't read this file ({cause})") from None

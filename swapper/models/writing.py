@@ -1,12 +1,12 @@
 """Found models as a config file that a person can go on editing."""
 
 import json
-import shlex
 from collections.abc import Sequence
 
 from swapper.config.macros import PORT
 from swapper.errors import printable
 from swapper.models.catalog import Entry
+from swapper.system import shell
 
 _HEAD = """\
 # Made by `swapper config init`. Serve it with `swapper serve --config FILE`.
@@ -23,7 +23,7 @@ def as_yaml(entries: Sequence[Entry], notes: Sequence[str], budget: str) -> str:
     lines = [_HEAD.format(budget=budget)]
     for entry in entries:
         model = entry.model
-        command = " ".join(word if word == PORT else shlex.quote(word) for word in model.cmd)
+        command = " ".join(word if word == PORT else shell.join([word]) for word in model.cmd)
         lines.append(f"  # {printable(entry.remark)}")
         lines.append(f"  {json.dumps(model.id, ensure_ascii=False)}:\n    cmd: |\n      {command}")
         if model.aliases:

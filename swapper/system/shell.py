@@ -21,6 +21,7 @@ program_name = _own.program_name
 variable_name = _own.variable_name
 wrapped_commands = _own.wrapped_commands
 PATH_START = _own.PATH_START
+EXPANDED = _own.EXPANDED
 
 # What swapper asks its user to type: into `sh`, or on Windows into PowerShell.
 NAME = _own.NAME

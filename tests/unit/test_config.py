@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from swapper.config.command import split_command
+from swapper.config.command import split_script
 from swapper.config.problems import ConfigError
 from swapper.config.reader import load
 from swapper.config.units import GIB, MIB, parse_duration, parse_size
@@ -208,7 +208,7 @@ COMMANDS = {
 
 @pytest.mark.parametrize(("text", "argv"), COMMANDS.values(), ids=COMMANDS)
 def test_command_splitting(text, argv):
-    assert list(split_command(text)) == argv
+    assert list(split_script(text)) == argv
 
 
 @pytest.mark.parametrize(

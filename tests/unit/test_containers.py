@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from swapper.config.command import split_command
+from swapper.config.command import split_script
 from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.engines import containers, engine_for
@@ -18,7 +18,7 @@ SETUP = Setup(5800, Path("/cache/a b"), snapshots=True, has_saved=True, can_writ
 
 
 def model(command, **keys):
-    return Model(cmd=split_command(command), **keys)
+    return Model(cmd=split_script(command), **keys)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_folders_name_stays_one_word_in_a_shell():
         .plan(setup)
         .launch.command.argv
     )
-    assert split_command(argv[2])[4:6] == ("-v", "/it's $(here):/swapper-slots:z")
+    assert split_script(argv[2])[4:6] == ("-v", "/it's $(here):/swapper-slots:z")
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,7 @@ def test_a_folders_name_stays_one_word_in_a_shell():
     ],
 )
 def test_other_commands_are_left_as_they_are(command):
-    assert engine_for(model(command)).plan(SETUP).launch.command.argv == list(
-        split_command(command)
-    )
+    assert engine_for(model(command)).plan(SETUP).launch.command.argv == list(split_script(command))
 
 
 @pytest.mark.parametrize("end", ["ollama/ollama", "vllm/vllm-openai --model /llama/a.gguf"])

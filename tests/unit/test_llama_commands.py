@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from swapper.config.command import split_command
+from swapper.config.command import split_script
 from swapper.config.types import Model
 from swapper.config.units import MIB
 from swapper.engines import engine_for
@@ -31,7 +31,7 @@ HELP = "".join(
 
 
 def model(command):
-    return Model(cmd=split_command(command))
+    return Model(cmd=split_script(command))
 
 
 def test_help_gives_each_flags_values_and_description():
@@ -75,7 +75,7 @@ def test_the_ram_caches_size(flags, room, size):
 )
 def test_only_llama_servers_ram_cache_is_resized(command, run):
     plan = engine_for(model(command)).plan(Setup(1, spare_ram=3 * MIB))
-    assert plan.launch.command.argv == list(split_command(run))
+    assert plan.launch.command.argv == list(split_script(run))
 
 
 def test_flags_that_became_one_get_one_replacement():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from swapper.config.command import split_command
+from swapper.config.command import split_script
 from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.launch import Setup
@@ -15,7 +15,7 @@ SETUP = Setup(5800, Path("/slots"), snapshots=True, has_saved=True, can_write=Tr
 
 
 def model(command, **keys):
-    return Model(cmd=split_command(command), **keys)
+    return Model(cmd=split_script(command), **keys)
 
 
 OTHERS = [
@@ -46,7 +46,7 @@ OTHERS = [
 def test_another_server_gets_nothing_of_llama_servers(command):
     engine = engine_for(model(command))
     run = engine.plan(SETUP).launch.command
-    assert (list(run.argv), run.env) == (list(split_command(command)), {})
+    assert (list(run.argv), run.env) == (list(split_script(command)), {})
     assert not (engine.is_named() or engine.can_resize or [*engine.warnings(snapshots=True)])
     assert engine.why_no_snapshots(with_doubts=True) == "its server can't save slots"
     assert engine.explain("CUDA out of memory").endswith(". Free some memory.")

@@ -14,7 +14,7 @@ from swapper.api.dialects import sse
 from swapper.api.dialects.replies import ReplyReader
 from swapper.api.guards.json_size import measure
 from swapper.config import document, matrix
-from swapper.config.command import split_command
+from swapper.config.command import split_script
 from swapper.config.decoding import decode, keys_of
 from swapper.config.macros import Expander
 from swapper.config.problems import ConfigError, Report
@@ -33,12 +33,12 @@ def hybrid(tmp_path_factory):
 
 @given(st.lists(st.text(" \t'\"\\$#ab", max_size=6), max_size=5))
 def test_quoted_words_come_back_whole(words):
-    assert split_command(shlex.join(["run", *words, "end"])) == ("run", *words, "end")
+    assert split_script(shlex.join(["run", *words, "end"])) == ("run", *words, "end")
 
 
 @given(st.text(" '\"\\ab", max_size=14))
 def test_splitting_agrees_with_shlex_wherever_that_has_an_answer(text):
-    ours = split_command(text + " end")
+    ours = split_script(text + " end")
     with contextlib.suppress(ValueError):
         assert list(ours) == shlex.split(text + " end")
 

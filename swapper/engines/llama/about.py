@@ -31,7 +31,7 @@ def about(model: Model) -> About:
     file_type = header.metadata.get("general.file_type")
     if path := command.value(flags.TEMPLATE_FILE):
         with contextlib.suppress(OSError):
-            template = Path(path).read_text(errors="replace")
+            template = Path(path).read_text("utf-8", "replace")
     headers = [header, files.projector] if files.projector else [header]
     return About(
         metadata=header.metadata,

@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 
 HOME_VARIABLE = "HOME"
+MACHINE_CONFIGS: tuple[Path, ...] = (Path("/etc/swapper/config.yaml"),)
+SHOWN_CONFIGS = "~/.config/swapper/config.yaml or /etc/swapper/config.yaml"
+SHOWN_ENGINES = "swapper/engine in $XDG_DATA_HOME, or else in ~/.local/share"
 
 
 def config() -> Path:

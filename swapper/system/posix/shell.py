@@ -15,6 +15,7 @@ _PIECE = re.compile(
 _ESCAPE_IN_QUOTES = re.compile(r'\\([$`"\\\n])')
 
 PATH_START = ""  # a pattern for the start of a path, in which a colon separates nothing
+EXPANDED = "~$"  # what a shell would expand at the start of a path
 NAME = "a shell"
 CONTINUED = " \\\n"
 SCRIPT_ARGUMENTS = '"$@"'

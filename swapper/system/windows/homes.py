@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 
 HOME_VARIABLE = "USERPROFILE"
+# A config runs programs, and any user may make a folder in C:\ or in ProgramData.
+MACHINE_CONFIGS: tuple[Path, ...] = ()
+SHOWN_CONFIGS = r"or $env:APPDATA\swapper\config.yaml"
+SHOWN_ENGINES = r"$env:LOCALAPPDATA\swapper\engine"
 
 
 def config() -> Path:

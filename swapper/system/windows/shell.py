@@ -7,6 +7,7 @@ from pathlib import PureWindowsPath
 
 # A drive, or a URL's scheme: the rest of a URL would be looked for on the network, as //host/share.
 PATH_START = r"(?:(?:\\\\\?\\)?[A-Za-z]:(?=[\\/])|\w+:(?=//))?"
+EXPANDED = "~$%"  # what a shell would expand at the start of a path
 NAME = "PowerShell"
 CONTINUED = " `\n"
 SCRIPT_ARGUMENTS = "@args"
@@ -81,7 +82,10 @@ def wrapped_commands(argv: Sequence[str]) -> list[tuple[str, ...]]:
         line = script[0] if len(script) == 1 else join(script)
         return _commands(_CMD_WORD.findall(line), lambda word: word.replace('"', ""))
     if name in ("powershell", "pwsh"):
-        line = " ".join(_after(argv, "[-/]c(om(mand)?)?")).replace("`\n", " ")
+        script = _after(argv, "[-/]c(om(mand)?)?")
+        if len(_after(argv, "[-/]f(ile)?")) > len(script):  # what follows is that file's
+            return []
+        line = " ".join(script).replace("`\n", " ")
         words = _POWERSHELL_WORD.findall(line)
         return _commands(words, lambda word: _POWERSHELL_STRING.sub(r"\1\2", word))
     return []

@@ -16,6 +16,7 @@ from swapper.engines.llama.command import in_container, output, program
 from swapper.engines.llama.command.refused_flags import refusals
 from swapper.engines.llama.flags import Flags
 from swapper.system import programs
+from swapper.system.shell import EXPANDED
 from swapper.system.storage import stamps
 
 _DOWNLOAD = re.compile(r"-(hf\w*|m?mu|dr)|--.*(hf|url|docker).*|LLAMA_ARG_.*(HF|URL|DOCKER).*")
@@ -44,7 +45,7 @@ def _bad_file(command: Flags, *, is_mounted: bool = False) -> str | None:
             # A container's link may lead to a path that only it has.
             is_seen = path.is_absolute() and path.parent.is_dir() and not path.is_symlink()
             if is_seen or not is_mounted:
-                fix = output.UNEXPANDED if name[0] in "~$" else "Check the path in `cmd`"
+                fix = output.UNEXPANDED if name[0] in EXPANDED else "Check the path in `cmd`"
                 return f'the file "{path}" does not exist. {fix}.'
         except gguf.NotGguf:
             return f'"{name}" is not a GGUF model. Check the path in `cmd`.'
@@ -81,8 +82,8 @@ def warnings(model: Model, *, snapshots: bool) -> Iterator[str]:
                 gguf.shards(Path(named)) if named and not command.value(flags.HUB_REPO) else ()
             ):
                 if not stamps([path])[0]:
-                    hint = "; no shell expands ~ or $" if str(path)[0] in "~$" else ""
-                    yield f'the file "{path}" does not exist{hint}. Check the path'
+                    fix = output.UNEXPANDED if str(path)[0] in EXPANDED else "Check the path"
+                    yield f'the file "{path}" does not exist. {fix}'
         for listed in command.values(flags.SCALED_FILES):
             if any(Path(item).drive.endswith(":") for item in listed.split(",")):
                 fix = "Write a path without a drive, such as \\models\\a.gguf:0.5"

@@ -5,10 +5,10 @@ Such a command shows the server's arguments, so a flag can carry what the variab
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from swapper.config.command import shell_script, split_script
 from swapper.engines.llama import flags
+from swapper.system.shell import program_name
 
 _CLEARS_ALL = re.compile(r"-|-v*iv*|--ignore-environment")
 
@@ -18,7 +18,7 @@ def drops(argv: tuple[str, ...], variable: str) -> bool:
     script = shell_script(argv)
     words = argv if script is None else split_script(script)
     launchers = words[: flags.server_at(words)[0] or 0]
-    names = [Path(word).name for word in launchers]
+    names = [program_name(word) for word in launchers]
     if "env" not in names:
         return False
     is_dropped = False

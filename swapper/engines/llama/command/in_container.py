@@ -13,6 +13,8 @@ from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import hub
 from swapper.engines.llama.flags import Flags
 from swapper.system.process import Command
+from swapper.system.shell import program_name
+from swapper.system.storage import homes
 
 SLOT_FOLDER = "/swapper-slots"
 _UNSEEN = "(container)"  # keeps a path that isn't mounted from naming a file of this machine
@@ -69,7 +71,8 @@ def flags_of(model: Model, run: ContainerRun) -> Flags:
         return _UNSEEN + name if name.startswith("/") else name
 
     env = run.variables(Flags.of(model).env)
-    env["LLAMA_CACHE"] = str(hub.cache_folder({"HOME": "/root", **env}))
+    home = {homes.HOME_VARIABLE: env.get("HOME", "/root")}
+    env["LLAMA_CACHE"] = hub.cache_folder(env | home).as_posix()
     if gpus := run.gpus():
         env["CUDA_VISIBLE_DEVICES"] = gpus
     words = server_words(run)
@@ -119,4 +122,4 @@ def can_pass_secrets(run: ContainerRun) -> bool:
 
 
 def _clears_environment(run: ContainerRun) -> bool:
-    return any(Path(word).name in ("sudo", "doas") for word in run.tool)
+    return any(program_name(word) in ("sudo", "doas") for word in run.tool)

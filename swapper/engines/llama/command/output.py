@@ -4,15 +4,17 @@ import re
 
 from swapper.engines.failures import OUT_OF_MEMORY
 from swapper.engines.llama.command.refused_flags import REPLACEMENTS
+from swapper.system.shell import EXPANDED
+from swapper.system.storage import homes
 
 LOADED = "model loaded"  # it loads only once the port is its own
 LISTENING = re.compile(r"listening on (\S+)")  # after that, once it heeds signals
 PORT_TAKEN = "couldn't bind HTTP server socket"
 TEMPLATE_REFUSED = re.compile(r"supplied chat template is not supported|template parsing error")
-UNEXPANDED = "No shell expands ~ or $ here; write ${env.HOME}"
+UNEXPANDED = f"No shell expands {' or '.join(EXPANDED)} here; write ${{env.{homes.HOME_VARIABLE}}}"
 _PYTORCH = re.compile(r"torch\.|CUDA out of memory|Traceback \(most recent call last\)")
 FAILURES = {
-    "failed to open GGUF file '[~$]": UNEXPANDED,
+    f"failed to open GGUF file '[{EXPANDED}]": UNEXPANDED,
     "failed to open GGUF file": "Check the path after -m",
     "invalid magic characters": "That file is not a GGUF model",
     "not within the file bounds": "The model file is incomplete; download it again",

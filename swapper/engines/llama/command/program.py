@@ -108,7 +108,7 @@ def _help(program: _Program, config: str) -> str | None:
         env = {**dict(program[1]), programs.SETTINGS_VARIABLE: folder}
         file = Path(folder, config_files.NAME)
         file.parent.mkdir()
-        file.write_text(config)
+        file.write_text(config, "utf-8")
         run = subprocess.run(argv, env=env, input=b"", capture_output=True, timeout=TIMEOUT)
     return None if run.returncode else run.stdout.decode(errors="replace").replace("\r\n", "\n")
 

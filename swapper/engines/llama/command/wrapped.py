@@ -18,6 +18,7 @@ from swapper.engines.llama import flags
 from swapper.engines.llama.command import processes
 from swapper.engines.llama.flags import Flags
 from swapper.system import programs
+from swapper.system.file_system import make_private_folder
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
 from swapper.system.shell import program_name
@@ -136,7 +137,7 @@ def remember(model: Model, process: Process, before: Stamps) -> None:
     data = msgspec.json.encode(_Note(VERSION, inputs, kept))
     with contextlib.suppress(OSError):  # the learned figures will warn of that folder
         if not path.exists() or path.read_bytes() != data:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             write_atomically(path, data)
 
 

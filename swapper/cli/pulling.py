@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from argparse import Namespace
+from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -38,7 +39,7 @@ def pull(args: Namespace, client: Client) -> str:
         return pull_on_server(args.name, client)
     from swapper.models import pulling
 
-    plan = pulling.plan(args.name, _budget(args, client))
+    plan = pulling.plan(args.name, _budget(args, client), partial(print, file=sys.stderr))
     if plan.reason:
         print(plan.reason, file=sys.stderr)
     with Bars() as bars:
@@ -97,13 +98,13 @@ def remove(args: Namespace) -> None:
         client.ask("DELETE", f"/models?model={quote(args.name, safe='')}", timeout=None)
         print(f"{printable(args.name)} was deleted.")
         return
-    said = _remove_here(args)
+    said = _remove_here(args, client)
     with contextlib.suppress(CommandError):  # so that a running server notices
         client.serves(args.name)
     print("\n".join(map(printable, said)))
 
 
-def _remove_here(args: Namespace) -> list[str]:
+def _remove_here(args: Namespace, client: Client) -> list[str]:
     """Returns what to tell the user."""
     from swapper.models import removal
 
@@ -115,7 +116,13 @@ def _remove_here(args: Namespace) -> list[str]:
         raise CommandError(pulled.not_pulled(args.name))
     size = removal.size_to_free(record, _mentions(args))
     _confirm(args, record.name, f"({format_size(size)})")
-    if notes := removal.remove(record, _mentions(args)):
+    try:
+        notes = removal.remove(record, _mentions(args))
+    except removal.InUse:
+        with contextlib.suppress(CommandError):  # then another program has it open
+            client.open("POST", f"/api/models/unload/{quote(record.name, safe='')}", timeout=None)
+        notes = removal.remove(record, _mentions(args))
+    if notes:
         return [f"{record.name} was removed, but for files that others need.", *notes]
     return [f"{record.name} was deleted."]
 

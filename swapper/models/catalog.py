@@ -1,6 +1,6 @@
 """The models in folders, files and stores, as config entries."""
 
-import shutil
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +21,7 @@ from swapper.models.name_book import NameBook
 from swapper.models.presets import SharedPreset
 from swapper.models.scan import Found
 from swapper.models.stores import Stock
+from swapper.system import programs
 from swapper.system.devices import Device, Memory
 
 
@@ -235,5 +236,5 @@ def with_entries(draft: Config, listing: Listing, report: Report) -> Config:
 
 def missing_server() -> str:
     """Why no found model could start, if so."""
-    is_there = shutil.which(installed_server()[0])
+    is_there = programs.find(installed_server()[0], os.environ)
     return "" if is_there else f"llama-server is not on PATH. {INSTALL_HINT}."

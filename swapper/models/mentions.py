@@ -12,7 +12,9 @@ from pathlib import Path
 import msgspec
 
 from swapper.config import reader
+from swapper.config.command import path_pattern
 from swapper.config.problems import ConfigError
+from swapper.config.text import as_utf8
 from swapper.config.types import Config, Model
 from swapper.engines.llama.command import hub, wrapped
 from swapper.engines.llama.flags import Flags
@@ -24,7 +26,7 @@ from swapper.system.storage import state_home, write_atomically
 VERSION = 1
 _MOST_LINKS = 40  # in a row, as in Linux
 _IN_THE_CACHE = re.compile(r"(snapshots|blobs)/[0-9a-f]{40}")
-_SEPARATORS = re.compile(r"""[\s,:=;'"]+""")
+_PIECE = path_pattern(r"""\s,:=;'\"""")
 
 
 class Mention(msgspec.Struct, frozen=True):
@@ -74,8 +76,8 @@ def _command_words(model: Model, with_downloads: bool) -> list[str]:
 def _in_words(by: str, words: Iterable[str]) -> list[Mention]:
     """One if they name anything in the cache. It has only paths, as other words may be secret."""
     paths = []
-    for word in words:
-        pieces = _SEPARATORS.split(word)
+    for word in map(_with_slashes, words):
+        pieces = _PIECE.findall(word)
         paths += pieces
         for piece in dict.fromkeys([word, *pieces]):
             if "/" in piece or piece.endswith(".gguf"):
@@ -86,6 +88,12 @@ def _in_words(by: str, words: Iterable[str]) -> list[Mention]:
     return [Mention(by, tuple(dict.fromkeys(kept)))]
 
 
+def _with_slashes(word: str) -> str:
+    """In a config's text, Windows' separators may be doubled. A network path begins with two."""
+    single = word[:1] + word[1:].replace(os.sep * 2, os.sep)
+    return single.replace(os.sep, "/")
+
+
 def _steps(written: str) -> Iterator[str]:
     """The path and each link on the way to its file, as far as they exist."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):  # it is no link, or no path
@@ -93,7 +101,7 @@ def _steps(written: str) -> Iterator[str]:
         for _ in range(_MOST_LINKS):
             path = walking.real(path.parent) / path.name
             path.lstat()
-            yield str(path)
+            yield path.as_posix()
             path = path.parent / path.readlink()
 
 
@@ -125,7 +133,8 @@ def _as_it_is_now(file: Path | None, config_dir: Path | None) -> list[Mention]:
         return in_config(draft.config, source, with_downloads=True)
     # It has a mistake, or needs a variable that only its server has. Its text still has its paths.
     with contextlib.suppress(OSError):
-        texts = [path.read_text(errors="replace") for path in reader.config_files(file, config_dir)]
+        paths = reader.config_files(file, config_dir)
+        texts = [as_utf8(path.read_bytes()).decode(errors="replace") for path in paths]
         return _in_words(source, " ".join(texts).split())
     return []
 

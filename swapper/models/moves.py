@@ -3,6 +3,7 @@
 The claims are copied, and those of the old place stay, as it may be a disk that comes back.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ _LEAST_LIKENESS = 2  # a size alone, or a folder's name alone, is shared by many
 
 @dataclass(frozen=True)
 class _Move:
-    """Between two folders, whose paths end in a slash."""
+    """Between two folders, whose paths end in a separator."""
 
     old: str
     new: str
@@ -73,14 +74,19 @@ def _likely_moves(
 
 
 def _match(claim: Claim, namesake: Claimant) -> _Match:
-    old = claim.owner.split("/")[:-1]
-    new = namesake.owner.split("/")[:-1]
+    old = PurePath(claim.owner).parent
+    new = PurePath(namesake.owner).parent
     likeness = sum(was == now for was, now in zip(claim.stamp, namesake.stamp, strict=False))
-    while len(old) > 1 and len(new) > 1 and old[-1] == new[-1]:
-        old.pop()
-        new.pop()
+    while old.name and old.name == new.name:
+        old = old.parent
+        new = new.parent
         likeness += 1
-    return _Match(claim, likeness, _Move("/".join(old) + "/", "/".join(new) + "/"))
+    return _Match(claim, likeness, _Move(as_prefix(old), as_prefix(new)))
+
+
+def as_prefix(folder: PurePath) -> str:
+    """How the paths in a folder begin."""
+    return str(folder).rstrip(os.sep) + os.sep
 
 
 def _brought_back(

@@ -1,6 +1,7 @@
 """The names that found models have been served under, in the state folder. It blocks."""
 
 import contextlib
+import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -92,7 +93,7 @@ def _drop(doomed: Sequence[Claim]) -> None:
 
 def _grant(claimants: Sequence[Claimant], known: Sequence[Claim], scope: Sequence[Path]) -> Grants:
     places = {str(place) for place in scope}
-    folders = tuple(f"{place.rstrip('/')}/" for place in places)
+    folders = tuple(map(moves.as_prefix, scope))
 
     def is_in_scope(claim: Claim) -> bool:
         return claim.owner in places or claim.owner.startswith(folders)
@@ -111,7 +112,7 @@ def _grant(claimants: Sequence[Claimant], known: Sequence[Claim], scope: Sequenc
 def _has_lost_its_file(claim: Claim) -> bool:
     if not claim.revision:
         return walking.is_gone(Path(claim.owner))
-    snapshots, _, name = claim.owner.partition(f"/{revisions.ANY}/")
+    snapshots, _, name = claim.owner.partition(os.sep + revisions.ANY + os.sep)
     unread: list[str] = []
     folders = walking.children(Path(snapshots), unread)
     return not unread and all(walking.is_gone(folder / name) for folder in folders)

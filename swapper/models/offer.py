@@ -9,10 +9,11 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 
 from swapper.config.decoding import nearest
-from swapper.errors import CommandError, quote
+from swapper.errors import CommandError, printable, quote
 from swapper.models import peeking, pulled, quants
 from swapper.models.kinds import Kind
 from swapper.system.download import TIMEOUT
+from swapper.system.file_system import is_valid_name
 
 REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -23,6 +24,7 @@ class Offer:
     repository: str  # as the Hub spells it today
     commit: str
     sizes: Mapping[str, int | None]  # of its GGUF files, by name
+    passed_over: Sequence[str] = ()  # files that hold models under names that can't be served
 
     @classmethod
     def of(cls, repository: str) -> "Offer":
@@ -32,11 +34,14 @@ class Offer:
         commit = info.sha or ""
         files = info.siblings if DIGEST.fullmatch(commit) else None
         sizes = {file.rfilename: file.size for file in files or () if _is_plain(file.rfilename)}
-        offer = cls(repository, commit, sizes)
+        names = (file.rfilename for file in files or ())
+        offer = cls(repository, commit, sizes, sorted(filter(quants.why_passed_over, names)))
         if not offer.models:
             fix = f"Look for {repository.partition('/')[2]}-GGUF on Hugging Face"
             if sizes:
                 fix = offer.why_no_model(min(sizes))
+            if offer.passed_over:
+                fix = _why_not_pulled(offer.passed_over[0])
             raise CommandError(f"{repository} has no GGUF model. {fix}.")
         return offer
 
@@ -84,11 +89,17 @@ class Offer:
         hint = nearest(asked, list(self.models)) or "."
         if named := quants.matching(asked, others):
             hint = f". {self.why_no_model(named[0])}."
+        elif unusable := quants.matching(asked, {name: [name] for name in self.passed_over}):
+            hint = f". {_why_not_pulled(unusable[0])}."
         listed = ", ".join(self.models)
         raise CommandError(f"{self.repository} has no {quote(asked)}{hint} It has: {listed}.")
 
     def why_no_model(self, name: str) -> str:
         return f"{name} is {quants.kind_of(name, self.kinds).value}"
+
+
+def _why_not_pulled(name: str) -> str:
+    return f"Fetch {printable(name)} with `hf download`, as {quants.why_passed_over(name)}"
 
 
 def credentials() -> dict[str, str]:
@@ -100,4 +111,5 @@ def _is_plain(name: str) -> bool:
     """A name from the network must not lead out of its folder."""
     path = PurePosixPath(name)
     is_inside = not path.is_absolute() and ".." not in path.parts and str(path) == name
-    return is_inside and name.isprintable() and name.endswith(".gguf")
+    can_be_written = all(map(is_valid_name, path.parts))
+    return is_inside and can_be_written and name.isprintable() and name.endswith(".gguf")

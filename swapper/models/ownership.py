@@ -1,7 +1,8 @@
 """Which files of a repository in Hugging Face's cache swapper has made, and which of those it may
 delete. Pure.
 
-A path is given within the repository's folder, as `blobs/DIGEST` or `snapshots/COMMIT/NAME`.
+A path is given within the repository's folder, as `blobs/DIGEST` or `snapshots/COMMIT/NAME`. The
+latter is called a link, though on Windows it is the file itself, and has no blob.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -105,7 +106,8 @@ def judge(
         elif naming:
             kept[blob] = Reason.named_in(naming[0])
     doomed = [path for path in unwanted if path not in kept]
-    return Verdict(sorted(doomed, reverse=True), kept)  # links first, so that none ever dangles
+    # Links go first, so that none dangles, and weights before them, so that one in use stays whole.
+    return Verdict(sorted(doomed, key=lambda p: (is_weights(p), p), reverse=True), kept)
 
 
 def _why_pinned(link: str, contents: Contents) -> str:
@@ -117,10 +119,10 @@ def _why_pinned(link: str, contents: Contents) -> str:
 
 def _mention_of(link: str, mentions: Sequence[Mention]) -> Mention | None:
     """A container's command names the revision in a mount, and the file elsewhere."""
-    first_part = shards(Path(link))[0].name
+    first_part = Path(shards(Path(link))[0].name)  # so that its case counts as the system has it
     for mention in mentions:
         has_revision = any(f"snapshots/{commit_of(link)}" in path for path in mention.paths)
-        if has_revision and any(Path(path).name == first_part for path in mention.paths):
+        if has_revision and any(Path(Path(path).name) == first_part for path in mention.paths):
             return mention
     return None
 

@@ -8,30 +8,30 @@ import contextlib
 import difflib
 import os
 import re
-import tempfile
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import httpx
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from swapper.config.types import is_pattern
 from swapper.config.units import format_size
 from swapper.engines.llama.command.hub import UNFINISHED
-from swapper.engines.llama.gguf import shards
 from swapper.errors import CommandError, printable, quote
-from swapper.models import name_book, pulled, quants, removal, revisions
+from swapper.models import name_book, pulled, quants, removal, revisions, scan
 from swapper.models.kinds import Kind
 from swapper.models.mentions import Mention
 from swapper.models.offer import DIGEST, REPOSITORY, Offer, credentials
 from swapper.models.pulled import Pulled
 from swapper.models.repository import Repository
-from swapper.models.scan import read_file
 from swapper.system.devices import HOST, Memory
 from swapper.system.download import TIMEOUT, Download, check_room
-from swapper.system.retries import OnWait, unheard
+from swapper.system.file_system import patiently
+from swapper.system.retries import OnWait, Retries, unheard
 
 _STATUS_FIXES = {
     401: "Your token is refused. Correct HF_TOKEN, or run `hf auth login`",
@@ -45,7 +45,13 @@ constants.HF_HUB_DISABLE_TELEMETRY = True
 class File:
     name: str
     blob: Path
+    link: Path  # in its revision's folder, where a cache without links has the file and no blob
     download: Download
+
+    @property
+    def place(self) -> Path | None:
+        """Where its bytes are, if they have been fetched."""
+        return next(filter(Path.exists, (self.blob, self.link)), None)
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ class _Pull:
     def __init__(self, plan: Plan, repository: Repository) -> None:
         self._plan = plan
         self._repository = repository
-        self._links = {f"snapshots/{plan.commit}/{file.name}": file.blob for file in plan.files}
+        self._links = {f"snapshots/{plan.commit}/{file.name}": file for file in plan.files}
         self._wanted = [*self._links, *(f"blobs/{file.blob.name}" for file in plan.files)]
         self._made: dict[str, int] = {}
         self._former_owner = ""  # of its names, until `link` has replaced that file
@@ -112,9 +118,13 @@ class _Pull:
             else:
                 self._made |= {path: time for path, time in made.items() if path in self._wanted}
 
+    def _is_ours(self, file: File) -> bool:
+        """Whether swapper has fetched the file, or is about to."""
+        place = file.place
+        return not place or place.relative_to(self._repository.folder).as_posix() in self._made
+
     def _store(self) -> None:
-        blobs = (file.blob for file in self._plan.files)
-        ours = [b.name for b in blobs if not b.exists() or f"blobs/{b.name}" in self._made]
+        ours = [file.blob.name for file in self._plan.files if self._is_ours(file)]
         self._record.blobs = list(dict.fromkeys([*self._record.blobs, *ours]))
         self._record.made = self._made
         if not self._has_copy_elsewhere:
@@ -123,30 +133,41 @@ class _Pull:
     def fetch(self, file: File, on_progress: Callable[[File, int], None], on_wait: OnWait) -> None:
         file.blob.parent.mkdir(parents=True, exist_ok=True)
         with self._repository.locked(file.blob.name):
-            if not file.blob.exists():
+            if not file.place:
+                self._copy_from_another_revision(file, on_wait)
                 file.download.run(partial(on_progress, file), on_wait)
                 self._made[f"blobs/{file.blob.name}"] = file.download.part.stat().st_mtime_ns
                 self._store()
-                file.download.part.replace(file.blob)
+                patiently(lambda: file.download.part.replace(file.blob))
         on_progress(file, file.download.size)
+
+    def _copy_from_another_revision(self, file: File, on_wait: OnWait) -> None:
+        """Without blobs, a file that a new revision has left as it was would be fetched again."""
+        download = file.download
+        if download.sha256 and not download.done:
+            same = self._repository.copy_of(
+                download.size, download.sha256, lambda path: on_wait(f"Comparing with {path}.")
+            )
+            if same:
+                shutil.copyfile(same, download.part)
 
     def check(self) -> None:
         """That the files are a whole model. A digest only shows that they are as uploaded."""
-        with tempfile.TemporaryDirectory() as folder:
-            for file in self._plan.files:  # under their names, by which a model's parts are found
-                Path(folder, file.name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, file.name).symlink_to(file.blob)
-            firsts = dict.fromkeys(quants.first_part(file.name) for file in self._plan.files)
-            for name, kind in zip(firsts, (Kind.MODEL, Kind.PROJECTOR), strict=False):
-                try:
-                    read_file(Path(folder, name), [kind])
-                except ValueError as reason:
-                    raise self._refusal(name, str(reason)) from None
+        firsts = dict.fromkeys(quants.first_part(file.name) for file in self._plan.files)
+        for name, kind in zip(firsts, (Kind.MODEL, Kind.PROJECTOR), strict=False):
+            try:
+                scan.check_name(name)
+                scan.read_parts([part.place or part.blob for part in self._parts_of(name)], [kind])
+            except ValueError as reason:
+                raise self._refusal(name, str(reason)) from None
+
+    def _parts_of(self, first: str) -> list[File]:
+        return [file for file in self._plan.files if quants.first_part(file.name) == first]
 
     def _refusal(self, name: str, reason: str) -> CommandError:
         """It deletes the faulty file, if swapper has made it and no revision has it yet."""
         contents = self._repository.contents()
-        parts = [file for file in self._plan.files if Path(file.name) in shards(Path(name))]
+        parts = self._parts_of(name)
         blobs = (f"blobs/{file.blob.name}" for file in parts)
         unused = [b for b in blobs if b in self._made and b not in contents.blobs.values()]
         self._repository.delete(unused, contents)
@@ -159,8 +180,16 @@ class _Pull:
     def link(self) -> None:
         """The projector comes first, so that no server finds the model without it."""
         self._take_over_records()  # another model's pull may have fetched the projector meanwhile
-        for path, blob in reversed(self._links.items()):
-            if (time := self._repository.link(path, blob)) is not None:
+        linked = set(self._repository.contents().blobs.values())
+        for path, file in reversed(self._links.items()):
+            blob = f"blobs/{file.blob.name}"
+            is_shared = blob in linked or sum(f.blob == file.blob for f in self._plan.files) > 1
+            may_move = blob in self._made and not is_shared
+            if may_move and not file.link.exists():  # a file that moves keeps its time
+                self._made[path] = self._made[blob]
+                self._store()
+            time = self._repository.link(path, file.blob, may_move=may_move)
+            if time is not None:
                 self._made[path] = time
         self._former_owner = _owner(self._record)
         self._record.commit = self._plan.commit
@@ -201,22 +230,40 @@ def _owner(record: Pulled) -> str:
     return revisions.any_revision(Path(record.folder, "snapshots", record.commit, record.files[0]))
 
 
-def plan(name: str, budget: Memory) -> Plan:
+def plan(name: str, budget: Memory, on_wait: OnWait = unheard) -> Plan:
     repository, asked = pulled.split_name(name)
     if not REPOSITORY.fullmatch(repository) or re.search(r"--|\.\.", repository):
         example = "ggml-org/gemma-3-1b-it-GGUF:Q4_K_M; Ollama's own library is not reached"
         raise CommandError(f"{quote(name)} is no Hugging Face repository. Write it like {example}.")
+    retries = Retries(on_wait)
     with _explained(repository):
-        offer = Offer.of(repository)
-        earlier = _pulled_before(offer)
-        if asked:
-            tag = offer.tag_for(asked, {record.quant: tag for tag, record in earlier.items()})
-            reason = ""
-        else:
-            tag, reason = _choose(offer, budget, earlier)
-        files = [_file(offer, name) for name in offer.files_of(tag)]
-        missing = (f.download.size - f.download.done for f in files if not f.blob.exists())
-        check_room(offer.folder.parent, sum(missing), "HF_HOME")
+        while True:
+            try:
+                return _plan(repository, asked, budget)
+            except errors.HfHubHTTPError as error:
+                if not _has_waited_as_asked(error, retries):
+                    raise
+
+
+def _has_waited_as_asked(error: errors.HfHubHTTPError, retries: Retries) -> bool:
+    """After a refusal of too many requests. huggingface_hub may have another HTTP library."""
+    reply = error.response
+    request = httpx.Request("GET", constants.ENDPOINT)
+    same = httpx.Response(reply.status_code, headers=dict(reply.headers), request=request)
+    return same.status_code == 429 and retries.wait_as_asked(same)
+
+
+def _plan(repository: str, asked: str, budget: Memory) -> Plan:
+    offer = Offer.of(repository)
+    earlier = _pulled_before(offer)
+    if asked:
+        tag = offer.tag_for(asked, {record.quant: tag for tag, record in earlier.items()})
+        reason = ""
+    else:
+        tag, reason = _choose(offer, budget, earlier)
+    files = [_file(offer, name) for name in offer.files_of(tag)]
+    missing = (f.download.size - f.download.done for f in files if not f.place)
+    check_room(offer.folder.parent, sum(missing), "HF_HOME")
     record = Pulled(offer.repository, _tag_to_record(offer, tag, earlier), str(offer.folder))
     as_asked = ":".join(filter(None, (repository, asked)))
     if as_asked not in record.spellings and not is_pattern(as_asked):
@@ -252,7 +299,9 @@ def _file(offer: Offer, name: str) -> File:
         raise CommandError(f"{url} gives no digest or no size. Check HF_ENDPOINT.")
     blob = offer.folder / "blobs" / etag
     download = Download(url, blob.with_name(etag + UNFINISHED), facts.size, headers=credentials())
-    return File(name, blob, replace(download, sha256=etag) if len(etag) == 64 else download)
+    if len(etag) == 64:
+        download = replace(download, sha256=etag)
+    return File(name, blob, offer.folder / "snapshots" / offer.commit / name, download)
 
 
 def _choose(offer: Offer, budget: Memory, pulled_before: Collection[str]) -> tuple[str, str]:

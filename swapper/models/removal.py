@@ -11,6 +11,11 @@ from swapper.models.mentions import Mention
 from swapper.models.ownership import Contents, Verdict
 from swapper.models.pulled import Pulled
 from swapper.models.repository import Repository
+from swapper.system.file_system import is_in_use
+
+
+class InUse(CommandError):
+    """The system won't delete a model's file while a program has it open."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ def clear_replaced(record: Pulled, wanted: Sequence[str], mentions: Sequence[Men
     clearance.carry_out(repository)
     staying = {*wanted, *clearance.verdict.kept}
     record.made = {path: time for path, time in clearance.made.items() if path in staying}
-    record.blobs = [blob for blob in record.blobs if f"blobs/{blob}" in record.made]
+    moved = {path for path in wanted if path not in clearance.contents.times}  # to their links
+    record.blobs = [blob for blob in record.blobs if f"blobs/{blob}" in {*record.made, *moved}]
     record.store()
     return clearance.notes(repository)
 
@@ -122,4 +128,6 @@ def _explained(record: Pulled) -> Iterator[None]:
         raise CommandError(f"{record.name} is being fetched. Stop that first.") from None
     except OSError as error:
         cause = f"Can't delete {record.name}, because of {error.filename}: {error.strerror}"
+        if is_in_use(error):
+            raise InUse(f"{cause}. Stop the program that has it open, and try again.") from None
         raise CommandError(f"{cause}. Correct that, and try again.") from None

@@ -6,15 +6,17 @@ Everything here blocks, and raises OSError.
 import contextlib
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 
 from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.models import ownership, pulled
 from swapper.models.ownership import Contents
 from swapper.models.pulled import Pulled
-from swapper.system import locks
-from swapper.system.hashing import digest
+from swapper.system import links, locks
+from swapper.system.file_system import patiently
+from swapper.system.hashing import digest, sha256_of
 
 
 class Repository:
@@ -28,11 +30,12 @@ class Repository:
         refs = {}
         for parent, _, names in os.walk(self.folder, onerror=_raise_unless_gone, followlinks=True):
             for path in (Path(parent, name) for name in names):
-                name = str(path.relative_to(self.folder))
+                name = path.relative_to(self.folder).as_posix()
                 with contextlib.suppress(FileNotFoundError):  # another program's passing file
                     times[name] = path.lstat().st_mtime_ns
                     if name.startswith("refs/"):
-                        refs[name.removeprefix("refs/")] = path.read_text(errors="replace").strip()
+                        commit = path.read_text(encoding="utf-8", errors="replace")
+                        refs[name.removeprefix("refs/")] = commit.strip()
                     elif ownership.is_link(name) and path.is_symlink():
                         blobs[name] = f"blobs/{path.readlink().name}"
         return Contents(times, blobs, refs)
@@ -63,30 +66,42 @@ class Repository:
         """Its models share projectors, so none is deleted while another is being linked."""
         return self.locked("swapper", wait=True)
 
-    def link(self, path: str, blob: Path) -> int | None:
+    def link(self, path: str, blob: Path, *, may_move: bool) -> int | None:
         """Returns the new link's time, or None if the file was there."""
         link = self.folder / path
         if link.exists():
             return None
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
-        link.symlink_to(os.path.relpath(blob, link.parent))
+        links.to_file(link, blob, may_move=may_move)
         return link.lstat().st_mtime_ns
+
+    def copy_of(self, size: int, sha256: str, on_reading: Callable[[Path], None]) -> Path | None:
+        """A revision's file that has this content and no blob, as in a cache without links."""
+        contents = self.contents()
+        plain = (p for p in contents.times if ownership.is_link(p) and p not in contents.blobs)
+        for path in (self.folder / name for name in plain):
+            with contextlib.suppress(OSError):
+                if path.stat().st_size == size:
+                    on_reading(path)
+                    if sha256_of(path) == sha256:
+                        return path
+        return None
 
     def point_main_at(self, commit: str) -> None:
         """In one step, and with the usual permissions, as others read it."""
         part = self.folder / "main.part"
-        part.write_text(commit)
+        part.write_text(commit, encoding="ascii")
         (self.folder / "refs").mkdir(exist_ok=True)
-        part.replace(self.folder / "refs/main")
+        patiently(partial(part.replace, self.folder / "refs/main"))
 
     def delete(self, paths: Collection[str], contents: Contents) -> None:
         """A revision with a ref keeps its folder, or huggingface_hub calls the cache corrupt."""
         staying = {"snapshots", *(f"snapshots/{commit}" for commit in contents.refs.values())}
         for path in paths:
-            (self.folder / path).unlink(missing_ok=True)
+            patiently(partial((self.folder / path).unlink, missing_ok=True))
             for parent in Path(path).parents if ownership.is_link(path) else ():
-                if str(parent) in staying or any((self.folder / parent).iterdir()):
+                if parent.as_posix() in staying or any((self.folder / parent).iterdir()):
                     break
                 (self.folder / parent).rmdir()
 

@@ -49,7 +49,7 @@ def read(repository: Path, notes: list[str]) -> list[Revision]:
         for path in (here / name for name in names):
             with contextlib.suppress(OSError, ValueError):
                 commit = path.read_text(encoding="ascii").strip()
-                refs.setdefault(commit, []).append(str(path.relative_to(repository / "refs")))
+                refs.setdefault(commit, []).append(path.relative_to(repository / "refs").as_posix())
     return [
         Revision(folder.name, walking.gguf_files(folder, notes), tuple(refs.get(folder.name, ())))
         for folder in walking.children(repository / "snapshots", notes)
@@ -94,7 +94,7 @@ def chosen_files(repository: Path, served: Served, notes: list[str]) -> list[Pat
     """Each model's first file once, and the projectors of the revisions that those are in."""
     revisions = read(repository, notes)
     names = {name for revision in revisions for name in revision.files}
-    firsts = {str(shards(Path(name))[0]) for name in names if not quants.is_projector(name)}
+    firsts = {quants.first_part(name) for name in names if not quants.is_projector(name)}
     files: list[Path] = []
     for name in sorted(firsts & names):
         if revision := choose(name, revisions, served, notes):

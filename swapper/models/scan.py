@@ -7,8 +7,8 @@ from pathlib import Path
 
 from swapper.config.sections import Discovered, PromptDefaults
 from swapper.engines.llama import gguf
-from swapper.engines.llama.gguf import GgufFile, read_model
-from swapper.models import revisions, walking
+from swapper.engines.llama.gguf import GgufFile, Header
+from swapper.models import quants, revisions, walking
 from swapper.models.kinds import Kind, kind_of
 
 _SERVED = (Kind.MODEL, Kind.PROJECTOR)
@@ -92,9 +92,10 @@ def read_file(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile | None:
     if _DOWNLOADING.fullmatch(path.suffix) or walking.exists(Path(f"{path}.aria2")):
         raise ValueError("it is still being downloaded")
     if path.suffix.lower() != ".gguf":
+        if reason := quants.why_passed_over(path.name):
+            raise ValueError(reason)
         return None
-    if "${" in str(path) or not str(path).isprintable():
-        raise ValueError("its path can't be written in a command; rename it")
+    check_name(str(path))
     for part in gguf.shards(path):
         if walking.is_gone(part) or (walking.exists(part) and not walking.is_file(part)):
             raise ValueError("it is not all there")
@@ -103,8 +104,19 @@ def read_file(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile | None:
 
 def read_gguf(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile:
     """Whatever its name is. Raises ValueError with the reason to skip it."""
+    return GgufFile(path, read_parts(gguf.shards(path), kinds))
+
+
+def check_name(path: str) -> None:
+    """Raises ValueError with the reason to skip a file that has this path."""
+    if "${" in path or not path.isprintable():
+        raise ValueError("its path can't be written in a command; rename it")
+
+
+def read_parts(paths: list[Path], kinds: Collection[Kind]) -> Header:
+    """The header of a model in these files. Raises ValueError with the reason to skip it."""
     try:
-        header = read_model(path)
+        header = gguf.read_parts(paths)
     except OSError as error:
         raise ValueError(error.strerror) from None
     kind = kind_of(header)
@@ -112,4 +124,4 @@ def read_gguf(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile:
         raise ValueError(f"it is {kind.value}")
     if not header.complete:
         raise ValueError("it is cut short, perhaps still being downloaded")
-    return GgufFile(path, header)
+    return header

@@ -16,8 +16,9 @@ from swapper.models.kinds import Kind, kind_of
 from swapper.models.pulled import Pulled
 from swapper.models.revisions import Revision, Served
 from swapper.models.scan import Found, read_file
+from swapper.system.storage import homes
 
-_OLLAMA_SERVICE = (Path("/usr/share/ollama/.ollama/models"), Path("/var/lib/ollama"))
+_OLLAMA_SERVICE = homes.of_ollamas_service()
 _FLAT = re.compile(r"([^_]+)_(.+?(?i:gguf)|[^_]+)_(.+\.gguf)")  # llama.cpp's older cache
 
 
@@ -36,11 +37,11 @@ def read(*, everything: bool, served: Served | None = None) -> Stock:
     for record in pulled.read_all(stock.notes):
         reader.read_pulled(record)
     if everything:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or walking.home() / ".cache")
-        llama_cache = Path(os.environ.get("LLAMA_CACHE") or caches / "llama.cpp")
+        usual, *others = homes.of_llama_cpp(walking.home())
+        llama_cache = Path(os.environ.get("LLAMA_CACHE") or usual)
         for cache in dict.fromkeys([pulled.cache(), hub.cache_folder(os.environ).absolute()]):
             reader.read_hub_cache(cache)
-        for cache in (llama_cache.absolute(), walking.home() / "Library/Caches/llama.cpp"):
+        for cache in (llama_cache.absolute(), *others):
             reader.read_flat_cache(cache)
         reader.read_lm_studio()
     stock.models = _with_repository_names(stock)
@@ -109,7 +110,9 @@ class _Reader:
         roots = _lm_studio_roots()
         for root in roots:
             folders = walking.at_depth(root, 2, notes)
-            repositories = {str(f.relative_to(root)): walking.gguf_files(f, notes) for f in folders}
+            repositories = {
+                f.relative_to(root).as_posix(): walking.gguf_files(f, notes) for f in folders
+            }
             # A folder that LM Studio has emptied and left holds on to no names.
             if root == roots[0] or any(repositories.values()):
                 self._add_repositories(root, repositories)

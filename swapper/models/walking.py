@@ -9,6 +9,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from swapper.models.quants import why_passed_over
+
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -87,9 +89,14 @@ def walk(folder: Path, notes: list[str]) -> Iterator[tuple[Path, list[str], list
 
 def gguf_files(folder: Path, notes: list[str]) -> dict[str, Path]:
     """Those at any depth, by their names within the folder."""
-    paths = (here / name for here, _, names in walk(folder, notes) for name in names)
-    wanted = (path for path in paths if path.suffix == ".gguf" and not path.name.startswith("."))
-    return {str(path.relative_to(folder)): path for path in wanted}
+    files = {}
+    for here, _, names in walk(folder, notes):
+        for path in (here / name for name in names if not name.startswith(".")):
+            if path.suffix == ".gguf":
+                files[path.relative_to(folder).as_posix()] = path
+            elif reason := why_passed_over(path.name):
+                notes.append(f"Skipped {path}: {reason}.")
+    return files
 
 
 def _note(error: OSError, notes: list[str]) -> None:

@@ -77,8 +77,11 @@ class Pulls:
         """Start a pull of the model, or join the one that is under way. Raises Refusal."""
         budget = {name: device.budget for name, device in self._runtime.view.memory().items()}
 
+        def tell(sentence: str) -> None:
+            from_thread.run_sync(self._runtime.events.tell, sentence)
+
         def make_plan() -> "Plan":  # its imports would cost every server some memory
-            made: Plan = importlib.import_module("swapper.models.pulling").plan(name, budget)
+            made: Plan = importlib.import_module("swapper.models.pulling").plan(name, budget, tell)
             return made
 
         try:
@@ -160,8 +163,11 @@ class Pulls:
                 code = "not_allowed" if is_known else "model_not_found"
                 raise Refusal(code, await run_sync(pulled.not_pulled, name))
             named = await run_sync(mentions.gather)
-            # A server that runs keeps its open files.
-            notes = await run_sync(removal.remove, record, named)
+            try:  # A server that runs keeps its open files, where the system lets them be deleted.
+                notes = await run_sync(removal.remove, record, named)
+            except removal.InUse:
+                await self._runtime.commands.unload(model.id if model else record.name)
+                notes = await run_sync(removal.remove, record, named)
         except CommandError as error:
             raise Refusal("invalid_request", str(error)) from None
         self._ended.pop(record.name, None)

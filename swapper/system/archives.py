@@ -1,10 +1,11 @@
-"""Unpacking tar files so that nothing lands or points outside a folder. It blocks.
+"""Unpacking archives so that nothing lands or points outside a folder. It blocks.
 
 tarfile's own filters came with Python 3.11.4, and Debian 12 has 3.11.2.
 """
 
 import shutil
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -27,6 +28,19 @@ def unpack_together(archives: Iterable[Path], folder: Path) -> None:
     for path, target in links.items():
         (folder / path).unlink(missing_ok=True)
         (folder / path).symlink_to(target)
+
+
+def unzip(archive: Path, folder: Path) -> None:
+    """Put all of it into a new folder. zipfile makes no link, and drops drives and `..`.
+
+    Raises OSError and BadZipFile.
+    """
+    folder.mkdir()
+    try:
+        with zipfile.ZipFile(archive) as members:
+            members.extractall(folder)
+    except (EOFError, RuntimeError, ValueError, zlib.error) as error:
+        raise zipfile.BadZipFile(f"the archive is damaged ({error})") from None
 
 
 def _write_files(archive: Path, folder: Path) -> dict[Path, str]:

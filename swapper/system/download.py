@@ -1,6 +1,5 @@
 """Fetching a large file, so that an interruption loses nothing and damage is noticed. It blocks."""
 
-import hashlib
 import os
 import shutil
 import ssl
@@ -15,6 +14,8 @@ import truststore
 from swapper.config.units import GIB, MIB, format_size
 from swapper.errors import CommandError, printable
 from swapper.system import proxies
+from swapper.system.file_system import patiently
+from swapper.system.hashing import sha256_of
 from swapper.system.retries import OnWait, Retries, check_reply, unheard
 from swapper.system.storage import nearest_visible
 
@@ -56,10 +57,9 @@ class Download:
                     cause = explain_failure(failure)
                     raise CommandError(f"The download broke off: {cause}. Run it again to go on.")
         on_progress(self.size)
-        with self.part.open("rb") as file:
-            digest = self.sha256 and hashlib.file_digest(file, "sha256").hexdigest()
+        digest = self.sha256 and patiently(lambda: sha256_of(self.part))
         if self.done != self.size or digest != self.sha256:
-            self.part.unlink()
+            patiently(self.part.unlink)
             name = self.url.rpartition("/")[2]
             raise CommandError(f"{name} does not match its digest, and was deleted. Try again.")
 
@@ -75,7 +75,7 @@ class Download:
             sent_range = reply.headers.get("content-range", "")
             if is_range and not sent_range.startswith(f"bytes {start}-"):
                 raise httpx.TransportError("the server sent another part than was asked for")
-            with self.part.open("ab" if is_range else "wb") as file:
+            with patiently(lambda: self.part.open("ab" if is_range else "wb")) as file:
                 for chunk in reply.iter_bytes():
                     file.write(chunk)
                     on_progress(file.tell())

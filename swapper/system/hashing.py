@@ -24,3 +24,8 @@ def owner_for(key: str) -> str:
 def checksum(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         return str(hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest())
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

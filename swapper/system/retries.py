@@ -63,6 +63,14 @@ class Retries:
     def note_progress(self) -> None:
         self._pauses = list(PAUSES)
 
+    def wait_as_asked(self, reply: httpx.Response) -> bool:
+        """As `wait_after`, but only for a refusal that says when to come back."""
+        try:
+            check_reply(reply)
+        except httpx.HTTPStatusError as error:
+            return asked_wait(reply.headers, time.time()) is not None and self.wait_after(error)
+        return False
+
     def wait_after(self, error: Exception) -> bool:
         """Returns whether to try again."""
         asked = None

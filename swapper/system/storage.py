@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+from swapper.system import links
 from swapper.system.file_system import create_private, patiently, stamp
 
 if sys.platform == "win32":
@@ -43,9 +44,13 @@ def engines_home() -> Path:
     return _home("XDG_DATA_HOME", homes.data) / "engine"
 
 
+def engine_pointer() -> Path:
+    return engines_home() / "current"
+
+
 def engine_folder() -> Path:
     """The folder of the build that `swapper engine install` has fetched last."""
-    return engines_home() / "current"
+    return links.followed(engine_pointer())
 
 
 def ram_folder(setting: str) -> Path:

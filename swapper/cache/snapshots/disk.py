@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,8 @@ from swapper.cache.snapshots import files, neighbours
 from swapper.cache.snapshots.claims import Claims, Files
 from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.tenancy import Tenancy
-from swapper.system.hashing import checksum
+from swapper.system.file_system import is_in_use, patiently
+from swapper.system.page_cache import size_of
 from swapper.system.storage import stamps
 from swapper.telemetry.jobs import Jobs
 
@@ -28,8 +30,15 @@ class DiskTier:
         self.limit = 0  # bytes; snapshots.maxSize
         self.written = 0  # bytes, since swapper's start
         self.busy = anyio.Lock()  # so that a deletion never overtakes the commit before it
+        self._held_open: dict[Files, int] = {}  # the bytes of those that others keep from going
         self._hashing: dict[Snapshot, anyio.Event] = {}
         self._checked = WeakKeyDictionary[Snapshot, object]()  # with the file's stamp then
+
+    async def bytes_held_open(self) -> int:
+        """Of the files that have been dropped, and can't be deleted until they are closed."""
+        for paths in list(self._held_open):
+            await self._delete_quietly(paths)
+        return sum(self._held_open.values())
 
     async def flush(self) -> None:
         """Wait for the file work that has been asked for so far."""
@@ -54,7 +63,7 @@ class DiskTier:
     async def finish_commit(self, snapshot: Snapshot) -> None:
         """Take the file's checksum, sync it and write its description. Raises OSError."""
         try:
-            snapshot.checksum = snapshot.checksum or await run_sync(checksum, snapshot.path)
+            snapshot.checksum = snapshot.checksum or await run_sync(files.checksum_of, snapshot)
         finally:
             self._hashing.pop(snapshot).set()
         async with self.busy:
@@ -66,7 +75,8 @@ class DiskTier:
 
         async def check() -> None:
             try:
-                self._checked[snapshot] = await run_sync(files.stamp_if_intact, snapshot)
+                with contextlib.suppress(OSError):  # then its restore will look again
+                    self._checked[snapshot] = await run_sync(files.stamp_if_intact, snapshot)
             finally:
                 self._hashing.pop(snapshot).set()
 
@@ -142,7 +152,7 @@ class DiskTier:
             failures = []
             for paths in (*doomed, *earlier):
                 try:
-                    await run_sync(claims.delete, paths)
+                    await run_sync(patiently, partial(claims.delete, paths))
                 except OSError as error:
                     failures.append(error)
                     continue
@@ -160,6 +170,9 @@ class DiskTier:
                 await run_sync(self._claims.delete, paths)
             except BlockingIOError:  # they are the other swapper's to look after
                 pass
-            except OSError:
+            except OSError as error:
+                if is_in_use(error):
+                    self._held_open[paths] = await run_sync(size_of, paths[:1])
                 return
             self._claims.undeleted.pop(paths, None)
+            self._held_open.pop(paths, None)

@@ -24,7 +24,7 @@ from swapper.config.units import MIB
 from swapper.engines import SLOT_FILE_STARTS
 from swapper.engines.origin import Origin
 from swapper.system import descriptors
-from swapper.system.file_system import create_private, patiently, sync
+from swapper.system.file_system import create_private, is_in_use, patiently, sync
 from swapper.system.hashing import checksum
 from swapper.system.ram_disk import FOLDER_PREFIX
 from swapper.system.storage import stamps, write_atomically
@@ -168,14 +168,18 @@ def let_others_read(path: Path) -> None:
         path.chmod(0o644)
 
 
+def checksum_of(snapshot: Snapshot) -> str:
+    return patiently(lambda: checksum(snapshot.path))
+
+
 def stamp_if_intact(snapshot: Snapshot) -> object | None:
-    """The file's size and times, by which a later change would show."""
+    """The file's size and times, by which a later change would show. Raises OSError."""
     stamp = stamps([snapshot.path])
     try:
         whole = snapshot.path.stat().st_size == snapshot.size
-        return stamp if whole and checksum(snapshot.path) == snapshot.checksum else None
+        return stamp if whole and checksum_of(snapshot) == snapshot.checksum else None
     except OSError as error:
-        if descriptors.ran_out(error):  # which says nothing of the file
+        if descriptors.ran_out(error) or is_in_use(error):  # which says nothing of the file
             raise
         return None
 

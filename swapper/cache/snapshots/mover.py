@@ -17,6 +17,7 @@ from swapper.cache.stats import CacheStats
 from swapper.config.types import Model
 from swapper.config.units import format_size
 from swapper.engines.capabilities import EngineError, FileSizes, Slots
+from swapper.system.file_system import is_in_use
 from swapper.system.storage import new_snapshot_path
 
 
@@ -229,7 +230,14 @@ class SnapshotMover:
         snapshot.is_spare = False
         if snapshot in holdings:  # so that it is the last to make room meanwhile
             holdings.index.note_use(snapshot, self._clock.wall())
-        if not await holdings.verify(snapshot):
+        try:
+            is_intact = await holdings.verify(snapshot)
+        except OSError as error:
+            if not is_in_use(error):
+                raise
+            fault = Reason("another program keeps its snapshot from being read")
+            return m.Finished(is_done=False, is_untouched=True, fault=fault)
+        if not is_intact:
             self._announce("damaged", snapshot)
             return m.Finished(is_done=False, is_untouched=True)
         tier = holdings.tier_of(snapshot)

@@ -37,8 +37,10 @@ class Room:
 
     async def make_on_disk(self, size: int) -> bool:
         """Delete what must go for `size` more bytes, unless even deleting all would not do."""
+        disk = self._holdings.disk
+        held_open = await disk.bytes_held_open()
         spare = await run_sync(folders.spare_space, self._holdings.root)
-        limit = min(self._holdings.disk.limit, self._index.bytes_in("disk") + spare)
+        limit = min(disk.limit - held_open, self._index.bytes_in("disk") + spare)
         if size > limit or limit <= 0:
             return False
         self._shrink_disk_to(limit - size)

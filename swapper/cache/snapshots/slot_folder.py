@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 from swapper.cache.snapshots import folders
 from swapper.cache.snapshots.holdings import Holdings
 from swapper.config.types import Model
-from swapper.system.file_system import link_to_folder
+from swapper.system import links
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class SlotFolder:
         if self.stands_in:
             try:
                 self.path.rmdir()
-                link_to_folder(self.path, self.real)
+                links.to_folder(self.path, self.real)
             except OSError:
                 return f"{self.real} couldn't be written at its start. Mend that, and unload it"
         return ""

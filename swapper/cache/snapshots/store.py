@@ -233,9 +233,10 @@ class Store:
 
     async def export(self, snapshot: Snapshot) -> AsyncIterator[bytes] | None:
         """A snapshot as a stream for another node, or None if it is damaged or gone."""
-        if not await self._holdings.verify(snapshot):
-            return None
-        return node_transfer.send(self._holdings, snapshot)
+        with contextlib.suppress(OSError):  # it can't be read for now
+            if await self._holdings.verify(snapshot):
+                return node_transfer.send(self._holdings, snapshot)
+        return None
 
     async def receive(
         self, model: Model, chunks: AsyncIterator[bytes], is_forgotten: Callable[[Record], bool]

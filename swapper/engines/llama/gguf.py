@@ -98,8 +98,12 @@ def shards(path: Path) -> list[Path]:
 
 def read_model(path: Path) -> Header:
     """The headers of all of a model's files, as one. Only a change has them read again."""
-    paths = tuple(shards(path))
-    return _read_model(paths, tuple(stamps(paths)))
+    return read_parts(shards(path))
+
+
+def read_parts(paths: list[Path]) -> Header:
+    """As `read_model`, whatever the files are named."""
+    return _read_model(tuple(paths), tuple(stamps(paths)))
 
 
 @lru_cache(maxsize=512)

@@ -1,20 +1,22 @@
-"""Files that are private by their mode, and can be deleted while they are open."""
+"""Files that are private by their mode, and may have any name."""
 
 import grp
 import os
 import shlex
 import stat
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 assert sys.platform != "win32"
 
 
-T = TypeVar("T")
-
+PROGRAM_SUFFIX = ""
 _GROUP_MAY_LOOK = stat.S_IRGRP | stat.S_IXGRP
+
+
+def is_valid_name(name: str) -> bool:
+    return True
 
 
 def create_private(path: Path) -> BinaryIO:
@@ -25,14 +27,6 @@ def create_private(path: Path) -> BinaryIO:
 def make_private_folder(path: Path) -> None:
     """A folder that only this user can enter, with those above it. One that exists stays as is."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
-
-
-def is_in_use(error: OSError) -> bool:
-    return False
-
-
-def patiently(action: Callable[[], T]) -> T:
-    return action()
 
 
 def sync(path: Path) -> None:
@@ -49,10 +43,6 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 def is_on_read_only_disk(path: Path) -> bool:
     return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
-
-
-def link_to_folder(link: Path, folder: Path) -> None:
-    link.symlink_to(folder)
 
 
 def group_of(path: Path) -> str:

@@ -1,31 +1,35 @@
-"""Files that are private by their access lists, and can't be deleted while they are open."""
+"""Files that are private by their access lists, with Windows' rules for names and times."""
 
-import _winapi
 import contextlib
 import functools
 import msvcrt
 import os
+import re
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import pywintypes
 import win32api
 import win32con
 import win32file
 import win32security
-import winerror
 
 assert sys.platform == "win32"
 
 
-T = TypeVar("T")
-
-PATIENCE = 5  # seconds for which a virus scanner or an indexer may hold a file up
+PROGRAM_SUFFIX = ".exe"
+_INVALID_NAME = re.compile(
+    r'[<>:"\\|?*]|[. ]$|^(CON|PRN|AUX|NUL|COM\d|LPT\d) *(\.|$)', re.IGNORECASE
+)
 _READ_ONLY_VOLUME = 0x80000
 _SHARED = win32con.FILE_SHARE_READ | win32con.FILE_SHARE_WRITE
+
+
+def is_valid_name(name: str) -> bool:
+    """Whether a file can have this name, and it means neither a path nor a device."""
+    return not _INVALID_NAME.search(name)
 
 
 def create_private(path: Path) -> BinaryIO:
@@ -83,22 +87,6 @@ def _user() -> str:
     return str(win32security.ConvertSidToStringSid(user))
 
 
-def is_in_use(error: OSError) -> bool:
-    """Replacing an open file is just "denied", and `open` doesn't pass on the cause at all."""
-    return isinstance(error, PermissionError) or error.winerror == winerror.ERROR_USER_MAPPED_FILE
-
-
-def patiently(action: Callable[[], T]) -> T:
-    deadline = time.monotonic() + PATIENCE
-    while True:
-        try:
-            return action()
-        except OSError as error:
-            if not is_in_use(error) or time.monotonic() >= deadline:
-                raise
-        time.sleep(0.05)
-
-
 def sync(path: Path) -> None:
     """Wait until a file that another program has written is on the disk.
 
@@ -130,14 +118,10 @@ def is_on_read_only_disk(path: Path) -> bool:
     return False
 
 
-def link_to_folder(link: Path, folder: Path) -> None:
-    """A junction, which takes no privilege, but does take a folder that exists on a local disk."""
-    _winapi.CreateJunction(str(folder), str(link))
-
-
 def group_of(path: Path) -> str:
     with _as_os_error(path):
-        facts = win32security.GetFileSecurity(str(path), win32security.GROUP_SECURITY_INFORMATION)
+        asked = win32security.GROUP_SECURITY_INFORMATION
+        facts: Any = win32security.GetFileSecurity(str(path), asked)
         return str(win32security.LookupAccountSid(None, facts.GetSecurityDescriptorGroup())[0])
 
 

@@ -59,7 +59,7 @@ def _files(command: Flags, flag: flags.Flag) -> list[Path]:
 def _model(command: Flags, flag: flags.Flag, file: str | None) -> Path | None:
     files = _files(command, flag)
     if file:
-        return next((path for path in files if str(path).endswith(f"/{file}")), None)
+        return next((path for path in files if path.as_posix().endswith(f"/{file}")), None)
     models = [path for path in files if not _COMPANION.search(path.name)]
     asked = (command.value(flag) or "").partition(":")[2]
     for quant in (asked,) if asked else DEFAULT_QUANTS:

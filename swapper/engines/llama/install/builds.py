@@ -8,14 +8,19 @@ import msgspec
 
 from swapper.errors import CommandError
 from swapper.system.hardware import SILENT_NVIDIA, Hardware, Version
+from swapper.system.programs import PACKAGE_MANAGER
 
-OTHERWISE = "Use `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, or build it"
+OTHERWISE = (
+    f"Use `{PACKAGE_MANAGER} install llama.cpp` or `conda install -c conda-forge llama.cpp`, "
+    "or build it"
+)
 _NAME = re.compile(
-    r"llama-[\w.]+-bin-(?P<system>ubuntu|macos)-"
-    r"(?:(?P<backend>[a-z]+)-(?:(?:fp)?(?P<version>[\d.]+)-)?)?(?P<arch>x64|arm64|s390x)\.tar\.gz",
+    r"llama-[\w.]+-bin-(?P<system>ubuntu|macos|win)-"
+    r"(?:(?P<backend>[a-z]+)-(?:adreno-|(?:fp)?(?P<version>[\d.]+)-)?)?"
+    r"(?P<arch>x64|arm64|s390x)(?:\.tar\.gz|\.zip)",
     re.ASCII,
 )
-_SYSTEMS = {"Linux": "ubuntu", "Darwin": "macos"}
+_SYSTEMS = {"Linux": "ubuntu", "Darwin": "macos", "Windows": "win"}
 # From llama.cpp's ggml/src/ggml-cuda/CMakeLists.txt: the compute capabilities that get machine
 # code, each with the first toolkit that makes it. All others get PTX, which the driver compiles.
 _MACHINE_CODE: dict[Version, Version] = {
@@ -46,7 +51,7 @@ class Build:
 
     @property
     def name(self) -> str:
-        return self.programs.name.removesuffix(".tar.gz")
+        return self.programs.name.removesuffix(".tar.gz").removesuffix(".zip")
 
     @property
     def size(self) -> int:
@@ -101,7 +106,9 @@ def _builds_for(assets: Sequence[Asset], hardware: Hardware) -> list[Build]:
         if parts["arch"] == hardware.arch:
             has_metal = parts["system"] == "macos" and parts["arch"] == "arm64"
             backend = parts["backend"] or ("metal" if has_metal else "cpu")
-            builds.append(Build(backend, _version(parts), asset, uploaded.get(f"cudart-{name}")))
+            untagged = f"llama-bin-{name.partition('-bin-')[2]}"  # as Windows' runtime is named
+            runtime = uploaded.get(f"cudart-{name}") or uploaded.get(f"cudart-{untagged}")
+            builds.append(Build(backend, _version(parts), asset, runtime))
     return builds
 
 

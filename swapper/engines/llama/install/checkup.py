@@ -2,20 +2,20 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from swapper.engines.llama.command import program
 from swapper.engines.llama.install import builds, sight
 from swapper.errors import Finding, printable
+from swapper.system import programs
 from swapper.system.hardware import Hardware
 from swapper.system.storage import engine_folder, nearest_visible
 
 
 def findings(hardware: Hardware) -> Iterator[Finding]:
     name, *subcommand = program.installed_server()
-    if (path := shutil.which(name)) is None:
+    if (path := programs.find(name, os.environ)) is None:
         yield _missing()
         return
     server = [path, *subcommand]

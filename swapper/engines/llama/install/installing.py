@@ -5,6 +5,7 @@ import os
 import shutil
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +15,14 @@ from swapper.config.units import format_size
 from swapper.engines.llama.install import sight
 from swapper.engines.llama.install.builds import OTHERWISE, Asset, Build, why_it_would_fail
 from swapper.errors import CommandError
-from swapper.system import locks
-from swapper.system.archives import unpack_together
+from swapper.system import links, locks
+from swapper.system.archives import unpack_together, unzip
 from swapper.system.download import Download, check_room
+from swapper.system.file_system import PROGRAM_SUFFIX, is_in_use, patiently
 from swapper.system.hardware import Hardware
-from swapper.system.storage import engine_folder, explain
+from swapper.system.storage import engine_folder, engine_pointer, engines_home, explain
 
-SERVER = "llama-server"
+SERVER = f"llama-server{PROGRAM_SUFFIX}"
 _SCRATCH = "trial-"
 
 
@@ -55,14 +57,14 @@ class Installer:
 
         The build that was installed before stays in use until then.
         """
-        home = engine_folder().parent
+        home = engines_home()
         try:
             home.mkdir(parents=True, exist_ok=True)
             with _alone_in(home):
                 return self._first_that_works(builds, home)
         except (PermissionError, NotADirectoryError) as error:
             raise CommandError(f"llama.cpp was not installed. {explain(error)}") from None
-        except (OSError, tarfile.TarError) as error:
+        except (OSError, tarfile.TarError, zipfile.BadZipFile) as error:
             raise CommandError(f"Can't install llama.cpp in {home}: {error}.") from None
 
     def _first_that_works(self, builds: Sequence[Build], home: Path) -> Outcome:
@@ -74,7 +76,7 @@ class Installer:
                 trial = self._try(build, engine_folder())
                 if not trial.failure and (is_last or not trial.blindness):
                     return Outcome(build, trial, is_new=False)
-            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=home) as scratch:
+            with _scratch_in(home) as scratch:
                 folder = Path(scratch, "programs")
                 trial = self._fetch_and_try(build, folder, home)
                 if not trial.failure and (is_last or not trial.blindness):
@@ -97,7 +99,7 @@ class Installer:
         gpus = sight.gpus_seen([str(engine_folder() / SERVER)], sight.unrestricted())
         if sight.has_best_gpu(gpus, self.hardware):
             cause = f"{name} stays installed, as it sees {sight.describe(gpus)}"
-            fix = f"To replace it all the same, delete {engine_folder()} first"
+            fix = f"To replace it all the same, delete {engine_pointer()} first"
             raise CommandError(f"{cause}, and {successor.name} would not. {fix}.")
 
     def _fetch_and_try(self, build: Build, folder: Path, home: Path) -> Trial:
@@ -115,7 +117,7 @@ class Installer:
             libraries = folder.with_name("libraries")
             self._unpack(build.libraries, libraries, home)
             for path in libraries.iterdir():
-                path.replace(folder / path.name)  # programs look for libraries beside themselves
+                patiently(partial(path.replace, folder / path.name))  # where programs look first
         return self._try(build, folder)
 
     def _unpack(self, asset: Asset, folder: Path, home: Path) -> None:
@@ -125,8 +127,12 @@ class Installer:
         archive = home / f"{asset.name}.part"
         download = Download(asset.browser_download_url, archive, asset.size, digest)
         download.run(partial(self.on_progress, asset), self.tell)
-        unpack_together([archive], folder)
-        archive.unlink()
+        if asset.name.endswith(".zip"):
+            unzip(archive, folder)
+        else:
+            unpack_together([archive], folder)
+        with _unless_in_use():
+            archive.unlink()
 
     def _try(self, build: Build, folder: Path) -> Trial:
         server = [str(folder / SERVER)]
@@ -148,19 +154,35 @@ def _alone_in(home: Path) -> Iterator[None]:
         if not is_free:
             raise CommandError("llama.cpp is being installed already. Wait for that.")
         for scratch in home.glob(f"{_SCRATCH}*/"):
-            shutil.rmtree(scratch)
+            with _unless_in_use():
+                shutil.rmtree(scratch)
         yield
 
 
+def _scratch_in(home: Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=home, ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
+def _unless_in_use() -> Iterator[None]:
+    """What another program has open is left for the next installation to delete."""
+    try:
+        yield
+    except OSError as error:
+        if not is_in_use(error):
+            raise
+
+
 def _put_in_place(build: Build, folder: Path, home: Path) -> None:
+    """A build leaves by way of the scratch folder, so that one that is in use stays whole."""
     previous = installed()  # a running model may still need it
-    shutil.rmtree(home / build.name, ignore_errors=True)
-    folder.rename(home / build.name)
-    link = folder.with_name("link")
-    link.symlink_to(build.name)
-    link.replace(engine_folder())
-    for old in home.glob("*llama-*-bin-*"):
-        if old.suffix == ".part":
-            old.unlink()
-        elif old.is_dir() and old.name not in (build.name, previous):
-            shutil.rmtree(old)
+    scratch = folder.parent
+    with contextlib.suppress(FileNotFoundError):
+        patiently(partial((home / build.name).rename, scratch / build.name))
+    patiently(partial(folder.rename, home / build.name))
+    links.point_at(engine_pointer(), build.name, scratch)
+    for old in home.glob("*llama-*bin-*"):
+        is_old_build = old.is_dir() and old.name not in (build.name, previous)
+        if is_old_build or old.suffix == ".part":
+            with _unless_in_use():
+                old.rename(scratch / old.name)

@@ -24,7 +24,7 @@ _FAMILIES = {
     "intel": re.compile(r"Intel"),
 }
 _BACKENDS = ("cuda", "hip", "vulkan", "sycl", "metal")
-_COMPLAINT = re.compile(r"failed to (?:load \S+|initialize (?:CUDA|ROCm)): (.+)")
+_COMPLAINT = re.compile(r"failed to (?:load .+?|initialize (?:CUDA|ROCm)): (.*)")
 _NEWER_LIBRARY = re.compile(r"version .((?:GLIBC|GLIBCXX|CXXABI)_[\d.]+). not found")
 _MISSING_LIBRARY = re.compile(r"([\w.+-]+): cannot open shared object file")
 _PACKAGES = {
@@ -32,6 +32,21 @@ _PACKAGES = {
     "libssl.so.3": "libssl3",
     "libcrypto.so.3": "libssl3",
     "libvulkan.so.1": "libvulkan1",
+}
+_RUNTIME = "install Microsoft's Visual C++ runtime: `winget install Microsoft.VCRedist.2015+.x64`"
+# Windows ends a program with one of these codes, and nothing is written.
+_STATUSES = {
+    0xC0000135: f"a DLL is missing ({_RUNTIME}, or `.arm64`)",
+    0xC0000139: f"one of its DLLs is too old ({_RUNTIME}, or `.arm64`)",
+    0xC000007B: "one of its DLLs is damaged, or is for another processor",
+    0xC000001D: "it uses instructions that this processor lacks",
+}
+# Windows doesn't say which DLL a backend lacks, so this is where they all come from.
+_SUPPLIERS = {
+    "ggml-cuda.dll": "NVIDIA's driver, and the cudart archive of its release",
+    "ggml-hip.dll": "AMD's HIP SDK, with its bin folder on PATH",
+    "ggml-vulkan.dll": "the graphics driver from the card's maker",
+    "ggml-sycl.dll": "Intel's graphics driver",
 }
 
 
@@ -66,10 +81,11 @@ def ask(argv: Sequence[str], env: Mapping[str, str]) -> Answer:
         return Answer("", "this system has no loader for it, as with Alpine or NixOS")
     except (OSError, subprocess.SubprocessError) as error:
         return Answer("", printable(str(error)))
-    output = (run.stdout + run.stderr).decode(errors="replace")
+    output = (run.stdout + run.stderr).decode(errors="replace").replace("\r\n", "\n")
     if run.returncode == 0:
         return Answer(output)
-    return Answer(output, _in_plain_words(output) or f"exit code {run.returncode}")
+    failure = _STATUSES.get(run.returncode) or _in_plain_words(output)
+    return Answer(output, failure or f"exit code {run.returncode}")
 
 
 def unrestricted() -> dict[str, str]:
@@ -113,13 +129,17 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
     if hiding and gpus_seen(server, {name: env[name] for name in env if name not in hiding}):
         return f"{' or '.join(hiding)} hides it"
     folder = Path(server[0]).resolve().parent
-    libraries = (folder / f"libggml-{backend}.so" for backend in _BACKENDS)
+    names = (*(f"libggml-{backend}.so" for backend in _BACKENDS), *_SUPPLIERS)
+    libraries = (folder / name for name in names)
     library = next((path for path in libraries if path.exists()), None)
     naming = {"GGML_BACKEND_PATH": str(library)} if library else {}
     for _ in range(TRIES_FOR_A_COMPLAINT if library else 1):
         answer = ask([*server, "--list-devices"], {**env, **naming})
-        if complaint := _COMPLAINT.search(answer.output):
+        complaint = _COMPLAINT.search(answer.output)
+        if complaint and complaint[1]:
             return _in_plain_words(complaint[1])
+        if complaint and library and library.name in _SUPPLIERS:
+            return f"{library.name} can't be loaded (it needs {_SUPPLIERS[library.name]})"
         if answer.failure:
             return answer.failure
     if library is None:
@@ -127,6 +147,8 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
     if closed := drm.closed_files():
         fix = f"join the group {group_of(closed[0])}, and log in again"
         return f"this user may not open {closed[0]} ({fix})"
+    if library.name in _SUPPLIERS:
+        return f"its backend finds no device (it needs {_SUPPLIERS[library.name]})"
     if "vulkan" in library.name:
         packages = "mesa-vulkan-drivers for AMD and Intel, or NVIDIA's own"
         return f"no Vulkan driver offers it (on Debian and Ubuntu, install {packages})"

@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import anyio
+from anyio.to_thread import run_sync
+
 from swapper.engines.capabilities import EngineError, FileSizes, Lora
 from swapper.engines.llama.server.client import LlamaClient
+from swapper.system.file_system import is_in_use, patiently
 from swapper.system.storage import new_snapshot_path
 
 _TOKENS = list(range(1, 13))  # enough for a checkpoint, which falls 4 before a prompt's end
@@ -41,7 +45,8 @@ class CacheProbe:
             return size
         finally:
             if path.exists():
-                path.unlink()
+                with anyio.CancelScope(shield=True):
+                    await run_sync(_delete, path)
 
     async def clears_idle_slots(self, slots: int) -> bool:
         """Whether a request in one slot empties the idle ones. Slot 0 must hold something."""
@@ -74,3 +79,12 @@ class CacheProbe:
     async def _reused(self, tokens: list[int]) -> int:
         answer = await self.server.evaluate(0, tokens, self.lora, cache_prompt=True)
         return int(answer.get("timings", {}).get("cache_n", 0))
+
+
+def _delete(path: Path) -> None:
+    """One that another program keeps open goes with the next start's unfinished files."""
+    try:
+        patiently(path.unlink)
+    except OSError as error:
+        if not is_in_use(error):
+            raise

@@ -8,6 +8,7 @@ else:
     from swapper.system.posix import programs as _own
 
 find = _own.find
+find_as_shell = _own.find_as_shell
 is_script = _own.is_script
 why_not_found = _own.why_not_found
 startable = _own.startable

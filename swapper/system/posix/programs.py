@@ -15,6 +15,11 @@ def find(name: str, env: Mapping[str, str] = os.environ) -> str | None:
     return shutil.which(name, path=env.get("PATH"))
 
 
+def find_as_shell(name: str, env: Mapping[str, str], folder: str) -> str | None:
+    """The program that a shell in that folder starts by this name."""
+    return str(Path(folder, name)) if "/" in name else find(name, env)
+
+
 def why_not_found(name: str, env: Mapping[str, str]) -> OSError:
     return (
         PermissionError() if shutil.which(name, os.F_OK, env.get("PATH")) else FileNotFoundError()

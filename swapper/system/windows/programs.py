@@ -34,6 +34,11 @@ def find(name: str, env: Mapping[str, str] = os.environ) -> str | None:
     return next(filter(isfile, paths), None)
 
 
+def find_as_shell(name: str, env: Mapping[str, str], folder: str) -> str | None:
+    """The program that cmd.exe in that folder starts by this name. It looks there first."""
+    return find(str(Path(folder, name)), env) or find(name, env)
+
+
 def _folders(name: str, env: Mapping[str, str]) -> list[Path]:
     if re.search(r"[:/\\]", name):
         return [Path.cwd()]

@@ -93,10 +93,7 @@ def _is_renamed(process: psutil.Process, argv: tuple[str, ...], port: int | None
 
 
 def _program(process: psutil.Process, name: str) -> Path:
-    if Path(name).name == name:
-        return Path(programs.find(name, process.environ()) or process.exe())
-    path = Path(process.cwd(), name)
-    return Path(programs.find(str(path)) or path)  # which adds an extension that was left out
+    return Path(programs.find_as_shell(name, process.environ(), process.cwd()) or process.exe())
 
 
 def _mounts(pid: int) -> str:

@@ -45,7 +45,7 @@ TOLD = {
     "-config c.yaml -wach-config": ["usage: swapper serve ", "Did you mean `--watch-config`?"],
     "--verison": ["COMMAND ...", "Did you mean `--version`?"],
     "uninstall": ["`swapper service uninstall`", "Removing it"],
-    "engine uninstall": ["To remove it, delete swapper/engine"],
+    "engine uninstall": ["To remove it, delete ", str(Path("swapper/engine"))],
     "upgrade": ["`swapper pull NAME` updates a model"],
     "unpause": ["Did you mean `swapper resume`?"],
     "load": ["Did you mean `swapper models load`?"],

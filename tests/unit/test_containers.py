@@ -14,11 +14,13 @@ from swapper.engines.llama import flags
 from swapper.engines.llama.command import resolve
 
 IMAGE = "ghcr.io/ggml-org/llama.cpp:server-cuda"
-SETUP = Setup(5800, Path("/cache/a b"), snapshots=True, has_saved=True, can_write=True)
+HOST = Path("/host").absolute()
+SLOTS = Path("/cache/a b").absolute()
+SETUP = Setup(5800, SLOTS, snapshots=True, has_saved=True, can_write=True)
 
 
 def model(command, **keys):
-    return Model(cmd=split_script(command), **keys)
+    return Model(cmd=split_script(command.replace("/host", HOST.as_posix())), **keys)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,7 @@ def test_a_file_is_found_through_its_volume(options):
     server = resolve.server_of(
         model(f"sudo docker container run {options} {IMAGE} -m /models/a.gguf")
     )
-    assert (server.value(flags.MODEL), server.value(flags.CONTEXT)) == ("/host/a.gguf", None)
+    assert (server.value(flags.MODEL), server.value(flags.CONTEXT)) == (str(HOST / "a.gguf"), None)
 
 
 def test_a_file_in_a_named_volume_is_not_taken_for_one_of_this_machine():
@@ -48,7 +50,7 @@ def test_variables_and_gpus_are_the_containers_own():
     env = (("LLAMA_ARG_CTX_SIZE", "99"), ("LLAMA_ARG_N_PARALLEL", "2"))
     server = resolve.server_of(model(f"podman run {options} {IMAGE}", env=env))
     found = server.value(flags.MODEL), server.number(flags.CONTEXT), server.number(flags.PARALLEL)
-    assert (*found, server.env["CUDA_VISIBLE_DEVICES"]) == ("/host/a.gguf", 99, None, "1")
+    assert (*found, server.env["CUDA_VISIBLE_DEVICES"]) == (str(HOST / "a.gguf"), 99, None, "1")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_variables_and_gpus_are_the_containers_own():
 )
 def test_the_flag_is_added_only_where_llama_server_gets_it(end, gets_flag):
     command = engine_for(model(f"sudo docker run --name a {end}")).plan(SETUP).launch.command
-    assert command.argv[:5] == ["sudo", "docker", "run", "-v", "/cache/a b:/swapper-slots:z"]
+    assert command.argv[:5] == ["sudo", "docker", "run", "-v", f"{SLOTS}:/swapper-slots:z"]
     assert (command.argv[-2:] == ["--slot-save-path", "/swapper-slots"]) == gets_flag
     assert command.kill_argv == ["sudo", "docker", "kill", "a"]
 
@@ -76,7 +78,7 @@ def test_a_folders_name_stays_one_word_in_a_shell():
         .plan(setup)
         .launch.command.argv
     )
-    assert split_script(argv[2])[4:6] == ("-v", "/it's $(here):/swapper-slots:z")
+    assert split_script(argv[2])[4:6] == ("-v", f"{setup.slot_dir}:/swapper-slots:z")
 
 
 @pytest.mark.parametrize(

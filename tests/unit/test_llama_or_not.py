@@ -128,4 +128,7 @@ def test_a_script_gets_advice_for_the_server_that_has_spoken():
 )
 def test_a_scripts_message_starts_no_container(tmp_path, line, is_container):
     (tmp_path / "start.sh").write_text(f"#!/bin/sh\n{line}\nexec llama-server\n")
-    assert engine_for(model(f"sh {tmp_path}/start.sh")).may_be_in_container() == is_container
+    assert (
+        engine_for(model(f"sh {tmp_path.as_posix()}/start.sh")).may_be_in_container()
+        == is_container
+    )

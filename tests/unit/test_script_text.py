@@ -6,7 +6,7 @@ from tests.support.builds import script
 
 
 def test_a_changed_script_is_read_again(tmp_path):
-    path = script(tmp_path / "start", "exec llama-server")
+    path = script(tmp_path / "start.cmd", "exec llama-server")
     model = Model(cmd=(str(path),))
     assert not scripts.starts_container(model)
     script(path, "exec docker run llama.cpp")

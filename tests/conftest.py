@@ -38,6 +38,9 @@ UNUSED_FEATURES = [
 LEAN = [
     "--disable-gpu",
     "--disable-software-rasterizer",
+    "--in-process-gpu",
+    "--enable-features=NetworkServiceInProcess2",
+    "--process-per-site",
     f"--disable-features={','.join(UNUSED_FEATURES)}",
 ]
 gc.set_threshold(20_000)  # allocations between collections; Python's own is 700

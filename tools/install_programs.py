@@ -20,7 +20,9 @@ from swapper.engines.llama.install import installing
 from swapper.system.storage import engine_folder
 from tools import build_llama
 
+HEADLESS_SHELL = "chromium-headless-shell"  # Chromium without its windows, which is far lighter
 BROWSERS = (
+    HEADLESS_SHELL,
     "chromium",
     "chromium-browser",
     "google-chrome",
@@ -80,9 +82,11 @@ def llama_server(folder: Path, build: str | None) -> Path:
 
 
 def chromium(folder: Path, build: str | None) -> Path:
-    if not any(map(shutil.which, BROWSERS)) and os.geteuid() == 0:
+    install = ("install", "-y", "--no-install-recommends", "fonts-dejavu-core")
+    if not shutil.which(HEADLESS_SHELL) and os.geteuid() == 0:
         print("Installing Chromium", flush=True)
-        apt("install", "-y", "--no-install-recommends", "chromium", "fonts-dejavu-core")
+        if not apt(*install, HEADLESS_SHELL) and not any(map(shutil.which, BROWSERS)):
+            apt(*install, "chromium")
     if found := next(filter(None, map(shutil.which, BROWSERS)), None):
         return Path(found)
     on_mac = sys.platform == "darwin"

@@ -3,32 +3,61 @@
 SO_REUSEADDR is never set: here it lets a socket take a port on which another is listening.
 """
 
+import ctypes
 import errno
 import socket
+import struct
+import sys
+from typing import NamedTuple
 
 import psutil
 
+assert sys.platform == "win32"
+
 # Windows tries a closed port again for two seconds, while an open one on loopback answers at once.
 PROBE_TIMEOUT = 0.025
+_TCP_TABLE_OWNER_PID_LISTENER = 3
+_ERROR_INSUFFICIENT_BUFFER = 122
+_ROWS = {  # the local address, its port and the owner, in a MIB_TCP(6)ROW_OWNER_PID
+    socket.AF_INET: struct.Struct("<4x4s2s10xI"),
+    socket.AF_INET6: struct.Struct("<16s4x2s30xI"),
+}
 
 
-def _owners(port: int) -> list[int | None]:
-    """The processes that listen on the port. An unknown one, as any under Wine, is None."""
-    sockets = psutil.net_connections("tcp")
-    listeners = (s for s in sockets if s.status == psutil.CONN_LISTEN)
-    return [s.pid or None for s in listeners if s.laddr and s.laddr.port == port]
+class _Listener(NamedTuple):
+    is_on_all_addresses: bool
+    pid: int  # 0 if unknown, as under Wine
+
+
+def _listeners(family: socket.AddressFamily, port: int) -> list[_Listener]:
+    """Raises OSError. psutil would look up every connection, and so every waiting client."""
+    size = ctypes.c_ulong(1 << 14)
+    error = _ERROR_INSUFFICIENT_BUFFER
+    while error == _ERROR_INSUFFICIENT_BUFFER:  # it has then put the needed size in `size`
+        table = ctypes.create_string_buffer(size.value)
+        error = ctypes.windll.iphlpapi.GetExtendedTcpTable(
+            table, ctypes.byref(size), False, family, _TCP_TABLE_OWNER_PID_LISTENER, 0
+        )
+    if error:
+        raise ctypes.WinError(error)
+    (count,) = struct.unpack_from("<I", table)
+    rows = _ROWS[family].iter_unpack(table.raw[4 : 4 + count * _ROWS[family].size])
+    wanted = port.to_bytes(2, "big")
+    return [_Listener(not any(address), pid) for address, number, pid in rows if number == wanted]
 
 
 def create_server(
-    address: tuple[str, int], *, family: int = socket.AF_INET, dualstack_ipv6: bool = False
+    address: tuple[str, int],
+    *,
+    family: socket.AddressFamily = socket.AF_INET,
+    dualstack_ipv6: bool = False,
 ) -> socket.socket:
     """As socket's. That would share a port with a program that listens on all addresses."""
     host, port = address
-    for other in psutil.net_connections("tcp"):
-        if other.status == psutil.CONN_LISTEN and other.laddr and other.laddr.port == port:
-            is_same_family = other.family == family or dualstack_ipv6
-            if is_same_family and {host, other.laddr.ip} & {"", "0.0.0.0", "::"}:
-                raise OSError(errno.EADDRINUSE, "Address already in use")
+    wants_all = host in ("", "0.0.0.0", "::")
+    for kind in _ROWS if dualstack_ipv6 else [family]:
+        if any(wants_all or other.is_on_all_addresses for other in _listeners(kind, port)):
+            raise OSError(errno.EADDRINUSE, "Address already in use")
     return socket.create_server(address, family=family, dualstack_ipv6=dualstack_ipv6)
 
 
@@ -39,5 +68,5 @@ def try_binding(port: int) -> None:
 
 
 def listens(process: psutil.Process, port: int) -> bool:
-    """A listener whose owner is unknown counts as the process's own."""
-    return any(owner in (process.pid, None) for owner in _owners(port))
+    """A listener whose owner is unknown counts as the process's own. Raises OSError."""
+    return any(found.pid in (process.pid, 0) for kind in _ROWS for found in _listeners(kind, port))

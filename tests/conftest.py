@@ -66,6 +66,10 @@ if "PODMAN" not in os.environ:
     for _name in [n for n in os.environ if n.startswith(("XDG_", "HF_", "LLAMA_CACHE"))]:
         del os.environ[_name]
 os.environ["OLLAMA_MODELS"] = os.devnull
+if ON_WINDOWS:  # where a test that times out ends pytest with no teardown
+    from swapper.system.windows.groups import _enter_own_job
+
+    _enter_own_job()
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)

@@ -8,6 +8,7 @@ environment, as it would for a user.
 """
 
 import asyncio
+import contextlib
 import hashlib
 import os
 import shutil
@@ -30,6 +31,8 @@ FOR_TESTS = (
     *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "respx", "gguf", "jsonschema"),
     "colorama",  # which several need on Windows alone, and so this system's pip wouldn't fetch
 )
+# Wine 8 lacks functions that numpy 2 and jsonschema's rpds need. Only tests use them.
+OLDER = {"numpy": "1.26.4", "jsonschema": "4.17.3"}
 
 
 def as_windows_path(path: Path) -> str:
@@ -58,10 +61,12 @@ class Wine:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         ) as process:
-            assert process.stdout
-            while output := os.read(process.stdout.fileno(), 1 << 16):
-                sys.stdout.buffer.write(output)
-                sys.stdout.flush()
+            # Wine's own services may keep the pipe open, so its end is not waited for.
+            copying = subprocess.Popen(["cat"], stdin=process.stdout)
+            process.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                copying.wait(0.5)
+            copying.kill()
         return process.returncode
 
     def must_run(self, *argv: str | Path) -> None:
@@ -99,8 +104,10 @@ def _for_windows(requirements: list[str]) -> list[str]:
 def _download_wheels(wheels: Path) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = (ROOT / "requirements-dev.txt").read_text().splitlines()
+    pins = [pin for pin in pins if pin[:1].isalpha() and pin.partition("==")[0] not in OLDER]
+    pins += [f"{name}=={version}" for name, version in OLDER.items()]
     with tempfile.NamedTemporaryFile("w") as constraints:
-        print(*_for_windows([pin for pin in pins if pin[:1].isalpha()]), sep="\n", file=constraints)
+        print(*_for_windows(pins), sep="\n", file=constraints)
         constraints.flush()
         target = ["--platform=win_amd64", f"--python-version={PYTHON}", "--only-binary=:all:"]
         wanted = [*_for_windows(project["dependencies"]), *FOR_TESTS]
@@ -108,7 +115,7 @@ def _download_wheels(wheels: Path) -> None:
 
 
 def _pip(*words: str | Path) -> None:
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", *words], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", "--quiet", *words], check=True)
 
 
 def _install_swapper(wine: Wine, folder: Path) -> Path:
@@ -118,7 +125,7 @@ def _install_swapper(wine: Wine, folder: Path) -> Path:
     wheels = environment / "wheels"
     pip_install = ["-m", "pip", "--isolated", "install", "--quiet", "--no-index", "--no-compile"]
     pip_install += ["--disable-pip-version-check", "--find-links", as_windows_path(wheels)]
-    needs = (ROOT / "requirements-dev.txt").read_bytes() + " ".join(FOR_TESTS).encode()
+    needs = (ROOT / "requirements-dev.txt").read_bytes() + repr((FOR_TESTS, OLDER)).encode()
     stamp = environment / f".installed-{hashlib.sha256(needs).hexdigest()[:8]}"
     if not stamp.exists():
         print(f"Installing the libraries for Windows into {environment}", flush=True)

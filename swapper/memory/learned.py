@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from swapper.system.file_system import make_private_folder
 from swapper.system.storage import state_home, write_atomically
 
 VERSION = 1
@@ -49,7 +50,7 @@ def rename(old: str, new: str) -> None:
 def write(key: str, learned: Learned) -> None:
     """Raises OSError."""
     path = _path(key)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private_folder(path.parent)
     is_new = not path.exists()
     write_atomically(path, msgspec.json.encode(learned))
     for other in path.parent.glob(_NAMES) if is_new else ():  # each engine upgrade leaves some

@@ -6,7 +6,6 @@ It blocks. A program may take seconds to answer, so its answer is stored for lat
 import contextlib
 import os
 import platform
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -19,7 +18,7 @@ from swapper.engines.llama.command import program
 from swapper.engines.llama.flags import Flags
 from swapper.engines.llama.install import sight
 from swapper.engines.llama.install.sight import Gpu
-from swapper.system import adapters, amd, drm, hardware, macos, nvidia
+from swapper.system import adapters, amd, drm, hardware, macos, nvidia, programs
 from swapper.system.devices import Device, Unmeasured
 from swapper.system.hashing import digest
 from swapper.system.storage import cache_home, stamps, write_atomically
@@ -102,7 +101,7 @@ def _servers(models: Iterable[Model]) -> Iterator[tuple[list[str], Mapping[str, 
         if path := program.binary(name, command.env):
             yield [path, *command.subcommand], command.env
     name, *subcommand = program.installed_server()
-    if path := shutil.which(name):
+    if path := programs.find(name):
         yield [path, *subcommand], os.environ
 
 

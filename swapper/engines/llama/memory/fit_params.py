@@ -1,8 +1,6 @@
 """llama.cpp's own estimate, by llama-fit-params, which knows every architecture that it runs."""
 
-import os
 import re
-import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -15,6 +13,7 @@ from swapper.engines.llama.command import program
 from swapper.engines.llama.flags import Flags, Option, normalized
 from swapper.engines.llama.memory import offload
 from swapper.engines.llama.memory.memory_use import Files, add_companions, context_of, from_headers
+from swapper.system import programs
 from swapper.system.devices import HOST, Device
 
 # It gets every other flag that it knows, so that one that is new to swapper counts too.
@@ -46,13 +45,13 @@ def ask(files: Files, command: Flags, devices: Sequence[Device]) -> Estimate | N
 
 def _program(command: Flags) -> list[str]:
     name = command.program or command.shell_program or ""
-    server = shutil.which(name, path=command.env.get("PATH"))
+    server = programs.find(name, command.env)
     if server is None:
         return []
     if command.subcommand:
         return [server, "fit-params"] if command.options else []
-    sibling = Path(server).resolve().with_name("llama-fit-params")
-    return [str(sibling)] if os.access(sibling, os.X_OK) else []
+    sibling = programs.find(str(Path(server).resolve().with_name("llama-fit-params")))
+    return [sibling] if sibling else []
 
 
 def shared_flags(command: Flags, known: Mapping[str, Option]) -> Iterator[str]:

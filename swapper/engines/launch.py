@@ -15,6 +15,7 @@ from swapper.engines.capabilities import Capabilities
 from swapper.system.hashing import digest
 from swapper.system.machine import Machine
 from swapper.system.process import Command
+from swapper.system.programs import as_argument
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,10 @@ def uses_slot_dir(model: Model) -> bool:
 
 def fill_in(model: Model, setup: Setup, default_ports: Container[int] = ()) -> Launch:
     """The command with its macros filled in. Its program may open `default_ports` unasked."""
+    slot_dir = setup.slot_dir and as_argument(setup.slot_dir)
 
     def fill(text: str) -> str:
-        return text.replace(PORT, str(setup.port)).replace(SLOT_DIR, str(setup.slot_dir))
+        return text.replace(PORT, str(setup.port)).replace(SLOT_DIR, str(slot_dir))
 
     argv = [fill(word) for word in model.cmd]
     env = {name: fill(value) for name, value in model.env}

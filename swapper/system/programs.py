@@ -12,6 +12,7 @@ find_as_shell = _own.find_as_shell
 is_script = _own.is_script
 why_not_found = _own.why_not_found
 startable = _own.startable
+as_argument = _own.as_argument
 HOW_TO_ALLOW = _own.HOW_TO_ALLOW
 PACKAGE_MANAGER = _own.PACKAGE_MANAGER
 SETTINGS_VARIABLE = _own.SETTINGS_VARIABLE

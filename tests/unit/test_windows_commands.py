@@ -13,7 +13,6 @@ from swapper.config.command import split_command
 from swapper.config.problems import ConfigError
 from swapper.system import shell as own_shell
 from swapper.system.windows import shell
-from swapper.system.windows.programs import batch_line
 
 SPLITS = {
     "a drive": (
@@ -48,7 +47,7 @@ def test_joined_words_come_back_whole(argv):
 
 @given(st.lists(st.text(' "\\&|<>^()a', max_size=6), max_size=4))
 def test_a_batch_files_arguments_arrive_whole_and_bare_no_operator(argv):
-    line = batch_line(r"C:\R&D\a.bat", argv)
+    line = shell.batch_line(r"C:\R&D\a.bat", argv)
     assert list(shell.split(line)) == [r"C:\R&D\a.bat", *argv]
     outside_quotes = "".join(line.split('"')[::2])  # as cmd.exe counts them
     assert not set(outside_quotes) & set("&|<>^()")
@@ -56,9 +55,9 @@ def test_a_batch_files_arguments_arrive_whole_and_bare_no_operator(argv):
 
 def test_a_batch_file_gets_quotes_only_where_they_are_needed_and_no_line_break():
     argv = ["5800", r"C:\m\a.gguf", "a=b", '{"a":1}']
-    assert batch_line("a.bat", argv) == r'"a.bat" 5800 C:\m\a.gguf "a=b" "{\"a\":1}"'
+    assert shell.batch_line("a.bat", argv) == r'"a.bat" 5800 C:\m\a.gguf "a=b" "{\"a\":1}"'
     with pytest.raises(OSError, match="line break"):
-        batch_line("a.bat", ["a\nb"])
+        shell.batch_line("a.bat", ["a\nb"])
 
 
 WRAPPED = {

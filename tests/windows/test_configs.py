@@ -42,7 +42,8 @@ def folder(tmp_path):
 
 def test_each_kind_of_command_is_swapped_with_its_cache_and_stopped(serve, folder):
     server = programs.find("llama-server")
-    rest = rf'--port ${{PORT}} -m "{folder}\a.gguf" -t 1 -c 2048'
+    (home := folder / "José").mkdir()
+    rest = f'--port ${{PORT}} -m "{shutil.copy(folder / "a.gguf", home)}" -t 1 -c 2048'
     batch(folder / "start.bat", "llama-server %*")
     batch(folder / "llama-server-gpu.cmd", f'"{server}" %*')
     batch(folder / "stop.bat", "taskkill /f /pid %1", 'echo %ERRORLEVEL% > "%~dp0stopped"')
@@ -58,7 +59,7 @@ def test_each_kind_of_command_is_swapped_with_its_cache_and_stopped(serve, folde
         },
         "cmd": {"cmd": f"cmd /c llama-server.exe {rest}", "cmdStop": "taskkill /f /pid ${PID}"},
     }
-    swapper = serve(models, unloadTimeout=1)
+    swapper = serve(models, unloadTimeout=1, snapshots={"dir": str(home)})
     turns = {}
     earlier = []
     for name in models:

@@ -36,6 +36,10 @@ def startable(argv: Sequence[str], env: Mapping[str, str]) -> tuple[list[str], d
     return list(argv), dict(env)
 
 
+def as_argument(folder: Path) -> str:
+    return str(folder)
+
+
 def settings_folders(env: Mapping[str, str]) -> list[Path]:
     """Where a program with this environment finds the machine's settings, and then its user's."""
     own = env.get(SETTINGS_VARIABLE) or Path(env.get("HOME") or Path.home(), ".config")

@@ -1,13 +1,15 @@
 """Programs, which are told by their extensions, and scripts, which need an interpreter named."""
 
-import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
 from os.path import isfile
 from pathlib import Path, PureWindowsPath
 
-from swapper.system.windows.shell import in_quotes
+import pywintypes
+import win32api
+
+from swapper.system.windows.shell import batch_line
 
 HOW_TO_ALLOW = "Name an .exe, .bat, .cmd or .ps1 file that you may read, or its interpreter first"
 PACKAGE_MANAGER = "winget"
@@ -17,8 +19,6 @@ BATCH_VARIABLE = "SWAPPER_BATCH_COMMAND"
 _BATCH = (".bat", ".cmd")
 _SCRIPTS = (*_BATCH, ".ps1")
 _STARTABLE = (".com", ".exe", *_SCRIPTS)
-_PLAIN_IN_BATCH = re.compile(r"[\w#$*+./:?@\\-]+")
-_OPERATOR = re.compile(r"[&|<>^()]")
 
 
 def find(name: str, env: Mapping[str, str] = os.environ) -> str | None:
@@ -77,26 +77,17 @@ def startable(argv: Sequence[str], env: Mapping[str, str]) -> tuple[list[str], d
     return [program, *argv[1:]], dict(env)
 
 
-def batch_line(script: str, arguments: Sequence[str]) -> str:
-    """What cmd.exe must read to run the script with the arguments as text. Raises OSError."""
-    if any("\n" in word or "\r" in word for word in arguments):
-        cause = "a batch file can't be given an argument with a line break. Put it on one line"
-        raise OSError(errno.EINVAL, cause)
-    return " ".join([f'"{script}"', *map(_for_batch, arguments)])
+def as_argument(folder: Path) -> str:
+    """An existing folder's path in a form that any program can open.
 
-
-def _for_batch(word: str) -> str:
-    """Every program reads \\" as a quote, but for cmd.exe it ends the quoted part.
-
-    Where that would bare an operator, a quote is doubled, which current C runtimes read too.
+    Many read their arguments in a code page, so a path beyond ASCII goes by its short name.
     """
-    if _PLAIN_IN_BATCH.fullmatch(word):
-        return word
-    parts = word.split('"')
-    is_balanced = len(parts) % 2 == 1
-    if is_balanced and not any(map(_OPERATOR.search, parts[1::2])):
-        return in_quotes(word)
-    return in_quotes(word, quote_as='""')
+    if str(folder).isascii():
+        return str(folder)
+    try:
+        return win32api.GetShortPathName(str(folder))
+    except pywintypes.error:
+        return str(folder)
 
 
 def settings_folders(env: Mapping[str, str]) -> list[Path]:

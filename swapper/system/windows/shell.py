@@ -1,5 +1,6 @@
-"""Commands as text: as Windows programs split them, and as PowerShell reads them. Pure."""
+"""Commands as text: as programs split them, and as cmd.exe and PowerShell read them. Pure."""
 
+import errno
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
@@ -18,6 +19,8 @@ _NEEDS_NO_QUOTES = re.compile(r'[^\s"#][^\s"]*(?<!\\)')  # a config takes a last
 _CMD_WORD = re.compile(r'(?:"[^"]*"?|[^\s"&|])+|[&|]')
 _POWERSHELL_WORD = re.compile(r"""(?:"[^"]*"?|'[^']*'?|[^\s"';&|])+|[;&|\n]""")
 _POWERSHELL_STRING = re.compile(r"""'([^']*)'?|"([^"]*)"?""")
+_PLAIN_IN_BATCH = re.compile(r"[\w#$*+./:?@\\-]+")
+_OPERATOR = re.compile(r"[&|<>^()]")
 # PowerShell breaks a flag in two at a dot or a colon.
 _BARE_IN_POWERSHELL = re.compile(r"--?[A-Za-z][\w-]*|-?\d+|[\w./\\][\w./\\:=+-]*")
 _SINGLE_QUOTES = re.compile("['\u2018-\u201b]")  # PowerShell takes the curly ones for quotes too
@@ -51,7 +54,7 @@ def _read_quotes(backslashes: str, quotes: str, is_quoted: bool) -> tuple[str, b
     return plain + '"' * doubled, not closing
 
 
-def in_quotes(word: str, quote_as: str = '\\"') -> str:
+def _in_quotes(word: str, quote_as: str = '\\"') -> str:
     """The word in double quotes, with each of its own written as `quote_as`."""
 
     def escaped(found: re.Match[str]) -> str:
@@ -61,7 +64,29 @@ def in_quotes(word: str, quote_as: str = '\\"') -> str:
 
 
 def join(argv: Iterable[str]) -> str:
-    return " ".join(word if _NEEDS_NO_QUOTES.fullmatch(word) else in_quotes(word) for word in argv)
+    return " ".join(word if _NEEDS_NO_QUOTES.fullmatch(word) else _in_quotes(word) for word in argv)
+
+
+def batch_line(script: str, arguments: Sequence[str]) -> str:
+    """What cmd.exe must read to run the script with the arguments as text. Raises OSError."""
+    if any("\n" in word or "\r" in word for word in arguments):
+        cause = "a batch file can't be given an argument with a line break. Put it on one line"
+        raise OSError(errno.EINVAL, cause)
+    return " ".join([f'"{script}"', *map(_for_batch, arguments)])
+
+
+def _for_batch(word: str) -> str:
+    """Every program reads \\" as a quote, but for cmd.exe it ends the quoted part.
+
+    Where that would bare an operator, a quote is doubled, which current C runtimes read too.
+    """
+    if _PLAIN_IN_BATCH.fullmatch(word):
+        return word
+    parts = word.split('"')
+    is_balanced = len(parts) % 2 == 1
+    if is_balanced and not any(map(_OPERATOR.search, parts[1::2])):
+        return _in_quotes(word)
+    return _in_quotes(word, quote_as='""')
 
 
 def program_name(word: str) -> str:

@@ -26,6 +26,7 @@ from swapper.engines.llama.command import (
     wrapped,
 )
 from swapper.engines.llama.flags import Flags
+from swapper.system.programs import as_argument
 
 DEFAULT_PORTS = (9931, old_builds.DEFAULT_PORT)
 
@@ -73,7 +74,7 @@ def plan_start(model: Model, setup: Setup) -> Plan:
     if ram_cache_size is not None:
         variables[flags.CACHE_RAM.variable] = str(ram_cache_size)
     if folder and not written.shows_everything:
-        variables[flags.SLOT_SAVE_VARIABLE] = str(folder)
+        variables[flags.SLOT_SAVE_VARIABLE] = as_argument(folder)
     if key and not pipes_key:
         variables[port_key.VARIABLE] = key
 
@@ -120,7 +121,7 @@ def _arguments(
     if ram_cache_size is not None and _drops_ram_cache_size(model, written):
         argv += [flags.CACHE_RAM.names[-1], str(ram_cache_size)]
     if setup.snapshots and setup.slot_dir and written.program:
-        argv += [flags.SLOT_SAVE_PATH.names[0], str(setup.slot_dir)]  # the last one given wins
+        argv += [flags.SLOT_SAVE_PATH.names[0], as_argument(setup.slot_dir)]  # the last one wins
     if setup.skips_warm_up and _may_skip_warm_up(written):
         argv.append(flags.NO_WARM_UP)
     return argv

@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=own_folder, help="default: in .local/bench")
     parser.add_argument("--no-swaps", action="store_true", help="leave the swap benchmark out")
     args = parser.parse_args()
-    sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     device = _choose_device()
     args.out.mkdir(parents=True, exist_ok=True)
     if not WIDE.exists():

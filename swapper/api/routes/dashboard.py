@@ -1,5 +1,6 @@
 """The dashboard's files and its live feed, and /metrics."""
 
+import functools
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import anyio
 import msgspec
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -53,7 +54,13 @@ async def file(request: Request) -> Response:
         return RedirectResponse("./" + "../" * name.count("/"), 302)
     if name not in FILES:
         raise Refusal("not_found", f"The dashboard has no file {quote(name)}.")
-    return FileResponse(FILES[name], media_type=_TYPES[name.split(".")[-1]], headers=_HEADERS)
+    return Response(_content_of(name), media_type=_TYPES[name.split(".")[-1]], headers=_HEADERS)
+
+
+@functools.cache
+def _content_of(name: str) -> bytes:
+    """A page asks for two dozen small files, and each read from the disk would need a thread."""
+    return FILES[name].read_bytes()
 
 
 class Seen(NamedTuple):

@@ -1,8 +1,12 @@
 const MIB = 2 ** 20;
 
+// Given options, `toLocaleString` would build one of these for every figure.
+const BRIEF = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const CLOCK = new Intl.DateTimeFormat([], { hour: "numeric", minute: "numeric", second: "numeric", hour12: false });
+
 export const count = (number) => (number ?? "–").toLocaleString("en");
 
-export const brief = (number) => number.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
+export const brief = (number) => BRIEF.format(number);
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
@@ -17,7 +21,7 @@ export function duration(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-export const clock = (at) => new Date(at * 1000).toLocaleTimeString([], { hour12: false });
+export const clock = (at) => CLOCK.format(at * 1000);
 
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -54,7 +54,7 @@ class Cache:
 
     @classmethod
     def from_file(cls, data):
-        tokens, weights, user = json.loads(data.removeprefix(FILE_START))
+        tokens, weights, user = json.loads(data.rstrip().removeprefix(FILE_START))
         return cls(bytes.fromhex(tokens), weights, user)
 
 

@@ -39,6 +39,8 @@ class FakeProcess:
     async def _load(self):
         await self.server.load()
         self._lines.put_nowait("srv  server_run_i: model loaded\n")
+        address = f"http://127.0.0.1:{self.server.port}"
+        self._lines.put_nowait(f"srv  server_on_li: listening on {address}\n")
 
     def exit(self, code):
         if self.exit_code is None:

@@ -64,10 +64,8 @@ class Request:
 
 def bytes_in(folder):
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.lstat(f"{parent}/{name}").st_size
+    for entry in os.scandir(folder):
+        total += bytes_in(entry) if entry.is_dir() else entry.stat().st_size
     return total
 
 

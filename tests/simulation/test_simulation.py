@@ -4,11 +4,13 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from swapper.config.units import MIB
 from tests.simulation.promises import Broken
-from tests.simulation.world import POOLED, simulate
+from tests.simulation.world import LIMITS, POOLED, simulate
 from tests.support.servers import ROOT
 
 
@@ -89,6 +91,7 @@ FAULT_THAT_SHOWS = {
     "The answer is right": "damage",
     "A ttl holds": "lull",
 }
+LIMITS_THAT_SHOW = {"Disk use has a cap": replace(LIMITS, disk=4 * MIB)}
 
 
 @pytest.mark.parametrize("promise", BREAKS)
@@ -96,5 +99,6 @@ def test_a_broken_rule_is_noticed(monkeypatch, promise):
     name, replacement = BREAKS[promise]
     monkeypatch.setattr(f"swapper.{name}", replacement)
     faults = {FAULT_THAT_SHOWS.get(promise, "unload"): 1}
+    limits = LIMITS_THAT_SHOW.get(promise, LIMITS)
     with pytest.raises(Broken, match=f"^{promise}: "):
-        simulate(seed=1, requests=1000, faults=faults, fault_interval=8)
+        simulate(seed=1, requests=1000, faults=faults, fault_interval=8, limits=limits)

@@ -119,7 +119,7 @@ class World:
         for name, ttl in LIMITS.ttls.items():
             models[name]["ttl"] = ttl
         snapshots = {"dir": str(self._folder / "disk"), "memoryDir": str(self._folder / "ram")}
-        snapshots |= {"memory": "2MiB", "flushAfter": "20s", "maxSize": f"{LIMITS.disk}B"}
+        snapshots |= {"memory": "2MiB", "flushAfter": "20s", "maxSize": f"{self._limits.disk}B"}
         keys = [{"key": f"key-of-{name}", "name": name} for name in USERS]
         keys.append({"key": "key-of-admin", "role": "admin"})
         budget = {"host": f"{self._limits.budget}B"}

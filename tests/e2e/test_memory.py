@@ -98,12 +98,13 @@ def test_what_cannot_fit_says_what_would(serve):
 
 @pytest.mark.parametrize("snapshots", [True, False])
 def test_the_servers_ram_cache_stays_within_the_budget(serve, snapshots):
-    model = llama("tiny-wide", "-c 512 -np 1")
+    # Each chat takes 60 MiB. In 32 bits, that needs half as many tokens to be evaluated.
+    model = llama("tiny-wide", "-c 256 -np 1 -ctk f32 -ctv f32")
     swapper = serve({"a": model}, budget="400MiB", snapshots=snapshots)
     for number in range(12):
-        swapper.chat("a", prose(number, 200), max_tokens=1)
+        swapper.chat("a", prose(number, 100), max_tokens=1)
         assert swapper.model_processes()[0].memory_info().rss < 400 * MIB
-    assert swapper.chat("a", prose(10, 200), max_tokens=1).reused > 200
+    assert swapper.chat("a", prose(10, 100), max_tokens=1).reused > 100
 
 
 @pytest.mark.parametrize("declared", [{}, {"vram": "50MiB"}])

@@ -1,7 +1,5 @@
 """/v1/messages must come out as a bare server's, also where swapper has to translate it."""
 
-import anthropic
-
 from tests.e2e.test_routes import comparable
 from tests.support.builds import IS_OLD
 from tests.support.servers import llama, user
@@ -90,6 +88,8 @@ def test_the_prompt_and_the_reply_are_the_servers_own(serve, bare, tmp_path):
 
 
 def test_the_anthropic_sdk_reads_a_streamed_tool_call(serve, bare, tmp_path):
+    import anthropic  # which takes seconds, so a worker that runs no such test does without
+
     (tmp_path / "template").write_text(TEMPLATE)
     flags = f"--chat-template-file {tmp_path / 'template'} --temp 0"
     example = [

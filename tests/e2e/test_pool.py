@@ -2,7 +2,6 @@
 
 import json
 
-import anthropic
 import openai
 import pytest
 
@@ -53,6 +52,8 @@ def responses(url, prompt):
 
 
 def messages(url, prompt):
+    import anthropic  # which takes seconds, so a worker that runs no such test does without
+
     client = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
     with client.messages.stream(model="a", messages=[user(prompt)], max_tokens=LENGTH) as stream:
         (block,) = (whole := stream.get_final_message()).content

@@ -1,6 +1,5 @@
 """The real OpenAI and Anthropic SDKs."""
 
-import anthropic
 import openai
 import pytest
 
@@ -12,6 +11,8 @@ READ_TIMEOUT = 1.5
 
 
 def clients(swapper, **options):
+    import anthropic  # which takes seconds, so a worker that runs no such test does without
+
     options = {"api_key": "a-key", "max_retries": 0, **options}
     return openai.OpenAI(base_url=f"{swapper.url}/v1", **options), anthropic.Anthropic(
         base_url=swapper.url, **options
@@ -39,6 +40,8 @@ def streams(swapper, model, **options):
 
 
 def test_the_calls_that_clients_make(serve):
+    import anthropic
+
     models = {"a": llama(flags="--temp 0"), "e": llama(flags="--embeddings --pooling mean")}
     swapper = serve(models, apiKeys=["a-key"], key="a-key")
     ours, theirs = clients(swapper)
@@ -83,6 +86,8 @@ def test_a_wait_longer_than_the_read_timeout(serve, threads, gate):
 
 
 def test_a_failure_after_a_long_wait_is_raised_by_each_sdk(serve, threads, gate):
+    import anthropic
+
     # A fault that only a start shows. One that is known sooner is refused without a wait.
     failing = fake(f"--fail-while {gate} --say 'error: out of luck'")
     swapper = serve({"blocker": fake(), "a": failing}, keepAliveAfter="200ms")

@@ -48,6 +48,7 @@ class Hub(ThreadingHTTPServer):
         self.repository = REPOSITORY
         self.former_names = []  # which redirect to it
         self.refusal = None  # one of REFUSALS
+        self.waits = []  # the seconds that each of the next requests for metadata is told to wait
         self.most_without_bounds = math.inf  # the real storage refuses above about 400 GB
         self.before_piece = lambda number: None
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -93,6 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_file(path.removeprefix("/storage/"))
         if path.startswith("/releases/"):
             return self.answer(200, self.release(path))
+        if hub.waits:
+            return self.answer(429, ratelimit=f'"api";r=0;t={hub.waits.pop(0)}')
         if hub.refusal:
             return self.refuse(*REFUSALS[hub.refusal])
         if path == "/api/models":

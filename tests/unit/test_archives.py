@@ -2,10 +2,11 @@
 
 import io
 import tarfile
+import zipfile
 
 import pytest
 
-from swapper.system.archives import unpack_together
+from swapper.system.archives import unpack_together, unzip
 
 FILE, LINK, HARD_LINK = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 
@@ -61,3 +62,12 @@ def test_nothing_leaves_the_folder(tmp_path, members):
     with pytest.raises((tarfile.TarError, OSError)):
         unpack_together([pack(tmp_path / "archive", *filled)], tmp_path / "out")
     assert [path.read_text() for path in outside.iterdir()] == ["old"]
+
+
+def test_nothing_of_a_zip_lands_outside_its_folder(tmp_path):
+    with zipfile.ZipFile(tmp_path / "zip", "w") as packed:
+        for name in ("server.exe", "../up", "/root", "sub/../../round"):
+            packed.writestr(name, "text")
+    unzip(tmp_path / "zip", tmp_path / "out")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "zip"]
+    assert (tmp_path / "out/server.exe").read_text() == "text"

@@ -8,10 +8,16 @@ from swapper.system.hardware import Hardware
 from tests.support.releases import KINDS
 
 ASSETS = [Asset(f"llama-b1-bin-{kind}.tar.gz", 1, "") for kind in KINDS]
+FOR_WINDOWS = """
+    cpu-x64 cpu-arm64 vulkan-x64 vulkan-arm64 cuda-12.4-x64 cuda-13.5-x64 cuda-13.5-arm64
+    rocm-10.0-x64 sycl-x64 openvino-2026.4.1-x64 opencl-adreno-arm64
+"""
+ASSETS += [Asset(f"llama-b1-bin-win-{kind}.zip", 1, "") for kind in FOR_WINDOWS.split()]
+ASSETS += [Asset(f"cudart-llama-bin-win-cuda-{v}-x64.zip", 1, "") for v in ("12.4", "13.5")]
 
 
-def nvidia(driver, *cards, arch="x64"):
-    return Hardware("Linux", arch, ("cuda0",), driver, cards)
+def nvidia(driver, *cards, arch="x64", system="Linux"):
+    return Hardware(system, arch, ("cuda0",), driver, cards)
 
 
 def kinds(hardware, asked=None, assets=ASSETS):
@@ -37,6 +43,14 @@ CASES = {
     "Intel": (Hardware("Linux", "x64", ("intel-arc",)), "vulkan x64"),
     "Apple silicon": (Hardware("Darwin", "arm64", ("metal",)), "arm64"),
     "IBM Z": (Hardware("Linux", "s390x"), "s390x"),
+    "Windows": (Hardware("Windows", "x64"), "cpu"),
+    "Windows, RTX 50": (
+        nvidia((13, 0), (12, 0), system="Windows"),
+        "cuda-13.5 cuda-12.4 vulkan cpu",
+    ),
+    "Windows, GTX 10": (nvidia((13, 0), (6, 1), system="Windows"), "cuda-12.4 vulkan cpu"),
+    "Windows, AMD": (Hardware("Windows", "x64", ("rocm",), has_rocm=True), "vulkan rocm-10.0 cpu"),
+    "Windows on Arm": (Hardware("Windows", "arm64"), "cpu-arm64"),
 }
 
 
@@ -65,3 +79,14 @@ def test_a_driver_whose_library_does_not_answer_is_named():
     choice = choose(ASSETS, Hardware("Linux", "x64", ("nvidia",)))
     assert [build.backend for build in choice.builds] == ["vulkan", "cpu"]
     assert "nvidia-smi" in choice.left_out[0]
+
+
+def test_windows_runtime_for_cuda_is_found_although_its_name_has_no_tag():
+    builds = choose(ASSETS, nvidia((13, 0), (8, 9), system="Windows")).builds
+    assert [build.libraries and build.libraries.name for build in builds] == [
+        "cudart-llama-bin-win-cuda-13.5-x64.zip",
+        "cudart-llama-bin-win-cuda-12.4-x64.zip",
+        None,
+        None,
+    ]
+    assert kinds(Hardware("Windows", "arm64"), "opencl") == "opencl-adreno-arm64"

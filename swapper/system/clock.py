@@ -6,7 +6,7 @@ import time
 class Clock:
     def now(self) -> float:
         """Seconds that never go back, for durations and deadlines."""
-        return time.monotonic()
+        return time.perf_counter()  # on Windows, `monotonic` moves in steps of 16 ms
 
     def wall(self) -> float:
         """Unix time, for what is shown or stored."""

@@ -121,5 +121,5 @@ def test_a_forwarded_request_counts_until_a_report_includes_it(reported, unrepor
         settings,
     )
     state = NodeState("far", "", models={"a": Offer(open=reported)})
-    entry.membership.members["far"] = Member(state, time.monotonic(), sent={})
+    entry.membership.members["far"] = Member(state, time.perf_counter(), sent={})
     assert [other.sent for other in entry.others("a")] == [unreported]

@@ -41,6 +41,7 @@ def read(folder):
     return {str(path.relative_to(folder)): json.loads(path.read_text()) for path in files}
 
 
+@pytest.mark.unix("only a unit of systemd has a former state folder")
 def test_the_former_state_joins_the_users(folders):
     former, users = folders
     stays = {"config.yaml": {"models": {}}, "notes/a.json": {}}
@@ -79,6 +80,7 @@ def test_the_former_state_joins_the_users(folders):
 
 
 @pytest.mark.parametrize("case", ["a released unit", "no home", "half a move", "linked folders"])
+@pytest.mark.unix("only a unit of systemd has a former state folder")
 def test_the_former_state_stays_whole_and_in_use(folders, monkeypatch, case):
     former, users = folders
     records = {"learned/a.json": {"version": 1}, "pauses/a.json": {"version": 1}}
@@ -99,5 +101,5 @@ def test_the_former_state_stays_whole_and_in_use(folders, monkeypatch, case):
 def test_all_that_a_server_stores_is_moved():
     """A released unit may run this version for a while, before it is installed anew."""
     sources = (path for path in ROOT.glob("swapper/**/*.py") if "cli" not in path.parts[-2:])
-    text = "".join(path.read_text() for path in sources)
+    text = "".join(path.read_text("utf-8") for path in sources)
     assert set(re.findall(r'state_home\(\) / "(.+?)"', text)) == set(former_state.STORED)

@@ -2,15 +2,17 @@
 
 import socket
 import struct
+import sys
 
 import anyio
 import httpx
 import psutil
 import pytest
 
-from swapper.system import transport
+from swapper.system import event_loop, transport
 from swapper.system.machine import ThisMachine
 
+NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 HEAD = b"HTTP/1.1 413 Too Large\r\n"
 
 
@@ -34,16 +36,14 @@ def ask(request, threads):
 
 
 def fetch(request):
-    return anyio.run(
-        ThisMachine(watchdog=None).fetch, request, backend_options={"use_uvloop": True}
-    )
+    return event_loop.run(ThisMachine(watchdog=None).fetch, request)
 
 
 def reset_after(data):
     def behave(connection):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(data)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
 
     return behave
 
@@ -96,5 +96,4 @@ def test_a_request_that_is_cancelled_at_any_step_leaves_no_connection(host):
 
     with socket.create_server(("127.0.0.1", 0), backlog=200) as listener:
         port = listener.getsockname()[1]
-        url, options = f"http://{host}:{port}", {"use_uvloop": True}
-        assert anyio.run(cancel_at_each_step, url, backend_options=options) == []
+        assert event_loop.run(cancel_at_each_step, f"http://{host}:{port}") == []

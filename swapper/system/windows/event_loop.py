@@ -15,12 +15,15 @@ import anyio
 import win32api
 import win32con
 
+from swapper.system.windows import sockets
+
 assert sys.platform == "win32"
 
 T = TypeVar("T")
 
-# Windows ends a process 5 s after its console is closed. Replies get this much of it.
-LAST_DRAIN = 1.0
+# Windows ends a process 5 s after its console is closed. Replies get this much of it, and a hurried
+# save then gets two more seconds.
+LAST_DRAIN = 2.0
 _CONNECTION_LOST = (64, 1236, 10053, 10054)  # Windows' codes for one that was reset or aborted
 
 
@@ -29,9 +32,13 @@ def _is_lost_connection(error: BaseException | None) -> bool:
 
 
 class _Proactor(asyncio.IocpProactor):
-    """asyncio would close the port for good when a client leaves before it has been accepted."""
+    def connect(self, conn: socket.socket, address: Any) -> asyncio.Future[Any]:
+        if address[0] in ("127.0.0.1", "::1"):
+            sockets.fail_at_once(conn)
+        return super().connect(conn, address)
 
     def accept(self, listener: socket.socket) -> asyncio.Future[Any]:
+        """asyncio would close the port for good when a client leaves before it is accepted."""
         return asyncio.ensure_future(self._accept_one_that_stays(listener))
 
     async def _accept_one_that_stays(self, listener: socket.socket) -> Any:

@@ -14,8 +14,9 @@ import psutil
 
 assert sys.platform == "win32"
 
-# Windows tries a closed port again for two seconds, while an open one on loopback answers at once.
-PROBE_TIMEOUT = 0.025
+PROBE_TIMEOUT = 0.025  # an open port on loopback answers at once; see `fail_at_once`
+_SIO_TCP_INITIAL_RTO = 0x98000011
+_NO_RETRIES = struct.pack("<HBx", 0xFFFF, 0xFE)  # any round trip, and no SYN is sent again
 _TCP_TABLE_OWNER_PID_LISTENER = 3
 _ERROR_INSUFFICIENT_BUFFER = 122
 _ROWS = {  # the local address, its port and the owner, in a MIB_TCP(6)ROW_OWNER_PID
@@ -59,6 +60,18 @@ def create_server(
         if any(wants_all or other.is_on_all_addresses for other in _listeners(kind, port)):
             raise OSError(errno.EADDRINUSE, "Address already in use")
     return socket.create_server(address, family=family, dualstack_ipv6=dualstack_ipv6)
+
+
+def fail_at_once(connection: socket.socket) -> None:
+    """Have a closed port refuse this socket at once. Windows would try again for two seconds.
+
+    It is for loopback, which loses nothing. A Windows that can't do this stays slow.
+    """
+    handle = ctypes.c_void_p(connection.fileno())
+    code = ctypes.c_ulong(_SIO_TCP_INITIAL_RTO)
+    returned = ctypes.byref(ctypes.c_ulong())
+    ioctl = ctypes.windll.ws2_32.WSAIoctl
+    ioctl(handle, code, _NO_RETRIES, len(_NO_RETRIES), None, 0, returned, None, None)
 
 
 def try_binding(port: int) -> None:

@@ -55,7 +55,7 @@ test-machine: test-setup
 	$(PINNED_PATH) pytest tests/machine $(ARGS)
 
 test-windows: $(ENV) $(TINY)
-	$(BIN)/python -m tools.wine .local tests/windows tests/unit $(ARGS)
+	$(BIN)/python -m tools.wine .local --timeout 400 tests/windows tests/unit $(ARGS)
 
 soak: test-setup
 	$(PINNED_PATH) python -m tests.support.soak $(ARGS)

@@ -25,7 +25,7 @@ def trees():
     """All nodes of each file."""
     with lasting_objects():
         return {
-            str(file.relative_to(SOURCE)): list(ast.walk(ast.parse(file.read_text())))
+            file.relative_to(SOURCE).as_posix(): list(ast.walk(ast.parse(file.read_bytes())))
             for file in SOURCE.rglob("*.py")
         }
 
@@ -90,6 +90,36 @@ def test_requests_are_sent_through_the_machine():
     assert callers(r"httpx\.(Client|AsyncClient|get|post|stream|request)") == {"system/download.py"}
 
 
+ASKS_FOR_THE_SYSTEM = re.compile(
+    r"sys\.(platform|getwindowsversion)|os\.(name|uname)|platform\.(system|platform|uname)"
+    r"|psutil\.(WINDOWS|POSIX|LINUX|MACOS)"
+)
+ONE_SYSTEMS_MODULE = re.compile(
+    r"(fcntl|grp|pwd|resource|termios|uvloop|msvcrt|winreg|pywintypes|win32\w+"
+    r"|swapper\.system\.(posix|windows))\b"
+)
+
+
+def depends_on_the_system(node):
+    match node:
+        case ast.Attribute(value=ast.Name(id=module), attr=name):
+            return ASKS_FOR_THE_SYSTEM.fullmatch(f"{module}.{name}")
+        case ast.Call(func=ast.Name(id="hasattr" | "getattr"), args=[ast.Name(id=module), *_]):
+            return module in ("os", "signal", "socket", "subprocess")
+        case ast.Import():
+            return any(ONE_SYSTEMS_MODULE.match(alias.name) for alias in node.names)
+        case ast.ImportFrom():
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            return any(ONE_SYSTEMS_MODULE.match(n) or ASKS_FOR_THE_SYSTEM.match(n) for n in names)
+    return False
+
+
+def test_only_the_system_folder_asks_which_system_it_is_on():
+    asking = {path for path, node in nodes() if depends_on_the_system(node)}
+    assert "system/groups.py" in asking
+    assert outside_system(asking) == set()
+
+
 def test_the_schedulers_do_no_io_and_read_no_clock():
     pure = [path for path in trees() if path.startswith(("scheduling/", "cache/slots/"))]
     assert "cache/slots/scheduler.py" in pure
@@ -140,14 +170,18 @@ def test_only_the_engine_names_what_is_llama_servers(pattern):
 
 
 def test_each_class_on_the_architecture_page_is_where_it_says():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
     places = re.findall(r"`([A-Z][a-z]\w+)` (?:in|from) `([\w/]+\.py)`", page)
     assert len(places) > 8
     for name, path in places:
-        assert re.search(rf"^(class {name}\b|{name} =)", (SOURCE / path).read_text(), re.MULTILINE)
+        assert re.search(
+            rf"^(class {name}\b|{name} =)", (SOURCE / path).read_text("utf-8"), re.MULTILINE
+        )
 
 
 def test_the_architecture_page_names_every_folder_and_only_what_exists():
-    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text()))
+    named = set(
+        re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    )
     assert [n for n in named if not ((SOURCE / n).exists() or (ROOT / n).exists())] == []
     assert {path.removesuffix("__init__.py") for path in trees() if "/__init__" in path} <= named

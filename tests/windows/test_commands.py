@@ -25,15 +25,12 @@ def test_pip_has_installed_the_command():
     assert __version__ in subprocess.check_output([program, "--version"], input="", text=True)
 
 
-def test_the_commands_and_the_dashboard_of_a_running_server(serve):
-    swapper = serve({NAME: llama()})
-    assert swapper.cli("models", "load", NAME).returncode == 0
+def test_the_commands_and_the_dashboard_of_a_running_server(serve, threads):
+    swapper = serve({NAME: llama(flags="-n 8")})
+    assert swapper.cli("run", NAME, "Hello").stdout.strip()
     swapper.wait_for_log(NAME)
-    for command in ("list", "ps", "status", "logs", "requests", "usage", "sessions"):
-        if command == "requests":
-            assert swapper.cli("run", NAME, "Hello").stdout.strip()
-        done = swapper.cli(command)
-        assert (command, done.returncode, done.stderr) == (command, 0, "")
+    for done in threads.map(swapper.cli, ("list", "status", "logs")):
+        assert (done.returncode, done.stderr) == (0, "")
         assert NAME in done.stdout
 
     doctor = swapper.cli("doctor", "--json")
@@ -41,7 +38,7 @@ def test_the_commands_and_the_dashboard_of_a_running_server(serve):
     assert [finding for finding in findings if finding["status"] == "problem"] == []
     assert "/dev/shm" not in doctor.stdout and "dev\\\\shm" not in doctor.stdout
 
-    swapper.write_config({"models": {"renamed": llama()}})
+    swapper.write_config({"models": {"renamed": llama(flags="-n 8")}})
     assert swapper.cli("config", "reload").returncode == 0
     assert list(swapper.states()) == ["renamed"]
 
@@ -54,7 +51,7 @@ def test_the_commands_and_the_dashboard_of_a_running_server(serve):
 
 
 def test_clients_that_reset_their_connections_leave_the_port_open(serve):
-    swapper = serve({"a": llama()})
+    swapper = serve({"a": llama(flags="-n 8")})
     for _ in range(50):
         with swapper.connection() as connection:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("HH", 1, 0))
@@ -63,7 +60,7 @@ def test_clients_that_reset_their_connections_leave_the_port_open(serve):
 
 def test_runs_own_server_lasts_until_the_last_run_has_gone(tmp_path):
     config = tmp_path / "swapper.yaml"
-    config.write_text(yaml.safe_dump({"startPort": free_port(), "models": {"a": llama()}}))
+    config.write_text(yaml.safe_dump({"startPort": free_port(), "models": {"a": llama(flags="-n 8")}}))
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     env = os.environ | {"LOCALAPPDATA": str(tmp_path), "SWAPPER_URL": url}

@@ -24,7 +24,7 @@ T = TypeVar("T")
 # Windows ends a process 5 s after its console is closed. Replies get this much of it, and a hurried
 # save then gets two more seconds.
 LAST_DRAIN = 2.0
-_CONNECTION_LOST = (64, 1236, 10053, 10054)  # Windows' codes for one that was reset or aborted
+_CONNECTION_LOST = (64, 1236, 10053, 10054, 10057)  # Windows' codes: reset, aborted, not connected
 
 
 def _is_lost_connection(error: BaseException | None) -> bool:

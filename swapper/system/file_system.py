@@ -15,7 +15,6 @@ else:
 
 PROGRAM_SUFFIX = _own.PROGRAM_SUFFIX
 is_valid_name = _own.is_valid_name
-for_any_program = _own.for_any_program
 create_private = _own.create_private
 make_private_folder = _own.make_private_folder
 is_in_use = _open_files.is_in_use

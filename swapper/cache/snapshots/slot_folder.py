@@ -11,7 +11,6 @@ from swapper.cache.snapshots import folders
 from swapper.cache.snapshots.holdings import Holdings
 from swapper.config.types import Model
 from swapper.system import links
-from swapper.system.file_system import for_any_program
 
 
 @dataclass(frozen=True)
@@ -24,9 +23,12 @@ class SlotFolder:
 
     path: Path  # as the server is given it
     real: Path
-    stands_in: bool = False
     is_open: bool = False  # to other users, as its server may run as one
     in_ram: Path | None = None  # where links in it lead, which a container must see too
+
+    @property
+    def stands_in(self) -> bool:
+        return self.path != self.real
 
     def redirect(self) -> str:
         """Make a stand-in lead to the real folder, once the server has started.
@@ -54,13 +56,13 @@ async def open_slot_folder(
         parent = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="swapper-"))
         stand_in = Path(parent, "slots")
         stand_in.mkdir()
-        return SlotFolder(for_any_program(stand_in), holdings.folder_of(model), stands_in=True)
+        return SlotFolder(path=stand_in, real=holdings.folder_of(model))
     if not for_others:
-        return SlotFolder(path=for_any_program(real), real=real)
+        return SlotFolder(path=real, real=real)
 
     is_open = await run_sync(folders.let_others_write, real)
     in_ram = None
     if holdings.settings.memory != 0 and not holdings.ram.is_unusable:
         with contextlib.suppress(OSError):
             in_ram = await holdings.ram.part_for(real)
-    return SlotFolder(path=for_any_program(real), real=real, is_open=is_open, in_ram=in_ram)
+    return SlotFolder(path=real, real=real, is_open=is_open, in_ram=in_ram)

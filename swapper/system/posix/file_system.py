@@ -19,10 +19,6 @@ def is_valid_name(name: str) -> bool:
     return True
 
 
-def for_any_program(path: Path) -> Path:
-    return path
-
-
 def create_private(path: Path) -> BinaryIO:
     """A file to write, which only this user can read."""
     return open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600))

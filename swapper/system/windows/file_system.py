@@ -32,17 +32,6 @@ def is_valid_name(name: str) -> bool:
     return not _INVALID_NAME.search(name)
 
 
-def for_any_program(path: Path) -> Path:
-    """A name for a path that exists, which a program can take that has only a code page.
-
-    That is its short name, on a disk that keeps such names.
-    """
-    if not str(path).isascii():
-        with contextlib.suppress(pywintypes.error):
-            return Path(win32api.GetShortPathName(str(path)))
-    return path
-
-
 def create_private(path: Path) -> BinaryIO:
     """A file to write, which only this user can read."""
     with _as_os_error(path):

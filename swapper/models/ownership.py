@@ -106,8 +106,7 @@ def judge(
         elif naming:
             kept[blob] = Reason.named_in(naming[0])
     doomed = [path for path in unwanted if path not in kept]
-    # Links go first, so that none dangles, and weights before them, so that one in use stays whole.
-    return Verdict(sorted(doomed, key=lambda p: (is_weights(p), p), reverse=True), kept)
+    return Verdict(sorted(doomed, reverse=True), kept)  # links first, so that none ever dangles
 
 
 def _why_pinned(link: str, contents: Contents) -> str:

@@ -15,7 +15,7 @@ from swapper.models import ownership, pulled
 from swapper.models.ownership import Contents
 from swapper.models.pulled import Pulled
 from swapper.system import links, locks
-from swapper.system.file_system import patiently
+from swapper.system.file_system import delete_together, patiently
 from swapper.system.hashing import digest, sha256_of
 
 
@@ -98,12 +98,12 @@ class Repository:
     def delete(self, paths: Collection[str], contents: Contents) -> None:
         """A revision with a ref keeps its folder, or huggingface_hub calls the cache corrupt."""
         staying = {"snapshots", *(f"snapshots/{commit}" for commit in contents.refs.values())}
-        for path in paths:
-            patiently(partial((self.folder / path).unlink, missing_ok=True))
-            for parent in Path(path).parents if ownership.is_link(path) else ():
-                if parent.as_posix() in staying or any((self.folder / parent).iterdir()):
-                    break
-                (self.folder / parent).rmdir()
+        patiently(partial(delete_together, [self.folder / path for path in paths]))
+        folders = {parent for p in filter(ownership.is_link, paths) for parent in Path(p).parents}
+        for folder in sorted(folders, reverse=True):  # each before the one that holds it
+            if folder.name and folder.as_posix() not in staying:
+                with contextlib.suppress(OSError):  # it holds something else
+                    (self.folder / folder).rmdir()
 
     def delete_unfinished(self, blobs: Collection[str]) -> None:
         """But for those that another program is fetching now."""

@@ -19,6 +19,7 @@ create_private = _own.create_private
 make_private_folder = _own.make_private_folder
 is_in_use = _open_files.is_in_use
 patiently = _open_files.patiently
+delete_together = _own.delete_together
 sync = _own.sync
 stamp = _own.stamp
 is_on_read_only_disk = _own.is_on_read_only_disk

@@ -24,6 +24,10 @@ def pack(path, *members):
     return path
 
 
+ONLY_TAR = pytest.mark.unix("Windows' builds come as zip files")
+
+
+@ONLY_TAR
 def test_files_and_links_of_several_archives_lie_together(tmp_path):
     first = pack(
         tmp_path / "first",
@@ -51,6 +55,7 @@ WAYS_OUT = {
 }
 
 
+@ONLY_TAR
 @pytest.mark.parametrize("members", WAYS_OUT.values(), ids=WAYS_OUT)
 def test_nothing_leaves_the_folder(tmp_path, members):
     (outside := tmp_path / "outside").mkdir()

@@ -119,6 +119,7 @@ def test_it_gives_up_with_the_cause(server, tmp_path, slept, refusal, requests, 
     assert len(server.requests) == requests
 
 
+@pytest.mark.unix("it runs openssl, and stands in for the folder of OpenSSL's certificates")
 def test_the_systems_certificates_are_trusted_and_no_others(tmp_path, monkeypatch, slept):
     monkeypatch.setenv("PATH", PATH)
     certificate, key = self_signed(tmp_path)

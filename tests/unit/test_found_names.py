@@ -12,6 +12,7 @@ from swapper.models import claims, name_book
 from swapper.models.claims import Claim, Claimant
 from swapper.models.naming import ids_for
 from swapper.service.sources import Source
+from swapper.system.storage import homes
 from tools import tiny_gguf
 
 STORED = "acme/X-GGUF:Q8_0"
@@ -21,7 +22,7 @@ HUB = ".cache/huggingface/hub/models--acme--X-GGUF"
 @pytest.fixture
 def put(tmp_path, monkeypatch):
     """Writes a model in an empty home."""
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(homes.HOME_VARIABLE, str(tmp_path))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     with tiny_gguf.written(tmp_path / "sample", "llama", 1) as out:
@@ -60,7 +61,8 @@ def test_names_are_short_and_do_not_change_when_a_namesake_appears(tmp_path):
     ]
 
 
-FILES = [f"/m/{f}/{n}.gguf" for f in ("a", "b", "b/a") for n in ("x", "X", "X-Q8_0", "model", "a")]
+STEMS = ("x", "X", "X-Q8_0", "model", "a")
+FILES = [str(Path("/m", folder, f"{stem}.gguf")) for folder in ("a", "b", "b/a") for stem in STEMS]
 
 
 @given(st.lists(st.lists(st.sampled_from(FILES), unique=True), max_size=6))

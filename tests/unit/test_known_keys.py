@@ -18,6 +18,7 @@ NOTE = """{"version": 1, "known": {
   "cluster_secret": "", "cluster_trace": null}}"""
 
 
+@pytest.mark.unix("what was stored has Unix's paths")
 def test_version_1_is_found_and_read(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     usual = known_keys.path_for(Path("/etc/swapper/config.yaml"), None)

@@ -7,7 +7,9 @@ import os
 import pytest
 
 from swapper.models import stores
+from swapper.system.storage import homes
 from tests.support.newcomer import gguf
+from tests.support.servers import ON_WINDOWS
 from tools import tiny_gguf
 
 MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
@@ -51,7 +53,11 @@ class Store:
 
     def link(self, name, digest):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / name).symlink_to(f"../../../../blobs/{digest.replace(':', '-')}")
+        blob = f"blobs/{digest.replace(':', '-')}"
+        if not ON_WINDOWS:
+            (self.root / name).symlink_to(f"../../../../{blob}")
+        elif (self.root / blob).exists():  # a copy stands in for the link
+            (self.root / name).write_bytes((self.root / blob).read_bytes())
 
     def link_list(self, name, *children):
         kind = "application/vnd.ollama.manifest.list.v2+json"
@@ -65,7 +71,7 @@ class Store:
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        os, "environ", {"HOME": str(tmp_path / "home"), "OLLAMA_MODELS": str(tmp_path)}
+        os, "environ", {homes.HOME_VARIABLE: str(tmp_path / "home"), "OLLAMA_MODELS": str(tmp_path)}
     )
     return Store(tmp_path)
 
@@ -248,6 +254,7 @@ def test_which_chat_template_a_model_gets(store, tmp_path):
         (0o700, True, ["chmod g+rx"]),
     ],
 )
+@pytest.mark.unix("the way in is by modes and groups")
 def test_a_closed_store_is_named_with_the_way_in(store, monkeypatch, mode, is_member, steps):
     """The kernel's answers are those for another user."""
     store.root.chmod(mode)

@@ -1,5 +1,7 @@
 """Folders as llama.cpp's router has them. tests/peers holds these to the real one."""
 
+from pathlib import Path
+
 import pytest
 
 from swapper.service.sources import Source
@@ -21,7 +23,7 @@ def read(tmp_path, monkeypatch):
 
 
 def file_names(model):
-    return [word.rpartition("/")[2] for word in model.cmd if word.endswith(".gguf")]
+    return [Path(word).name for word in model.cmd if word.endswith(".gguf")]
 
 
 @pytest.mark.parametrize("draft", [ggufs.head, lambda: ggufs.model(2)], ids=["head", "whole"])

@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
+import pytest
 
 from swapper.cache.snapshots import files, folders
 from swapper.config.types import Model
@@ -53,6 +54,7 @@ def test_learned_figures_version_1(tmp_path, monkeypatch):
     assert (figures.loaded, figures.peak, figures.load_seconds) == ({"cuda0": 5}, {"cuda0": 7}, 1.5)
 
 
+@pytest.mark.unix("what was stored has Unix's paths")
 def test_snapshot_dirs_version_1(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (tmp_path / "swapper/snapshot-dirs").mkdir(parents=True)
@@ -78,6 +80,7 @@ def test_snapshot_version_1_with_its_last_turn(tmp_path):
     assert (turn.model, turn.at, turn.tokens) == ("a", 1.5, 4)
 
 
+@pytest.mark.unix("what was stored has Unix's paths")
 def test_wrapped_server_version_1(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     model = Model(cmd=("./start",))
@@ -134,6 +137,7 @@ def test_a_pulled_models_record_with_its_revision(tmp_path, monkeypatch):
     assert record.made == {"blobs/ab": 5, "snapshots/cd/t.gguf": 6}
 
 
+@pytest.mark.unix("what was stored has Unix's paths")
 def test_model_names_version_1(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     (tmp_path / "swapper").mkdir()
@@ -154,8 +158,10 @@ def test_model_names_of_a_later_version_are_left_alone(tmp_path, monkeypatch):
     path.write_text('{"version":999}')
     book = NameBook(may_write=True)
     notes = []
-    book.grant([Claimant("/m/a/chat.gguf", ("chat",))], [Path("/m")], notes)
-    grants = book.grant([Claimant("/m/b/chat.gguf", ("chat", "b/chat"))], [Path("/m")], [])
+    book.grant([Claimant(str(Path("/m/a/chat.gguf")), ("chat",))], [Path("/m")], notes)
+    grants = book.grant(
+        [Claimant(str(Path("/m/b/chat.gguf")), ("chat", "b/chat"))], [Path("/m")], []
+    )
     assert grants.withheld == {"chat": "b/chat"}  # it remembers for as long as it runs
     assert "a later version of swapper" in notes[0]
     assert path.read_text() == '{"version":999}'

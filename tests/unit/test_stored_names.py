@@ -72,12 +72,14 @@ def test_the_name_of_a_snapshot_folder():
     assert command_key(MODEL) == "9e30d06fdebba820"
 
 
+@pytest.mark.unix("it hashes Unix's paths and file times")
 def test_the_identities_of_a_command_and_its_files(machine):
     assert launch_identity(MODEL) == "89b54bd2d980c0303c24f229ed34c934"
     assert local_identity(MODEL, "a.gguf") == "50e877d9fac7f9096546fbd5799a4ac8"
     assert portable_identity(MODEL, "a.gguf") == "24605c46d2ff981b33b8fc30f324cf9c"
 
 
+@pytest.mark.unix("it hashes Unix's paths and file times")
 def test_the_name_of_learned_figures(machine):
     devices = [Device("cuda0", 9, 1, "GPU-1"), Device("host", 9, 1)]
     assert gather(MODEL, devices, None, precise=False).key == "e292d263653ed8e771cb9a14aa0c4009"
@@ -204,6 +206,7 @@ def test_the_hashes_of_a_prompts_prefixes():
     ]
 
 
+@pytest.mark.unix("it hashes Unix's paths and file times")
 def test_the_origin_of_a_snapshot(machine, monkeypatch):
     """Unlike the rest, it is later than that release."""
     monkeypatch.setattr(os, "getcwd", lambda: "/models")

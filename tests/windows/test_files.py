@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 
@@ -12,6 +13,7 @@ import win32file
 import win32security
 
 from swapper.system import locks, storage
+from swapper.system.file_system import delete_together
 from swapper.system.windows import open_files
 from tests.support.servers import assistant, llama, model_file, user, wait_until
 
@@ -65,6 +67,19 @@ def test_replacing_an_open_file_waits_and_else_leaves_it_as_it_was(tmp_path, mon
         monkeypatch.setattr(open_files.time, "sleep", lambda _: held.close())
         storage.write_atomically(path, b"new\n")
     assert path.read_bytes() == b"new\n"
+
+
+def test_files_go_together_or_not_at_all(tmp_path):
+    paths = [tmp_path / name for name in ("free", "mapped", "missing")]
+    for path in paths[:2]:
+        path.write_bytes(b"weights")
+    with paths[1].open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with mapping, pytest.raises(PermissionError):
+        delete_together(paths)
+    assert sorted(tmp_path.iterdir()) == paths[:2]
+    delete_together(paths)
+    assert [*tmp_path.iterdir()] == []
 
 
 def test_a_stamp_shows_a_change_that_keeps_the_size_and_the_time_of_writing(tmp_path):

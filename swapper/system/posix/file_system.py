@@ -5,6 +5,7 @@ import os
 import shlex
 import stat
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,6 +28,12 @@ def create_private(path: Path) -> BinaryIO:
 def make_private_folder(path: Path) -> None:
     """A folder that only this user can enter, with those above it. One that exists stays as is."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def delete_together(paths: Iterable[Path]) -> None:
+    """Those that exist, in order."""
+    for path in paths:
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:

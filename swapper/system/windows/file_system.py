@@ -6,7 +6,7 @@ import msvcrt
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -87,6 +87,30 @@ def _user() -> str:
     return str(win32security.ConvertSidToStringSid(user))
 
 
+def delete_together(paths: Iterable[Path]) -> None:
+    """All that exist, or none if one is in use. A file that is marked goes when it is closed."""
+    with contextlib.ExitStack() as opened, contextlib.ExitStack() as marks:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError), _as_os_error(path):
+                handle = _open(path, win32con.DELETE, win32file.FILE_FLAG_OPEN_REPARSE_POINT)
+                opened.callback(handle.Close)
+                _mark_for_deletion(handle, True)
+                marks.callback(_mark_for_deletion, handle, False)
+        marks.pop_all()
+
+
+def _mark_for_deletion(handle: Any, is_doomed: bool) -> None:
+    win32file.SetFileInformationByHandle(handle, win32file.FileDispositionInfo, is_doomed)
+
+
+def _open(path: Path, access: int, flags: int) -> Any:
+    """A handle that is in no other program's way."""
+    sharing = _SHARED | win32con.FILE_SHARE_DELETE
+    return win32file.CreateFile(
+        str(path), access, sharing, None, win32con.OPEN_EXISTING, flags, None
+    )
+
+
 def sync(path: Path) -> None:
     """Wait until a file that another program has written is on the disk.
 
@@ -99,14 +123,9 @@ def sync(path: Path) -> None:
 def stamp(path: Path) -> tuple[int, ...]:
     """`st_ctime` is the time of creation here, so the time of the last change is asked for."""
     stat = path.stat()
-    sharing = _SHARED | win32con.FILE_SHARE_DELETE
     also_folders = win32con.FILE_FLAG_BACKUP_SEMANTICS
-    with _as_os_error(path):
-        handle = win32file.CreateFile(
-            str(path), 0, sharing, None, win32con.OPEN_EXISTING, also_folders, None
-        )
-        with contextlib.closing(handle):
-            times = win32file.GetFileInformationByHandleEx(handle.handle, win32file.FileBasicInfo)
+    with _as_os_error(path), contextlib.closing(_open(path, 0, also_folders)) as handle:
+        times = win32file.GetFileInformationByHandleEx(handle.handle, win32file.FileBasicInfo)
     changed_ns = round(times["ChangeTime"].timestamp() * 1000) * 1_000_000
     return stat.st_size, stat.st_mtime_ns, changed_ns, stat.st_ino % 2**64  # ReFS has 128 bits
 

@@ -29,6 +29,7 @@ PYTHON = "3.11"
 DEBIAN_PACKAGES = ("wine", "wine64", "g++-mingw-w64-x86-64-posix")
 FOR_TESTS = (
     *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "respx", "gguf", "jsonschema"),
+    "nats-py",
     "colorama",  # which several need on Windows alone, and so this system's pip wouldn't fetch
 )
 # Wine 8 lacks functions that numpy 2 and jsonschema's rpds need. Only tests use them.

@@ -40,7 +40,7 @@ def test_the_commands_and_the_dashboard_of_a_running_server(serve, threads):
 
     swapper.write_config({"models": {"renamed": llama(flags="-n 8")}})
     assert swapper.cli("config", "reload").returncode == 0
-    assert list(swapper.states()) == ["renamed"]
+    wait_until(lambda: list(swapper.states()) == ["renamed"], "the old model to go")
 
     for path, kind in (("", "text/html"), ("app.js", "text/javascript"), ("style.css", "text/css")):
         assert swapper.http.get(f"/ui/{path}").headers["content-type"].startswith(kind)

@@ -24,7 +24,8 @@ T = TypeVar("T")
 # Windows ends a process 5 s after its console is closed. Replies get this much of it, and a hurried
 # save then gets two more seconds.
 LAST_DRAIN = 2.0
-_CONNECTION_LOST = (64, 1236, 10053, 10054, 10057)  # Windows' codes: reset, aborted, not connected
+# Windows' codes for a connection that was reset, was aborted, or is no longer there.
+_CONNECTION_LOST = (59, 64, 1236, 10053, 10054, 10057)
 
 
 def _is_lost_connection(error: BaseException | None) -> bool:
@@ -46,8 +47,10 @@ class _Proactor(asyncio.IocpProactor):
             try:
                 return await super().accept(listener)
             except OSError as error:
-                if not _is_lost_connection(error):
+                if listener.fileno() < 0:  # it has been closed
                     raise
+                if not _is_lost_connection(error):  # such as a lack of memory, which may pass
+                    await asyncio.sleep(0.05)
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -60,7 +60,9 @@ def test_clients_that_reset_their_connections_leave_the_port_open(serve):
 
 def test_runs_own_server_lasts_until_the_last_run_has_gone(tmp_path):
     config = tmp_path / "swapper.yaml"
-    config.write_text(yaml.safe_dump({"startPort": free_port(), "models": {"a": llama(flags="-n 8")}}))
+    config.write_text(
+        yaml.safe_dump({"startPort": free_port(), "models": {"a": llama(flags="-n 8")}})
+    )
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     env = os.environ | {"LOCALAPPDATA": str(tmp_path), "SWAPPER_URL": url}

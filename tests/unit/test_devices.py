@@ -33,6 +33,7 @@ def client(root, address, vram_kib, gtt_kib):
 CARD, APU = {"gpu_metrics": b"\x78\x00\x01\x03"}, {"gpu_metrics": b"\x08\x01\x03\x00"}
 
 
+@pytest.mark.unix("it reads the files of Linux's driver")
 def test_a_card_counts_only_its_own_memory(tmp_path):
     card(tmp_path, "0000:03:00.0", 24 * GIB, 32 * GIB, used=(5 * MIB, 9), unique_id=b"5f3a", **CARD)
     client(tmp_path, "0000:03:00.0", 2048, 4096)
@@ -41,6 +42,7 @@ def test_a_card_counts_only_its_own_memory(tmp_path):
 
 
 @pytest.mark.parametrize("sign", [APU, {"device": b"0x1586\n"}], ids=["metrics", "id"])
+@pytest.mark.unix("it reads the files of Linux's driver")
 def test_a_strix_halo_has_all_of_ram_and_its_buffers_are_the_models(tmp_path, monkeypatch, sign):
     """The figures are from reports on nix-amd-ai and nvtop."""
     card(tmp_path, "0000:c5:00.0", 4 * GIB, 96 * GIB, used=(GIB, 24 * GIB), **sign)
@@ -58,6 +60,7 @@ def test_a_strix_halo_has_all_of_ram_and_its_buffers_are_the_models(tmp_path, mo
 
 
 @pytest.mark.parametrize(("vram", "gtt", "is_unified"), [(0.5, 62, True), (96, 15, False)])
+@pytest.mark.unix("it reads the files of Linux's driver")
 def test_the_smallest_and_the_largest_carve_out(tmp_path, vram, gtt, is_unified):
     card(tmp_path, "0000:c5:00.0", int(vram * GIB), gtt * GIB, **APU)
     assert amd.read([], tmp_path)[0].is_unified == is_unified

@@ -8,7 +8,8 @@ from pathlib import Path
 from swapper import __version__
 from swapper.cli import llama_swap_flags
 from swapper.cli.parser import Parser
-from swapper.errors import CommandError
+from swapper.errors import CommandError, printable
+from swapper.system import console
 
 _TOP_FLAGS = ("-h", "--help", "-v", "-V", "--version")
 # The arguments that take any number of words, with the type of each word.
@@ -72,9 +73,21 @@ def _read_command(top: Parser, words: list[str], literal: list[str]) -> Namespac
         command.refuse_extra(flags or rest, command.flags())
     if rest and many:
         setattr(args, many, [*getattr(args, many), *map(_LISTS[many], rest)])
+    try:
+        _interpret_paths(args)
+    except ValueError as error:
+        command.exit(2, printable(f"{error}.") + "\n")
     if hasattr(args, "listen"):
         args.listen = _address(command, args)
     return args
+
+
+def _interpret_paths(args: Namespace) -> None:
+    for name, value in vars(args).items():
+        if isinstance(value, Path):
+            setattr(args, name, console.path_meant(value))
+    if hasattr(args, "paths"):
+        args.paths = [path for typed in args.paths for path in console.paths_meant(typed)]
 
 
 def _is_flag(word: str) -> bool:

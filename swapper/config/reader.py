@@ -93,6 +93,8 @@ def _read(path: Path, max_size: int) -> bytes:
         fix = "Check the path given to --config"
         if isinstance(error, PermissionError):
             fix = "Correct its permissions and its folder's, or name another with --config"
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a closed folder)
+            fix = "It is a folder: leave --config out for models, or use --config-dir for configs"
         message = f"can't read this file ({error.strerror}). {fix}"
         raise ConfigError.at(place, "", message) from None
     if len(data) > max_size:

@@ -7,6 +7,8 @@ if sys.platform == "win32":
         END_OF_INPUT,
         is_broken_pipe,
         note_hangups,
+        path_meant,
+        paths_meant,
         prepare,
         write,
     )
@@ -15,8 +17,18 @@ else:
         END_OF_INPUT,
         is_broken_pipe,
         note_hangups,
+        path_meant,
+        paths_meant,
         prepare,
         write,
     )
 
-__all__ = ["END_OF_INPUT", "is_broken_pipe", "note_hangups", "prepare", "write"]
+__all__ = [
+    "END_OF_INPUT",
+    "is_broken_pipe",
+    "note_hangups",
+    "path_meant",
+    "paths_meant",
+    "prepare",
+    "write",
+]

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 assert sys.platform != "win32"
 
@@ -14,6 +15,15 @@ write = os.write
 
 def prepare() -> None:
     """A terminal needs nothing."""
+
+
+def path_meant(typed: Path) -> Path:
+    """The shell has done all that there is to do."""
+    return typed
+
+
+def paths_meant(typed: Path) -> list[Path]:
+    return [typed]
 
 
 def is_broken_pipe(error: OSError) -> bool:

@@ -5,6 +5,7 @@ import errno
 import io
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import pywintypes
 import win32api
@@ -31,6 +32,33 @@ def write(descriptor: int, data: memoryview, /) -> int:
     """As `os.write`, whose UTF-8 a console would read in its own code page."""
     with open(descriptor, "wb", buffering=0, closefd=False) as output:
         return output.write(data)
+
+
+def path_meant(typed: Path) -> Path:
+    r"""What a path on the command line stands for. Raises ValueError.
+
+    The shells leave `~` to the program. Tab completes a folder as 'D:\My Models\', whose last
+    backslash turns the closing quote into text, so that all later arguments join the path.
+    """
+    path, _, swallowed = str(typed).partition('"')
+    if swallowed:
+        cause = "a backslash before a closing quote joins all that follows to the path"
+        raise ValueError(f"{typed}: {cause}. Remove the backslash after {path}")
+    if Path(path).parts[:1] == ("~",):
+        return Path(path).expanduser()
+    return Path(path)
+
+
+def paths_meant(typed: Path) -> list[Path]:
+    """The same where there may be several, as the shells leave `*` and `?` to the program too."""
+    path = path_meant(typed)
+    pattern = str(path).removeprefix(path.anchor)
+    if "*" not in pattern and "?" not in pattern:
+        return [path]
+    found = sorted(Path(path.anchor).glob(pattern.replace("[", "[[]")))
+    if not found:
+        raise ValueError(f"nothing matches {path}. Check the path")
+    return found
 
 
 def is_broken_pipe(error: OSError) -> bool:

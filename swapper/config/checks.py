@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from swapper.config import peer_rules
+from swapper.config.command import slips
 from swapper.config.decoding import keys_of, nearest
 from swapper.config.macros import PORT
 from swapper.config.problems import Report
@@ -184,6 +185,8 @@ def _check_command(model: Model, report: Report) -> None:
     here = f"models.{model.id}"
     if not model.cmd and PORT not in model.proxy:
         report.warn(here, "there is no `cmd`, so requests for this model will fail. Add one")
+    for slip in slips(model.cmd):
+        report.warn(f"{here}.cmd", slip)
     if model.port > 65535:
         report.error("startPort", f'"{model.id}" would get port {model.port}. Start lower')
     if not model.port and PORT in model.proxy and not model.cmd:

@@ -43,6 +43,11 @@ def shell_words(argv: Sequence[str]) -> tuple[str, ...] | None:
     return tuple(word for command in shell.wrapped_commands(argv) for word in command) or None
 
 
+def slips(argv: Sequence[str]) -> list[str]:
+    """A sentence for each thing that a shell would have read otherwise."""
+    return shell.slips(argv)
+
+
 def variable_name(name: str) -> str:
     """A variable's name as this system's environment has it."""
     return shell.variable_name(name)

@@ -20,6 +20,7 @@ join = _own.join
 program_name = _own.program_name
 variable_name = _own.variable_name
 wrapped_commands = _own.wrapped_commands
+slips = _own.slips
 PATH_START = _own.PATH_START
 EXPANDED = _own.EXPANDED
 

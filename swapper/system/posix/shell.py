@@ -51,6 +51,11 @@ def wrapped_commands(argv: Sequence[str]) -> list[tuple[str, ...]]:
     return []
 
 
+def slips(argv: Sequence[str]) -> list[str]:
+    """Quotes and continued lines mean in a command what they do in the shell."""
+    return []
+
+
 def value_of(variable: str) -> str:
     return f'"${variable}"'
 

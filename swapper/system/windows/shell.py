@@ -23,6 +23,8 @@ _PLAIN_IN_BATCH = re.compile(r"[\w#$*+./:?@\\-]+")
 _OPERATOR = re.compile(r"[&|<>^()]")
 # PowerShell breaks a flag in two at a dot or a colon.
 _BARE_IN_POWERSHELL = re.compile(r"--?[A-Za-z][\w-]*|-?\d+|[\w./\\][\w./\\:=+-]*")
+_PATH_IN_SINGLE_QUOTES = re.compile(r"'([A-Za-z]:|\.\.?)[\\/]")
+_PROGRAM_WITH_SPACES = re.compile(r"(?i)[a-z]:[\\/][^ ]*( [^ :/.-][^ :]*)+?[\\/][^ :]+\.exe\b")
 _SINGLE_QUOTES = re.compile("['\u2018-\u201b]")  # PowerShell takes the curly ones for quotes too
 
 
@@ -114,6 +116,23 @@ def wrapped_commands(argv: Sequence[str]) -> list[tuple[str, ...]]:
         words = _POWERSHELL_WORD.findall(line)
         return _commands(words, lambda word: _POWERSHELL_STRING.sub(r"\1\2", word))
     return []
+
+
+def slips(argv: Sequence[str]) -> list[str]:
+    """A sentence for each habit of the shells that doesn't work in a command that none reads."""
+    if not argv or wrapped_commands(argv) or program_name(argv[0]) == "wsl":
+        return []
+    found = [
+        f"{mark} continues a line only in a shell, and is an argument here. Remove it"
+        for mark in "^`"
+        if mark in argv
+    ]
+    if any(map(_PATH_IN_SINGLE_QUOTES.match, argv)):
+        found.append("single quotes become part of a path here. Use double quotes")
+    program = _PROGRAM_WITH_SPACES.match(" ".join(argv))
+    if program and not PureWindowsPath(argv[0]).suffix and " " not in argv[0]:
+        found.append(f'a space ends the name of the program. Write "{program[0]}" with the quotes')
+    return found
 
 
 def _after(argv: Sequence[str], switch: str) -> Sequence[str]:

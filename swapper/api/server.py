@@ -196,7 +196,8 @@ class _Lifetime:
         running = sum(call.is_running for call in runtime.view.calls)
         if running:
             when = f"once replies have finished ({running} running)"
-            runtime.events.tell(f"Shutting down {when}. Signal again to cut them short.")
+            hurry = "Signal again, as with Ctrl-C, to cut them short"
+            runtime.events.tell(f"Shutting down {when}. {hurry}.")
         try:
             if self._node:
                 self._node.membership.report_soon()

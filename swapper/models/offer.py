@@ -12,6 +12,7 @@ from swapper.config.decoding import nearest
 from swapper.errors import CommandError, printable, quote
 from swapper.models import peeking, pulled, quants
 from swapper.models.kinds import Kind
+from swapper.models.passed_over import why_passed_over
 from swapper.system.download import TIMEOUT
 from swapper.system.file_system import is_valid_name
 
@@ -35,7 +36,7 @@ class Offer:
         files = info.siblings if DIGEST.fullmatch(commit) else None
         sizes = {file.rfilename: file.size for file in files or () if _is_plain(file.rfilename)}
         names = (file.rfilename for file in files or ())
-        offer = cls(repository, commit, sizes, sorted(filter(quants.why_passed_over, names)))
+        offer = cls(repository, commit, sizes, sorted(filter(why_passed_over, names)))
         if not offer.models:
             fix = f"Look for {repository.partition('/')[2]}-GGUF on Hugging Face"
             if sizes:
@@ -99,7 +100,7 @@ class Offer:
 
 
 def _why_not_pulled(name: str) -> str:
-    return f"Fetch {printable(name)} with `hf download`, as {quants.why_passed_over(name)}"
+    return f"Fetch {printable(name)} with `hf download`, as {why_passed_over(name)}"
 
 
 def credentials() -> dict[str, str]:

@@ -22,24 +22,12 @@ QUANT = re.compile(
 )
 _DRAFT = re.compile(r"(^|/)(mtp|dflash|eagle3|dspark)(/|-[^/]*$)", re.IGNORECASE)
 _PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
-_PIECE = re.compile(r"(.*\.gguf)[.-](?:part\d+of\d+|split-[a-z]+)", re.IGNORECASE)
 _UNQUANTISED = re.compile(r"B?FP?(16|32)")
 _UNKNOWN: Kinds = MappingProxyType({})
 
 
 def first_part(file: str) -> str:
     return shards(Path(file))[0].as_posix()
-
-
-def why_passed_over(file: str) -> str:
-    """Of a repository's file that holds a model, but not under a name that llama.cpp takes."""
-    name = PurePosixPath(file).name
-    if piece := _PIECE.fullmatch(name):
-        fix = f"Join the pieces in order into {piece[1]}, and serve that by its path"
-        return f"it is a piece of a file that was cut up, which llama.cpp can't read. {fix}"
-    if name.lower().endswith(".gguf") and not name.endswith(".gguf"):
-        return "a repository's models must end in .gguf in lower case. Serve this one by its path"
-    return ""
 
 
 def kind_of(file: str, kinds: Kinds = _UNKNOWN) -> Kind:

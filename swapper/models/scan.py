@@ -8,8 +8,9 @@ from pathlib import Path
 from swapper.config.sections import Discovered, PromptDefaults
 from swapper.engines.llama import gguf
 from swapper.engines.llama.gguf import GgufFile, Header
-from swapper.models import quants, revisions, walking
+from swapper.models import revisions, walking
 from swapper.models.kinds import Kind, kind_of
+from swapper.models.passed_over import why_passed_over
 
 _SERVED = (Kind.MODEL, Kind.PROJECTOR)
 _DOWNLOADING = re.compile(r"\.(part(ial)?|incomplete|(cr)?download|downloadInProgress)")
@@ -92,7 +93,7 @@ def read_file(path: Path, kinds: Collection[Kind] = _SERVED) -> GgufFile | None:
     if _DOWNLOADING.fullmatch(path.suffix) or walking.exists(Path(f"{path}.aria2")):
         raise ValueError("it is still being downloaded")
     if path.suffix.lower() != ".gguf":
-        if reason := quants.why_passed_over(path.name):
+        if reason := why_passed_over(path.name):
             raise ValueError(reason)
         return None
     check_name(str(path))

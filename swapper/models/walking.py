@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from swapper.models.quants import why_passed_over
+from swapper.models.passed_over import why_passed_over
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 

@@ -198,7 +198,7 @@ def test_the_guard_follows_a_folder_that_is_moved(folder):
     started.remember_keys()
     moved = folder.rename(folder.with_name("moved"))
     (moved / "1.yaml").write_text("startPort: 5800\n")
-    with pytest.raises(ConfigError, match=r"moved/1\.yaml: this file has lost its apiKeys"):
+    with pytest.raises(ConfigError, match=r"moved[/\\]1\.yaml: this file has lost its apiKeys"):
         source(moved).read()
 
 

@@ -6,7 +6,7 @@ import msvcrt
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +15,8 @@ import win32api
 import win32con
 import win32file
 import win32security
+
+from swapper.system.windows.errors import as_os_error
 
 assert sys.platform == "win32"
 
@@ -34,7 +36,7 @@ def is_valid_name(name: str) -> bool:
 
 def create_private(path: Path) -> BinaryIO:
     """A file to write, which only this user can read."""
-    with _as_os_error(path):
+    with as_os_error(path):
         handle = win32file.CreateFile(
             str(path),
             win32con.GENERIC_WRITE,
@@ -56,7 +58,7 @@ def make_private_folder(path: Path) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with _as_os_error(path):
+        with as_os_error(path):
             win32file.CreateDirectoryW(str(path), _only_for_this_user(inherited=True))
     except FileExistsError:
         if not path.is_dir():
@@ -91,7 +93,7 @@ def delete_together(paths: Iterable[Path]) -> None:
     """All that exist, or none if one is in use. A file that is marked goes when it is closed."""
     with contextlib.ExitStack() as opened, contextlib.ExitStack() as marks:
         for path in paths:
-            with contextlib.suppress(FileNotFoundError), _as_os_error(path):
+            with contextlib.suppress(FileNotFoundError), as_os_error(path):
                 handle = _open(path, win32con.DELETE, win32file.FILE_FLAG_OPEN_REPARSE_POINT)
                 opened.callback(handle.Close)
                 _mark_for_deletion(handle, True)
@@ -124,7 +126,7 @@ def stamp(path: Path) -> tuple[int, ...]:
     """`st_ctime` is the time of creation here, so the time of the last change is asked for."""
     stat = path.stat()
     also_folders = win32con.FILE_FLAG_BACKUP_SEMANTICS
-    with _as_os_error(path), contextlib.closing(_open(path, 0, also_folders)) as handle:
+    with as_os_error(path), contextlib.closing(_open(path, 0, also_folders)) as handle:
         times = win32file.GetFileInformationByHandleEx(handle.handle, win32file.FileBasicInfo)
     changed_ns = round(times["ChangeTime"].timestamp() * 1000) * 1_000_000
     return stat.st_size, stat.st_mtime_ns, changed_ns, stat.st_ino % 2**64  # ReFS has 128 bits
@@ -138,7 +140,7 @@ def is_on_read_only_disk(path: Path) -> bool:
 
 
 def group_of(path: Path) -> str:
-    with _as_os_error(path):
+    with as_os_error(path):
         asked = win32security.GROUP_SECURITY_INFORMATION
         facts: Any = win32security.GetFileSecurity(str(path), asked)
         return str(win32security.LookupAccountSid(None, facts.GetSecurityDescriptorGroup())[0])
@@ -147,11 +149,3 @@ def group_of(path: Path) -> str:
 def how_to_get_into(folder: Path) -> str:
     """What this user must do to read a folder that is closed to them, as a clause."""
     return f"let this user read {folder}, under Security in its properties"
-
-
-@contextlib.contextmanager
-def _as_os_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except pywintypes.error as error:
-        raise OSError(0, error.strerror.rstrip("."), str(path), error.winerror) from None

@@ -11,15 +11,15 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import psutil
-import pywintypes
 import win32api
 import win32con
 import win32job
 
+from swapper.system.windows.errors import as_os_error
 from swapper.system.windows.programs import startable
 
 assert sys.platform == "win32"
@@ -28,14 +28,6 @@ from asyncio import windows_utils  # noqa: E402
 
 ENDS_WITH_SWAPPER = True
 _KILLED = 1  # the exit code that `taskkill /f` gives too
-
-
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    try:
-        yield
-    except pywintypes.error as error:
-        raise OSError(None, error.strerror, None, error.winerror) from None
 
 
 def _new_job(flags: int) -> Any:
@@ -56,7 +48,7 @@ def _enter_own_job() -> None:
 
 def start_outside(argv: Sequence[str]) -> subprocess.Popen[bytes]:
     """Start a program that outlives swapper and its console. Its input is a pipe."""
-    with _as_os_errors():
+    with as_os_error():
         _enter_own_job()
     return subprocess.Popen(
         argv,
@@ -106,7 +98,7 @@ class Group:
         asyncio doesn't start it, as that sees no exit while a grandchild has the output open.
         """
         argv, env = startable(argv, {**os.environ, **variables})
-        with _as_os_errors():
+        with as_os_error():
             _enter_own_job()
             # Without this flag, a program that has crashed waits for a click in a dialog.
             job = _new_job(win32job.JOB_OBJECT_LIMIT_DIE_ON_UNHANDLED_EXCEPTION)

@@ -20,20 +20,27 @@ IN_THE_BACKGROUND = (
 LONGEST_DEBUGGER_OUTPUT = 400  # lines besides the stack's frames; gdb prints one for each thread
 ACCESS_VIOLATION = 0xC0000005
 _SIGKILL = 9  # Windows has none, but a container or WSL there does
-_RUNTIME = "Keep the DLLs that came with it in its folder, and install the Visual C++ runtime"
+_RUNTIME = (
+    "keep the DLLs that came with it in its folder, and install Microsoft's Visual C++ runtime: "
+    "`winget install Microsoft.VCRedist.2015+.x64`, or `.arm64`"
+)
+# The exit codes by which Windows says that a program can't run here, whatever it has printed.
+CANNOT_RUN_ON_WINDOWS = {
+    0xC000001D: "it uses instructions that this processor lacks; use another build",
+    0xC000007B: f"a DLL is damaged, or is for another processor; {_RUNTIME}",
+    0xC0000135: f"a DLL is missing; {_RUNTIME}",
+    0xC0000139: f"a DLL is of another version; {_RUNTIME}",
+    0xC0000142: f"a DLL could not start; {_RUNTIME}",
+}
 # The exit codes with which Windows ends a program, which has mostly printed nothing about it.
 _WINDOWS_CRASHES = {
+    **CANNOT_RUN_ON_WINDOWS,
     ACCESS_VIOLATION: "an access violation",
     0xC0000006: "a mapped file could not be read",
     0xC0000017: "out of memory",
-    0xC000001D: "an illegal instruction. Use a build that suits this processor",
-    0xC000007B: f"a DLL is for another kind of processor. {_RUNTIME}",
     0xC00000FD: "a stack overflow",
     0xC000012D: "out of memory. Enlarge the paging file",
-    0xC0000135: f"a DLL is missing. {_RUNTIME}",
-    0xC0000139: f"a DLL is of another version. {_RUNTIME}",
     0xC000013A: "Ctrl-C",
-    0xC0000142: f"a DLL could not start. {_RUNTIME}",
     0xC0000374: "a damaged heap",
     0xC0000409: "it aborted",
     0xE06D7363: "an uncaught C++ exception",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from swapper.config.units import MIB
+from swapper.engines.failures import CANNOT_RUN_ON_WINDOWS
 from swapper.errors import printable
 from swapper.system import drm
 from swapper.system.file_system import group_of
@@ -32,14 +33,6 @@ _PACKAGES = {
     "libssl.so.3": "libssl3",
     "libcrypto.so.3": "libssl3",
     "libvulkan.so.1": "libvulkan1",
-}
-_RUNTIME = "install Microsoft's Visual C++ runtime: `winget install Microsoft.VCRedist.2015+.x64`"
-# Windows ends a program with one of these codes, and nothing is written.
-_STATUSES = {
-    0xC0000135: f"a DLL is missing ({_RUNTIME}, or `.arm64`)",
-    0xC0000139: f"one of its DLLs is too old ({_RUNTIME}, or `.arm64`)",
-    0xC000007B: "one of its DLLs is damaged, or is for another processor",
-    0xC000001D: "it uses instructions that this processor lacks",
 }
 # Windows doesn't say which DLL a backend lacks, so this is where they all come from.
 _SUPPLIERS = {
@@ -84,7 +77,7 @@ def ask(argv: Sequence[str], env: Mapping[str, str]) -> Answer:
     output = (run.stdout + run.stderr).decode(errors="replace").replace("\r\n", "\n")
     if run.returncode == 0:
         return Answer(output)
-    failure = _STATUSES.get(run.returncode) or _in_plain_words(output)
+    failure = CANNOT_RUN_ON_WINDOWS.get(run.returncode) or _in_plain_words(output)
     return Answer(output, failure or f"exit code {run.returncode}")
 
 

@@ -224,6 +224,10 @@ class Engine:
         """What is sure to make a start fail. It is asked before any model makes way."""
         if not self.model.cmd:
             return failures.NO_COMMAND
+        return self.missing_program()
+
+    def missing_program(self) -> str | None:
+        """Why the first word of its command can't be run, if so."""
         name = self.model.cmd[0]
         env = dict(self.model.env)
         if programs.find(name, env):

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from swapper.config.problems import Report
 from swapper.config.types import Config, Model
 from swapper.engines import engine_for
-from swapper.engines.failures import unusable_program
 from swapper.engines.parking import parking_for
-from swapper.system import programs
 
 NEEDS_EXTRA = 'needs an extra. Install swapper again from its clone, as ".[cluster]"'
 
@@ -29,9 +27,7 @@ def _diagnose_command(model: Model, config: Config, report: Report) -> None:
     key = f"models.{model.id}.{'args' if is_found else 'cmd'}"
     if is_found and config.discovered.args and key not in report.places:
         key = "discovered.args"
-    if not programs.find(model.cmd[0], dict(model.env)):
-        error = programs.why_not_found(model.cmd[0], dict(model.env))
-        problem = unusable_program(model.cmd[0], error, engine_for(model).how_to_install())
+    if problem := engine_for(model).missing_program():
         report.warn(key, problem.removesuffix("."), "missing program")
     for problem in _problems(model, bool(config.snapshots)):
         report.warn(key, problem)

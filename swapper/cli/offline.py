@@ -17,6 +17,7 @@ from swapper.memory.plan import describe_plan
 from swapper.models import stores
 from swapper.runtime import describe_stopped
 from swapper.service import details
+from swapper.service.guarded_source import GuardedSource
 from swapper.service.usage import places, stored
 from swapper.service.usage.figures import UsageReport
 from swapper.service.usage.reports import parse_period
@@ -40,23 +41,25 @@ def has_stored_models() -> bool:
     return bool(stock.models or stock.unusable)
 
 
-def _books(args: Namespace) -> tuple[Config, Accountant]:
-    config, warnings = read_source(source_of(args))
+def _books(source: GuardedSource) -> tuple[Config, Accountant]:
+    config, warnings = read_source(source)
     for warning in warnings:
         print(printable(warning), file=sys.stderr)
     return config, books_of(config)
 
 
 def list_models(args: Namespace) -> list[ModelStatus]:
-    config, accountant = _books(args)
-    speeds = stored.speeds(source_of(args).name)
+    source = source_of(args)
+    config, accountant = _books(source)
+    speeds = stored.speeds(source.name)
     return [_status_of(model, config, accountant, speeds) for model in config.models.values()]
 
 
 def show_model(args: Namespace) -> details.ModelDetails:
-    config, accountant = _books(args)
+    source = source_of(args)
+    config, accountant = _books(source)
     model = _model_named(args.name, config)
-    speeds = stored.speeds(source_of(args).name)
+    speeds = stored.speeds(source.name)
     return details.describe(model, config, _status_of(model, config, accountant, speeds))
 
 
@@ -99,7 +102,7 @@ def _model_named(name: str, config: Config) -> Model:
 
 
 def served_models(args: Namespace) -> list[Served]:
-    config, accountant = _books(args)
+    config, accountant = _books(source_of(args))
     default = config.find(config.default_model)
     served = []
     for model in (model for model in config.models.values() if not model.unlisted):
@@ -110,7 +113,7 @@ def served_models(args: Namespace) -> list[Served]:
 
 
 def plan(args: Namespace) -> dict[str, Any]:
-    config, accountant = _books(args)
+    config, accountant = _books(source_of(args))
     only = None
     if args.name:
         model = _model_named(args.name, config)

@@ -41,8 +41,10 @@ class Keeper(NamedTuple):
     port: int
     keep: float  # seconds, or 0 for ever
 
-    def kept_since(self, now: float) -> float:
-        return now - self.keep if self.keep else 0
+
+def kept_since(keep: float, now: float) -> float:
+    """The Unix time of the oldest figures that a history keeps."""
+    return now - keep if keep else 0
 
 
 class Key(NamedTuple):
@@ -74,11 +76,11 @@ class Database:
             connection.executemany("REPLACE INTO speeds VALUES (?, ?, ?, ?, ?, ?)", speeds)
             connection.execute("DELETE FROM keeper")
             connection.execute("INSERT INTO keeper VALUES (?, ?, ?)", _as_stored(keeper))
-            self._trim(connection, keeper.kept_since(now))
+            self._trim(connection, kept_since(keeper.keep, now))
 
-    def _trim(self, connection: sqlite3.Connection, kept_since: float) -> None:
-        connection.execute("DELETE FROM speeds WHERE at < ?", [kept_since])
-        tables.erase_before(connection, kept_since)
+    def _trim(self, connection: sqlite3.Connection, since: float) -> None:
+        connection.execute("DELETE FROM speeds WHERE at < ?", [since])
+        tables.erase_before(connection, since)
         while _bytes_in_use(connection) > self._most_bytes:
             if not tables.erase_oldest(connection):
                 break

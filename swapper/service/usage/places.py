@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from swapper.service.usage.database import Database, HistoryError, Keeper
+from swapper.service.usage.database import Database, HistoryError, Keeper, kept_since
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home
 
@@ -33,7 +33,7 @@ def look_after_others(own: Keeper, now: float) -> None:
                 continue
             if _is_succeeded_by(keeper, own) and not os.path.lexists(path):
                 database.move_to(path)
-            elif other.stat().st_mtime < keeper.kept_since(now):
+            elif other.stat().st_mtime < kept_since(keeper.keep, now):
                 other.unlink()
 
 

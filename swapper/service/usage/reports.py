@@ -7,7 +7,7 @@ from typing import cast, get_args
 from swapper.config.types import Config
 from swapper.config.units import parse_duration
 from swapper.errors import Refusal, printable, quote
-from swapper.service.usage.database import Key
+from swapper.service.usage.database import Key, kept_since
 from swapper.service.usage.figures import Grouping
 from swapper.system.hashing import owner_for
 
@@ -33,7 +33,7 @@ def parse_grouping(text: str | None) -> Grouping:
 
 def start_of(seconds: float, keep: float, now: float) -> float:
     """The Unix time at which a period of this length begins, as far as it is kept."""
-    return max(now - min(seconds, keep or math.inf), 0)
+    return max(now - seconds, kept_since(keep, now), 0)
 
 
 def key_names(config: Config) -> dict[str, str]:

@@ -43,8 +43,8 @@ def _read_card(index: int) -> list[Device]:
     with contextlib.suppress(pynvml.NVMLError):
         card = pynvml.nvmlDeviceGetHandleByIndex(index)
         if instances := _mig_instances(card):
-            return [_read(f"cuda{index}{MIG}{n}", handle) for n, handle in instances.items()]
-        return [_read(f"cuda{index}", card)]
+            return [_read(f"cuda{index}{MIG}{n}", part, index) for n, part in instances.items()]
+        return [_read(f"cuda{index}", card, index)]
     return []
 
 
@@ -58,7 +58,8 @@ def _mig_instances(card: Any) -> dict[int, Any]:
     return instances
 
 
-def _read(name: str, handle: Any) -> Device:
+def _read(name: str, handle: Any, index: int) -> Device:
+    """The card at this index, or a MIG instance of it."""
     processes: dict[int, int | None] = {}
     # Vulkan builds are graphics clients. A process in both lists has its whole use in each.
     for query in (
@@ -73,16 +74,27 @@ def _read(name: str, handle: Any) -> Device:
         return Device(name, 0, used, uuid, processes, is_unified=True)
     # Not `used`: whether that includes the driver's own reserve depends on the call's version.
     used = memory.total - memory.free
-    return Device(name, memory.total, used, uuid, processes, overflows=_is_run_by_windows(handle))
+    return Device(name, memory.total, used, uuid, processes, overflows=_is_run_by_windows(index))
 
 
-def _is_run_by_windows(handle: Any) -> bool:
-    """Whether Windows manages its memory, as it does under WSL too."""
-    with contextlib.suppress(pynvml.NVMLError):
-        # Every driver has this call. pynvml's newer name for it needs a recent one.
-        ask = getattr(pynvml, "nvmlDeviceGetDriverModel_v1", pynvml.nvmlDeviceGetDriverModel)
-        return bool(ask(handle)[0] == pynvml.NVML_DRIVER_WDDM)
+def _is_run_by_windows(index: int) -> bool:
+    """Whether Windows manages the card's memory, as it does under WSL too."""
+    with contextlib.suppress(pynvml.NVMLError):  # then the next sample asks again
+        return bool(_driver_model(index) == pynvml.NVML_DRIVER_WDDM)
     return False
+
+
+@cache
+def _driver_model(index: int) -> int | None:
+    """None on Linux. It changes only when the driver is loaded again."""
+    # Every driver has this call. pynvml's newer name for it needs a recent one.
+    ask = getattr(pynvml, "nvmlDeviceGetDriverModel_v1", pynvml.nvmlDeviceGetDriverModel)
+    try:
+        return int(ask(pynvml.nvmlDeviceGetHandleByIndex(index))[0])
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        return None
 
 
 def _own_memory(handle: Any) -> Any:

@@ -112,6 +112,8 @@ def not_loaded(model: str) -> Refusal:
 
 def printable(text: str) -> str:
     """Text from files and clients must not be able to end a line or to steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,6 +1,7 @@
 """The log, as the config wants it: on standard output, and in a history for the /logs routes."""
 
 from datetime import datetime
+from functools import partial
 
 import msgspec
 
@@ -47,6 +48,25 @@ def _format_time(at: float, layout: str) -> str:
     return moment.strftime(_TIME_FORMATS.get(layout, "%H:%M:%S"))
 
 
+def _safe_line(event: Event, config: Config) -> Line | None:
+    """The event's line with no secret in it, or None if its level is not logged."""
+    line = line_for(event)
+    if line is None or LOG_LEVELS.index(line.level) < LOG_LEVELS.index(config.log_level):
+        return None
+    return Line(line.level, printable(config.redact(line.message)))
+
+
+def _as_text(event: Event, line: Line, config: Config) -> str:
+    time = _format_time(event.at, config.log_time_format)
+    return f"{time} {line.level.upper():5} {line.message}\n"
+
+
+def _text_for(event: Event, config: Config) -> str:
+    """The event's line as /logs shows it. Empty if it has none."""
+    line = _safe_line(event, config)
+    return _as_text(event, line, config) if line else ""
+
+
 class Log:
     def __init__(self, events: Events, config: Config, writer: Writer) -> None:
         """`config` holds until there is a runtime to `follow`, whose start is logged too."""
@@ -67,20 +87,7 @@ class Log:
 
     def line(self, event: Event) -> str | None:
         """swapper's own line for the event, as /logs shows it."""
-        line = self._safe_line(event)
-        return self._as_text(event, line) if line else None
-
-    def _safe_line(self, event: Event) -> Line | None:
-        """The event's line with no secret in it, or None if its level is not logged."""
-        line = line_for(event)
-        config = self._config
-        if line is None or LOG_LEVELS.index(line.level) < LOG_LEVELS.index(config.log_level):
-            return None
-        return Line(line.level, printable(config.redact(line.message)))
-
-    def _as_text(self, event: Event, line: Line) -> str:
-        time = _format_time(event.at, self._config.log_time_format)
-        return f"{time} {line.level.upper():5} {line.message}\n"
+        return _text_for(event, self._config) or None
 
     def _as_json(self, event: Event, line: Line | None) -> str:
         record = {"time": _format_time(event.at, "rfc3339nano"), "kind": event.kind, **event.data}
@@ -91,10 +98,13 @@ class Log:
         return msgspec.json.encode(safe).decode() + "\n"
 
     def _record(self, event: Event) -> None:
+        config = self._config
         if event.kind == "output":
             self._write(event, event.data["text"], None)
-        elif line := self._safe_line(event):
-            self._write(event, self._as_text(event, line), line)
+        elif event.kind == "http" and "http" not in config.printed_logs:
+            self.tails["http"].add_when_read(partial(_text_for, event, config))
+        elif line := _safe_line(event, config):
+            self._write(event, _as_text(event, line, config), line)
 
     def _write(self, event: Event, text: str, line: Line | None) -> None:
         source = source_of(event)

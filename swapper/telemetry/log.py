@@ -5,10 +5,12 @@ import queue
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 
 from swapper.system import console
 
 KEPT_OUTPUT = 256 << 10
+MOST_DEFERRED = 2500  # lines; about as many of the access log's as KEPT_OUTPUT holds
 MOST_UNWRITTEN = 4 << 20
 
 
@@ -19,19 +21,39 @@ class Tail:
         self._limit = limit
         self._size = 0
         self._pieces: deque[str] = deque()
-        self.end = 0  # the characters that it has ever had
+        self._deferred: deque[Callable[[], str]] = deque(maxlen=MOST_DEFERRED)
+        self._end = 0
+
+    @property
+    def end(self) -> int:
+        """The characters that it has ever had."""
+        self._catch_up()
+        return self._end
 
     def add(self, lines: str) -> None:
+        self._catch_up()
+        self._append(lines)
+
+    def add_when_read(self, make_line: Callable[[], str]) -> None:
+        """A line that is pushed out before anyone reads it is never made."""
+        self._deferred.append(make_line)
+
+    def _catch_up(self) -> None:
+        while self._deferred:
+            self._append(self._deferred.popleft()())
+
+    def _append(self, lines: str) -> None:
         if self._pieces and len(self._pieces[-1]) < 4096:  # a short string is mostly overhead
             self._pieces[-1] += lines
         else:
             self._pieces.append(lines)
         self._size += len(lines)
-        self.end += len(lines)
+        self._end += len(lines)
         while self._size > self._limit and len(self._pieces) > 1:
             self._size -= len(self._pieces.popleft())
 
     def text(self) -> str:
+        self._catch_up()
         return "".join(self._pieces)
 
     def after(self, position: int) -> str:

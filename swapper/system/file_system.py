@@ -24,4 +24,3 @@ sync = _own.sync
 stamp = _own.stamp
 is_on_read_only_disk = _own.is_on_read_only_disk
 how_to_get_into = _own.how_to_get_into
-group_of = _own.group_of

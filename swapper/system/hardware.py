@@ -58,3 +58,8 @@ def drivers() -> tuple[object, ...]:
         [(node.name, node.model) for node in native.nodes()],
         list(map(str, drm.closed_files())),
     )
+
+
+def why_gpu_is_closed() -> str | None:
+    """Why this user can't use a GPU that is there, if so."""
+    return native.why_closed()

@@ -139,13 +139,6 @@ def is_on_read_only_disk(path: Path) -> bool:
     return False
 
 
-def group_of(path: Path) -> str:
-    with as_os_error(path):
-        asked = win32security.GROUP_SECURITY_INFORMATION
-        facts: Any = win32security.GetFileSecurity(str(path), asked)
-        return str(win32security.LookupAccountSid(None, facts.GetSecurityDescriptorGroup())[0])
-
-
 def how_to_get_into(folder: Path) -> str:
     """What this user must do to read a folder that is closed to them, as a clause."""
     return f"let this user read {folder}, under Security in its properties"

@@ -34,3 +34,8 @@ def _adapters() -> Iterator[tuple[str, str]]:
 def has_rocm() -> bool:
     """AMD's HIP SDK sets this variable."""
     return bool(os.environ.get("HIP_PATH"))
+
+
+def why_closed() -> str | None:
+    """Windows lets every user use its GPUs."""
+    return None

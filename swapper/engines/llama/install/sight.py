@@ -11,9 +11,7 @@ from typing import NamedTuple
 from swapper.config.units import MIB
 from swapper.engines.failures import CANNOT_RUN_ON_WINDOWS
 from swapper.errors import printable
-from swapper.system import drm
-from swapper.system.file_system import group_of
-from swapper.system.hardware import SILENT_NVIDIA, Hardware
+from swapper.system.hardware import SILENT_NVIDIA, Hardware, why_gpu_is_closed
 
 TIMEOUT = 60  # Metal compiles its kernels the first time
 TRIES_FOR_A_COMPLAINT = 3  # on a busy machine, the program may exit before it has written its log
@@ -137,9 +135,8 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
             return answer.failure
     if library is None:
         return "it seems to be a build for the CPU"
-    if closed := drm.closed_files():
-        fix = f"join the group {group_of(closed[0])}, and log in again"
-        return f"this user may not open {closed[0]} ({fix})"
+    if cause := why_gpu_is_closed():
+        return cause
     if library.name in _SUPPLIERS:
         return f"its backend finds no device (it needs {_SUPPLIERS[library.name]})"
     if "vulkan" in library.name:

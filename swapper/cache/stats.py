@@ -5,25 +5,11 @@ from dataclasses import dataclass, field
 
 from swapper.cache.token_counts import TokenCounts
 from swapper.config.units import MIB
+from swapper.telemetry.rate import Rate
 
 ALWAYS_WORTH_IT = 64 * MIB
 GIVE_UP_AFTER = 4  # restores in a row that the server made no use of
 SHORTEST_IDLE = 0.5  # seconds before idle slots are saved ahead of a swap
-
-
-@dataclass
-class Rate:
-    """Recent work per second, in which large jobs weigh more than small ones."""
-
-    amount: float = 0.0
-    seconds: float = 0.0
-
-    def add(self, amount: float, seconds: float) -> None:
-        self.amount = self.amount * 0.9 + amount
-        self.seconds = self.seconds * 0.9 + seconds
-
-    def time_for(self, amount: float) -> float | None:
-        return amount * self.seconds / self.amount if self.amount else None
 
 
 @dataclass

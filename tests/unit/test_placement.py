@@ -9,9 +9,10 @@ from swapper.cache.prompts import CALL, read_prompt, shared_length
 from swapper.cache.records import PrefixIndex, Record, Scope, Snapshot
 from swapper.cache.slots.placement import Blocked, NeedsCount, Placer
 from swapper.cache.slots.state import Cached, Reservation, Slot, SlotRequest
-from swapper.cache.stats import CacheStats, Rate
+from swapper.cache.stats import CacheStats
 from swapper.config.units import GIB
 from swapper.engines.capabilities import Capabilities
+from swapper.telemetry.rate import Rate
 from tests.support.servers import assistant, system, user
 from tests.support.texts import prose
 

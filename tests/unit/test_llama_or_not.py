@@ -35,6 +35,9 @@ OTHERS = [
     "sh -c 'docker run --name a -v /llama.cpp:/m vllm/vllm-openai --model /m/a.gguf'",
     "docker run --name a --entrypoint whisper-server ghcr.io/mostlygeek/llama-swap:unified",
     "docker run --name a my/infer:1 --model meta-llama/Llama-3-8B",
+    "docker run --name a my/infer:1 --model=meta-llama/Llama-3-8B",
+    "docker run --name a my/infer:1 --model /models/llama-3 --max-model-len 8192",
+    "docker run --name a my/infer:1 /models/llama-3 --served-model-name=llama-server",
     "docker run --name a localai/localai llama-3.2-1b-instruct",
     "docker compose up ollama",
     "timeout 1h vllm serve llama",
@@ -72,6 +75,7 @@ MAY_HIDE_IT = [
     "docker compose -f /home/user/vllm/docker-compose.yml up",
     "docker run -v /ollama:/m my/image -m /m/a.gguf",
     "docker run my/image -m models/a.gguf",
+    "docker run my/image --model=models/a.gguf",
 ]
 
 

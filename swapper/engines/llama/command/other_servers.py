@@ -1,6 +1,6 @@
 """Telling llama-server's commands from those of other servers, by their words alone. Pure.
 
-A program, a Python module, an image or the form of a model's name counts, and never that name.
+A program, a Python module, an image, a flag or the form of a model's name counts, never that name.
 """
 
 import re
@@ -36,6 +36,14 @@ _LAUNCHER = re.compile(
     r"python[\d.]*|uvx?|pipx|poetry|pixi|conda|(micro)?mamba|sudo|doas|ssh|exec|timeout|py|wsl|\w+=.*"
 )
 _MODEL_FLAGS = ("-m", "--model", "--model-id", "--model-path")
+# vLLM's and SGLang's, which llama-server refuses.
+_OTHER_FLAGS = {
+    "--served-model-name",
+    "--tensor-parallel-size",
+    "--gpu-memory-utilization",
+    "--max-model-len",
+    "--mem-fraction-static",
+}
 _REPOSITORY = re.compile(r"\w[\w-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)")  # llama-server needs a file
 _SHELL_SEPARATOR = re.compile(r"[;&|\n]")
 
@@ -102,7 +110,16 @@ def _server_of_container(argv: tuple[str, ...]) -> Verdict:
         return verdict
     if _LLAMA_IMAGE.search(run.image):
         return "llama-server"
-    models = (value for flag, value in pairwise(run.argv) if flag in _MODEL_FLAGS)
-    if _OTHER_IMAGE.search(run.image) or any(map(_REPOSITORY.fullmatch, models)):
+    if _OTHER_IMAGE.search(run.image) or _are_for_another_server(run.argv):
         return "another server"
     return "unknown"
+
+
+def _are_for_another_server(arguments: tuple[str, ...]) -> bool:
+    words = [part for word in arguments for part in _without_equals_sign(word)]
+    models = (value for flag, value in pairwise(words) if flag in _MODEL_FLAGS)
+    return any(map(_REPOSITORY.fullmatch, models)) or not _OTHER_FLAGS.isdisjoint(words)
+
+
+def _without_equals_sign(word: str) -> list[str]:
+    return word.split("=", 1) if word.startswith("--") else [word]

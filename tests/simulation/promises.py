@@ -1,6 +1,7 @@
 """The promises of docs/guarantees.md, checked from outside: by what clients and servers see."""
 
 import contextlib
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -85,6 +86,7 @@ class Promises(MachineWatcher):
         self._harmed_at = {}  # by model: its last crash or freeze
         self._changed_at = {}  # by model: when its snapshots last became useless
         self._wanted_at = {}  # by model: when a request for it was last open
+        self._dismissed_at = {}  # by server: the first unload or reload that has been meant for it
         self._upset_at = 0  # the last crash, freeze or command of any kind
         self._refusing_until = {"paused": 0, "shutting_down": 0}
 
@@ -157,9 +159,18 @@ class Promises(MachineWatcher):
     # What the world does
 
     def upset(self, what):
-        self.counts[what.split()[0]] += 1
+        """`what` is its kind, and then its model if it is meant for only one."""
+        kind, _, model = what.partition(" ")
+        self.counts[kind] += 1
         self._upset_at = self._clock.now()
+        if kind in ("unload", "reload"):
+            self._dismiss(model)
         self.step(what)
+
+    def _dismiss(self, model):
+        for process in self._processes.values():
+            if model in ("", process.server.name):
+                self._dismissed_at.setdefault(process.server, self._clock.now())
 
     def harm(self, what, model):
         self._harmed_at[model] = self._clock.now()
@@ -208,6 +219,7 @@ class Promises(MachineWatcher):
 
     def exited(self, process):
         del self._processes[process.pid]
+        self._dismissed_at.pop(process.server, None)
         self.step(f"{process.server.name} exits")
 
     def saved(self, server):
@@ -226,8 +238,16 @@ class Promises(MachineWatcher):
         if request is None:  # its client has left
             return
         request.server = server
+        self._check_dismissal(request, server)
         self._check_turns(server)
         self._check_order(request, server)
+
+    def _check_dismissal(self, request, server):
+        """A server that was unloaded or changed serves only those who had asked by then."""
+        dismissed_at = self._dismissed_at.get(server, math.inf)
+        is_in_time = request.asked_at <= dismissed_at + SAME_MOMENT
+        what = f"{server.name} is outdated, and still begins {request.number}"
+        self.expect(is_in_time, "A command works", what)
 
     def _check_turns(self, server):
         """Each other model gets at most one turn before a waiting request's."""

@@ -142,7 +142,8 @@ def test_a_files_first_bytes_tell_what_its_whole_header_does(make, kind):
 def test_an_opening_that_ends_anywhere_holds_only_whole_values():
     data = ggufs.head()
     whole = parse_header(data).metadata
-    for length in range(400):
-        if opening := parse_opening(data[:length]):
-            assert opening.metadata.items() <= whole.items()
-            assert not opening.has_all_metadata
+    openings = list(filter(None, (parse_opening(data[:length]) for length in range(400))))
+    assert any(opening.metadata for opening in openings)
+    for opening in openings:
+        assert opening.metadata.items() <= whole.items()
+        assert not opening.has_all_metadata

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 
 def check(args: Namespace) -> None:
-    result = _check(args)
+    result, notes = _check(args)
     if args.json:
         print_json(result)
     else:
         for kind in ("error", "warning"):
             for message in result[f"{kind}s"]:
                 print(f"{kind}: {printable(message)}")
-        for note in _notes(result["models"]):
+        for note in notes:
             print(f"note: {printable(note)}")
         if result["valid"]:
             count = len(result["models"])
@@ -32,16 +32,17 @@ def check(args: Namespace) -> None:
     sys.exit(0 if result["valid"] else 1)
 
 
-def _check(args: Namespace) -> dict[str, Any]:
+def _check(args: Namespace) -> tuple[dict[str, Any], list[str]]:
+    """The result, and the notes that are printed with it."""
     from swapper.config.problems import ConfigError
 
     try:
         config, warnings = source_of(args).read()
     except (ConfigError, CommandError) as error:
         errors = error.errors if isinstance(error, ConfigError) else [str(error)]
-        return {"valid": False, "errors": errors, "warnings": [], "models": {}}
+        return {"valid": False, "errors": errors, "warnings": [], "models": {}}, []
     except OSError as error:
-        return {"valid": False, "errors": [explain(error)], "warnings": [], "models": {}}
+        return {"valid": False, "errors": [explain(error)], "warnings": [], "models": {}}, []
     warnings += fit_warnings(config)
     models = {
         name: {
@@ -52,7 +53,8 @@ def _check(args: Namespace) -> dict[str, Any]:
         }
         for name, model in config.models.items()
     }
-    return {"valid": True, "errors": [], "warnings": warnings, "models": models}
+    notes = _notes(models) if config.snapshots else []
+    return {"valid": True, "errors": [], "warnings": warnings, "models": models}, notes
 
 
 def validate(args: Namespace) -> None:
@@ -81,11 +83,9 @@ def _snapshots(model: "Model", config: "Config") -> dict[str, Any]:
 
 
 def _notes(models: dict[str, Any]) -> list[str]:
-    from swapper.config.types import SNAPSHOTS_OFF
-
     without = defaultdict(list)
     for name, model in models.items():
-        if (reason := model["snapshots"]["reason"]) not in ("", SNAPSHOTS_OFF):
+        if reason := model["snapshots"]["reason"]:
             without[reason].append(name)
     return [f"no snapshots for {', '.join(names)}: {why}." for why, names in without.items()]
 

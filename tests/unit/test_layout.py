@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from dataclasses import fields
 from functools import cache
 
@@ -12,11 +13,13 @@ from swapper.engines.llama import flags
 from swapper.engines.llama.command import output
 from swapper.runtime.calls import Progress, Result
 from swapper.runtime.models.history import History
+from swapper.runtime.services import Services
 from tests.support.garbage import lasting_objects
 from tests.support.servers import ROOT
 
 SOURCE = ROOT / "swapper"
-CLOCKS = r"time\.(time|monotonic|perf_counter)(_ns)?|(datetime\.)+(now|today)"
+CLOCKS = r"time\.(time|monotonic|perf_counter)(_ns)?|(date(time)?\.)+(now|utcnow|today)"
+PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
 IMPURE = r"\b(time|datetime|os|random|secrets|anyio|asyncio|httpx|psutil|clock|machine|storage)\b"
 
 
@@ -54,6 +57,10 @@ def test_only_its_owner_writes_a_models_history():
     assert writers("history", History) == {"runtime/models/managed.py"}
 
 
+def test_only_a_reload_and_the_peers_replace_the_config():
+    assert writers("services", Services) == {"runtime/__init__.py", "runtime/peers/__init__.py"}
+
+
 @cache
 def calls():
     return {(path, ast.unparse(node.func)) for path, node in nodes() if isinstance(node, ast.Call)}
@@ -69,9 +76,25 @@ def outside_system(paths):
     return {path for path in paths if not path.startswith("system/")}
 
 
+def reads_the_clock_unseen(node):
+    """By a function that is imported alone, or by one that takes the present if given no time."""
+    match node:
+        case ast.ImportFrom(module="time"):
+            return True
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="time"), attr="strftime"), args=[_]):
+            return True
+        case ast.Call(func=ast.Attribute(attr="localtime" | "gmtime" | "ctime"), args=[]):
+            return True
+    return False
+
+
 def test_the_clock_is_read_through_the_machine():
     files_times = {"engines/llama/command/launching.py", "memory/learned.py"}
-    assert outside_system(callers(CLOCKS)) == {*files_times, "api/dialects/ollama.py"}
+    ollamas_dates = {"api/dialects/ollama.py", "api/dialects/ollama_prompts.py"}
+    assert outside_system(callers(CLOCKS)) == files_times | ollamas_dates
+    unseen = {path for path, node in nodes() if reads_the_clock_unseen(node)}
+    naming_a_file = {"service/usage/database.py"}
+    assert {path for path in unseen if not path.startswith(("cli/", "system/"))} == naming_a_file
 
 
 def test_servers_are_started_through_the_machine():
@@ -169,19 +192,93 @@ def test_only_the_engine_names_what_is_llama_servers(pattern):
     assert [path for path in naming if not path.startswith("engines/")] == []
 
 
-def test_each_class_on_the_architecture_page_is_where_it_says():
-    page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    places = re.findall(r"`([A-Z][a-z]\w+)` (?:in|from) `([\w/]+\.py)`", page)
-    assert len(places) > 8
+def is_callback(node):
+    """Whether this is the type of a function that answers no question."""
+    if not (isinstance(node, ast.Subscript) and ast.unparse(node.value) == "Callable"):
+        return False
+    return ast.unparse(node.slice.elts[-1]) in ("None", "Awaitable[None]")
+
+
+def test_a_lower_folder_calls_back_only_with_events_and_progress():
+    events = {"telemetry/events.py", "runtime/models/use.py"}
+    progress = {
+        "engines/llama/install/installing.py",
+        "engines/readiness.py",
+        "models/pulling.py",
+        "models/repository.py",
+        "runtime/models/downloads.py",
+        "system/download.py",
+        "system/retries.py",
+    }
+    calling_back = {path for path, node in nodes() if is_callback(node)}
+    below = {path for path in calling_back if not path.startswith(("cli/", "api/", "config/"))}
+    assert below == events | progress
+
+
+def compared(node):
+    """What this node holds a value against."""
+    match node:
+        case ast.Compare():
+            return [node.left, *node.comparators]
+        case ast.MatchValue():
+            return [node.value]
+        case ast.Call(func=ast.Attribute(attr="startswith" | "endswith" | "search" | "match")):
+            return node.args[:1]
+    return []
+
+
+def texts_in(parts):
+    inside = (node for part in parts for node in getattr(part, "elts", [part]))
+    constants = (node.value for node in inside if isinstance(node, ast.Constant))
+    return {value for value in constants if isinstance(value, str)}
+
+
+def test_no_code_decides_by_the_wording_of_a_message():
+    """Only the engines read sentences, which are their servers'."""
+    subscripts = (node for _, node in nodes() if isinstance(node, ast.Subscript))
+    codes = texts_in(node.slice for node in subscripts if ast.unparse(node.value) == "Literal")
+    wordings = {
+        text
+        for path, node in nodes()
+        if not path.startswith("engines/")
+        for text in texts_in(compared(node))
+        if re.search(r"[A-Za-z]+ [a-z]+", text)
+    }
+    of_uvicorn_and_ollama = {"ASGI callable returned without", "pulling manifest"}
+    assert wordings - codes == of_uvicorn_and_ollama
+
+
+def test_only_llama_servers_engine_asks_after_old_builds():
+    imports = ((path, node) for path, node in nodes() if isinstance(node, ast.ImportFrom))
+    asking = {path for path, node in imports if "old_builds" in ast.unparse(node)}
+    assert asking
+    assert [path for path in asking if not path.startswith("engines/llama/")] == []
+
+
+def defined_in(tree):
+    kinds = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+    names = (node for node in tree if isinstance(node, ast.Name))
+    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    return assigned | {node.name for node in tree if isinstance(node, kinds)}
+
+
+def test_each_name_on_the_architecture_page_exists_where_it_says():
+    places = re.findall(r"`(\w+)` (?:in|from|of) `([\w/]+(?:/|\.py))`", PAGE)
+    assert len(places) > 12
     for name, path in places:
-        assert re.search(
-            rf"^(class {name}\b|{name} =)", (SOURCE / path).read_text("utf-8"), re.MULTILINE
-        )
+        file = f"{path}__init__.py" if path.endswith("/") else path
+        assert name in defined_in(trees()[file]), path
+    defined = set().union(*map(defined_in, trees().values()))
+    assert set(re.findall(r"`(\w+)`", PAGE)) - defined == {"None"}
+
+
+def test_the_architecture_page_has_the_folders_in_the_import_checks_order():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", PAGE, re.MULTILINE) == layers
 
 
 def test_the_architecture_page_names_every_folder_and_only_what_exists():
-    named = set(
-        re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text("utf-8"))
-    )
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", PAGE))
     assert [n for n in named if not ((SOURCE / n).exists() or (ROOT / n).exists())] == []
     assert {path.removesuffix("__init__.py") for path in trees() if "/__init__" in path} <= named

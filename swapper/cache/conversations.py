@@ -52,6 +52,15 @@ class Usage:
     reply_seconds: float | None = None
 
 
+@dataclass(frozen=True)
+class CutCounts:
+    """The tokens of a stream that was cut. The prompt's are None if its server hasn't told them."""
+
+    reused: int | None
+    evaluated: int | None
+    generated: int
+
+
 @dataclass
 class Outcome:
     """How far the server got. `refused` means that it left the slot as it was."""

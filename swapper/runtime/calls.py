@@ -9,7 +9,7 @@ from typing import Literal
 
 import anyio
 
-from swapper.cache.conversations import Conversation, Usage
+from swapper.cache.conversations import Conversation, CutCounts, Usage
 from swapper.cache.reasons import Explanation, Reason
 from swapper.cache.server_cache import SlotAsk, SlotGrant
 from swapper.config.types import Config
@@ -67,7 +67,7 @@ class Result:
     message: str = ""  # of the model's own error
     first_byte_at: float | None = None
     usage: Usage | None = None
-    tokens_streamed: int | None = None  # of a stream that was cut before its server gave counts
+    cut_counts: CutCounts | None = None  # of a stream that ended before its server gave `usage`
 
 
 class Interruption:
@@ -180,6 +180,7 @@ class Call:
         progress = self.progress
         result = self.result
         usage = result.usage
+        counts = usage or result.cut_counts
         speed = None
         if usage and usage.reply_seconds and usage.generated > 1:
             speed = usage.generated / usage.reply_seconds
@@ -203,9 +204,9 @@ class Call:
             cache=None if self._was_refused else progress.cache,
             reason=str(reason),
             reason_detail=reason.detail,
-            tokens_reused=usage.reused if usage else None,
-            tokens_evaluated=usage.evaluated if usage else None,
-            tokens_generated=usage.generated if usage else result.tokens_streamed,
+            tokens_reused=counts.reused if counts else None,
+            tokens_evaluated=counts.evaluated if counts else None,
+            tokens_generated=counts.generated if counts else None,
             tokens_per_second=speed,
             seconds_saved=progress.saved_seconds,
             tokens_ahead=progress.tokens_ahead,

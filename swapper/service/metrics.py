@@ -122,7 +122,8 @@ class Metrics(Collector):
         if data["cache"]:
             self._cache.labels(model, data["cache"]).inc()
         if data["tokens_evaluated"] is not None:
-            self._first.labels(model).observe(waited + seconds["prompt"])
+            if data["tokens_generated"] or not error:  # else it was cut before its first token
+                self._first.labels(model).observe(waited + seconds["prompt"])
             self._saved.labels(model).inc(data["seconds_saved"])
         for kind, tokens in self._known_tokens(data).items():
             self._tokens[kind].labels(model).inc(tokens)

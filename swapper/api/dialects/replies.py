@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from swapper.cache.conversations import Usage
+from swapper.cache.conversations import CutCounts, Usage
 from swapper.cache.prompts import chat_content, response_turns
 from swapper.errors import printable
 
@@ -44,6 +44,11 @@ class Timings(Struct):
     predicted_n: int = 0
     prompt_ms: float = 0
     predicted_ms: float = 0
+
+
+class PromptProgress(Struct):
+    cache: int = 0
+    processed: int = 0  # with those from the cache
 
 
 class _Cached(Struct):
@@ -86,6 +91,7 @@ class Chunk(Struct):
     data: Any = None  # embeddings
     output: Any = None
     timings: Timings | None = None
+    prompt_progress: PromptProgress | None = None
     usage: _Counts | None = None
     response: "Chunk | None" = None
     message: "Chunk | str | None" = None
@@ -127,6 +133,7 @@ class ReplyReader:
         self.has_last_event = False  # at which a client may hang up
         self.error: dict[str, Any] | None = None
         self.usage: Usage | None = None
+        self.progress: PromptProgress | None = None
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: dict[int, list[str]] = {}  # a name, then pieces of its arguments
@@ -153,7 +160,17 @@ class ReplyReader:
     def has_tool_call(self) -> bool:
         return bool(self._calls)
 
-    def count_pieces(self) -> int:
+    def counts_so_far(self) -> CutCounts:
+        """What is known of a stream that has not come to its totals."""
+        generated = self._count_pieces()
+        if self.usage:  # the Messages API begins with the prompt's counts
+            return CutCounts(self.usage.reused, self.usage.evaluated, generated)
+        if self.progress:
+            reused = self.progress.cache
+            return CutCounts(reused, self.progress.processed - reused, generated)
+        return CutCounts(None, None, generated)
+
+    def _count_pieces(self) -> int:
         """The pieces of text that a stream has brought. Each is a token or more."""
         arguments = [piece for _, *pieces in self._calls.values() for piece in pieces]
         return sum(map(bool, [*self._reasoning, *self._text, *arguments]))
@@ -193,6 +210,7 @@ class ReplyReader:
         self.complete |= self.has_last_event
         whole = chunk.response or (chunk.message if isinstance(chunk.message, Chunk) else chunk)
         self._output = whole.output or self._output
+        self.progress = chunk.prompt_progress or self.progress
         if timings := chunk.timings:
             self.usage = Usage(
                 reused=timings.cache_n,

@@ -7,7 +7,7 @@ from swapper.api.dialects.body import Body
 from swapper.api.relay.outbound import Outbound
 from swapper.api.relay.reply import Reply
 from swapper.engines.base import Server
-from swapper.engines.capabilities import EngineError
+from swapper.engines.capabilities import EngineError, Fields
 from swapper.engines.message_order import is_unusual
 from swapper.runtime import Lease
 
@@ -19,11 +19,11 @@ async def needs_chat(outbound: Outbound, lease: Lease | None) -> bool:
     return bool(lease and lease.must_pin and not await lease.server.takes_extra_params())
 
 
-async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None) -> bytes:
-    """With `begun`, it asks for the rest of that reply."""
+async def adapted(body: Body, path: str, lease: Lease, begun: Reply | None, more: Fields) -> bytes:
+    """With `begun`, it asks for the rest of that reply. `more` is added to the lease's fields."""
     api = api_of(path)
     server = lease.server
-    fields = lease.body_fields
+    fields = {**lease.body_fields, **more}
     if not server.capabilities:
         return body.encode(fields)
     body = ollama_media.with_servers_marker(body, server.capabilities.props)

@@ -8,7 +8,7 @@ from swapper.api.dialects import api_of, sse
 from swapper.api.dialects.base import Json
 from swapper.api.guards.access import RawHeaders
 from swapper.api.guards.refusals import response_for
-from swapper.cache.conversations import Usage
+from swapper.cache.conversations import CutCounts, Usage
 from swapper.errors import Refusal
 from swapper.runtime import Call
 
@@ -84,8 +84,8 @@ class Downstream:
         self._result.usage = usage or self._result.usage
         self._result.error = error
 
-    def note_cut_stream(self, tokens: int) -> None:
-        self._result.tokens_streamed = tokens
+    def note_cut_stream(self, counts: CutCounts) -> None:
+        self._result.cut_counts = counts
 
     async def end(self, data: bytes = b"") -> None:
         self.ended = True

@@ -18,7 +18,7 @@ from swapper.api.dialects.body import Body
 from swapper.api.dialects.replies import summary
 from swapper.api.guards.access import RawHeaders
 from swapper.api.guards.refusals import CODE_HEADER
-from swapper.api.relay import pieces, resumable
+from swapper.api.relay import pieces, prompt_progress, resumable
 from swapper.api.relay.adapting import adapted, needs_chat
 from swapper.api.relay.downstream import Downstream
 from swapper.api.relay.outbound import Outbound, Target
@@ -95,6 +95,7 @@ class Exchange:
         self.reply = begun or Reply(outbound, target, self._dialect, down.call)
         self._reader = self.reply.reader
         self._whole: _Head | None = None  # of a reply that was read whole, and is yet to be sent
+        self._hides_progress = False
         self._sent_at = 0.0
         self._first_token_at: float | None = None
         self._last = b""  # what `finish` sends
@@ -138,9 +139,9 @@ class Exchange:
 
     def _note_cut_stream(self) -> None:
         """A server gives its counts last, so a reply that was stopped would count for nothing."""
-        was_cut = self._first_token_at is not None and self._outcome.end != "answered"
-        if was_cut and not self._target.receipt:
-            self._down.note_cut_stream(self._reader.count_pieces())
+        has_begun = self._first_token_at is not None or self._reader.progress is not None
+        if has_begun and self._outcome.end != "answered" and not self._target.receipt:
+            self._down.note_cut_stream(self._reader.counts_so_far())
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         timeout = self._target.header_timeout
@@ -178,7 +179,7 @@ class Exchange:
         if target.is_llama and path == pieces.COHERES_PATH:
             path = "/v1/rerank"
         if isinstance(body, Body):
-            content = await adapted(body, path, lease, self._begun) if lease else body.encode({})
+            content = await self._content(body, path)
             options: Options = {"content": content, "headers": {"content-type": "application/json"}}
         else:
             options = body.options()
@@ -193,6 +194,16 @@ class Exchange:
             token = await run_sync(target.sign, request.method, request.url.query, chunks)
             request.headers[node_auth.HEADER] = token
         return request
+
+    async def _content(self, body: Body, path: str) -> bytes:
+        target = self._target
+        if not target.lease:
+            return body.encode({})
+        more = {}
+        if target.may_report_progress and prompt_progress.can_be_hidden(body, path):
+            self._hides_progress = True
+            more = prompt_progress.FIELDS
+        return await adapted(body, path, target.lease, self._begun, more)
 
     def _url(self, path: str) -> httpx.URL:
         query = self._outbound.query
@@ -265,6 +276,8 @@ class Exchange:
         assert isinstance(response.stream, httpx.AsyncByteStream)
         async for chunk in response.stream:  # `aiter_raw` would add a layer for each token
             events = splitter.feed(chunk)
+            if self._hides_progress:
+                events = prompt_progress.take_out(events, self._reader)
             if events.startswith(b":") and self._is_only_comments(events):
                 await down.comment(events, response.status_code, headers)
             elif events:

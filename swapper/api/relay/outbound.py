@@ -148,6 +148,7 @@ class Target:
     connect_timeout: float = 30
     header_timeout: float = 0
     may_keep_streams: bool = False  # else it is not told a stream's name
+    may_report_progress: bool = False  # that ends its pings, so it takes swapper's keep-alives
     served: Served | None = None  # if it is a model of this machine
     sign: Callable[[str, bytes, Iterable[bytes]], str] | None = None  # method, query and body
     receipt: str | None = None  # what another node must answer with, to show that it is one
@@ -168,6 +169,7 @@ class Target:
             connect_timeout=model.timeouts.connect,
             header_timeout=model.timeouts.response_header or 0,
             may_keep_streams=not server.shares_streams and len(config.api_keys) < 2,
+            may_report_progress=bool(server.capabilities and config.keep_alive_after),
             served=served,
             own_names=tuple(n for n in names if n and model.id not in (n, config.aliases.get(n))),
             redact=config.redact,

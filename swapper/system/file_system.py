@@ -17,6 +17,7 @@ PROGRAM_SUFFIX = _own.PROGRAM_SUFFIX
 is_valid_name = _own.is_valid_name
 create_private = _own.create_private
 make_private_folder = _own.make_private_folder
+OPEN_FILES_STAY = _open_files.OPEN_FILES_STAY
 is_in_use = _open_files.is_in_use
 patiently = _open_files.patiently
 delete_together = _own.delete_together

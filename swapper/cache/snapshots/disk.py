@@ -14,7 +14,7 @@ from swapper.cache.snapshots import files, neighbours
 from swapper.cache.snapshots.claims import Claims, Files
 from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.tenancy import Tenancy
-from swapper.system.file_system import is_in_use, patiently
+from swapper.system.file_system import OPEN_FILES_STAY, is_in_use, patiently
 from swapper.system.page_cache import size_of
 from swapper.system.storage import stamps
 from swapper.telemetry.jobs import Jobs
@@ -35,9 +35,12 @@ class DiskTier:
         self._checked = WeakKeyDictionary[Snapshot, object]()  # with the file's stamp then
 
     async def bytes_held_open(self) -> int:
-        """Of the files that have been dropped, and can't be deleted until they are closed."""
-        for paths in list(self._held_open):
-            await self._delete_quietly(paths)
+        """Of the files that have been dropped, and can't be deleted until they are closed.
+
+        Only the attempt tells, so where a file can be held, this waits for the deletions under way.
+        """
+        if OPEN_FILES_STAY:
+            await self.retry_deletions()
         return sum(self._held_open.values())
 
     async def flush(self) -> None:

@@ -5,6 +5,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+OPEN_FILES_STAY = False
+
 
 def is_in_use(error: OSError) -> bool:
     return False

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+OPEN_FILES_STAY = True
 PATIENCE = 5  # seconds for which a virus scanner or an indexer may hold a file up
 _IS_MAPPED = 1224  # ERROR_USER_MAPPED_FILE
 

@@ -1,5 +1,6 @@
 """What a model's command says about the llama-server that it starts."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -223,8 +224,9 @@ class Flags:
             return keys.split(",")[0]
         path = self.value(API_KEY_FILE)
         if path and os.access(path, os.R_OK):
-            lines = map(str.strip, Path(path).read_text(encoding="utf-8").splitlines())
-            return next((line for line in lines if line and not line.startswith("#")), None)
+            with contextlib.suppress(UnicodeDecodeError):  # no header could carry such a key
+                lines = map(str.strip, Path(path).read_text(encoding="utf-8").splitlines())
+                return next((line for line in lines if line and not line.startswith("#")), None)
         return None
 
 

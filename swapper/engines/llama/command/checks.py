@@ -1,6 +1,7 @@
 """What will go wrong at a llama-server's start, as far as its command shows. It blocks."""
 
 import contextlib
+import os
 import re
 import subprocess
 from collections.abc import Iterator
@@ -23,10 +24,10 @@ _DOWNLOAD = re.compile(r"-(hf\w*|m?mu|dr)|--.*(hf|url|docker).*|LLAMA_ARG_.*(HF|
 
 
 def obstacle(model: Model) -> str | None:
-    """What is sure to stop the server from loading. In doubt there is nothing."""
+    """What is sure to stop the server from loading or from serving. In doubt there is nothing."""
     command = program.inspect(model)
     if command.shows_everything and command.program == model.cmd[0]:
-        return _refused_flag(model, command) or _bad_file(command)
+        return _refused_flag(model, command) or _bad_file(command) or bad_key_file(command)
     if (run := in_container.run_of(model)) and in_container.runs_server_itself(run, command.env):
         return _bad_file(in_container.flags_of(model, run), is_mounted=True)
     return None
@@ -51,6 +52,17 @@ def _bad_file(command: Flags, *, is_mounted: bool = False) -> str | None:
             return f'"{name}" is not a GGUF model. Check the path in `cmd`.'
         except (OSError, ValueError):
             pass
+    return None
+
+
+def bad_key_file(command: Flags) -> str | None:
+    """llama-server takes the bytes as they are, so no client could send a key that is in UTF-16."""
+    name = command.value(flags.API_KEY_FILE)
+    if name and os.access(name, os.R_OK) and Path(name).is_file():  # a pipe can be read only once
+        try:
+            Path(name).read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            return f'the key file "{name}" is not UTF-8 text. Save it as UTF-8.'
     return None
 
 

@@ -12,6 +12,7 @@ from swapper.engines.capabilities import EngineError
 from swapper.engines.launch import ReadyProcess
 from swapper.engines.llama import flags
 from swapper.engines.llama.command import (
+    checks,
     hub,
     identity,
     in_container,
@@ -118,6 +119,8 @@ class Sighting:
         """The keys that the server may ask for. Raises EngineError."""
         if self.plan.pipes_key and not self.is_among_processes:
             return Keys(added=self.plan.added_key)  # a key in its variables is dropped too
+        if cause := checks.bad_key_file(self.command):
+            raise EngineError(cause)
         keys = Keys(
             added=self.plan.added_key,
             own=self.command.api_key(),

@@ -10,7 +10,7 @@ import pytest
 
 from swapper.config.units import MIB
 from tests.simulation.promises import Broken
-from tests.simulation.world import LIMITS, POOLED, simulate
+from tests.simulation.world import LIMITS, POOLED, main, simulate
 from tests.support.servers import ROOT
 
 
@@ -55,6 +55,17 @@ def test_a_seed_replays_every_step_in_another_process():
     trace = simulate(seed=7, requests=120).trace
     assert replay.stdout.splitlines()[:-1] == trace
     assert simulate(seed=8, requests=20).trace[:20] != trace[:20]
+
+
+def test_a_seed_that_fails_shows_its_steps_and_how_to_replay_it(monkeypatch, capsys):
+    monkeypatch.setattr("swapper.scheduling.eviction.fits_beside", lambda *_: True)
+    with pytest.raises(Broken) as first:
+        simulate(seed=3, requests=100)
+    arguments = first.value.__notes__[-1].split('"')[1]
+    with pytest.raises(Broken) as again:
+        main([*arguments.split(), "--trace"])
+    assert str(again.value) == str(first.value)
+    assert capsys.readouterr().out.splitlines() == first.value.trace != []
 
 
 async def interrupt_replies(commands, name=None):

@@ -19,7 +19,7 @@ from tests.simulation import virtual_time
 from tests.simulation.in_process import isolated, serving, write_config
 from tests.simulation.llama import Speeds
 from tests.simulation.machine import FakeMachine
-from tests.simulation.promises import Conversation, Limits, Promises, Request
+from tests.simulation.promises import Broken, Conversation, Limits, Promises, Request
 from tests.support.builds import NEW
 from tests.support.servers import MODELS
 from tests.support.texts import THINKS, tool_loop
@@ -102,6 +102,7 @@ class World:
             broken.add_note("\n".join(["Its last steps:", *self.promises.trace[-SHOWN_STEPS:]]))
             broken.add_note("".join(["swapper's log:\n", *self.log[-15:]]))
             broken.add_note(f'Replay it with: make simulate ARGS="{self._arguments}"')
+            broken.trace = self.promises.trace
             raise broken
 
     def _speeds(self, _command):
@@ -311,7 +312,7 @@ def simulate(
     return world.promises
 
 
-if __name__ == "__main__":
+def main(words):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seeds", type=int, default=1, help="how many to run, from that one on")
@@ -319,11 +320,22 @@ if __name__ == "__main__":
     parser.add_argument("--calm", action="store_true", help="one user, who reads between turns")
     parser.add_argument("--pools", action="store_true", help="with the capacity router")
     parser.add_argument("--trace", action="store_true", help="print every step")
-    args = parser.parse_args()
-    for seed in range(args.seed, args.seed + args.seeds):
-        promises = simulate(
-            seed, args.requests, is_calm=args.calm, limits=POOLED if args.pools else LIMITS
-        )
+    args = parser.parse_args(words)
+    limits = POOLED if args.pools else LIMITS
+
+    def show(trace):
         if args.trace:
-            sys.stdout.writelines(f"{step}\n" for step in promises.trace)
+            sys.stdout.writelines(f"{step}\n" for step in trace)
+
+    for seed in range(args.seed, args.seed + args.seeds):
+        try:
+            promises = simulate(seed, args.requests, is_calm=args.calm, limits=limits)
+        except Broken as broken:
+            show(broken.trace)
+            raise
+        show(promises.trace)
         print(f"seed {seed}: {dict(sorted(promises.counts.items()))}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,6 +1,6 @@
 # Everything that these targets install or make goes into .venv/ and .local/, which git ignores.
 # The system's Python comes first: it is built with optimisations, and pyenv's is a tenth slower.
-PYTHON ?= $(or $(shell for p in /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11; do \
+PYTHON ?= $(or $(shell for p in /usr/bin/python3 python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done),python3)
 LISTEN ?= 127.0.0.1:8080
 PODMAN ?= podman

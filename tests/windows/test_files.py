@@ -143,6 +143,21 @@ def test_an_open_snapshot_goes_later_and_counts_against_the_limit_until_then(ser
     assert swapper.chat("a", f"Fourth. {STORY} Go on.").cache == "restored"
 
 
+def test_no_snapshot_is_kept_in_the_room_of_one_that_could_not_be_deleted(serve, tmp_path):
+    root = tmp_path / "named/snapshots"
+    settings = {"dir": str(root.parent)}
+    swapper = serve({"a": llama(flags="-np 1")}, snapshots=settings)
+    swapper.chat("a", f"First. {STORY}")
+    (first,) = saved(swapper, root)
+    limit = first.stat().st_size * 3 // 2
+    assert swapper.stop() == 0
+    swapper.write_config(swapper.config | {"snapshots": settings | {"maxSize": f"{limit}B"}})
+    swapper.start()
+    with first.open("rb"):
+        swapper.chat("a", f"Second. {STORY}")
+        assert saved(swapper, root) == [first]
+
+
 def test_a_snapshot_that_a_scanner_keeps_to_itself_is_not_taken_for_damaged(serve):
     swapper = serve({"a": llama(flags="-np 1")})
     swapper.chat("a", STORY)

@@ -44,6 +44,8 @@ class Room:
         if size > limit or limit <= 0:
             return False
         self._shrink_disk_to(limit - size)
+        if await disk.bytes_held_open() > held_open:  # some of that room has not come free
+            return await self.make_on_disk(size)
         return True
 
     async def trim(self) -> None:

@@ -94,9 +94,10 @@ async def _install_python(prefix: Path) -> None:
 
 def _for_windows(requirements: list[str]) -> list[str]:
     """Without their markers, which this system's pip would judge by this system."""
+    windows = {"sys_platform": "win32", "python_version": PYTHON}
     kept = []
     for requirement in map(Requirement, requirements):
-        if not requirement.marker or requirement.marker.evaluate({"sys_platform": "win32"}):
+        if not requirement.marker or requirement.marker.evaluate(windows):
             requirement.marker = None
             kept.append(str(requirement))
     return kept

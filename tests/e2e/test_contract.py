@@ -1,4 +1,4 @@
-"""What the fake server imitates, asked of both it and the real one."""
+"""What the fake server imitates, asked of both it and the real one, and the tiny models."""
 
 import pytest
 
@@ -50,3 +50,15 @@ def test_a_newer_build_has_a_stream_route_and_sends_comments_during_a_prompt(bar
     body = server.body("any", prose(1, 50_000), **fields)
     with server.http.stream("POST", "/v1/chat/completions", json=body) as reply:
         assert next(reply.iter_lines()) == ":"
+
+
+@pytest.mark.parametrize("name", ["tiny-a", "tiny-hybrid", "tiny-windowed"])
+def test_a_tiny_models_answer_shows_what_its_prompt_began_with(bare, name):
+    """Or the tests that compare answers would not notice another conversation's cache."""
+    server = bare(name)
+    noticed = 0
+    for number in range(8):
+        ending = prose(number, 200)
+        theirs = server.chat("any", prose(f"theirs {number}", 500) + ending).text
+        noticed += not server.agrees("any", prose(f"ours {number}", 500) + ending, theirs)
+    assert noticed >= 6

@@ -90,7 +90,8 @@ def write(path, template, opening, call, done, *, layers="dense", depth=1):
 
 def _add_layers(out, layers, depth):
     kv_heads = {"dense": [1], "hybrid": [0, 1], "windowed": [1] * 6}[layers] * depth
-    tiny_gguf.add_layers(out, kv_heads, context=131072)
+    heads = tiny_gguf.HEADS if layers == "hybrid" else 1
+    tiny_gguf.add_layers(out, kv_heads, context=131072, heads=heads)
     out.norms("", WIDTH, "token_embd_norm" if layers == "hybrid" else "output_norm")
     if layers == "hybrid":
         out.add_uint32("lfm2.shortconv.l_cache", 3)

@@ -18,6 +18,8 @@ LARGE := $(MODELS)/smollm2-360m.gguf
 PINNED_PATH := PATH="$(CURDIR)/.local/bin-$(LLAMA_BUILD):$(CURDIR)/$(BIN):$$PATH"
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# With this set, every test worker would compile the tests again at each run.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-unit test-old test-podman test-clients test-open-webui test-peers test-machine test-windows soak simulate bench gpu-check lint test-setup clean
 .DELETE_ON_ERROR:
@@ -30,7 +32,7 @@ run: $(RUN_ENV) $(SMALL) $(LARGE)
 
 test: test-setup
 	@$(BIN)/python -m compileall -q swapper tests/support
-	$(PINNED_PATH) pytest -n 3 --dist worksteal $(ARGS)
+	$(PINNED_PATH) pytest -n 4 --dist worksteal $(ARGS)
 
 test-unit: $(ENV)
 	$(BIN)/pytest tests/unit $(ARGS)

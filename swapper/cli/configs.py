@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from swapper.errors import CommandError, printable
 from swapper.models import walking
-from swapper.system import shell
+from swapper.system import presence, shell
 from swapper.system.storage import config_home, homes, nearest_visible
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def find_config(given: Path | None) -> Path | None:
     own = config_home() / "swapper/config.yaml"
     for path in (Path("swapper.yaml"), Path("config.yaml"), own, *homes.MACHINE_CONFIGS):
         try:
-            if path.is_file():
+            if presence.is_file(path):
                 return path
         except PermissionError:
             if _had_keys(path) or (path == own and os.path.lexists(own.parent)):

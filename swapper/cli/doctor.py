@@ -25,7 +25,7 @@ from swapper.errors import CommandError, Finding, printable
 from swapper.models import ollama_store
 from swapper.models.catalog import missing_server
 from swapper.models.stores import ollama_roots
-from swapper.system import hardware, limits, ram_disk, sockets
+from swapper.system import hardware, limits, presence, ram_disk, sockets
 from swapper.system.storage import (
     cache_home,
     explain,
@@ -154,7 +154,7 @@ def _folders(config: Config) -> Iterator[Finding]:
 
 def _folder(purpose: str, path: Path, setting: str) -> Finding:
     existing = nearest_visible(path)
-    if not (os.access(existing, os.R_OK | os.W_OK | os.X_OK) and existing.is_dir()):
+    if not (os.access(existing, os.R_OK | os.W_OK | os.X_OK) and presence.is_folder(existing)):
         fix = f"Correct {existing}, or set {setting}."
         if is_in_missing_home(path):
             fix = f"This user has no home folder. Set HOME, or {setting}."

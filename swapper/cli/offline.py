@@ -21,6 +21,7 @@ from swapper.service.guarded_source import GuardedSource
 from swapper.service.usage import places, stored
 from swapper.service.usage.figures import UsageReport
 from swapper.service.usage.reports import parse_period
+from swapper.system import presence
 from swapper.system.clock import Clock
 from swapper.telemetry.events import Events
 from swapper.telemetry.status import ModelStatus, Speed
@@ -79,7 +80,7 @@ def usage(args: Namespace) -> UsageReport:
 
 def usage_of_last_server(args: Namespace, port: int) -> UsageReport | None:
     """It may have served a folder or a config elsewhere. None if the config here has a history."""
-    if find_config(None) and places.path_for(source_of(args).name).exists():
+    if find_config(None) and presence.exists(places.path_for(source_of(args).name)):
         return None
     keeper = places.last_served_on(port)
     if keeper is None:

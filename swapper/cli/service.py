@@ -18,7 +18,7 @@ from swapper.config.problems import ConfigError
 from swapper.config.reader import read_draft
 from swapper.errors import CommandError, printable
 from swapper.models.catalog import missing_server
-from swapper.system import accounts, env_file, sudo, systemd
+from swapper.system import accounts, env_file, presence, sudo, systemd
 from swapper.system.storage import config_home, engine_folder
 
 _FROM_SYSTEMD = ("HOME", "USER", "LOGNAME", "SHELL", "LANG")
@@ -228,7 +228,7 @@ def _lasting(path: Path, earlier_unit: str) -> Path:
     """
     if ".." not in path.parts or str(path.absolute()) in earlier_unit:
         return path.absolute()
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    return path.resolve() if presence.is_folder(path) else path.parent.resolve() / path.name
 
 
 def _warn(message: str) -> None:

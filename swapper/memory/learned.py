@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from swapper.system import presence
 from swapper.system.file_system import make_private_folder
 from swapper.system.storage import state_home, write_atomically
 
@@ -43,7 +44,7 @@ def read(key: str) -> Learned | None:
 def rename(old: str, new: str) -> None:
     """Unless there is a figure under the new key already."""
     with contextlib.suppress(OSError):
-        if old != new and not _path(new).exists():
+        if old != new and not presence.exists(_path(new)):
             _path(old).rename(_path(new))
 
 
@@ -51,7 +52,7 @@ def write(key: str, learned: Learned) -> None:
     """Raises OSError."""
     path = _path(key)
     make_private_folder(path.parent)
-    is_new = not path.exists()
+    is_new = not presence.exists(path)
     write_atomically(path, msgspec.json.encode(learned))
     for other in path.parent.glob(_NAMES) if is_new else ():  # each engine upgrade leaves some
         with contextlib.suppress(OSError, ValueError):

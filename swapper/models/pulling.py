@@ -28,6 +28,7 @@ from swapper.models.mentions import Mention
 from swapper.models.offer import DIGEST, REPOSITORY, Offer, credentials
 from swapper.models.pulled import Pulled
 from swapper.models.repository import Repository
+from swapper.system import presence
 from swapper.system.devices import HOST, Memory
 from swapper.system.download import TIMEOUT, Download, check_room
 from swapper.system.file_system import patiently
@@ -51,7 +52,7 @@ class File:
     @property
     def place(self) -> Path | None:
         """Where its bytes are, if they have been fetched."""
-        return next(filter(Path.exists, (self.blob, self.link)), None)
+        return next(filter(presence.exists, (self.blob, self.link)), None)
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ class _Pull:
             blob = f"blobs/{file.blob.name}"
             is_shared = blob in linked or sum(f.blob == file.blob for f in self._plan.files) > 1
             may_move = blob in self._made and not is_shared
-            if may_move and not file.link.exists():  # a file that moves keeps its time
+            if may_move and not presence.exists(file.link):  # a file that moves keeps its time
                 self._made[path] = self._made[blob]
                 self._store()
             time = self._repository.link(path, file.blob, may_move=may_move)

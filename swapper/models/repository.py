@@ -14,7 +14,7 @@ from swapper.engines.llama.command.hub import UNFINISHED
 from swapper.models import ownership, pulled
 from swapper.models.ownership import Contents
 from swapper.models.pulled import Pulled
-from swapper.system import links, locks
+from swapper.system import links, locks, presence
 from swapper.system.file_system import delete_together, patiently
 from swapper.system.hashing import digest, sha256_of
 
@@ -69,7 +69,7 @@ class Repository:
     def link(self, path: str, blob: Path, *, may_move: bool) -> int | None:
         """Returns the new link's time, or None if the file was there."""
         link = self.folder / path
-        if link.exists():
+        if presence.exists(link):
             return None
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
@@ -109,7 +109,7 @@ class Repository:
         """But for those that another program is fetching now."""
         for blob in blobs:
             part = self.folder / "blobs" / (blob + UNFINISHED)
-            if part.exists():
+            if presence.exists(part):
                 with contextlib.suppress(BlockingIOError), self.locked(blob):
                     part.unlink(missing_ok=True)
 

@@ -1,7 +1,7 @@
 """Looking into folders that this user may not be allowed to read. It blocks.
 
-`Path.glob` and `Path.exists` raise for such a folder in some versions of Python, and say nothing in
-others. Here it counts as empty, and gets a note.
+Such a folder counts as empty here, and gets a note. `Path.glob` would raise for it in some versions
+of Python, and say nothing in others.
 """
 
 import os

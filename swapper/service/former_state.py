@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from swapper.system import presence
 from swapper.system.storage import state_home, write_atomically
 
 FORMER_STATE = "SWAPPER_FORMER_STATE"
@@ -56,7 +57,7 @@ def _move(former: Path, shared: Path) -> None:
         return
     files = {file: fields for name, fields in STORED.items() for file in _files(former / name)}
     for history in _files(former / "usage"):
-        if (shared / "usage" / history.name).exists():  # two can't be joined, so both stay
+        if presence.exists(shared / "usage" / history.name):  # two can't be joined, so both stay
             del files[history]
     for file, fields in files.items():
         _copy(file, shared / file.relative_to(former), fields)
@@ -69,13 +70,13 @@ def _move(former: Path, shared: Path) -> None:
 
 
 def _files(path: Path) -> list[Path]:
-    paths = sorted(path.iterdir()) if path.is_dir() else [path]
-    return [found for found in paths if found.is_file()]
+    paths = sorted(path.iterdir()) if presence.is_folder(path) else [path]
+    return [found for found in paths if presence.is_file(found)]
 
 
 def _copy(file: Path, target: Path, fields: tuple[str, ...]) -> None:
     data = file.read_bytes()
-    if target.exists():
+    if presence.exists(target):
         is_newer = file.stat().st_mtime > target.stat().st_mtime
         data = joined(data, target.read_bytes(), fields, is_services_newer=is_newer)
     target.parent.mkdir(mode=0o700, exist_ok=True)

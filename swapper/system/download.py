@@ -13,7 +13,7 @@ import truststore
 
 from swapper.config.units import GIB, MIB, format_size
 from swapper.errors import CommandError, printable
-from swapper.system import proxies
+from swapper.system import presence, proxies
 from swapper.system.file_system import patiently
 from swapper.system.hashing import sha256_of
 from swapper.system.retries import OnWait, Retries, check_reply, unheard
@@ -36,7 +36,7 @@ class Download:
 
     @property
     def done(self) -> int:
-        return self.part.stat().st_size if self.part.exists() else 0
+        return self.part.stat().st_size if presence.exists(self.part) else 0
 
     def run(self, on_progress: Callable[[int], None], on_wait: OnWait = unheard) -> None:
         """`on_progress` hears the bytes so far, and may raise to stop it. Raises CommandError."""

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from swapper.system import presence
+
 _INTEL_DRIVERS = ("i915", "xe")
 _OTHER_DRIVERS = ("nvidia", "nouveau", "asahi")  # amdgpu is read by itself
 _BESIDE_INTEL_CPU = ":00:02.0"  # the PCI address that Intel's integrated GPUs always have
@@ -31,7 +33,7 @@ def read() -> list[Node]:
 
 
 def _node(driver: str, folder: Path) -> Node:
-    if not (folder / "device").exists():  # only PCI devices have an id
+    if not presence.exists(folder / "device"):  # only PCI devices have an id
         return Node(driver, True, "")
     model = (folder / "device").read_text().strip()
     if driver not in _INTEL_DRIVERS:

@@ -14,11 +14,11 @@ import anyio
 import psutil
 
 from swapper.config.macros import PID
-from swapper.system import descriptors, groups, watchdog
+from swapper.system import descriptors, groups, presence, watchdog
 
 LONGEST_LINE = 16384
 KILL_PATIENCE = 30
-_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()  # most kernels of Linux do
+_LISTS_CHILDREN = presence.exists(Path("/proc/thread-self/children"))  # most kernels of Linux do
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,17 @@ def depends_on_the_system(node):
     return False
 
 
+def test_no_path_is_asked_whether_it_exists():
+    """Its answer for a closed folder depends on Python's version. `system/presence.py` doesn't."""
+    asked = {
+        (path, ast.unparse(node.value))
+        for path, node in nodes()
+        if isinstance(node, ast.Attribute) and node.attr in ("exists", "is_file", "is_dir")
+    }
+    own = re.compile(r"presence|walking|os\.path|self|.*database", re.IGNORECASE)
+    assert {(path, what) for path, what in asked if not own.fullmatch(what)} == set()
+
+
 def test_only_the_system_folder_asks_which_system_it_is_on():
     asking = {path for path, node in nodes() if depends_on_the_system(node)}
     assert "system/groups.py" in asking

@@ -13,7 +13,7 @@ from swapper.cache.records import Record, Snapshot
 from swapper.cache.snapshots import files, folders
 from swapper.cache.snapshots.index import Index
 from swapper.cache.snapshots.tenancy import Tenancy
-from swapper.system import locks
+from swapper.system import locks, presence
 from swapper.telemetry.events import Events
 
 Files = tuple[Path, ...]
@@ -57,7 +57,7 @@ class Claims:
         for key in list(self._keys):
             folder = self.get(key)
             with contextlib.suppress(OSError):
-                if folder not in self._locks and await anyio.Path(folder).is_dir():
+                if folder not in self._locks and await run_sync(presence.is_folder, folder):
                     await self.take(key)
 
     def release(self) -> None:

@@ -23,7 +23,7 @@ from swapper.cache.records import Record, Snapshot
 from swapper.config.units import MIB
 from swapper.engines import SLOT_FILE_STARTS
 from swapper.engines.origin import Origin
-from swapper.system import descriptors
+from swapper.system import descriptors, presence
 from swapper.system.file_system import create_private, is_in_use, patiently, sync
 from swapper.system.hashing import checksum
 from swapper.system.ram_disk import FOLDER_PREFIX
@@ -97,7 +97,7 @@ def _named_like_ours(folder: Path) -> list[Path]:
 
 
 def _starts_with(path: Path, start: bytes | tuple[bytes, ...]) -> bool:
-    if path.is_symlink() or not path.is_file():
+    if path.is_symlink() or not presence.is_file(path):
         return False
     with path.open("rb") as file:
         return file.read(64).startswith(start)

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from swapper.config.units import GIB, format_size
+from swapper.system import presence
 from swapper.system.file_system import is_on_read_only_disk, make_private_folder
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home, write_atomically
@@ -29,7 +30,7 @@ def under(root: Path) -> list[Path]:
         named = [path for path in root.iterdir() if _NAME.fullmatch(path.name)]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [path for path in named if path.is_dir() and not path.is_symlink()]
+    return [path for path in named if presence.is_folder(path) and not path.is_symlink()]
 
 
 def of_tenant(root: Path, key: str, tenant_id: str) -> Path:
@@ -79,7 +80,7 @@ def problem(folder: Path, own_bytes: int) -> str:
     """Why nothing can be saved there now, if so. Snapshots of `own_bytes` could make way."""
     existing = _nearest_existing(folder)
     try:
-        if not existing.is_dir():
+        if not presence.is_folder(existing):
             return f"{folder} can't be written, as {existing} is not a folder"
         if is_on_read_only_disk(existing):
             return f"{folder} can't be written, as its disk is read-only"

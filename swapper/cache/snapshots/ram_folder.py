@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swapper.cache.snapshots import folders
 from swapper.config.units import MIB, format_size
-from swapper.system import locks, ram_disk
+from swapper.system import locks, presence, ram_disk
 
 SMALLEST_USEFUL = 256 * MIB  # a container's default of 64 MiB is left to the programs that need it
 
@@ -23,7 +23,7 @@ class RamFolder:
         if ram_disk.WHY_NONE:
             return 0, ram_disk.WHY_NONE
         other = "name another folder in snapshots.memoryDir"
-        if not (self.base.is_dir() and os.access(self.base, os.W_OK | os.X_OK)):
+        if not (presence.is_folder(self.base) and os.access(self.base, os.W_OK | os.X_OK)):
             cause = f"{self.base} is not a folder that swapper may write in"
             return 0, f"{cause}. Set snapshots.memory to 0, or {other}"
         space = shutil.disk_usage(self.base)

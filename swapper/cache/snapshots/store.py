@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
 from anyio.to_thread import run_sync
 
 from swapper.cache.prompts import Prompt
@@ -25,7 +24,7 @@ from swapper.config.units import format_size
 from swapper.engines.base import Provenance
 from swapper.engines.capabilities import FileSizes, Slots
 from swapper.memory.accountant import Accountant
-from swapper.system import ram_disk
+from swapper.system import presence, ram_disk
 from swapper.system.clock import Clock
 from swapper.system.storage import cache_home
 from swapper.telemetry.jobs import Jobs
@@ -77,11 +76,11 @@ class Store:
         await run_sync(ram_disk.sweep, holdings.ram.folder.base)
         await self._describe_tenant(config_name, address)
         try:
-            if not await anyio.Path(self._root).is_dir():
+            if not await run_sync(presence.is_folder, self._root):
                 return
             await run_sync(self._takers.move_in)
             for model in models:
-                if holdings.is_on and await anyio.Path(self.folder_of(model)).exists():
+                if holdings.is_on and await run_sync(presence.exists, self.folder_of(model)):
                     await holdings.claim(model)
             holdings.index.add(await run_sync(self._scan_strays))
         except OSError as error:

@@ -18,6 +18,7 @@ from swapper.config.types import Config, Model
 from swapper.engines import engine_for
 from swapper.engines.base import Provenance
 from swapper.engines.origin import Origin, Parts
+from swapper.system import presence
 from swapper.system.hashing import owner_for
 
 
@@ -59,7 +60,7 @@ class Takers:
         with contextlib.suppress(OSError):  # `look` tells why the root can't be written
             self._tenancy.hold()
             shared_folders.move_in(shared_folders.own_among(found, self._tenancy), self._tenancy)
-        unsigned = (s.path for s in found if not s.maker and s.path.exists())
+        unsigned = (s.path for s in found if not s.maker and presence.exists(s.path))
         self._unsigned = {folders.key_of(path.parent) for path in unsigned}
 
     # From a model's command

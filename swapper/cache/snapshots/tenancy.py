@@ -19,7 +19,7 @@ from swapper.config.types import Model
 from swapper.engines import engine_for
 from swapper.engines.launch import command_key
 from swapper.engines.origin import Parts
-from swapper.system import locks
+from swapper.system import locks, presence
 from swapper.system.file_system import create_private, make_private_folder
 from swapper.system.hashing import checksum, digest
 
@@ -45,7 +45,7 @@ class Tenancy:
         self.commands = frozenset(map(command_key, models.values()))
         content = self.note.content
         with contextlib.suppress(OSError):
-            if Path(config).is_file():
+            if presence.is_file(Path(config)):
                 content = checksum(Path(config))
         self.note = Note(config, address, content, ttl)
         self.id = self.id or self._first_id_but(())
@@ -68,7 +68,7 @@ class Tenancy:
             elif self.id in taken:
                 self.id = self._first_id_but(taken)
             path = note_path(self.root, self.id)
-            if not path.exists():
+            if not presence.exists(path):
                 create_private(path).close()
             self._lock = locks.take(path)
             with contextlib.suppress(OSError):  # a read-only disk still restores

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from swapper.service.usage.database import Database, HistoryError, Keeper, kept_since
+from swapper.system import presence
 from swapper.system.hashing import digest
 from swapper.system.storage import state_home
 
@@ -50,7 +51,7 @@ def last_served_on(port: int) -> Keeper | None:
 def _is_succeeded_by(earlier: Keeper, later: Keeper) -> bool:
     """Whether it had the same port, and its config is gone or was only a folder of models."""
     has_same_port = bool(later.port) and earlier.port == later.port
-    return has_same_port and not Path(earlier.config).is_file()
+    return has_same_port and not presence.is_file(Path(earlier.config))
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ import win32con
 import win32file
 import win32security
 
+from swapper.system import presence
 from swapper.system.windows.errors import as_os_error
 
 assert sys.platform == "win32"
@@ -54,14 +55,14 @@ def make_private_folder(path: Path) -> None:
 
     What any program makes in it is private too.
     """
-    if path.is_dir():
+    if presence.is_folder(path):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with as_os_error(path):
             win32file.CreateDirectoryW(str(path), _only_for_this_user(inherited=True))
     except FileExistsError:
-        if not path.is_dir():
+        if not presence.is_folder(path):
             raise
 
 

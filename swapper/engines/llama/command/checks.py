@@ -16,7 +16,7 @@ from swapper.engines.llama import flags, gguf
 from swapper.engines.llama.command import in_container, output, program
 from swapper.engines.llama.command.refused_flags import refusals
 from swapper.engines.llama.flags import Flags
-from swapper.system import programs
+from swapper.system import presence, programs
 from swapper.system.shell import EXPANDED
 from swapper.system.storage import stamps
 
@@ -44,7 +44,9 @@ def _bad_file(command: Flags, *, is_mounted: bool = False) -> str | None:
         except FileNotFoundError as error:
             path = Path(error.filename)
             # A container's link may lead to a path that only it has.
-            is_seen = path.is_absolute() and path.parent.is_dir() and not path.is_symlink()
+            is_seen = (
+                path.is_absolute() and presence.is_folder(path.parent) and not path.is_symlink()
+            )
             if is_seen or not is_mounted:
                 fix = output.UNEXPANDED if name[0] in EXPANDED else "Check the path in `cmd`"
                 return f'the file "{path}" does not exist. {fix}.'
@@ -58,7 +60,8 @@ def _bad_file(command: Flags, *, is_mounted: bool = False) -> str | None:
 def bad_key_file(command: Flags) -> str | None:
     """llama-server takes the bytes as they are, so no client could send a key that is in UTF-16."""
     name = command.value(flags.API_KEY_FILE)
-    if name and os.access(name, os.R_OK) and Path(name).is_file():  # a pipe can be read only once
+    # A pipe is left alone, as it can be read only once.
+    if name and os.access(name, os.R_OK) and presence.is_file(Path(name)):
         try:
             Path(name).read_text(encoding="utf-8")
         except UnicodeDecodeError:

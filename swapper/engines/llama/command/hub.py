@@ -9,6 +9,7 @@ from pathlib import Path
 
 from swapper.engines.llama import flags
 from swapper.engines.llama.flags import Flags
+from swapper.system import presence
 from swapper.system.storage import hub_cache
 
 UNFINISHED = ".downloadInProgress"
@@ -51,7 +52,7 @@ def _files(command: Flags, flag: flags.Flag) -> list[Path]:
         return []
     try:
         commit = (folder / "refs/main").read_text(encoding="ascii").strip()
-        return sorted(p for p in (folder / "snapshots" / commit).rglob("*.gguf") if p.exists())
+        return sorted(filter(presence.exists, (folder / "snapshots" / commit).rglob("*.gguf")))
     except (OSError, ValueError):
         return []
 

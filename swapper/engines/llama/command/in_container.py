@@ -12,6 +12,7 @@ from swapper.engines.containers import ContainerRun
 from swapper.engines.llama import flags, old_builds
 from swapper.engines.llama.command import hub
 from swapper.engines.llama.flags import Flags
+from swapper.system import presence
 from swapper.system.process import Command
 from swapper.system.shell import program_name
 from swapper.system.storage import homes
@@ -66,7 +67,7 @@ def flags_of(model: Model, run: ContainerRun) -> Flags:
 
     def on_host(name: str) -> str:
         path = run.host_path(name)
-        if path and (name.startswith("/") or path.is_file()):
+        if path and (name.startswith("/") or presence.is_file(path)):
             return str(path)
         return _UNSEEN + name if name.startswith("/") else name
 

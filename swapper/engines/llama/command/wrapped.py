@@ -17,7 +17,7 @@ from swapper.engines.launch import command_key
 from swapper.engines.llama import flags
 from swapper.engines.llama.command import processes
 from swapper.engines.llama.flags import Flags
-from swapper.system import programs
+from swapper.system import presence, programs
 from swapper.system.file_system import make_private_folder
 from swapper.system.ports import is_listening_in
 from swapper.system.process import family_of
@@ -98,7 +98,7 @@ def _program(process: psutil.Process, name: str) -> Path:
 
 def _mounts(pid: int) -> str:
     link = Path(f"/proc/{pid}/ns/mnt")
-    return str(link.readlink()) if link.parent.exists() else ""  # only Linux has them
+    return str(link.readlink()) if presence.exists(link.parent) else ""  # only Linux has them
 
 
 def stamps_of(paths: Sequence[Path]) -> Stamps:
@@ -133,7 +133,7 @@ def remember(model: Model, process: Process, before: Stamps) -> None:
     path = _path(model)
     data = msgspec.json.encode(_Note(VERSION, inputs, kept))
     with contextlib.suppress(OSError):  # the learned figures will warn of that folder
-        if not path.exists() or path.read_bytes() != data:
+        if not presence.exists(path) or path.read_bytes() != data:
             make_private_folder(path.parent)
             write_atomically(path, data)
 

@@ -15,7 +15,7 @@ from swapper.config.units import format_size
 from swapper.engines.llama.install import sight
 from swapper.engines.llama.install.builds import OTHERWISE, Asset, Build, why_it_would_fail
 from swapper.errors import CommandError
-from swapper.system import links, locks
+from swapper.system import links, locks, presence
 from swapper.system.archives import unpack_together, unzip
 from swapper.system.download import Download, check_room
 from swapper.system.file_system import PROGRAM_SUFFIX, is_in_use, patiently
@@ -43,7 +43,7 @@ class Outcome:
 
 
 def installed() -> str | None:
-    return engine_folder().resolve().name if (engine_folder() / SERVER).exists() else None
+    return engine_folder().resolve().name if presence.exists(engine_folder() / SERVER) else None
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Installer:
         what = f"{build.name} ({format_size(build.size)})"
         self.tell(f"Fetching {what}, for {build.backend}. GPUs: {gpus}.")
         self._unpack(build.programs, folder, home)
-        if not (folder / SERVER).exists():
+        if not presence.exists(folder / SERVER):
             return Trial(f"it has no {SERVER}")
         if build.libraries:
             answer = sight.ask([str(folder / SERVER), "--version"], os.environ)
@@ -182,7 +182,7 @@ def _put_in_place(build: Build, folder: Path, home: Path) -> None:
     patiently(partial(folder.rename, home / build.name))
     links.point_at(engine_pointer(), build.name, scratch)
     for old in home.glob("*llama-*bin-*"):
-        is_old_build = old.is_dir() and old.name not in (build.name, previous)
+        is_old_build = presence.is_folder(old) and old.name not in (build.name, previous)
         if is_old_build or old.suffix == ".part":
             with _unless_in_use():
                 old.rename(scratch / old.name)

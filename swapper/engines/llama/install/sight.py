@@ -11,6 +11,7 @@ from typing import NamedTuple
 from swapper.config.units import MIB
 from swapper.engines.failures import CANNOT_RUN_ON_WINDOWS
 from swapper.errors import printable
+from swapper.system import presence
 from swapper.system.hardware import SILENT_NVIDIA, Hardware, why_gpu_is_closed
 
 TIMEOUT = 60  # Metal compiles its kernels the first time
@@ -122,7 +123,7 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
     folder = Path(server[0]).resolve().parent
     names = (*(f"libggml-{backend}.so" for backend in _BACKENDS), *_SUPPLIERS)
     libraries = (folder / name for name in names)
-    library = next((path for path in libraries if path.exists()), None)
+    library = next((path for path in libraries if presence.exists(path)), None)
     naming = {"GGML_BACKEND_PATH": str(library)} if library else {}
     for _ in range(TRIES_FOR_A_COMPLAINT if library else 1):
         answer = ask([*server, "--list-devices"], {**env, **naming})

@@ -9,6 +9,7 @@ from anyio.to_thread import run_sync
 
 from swapper.engines.capabilities import EngineError, FileSizes, Lora
 from swapper.engines.llama.server.client import LlamaClient
+from swapper.system import presence
 from swapper.system.file_system import is_in_use, patiently
 from swapper.system.storage import new_snapshot_path
 
@@ -37,14 +38,14 @@ class CacheProbe:
         path = new_snapshot_path(folder)
         try:
             _, size = await self.server.save(0, path.name)
-            if not path.exists():
+            if not presence.exists(path):
                 raise WrongFolder
             path.open("rb").close()
             if not size:
                 raise EngineError("it wrote nothing", 500)
             return size
         finally:
-            if path.exists():
+            if presence.exists(path):
                 with anyio.CancelScope(shield=True):
                     await run_sync(_delete, path)
 

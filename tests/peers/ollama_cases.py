@@ -42,7 +42,9 @@ def unspaced(path):
 
 def modelfiles(folder, registry):
     """The text of each model's Modelfile. `registry` is a host on loopback that has no models."""
-    tiny = f"FROM {MODELS / 'tiny-a.gguf'}\n"
+    # The two grammars for JSON allow different spaces at its end. These weights use none.
+    tiny_gguf.dense(folder / "plain.gguf", seed=1, heads=2)
+    tiny = f"FROM {folder / 'plain.gguf'}\n"
     scripted.qwen_3(folder / "agent.gguf", "weather", {"city": "Oslo"})
     call = ["<tool_call>\n", json.dumps(CALL["function"]), "\n</tool_call>"]
     scripted.write(folder / "caller.gguf", "", scripted.OPENING, call, ["Done."])

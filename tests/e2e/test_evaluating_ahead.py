@@ -108,13 +108,16 @@ def test_answers_regenerations_and_edits_are_a_bare_servers(serve, bare, name):
     swapper = serve(models)
     chat = [system(prose("rules", 300))]
     is_windowed = name == "tiny-windowed"  # its saved copy can go back only to a checkpoint
+    # Build 9222 itself may answer differently once it has gone back within a window's checkpoint.
+    afresh = bare(name, flags) if IS_OLD and is_windowed else None
 
     def send():
         """The tokens that swapper has evaluated, and those of the reference."""
         reader = Reader(swapper)
         expected = reference.chat("a", chat)
         reply = swapper.chat("a", chat)
-        assert reply.text == expected.text
+        right = afresh.chat("a", chat, cache_prompt=False) if afresh else expected
+        assert reply.text == right.text
         chat.append(assistant(reply.text))
         reader.wait()
         return reply.evaluated, expected.evaluated

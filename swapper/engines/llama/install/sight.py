@@ -124,9 +124,11 @@ def why_unseen(server: Sequence[str], env: Mapping[str, str]) -> str:
     names = (*(f"libggml-{backend}.so" for backend in _BACKENDS), *_SUPPLIERS)
     libraries = (folder / name for name in names)
     library = next((path for path in libraries if presence.exists(path)), None)
-    naming = {"GGML_BACKEND_PATH": str(library)} if library else {}
-    for _ in range(TRIES_FOR_A_COMPLAINT if library else 1):
-        answer = ask([*server, "--list-devices"], {**env, **naming})
+    if library:
+        env = {**env, "GGML_BACKEND_PATH": str(library)}
+    may_complain = "GGML_BACKEND_PATH" in env
+    for _ in range(TRIES_FOR_A_COMPLAINT if may_complain else 1):
+        answer = ask([*server, "--list-devices"], env)
         complaint = _COMPLAINT.search(answer.output)
         if complaint and complaint[1]:
             return _in_plain_words(complaint[1])

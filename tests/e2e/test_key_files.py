@@ -11,5 +11,5 @@ def test_a_key_file_in_utf_16_is_named_and_works_once_it_is_saved_again(serve, t
     message = swapper.post("a", headers=headers).json()["error"]["message"]
     assert f'"{file}" is not UTF-8' in message
     file.write_text("its-own-key\n", encoding="utf-8")
-    swapper.http.post("/api/models/unload").raise_for_status()
+    swapper.unload()
     assert swapper.chat("a", headers=headers).text

@@ -118,16 +118,22 @@ def test_a_user_with_any_name_has_private_snapshots_in_windows_own_folders(serve
     assert [*home.rglob("*.lock")] == []
 
 
-def test_an_open_snapshot_goes_later_and_counts_against_the_limit_until_then(serve, tmp_path):
-    root = tmp_path / "named/snapshots"
+def with_room_for(snapshots, serve, root):
+    """A swapper that has saved one snapshot, that file, and the disk's limit in bytes."""
     settings = {"dir": str(root.parent)}
     swapper = serve({"a": llama(flags="-np 1")}, snapshots=settings)
     swapper.chat("a", f"First. {STORY}")
     (first,) = saved(swapper, root)
-    limit = first.stat().st_size * 5 // 2
+    limit = int(first.stat().st_size * snapshots)
     assert swapper.stop() == 0
     swapper.write_config(swapper.config | {"snapshots": settings | {"maxSize": f"{limit}B"}})
     swapper.start()
+    return swapper, first, limit
+
+
+def test_an_open_snapshot_goes_later_and_counts_against_the_limit_until_then(serve, tmp_path):
+    root = tmp_path / "named/snapshots"
+    swapper, first, limit = with_room_for(2.5, serve, root)
 
     def size_on_disk():
         return sum(path.stat().st_size for path in root.glob("*/*.kv"))
@@ -145,14 +151,7 @@ def test_an_open_snapshot_goes_later_and_counts_against_the_limit_until_then(ser
 
 def test_no_snapshot_is_kept_in_the_room_of_one_that_could_not_be_deleted(serve, tmp_path):
     root = tmp_path / "named/snapshots"
-    settings = {"dir": str(root.parent)}
-    swapper = serve({"a": llama(flags="-np 1")}, snapshots=settings)
-    swapper.chat("a", f"First. {STORY}")
-    (first,) = saved(swapper, root)
-    limit = first.stat().st_size * 3 // 2
-    assert swapper.stop() == 0
-    swapper.write_config(swapper.config | {"snapshots": settings | {"maxSize": f"{limit}B"}})
-    swapper.start()
+    swapper, first, _ = with_room_for(1.5, serve, root)
     with first.open("rb"):
         swapper.chat("a", f"Second. {STORY}")
         assert saved(swapper, root) == [first]
